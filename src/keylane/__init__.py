@@ -1,0 +1,1 @@
+"""Keylane runs agents and plain functions on Kafka events."""

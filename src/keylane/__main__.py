@@ -1,0 +1,3 @@
+from keylane.cli.main import main
+
+main()

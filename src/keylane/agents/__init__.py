@@ -1,0 +1,1 @@
+"""The agent types, each ordinary async code over the journal."""

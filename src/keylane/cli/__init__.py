@@ -1,0 +1,1 @@
+"""The keylane command."""

@@ -1,0 +1,22 @@
+"""The entry point: gathers the commands, and turns known failures into messages."""
+
+import sys
+
+import typer
+
+from keylane.errors import KeylaneError
+
+app = typer.Typer(
+    help="Run agents and plain functions on Kafka events.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app()
+    except KeylaneError as error:
+        print(f"keylane: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

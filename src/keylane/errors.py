@@ -1,0 +1,67 @@
+"""Keylane's own failures, which are shown as a message, and those that users' code raises."""
+
+from typing import Any
+
+
+class KeylaneError(Exception):
+    """A failure with a known cause. Its text says what happened, where, and what to do next."""
+
+    exit_status = 1
+
+
+class UsageError(KeylaneError):
+    """A wrong argument, setting or project file."""
+
+    exit_status = 2
+
+
+class Unreachable(KeylaneError):
+    """Kafka, PostgreSQL or the artifact store does not answer."""
+
+
+class NotFound(KeylaneError):
+    """No run, token, agent or other record has that name."""
+
+
+class Conflict(KeylaneError):
+    """The record is not in a state that allows the action, as when a token was already used."""
+
+
+class TransientError(Exception):
+    """Raised by a tool: nothing happened, and another attempt may work."""
+
+    def __init__(self, *args: object, retry_after: float | None = None) -> None:
+        super().__init__(*args)
+        self.retry_after = retry_after
+
+
+class PermanentError(Exception):
+    """Raised by a tool: nothing happened, and another attempt would fail too."""
+
+
+class StopProcessing(Exception):
+    """Raised by middleware, a hook or a tool to complete the run with this response."""
+
+    def __init__(self, response: Any = None) -> None:
+        super().__init__()
+        self.response = response
+
+
+class AbortTool(Exception):
+    """Raised by a `before` hook to skip the tool and use this result instead."""
+
+    def __init__(self, result: Any = None) -> None:
+        super().__init__()
+        self.result = result
+
+
+class StepFailed(Exception):
+    """Raised in a workflow by a step that failed for good."""
+
+
+class Rejected(Exception):
+    """Raised in a workflow by an approval that was refused or has expired."""
+
+
+class WaitTimeout(Exception):
+    """Raised in a workflow by a signal that did not come in time."""

@@ -1,0 +1,1 @@
+"""From an event to its place in a lane: keys, rules, router and scheduler."""

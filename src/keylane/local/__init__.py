@@ -1,0 +1,1 @@
+"""Embedded Kafka and PostgreSQL."""

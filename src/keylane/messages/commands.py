@@ -1,0 +1,62 @@
+"""The records on the internal `commands` topic, keyed by lane. Times are microseconds."""
+
+from typing import Any, Literal
+
+from msgspec import Raw, Struct
+
+from keylane.clock import to_datetime
+from keylane.messages.results import Source
+
+OnConflict = Literal["queue", "drop", "coalesce"]
+
+
+class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """Everything about a run's event but the payload."""
+
+    run_id: str
+    agent: str
+    lane: str  # a digest of the agent and the key
+    at: int  # when it was routed
+    key: str | None = None  # for display, cut short if it is very long
+    source: Source | None = None
+    source_key: bytes | None = None
+    connector_id: str | None = None
+    retry_of: str | None = None  # the run whose ledger this one inherits
+
+    def context(self) -> dict[str, Any]:
+        """The runtime's own fields of a run's context."""
+        context: dict[str, Any] = {
+            "run_id": self.run_id,
+            "agent_name": self.agent,
+            "connector_id": self.connector_id,
+            "timestamp": to_datetime(self.at).isoformat(),
+        }
+        if self.retry_of:
+            context["retry_of"] = self.retry_of
+        return context
+
+
+class Submit(Struct, frozen=True, kw_only=True, tag="submit", gc=False):
+    """Asks for a run. It carries the rule, so the scheduler needs no project."""
+
+    v: Literal[1] = 1
+    event: Event
+    payload: Raw  # a JSON object
+    on_conflict: OnConflict = "queue"
+    event_id: str | None = None  # a digest
+    dedupe_for: float = 86400
+    announced: bool = False  # the sender was told the run id, so must be told of a duplicate
+
+
+class Finish(Struct, frozen=True, kw_only=True, tag="finish", gc=False):
+    """Says that a run has ended. It may arrive twice, and before that of an earlier run."""
+
+    v: Literal[1] = 1
+    lane: str
+    seq: int
+    run_id: str
+    result: Raw  # a Result
+    source_key: bytes | None = None
+
+
+Command = Submit | Finish

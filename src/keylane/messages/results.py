@@ -1,0 +1,41 @@
+"""The record on the `results` topic."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Ending = Literal["completed", "failed", "cancelled"]
+
+# A header on each result: the inbound message's key, under which outbound connectors write it.
+SOURCE_KEY_HEADER = "keylane-source-key"
+
+
+class Source(Struct, frozen=True, gc=False):
+    """Where the event was read."""
+
+    topic: str
+    partition: int
+    offset: int
+
+
+class TokenUsage(Struct, frozen=True, gc=False):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    total_tokens: int = 0
+
+
+class Result(Struct, frozen=True, kw_only=True):
+    """How a run ended. Every run has exactly one."""
+
+    v: Literal[1] = 1
+    run_id: str
+    agent_name: str
+    status: Ending
+    output: Any = None
+    error: str | None = None
+    started_at: datetime | None = None
+    ended_at: datetime
+    token_usage: TokenUsage = TokenUsage()
+    context: dict[str, Any]
+    source: Source | None

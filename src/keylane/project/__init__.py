@@ -1,0 +1,1 @@
+"""The user's folder, as validated agents, tools and connectors."""

@@ -1,0 +1,1 @@
+"""Executing a run: the worker, the journal, effects, waits and artifacts."""

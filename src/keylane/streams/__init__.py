@@ -1,0 +1,1 @@
+"""The transactional loop, its changelog tables, and topic set-up."""

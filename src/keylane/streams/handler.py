@@ -1,0 +1,55 @@
+"""The contract between the transactional loop and the stages that run in it.
+
+A handler does no I/O and reads no clock. All that it changes, sends and schedules for a batch
+commits in one Kafka transaction with the batch's position, or not at all.
+"""
+
+from collections.abc import Sequence
+from typing import Generic, Protocol, TypeVar
+
+from confluent_kafka import Message
+
+Row = TypeVar("Row")
+Headers = list[tuple[str, bytes | None]]
+
+
+class Table(Protocol, Generic[Row]):
+    """One partition's rows, backed by a compacted changelog. Rows are msgspec values.
+
+    A row that was changed in place must be `put` again. It is encoded once per transaction.
+    """
+
+    def get(self, key: str) -> Row | None: ...
+
+    def put(self, key: str, row: Row, due: int | None = None) -> None:
+        """Store a row. At `due` (microseconds) the handler's `wake` is called with its key."""
+
+    def delete(self, key: str) -> None: ...
+
+
+class Output(Protocol):
+    def send(
+        self, topic: str, key: bytes | None, value: bytes | None, headers: Headers | None = None
+    ) -> None:
+        """Write to a topic, by its full name, in the partition that the key hashes to."""
+
+    def dead_letter(self, message: Message, reason: str) -> None:
+        """Set a record aside with its bytes, origin and reason."""
+
+    def owns(self, key: bytes) -> bool:
+        """Whether this key hashes to the input partition being handled."""
+
+    def after_commit(self, action: "Action") -> None:
+        """Call `action` if this transaction commits: for metrics, which must not count aborts."""
+
+
+class Action(Protocol):
+    def __call__(self) -> object: ...
+
+
+class Handler(Protocol, Generic[Row]):
+    def handle(self, messages: Sequence[Message], table: Table[Row], out: Output, now: int) -> None:
+        """Process consecutive records of one partition."""
+
+    def wake(self, keys: Sequence[str], table: Table[Row], out: Output, now: int) -> None:
+        """These rows are due. Each must be `put` with another `due`, or deleted."""

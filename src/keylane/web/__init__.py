@@ -1,0 +1,1 @@
+"""Probes, metrics, the API and the dashboard."""
