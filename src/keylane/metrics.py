@@ -1,0 +1,29 @@
+"""Every metric, in one list. No label ever holds a key, a run id or anything from a payload."""
+
+from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+# Router
+EVENTS = Counter("keylane_events", "Events read, by what became of them.", ["agent", "outcome"])
+DEAD_LETTERS = Counter("keylane_dead_letters", "Records set aside as unusable.", ["role"])
+CONSUMER_LAG = Gauge("keylane_consumer_lag", "Records not yet handled.", ["role", "topic"])
+
+# Scheduler
+RUNS = Counter("keylane_runs", "Runs that ended, by outcome.", ["agent", "outcome"])
+
+# Worker
+WAITING_RUNS = Gauge("keylane_waiting_runs", "Runs that wait for their key or a slot.", ["agent"])
+OLDEST_WAIT = Gauge("keylane_oldest_wait_seconds", "Age of the oldest waiting run.", ["agent"])
+SLOTS = Gauge("keylane_slots", "The agent's max_concurrent_runs.", ["agent"])
+SLOTS_USED = Gauge("keylane_slots_used", "Executing runs, over all workers.", ["agent"])
+RUN_DURATION = Histogram(
+    "keylane_run_duration_seconds",
+    "Time from a run's start to its end.",
+    ["agent"],
+    buckets=(0.01, 0.1, 0.5, 1, 5, 15, 60, 300, 1800, 7200, 86400),
+)
+TOKENS = Counter("keylane_tokens", "Model tokens used.", ["agent", "direction"])
+
+# Health
+VERDICTS = Gauge("keylane_verdicts", "Runs with each verdict now.", ["verdict"])
