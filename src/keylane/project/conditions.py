@@ -1,0 +1,188 @@
+"""Conditions: one Python expression of comparisons, `and`, `or`, `not` and `in`, over JSON values.
+
+The expression is turned into nested functions once, at load. It is never given to `eval`, and a
+path reads keys and list items only, never an attribute.
+"""
+
+import ast
+import operator
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+_Evaluate = Callable[[dict[str, Any]], Any]
+_Compare = Callable[[Any, Any], Any]
+
+_LONGEST = 10_000
+_DEEPEST = 100
+_WORDS = {"true": True, "false": False, "null": None}
+_EQUALITY: dict[type, _Compare] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Is: operator.eq,
+    ast.IsNot: operator.ne,
+}
+_ORDER: dict[type, _Compare] = {
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+
+
+class ConditionError(ValueError):
+    """A condition is not allowed, or cannot be evaluated. The text quotes no value."""
+
+
+class Condition:
+    """A path that leads nowhere reads as null, and null is neither above nor below anything.
+
+    In a `strict` condition both are errors instead, so that an approval can fail closed.
+    """
+
+    def __init__(
+        self,
+        text: str,
+        roots: Collection[str] = ("input", "context", "param"),
+        *,
+        strict: bool = False,
+    ) -> None:
+        self.text = text
+        self._roots = roots
+        self._strict = strict
+        self.expression = _parse(text)
+        self._evaluate = self._compile(self.expression, 0)
+
+    def __repr__(self) -> str:
+        return f"Condition({self.text!r})"
+
+    def holds(self, **roots: Any) -> bool:
+        try:
+            return bool(self._evaluate(roots))
+        except (TypeError, ArithmeticError) as error:
+            raise ConditionError(f"cannot evaluate `{self.text}`: {error}") from None
+
+    def _compile(self, node: ast.expr, depth: int) -> _Evaluate:
+        if depth > _DEEPEST:
+            raise ConditionError(f"the condition is nested more than {_DEEPEST} deep")
+
+        def each(nodes: list[ast.expr]) -> list[_Evaluate]:
+            return [self._compile(child, depth + 1) for child in nodes]
+
+        match node:
+            case ast.Constant(value=str() | int() | float() | None as value):
+                return lambda roots: value
+            case ast.UnaryOp(ast.USub(), ast.Constant(value=int() | float() as number)):
+                return lambda roots: -number
+            case ast.Name(id=word) if word in _WORDS:
+                return lambda roots: _WORDS[word]
+            case ast.Name() | ast.Attribute() | ast.Subscript():
+                return self._path(node)
+            case ast.List(elts=items) | ast.Tuple(elts=items) | ast.Set(elts=items):
+                parts = each(items)
+                return lambda roots: [part(roots) for part in parts]
+            case ast.UnaryOp(ast.Not(), operand):
+                [inner] = each([operand])
+                return lambda roots: not inner(roots)
+            case ast.BoolOp(op, values):
+                return _until(isinstance(op, ast.Or), each(values))
+            case ast.Compare(left, ops, comparators):
+                sides = each([left, *comparators])
+                links = [self._comparison(op, *sides[at : at + 2]) for at, op in enumerate(ops)]
+                return links[0] if len(links) == 1 else _until(False, links)
+        raise _not_allowed(node)
+
+    def _comparison(self, op: ast.cmpop, left: _Evaluate, right: _Evaluate) -> _Evaluate:
+        lenient = not self._strict
+        if equal := _EQUALITY.get(type(op)):
+            return lambda roots: equal(left(roots), right(roots))
+
+        def ordered(roots: dict[str, Any]) -> Any:
+            a, b = left(roots), right(roots)
+            return False if lenient and (a is None or b is None) else _ORDER[type(op)](a, b)
+
+        def member(roots: dict[str, Any]) -> bool:
+            item, whole = left(roots), right(roots)
+            absent = lenient and (whole is None or (item is None and isinstance(whole, str)))
+            return (not absent and item in whole) is isinstance(op, ast.In)
+
+        return ordered if type(op) in _ORDER else member
+
+    def _path(self, node: ast.expr) -> _Evaluate:
+        root, steps = _split(node)
+        if root not in self._roots:
+            starts = " or ".join(f"`{each}.`" for each in self._roots)
+            raise ConditionError(f"unknown name `{root}`: start a path with {starts}, quote text")
+        strict, written = self._strict, ast.unparse(node)
+        steps.insert(0, root)
+
+        def read(value: Any) -> Any:
+            for step in steps:
+                if (type(value) is dict or isinstance(value, Mapping)) and step in value:  # noqa: SIM114
+                    value = value[step]
+                elif _is_index(step, value):
+                    value = value[step]
+                elif strict:
+                    raise ConditionError(f"cannot evaluate `{self.text}`: {written} is missing")
+                else:
+                    return None
+            return value
+
+        return read
+
+
+def _is_index(step: str | int, value: Any) -> bool:
+    if not isinstance(step, int) or not isinstance(value, list | tuple):
+        return False
+    return -len(value) <= step < len(value)
+
+
+def _until(decisive: bool, parts: list[_Evaluate]) -> _Evaluate:
+    """`or` stops at the first true part and `and` at the first false one, with its value."""
+
+    def evaluate(roots: dict[str, Any]) -> Any:
+        for part in parts:
+            value = part(roots)
+            if bool(value) is decisive:
+                break
+        return value
+
+    return evaluate
+
+
+def _split(node: ast.expr) -> tuple[str, list[str | int]]:
+    steps: list[str | int] = []
+    while not isinstance(node, ast.Name):
+        match node:
+            case ast.Attribute(node, step):
+                steps.append(step)
+            case ast.Subscript(node, ast.Constant(value=str() | int() as key)):
+                steps.append(key)
+            case ast.Subscript(node, ast.UnaryOp(ast.USub(), ast.Constant(value=int() as back))):
+                steps.append(-back)
+            case _:
+                raise _not_allowed(node)
+        if len(steps) > _DEEPEST:
+            raise ConditionError(f"a path has more than {_DEEPEST} steps")
+    return node.id, steps[::-1]
+
+
+def _parse(text: str) -> ast.expr:
+    if len(text) > _LONGEST:
+        raise ConditionError(f"a condition may have {_LONGEST} characters at most")
+    if not text.strip():
+        raise ConditionError("the condition is empty")
+    try:
+        return ast.parse(f"({text}\n)", mode="eval").body  # in brackets, it may span lines
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise ConditionError(
+            f"`{text}` is not one expression: compare with ==, join with `and` and `or`, use "
+            "straight quotes, and write a key that is not a plain word as input['from']"
+        ) from None
+
+
+def _not_allowed(node: ast.expr) -> ConditionError:
+    what = {ast.Call: "a call", ast.BinOp: "arithmetic, or a key with a hyphen outside ['...'],"}
+    return ConditionError(
+        f"{what.get(type(node), 'this syntax')} is not allowed in a condition: "
+        "use paths, values, comparisons, `and`, `or`, `not` and `in`"
+    )

@@ -1,0 +1,90 @@
+"""A loaded project: its agents and connectors, with every name resolved to what it names."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from keylane.errors import UsageError
+from keylane.project.code import Code
+from keylane.project.conditions import Condition, ConditionError
+from keylane.project.problems import Problem, Refused
+from keylane.project.spec import AgentSpec, ConnectorSpec
+from keylane.project.tools import ArgumentError, Function, Tool
+
+BUILTIN_TOOLS = tuple(
+    f"web_browser_{name}" for name in ("open", "observe", "read", "act", "screenshot", "close")
+)
+
+
+@dataclass(eq=False)
+class Agent:
+    spec: AgentSpec
+    tool: Tool | None = None
+    workflow: Function | None = None
+    members: list["Agent"] = field(default_factory=list)
+    tools: list[tuple[Tool, Condition | None]] = field(default_factory=list)
+    builtin_tools: list[tuple[str, Condition | None]] = field(default_factory=list)
+    approval_rules: list[tuple[Tool | str, Condition | None]] = field(default_factory=list)
+    notify: Tool | None = None
+    # Each of these may be sync or async. Call them with positional arguments, `context` last.
+    middleware_before: Function | None = None
+    middleware_after: Function | None = None
+    hook_before: Function | None = None
+    hook_after: Function | None = None
+    deliverable: Function | None = None
+    output_schema: dict[str, Any] | None = None
+    code: Code | None = field(default=None, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    def needs_approval(
+        self, tool_name: str, params: dict[str, Any], context: dict[str, Any]
+    ) -> bool:
+        """`tool_name` is a `Tool.name`, the name that a model calls it by, or a built-in's."""
+        return any(
+            condition is None or _may_hold(condition, gated, params, context)
+            for gated, condition in self.approval_rules
+            if tool_name in ((gated,) if isinstance(gated, str) else (gated.name, gated.short_name))
+        )
+
+
+def _may_hold(
+    condition: Condition, gated: Tool | str, params: dict[str, Any], context: dict[str, Any]
+) -> bool:
+    try:
+        if condition.holds(param=params, context=context):
+            return True
+        # A model may send "true" for a bool, and the tool would then be given True.
+        return isinstance(gated, Tool) and condition.holds(
+            param=gated.as_received(params), context=context
+        )
+    except ConditionError:
+        return True
+    except ArgumentError:
+        return False  # nothing is converted, so the first answer stands
+
+
+@dataclass(frozen=True)
+class Connector:
+    spec: ConnectorSpec
+    when: Condition | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Project:
+    directory: Path
+    deployment: str
+    agents: dict[str, Agent]
+    connectors: list[Connector]
+    warnings: list[str] = field(default_factory=list)  # each is `file:line: cause`
+    code: Code | None = field(default=None, repr=False)
+
+    def function(self, folder: str, reference: str) -> Function:
+        """Resolve a reference such as ("migrations", "archive.v2"), or raise `UsageError`."""
+        try:
+            return (self.code or Code(self.directory)).function(folder, reference)
+        except Refused as error:
+            message = str(Problem(error.place, error.cause)) if error.place else error.cause
+            raise UsageError(message) from None

@@ -1,0 +1,133 @@
+"""A function's parameters as JSON Schema, and JSON arguments as that function's parameters."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+from typing_extensions import TypedDict
+
+from keylane.project.digests import digest_of
+from keylane.project.docstrings import read_docstring
+from keylane.project.tools import ArgumentError
+
+_PROSE = {"title", "description", "examples", "default"}
+_MOST_ERRORS = 10
+
+
+class Parameters:
+    def __init__(self, function: Callable[..., Any], signature: inspect.Signature) -> None:
+        while isinstance(function, functools.partial):
+            function = function.func
+        self.description, self._notes = read_docstring(inspect.getdoc(function) or "")
+        self._namespace = getattr(inspect.unwrap(function), "__globals__", {})
+        every = signature.parameters.values()
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in every)
+        self._named = {
+            each.name: each
+            for each in every
+            if each.name != "context" and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        }
+
+    @functools.cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        members = {name: self._member(parameter) for name, parameter in self._named.items()}
+        arguments: Any = TypedDict("Arguments", members)  # type: ignore[misc]
+        arguments.__pydantic_config__ = ConfigDict(
+            extra="allow" if self._takes_any else "forbid", allow_inf_nan=False
+        )
+        return TypeAdapter(arguments)
+
+    def _member(self, parameter: inspect.Parameter) -> Any:
+        annotation = self._usable(parameter.annotation)
+        if isinstance(parameter.default, FieldInfo):  # `limit: int = Field(5, gt=0)`
+            return Annotated[annotation, parameter.default]
+        if parameter.default is parameter.empty:
+            return annotation
+        if parameter.default is None:  # `note: str = None` means to allow null
+            annotation = annotation | None
+        return typing.NotRequired[annotation]
+
+    def _usable(self, annotation: Any) -> Any:
+        """The annotation, or Any where JSON cannot be checked against it."""
+        if annotation is inspect.Parameter.empty:
+            return Any
+
+        def holder() -> None: ...
+
+        holder.__annotations__ = {"value": annotation}
+        try:
+            resolved = typing.get_type_hints(holder, self._namespace, include_extras=True)["value"]
+            TypeAdapter(resolved).json_schema()
+        except Exception:  # an annotation is any expression, and may fail in any way
+            return Any
+        return resolved
+
+    @functools.cached_property
+    def schema(self) -> dict[str, Any]:
+        schema = self._adapter.json_schema()
+        schema.pop("title", None)
+        for name, described in schema["properties"].items():
+            described.pop("title", None)
+            if name in self._notes:
+                described.setdefault("description", self._notes[name])
+            if name in self._named:
+                described.update(_default(self._named[name]))
+        return schema
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest_of(_without_prose(self._adapter.json_schema()))
+
+    def bind(self, tool_name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(arguments, dict):
+            raise ArgumentError(f"The arguments of {tool_name} must be a JSON object.")
+        if "context" in arguments:
+            raise ArgumentError(f"{tool_name} has no argument 'context'; leave it out.")
+        try:
+            bound: dict[str, Any] = self._adapter.validate_python(arguments)
+        except ValidationError as error:
+            faults = [
+                f"{'.'.join(map(str, fault['loc']))[:100]}: {fault['msg']}"
+                for fault in error.errors()[:_MOST_ERRORS]
+            ]
+            raise ArgumentError(
+                f"Wrong arguments for {tool_name}: {'; '.join(faults)}. "
+                f"Its arguments are: {', '.join(self._named) or 'none'}."
+            ) from None
+        return bound
+
+    def dump(self, bound: dict[str, Any]) -> dict[str, Any]:
+        return dict(self._adapter.dump_python(bound, warnings=False))
+
+
+def _default(parameter: inspect.Parameter) -> dict[str, Any]:
+    if parameter.default is parameter.empty or isinstance(parameter.default, FieldInfo):
+        return {}
+    try:
+        return {"default": to_jsonable_python(parameter.default, inf_nan_mode="null")}
+    except (PydanticSerializationError, UnicodeDecodeError):
+        return {}
+
+
+def _without_prose(schema: Any) -> Any:
+    """The part of a schema that decides which values fit it."""
+    if isinstance(schema, list):
+        return [_without_prose(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept: dict[str, Any] = {}
+    for keyword, value in schema.items():
+        if keyword in ("properties", "$defs"):  # their keys are names, such as a field `title`
+            kept[keyword] = {name: _without_prose(each) for name, each in value.items()}
+        elif keyword in ("required", "enum"):
+            kept[keyword] = sorted(value, key=repr)
+        elif keyword == "anyOf":
+            kept[keyword] = sorted(_without_prose(value), key=digest_of)
+        elif keyword not in _PROSE:
+            kept[keyword] = _without_prose(value)
+    return kept

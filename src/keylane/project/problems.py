@@ -1,0 +1,53 @@
+"""What is wrong with a project, and where."""
+
+import difflib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from keylane.errors import UsageError
+
+_LONGEST_CAUSE = 500
+
+
+class Place(NamedTuple):
+    file: str  # relative to the project folder
+    line: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Problem(NamedTuple):
+    place: Place
+    cause: str
+
+    def __str__(self) -> str:
+        """One line that is safe to print: the cause may quote the user's text."""
+        cause = self.cause
+        if len(cause) > _LONGEST_CAUSE:
+            cause = f"{cause[: _LONGEST_CAUSE // 2]} ... {cause[-_LONGEST_CAUSE // 2 :]}"
+        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in f"{self.place}: {cause}")
+
+
+class Refused(Exception):
+    """Ends the loading of one thing, such as a file or a function, but not of the project."""
+
+    def __init__(self, cause: str, place: Place | None = None) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.place = place  # None: wherever the thing was named
+
+
+class InvalidProject(UsageError):
+    """Every problem of a project, one a line."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = sorted(set(problems))
+        count = "1 problem" if len(self.problems) == 1 else f"{len(self.problems)} problems"
+        super().__init__("\n".join([f"the project has {count}:", *map(str, self.problems)]))
+
+
+def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """The end of a message about an unknown name: the nearest known one, if any is near."""
+    nearest = difflib.get_close_matches(name[:100].lower(), list(known), n=1, cutoff=cutoff)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""
