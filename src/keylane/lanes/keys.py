@@ -1,0 +1,95 @@
+"""Keys: finding one in a payload, its text, and the lane that it names."""
+
+from decimal import Decimal, InvalidOperation
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
+
+# A key is compared in full, through its lane's digest. Only this much of it is kept to be shown.
+SHOWN_LENGTH = 200
+# Past this power of ten a number keeps its exponent, so a short event cannot make a huge key.
+_PLAIN_EXPONENT = 400
+
+_canonical = msgspec.json.Encoder(order="sorted")
+
+
+class DotPath:
+    """A path into a payload, such as `order.items.0.sku`."""
+
+    def __init__(self, path: str) -> None:
+        self._segments = [
+            (name, int(name) if name.isascii() and name.isdigit() and len(name) < 20 else None)
+            for name in path.split(".")
+        ]
+
+    def find(self, value: Any) -> Any:
+        """The value at this path, or None."""
+        for name, index in self._segments:
+            if isinstance(value, dict):
+                value = value.get(name)
+            elif isinstance(value, list) and index is not None and index < len(value):
+                value = value[index]
+            else:
+                return None
+        return value
+
+
+def _canonical_number(text: str) -> msgspec.Raw:
+    """One spelling for each value: no needless zero, sign or exponent, and no rounding."""
+    try:
+        number = Decimal(text)
+    except InvalidOperation:  # an exponent of more than 18 digits
+        return msgspec.Raw(text)
+    if not number:
+        return msgspec.Raw("0")
+    if abs(number.adjusted()) <= _PLAIN_EXPONENT:
+        digits, exponent = f"{number:f}", ""
+    else:
+        digits, _, power = f"{number:e}".partition("e")
+        exponent = f"e{power}"
+    return msgspec.Raw((digits.rstrip("0").rstrip(".") if "." in digits else digits) + exponent)
+
+
+_exact = msgspec.json.Decoder(float_hook=_canonical_number)
+
+
+def decode_exactly(text: bytes) -> Any:
+    """Decode JSON for `key_text`. Floats would round, and so make two keys into one."""
+    return _exact.decode(text)
+
+
+def key_text(value: Any) -> str:
+    """The text by which a key is compared: a string is itself, all else its canonical JSON."""
+    if isinstance(value, str):
+        return value
+    return _canonical.encode(decode_exactly(msgspec.json.encode(value))).decode()
+
+
+def shown(key: str) -> str:
+    return key if len(key) <= SHOWN_LENGTH else key[: SHOWN_LENGTH - 1] + "…"
+
+
+def lane_id(agent: str, key: str) -> str:
+    """The lane of a key, given as its text."""
+    return _digest(b"key", agent, key)
+
+
+def event_lane_id(agent: str, event_id: str) -> str:
+    """The lane of an event that has an id and no key."""
+    return _digest(b"event", agent, event_id)
+
+
+def lone_lane_id(agent: str, run_id: str) -> str:
+    """The lane of a run that has neither, which it shares with no other."""
+    return _digest(b"run", agent, run_id)
+
+
+def event_id_digest(event_id: bytes) -> str:
+    return blake2b(event_id, digest_size=16, person=b"event id").hexdigest()
+
+
+def _digest(kind: bytes, agent: str, text: str) -> str:
+    # An agent's name holds no slash, so no two pairs join to the same text.
+    joined = f"{agent}/{text}".encode(errors="surrogatepass")
+    return blake2b(joined, digest_size=16, person=kind).hexdigest()

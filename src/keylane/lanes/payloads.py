@@ -1,0 +1,95 @@
+"""From an event's bytes to its payload, or to the reason why it cannot have one."""
+
+import codecs
+from base64 import b64encode
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+
+from keylane.lanes.keys import DotPath, decode_exactly, key_text
+
+MAX_DEPTH = 100
+
+_decode = msgspec.json.Decoder().decode
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_encode = msgspec.json.Encoder().encode
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_WHITESPACE = b" \t\r\n"
+
+
+class BadEvent(Exception):
+    """The event cannot become a run. The text says why, and quotes nothing from the event."""
+
+
+def parse(event: bytes, limit: int) -> tuple[bytes, Any]:
+    """Check an event. Returns its JSON text and its value."""
+    if len(event) > limit:
+        raise BadEvent(f"the event has {len(event):,} bytes, and the limit is {limit:,}")
+    text = event.removeprefix(codecs.BOM_UTF8).strip(_WHITESPACE)
+    if _too_deep(text):
+        raise BadEvent(f"the event is nested more than {MAX_DEPTH} deep")
+    try:
+        return text, _decode(text)
+    except msgspec.ValidationError:
+        raise BadEvent("the event holds a number that is out of range") from None
+    except ValueError as error:
+        raise BadEvent(_why_not_json(text, error)) from None
+
+
+def _too_deep(text: bytes) -> bool:
+    """Measured on the text, before a decoder can run out of stack on it."""
+    if text.count(b"{") + text.count(b"[") <= MAX_DEPTH:
+        return False
+    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    brackets = b"".join(marks.split(b'"')[::2])
+    return max(accumulate(1 if mark in b"[{" else -1 for mark in brackets), default=0) > MAX_DEPTH
+
+
+def _why_not_json(text: bytes, error: ValueError) -> str:
+    if not text:
+        return "the event is empty, which is not JSON"
+    try:
+        text.decode()
+    except UnicodeDecodeError as undecodable:
+        return f"the event is not JSON: it is not UTF-8 text (byte {undecodable.start})"
+    try:
+        _decode(text.replace(b"\\ud", b"\\u0").replace(b"\\uD", b"\\u0"))
+    except ValueError:
+        return f"the event is not JSON: {str(error).removeprefix('JSON is malformed: ')}"
+    return "the event holds a lone surrogate (\\ud800 to \\udfff), which is not Unicode text"
+
+
+def kafka_key_text(key: bytes | None) -> str | None:
+    """A message's key as `_kafka.key` shows it."""
+    try:
+        return None if key is None else key.decode()
+    except UnicodeDecodeError:
+        return f"base64:{b64encode(key or b'').decode()}"
+
+
+class Payload:
+    """An event with its `_kafka` field. `text` keeps every number as the producer spelled it."""
+
+    __slots__ = ("text", "value")
+
+    def __init__(self, event: bytes, kafka: dict[str, Any], limit: int) -> None:
+        text, value = parse(event, limit)
+        if not isinstance(value, dict):
+            text, value = b'{"message":%b}' % text, {"message": value}
+        elif "_kafka" in value:
+            fields = _decode_fields(text)
+            del fields["_kafka"], value["_kafka"]
+            text = _encode(fields)
+        self.text = b'%b%b"_kafka":%b}' % (text[:-1], b"," if value else b"", _encode(kafka))
+        value["_kafka"] = kafka
+        self.value: dict[str, Any] = value
+
+    def key_at(self, path: DotPath) -> str | None:
+        """The text of the value at a path. None if it is missing or null."""
+        found = path.find(self.value)
+        if found is None or type(found) is str:
+            return found
+        if type(found) is int:
+            return str(found)
+        return key_text(path.find(decode_exactly(self.text)))

@@ -1,0 +1,222 @@
+"""The lane rules: what a command does to a lane. No I/O and no clock.
+
+    lane    rule      the new run                       an earlier run
+    empty   any       ready
+    busy    queue     queued
+    busy    drop      held, and dismissed at once
+    busy    coalesce  held, and released at its turn    the held one is dismissed
+
+A lane's open runs form a linked list, so that a command costs the same whatever the lane's length
+and wherever runs have left it. The first is in the lane's row; each other has a small row of its
+own. The last one's `after` is the seq that the next run will get, so joining rewrites no neighbour.
+"""
+
+from typing import Any, Literal, Protocol, cast
+
+from msgspec import Struct
+
+from keylane.clock import SECOND
+from keylane.messages.commands import Event, Finish, Submit
+from keylane.messages.dispatch import Admit, Dismiss, Duplicate, Release
+
+_LONGEST_DEDUPE = 100 * 365 * 86400  # keeps the sum of times within 64 bits
+
+
+class Held(Struct, frozen=True, array_like=True, gc=False):
+    """The run that waits under `coalesce`, with what its result needs if it is replaced."""
+
+    seq: int
+    event: Event
+    at: int
+
+
+class Lane(Struct, array_like=True, tag="lane", gc=False):
+    """A busy lane. `seq`, `run_id` and `after` are those of its active run."""
+
+    v: Literal[1]
+    seq: int
+    run_id: str
+    after: int
+    last: int
+    next_seq: int
+    held: Held | None = None
+
+
+class Waiting(Struct, array_like=True, tag="waiting", gc=False):
+    """An open run behind the active one, between the runs with seq `before` and `after`."""
+
+    v: Literal[1]
+    run_id: str
+    before: int
+    after: int
+
+
+class Seen(Struct, frozen=True, array_like=True, tag="seen", gc=False):
+    """An event id that has made a run."""
+
+    v: Literal[1]
+    run_id: str
+    until: int
+
+
+Row = Lane | Waiting | Seen
+
+
+class Rows(Protocol):
+    def get(self, key: str) -> Row | None: ...
+
+    def put(self, key: str, row: Row, due: int | None = None) -> None: ...
+
+    def delete(self, key: str) -> None: ...
+
+
+class Dismissal(Struct, frozen=True):
+    event: Event
+    outcome: Literal["dropped", "superseded"]
+    dismiss: Dismiss
+
+
+class Admission(Struct, frozen=True, gc=False):
+    admit: Admit
+    behind: str | None = None  # the lane's active run
+    dismissal: Dismissal | None = None
+
+
+class Ending(Struct, frozen=True, gc=False):
+    release: Release | None = None
+
+
+_PLAIN_ENDING = Ending()
+
+
+def submit(rows: Rows, command: Submit, now: int) -> Admission | Duplicate:
+    event = command.event
+    if command.event_id is not None and (first := _first_run(rows, command, now)):
+        return Duplicate(run_id=event.run_id, of=first)
+
+    lane = cast("Lane | None", rows.get(event.lane))
+    if lane is None:
+        rows.put(event.lane, Lane(1, seq=0, run_id=event.run_id, after=1, last=0, next_seq=1))
+        return Admission(Admit(event=event, payload=command.payload, seq=0, state="ready", at=now))
+
+    seq, dismissal = lane.next_seq, None
+    if command.on_conflict == "drop":
+        _skip_seq(rows, event.lane, lane)
+        dismissal = _dismissal(event, "dropped", now + 1, dropped_by_concurrency_rule=True)
+    else:
+        if command.on_conflict == "coalesce":
+            dismissal = _replace_held(rows, lane, event, now)
+        _append(rows, event.lane, lane, event.run_id)
+    rows.put(event.lane, lane)
+    state: Literal["queued", "held"] = "queued" if command.on_conflict == "queue" else "held"
+    admit = Admit(event=event, payload=command.payload, seq=seq, state=state, at=now)
+    return Admission(admit, lane.run_id, dismissal)
+
+
+def finish(rows: Rows, command: Finish) -> Ending | None:
+    """None if the run is not open: it has finished before, or was dismissed."""
+    name = command.lane
+    lane = cast("Lane | None", rows.get(name))
+    if lane is None:
+        return None
+    if command.seq == lane.seq:
+        return _pass_key(rows, name, lane) if command.run_id == lane.run_id else None
+
+    waiting = cast("Waiting | None", rows.get(_place(name, command.seq)))
+    if waiting is None or waiting.run_id != command.run_id:
+        return None
+    _unlink(rows, name, lane, command.seq)
+    if lane.held and lane.held.seq == command.seq:
+        lane.held = None
+    rows.put(name, lane)
+    return _PLAIN_ENDING
+
+
+def _first_run(rows: Rows, command: Submit, now: int) -> str | None:
+    """The run that this event id has already made. If there is none, this one is remembered."""
+    event = command.event
+    key = f"{event.lane}#{command.event_id}"
+    seen = cast("Seen | None", rows.get(key))
+    # By the time of routing, so that a backlog of commands does not change the answer.
+    if seen and event.at < seen.until:
+        return seen.run_id
+    span = int(min(command.dedupe_for, _LONGEST_DEDUPE) * SECOND)
+    rows.put(key, Seen(1, event.run_id, event.at + span), due=max(now, event.at) + span)
+    return None
+
+
+def _pass_key(rows: Rows, name: str, lane: Lane) -> Ending:
+    if lane.last == lane.seq:
+        rows.delete(name)
+        return _PLAIN_ENDING
+    successor = _waiting(rows, name, lane.after)
+    rows.delete(_place(name, lane.after))
+    lane.seq, lane.run_id, lane.after = lane.after, successor.run_id, successor.after
+    ending = _PLAIN_ENDING
+    if lane.held and lane.held.seq == lane.seq:
+        lane.held = None
+        ending = Ending(Release(run_id=lane.run_id))
+    rows.put(name, lane)
+    return ending
+
+
+def _replace_held(rows: Rows, lane: Lane, event: Event, now: int) -> Dismissal | None:
+    old, lane.held = lane.held, Held(lane.next_seq, event, now)
+    if old is None:
+        return None
+    _unlink(rows, event.lane, lane, old.seq)
+    return _dismissal(
+        old.event,
+        "superseded",
+        max(now, old.at + 1),  # a run's receipts have rising times, whatever this clock says
+        superseded_by_concurrency_rule=True,
+        superseded_by=event.run_id,
+    )
+
+
+def _dismissal(
+    event: Event, outcome: Literal["dropped", "superseded"], at: int, **context: Any
+) -> Dismissal:
+    return Dismissal(event, outcome, Dismiss(run_id=event.run_id, at=at, context=context))
+
+
+def _append(rows: Rows, name: str, lane: Lane, run_id: str) -> None:
+    seq = lane.next_seq
+    rows.put(_place(name, seq), Waiting(1, run_id, before=lane.last, after=seq + 1))
+    lane.last, lane.next_seq = seq, seq + 1
+
+
+def _skip_seq(rows: Rows, name: str, lane: Lane) -> None:
+    lane.next_seq += 1
+    _point_forward(rows, name, lane, lane.last, lane.next_seq)
+
+
+def _unlink(rows: Rows, name: str, lane: Lane, seq: int) -> None:
+    leaving = _waiting(rows, name, seq)
+    rows.delete(_place(name, seq))
+    _point_forward(rows, name, lane, leaving.before, leaving.after)
+    if seq == lane.last:
+        lane.last = leaving.before
+    else:
+        follower = _waiting(rows, name, leaving.after)
+        follower.before = leaving.before
+        rows.put(_place(name, leaving.after), follower)
+
+
+def _point_forward(rows: Rows, name: str, lane: Lane, seq: int, after: int) -> None:
+    if seq == lane.seq:
+        lane.after = after
+    else:
+        waiting = _waiting(rows, name, seq)
+        waiting.after = after
+        rows.put(_place(name, seq), waiting)
+
+
+def _waiting(rows: Rows, name: str, seq: int) -> Waiting:
+    row = rows.get(_place(name, seq))
+    assert isinstance(row, Waiting), f"lane {name} has lost its run at {seq}"
+    return row
+
+
+def _place(name: str, seq: int) -> str:
+    return f"{name}:{seq}"

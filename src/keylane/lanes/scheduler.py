@@ -1,0 +1,147 @@
+"""The scheduler: applies the lane rules to `commands`, and writes down what they decide."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+from confluent_kafka import Message
+
+from keylane import metrics
+from keylane.clock import to_datetime
+from keylane.lanes import rules
+from keylane.messages.commands import Command, Event, Finish, Submit
+from keylane.messages.dispatch import Duplicate
+from keylane.messages.receipts import Status, receipt_key
+from keylane.messages.results import SOURCE_KEY_HEADER, Ending, Result
+from keylane.service import Service
+from keylane.settings import Settings
+from keylane.streams.handler import Headers, Output, Table
+from keylane.streams.stage import Stage
+
+
+class _Outcome(msgspec.Struct, gc=False):
+    """What the metrics need of a result. The rest is passed on undecoded."""
+
+    agent_name: str
+    status: Ending
+
+
+_decode_command = msgspec.json.Decoder(Command).decode
+_decode_outcome = msgspec.json.Decoder(_Outcome).decode
+_encode = msgspec.json.Encoder().encode
+
+
+def scheduler_service(settings: Settings) -> Service:
+    return Stage(
+        settings,
+        "scheduler",
+        source="commands",
+        changelog="lanes",
+        row_type=rules.Row,
+        handler=Scheduler(settings),
+    )
+
+
+class Scheduler:
+    def __init__(self, settings: Settings) -> None:
+        self._topics = [settings.topic(name) for name in ("dispatch", "results", "health")]
+
+    def handle(
+        self, messages: Sequence[Message], table: Table[rules.Row], out: Output, now: int
+    ) -> None:
+        batch = _Batch(self._topics, table, out, now)
+        for message in messages:
+            try:
+                command = _decode_command(message.value() or b"")
+                if isinstance(command, Finish):
+                    outcome = _decode_outcome(command.result)
+            except (ValueError, RecursionError) as error:
+                out.dead_letter(message, f"not a command: {error}")
+                continue
+            if isinstance(command, Finish):
+                batch.finish(command, outcome)
+            else:
+                batch.submit(command)
+        out.after_commit(batch.count)
+
+    def wake(self, keys: Sequence[str], table: Table[rules.Row], out: Output, now: int) -> None:
+        """Forget event ids: no other row has a timer."""
+        for key in keys:
+            table.delete(key)
+
+
+class _Batch:
+    def __init__(self, topics: list[str], table: Table[rules.Row], out: Output, now: int) -> None:
+        self._dispatch, self._results, self._health = topics
+        self._table = table
+        self._send = out.send
+        self._now = now
+        self._moment = to_datetime(now)
+        self._ended: Counter[tuple[str, str]] = Counter()
+        self._duplicates: Counter[str] = Counter()
+
+    def submit(self, command: Submit) -> None:
+        event = command.event
+        lane = event.lane.encode()
+        decision = rules.submit(self._table, command, self._now)
+        if isinstance(decision, Duplicate):
+            self._duplicates[event.agent] += 1
+            if command.announced and decision.of != event.run_id:
+                self._send(self._dispatch, lane, _encode(decision))
+            return
+        self._send(self._dispatch, lane, _encode(decision.admit))
+        self._report(event, "queued", self._now, decision.behind)
+        if decision.dismissal:
+            self._dismiss(lane, decision.dismissal)
+
+    def finish(self, command: Finish, outcome: _Outcome) -> None:
+        ending = rules.finish(self._table, command)
+        if ending is None:
+            return
+        self._publish(command.run_id, bytes(command.result), command.source_key)
+        self._ended[outcome.agent_name, outcome.status] += 1
+        if ending.release:
+            self._send(self._dispatch, command.lane.encode(), _encode(ending.release))
+
+    def count(self) -> None:
+        for (agent, outcome), runs in self._ended.items():
+            metrics.RUNS.labels(agent, outcome).inc(runs)
+        for agent, events in self._duplicates.items():
+            metrics.EVENTS.labels(agent, "duplicate").inc(events)
+
+    def _dismiss(self, lane: bytes, dismissal: rules.Dismissal) -> None:
+        event, dismiss = dismissal.event, dismissal.dismiss
+        result = Result(
+            run_id=event.run_id,
+            agent_name=event.agent,
+            status="cancelled",
+            ended_at=to_datetime(dismiss.at),
+            context=event.context() | dismiss.context,
+            source=event.source,
+        )
+        self._send(self._dispatch, lane, _encode(dismiss))
+        self._publish(event.run_id, _encode(result), event.source_key)
+        self._report(event, "cancelled", dismiss.at)
+        self._ended[event.agent, dismissal.outcome] += 1
+
+    def _publish(self, run_id: str, result: bytes, source_key: bytes | None) -> None:
+        headers: Headers | None = None if source_key is None else [(SOURCE_KEY_HEADER, source_key)]
+        self._send(self._results, run_id.encode(), result, headers)
+
+    def _report(
+        self,
+        event: Event,
+        status: Literal["queued", "cancelled"],
+        at: int,
+        behind: str | None = None,
+    ) -> None:
+        receipt = Status(
+            v=1,
+            workflow_id=event.agent,
+            run_id=event.run_id,
+            at=self._moment if at == self._now else to_datetime(at),
+            status=status,
+            behind=behind,
+        )
+        self._send(self._health, receipt_key(event.agent, event.run_id), _encode(receipt))

@@ -1,0 +1,101 @@
+"""Where artifacts' bytes are kept: what any such place must do, and a folder that does it."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from keylane.errors import KeylaneError, Unreachable
+
+CHUNK = 1 << 20
+
+
+class ArtifactError(KeylaneError):
+    """An artifact is missing or altered, or a file cannot become one."""
+
+
+class Blobs(Protocol):
+    def write(self, key: str, chunks: Iterable[bytes], size: int) -> None:
+        """Store durably. If `chunks` raises, nothing is stored."""
+
+    def read(self, key: str) -> Iterator[bytes]: ...
+
+    def delete_under(self, prefix: str) -> None: ...
+
+    def locate(self, key: str) -> str:
+        """The path or URL to show in a message."""
+
+
+class Folder:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def write(self, key: str, chunks: Iterable[bytes], size: int) -> None:
+        path = self._root / key
+        try:
+            _make_folder(path.parent)
+            write_atomically(path, chunks)
+        except OSError as error:
+            raise self._outage(error) from None
+
+    def read(self, key: str) -> Iterator[bytes]:
+        try:
+            yield from read_chunks(self._root / key)
+        except FileNotFoundError:
+            raise ArtifactError(
+                f"the artifact {self.locate(key)} is missing. If Keylane runs on several "
+                "machines, KEYLANE_ARTIFACTS must name a place that they share."
+            ) from None
+        except OSError as error:
+            raise self._outage(error) from None
+
+    def delete_under(self, prefix: str) -> None:
+        try:
+            with suppress(FileNotFoundError):
+                shutil.rmtree(self._root / prefix)
+        except OSError as error:
+            raise self._outage(error) from None
+
+    def locate(self, key: str) -> str:
+        return str(self._root / key)
+
+    def _outage(self, error: OSError) -> Unreachable:
+        return Unreachable(f"cannot use the artifact folder {self._root}: {error.strerror}")
+
+
+def read_chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK):
+            yield chunk
+
+
+def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
+    """After a power cut the file is whole or absent; once this returns, it is whole."""
+    draft = path.parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        with draft.open("xb") as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
