@@ -1,0 +1,242 @@
+"""Kafka clients with Keylane's settings, and plain readers for commands."""
+
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import structlog
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    Consumer,
+    IsolationLevel,
+    KafkaError,
+    KafkaException,
+    Message,
+    Producer,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient, OffsetSpec
+
+from keylane.errors import Unreachable, UsageError
+from keylane.settings import PREFIX, Settings
+
+log = structlog.get_logger()
+Client = TypeVar("Client")
+Partition = tuple[str, int]
+
+TIMEOUT = 8.0  # seconds for which a request to Kafka is waited on
+LARGEST_RECORD = 96 * 2**20  # a broker takes requests of up to 100 MiB
+
+_COMMON = {
+    "allow.auto.create.topics": False,
+    "socket.nagle.disable": True,
+    "socket.keepalive.enable": True,
+    "reconnect.backoff.max.ms": 1000,
+    "enable.metrics.push": False,
+    # The clients' own logs would go to stderr. What matters in them also reaches `error_cb`.
+    "log_level": 0,
+}
+_PRODUCER = {
+    "linger.ms": 1,
+    "retry.backoff.ms": 10,
+    "message.max.bytes": LARGEST_RECORD,
+    "queue.buffering.max.kbytes": 128 * 1024,
+}
+_CONSUMER = {
+    "auto.offset.reset": "earliest",
+    "queued.max.messages.kbytes": 8 * 1024,
+    "queued.min.messages": 20_000,
+    "fetch.max.bytes": 8 * 2**20,
+    "receive.message.max.bytes": 2 * LARGEST_RECORD,
+    "fetch.queue.backoff.ms": 10,
+    "fetch.error.backoff.ms": 100,
+}
+# The guarantees rest on these, so no variable changes them.
+_PRODUCER_FIXED = {"enable.idempotence": True, "partitioner": "murmur2_random"}
+_CONSUMER_FIXED = {
+    "isolation.level": "read_committed",
+    "enable.auto.commit": False,
+    "enable.auto.offset.store": False,
+}
+
+
+class Troubles:
+    """Logs what goes wrong with Kafka, each kind at most twice a minute."""
+
+    def __init__(self) -> None:
+        self._logged: dict[object, float] = {}
+
+    def report(self, kind: object, event: str, **fields: object) -> None:
+        now = time.monotonic()
+        if now >= self._logged.get(kind, now):
+            self._logged[kind] = now + 30
+            log.warning(event, **fields)
+
+    def __call__(self, error: KafkaError) -> None:
+        self.report(error.code(), "Kafka reports a problem", cause=error.str())
+
+
+troubles = Troubles()
+
+
+def producer(settings: Settings, **overrides: Any) -> Producer:
+    """Overrides are librdkafka's properties, with underscores for dots."""
+    return _client(Producer, settings, _PRODUCER, _PRODUCER_FIXED | _properties(overrides))
+
+
+def consumer(settings: Settings, group: str, **overrides: Any) -> Consumer:
+    """`group` is the group's full name."""
+    fixed = _CONSUMER_FIXED | {"group.id": group} | _properties(overrides)
+    return _client(Consumer, settings, _CONSUMER, fixed)
+
+
+def admin(settings: Settings, **overrides: Any) -> AdminClient:
+    return _client(AdminClient, settings, {}, _properties(overrides))
+
+
+def _properties(overrides: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name if name.endswith("_cb") or name.startswith("on_") else name.replace("_", "."): value
+        for name, value in overrides.items()
+    }
+
+
+def _client(
+    kind: Callable[[dict[str, Any]], Client],
+    settings: Settings,
+    defaults: dict[str, Any],
+    fixed: dict[str, Any],
+) -> Client:
+    passed = settings.kafka_client()
+    try:
+        return kind(_COMMON | {"error_cb": troubles} | defaults | passed | fixed)
+    except KafkaException as error:
+        cause = error.args[0].str()
+        named = [name for name in passed if name in re.findall(r"[\w.]*\w", cause)]
+        variables = [f"{PREFIX}KAFKA_{name.replace('.', '_').upper()}" for name in named]
+        raise UsageError(f"{', '.join(variables) or PREFIX + 'KAFKA_*'}: {cause}") from None
+
+
+def unreachable(settings: Settings, cause: str) -> Unreachable:
+    return Unreachable(
+        f"Cannot reach Kafka at {settings.kafka_bootstrap_servers}: {cause}. "
+        f"Check that it is running, and the {PREFIX}KAFKA_ settings."
+    )
+
+
+def partitions_of(client: AdminClient, topic: str) -> list[Partition]:
+    found = client.list_topics(topic, timeout=TIMEOUT).topics[topic]
+    if found.error and found.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
+        raise KafkaException(found.error)
+    return [(topic, number) for number in sorted(found.partitions)]
+
+
+def first_offsets(client: AdminClient, partitions: Iterable[Partition]) -> dict[Partition, int]:
+    return _offsets(client, partitions, OffsetSpec.earliest(), IsolationLevel.READ_UNCOMMITTED)
+
+
+def end_offsets(client: AdminClient, partitions: Iterable[Partition]) -> dict[Partition, int]:
+    """The true ends: committed records may lie behind a transaction that is still open."""
+    return _offsets(client, partitions, OffsetSpec.latest(), IsolationLevel.READ_UNCOMMITTED)
+
+
+def stable_offsets(client: AdminClient, partitions: Iterable[Partition]) -> dict[Partition, int]:
+    """The ends as a reader of committed records sees them now."""
+    return _offsets(client, partitions, OffsetSpec.latest(), IsolationLevel.READ_COMMITTED)
+
+
+def _offsets(
+    client: AdminClient, partitions: Iterable[Partition], spec: Any, isolation: IsolationLevel
+) -> dict[Partition, int]:
+    asked = {TopicPartition(*partition): spec for partition in partitions}
+    if not asked:
+        return {}
+    answers = client.list_offsets(asked, isolation_level=isolation, request_timeout=TIMEOUT)
+    return {(p.topic, p.partition): answer.result().offset for p, answer in answers.items()}
+
+
+def read_batches(
+    settings: Settings, ends: dict[Partition, int], stop: threading.Event | None = None
+) -> Iterator[list[Message]]:
+    """Committed records from the start of each partition, at least as far as its given end.
+
+    It returns early once `stop` is set, and raises KafkaException if Kafka stays silent.
+    """
+    left = {partition: end for partition, end in ends.items() if end > 0}
+    if not left:
+        return
+    reader = consumer(
+        settings, settings.topic("reader"), enable_partition_eof=True, fetch_wait_max_ms=10
+    )
+    try:
+        reader.assign([TopicPartition(*partition, OFFSET_BEGINNING) for partition in left])
+        heard = time.monotonic()
+        while left and not (stop and stop.is_set()):
+            batch = reader.consume(5000, 0.02)
+            if records := [message for message in batch if message.error() is None]:
+                yield records
+            if len(records) < len(batch):
+                _drop_finished(batch, left)
+            if batch:
+                heard = time.monotonic()
+            elif time.monotonic() > heard + _LONGEST_SILENCE:
+                raise KafkaException(KafkaError(KafkaError._TIMED_OUT, "no records arrive"))
+    finally:
+        reader.close()
+
+
+_LONGEST_SILENCE = 30  # longer than a dead writer's transaction stays open on default settings
+
+
+def _drop_finished(batch: list[Message], left: dict[Partition, int]) -> None:
+    for message in batch:
+        if (error := message.error()) is None:
+            continue
+        if error.code() != KafkaError._PARTITION_EOF:
+            raise KafkaException(error)
+        partition = partition_of(message)
+        if partition in left and offset_of(message) >= left[partition]:
+            del left[partition]
+
+
+def partition_of(message: Message) -> Partition:
+    return message.topic(), message.partition()  # type: ignore[return-value]
+
+
+def offset_of(message: Message) -> int:
+    return message.offset()  # type: ignore[return-value]
+
+
+def read_to_end(settings: Settings, topic: str) -> Iterator[Message]:
+    """A topic's committed records, by its full name, up to its present end. None if it is missing."""
+    client = admin(settings)
+    try:
+        ends = end_offsets(client, partitions_of(client, topic))
+        for batch in read_batches(settings, ends):
+            yield from (m for m in batch if offset_of(m) < ends[partition_of(m)])
+    except KafkaException as error:
+        raise unreachable(settings, error.args[0].str()) from None
+
+
+def follow(
+    settings: Settings, topic: str, stop: threading.Event | None = None
+) -> Iterator[Message]:
+    """A topic's committed records from its start, and then as they come, until `stop` is set."""
+    try:
+        partitions = partitions_of(admin(settings), topic)
+    except KafkaException as error:
+        raise unreachable(settings, error.args[0].str()) from None
+    reader = consumer(settings, settings.topic("reader"))
+    try:
+        reader.assign([TopicPartition(*partition, OFFSET_BEGINNING) for partition in partitions])
+        while not (stop and stop.is_set()):
+            if (message := reader.poll(0.2)) is None:
+                continue
+            if error := message.error():
+                troubles(error)
+            else:
+                yield message
+    finally:
+        reader.close()

@@ -1,0 +1,238 @@
+"""Keylane's topics: their settings, their creation, and the check of those that exist."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from confluent_kafka import KafkaError, KafkaException, TopicPartition
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    NewTopic,
+    ResourceType,
+)
+
+from keylane.errors import KeylaneError, UsageError
+from keylane.settings import Settings
+from keylane.streams import clients
+from keylane.streams.clients import LARGEST_RECORD, TIMEOUT, Partition
+
+MIB = 2**20
+DEFAULT_PARTITIONS = 6
+DEFAULT_EVENT_LIMIT = MIB + 12  # a broker's own default
+POSITIONS_PARTITIONS = 2  # where connectors start, and how far they are
+# A wrapped event holds its key again, as JSON text and as base64, beside Keylane's own fields.
+WRAPPING_FACTOR = 8
+SIZE = "max.message.bytes"
+
+Config = dict[str, str]
+_KEPT = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
+_COMPACTED = {"cleanup.policy": "compact"}
+# What a topic must have. Anything else would lose records that are still needed.
+REQUIRED: dict[str, Config] = {
+    "commands": _KEPT,
+    "events": _KEPT,
+    "lanes": _COMPACTED,
+    "dispatch": _KEPT,
+    "results": {"cleanup.policy": "delete"},
+    "dead-letters": {"cleanup.policy": "delete"},
+    "health": {"cleanup.policy": "delete"},
+    "evidence": _COMPACTED,
+    "verdicts": _COMPACTED,
+    "positions": _COMPACTED,
+}
+_CARRY_EVENTS = ("events", "commands", "dispatch", "results", "dead-letters")
+_CO_PARTITIONED = ("events", "commands", "lanes", "dispatch", "health", "evidence")
+
+
+def topic_config(settings: Settings, name: str) -> Config:
+    """The settings with which a topic is created."""
+    # Only closed segments are compacted or removed, and a restore reads whatever is left.
+    config = {"segment.bytes": str(64 * MIB), "segment.ms": "3600000"} | REQUIRED[name]
+    if name in ("lanes", "evidence", "positions"):
+        config["segment.bytes"] = str((2 if name == "positions" else 16) * MIB)
+        config["delete.retention.ms"] = "3600000"
+    if name in ("results", "health"):
+        config["retention.ms"] = str(max(1, round(settings.retention_days * 86_400_000)))
+    if name == "dead-letters":
+        config |= _KEPT
+    if name in (*_CARRY_EVENTS, "lanes", "evidence"):
+        config[SIZE] = str(DEFAULT_EVENT_LIMIT * WRAPPING_FACTOR)
+    return config
+
+
+def ensure_topics(settings: Settings) -> int:
+    """Create the topics that are missing and check the others. Returns their partition count."""
+    with _connected(settings) as client:
+        counts = _partition_counts(client, settings)
+        if "commands" not in counts:
+            # One topic goes first, so that nodes which start together agree on the count.
+            _create(client, settings, ["commands"], settings.partitions or DEFAULT_PARTITIONS)
+            counts = _partition_counts(client, settings)
+        if missing := [name for name in REQUIRED if name not in counts]:
+            _create(client, settings, missing, counts["commands"])
+            counts = _partition_counts(client, settings)
+        _check_counts(settings, counts)
+        configs = _configs(client, [settings.topic(name) for name in REQUIRED])
+        _check_configs(settings, configs)
+        _make_room(client, settings, configs, _wanted_limit(settings, configs, ()))
+        return counts["commands"]
+
+
+def event_limit(settings: Settings, sources: Sequence[str] = ()) -> int:
+    """The largest event, in bytes: 1 MB, or more if the broker or a source topic carries more."""
+    with _connected(settings) as client:
+        configs = _configs(client, [settings.topic(name) for name in REQUIRED])
+        for source in sources:
+            # A source may not exist yet, and Keylane needs no right to see its settings.
+            with suppress(KafkaException):
+                configs |= _configs(client, [source], patience=0)
+        return _make_room(client, settings, configs, _wanted_limit(settings, configs, sources))
+
+
+def record_limit(client: AdminClient, topic: str) -> int:
+    return int(_configs(client, [topic])[topic][SIZE])
+
+
+def trim(client: AdminClient, positions: dict[Partition, int]) -> None:
+    """Delete the records before these positions, which must have been committed."""
+    before = [TopicPartition(*partition, offset) for partition, offset in positions.items()]
+    if before:
+        for answer in client.delete_records(before, request_timeout=2).values():
+            answer.result()
+
+
+@contextmanager
+def _connected(settings: Settings) -> Iterator[AdminClient]:
+    errors: list[KafkaError] = []
+    client = clients.admin(settings, error_cb=errors.append)
+    try:
+        yield client
+    except KafkaException as failure:
+        client.poll(0)
+        # A request only times out. The reason, such as a wrong password, came to the callback.
+        causes = [error for error in errors if error.code() != KafkaError._ALL_BROKERS_DOWN]
+        cause = (causes or failure.args)[-1]
+        if cause.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+            raise KeylaneError(
+                f"Kafka denies access to the topics {settings.topic('*')}: {cause.str()}"
+            ) from None
+        raise clients.unreachable(settings, cause.str()) from None
+
+
+def _partition_counts(client: AdminClient, settings: Settings) -> dict[str, int]:
+    found = client.list_topics(timeout=TIMEOUT).topics
+    topics = {name: found.get(settings.topic(name)) for name in REQUIRED}
+    return {name: len(t.partitions) for name, t in topics.items() if t and t.partitions}
+
+
+def _create(client: AdminClient, settings: Settings, names: list[str], partitions: int) -> None:
+    topics = [
+        NewTopic(
+            settings.topic(name),
+            POSITIONS_PARTITIONS if name == "positions" else partitions,
+            config=topic_config(settings, name),
+        )
+        for name in names
+    ]
+    for topic, answer in client.create_topics(topics, request_timeout=3 * TIMEOUT).items():
+        try:
+            answer.result()
+        except KafkaException as failure:
+            error = failure.args[0]
+            if error.code() < KafkaError.UNKNOWN:  # the client's own codes: Kafka did not answer
+                raise
+            if error.code() != KafkaError.TOPIC_ALREADY_EXISTS:
+                raise KeylaneError(
+                    f"Kafka refuses to create the topic {topic}: {error.str()} "
+                    "Allow it, or create the topics as docs/topics.md describes."
+                ) from None
+    deadline = time.monotonic() + TIMEOUT
+    while not _partition_counts(client, settings).keys() >= set(names):
+        if time.monotonic() > deadline:
+            raise clients.unreachable(settings, "the topics that were created do not appear")
+        time.sleep(0.02)
+
+
+def _configs(
+    client: AdminClient, topics: Iterable[str], patience: float = TIMEOUT
+) -> dict[str, Config]:
+    resources = [ConfigResource(ResourceType.TOPIC, topic) for topic in topics]
+    deadline = time.monotonic() + patience
+    while True:
+        answers = client.describe_configs(resources, request_timeout=TIMEOUT)
+        try:
+            return {
+                resource.name: {name: entry.value for name, entry in answer.result().items()}
+                for resource, answer in answers.items()
+            }
+        except KafkaException as failure:
+            # A new topic reaches the brokers one by one.
+            unknown = failure.args[0].code() == KafkaError.UNKNOWN_TOPIC_OR_PART
+            if not unknown or time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+
+
+def _check_counts(settings: Settings, counts: dict[str, int]) -> None:
+    count = counts["commands"]
+    for name in _CO_PARTITIONED:
+        if counts[name] != count:
+            raise KeylaneError(
+                f"{settings.topic(name)} has {counts[name]} partitions and "
+                f"{settings.topic('commands')} has {count}. A changed partition count moves keys "
+                "away from their state. Use a new KEYLANE_ENVIRONMENT."
+            )
+    if settings.partitions not in (None, count):
+        raise UsageError(
+            f"KEYLANE_PARTITIONS is {settings.partitions}, but this environment's topics have "
+            f"{count} partitions, which cannot change. Unset it, or use a new KEYLANE_ENVIRONMENT."
+        )
+    if counts["positions"] < POSITIONS_PARTITIONS:
+        raise KeylaneError(
+            f"{settings.topic('positions')} needs {POSITIONS_PARTITIONS} partitions. Add one."
+        )
+
+
+def _check_configs(settings: Settings, configs: dict[str, Config]) -> None:
+    faults = [
+        f"{topic} has {key}={configs[topic][key]}, which would lose records. Set it to {value}."
+        for name, required in REQUIRED.items()
+        for topic in [settings.topic(name)]
+        for key, value in required.items()
+        if configs[topic][key] != value
+    ]
+    if faults:
+        raise KeylaneError("\n".join(faults))
+
+
+def _wanted_limit(settings: Settings, configs: dict[str, Config], sources: Sequence[str]) -> int:
+    # `health` has no limit of its own, so it shows the broker's.
+    topics = [topic for topic in (settings.topic("health"), *sources) if topic in configs]
+    limit = max(DEFAULT_EVENT_LIMIT, *(int(configs[topic][SIZE]) for topic in topics))
+    return min(limit, LARGEST_RECORD // 2)
+
+
+def _make_room(
+    client: AdminClient, settings: Settings, configs: dict[str, Config], limit: int
+) -> int:
+    """Raise the size limits of the topics that carry events, so that one of `limit` bytes fits."""
+    size = min(limit * WRAPPING_FACTOR, LARGEST_RECORD)
+    entry = ConfigEntry(SIZE, str(size), incremental_operation=AlterConfigOpType.SET)
+    for topic in map(settings.topic, _CARRY_EVENTS):
+        if int(configs[topic][SIZE]) >= size:
+            continue
+        resource = ConfigResource(ResourceType.TOPIC, topic, incremental_configs=[entry])
+        try:
+            client.incremental_alter_configs([resource], request_timeout=TIMEOUT)[resource].result()
+        except KafkaException as failure:
+            if failure.args[0].code() < KafkaError.UNKNOWN:
+                raise
+            if int(configs[topic][SIZE]) < 2 * limit:
+                raise KeylaneError(
+                    f"{topic} has {SIZE}={configs[topic][SIZE]}, too little for an event of "
+                    f"{limit} bytes once it is wrapped. Set it to {size}."
+                ) from None
+    return limit
