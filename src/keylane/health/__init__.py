@@ -1,1 +1,5 @@
-"""Receipts in, verdicts out."""
+"""Health, judged from receipts alone."""
+
+from keylane.messages.verdicts import NEEDS_PERSON
+
+__all__ = ["NEEDS_PERSON"]

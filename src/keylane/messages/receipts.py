@@ -1,64 +1,98 @@
-"""The records on the `health` topic."""
+"""The records on the `health` topic. Any system may write them."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
+from urllib.parse import unquote
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-EffectState = Literal["none", "attempted", "verified", "unknown"]
+from keylane.messages.verdicts import EffectState as EffectState
+from keylane.messages.verdicts import Method, RunStatus, VerdictName
+
+MAX_RECEIPT_BYTES = 16 * 1024
+MAX_SECONDS = 100 * 365 * 86400
+
+Id = Annotated[str, Meta(min_length=1, max_length=1000)]
+Name = Annotated[str, Meta(min_length=1)]
+Time = Annotated[datetime, Meta(tz=True)]
+Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
+Whole = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class _Receipt(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind", gc=False):
     v: Literal[1]
-    workflow_id: str
-    run_id: str
-    at: datetime
+    workflow_id: Id
+    run_id: Id
+    at: Time
 
 
 class Status(_Receipt, frozen=True, kw_only=True, tag="status"):
-    status: Literal["queued", "running", "completed", "failed", "cancelled"]
+    """Where the run stands. An optional field holds until a later status sets it again."""
+
+    status: RunStatus
     behind: str | None = None
-    deadline: datetime | None = None
-    expects: tuple[str, ...] | None = None
-    stuck_after: float | None = None
-    heartbeat_timeout: float | None = None
+    deadline: Time | None = None
+    expects: tuple[Name, ...] | None = None
+    stuck_after: Seconds | None = None
+    heartbeat_timeout: Seconds | None = None
 
 
 class Heartbeat(_Receipt, frozen=True, kw_only=True, tag="heartbeat"):
-    pass
+    """The run is alive. This is not progress."""
 
 
 class Progress(_Receipt, frozen=True, kw_only=True, tag="progress"):
+    """It counts as progress if the run has not reported this milestone and value before."""
+
     milestone: str
-    value: int | float | str
+    value: Whole | float | str
 
 
 class Wait(_Receipt, frozen=True, kw_only=True, tag="wait"):
-    wait_id: str
+    """An open wait is valid while it has an owner, a deadline ahead and a resume token."""
+
+    wait_id: Name
     state: Literal["open", "closed"]
     owner: str | None = None
-    deadline: datetime | None = None
+    deadline: Time | None = None
     resume_token: str | None = None
 
 
 class Effect(_Receipt, frozen=True, kw_only=True, tag="effect"):
-    operation_id: str
+    """What is known of one write to the outside world."""
+
+    operation_id: Name
     target: str
     state: EffectState
     evidence: str | None = None
 
 
 class Deliverable(_Receipt, frozen=True, kw_only=True, tag="deliverable"):
-    check: str
+    """The outcome of a check on what the run delivered."""
+
+    check: Name
     passed: bool
-    method: Literal["deterministic", "judged"]
-    confidence: float | None = None
+    method: Method
+    confidence: Annotated[float, Meta(ge=0, le=1)] | None = None
     evidence: str | None = None
 
 
-Receipt = Status | Heartbeat | Progress | Wait | Effect | Deliverable
+class Acknowledged(_Receipt, frozen=True, kw_only=True, tag="acknowledged"):
+    """A person has seen the run's verdict. That holds until the verdict changes."""
+
+    verdict: VerdictName
+    by: Name
+
+
+Receipt = Status | Heartbeat | Progress | Wait | Effect | Deliverable | Acknowledged
 
 
 def receipt_key(workflow_id: str, run_id: str) -> bytes:
-    """The Kafka key of a run's receipts and verdicts."""
-    return f"{workflow_id}/{run_id}".encode()
+    """The Kafka key of a run's receipts and verdicts. Its first slash parts the two ids."""
+    return f"{workflow_id.replace('%', '%25').replace('/', '%2F')}/{run_id}".encode()
+
+
+def split_key(key: str) -> tuple[str, str]:
+    """The workflow id and run id in a `receipt_key`."""
+    workflow_id, _, run_id = key.partition("/")
+    return unquote(workflow_id), run_id

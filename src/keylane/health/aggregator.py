@@ -1,0 +1,208 @@
+"""The stage that turns the `health` topic into the `verdicts` topic."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Literal
+from zlib import crc32
+
+import msgspec
+from confluent_kafka import Message
+from msgspec import Struct
+
+from keylane import clock, metrics
+from keylane.clock import SECOND
+from keylane.health.evidence import ENDED, Evidence, fold
+from keylane.health.reading import EARLIEST, BadReceipt, read_receipt
+from keylane.health.report import report
+from keylane.health.rules import Finding, acknowledged_by, verdict
+from keylane.messages.receipts import Acknowledged, Receipt, receipt_key, split_key
+from keylane.messages.verdicts import NEEDS_PERSON, VerdictName
+from keylane.service import Service
+from keylane.settings import Settings
+from keylane.streams.handler import Output, Table
+from keylane.streams.stage import Stage
+
+DAY = 86400 * SECOND
+# How soon a verdict that still stands is written again, if its run has sent newer receipts.
+REFRESH = 30 * SECOND
+# How long receipts that are already overdue when they arrive wait for those that follow them.
+GRACE = SECOND
+CLOCK_AHEAD = timedelta(days=1)
+# The row whose `latest_at` is that of the newest run forgotten. A run's key has a slash.
+HORIZON = "horizon"
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Row(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A run's evidence, and what was last written of it. An evicted run keeps only a stub."""
+
+    v: Literal[1]
+    evidence: Evidence
+    written: int
+    judged_at: datetime = EARLIEST
+    verdict: VerdictName | None = None
+    reason_digest: int = 0
+    reached_at: datetime = EARLIEST
+    written_up_to: datetime | None = None
+    acknowledged_by: str | None = None
+    evicted: bool = False
+
+
+def aggregator_service(settings: Settings) -> Service:
+    return Stage(
+        settings,
+        "aggregator",
+        source="health",
+        changelog="evidence",
+        row_type=Row,
+        handler=Aggregator(settings),
+        linger=0.15,
+        label=label,
+        gauge=metrics.VERDICTS,
+    )
+
+
+def label(row: Row) -> str | None:
+    """What the metric counts this run as."""
+    return "acknowledged" if row.acknowledged_by else row.verdict
+
+
+class Aggregator:
+    def __init__(self, settings: Settings) -> None:
+        self._health = settings.topic("health")
+        self._verdicts = settings.topic("verdicts")
+        self._retention = round(settings.retention_days * DAY)
+        self._stub_life = max(self._retention, 7 * DAY)
+
+    def handle(self, messages: Sequence[Message], table: Table[Row], out: Output, now: int) -> None:
+        moment = clock.to_datetime(now)
+        for ids, receipts in _by_run(messages, table, out, moment).items():
+            key = receipt_key(*ids)
+            name = key.decode()
+            row = table.get(name)
+            if row is None:
+                if not out.owns(key):
+                    for receipt in receipts:
+                        out.send(self._health, key, _encode(receipt))
+                    continue
+                row = Row(1, Evidence(), now)
+            elif row.evicted:
+                if not (receipts := _news(receipts, row.evidence)):
+                    continue
+                row.evicted = False
+            latest = fold(row.evidence, receipts).latest_at
+            # By the run's own time: in a backlog, its next receipts may be still to come.
+            row.judged_at = max(row.judged_at, min(moment, latest or EARLIEST))
+            due = self._judge(ids, key, row, out, now)
+            table.put(name, row, due if due is None or due > now else now + GRACE)
+
+    def wake(self, keys: Sequence[str], table: Table[Row], out: Output, now: int) -> None:
+        moment = clock.to_datetime(now)
+        for name in keys:
+            if (row := table.get(name)) is None:
+                continue
+            if row.verdict is None:
+                _forget(name, row, table)
+                continue
+            row.judged_at = max(row.judged_at, moment)
+            due = self._judge(split_key(name), name.encode(), row, out, now)
+            if due is not None and due <= now:
+                out.send(self._verdicts, name.encode(), None)
+                row, due = Row(1, _stub(row.evidence), now, evicted=True), now + self._stub_life
+            table.put(name, row, due)
+
+    def _judge(
+        self, ids: tuple[str, str], key: bytes, row: Row, out: Output, now: int
+    ) -> int | None:
+        """Write the verdict if it has changed. Returns when the row next needs attention."""
+        evidence = row.evidence
+        if evidence.latest_at is None:
+            return now + self._stub_life  # An acknowledgement alone makes no run.
+        finding = verdict(evidence, row.judged_at)
+        outdated = evidence.latest_at != row.written_up_to
+        if _adopt(row, finding) or (outdated and now >= row.written + REFRESH):
+            record = report(*ids, evidence, finding, row.reached_at, row.acknowledged_by)
+            out.send(self._verdicts, key, _encode(record))
+            row.written, row.written_up_to, outdated = now, evidence.latest_at, False
+
+        due = clock.from_datetime(finding.until) if finding.until else None
+        if outdated:
+            return min(row.written + REFRESH, due or row.written + REFRESH)
+        if due is None and _may_be_evicted(row):
+            # From when it was written, so that a run reported late is still shown for as long.
+            return row.written + self._retention
+        return due
+
+
+def _by_run(
+    messages: Sequence[Message], table: Table[Row], out: Output, now: datetime
+) -> dict[tuple[str, str], list[Receipt]]:
+    """The usable receipts of each run. The others become dead letters."""
+    forgotten = table.get(HORIZON)
+    oldest = (forgotten and forgotten.evidence.latest_at) or EARLIEST - CLOCK_AHEAD
+    newest = now + CLOCK_AHEAD
+    runs: dict[tuple[str, str], list[Receipt]] = defaultdict(list)
+    for message in messages:
+        try:
+            receipt = read_receipt(message.value())
+            if receipt.at > newest:
+                raise BadReceipt(f"`at` is more than a day ahead: {receipt.at.isoformat()}")
+            if receipt.at <= oldest and _is_stranger(receipt, table, out):
+                raise BadReceipt("the receipt is as old as runs that were evicted and forgotten")
+        except BadReceipt as error:
+            out.dead_letter(message, str(error))
+        else:
+            runs[receipt.workflow_id, receipt.run_id].append(receipt)
+    return runs
+
+
+def _is_stranger(receipt: Receipt, table: Table[Row], out: Output) -> bool:
+    key = receipt_key(receipt.workflow_id, receipt.run_id)
+    return out.owns(key) and table.get(key.decode()) is None
+
+
+def _adopt(row: Row, finding: Finding) -> bool:
+    """Make this the row's verdict. Returns whether that is a change."""
+    digest = crc32(finding.reason.encode())
+    changed = finding.verdict != row.verdict or digest != row.reason_digest
+    if changed:
+        if finding.verdict != row.verdict:
+            row.reached_at = row.judged_at
+            _spend_acknowledgement(row)
+        row.verdict, row.reason_digest, row.acknowledged_by = finding.verdict, digest, None
+    if row.evidence.acknowledged and not row.acknowledged_by:
+        row.acknowledged_by = acknowledged_by(row.evidence, finding)
+        return changed or row.acknowledged_by is not None
+    return changed
+
+
+def _spend_acknowledgement(row: Row) -> None:
+    """Replace it by a nameless one that its duplicates cannot beat, in case the verdict returns."""
+    if (held := row.evidence.acknowledged) and row.acknowledged_by and held[1] == row.verdict:
+        row.evidence.acknowledged = (held[0] + timedelta(microseconds=1), held[1], "")
+
+
+def _may_be_evicted(row: Row) -> bool:
+    if row.verdict in NEEDS_PERSON:
+        return row.acknowledged_by is not None
+    return row.evidence.status in ENDED
+
+
+def _stub(evidence: Evidence) -> Evidence:
+    """Enough to tell a late duplicate from news, and to know that the run had ended."""
+    return Evidence(evidence.latest_at, evidence.heard_at, evidence.status, evidence.status_at)
+
+
+def _news(receipts: list[Receipt], stub: Evidence) -> list[Receipt]:
+    known = stub.latest_at or EARLIEST
+    return [r for r in receipts if r.at > known and not isinstance(r, Acknowledged)]
+
+
+def _forget(name: str, row: Row, table: Table[Row]) -> None:
+    table.delete(name)
+    if latest := row.evidence.latest_at:
+        horizon = table.get(HORIZON) or Row(1, Evidence(), 0)
+        horizon.evidence.latest_at = max(latest, horizon.evidence.latest_at or latest)
+        table.put(HORIZON, horizon)

@@ -1,0 +1,208 @@
+"""The pure fold of a run's receipts into its evidence.
+
+Each part keeps the greatest of what it was given, so the order of arrival does not matter, and
+neither do duplicates. Where times are equal, the less reassuring receipt is the greater.
+"""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any, Literal, TypeVar
+
+from msgspec import Struct
+
+from keylane import clock
+from keylane.health.marks import M, Mark, Marks
+from keylane.health.progress import Pairs
+from keylane.messages.receipts import (
+    Acknowledged,
+    Deliverable,
+    Effect,
+    Heartbeat,
+    Progress,
+    Receipt,
+    Status,
+    Wait,
+)
+from keylane.messages.verdicts import EffectState, RunStatus, VerdictName
+
+T = TypeVar("T")
+
+# With these, the largest evidence fits in one Kafka record.
+MAX_EFFECTS = MAX_WAITS = 11_000
+MAX_CHECKS = 1_000
+
+ENDED = frozenset({"completed", "cancelled", "failed"})
+_STAGE = {"queued": 0, "running": 1, "completed": 2, "cancelled": 2, "failed": 2}
+_WORRY = {"queued": 0, "running": 0, "completed": 0, "cancelled": 1, "failed": 2}
+
+VERIFIED, NONE, ATTEMPTED, UNKNOWN = -1, 0, 1, 2
+EFFECT_CONCERN: dict[EffectState, int] = {
+    "verified": VERIFIED,
+    "none": NONE,
+    "attempted": ATTEMPTED,
+    "unknown": UNKNOWN,
+}
+# A complete wait's concern is its deadline, negated: the sooner it ends, the less it reassures.
+CLOSED, INCOMPLETE = 0, 1
+
+
+class EffectMark(Mark):
+    target: str
+    evidence: str
+
+
+class WaitMark(Mark):
+    owner: str
+    deadline: int
+    resume_token: str
+
+
+class CheckMark(Mark):
+    """Its concern is 1 if it failed. Without a confidence, that is below zero."""
+
+    confidence: float
+    evidence: str
+
+
+class Evidence(Struct, array_like=True, omit_defaults=True, gc=False):
+    """All that a verdict rests on. A status's optional fields carry the time they were set."""
+
+    latest_at: datetime | None = None
+    heard_at: datetime | None = None
+    status: RunStatus | None = None
+    status_at: datetime | None = None
+    behind: tuple[datetime, str] | None = None
+    stuck_after: tuple[datetime, float] | None = None
+    deadline: tuple[datetime, datetime] | None = None
+    expects: tuple[datetime, tuple[str, ...]] | None = None
+    heartbeat_timeout: tuple[datetime, float] | None = None
+    effects: Marks[EffectMark] | None = None
+    checks: Marks[CheckMark] | None = None
+    progress: tuple[datetime, str, int | float | str] | None = None
+    pairs: Pairs | None = None
+    heartbeat_at: datetime | None = None
+    waits: Marks[WaitMark] | None = None
+    judgements: Marks[CheckMark] | None = None
+    acknowledged: tuple[datetime, VerdictName, str] | None = None
+
+
+def fold(evidence: Evidence, receipts: Iterable[Receipt]) -> Evidence:
+    """Add receipts of one run, as `read_receipt` gives them, to its evidence, in place."""
+    for receipt in receipts:
+        at = receipt.at
+        add, speaker = _KINDS[type(receipt)]
+        add(evidence, receipt)
+        if speaker == "run" and (evidence.heard_at is None or at > evidence.heard_at):
+            evidence.heard_at = at
+        if speaker != "person" and (evidence.latest_at is None or at > evidence.latest_at):
+            evidence.latest_at = at
+    _trim(evidence)
+    return evidence
+
+
+def _status(evidence: Evidence, receipt: Status) -> None:
+    at, new, old = receipt.at, receipt.status, evidence.status
+    if (
+        old is None
+        or _STAGE[new] > _STAGE[old]
+        or (_STAGE[new], at, _WORRY[new]) > (_STAGE[old], evidence.status_at, _WORRY[old])
+    ):
+        evidence.status, evidence.status_at = new, at
+    if receipt.behind is not None:
+        evidence.behind = _later_or_less(evidence.behind, at, receipt.behind)
+    if receipt.deadline is not None:
+        evidence.deadline = _later_or_less(evidence.deadline, at, receipt.deadline)
+    if receipt.stuck_after is not None:
+        evidence.stuck_after = _later_or_less(evidence.stuck_after, at, receipt.stuck_after)
+    if receipt.heartbeat_timeout is not None:
+        timeout = receipt.heartbeat_timeout
+        evidence.heartbeat_timeout = _later_or_less(evidence.heartbeat_timeout, at, timeout)
+    if receipt.expects is not None:
+        names, held = receipt.expects, evidence.expects
+        if held is None or (at, len(names), names) > (held[0], len(held[1]), held[1]):
+            evidence.expects = (at, names)
+
+
+def _later_or_less(held: tuple[datetime, Any] | None, at: datetime, value: T) -> tuple[datetime, T]:
+    if held is None or at > held[0] or (at == held[0] and value < held[1]):
+        return (at, value)
+    return held
+
+
+def _heartbeat(evidence: Evidence, receipt: Heartbeat) -> None:
+    if evidence.heartbeat_at is None or receipt.at > evidence.heartbeat_at:
+        evidence.heartbeat_at = receipt.at
+
+
+def _progress(evidence: Evidence, receipt: Progress) -> None:
+    new, held = (receipt.at, receipt.milestone, receipt.value), evidence.progress
+    if held is None or new[0] > held[0] or (new[0] == held[0] and repr(new) > repr(held)):
+        evidence.progress = new
+    if evidence.pairs is None:
+        evidence.pairs = Pairs({})
+    evidence.pairs.add(receipt.milestone, receipt.value, receipt.at)
+
+
+def _wait(evidence: Evidence, receipt: Wait) -> None:
+    owner, token = (receipt.owner or "").strip(), (receipt.resume_token or "").strip()
+    deadline = clock.from_datetime(receipt.deadline) if receipt.deadline else 0
+    if receipt.state == "closed":
+        concern = CLOSED
+    else:
+        concern = -deadline if owner and deadline and token else INCOMPLETE
+    mark = WaitMark(receipt.at, concern, owner, deadline, token)
+    evidence.waits = _with(evidence.waits, receipt.wait_id, mark)
+
+
+def _effect(evidence: Evidence, receipt: Effect) -> None:
+    concern = EFFECT_CONCERN[receipt.state]
+    mark = EffectMark(receipt.at, concern, receipt.target, receipt.evidence or "")
+    evidence.effects = _with(evidence.effects, receipt.operation_id, mark)
+
+
+def _deliverable(evidence: Evidence, receipt: Deliverable) -> None:
+    confidence = -1.0 if receipt.confidence is None else receipt.confidence
+    mark = CheckMark(receipt.at, 0 if receipt.passed else 1, confidence, receipt.evidence or "")
+    if receipt.method == "deterministic":
+        evidence.checks = _with(evidence.checks, receipt.check, mark)
+    else:
+        evidence.judgements = _with(evidence.judgements, receipt.check, mark)
+
+
+def _with(marks: Marks[M] | None, name: str, mark: M) -> Marks[M]:
+    if marks is None:
+        return Marks({name: mark})
+    marks.add(name, mark)
+    return marks
+
+
+def _acknowledged(evidence: Evidence, receipt: Acknowledged) -> None:
+    new = (receipt.at, receipt.verdict, receipt.by)
+    evidence.acknowledged = max(new, evidence.acknowledged or new)
+
+
+# Who speaks in each kind of receipt. Only the run itself ends a silence.
+_KINDS: dict[type, tuple[Any, Literal["run", "witness", "person"]]] = {
+    Status: (_status, "run"),
+    Heartbeat: (_heartbeat, "run"),
+    Progress: (_progress, "run"),
+    Wait: (_wait, "run"),
+    Effect: (_effect, "witness"),
+    Deliverable: (_deliverable, "witness"),
+    Acknowledged: (_acknowledged, "person"),
+}
+
+
+def _trim(evidence: Evidence) -> None:
+    if evidence.status in ENDED:
+        evidence.pairs = None
+    elif evidence.pairs:
+        evidence.pairs.trim()
+    if evidence.effects:
+        evidence.effects.trim(MAX_EFFECTS)
+    if evidence.waits:
+        evidence.waits.trim(MAX_WAITS)
+    if evidence.checks:
+        evidence.checks.trim(MAX_CHECKS)
+    if evidence.judgements:
+        evidence.judgements.trim(MAX_CHECKS)
