@@ -73,6 +73,10 @@ def load_settings(directory: Path = Path()) -> Settings:
         for name, value in source.items()
         if name.startswith(PREFIX) and value
     }
+    return settings_from(variables, directory)
+
+
+def settings_from(variables: dict[str, str], directory: Path) -> Settings:
     fields = {name.removeprefix(PREFIX).lower(): value for name, value in variables.items()}
     try:
         return Settings(**fields | {"directory": directory.resolve(), "variables": variables})  # type: ignore[arg-type]

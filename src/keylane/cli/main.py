@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from keylane.cli import run
 from keylane.errors import KeylaneError
 
 app = typer.Typer(
@@ -12,6 +13,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(run.dev)
+app.command()(run.run)
 
 
 def main() -> None:

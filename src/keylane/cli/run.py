@@ -1,0 +1,120 @@
+"""`keylane run` and `keylane dev`: the commands that stay running."""
+
+import gc
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from keylane.cli.output import DirectoryArgument, emit_line
+from keylane.errors import KeylaneError
+from keylane.roles import Role
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+EXIT_SECONDS = 3
+
+
+def run(
+    directory: DirectoryArgument = Path(),
+    role: Annotated[
+        list[Role] | None, typer.Option(help="A role to run. May be repeated; all by default.")
+    ] = None,
+) -> None:
+    """Run roles against the configured Kafka and PostgreSQL."""
+    with _until_signalled():
+        import structlog
+
+        from keylane.node import Node
+        from keylane.settings import load_settings
+
+        roles = role or list(Role)
+        with Node(load_settings(directory), roles) as node:
+            _settle_memory()
+            node.wait_ready()
+            structlog.get_logger().info("ready", roles=",".join(roles), http=node.address)
+            node.watch()
+
+
+def dev(
+    directory: DirectoryArgument = Path(),
+    services_only: Annotated[
+        bool, typer.Option("--services-only", help="Start Kafka and PostgreSQL, but no role.")
+    ] = False,
+) -> None:
+    """Run every role on an embedded Kafka and PostgreSQL, with their data in DIR/.keylane."""
+    with _until_signalled(), ExitStack() as stack:
+        import time
+
+        from keylane.local.dev import announced, claim_folder, dev_settings
+        from keylane.local.services import owning, running_services
+        from keylane.node import Node
+        from keylane.project.loader import load_project
+        from keylane.settings import ENV_FILE, load_settings
+
+        project = None if services_only else load_project(directory.resolve())
+        folder = directory / ENV_FILE.parent
+        stack.enter_context(owning(folder))
+        claim_folder(folder)
+        given = load_settings(directory)
+        emit_line("Starting Kafka and PostgreSQL")
+        services = stack.enter_context(running_services(folder))
+        settings = dev_settings(given, services)
+        node = None if services_only else stack.enter_context(Node(settings, project=project))
+        if node:
+            _settle_memory()
+            node.wait_ready()
+        stack.enter_context(announced(settings, node.address if node else None))
+        emit_line(f"Kafka     {services.kafka}")
+        emit_line(f"Settings  {directory / ENV_FILE}")
+        if node:
+            emit_line(f"Sign in   {_sign_in_link(node.address, settings.variables)}")
+        emit_line("Ready. Press Ctrl-C to stop.")
+        while True:
+            (node.watch if node else time.sleep)(1)
+            services.revive()
+
+
+def _sign_in_link(address: str, variables: dict[str, str]) -> str:
+    from urllib.parse import quote
+
+    return f"http://{address}/login?token={quote(variables['KEYLANE_API_TOKEN'], safe='')}"
+
+
+@contextmanager
+def _until_signalled() -> Iterator[None]:
+    """The first signal unwinds the block, which stops things in order. A second one kills."""
+
+    def interrupt(*_: object) -> NoReturn:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        raise KeyboardInterrupt
+
+    status = 1
+    try:
+        for number in STOP_SIGNALS:
+            signal.signal(number, interrupt)
+        from keylane.logs import configure_logs
+
+        configure_logs()
+        yield
+    except KeyboardInterrupt:
+        status = 0
+    except KeylaneError as error:
+        status = error.exit_status
+        raise
+    finally:
+        # Python waits at exit for every thread, and one of a user's tools may never return.
+        timer = threading.Timer(EXIT_SECONDS, os._exit, [status])
+        timer.daemon = True
+        timer.start()
+
+
+def _settle_memory() -> None:
+    """Spare the collector what start-up made, and let a batch come and go between its passes."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)

@@ -1,0 +1,114 @@
+"""A real Apache Kafka broker as a child process."""
+
+import base64
+import os
+import signal
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from keylane.local.jars import kafka_jars
+from keylane.local.ports import LOOPBACK, free_port
+from keylane.local.process import Server, write_private
+from keylane.local.programs import find_java
+
+PROPERTIES = {
+    "process.roles": "broker,controller",
+    "node.id": "1",
+    "controller.listener.names": "CONTROLLER",
+    "auto.create.topics.enable": "false",
+    # One node has no replica to rely on, so every write is flushed.
+    "log.flush.interval.messages": "1",
+    "offsets.topic.replication.factor": "1",
+    "offsets.topic.num.partitions": "2",
+    "transaction.state.log.replication.factor": "1",
+    "transaction.state.log.min.isr": "1",
+    "transaction.state.log.num.partitions": "2",
+    "share.coordinator.state.topic.replication.factor": "1",
+    "share.coordinator.state.topic.min.isr": "1",
+    # A dead process's partitions and open transaction are freed quickly.
+    "group.initial.rebalance.delay.ms": "0",
+    "group.min.session.timeout.ms": "1000",
+    "transaction.abort.timed.out.transaction.cleanup.interval.ms": "1000",
+    # Offsets are written at once: a transaction waits for them.
+    "group.coordinator.append.linger.ms": "0",
+    # Sized for a small machine.
+    "num.network.threads": "2",
+    "num.io.threads": "4",
+    "background.threads": "2",
+    "group.coordinator.threads": "1",
+    "log.cleaner.dedupe.buffer.size": str(16 * 2**20),
+    "log.index.size.max.bytes": str(2**20),
+}
+
+JAVA_OPTIONS = (
+    # The optimising compiler would take one of few cores for minutes before it paid off.
+    "-XX:TieredStopAtLevel=1",
+    "-XX:+UseSerialGC",
+    "-XX:-UsePerfData",
+    "-XX:+ExitOnOutOfMemoryError",
+    "-Djava.awt.headless=true",
+    "-Djava.net.preferIPv4Stack=true",
+    "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
+    "-Dorg.slf4j.simpleLogger.showDateTime=true",
+    "-Dorg.slf4j.simpleLogger.dateTimeFormat=yyyy-MM-dd'T'HH:mm:ss.SSSXXX",
+    "-Dorg.slf4j.simpleLogger.log.kafka.server.KafkaRaftServer=info",
+)
+
+STARTED = b"Kafka Server started"
+
+
+def new_cluster_id() -> str:
+    return base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+
+
+class Kafka(Server):
+    """One broker that is its own controller.
+
+    `properties` go over the defaults. The members of a cluster share a `cluster_id`, name each
+    other in `controller.quorum.voters`, and are all launched before any is waited for.
+    """
+
+    name = "Kafka"
+    stop_signal = signal.SIGTERM
+    orphan_signal = signal.SIGKILL
+
+    def __init__(
+        self,
+        folder: Path,
+        port: int | None = None,
+        properties: Mapping[str, str] | None = None,
+        *,
+        controller_port: int | None = None,
+        cluster_id: str | None = None,
+        heap: str = "1g",
+    ) -> None:
+        super().__init__(folder)
+        self.port = port or free_port()
+        self.bootstrap = f"{LOOPBACK}:{self.port}"
+        self._cluster_id = cluster_id or new_cluster_id()
+        self._heap = heap
+        controller = f"{LOOPBACK}:{controller_port or free_port()}"
+        self.properties = {
+            **PROPERTIES,
+            "listeners": f"PLAINTEXT://{self.bootstrap},CONTROLLER://{controller}",
+            "controller.quorum.voters": f"1@{controller}",
+            # Relative, because a path here could not hold a comma, a backslash or an accent.
+            "log.dirs": "data",
+            **(properties or {}),
+        }
+
+    def _launch(self) -> None:
+        config = "server.properties"
+        lines = (f"{name}={value}\n" for name, value in self.properties.items())
+        write_private(self.folder / config, "".join(lines))
+        classes = os.pathsep.join(map(str, kafka_jars()))
+        java = [str(find_java()), *JAVA_OPTIONS, f"-Xmx{self._heap}", "-cp", classes]
+        if not (self.folder / "data" / "meta.properties").exists():
+            arguments = ["format", f"--cluster-id={self._cluster_id}", f"--config={config}"]
+            self._prepare([*java, "kafka.tools.StorageTool", *arguments], cwd=self.folder)
+        self._spawn([*java, "kafka.Kafka", config], cwd=self.folder)
+
+    def _answers(self) -> bool:
+        # Asking over the network would need the credentials of whichever listeners it was given.
+        return STARTED in self.log.read_bytes()

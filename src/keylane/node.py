@@ -1,0 +1,185 @@
+"""A node: one process's roles, each made of services that run in threads of their own."""
+
+import threading
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Self
+
+import structlog
+
+from keylane.errors import Unreachable
+from keylane.roles import Role
+from keylane.service import Service
+from keylane.settings import Settings
+from keylane.web.server import WebServer
+
+if TYPE_CHECKING:
+    from keylane.project.model import Project
+
+log = structlog.get_logger()
+
+NEED_PROJECT = {Role.ROUTER, Role.WORKER}
+NEED_DATABASE = {Role.WORKER, Role.API}
+
+# How long a service may take to hand over, besides the worker's grace for calls in flight.
+HANDOVER_SECONDS = 20
+
+
+class Node:
+    """Runs from `start` to `stop`, or for the length of a `with` block.
+
+    It installs no signal handler and sets up no logging, so it can run inside another program.
+    """
+
+    def __init__(
+        self, settings: Settings, roles: Iterable[Role] = Role, project: "Project | None" = None
+    ) -> None:
+        self._settings = settings
+        self._roles = set(roles)
+        self._project = project
+        self._stages: list[_Stage] = []
+        self._phase: str | None = "starting"
+        self._failed = threading.Event()
+        self._failures: list[BaseException] = []
+        self.address = settings.http_address
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        """Set up topics and tables and start every service, without waiting for `ready`."""
+        self._check_inputs()
+        web = WebServer(self._settings.http_address, self.not_ready)
+        self.address = web.address
+        try:
+            self._begin([web])
+            self._prepare_stores()
+            # Stages stop last to first, so the rest still carry the worker's last results.
+            carriers, workers = self._carriers(), self._workers()
+            self._begin(carriers)
+            self._begin(workers, self._settings.grace_seconds)
+        except BaseException:
+            self.stop()
+            raise
+        self._phase = None
+
+    def not_ready(self) -> list[str]:
+        """The parts that are not doing their job now."""
+        if self._phase:
+            return [self._phase]
+        return [name for stage in self._stages for name in stage.not_ready()]
+
+    def watch(self, seconds: float | None = None) -> None:
+        """Wait for that long, or for ever. A service's exception is raised here, at once."""
+        if self._failed.wait(seconds):
+            raise self._failures[0]
+
+    def wait_ready(self, timeout: float = float("inf")) -> None:
+        deadline = time.monotonic() + timeout
+        while parts := self.not_ready():
+            if time.monotonic() > deadline:
+                raise Unreachable(f"Not ready after {timeout:g} s: {', '.join(parts)}.")
+            self.watch(0.02)
+
+    def stop(self) -> None:
+        self._phase = "stopping"
+        for stage in reversed(self._stages):
+            stage.stop()
+
+    def _check_inputs(self) -> None:
+        """A missing setting or a bad project is reported before anything is touched."""
+        self._settings.kafka_client()
+        if self._roles & NEED_DATABASE:
+            self._settings.database()
+        if self._roles & NEED_PROJECT and self._project is None:
+            from keylane.project.loader import load_project
+
+            self._project = load_project(self._settings.directory)
+
+    # A role's modules are imported only where it runs: they cost time and memory.
+
+    def _prepare_stores(self) -> None:
+        from keylane.streams.topics import ensure_topics
+
+        ensure_topics(self._settings)
+        if self._roles & NEED_DATABASE:
+            from keylane.store.migrate import migrate
+
+            migrate(self._settings)
+
+    def _carriers(self) -> list[Service]:
+        """Every service but the worker."""
+        services: list[Service] = []
+        if Role.ROUTER in self._roles:
+            from keylane.lanes.roles import router_services
+
+            assert self._project
+            services += router_services(self._settings, self._project)
+        if Role.SCHEDULER in self._roles:
+            from keylane.lanes.scheduler import scheduler_service
+
+            services.append(scheduler_service(self._settings))
+        if Role.HEALTH in self._roles:
+            from keylane.health.aggregator import aggregator_service
+
+            services.append(aggregator_service(self._settings))
+        if self._roles & NEED_DATABASE:
+            from keylane.runs.roles import shared_services
+
+            services += shared_services(self._settings)
+        return services
+
+    def _workers(self) -> list[Service]:
+        if Role.WORKER not in self._roles:
+            return []
+        from keylane.runs.worker import Worker
+
+        assert self._project
+        return [Worker(self._settings, self._project)]
+
+    def _begin(self, services: list[Service], grace: float = 0) -> None:
+        stage = _Stage(grace + HANDOVER_SECONDS)
+        self._stages.append(stage)
+        for service in services:
+            thread = threading.Thread(
+                target=self._run, args=(service, stage.stopping), name=service.name, daemon=True
+            )
+            thread.start()
+            stage.threads.append((service, thread))
+
+    def _run(self, service: Service, stopping: threading.Event) -> None:
+        try:
+            service.run(stopping)
+            if not stopping.is_set():
+                raise RuntimeError(f"The {service.name} service returned before it was stopped")
+        except BaseException as error:
+            if stopping.is_set():
+                log.error("service failed while stopping", service=service.name, error=repr(error))
+            self._failures.append(error)
+            self._failed.set()
+
+
+class _Stage:
+    """Services that stop together."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self.stopping = threading.Event()
+        self.threads: list[tuple[Service, threading.Thread]] = []
+
+    def not_ready(self) -> list[str]:
+        return [
+            each.name for each, thread in self.threads if not (each.ready and thread.is_alive())
+        ]
+
+    def stop(self) -> None:
+        self.stopping.set()
+        deadline = time.monotonic() + self._patience
+        for service, thread in self.threads:
+            thread.join(max(0, deadline - time.monotonic()))
+            if thread.is_alive():
+                log.warning("service did not stop in time", service=service.name)

@@ -1,0 +1,104 @@
+"""The HTTP server of every node: `/metrics`, `/healthz` and `/readyz`."""
+
+import asyncio
+import errno
+import socket
+import threading
+from collections.abc import Callable
+
+import uvicorn
+import uvloop
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from keylane.errors import KeylaneError, UsageError
+
+# How long a request in flight, or a page's open stream, may hold up a stop.
+STOP_SECONDS = 2
+
+
+class WebServer:
+    """A `Service`. It takes its port at once, so that a node fails before it does any work."""
+
+    name = "http"
+
+    def __init__(self, address: str, not_ready: Callable[[], list[str]]) -> None:
+        self._not_ready = not_ready
+        self._socket = _listen(address)
+        self._app = Starlette(
+            routes=[
+                Route("/metrics", _metrics),
+                Route("/healthz", _healthz),
+                Route("/readyz", self._readyz),
+            ]
+        )
+        host = address.rpartition(":")[0] or "0.0.0.0"
+        self.address = f"{host}:{self._socket.getsockname()[1]}"
+        self.ready = True
+
+    def mount(self, app: ASGIApp) -> None:
+        """Give every other path to `app`. Its lifespan events are not run."""
+        self._app.mount("/", app)
+
+    def run(self, stop: threading.Event) -> None:
+        config = uvicorn.Config(
+            self._app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            date_header=False,
+            timeout_graceful_shutdown=STOP_SECONDS,
+        )
+        with self._socket:
+            uvloop.run(_Uvicorn(config, stop).serve([self._socket]))
+
+    async def _readyz(self, _: Request) -> Response:
+        if parts := self._not_ready():
+            return PlainTextResponse(f"not ready: {', '.join(parts)}\n", 503)
+        return PlainTextResponse("ready\n")
+
+
+class _Uvicorn(uvicorn.Server):
+    """Sleeps until `stop` is set, where uvicorn would wake ten times a second to look."""
+
+    def __init__(self, config: uvicorn.Config, stop: threading.Event) -> None:
+        super().__init__(config)
+        self._stop = stop
+
+    async def main_loop(self) -> None:
+        loop, stopped = asyncio.get_running_loop(), asyncio.Event()
+
+        def relay() -> None:
+            self._stop.wait()
+            loop.call_soon_threadsafe(stopped.set)
+
+        threading.Thread(target=relay, name="http-stop", daemon=True).start()
+        await stopped.wait()
+
+
+def _metrics(_: Request) -> Response:
+    return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _healthz(_: Request) -> Response:
+    return PlainTextResponse("ok\n")
+
+
+def _listen(address: str) -> socket.socket:
+    host, _, port = address.rpartition(":")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host.strip("[]"), int(port)), family=family)
+    except (OSError, OverflowError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise KeylaneError(
+                f"{address} is in use. Stop what listens there, or set KEYLANE_HTTP_ADDRESS to "
+                "another host:port."
+            ) from None
+        raise UsageError(f"KEYLANE_HTTP_ADDRESS: cannot listen on {address}: {error}") from None

@@ -1,0 +1,63 @@
+"""The fixtures that every area's tests share."""
+
+from contextlib import ExitStack
+
+import hypothesis
+import pytest
+from support.services import Services, fresh_variables, provide_services, remove_environment
+from support.system import System
+
+from keylane.settings import settings_from
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+SERVICES = pytest.StashKey[Services]()
+
+
+def _services_of_this_run(config):
+    if SERVICES not in config.stash:
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        config.stash[SERVICES] = stack.enter_context(provide_services())
+    return config.stash[SERVICES]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """Under xdist the controller owns the services, because it outlives every worker."""
+    node.workerinput["services"] = list(_services_of_this_run(node.config))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.failed:
+        report.sections += [("Node logs", system.logs()) for system in System.open]
+    return report
+
+
+@pytest.fixture(scope="session")
+def services(pytestconfig):
+    if hasattr(pytestconfig, "workerinput"):
+        return Services(*pytestconfig.workerinput["services"])
+    return _services_of_this_run(pytestconfig)
+
+
+@pytest.fixture
+def settings(services, tmp_path):
+    """A fresh environment. Topics with its name in theirs are deleted afterwards."""
+    settings = settings_from(fresh_variables(services), tmp_path)
+    yield settings
+    remove_environment(services, settings.environment)
+
+
+@pytest.fixture
+def system(services, tmp_path):
+    with System(services, tmp_path) as system:
+        yield system

@@ -1,0 +1,101 @@
+"""A real `keylane` process under a test's control."""
+
+import os
+import signal
+import sys
+import urllib.error
+import urllib.request
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from keylane.local.process import Tethered
+from support.waiting import wait_until
+
+KEYLANE = (sys.executable, "-m", "keylane")
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def environ(variables):
+    """This process's environment with only these Keylane settings. None removes a variable."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("KEYLANE_") or name == "KEYLANE_MAVEN_MIRROR"
+    }
+    merged = inherited | variables
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+class Metrics(dict):
+    """Samples by name, each a list of (labels, value)."""
+
+    def value(self, name, /, **labels):
+        """The sum of the samples that have these labels."""
+        return sum(value for has, value in self.get(name, ()) if labels.items() <= has.items())
+
+
+class Node:
+    def __init__(self, arguments, *, directory, variables, log_path):
+        self.url = f"http://{variables.get('KEYLANE_HTTP_ADDRESS')}"
+        self.log_path = log_path
+        with log_path.open("wb") as log:
+            self._child = Tethered(
+                [*KEYLANE, *arguments],
+                cwd=directory,
+                env=environ(variables),
+                stdout=log,
+                stderr=log,
+            )
+        self.process = self._child.process
+        self.pid = self.process.pid
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    @property
+    def running(self):
+        return self.process.poll() is None
+
+    def get(self, path):
+        """The status and text of the answer; (None, "") if nothing listens."""
+        try:
+            with _direct.open(self.url + path, timeout=30) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+        except OSError:
+            return None, ""
+
+    def wait_ready(self, timeout=90):
+        def ready():
+            assert self.running, f"The node ended with {self.process.returncode}:\n{self.log}"
+            return self.get("/readyz")[0] == 200
+
+        wait_until(ready, what=f"{self.url}/readyz", timeout=timeout)
+        return self
+
+    def metrics(self):
+        samples = Metrics()
+        for family in text_string_to_metric_families(self.get("/metrics")[1]):
+            for sample in family.samples:
+                samples.setdefault(sample.name, []).append((sample.labels, sample.value))
+        return samples
+
+    def wait(self, timeout=60):
+        """The exit status, once it has ended by itself."""
+        return self.process.wait(timeout)
+
+    def stop(self, timeout=90):
+        """SIGTERM; the exit status."""
+        return self._child.end(signal.SIGTERM, timeout)
+
+    def kill(self):
+        self._child.end(signal.SIGKILL)
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
