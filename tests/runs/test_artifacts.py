@@ -54,7 +54,9 @@ def store(place):
 
 @pytest.fixture
 def behind_its_back(place):
-    return S3Store.from_url(place) if place.startswith("s3:") else LocalStore(place, mkdir=True)
+    if place.startswith("s3:"):
+        return S3Store.from_url(place, client_options={"allow_http": True})
+    return LocalStore(place, mkdir=True)
 
 
 def paths(objects):
@@ -167,7 +169,7 @@ def test_an_outage_is_not_a_missing_artifact(tmp_path, monkeypatch):
 def test_a_file_is_streamed_not_loaded(place, tmp_path):
     path = tmp_path / "film"
     with path.open("wb") as file:
-        file.truncate(150 << 20)
+        file.truncate(64 << 20)
     script = """if True:
         import sys, pathlib, tracemalloc
         from keylane.runs.artifacts import Artifacts

@@ -1,0 +1,200 @@
+"""Routing: an event becomes a `Submit` for each agent that it concerns, or a dead letter."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, Message
+
+from keylane import metrics
+from keylane.ids import new_run_id
+from keylane.lanes import keys
+from keylane.lanes.payloads import BadEvent, Payload, kafka_key_text
+from keylane.messages.commands import Event, OnConflict, Submit
+from keylane.messages.events import ENVELOPE_HEADER, EVENT_ID_HEADER, Envelope, Origin
+from keylane.messages.results import Source
+from keylane.project.conditions import Condition, ConditionError
+from keylane.project.model import Agent, Connector, Project
+from keylane.settings import Settings
+from keylane.streams.handler import Output
+
+_encode = msgspec.json.Encoder().encode
+_decode_envelope = msgspec.json.Decoder(Envelope).decode
+_NO_AGENT = ""  # the metrics' label where the name is not one of the project's
+
+
+@dataclass(frozen=True, slots=True)
+class _Route:
+    """One way to an agent: through a connector, or directly."""
+
+    agent: str
+    key: keys.DotPath | None
+    on_conflict: OnConflict
+    connector: str | None = None
+    when: Condition | None = None
+    event_id: keys.DotPath | None = None
+    dedupe_for: float = 86400
+
+
+def _route(agent: Agent, connector: Connector | None = None) -> _Route:
+    rule = agent.spec.concurrency
+    key = keys.DotPath(rule.key) if rule else None
+    on_conflict = rule.on_conflict if rule else "queue"
+    if connector is None:
+        return _Route(agent.name, key, on_conflict)
+    spec = connector.spec
+    event_id = keys.DotPath(spec.event_id) if spec.event_id else None
+    return _Route(
+        agent.name, key, on_conflict, spec.name, connector.when, event_id, spec.dedupe_for
+    )
+
+
+class Routes:
+    def __init__(self, settings: Settings, project: Project, event_limit: int) -> None:
+        self.event_limit = event_limit
+        self._commands = settings.topic("commands")
+        self._direct = {name: _route(agent) for name, agent in project.agents.items()}
+        self._inbound: dict[tuple[str, str], list[_Route]] = defaultdict(list)
+        for connector in project.connectors:
+            if connector.spec.mode == "inbound":
+                for name in connector.spec.agents:
+                    route = _route(project.agents[name], connector)
+                    self._inbound[connector.spec.config.topic, name].append(route)
+        self._counters: dict[tuple[str, str], Any] = {}
+
+    def route_source(self, message: Message, agents: Iterable[str], out: Output, now: int) -> None:
+        """Route a source topic's record to those agents that have yet to see it."""
+        event = message.value()
+        if event is None:
+            for agent in agents:
+                self._count(out, agent, "tombstone")
+            return
+        origin = _origin(message, message.key())
+        try:
+            payload = self._payload(event, origin)
+        except BadEvent as fault:
+            self._set_aside(message, list(agents), str(fault), out)
+            return
+        event_id = _header(message, EVENT_ID_HEADER)
+        for agent in agents:
+            try:
+                if route := self._choose(self._inbound[origin.topic, agent], payload, out):
+                    self._submit(route, payload, origin, event_id, None, out, now)
+            except BadEvent as fault:
+                self._set_aside(message, [agent], str(fault), out)
+
+    def route_event(self, message: Message, out: Output, now: int) -> None:
+        """Route a record of the `events` topic."""
+        try:
+            envelope = _decode_envelope(_header(message, ENVELOPE_HEADER) or b"")
+        except (ValueError, RecursionError):
+            reason = f"no valid {ENVELOPE_HEADER} header: only Keylane writes to this topic"
+            self._set_aside(message, [], reason, out)
+            return
+        agent = envelope.agent
+        origin = envelope.origin or _origin(message, None)
+        try:
+            if agent not in self._direct:
+                raise BadEvent(f"the project has no agent named {agent[:100]!r}")
+            payload = self._payload(message.value() or b"", origin)
+            routes = self._inbound.get((origin.topic, agent)) or [self._direct[agent]]
+            if route := self._choose(routes, payload, out):
+                self._submit(route, payload, origin, envelope.event_id, envelope.run_id, out, now)
+        except BadEvent as fault:
+            self._set_aside(message, [agent], str(fault), out)
+
+    def _payload(self, event: bytes, origin: Origin) -> Payload:
+        kafka = {
+            "topic": origin.topic,
+            "partition": origin.partition,
+            "offset": origin.offset,
+            "timestamp": origin.timestamp,
+            "key": kafka_key_text(origin.key),
+        }
+        return Payload(event, kafka, self.event_limit)
+
+    def _choose(self, routes: Sequence[_Route], payload: Payload, out: Output) -> _Route | None:
+        """The first connector that takes the event, so that two of them make one run."""
+        fault = None
+        for route in routes:
+            try:
+                if route.when is None or route.when.holds(input=payload.value):
+                    return route
+            except ConditionError as error:
+                fault = fault or BadEvent(f"connector {route.connector}: {error}")
+        if fault:
+            raise fault
+        self._count(out, routes[0].agent, "filtered")
+        return None
+
+    def _submit(
+        self,
+        route: _Route,
+        payload: Payload,
+        origin: Origin,
+        event_id: bytes | None,
+        announced_id: str | None,
+        out: Output,
+        now: int,
+    ) -> None:
+        agent, run_id = route.agent, announced_id or new_run_id()
+        if route.event_id:
+            event_id = (payload.key_at(route.event_id) or "").encode()
+        digest = keys.event_id_digest(event_id) if event_id else None
+        key = payload.key_at(route.key) if route.key else None
+        if key is not None:
+            lane = keys.lane_id(agent, key)
+        else:
+            lane = keys.event_lane_id(agent, digest) if digest else keys.lone_lane_id(agent, run_id)
+        event = Event(
+            run_id=run_id,
+            agent=agent,
+            lane=lane,
+            at=now,
+            key=key and keys.shown(key),
+            source=Source(origin.topic, origin.partition, origin.offset),
+            source_key=origin.key,
+            connector_id=route.connector,
+        )
+        command = _encode(
+            Submit(
+                event=event,
+                payload=msgspec.Raw(payload.text),
+                on_conflict="queue" if key is None else route.on_conflict,
+                event_id=digest,
+                dedupe_for=route.dedupe_for,
+                announced=announced_id is not None,
+            )
+        )
+        # Keylane's topics carry at least twice the limit. The rest is for the wrapping to come.
+        if len(command) > 2 * self.event_limit - 4096:
+            raise BadEvent(f"the message's key, of {len(origin.key or b''):,} bytes, is too long")
+        out.send(self._commands, lane.encode(), command)
+        self._count(out, agent, "routed")
+        if route.key and key is None:
+            self._count(out, agent, "key_missing")
+        if route.event_id and not digest:
+            self._count(out, agent, "event_id_missing")
+
+    def _set_aside(self, message: Message, agents: list[str], reason: str, out: Output) -> None:
+        out.dead_letter(message, reason, [("keylane-agent", ",".join(agents).encode())])
+        for agent in agents:
+            self._count(out, agent if agent in self._direct else _NO_AGENT, "dead_letter")
+
+    def _count(self, out: Output, agent: str, outcome: str) -> None:
+        if (count := self._counters.get((agent, outcome))) is None:
+            count = self._counters[agent, outcome] = metrics.EVENTS.labels(agent, outcome).inc
+        out.after_commit(count)
+
+
+def _origin(message: Message, key: bytes | None) -> Origin:
+    kind, timestamp = message.timestamp()
+    at = None if kind == TIMESTAMP_NOT_AVAILABLE else timestamp
+    return Origin(message.topic(), message.partition(), message.offset(), at, key)  # type: ignore[arg-type]
+
+
+def _header(message: Message, name: str) -> bytes | None:
+    headers = message.headers()
+    return dict(headers).get(name) if headers else None

@@ -1,0 +1,31 @@
+"""The records on the internal `events` topic: events that were sent or replayed.
+
+The value is the event's own bytes. The key is the agent's name, which keeps one agent's events in
+order. All else is in one header.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+ENVELOPE_HEADER = "keylane-envelope"
+# On a source topic: the event's id, unless the connector names a path to it.
+EVENT_ID_HEADER = "keylane-event-id"
+
+
+class Origin(Struct, frozen=True, gc=False):
+    """The message that first carried an event. `timestamp` is Kafka's, in milliseconds."""
+
+    topic: str
+    partition: int
+    offset: int
+    timestamp: int | None
+    key: bytes | None
+
+
+class Envelope(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    v: Literal[1]
+    agent: str
+    run_id: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+    event_id: bytes | None = None
+    origin: Origin | None = None  # of an event that is replayed from a source topic
