@@ -1,0 +1,44 @@
+# Every target sets up what it needs in .venv. All it takes is Python 3.11 or later.
+
+PYTHON ?= python3
+WORKLOAD ?= spread
+BIN := .venv/bin
+UV := $(or $(shell command -v uv),$(BIN)/uv)
+INSTALL := $(UV) pip install --quiet --python $(BIN)/python --editable .
+MAKEFLAGS += --no-print-directory
+
+.PHONY: demo test lint bench
+
+demo: .venv/base.installed
+	@$(BIN)/keylane demo
+
+test: lint
+	$(BIN)/pytest -n 3
+
+lint: .venv/all.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/all.installed
+	@PYTHONPATH=tests $(BIN)/python -m benchmarks.run $(WORKLOAD)
+
+.venv/base.installed: pyproject.toml | $(BIN)/python $(UV)
+	$(INSTALL)
+	@touch $@
+
+.venv/all.installed: pyproject.toml | $(BIN)/python $(UV)
+	$(INSTALL) --requirements pyproject.toml --all-extras
+	@touch $@ .venv/base.installed
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"Keylane needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv --without-pip .venv
+
+# The machine's own pip saves the seconds that it takes to put one into .venv.
+PIP_INSTALL_UV := install --quiet --disable-pip-version-check uv
+$(BIN)/uv: | $(BIN)/python
+	$(PYTHON) -m pip --python $(BIN)/python $(PIP_INSTALL_UV) 2>/dev/null || \
+		{ $(BIN)/python -m ensurepip >/dev/null && $(BIN)/python -m pip $(PIP_INSTALL_UV); }
