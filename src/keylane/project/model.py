@@ -10,6 +10,7 @@ from keylane.project.conditions import Condition, ConditionError
 from keylane.project.problems import Problem, Refused
 from keylane.project.spec import AgentSpec, ConnectorSpec
 from keylane.project.tools import ArgumentError, Function, Tool
+from keylane.project.workflow_code import WorkflowCode
 
 BUILTIN_TOOLS = tuple(
     f"web_browser_{name}" for name in ("open", "observe", "read", "act", "screenshot", "close")
@@ -33,11 +34,18 @@ class Agent:
     hook_after: Function | None = None
     deliverable: Function | None = None
     output_schema: dict[str, Any] | None = None
-    code: Code | None = field(default=None, repr=False)
+    workflow_code: WorkflowCode | None = None
 
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        """The project's functions that a run may call: its own, listed, or in its workflow."""
+        own = [self.tool] if self.tool else []
+        reached = self.workflow_code.tools if self.workflow_code else ()
+        return list(dict.fromkeys([*own, *(tool for tool, _ in self.tools), *reached]))
 
     def needs_approval(
         self, tool_name: str, params: dict[str, Any], context: dict[str, Any]
@@ -84,7 +92,7 @@ class Project:
     def function(self, folder: str, reference: str) -> Function:
         """Resolve a reference such as ("migrations", "archive.v2"), or raise `UsageError`."""
         try:
-            return (self.code or Code(self.directory)).function(folder, reference)
+            return (self.code or Code(self.directory, {})).function(folder, reference)
         except Refused as error:
             message = str(Problem(error.place, error.cause)) if error.place else error.cause
             raise UsageError(message) from None

@@ -1,8 +1,8 @@
 """What is wrong with a project, and where."""
 
 import difflib
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from keylane.errors import UsageError
 
@@ -32,10 +32,13 @@ class Problem(NamedTuple):
 class Refused(Exception):
     """Ends the loading of one thing, such as a file or a function, but not of the project."""
 
-    def __init__(self, cause: str, place: Place | None = None) -> None:
+    def __init__(
+        self, cause: str, place: Place | None = None, function: Callable[..., Any] | None = None
+    ) -> None:
         super().__init__(cause)
         self.cause = cause
-        self.place = place  # None: wherever the thing was named
+        self.place = place  # if None: where `function` is defined, or else where it was named
+        self.function = function
 
 
 class InvalidProject(UsageError):

@@ -115,6 +115,11 @@ def tool(function: Any = None, /, **options: Any) -> Any:
     return declare if function is None else declare(function)
 
 
+def is_declared(function: Function) -> bool:
+    """Whether it has `@tool` on it, even a bare one."""
+    return hasattr(function, _DECLARATION)
+
+
 class Tool:
     """A function as the runtime sees it. Get one with `Tool.of`."""
 

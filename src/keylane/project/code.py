@@ -1,0 +1,170 @@
+"""Imports a project's Python files, from the content that its deployment was named after."""
+
+import importlib
+import inspect
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+from keylane.project.problems import Place, Refused, suggestion
+from keylane.project.sources import CODE_FOLDERS
+from keylane.project.tools import Function
+
+
+class _SnapshotLoader(SourceFileLoader):
+    """Keeps no bytecode: its cache misses an edit of the same size within the same second."""
+
+    def __init__(self, name: str, path: str, source: bytes) -> None:
+        super().__init__(name, path)
+        self._source = source
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self._source, self.path)
+
+
+class Code(MetaPathFinder):
+    """One project's modules. A process can import from one project at a time: the active one."""
+
+    def __init__(self, directory: Path, sources: dict[str, bytes]) -> None:
+        self.directory = directory
+        self.sources = {path: text for path, text in sources.items() if path.endswith(".py")}
+        self._paths = {str(directory / path): path for path in self.sources}
+        self.files: dict[str, str | None] = {}  # by module name; None for a bare folder
+        for path in self.sources:
+            parts = path.removesuffix(".py").removesuffix("/__init__").split("/")
+            for end in range(1, len(parts)):
+                self.files.setdefault(".".join(parts[:end]), None)
+            self.files[".".join(parts)] = path
+        self._set_aside: dict[str, ModuleType] = {}
+        self._failures: dict[str, Refused] = {}
+
+    def activate(self) -> None:
+        if self in sys.meta_path:
+            return
+        for other in [finder for finder in sys.meta_path if isinstance(finder, Code)]:
+            other._deactivate(successor=self)
+        for name in [name for name in sys.modules if name.partition(".")[0] in CODE_FOLDERS]:
+            if not self._owns(sys.modules[name]):
+                del sys.modules[name]
+        sys.modules.update(self._set_aside)
+        sys.meta_path.insert(0, self)
+        sys.path.append(str(self.directory))
+        importlib.invalidate_caches()
+
+    def _deactivate(self, successor: "Code") -> None:
+        sys.meta_path.remove(self)
+        if str(self.directory) in sys.path:
+            sys.path.remove(str(self.directory))
+        loaded = {name: sys.modules[name] for name in self.files if name in sys.modules}
+        self._set_aside = {name: module for name, module in loaded.items() if self._owns(module)}
+        # The same code keeps its modules, and with them whatever a user's test has patched.
+        if (successor.directory, successor.sources) != (self.directory, self.sources):
+            for name in self._set_aside:
+                del sys.modules[name]
+
+    def _owns(self, module: ModuleType) -> bool:
+        file = getattr(module, "__file__", None)
+        if file is not None:
+            return file in self._paths
+        return (
+            module.__name__ in self.files
+            and isinstance(getattr(module, "__loader__", None), importlib.machinery.NamespaceLoader)
+            and self._is_our_folder(module)
+        )
+
+    def _is_our_folder(self, package: ModuleType) -> bool:
+        if not isinstance(package.__path__, list):  # worked out afresh from sys.path at each use
+            return True
+        return str(self.directory.joinpath(*package.__name__.split("."))) in package.__path__
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        # A project's `email.py` must not take the place of the module that Keylane imports.
+        if fullname not in self.files or fullname in (*sys.stdlib_module_names, "keylane"):
+            return None
+        spec = PathFinder.find_spec(fullname, [str(self.directory)] if path is None else path)
+        if spec is not None and spec.origin in self._paths:
+            source = self.sources[self._paths[spec.origin]]
+            spec.loader = _SnapshotLoader(fullname, spec.origin, source)
+            return spec
+        if spec is not None and fullname in CODE_FOLDERS:  # before any installed `tools` package
+            spec.submodule_search_locations = [str(self.directory / fullname)]
+            return spec
+        return None
+
+    def module(self, name: str) -> ModuleType:
+        """Import one of `files`, or raise `Refused` with the line at which that failed."""
+        if name in self._failures:
+            raise self._failures[name]
+        self.activate()
+        try:
+            return importlib.import_module(name)
+        except (Exception, SystemExit) as error:
+            self._failures[name] = self._explain(error, name)
+            raise self._failures[name] from None
+
+    def module_of(self, folder: str, reference: str) -> ModuleType:
+        """The module that holds `reference`: `tools/a/b.py` for ("tools", "a.b.f")."""
+        inner, _, last = reference.rpartition(".")
+        if not inner or not last or "/" in reference or ":" in reference:
+            raise Refused(f"{reference!r} is not a reference: `a.f` names f in {folder}/a.py")
+        if f"{folder}.{inner}" not in self.files:
+            prefix = f"{folder}."
+            known = [f"{n.removeprefix(prefix)}.{last}" for n in self.files if n.startswith(prefix)]
+            file = f"{folder}/{inner.replace('.', '/')}.py"
+            raise Refused(f"there is no {file} for {reference!r}{suggestion(reference, known)}")
+        return self.module(f"{folder}.{inner}")
+
+    def function(self, folder: str, reference: str) -> Function:
+        module = self.module_of(folder, reference)
+        name = reference.rpartition(".")[2]
+        found: Function | None = getattr(module, name, None)
+        if not callable(found) or inspect.isclass(found):
+            file = self.files[module.__name__] or module.__name__.replace(".", "/")
+            hint = suggestion(name, public_functions(module))
+            raise Refused(f"{file} has no function {name!r}{hint}")
+        return found
+
+    def place_of(self, function: Function) -> Place | None:
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        if code is None or code.co_filename not in self._paths:
+            return None
+        return Place(self._paths[code.co_filename], code.co_firstlineno)
+
+    def _explain(self, error: BaseException, module: str) -> Refused:
+        kind = type(error).__name__
+        if isinstance(error, SyntaxError) and error.filename in self._paths:
+            place = Place(self._paths[error.filename], max(error.lineno or 1, 1))
+            return Refused(f"{kind}: {error.msg}", place)
+        place = Place(self.files[module] or module)
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if frame.f_code.co_filename in self._paths:
+                place = Place(self._paths[frame.f_code.co_filename], line)
+        return Refused(f"{kind}: {error}{self._advice(error)}", place)
+
+    def _advice(self, error: BaseException) -> str:
+        if not isinstance(error, ModuleNotFoundError):
+            return ""
+        package = (error.name or "").partition(".")[0]
+        if package == "connic":
+            return "; import StopProcessing and AbortTool from keylane"
+        return "" if package in self.files else "; install it beside Keylane"
+
+
+def public_functions(module: ModuleType) -> dict[str, Any]:
+    """The functions that a module defines itself: what it imports is not on offer."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if not name.startswith("_")
+        and callable(value)
+        and not inspect.isclass(value)
+        and getattr(value, "__module__", None) == module.__name__
+        and inspect.isroutine(inspect.unwrap(value))
+    }

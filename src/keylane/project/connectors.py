@@ -1,0 +1,90 @@
+"""Loads `connectors/`, and checks the connectors against the agents and each other."""
+
+import graphlib
+import re
+from collections.abc import Collection, Iterator
+from pathlib import PurePosixPath
+
+from keylane.project.conditions import Condition
+from keylane.project.documents import Node
+from keylane.project.model import Connector
+from keylane.project.problems import Problem, suggestion
+from keylane.project.spec import ConnectorSpec
+from keylane.project.validation import validate
+
+_OWN_TOPIC = re.compile(
+    r"keylane\.[^.]+\.(events|commands|dispatch|lanes|results|dead-letters|health|verdicts"
+    r"|evidence|positions)|__consumer_offsets|__transaction_state"
+)
+_ONLY_FOR = {
+    "when": "inbound",
+    "event_id": "inbound",
+    "dedupe_for": "inbound",
+    "statuses": "outbound",
+}
+
+_Loaded = list[tuple[ConnectorSpec, Node]]
+
+
+def load_connectors(
+    documents: dict[str, Node], agents: Collection[str], problems: list[Problem]
+) -> list[Connector]:
+    loaded: _Loaded = []
+    for file, node in documents.items():
+        kind = node.plain().get("type") or "kafka"
+        if kind != "kafka":  # its other fields would only add noise
+            cause = f"Keylane has only `type: kafka` connectors, not Connic's others (got {kind!r})"
+            problems.append(Problem(node.at("type"), cause))
+        elif spec := validate(ConnectorSpec, node, problems, name=PurePosixPath(file).stem):
+            problems.extend(_own_problems(spec, node, agents))
+            loaded.append((spec, node))
+    problems.extend(_repeats(loaded))
+    problems.extend(_loop(loaded))
+    return [Connector(spec, Condition(spec.when) if spec.when else None) for spec, _ in loaded]
+
+
+def _own_problems(spec: ConnectorSpec, node: Node, agents: Collection[str]) -> Iterator[Problem]:
+    for index, name in enumerate(spec.agents):
+        if name not in agents:
+            cause = f"there is no agent {name!r}{suggestion(name, agents)}"
+            yield Problem(node.at("agents", index), cause)
+    if _OWN_TOPIC.fullmatch(spec.config.topic):
+        cause = f"{spec.config.topic} is Keylane's or Kafka's own topic; name one of yours"
+        yield Problem(node.at("config", "topic"), cause)
+    for field, mode in _ONLY_FOR.items():
+        if field in spec.model_fields_set and spec.mode != mode:
+            yield Problem(node.at(field), f"{field!r} is for {mode} connectors only")
+
+
+def _repeats(loaded: _Loaded) -> Iterator[Problem]:
+    names: dict[str, Node] = {}
+    routes: dict[tuple[str, str, str], Node] = {}
+    for spec, node in loaded:
+        if names.setdefault(spec.name, node) is not node:
+            cause = f"the connector name {spec.name!r} is taken by {names[spec.name].place.file}"
+            yield Problem(node.at("name"), cause)
+        topic = spec.config.topic
+        for index, agent in enumerate(spec.agents):
+            for what in {*spec.statuses} if spec.mode == "outbound" else {"inbound"}:
+                if first := routes.get((topic, agent, what)):
+                    cause = f"{first.place.file} already connects {agent} and {topic}"
+                    yield Problem(node.at("agents", index), f"{cause}; list the pair once")
+                routes.setdefault((topic, agent, what), node)
+
+
+def _loop(loaded: _Loaded) -> Iterator[Problem]:
+    """Finds results that come back as events for ever. A `when` on the way can end that."""
+    edges: dict[tuple[str, str], Node] = {}
+    for spec, node in loaded:
+        for name in spec.agents if spec.when is None else ():
+            topic, agent = f"topic {spec.config.topic}", f"agent {name}"
+            edges[(topic, agent) if spec.mode == "inbound" else (agent, topic)] = node
+    graph: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
+    for source, target in edges:
+        graph.add(target, source)
+    try:
+        graph.prepare()
+    except graphlib.CycleError as error:
+        cycle = error.args[1]
+        cause = f"results would come back as events without end: {' -> '.join(cycle)}"
+        yield Problem(edges[cycle[-2], cycle[-1]].at("config", "topic"), cause)

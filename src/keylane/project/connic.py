@@ -1,0 +1,31 @@
+"""The parts of Connic's format that Keylane lacks. Each is refused by name, never ignored."""
+
+_FIELDS = {
+    "approval.inputs",
+    "database",
+    "discoverable_tools",
+    "files",
+    "guardrails",
+    "knowledge",
+    "mcp_servers",
+    "reasoning",
+    "reasoning_budget",
+    "reasoning_effort",
+    "retrieval",
+    "voice_config",
+}
+_TOOL_FAMILIES = ("api:", "db_", "file_", "kb_", "retrieval_", "trigger_agent", "web_")
+
+
+def is_connic_field(path: str) -> bool:
+    return path in _FIELDS
+
+
+def is_connic_tool(reference: str) -> bool:
+    if "." in reference and not reference.startswith("api:"):
+        return False
+    return reference.startswith(_TOOL_FAMILIES) or reference.endswith("_knowledge")
+
+
+def lacking(feature: str) -> str:
+    return f"{feature!r} is a Connic feature that Keylane does not have; remove it"

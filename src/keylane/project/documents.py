@@ -1,0 +1,173 @@
+"""Reads YAML into values that remember their file and line.
+
+Every scalar but null stays text, and the field that it is given to converts it. So `version: 1.10`,
+`name: no` and `topic: 007` mean what they say.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from keylane.project.problems import Place, Refused
+from keylane.project.sources import LARGEST_FILE
+
+_DEEPEST = 50
+_NULLS = {"", "~", "null", "Null", "NULL"}
+_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq")}
+_APPENDED = {("tools",), ("approval", "tools")}
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    value: "dict[str, Node] | list[Node] | str | None"
+    place: Place  # of its key, if it has one
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: node.plain() for key, node in self.value.items()}
+        if isinstance(self.value, list):
+            return [node.plain() for node in self.value]
+        return self.value
+
+    def at(self, *path: str | int) -> Place:
+        """The place of the value at `path`, or of the nearest one around it."""
+        node = self
+        for step in path:
+            match node.value, step:
+                case dict(entries), str(key) if key in entries:
+                    node = entries[key]
+                case list(items), int(index):
+                    node = items[index]
+                case _:
+                    break
+        return node.place
+
+
+def merged(base: Node, over: Node, path: Sequence[str] = ()) -> Node:
+    """`over` laid on `base`: maps merge deeply, tool lists append, and the rest is replaced."""
+    if isinstance(base.value, dict) and isinstance(over.value, dict):
+        entries = dict(base.value)
+        for key, node in over.value.items():
+            entries[key] = merged(entries[key], node, (*path, key)) if key in entries else node
+        return Node(entries, over.place)
+    if tuple(path) in _APPENDED and isinstance(base.value, list):
+        if isinstance(over.value, list | None):
+            return Node(base.value + (over.value or []), over.place)
+    elif isinstance(base.value, dict) and str(over.value).lower() in ("true", "yes", "on"):
+        return base if tuple(path) == ("session",) else over  # on, and still with its key
+    return over
+
+
+def read_document(file: str, content: bytes) -> Node:
+    """The file's map of fields, or `Refused`."""
+    if len(content) > LARGEST_FILE:
+        raise Refused("the file is larger than 1 MB", Place(file))
+    try:
+        root = _Reader(file, yaml.parse(content, Loader=yaml.CBaseLoader)).document()
+    except yaml.MarkedYAMLError as error:
+        raise _malformed(file, content, error) from None
+    except yaml.reader.ReaderError as error:
+        place = Place(file, content.count(b"\n", 0, error.position) + 1)
+        raise Refused(f"{error.reason}; save the file as UTF-8 text", place) from None
+    if root.value is None:
+        return Node({}, root.place)
+    if not isinstance(root.value, dict):
+        raise Refused("expected fields, as `name: value` lines", root.place)
+    return root
+
+
+def _malformed(file: str, content: bytes, error: yaml.MarkedYAMLError) -> Refused:
+    lines = content.splitlines() or [b""]
+    line = error.problem_mark.line if error.problem_mark else 0
+    if error.context_mark and ("simple key" in str(error.context) or line >= len(lines)):
+        line = error.context_mark.line  # where the unfinished thing began
+    line = min(line, len(lines) - 1)
+    cause = f"not valid YAML: {error.problem} {error.context or ''}".rstrip()
+    if b"\t" in lines[line].removesuffix(lines[line].lstrip()):
+        cause = "this line is indented with a tab; YAML needs spaces"
+    elif "mapping values" in cause:
+        cause += "; check the indentation, and put quotes around text that holds ': '"
+    return Refused(cause, Place(file, line + 1))
+
+
+class _Reader:
+    """Builds nodes from parser events, and counts what each alias stands for as it goes."""
+
+    def __init__(self, file: str, events: Iterator[Any]) -> None:
+        self._file = file
+        self._events = events
+        self._size = 0
+        self._deepest = 0  # reached inside the node that is being read
+        self._anchors: dict[str, tuple[Node, int, int]] = {}  # with its size and height
+
+    def document(self) -> Node:
+        nodes = (
+            self._node(next(self._events), 0)
+            for event in self._events
+            if isinstance(event, yaml.DocumentStartEvent)
+        )
+        filled = (node for node in nodes if node.value is not None)
+        first = next(filled, Node(None, Place(self._file)))
+        if second := next(filled, None):
+            raise Refused("a second YAML document starts here; give it its own file", second.place)
+        return first
+
+    def _node(self, event: Any, depth: int) -> Node:
+        place = Place(self._file, event.start_mark.line + 1)
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise Refused(f"*{event.anchor} names no earlier anchor; quote it as text", place)
+            node, size, height = self._anchors[event.anchor]
+            self._grow(size, depth + height, place)
+            return Node(node.value, place)
+        if event.tag is not None and event.tag not in _TAGS:
+            raise Refused(f"the YAML tag {event.tag} is not allowed; quote it as text", place)
+        size_before, deepest_before, self._deepest = self._size, self._deepest, depth
+        self._grow(1, depth, place)
+        node = Node(self._value(event, depth, place), place)
+        if event.anchor:
+            self._anchors[event.anchor] = node, self._size - size_before, self._deepest - depth
+        self._deepest = max(self._deepest, deepest_before)
+        return node
+
+    def _grow(self, size: int, depth: int, place: Place) -> None:
+        self._size += size
+        self._deepest = max(self._deepest, depth)
+        if self._size > LARGEST_FILE:
+            raise Refused("the file is larger than 1 MB once its aliases are expanded", place)
+        if depth > _DEEPEST:
+            raise Refused(f"the file is nested more than {_DEEPEST} deep", place)
+
+    def _value(self, event: Any, depth: int, place: Place) -> Any:
+        if isinstance(event, yaml.ScalarEvent):
+            self._grow(len(event.value.encode()), depth, place)
+            is_bare = not event.style and event.tag is None
+            return None if is_bare and event.value in _NULLS else event.value
+        children = self._children(depth + 1)
+        return list(children) if isinstance(event, yaml.SequenceStartEvent) else _map(children)
+
+    def _children(self, depth: int) -> Iterator[Node]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield self._node(event, depth)
+
+
+def _map(children: Iterator[Node]) -> dict[str, Node]:
+    entries: dict[str, Node] = {}
+    for key, node in zip(children, children, strict=True):
+        if not isinstance(key.value, str):
+            raise Refused(
+                "a field's name must be text; quote a value that starts with {", key.place
+            )
+        if key.value in entries:
+            first = entries[key.value].place.line
+            raise Refused(f"{key.value!r} is given twice, first on line {first}", key.place)
+        entries[key.value] = Node(node.value, key.place)
+    if merge := entries.pop("<<", None):
+        for source in merge.value if isinstance(merge.value, list) else [merge]:
+            if not isinstance(source.value, dict):
+                raise Refused("`<<` takes a map, or a list of maps", merge.place)
+            for name, node in source.value.items():
+                entries.setdefault(name, node)
+    return entries

@@ -1,0 +1,93 @@
+"""Checks a document against its fields, and words what is wrong for the person who wrote it."""
+
+import typing
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from keylane.project.connic import is_connic_field, lacking
+from keylane.project.documents import Node
+from keylane.project.problems import Problem, suggestion
+from keylane.project.spec import Section
+
+S = TypeVar("S", bound=Section)
+
+_MOST_PROBLEMS = 50  # in one file
+_EXPECTED = {
+    "model_type": "expected fields, indented below it",
+    "tuple_type": "expected a list, as in [a, b]",
+    "too_short": "the list is empty",
+    "string_type": "expected text; put quotes around text that starts with { or [",
+    "float_parsing": "expected a plain number, with no unit (times are in seconds)",
+    "int_parsing": "expected a whole number",
+    "bool_parsing": "expected true or false",
+}
+
+
+def validate(
+    model: type[S], node: Node, problems: list[Problem], *, partial: bool = False, **given: str
+) -> S | None:
+    """Add the document's problems, and return what its sound fields give, for further checks.
+
+    `given` are values for fields that it leaves out. A `partial` document may leave out any.
+    """
+    data = given | {k: v for k, v in node.plain().items() if v is not None or k not in given}
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        faults = error.errors()
+    for fault in _own(faults)[:_MOST_PROBLEMS]:
+        if not (partial and fault["type"] == "missing"):
+            problems.append(Problem(node.at(*fault["loc"]), _cause(model, fault)))
+    unsound = {fault["loc"][0] for fault in faults}
+    if "type" in unsound:
+        return None
+    try:
+        return model.model_validate({k: v for k, v in data.items() if k not in unsound})
+    except ValidationError:
+        return None
+
+
+def _own(faults: list[ErrorDetails]) -> list[ErrorDetails]:
+    """A list whose only item is wrong is not also empty."""
+    return [f for f in faults if not (f["type"] == "too_short" and f["input"])]
+
+
+def _cause(model: type[Section], fault: ErrorDetails) -> str:
+    names = [step for step in fault["loc"] if isinstance(step, str)]
+    path = ".".join(names)
+    match fault["type"]:
+        case "extra_forbidden":
+            return _unknown(model, names)
+        case "missing":
+            return f"{path!r} is required"
+        case "value_error":
+            return f"{path.removesuffix('.condition')}: {fault['ctx']['error']}"
+    expected = _EXPECTED.get(fault["type"]) or fault["msg"].removeprefix("Input ")
+    given = f" (got {fault['input'][:60]!r})" if isinstance(fault["input"], str) else ""
+    return f"{path}: {expected}{given}"
+
+
+def _unknown(model: type[Section], names: Sequence[str]) -> str:
+    path = ".".join(names)
+    if is_connic_field(path):
+        return lacking(path)
+    section = model
+    for name in names[:-1]:
+        section = _section_in(section.model_fields[name].annotation) or section
+    for parent, field in section.model_fields.items():
+        inner = _section_in(field.annotation)
+        if inner and names[-1] in inner.model_fields:
+            return f"unknown field {path!r}; it belongs under {parent!r}, indented"
+    if names[-1] in model.model_fields:
+        return f"unknown field {path!r}; {names[-1]!r} belongs at the top level, not indented"
+    return f"unknown field {path!r}{suggestion(names[-1], section.model_fields, cutoff=0)}"
+
+
+def _section_in(annotation: Any) -> type[Section] | None:
+    for each in (annotation, *typing.get_args(annotation)):
+        if isinstance(each, type) and issubclass(each, Section):
+            return each
+    return None

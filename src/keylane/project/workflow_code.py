@@ -1,0 +1,215 @@
+"""The code that a workflow replays: its function, and the helpers and constants that it reaches.
+
+The syntax is written out as JSON values, without whatever does not change what it does, and
+without the fields that differ between Python versions. A tool is written as its name alone.
+"""
+
+import ast
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from keylane.project import tools
+from keylane.project.code import Code
+from keylane.project.definitions import (
+    COMPREHENSIONS,
+    FUNCTIONS,
+    Definitions,
+    bound,
+    dotted,
+    imported,
+    in_scope,
+)
+from keylane.project.digests import digest_of
+from keylane.project.problems import Refused
+from keylane.project.tools import Tool
+
+_Use = Literal["called", "step", "mentioned"]
+_IGNORED_FIELDS = {"ctx", "kind", "type_comment", "annotation", "returns", "simple"}
+_DECORATOR = {"keylane.tool", f"{tools.__name__}.tool"}
+
+
+@dataclass(frozen=True)
+class WorkflowCode:
+    digest: str
+    tools: tuple[Tool, ...]
+
+
+def workflow_code(code: Code, reference: str) -> WorkflowCode:
+    reach = _Reach(code)
+    try:
+        start = reach.follow(f"workflows.{reference}".split("."), "called")
+        digest = digest_of([start, reach.written()])
+    except RecursionError:
+        raise Refused("the workflow has an expression that is nested too deeply") from None
+    return WorkflowCode(digest, tuple(sorted(reach.tools, key=lambda tool: tool.name)))
+
+
+class _Scope(NamedTuple):
+    module: str
+    local: Mapping[str, str | None]  # None for a variable, or the dotted name that it imports
+    is_class: bool = False
+
+
+class _Reach:
+    def __init__(self, code: Code) -> None:
+        self.tools: set[Tool] = set()
+        self._code = code
+        self._modules: dict[str, Definitions] = {}
+        self._pending: list[tuple[str, str]] = []
+
+    def written(self) -> dict[str, Any]:
+        """Every definition that was reached, and those that they reach in turn."""
+        written: dict[str, Any] = {}
+        while self._pending:
+            module, name = self._pending.pop()
+            if f"{module}.{name}" not in written:
+                statements = self._definitions(module).statements[name]
+                written[f"{module}.{name}"] = self._write(statements, _Scope(module, {}))
+        return written
+
+    def _definitions(self, module: str) -> Definitions:
+        if module not in self._modules:
+            file = self._code.files[module]
+            is_package = file is None or file.endswith("__init__.py")
+            found = Definitions(module if is_package else module.rpartition(".")[0])
+            if file is not None:
+                try:
+                    found.add(ast.parse(self._code.sources[file]).body)
+                except (SyntaxError, ValueError):
+                    self._code.module(module)  # says where
+            self._modules[module] = found
+        return self._modules[module]
+
+    def follow(self, parts: list[str], use: _Use, seen: frozenset[str] = frozenset()) -> str:
+        """Note what an absolute dotted name leads to, and return that thing's own name."""
+        module, *rest = parts
+        if module not in self._code.files:
+            return ".".join(parts)
+        while rest and f"{module}.{rest[0]}" in self._code.files:
+            definitions = self._definitions(module)
+            own = f"{module}.{rest[0]}"
+            if rest[0] in definitions.statements or definitions.imports.get(rest[0], own) != own:
+                break  # the package hides its module behind a name of its own
+            module, rest = own, rest[1:]
+        if not rest:  # the module itself is passed around, so any of it may be used
+            for name in list(self._definitions(module).statements):
+                self._global(module, [name], "mentioned", seen)
+            return module
+        return self._global(module, rest, use, seen) or ".".join(parts)
+
+    def _global(self, module: str, parts: list[str], use: _Use, seen: frozenset[str]) -> str | None:
+        name, *rest = parts
+        definitions, full = self._definitions(module), f"{module}.{name}"
+        if full in seen:  # as with `from .f import f` in a package: this time, it is the module
+            return (
+                self._global(full, rest, use, seen) if rest and full in self._code.files else None
+            )
+        found = None
+        if name in definitions.imports:
+            found = self.follow([*definitions.imports[name].split("."), *rest], use, seen | {full})
+        if name in definitions.statements:
+            if not rest and (tool := self._tool(module, name, use)):
+                self.tools.add(tool)
+                return f"tool {tool.name}"
+            self._pending.append((module, name))
+            return ".".join([full, *rest])
+        for source in reversed(definitions.stars):
+            if found is None and source in self._code.files:
+                found = self._global(source, parts, use, seen | {full})
+        return found
+
+    def _tool(self, module: str, name: str, use: _Use) -> Tool | None:
+        if use == "called":  # called directly, even a tool is replayed as the workflow's own code
+            return None
+        value = getattr(self._code.module(module), name, None)
+        if not callable(value) or inspect.isclass(value):
+            return None
+        is_function = inspect.isroutine(inspect.unwrap(value))
+        is_listed = is_function and module.partition(".")[0] == "tools"
+        return Tool.of(value) if use == "step" or is_listed or tools.is_declared(value) else None
+
+    def _name(self, parts: list[str], scope: _Scope, use: _Use) -> str:
+        if parts[0] not in scope.local:
+            return self._global(scope.module, parts, use, frozenset()) or ".".join(parts)
+        if source := scope.local[parts[0]]:
+            return self.follow([*source.split("."), *parts[1:]], use)
+        return ".".join(parts)
+
+    def _write(self, node: Any, scope: _Scope, use: _Use = "mentioned") -> Any:
+        if isinstance(node, list | tuple):
+            return [self._write(each, scope) for each in node if not _is_inert(each)]
+        if not isinstance(node, ast.AST):
+            return ascii(node)
+        if parts := dotted(node):
+            return self._name(parts, scope, use)
+        match node:
+            case ast.Call(function, arguments, keywords):
+                is_step = isinstance(function, ast.Attribute) and function.attr == "call"
+                first_use: _Use = "step" if is_step else "mentioned"
+                first = [self._write(each, scope, first_use) for each in arguments[:1]]
+                others = self._write([arguments[1:], keywords], scope)
+                return ["Call", self._write(function, scope, "called"), first, others]
+            case ast.JoinedStr(values):
+                return ["Text", *self._text(values, scope)]
+            case ast.Constant(str()):
+                return ["Text", *self._text([node], scope)]
+            case ast.AnnAssign(target, _, value) if value and not scope.is_class:
+                return self._write(ast.Assign([target], value), scope)
+        return self._fields(node, scope)
+
+    def _text(self, values: list[ast.expr], scope: _Scope) -> list[Any]:
+        """Python versions cut an f-string's text into different pieces."""
+        pieces: list[Any] = [""]
+        for value in values:
+            if isinstance(value, ast.Constant):
+                pieces[-1] += value.value
+            else:
+                pieces += [self._write(value, scope), ""]
+        return pieces
+
+    def _fields(self, node: ast.AST, scope: _Scope) -> list[Any]:
+        inner = self._enter(node, scope)
+        fields = {}
+        for name, value in ast.iter_fields(node):
+            # A class's annotations make its fields; any others change nothing that runs.
+            if name in _IGNORED_FIELDS and not (
+                name == "annotation" and isinstance(node, ast.stmt)
+            ):
+                continue
+            if name == "decorator_list":
+                value = [each for each in value if not self._declares(each, scope)]
+            if value is not None and value != []:
+                is_outside = name in ("decorator_list", "args", "bases")
+                fields[name] = self._write(value, scope if is_outside else inner)
+        return [type(node).__name__, fields]
+
+    def _declares(self, decorator: ast.expr, scope: _Scope) -> bool:
+        parts = dotted(decorator.func if isinstance(decorator, ast.Call) else decorator)
+        return parts is not None and self._name(parts, scope, "called") in _DECORATOR
+
+    def _enter(self, node: ast.AST, scope: _Scope) -> _Scope:
+        """The scope inside `node`, in which its own variables hide the module's names."""
+        if isinstance(node, COMPREHENSIONS):
+            # The first iterable is read outside, so in `[x for x in x]` the module's x is used.
+            self._write(node.generators[0].iter, scope)
+            variables = bound([each.target for each in node.generators])
+            return _Scope(scope.module, {**scope.local, **dict.fromkeys(variables)})
+        if isinstance(node, ast.ClassDef):
+            return scope._replace(is_class=True)
+        if not isinstance(node, FUNCTIONS):
+            return scope
+        body = node.body if isinstance(node.body, list) else [node.body]
+        local = {**scope.local, **dict.fromkeys(bound([node.args, *body]))}
+        for each in in_scope(body):
+            if isinstance(each, ast.Import | ast.ImportFrom):
+                local.update(imported(each, self._definitions(scope.module).package))
+        return _Scope(scope.module, local)
+
+
+def _is_inert(node: Any) -> bool:
+    """A docstring, a `pass`, or an import: each use of an imported name is written in full."""
+    if isinstance(node, ast.Expr):
+        return isinstance(node.value, ast.Constant)
+    return isinstance(node, ast.Pass | ast.Import | ast.ImportFrom)
