@@ -127,6 +127,10 @@ class Node:
             from keylane.health.aggregator import aggregator_service
 
             services.append(aggregator_service(self._settings))
+        if Role.HEALTH in self._roles and self._settings.temporal_address:
+            from keylane.health.temporal.adapter import TemporalAdapter
+
+            services.append(TemporalAdapter(self._settings))
         if self._roles & NEED_DATABASE:
             from keylane.runs.roles import shared_services
 

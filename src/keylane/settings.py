@@ -28,6 +28,14 @@ class Settings(BaseSettings):
     retention_days: Annotated[float, Field(gt=0, le=36500)] = 30
     worker_capacity: Annotated[int, Field(ge=1)] = 1000
     artifacts: str | None = None
+    temporal_address: str | None = None
+    temporal_namespace: str = "default"
+    temporal_api_key: SecretStr | None = None
+    temporal_tls: bool | None = None
+    temporal_tls_ca: Path | None = None
+    temporal_tls_cert: Path | None = None
+    temporal_tls_key: Path | None = None
+    temporal_poll_seconds: Annotated[float, Field(ge=0.1, le=3600)] = 5
 
     # Not variables: `load_settings` fills these in.
     directory: Path = Path()

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from keylane.cli import run
+from keylane.cli import health, run
 from keylane.errors import KeylaneError
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
 )
 app.command()(run.dev)
 app.command()(run.run)
+app.command()(health.health)
 
 
 def main() -> None:

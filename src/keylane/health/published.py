@@ -1,0 +1,68 @@
+"""Reading the `verdicts` topic."""
+
+import threading
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+
+import msgspec
+from confluent_kafka import KafkaException, Message
+
+from keylane.errors import NotFound
+from keylane.messages.verdicts import Verdict
+from keylane.settings import Settings
+from keylane.streams import clients
+
+Wanted = Callable[[Verdict], bool]
+
+_decode = msgspec.json.Decoder(Verdict).decode
+
+
+class Published:
+    """The verdicts that `wanted` accepts: those that stand now, and then their changes."""
+
+    def __init__(self, settings: Settings, wanted: Wanted) -> None:
+        self._settings = settings
+        self._topic = settings.topic("verdicts")
+        self._wanted = wanted
+        self._standing: dict[bytes | None, Verdict] = {}
+        self._read_up_to: dict[int | None, int] = {}
+
+    def current(self) -> list[Verdict]:
+        """Oldest first."""
+        for message in clients.read_to_end(self._settings, self._topic):
+            self._read_up_to[message.partition()] = clients.offset_of(message)
+            self._apply(message)
+        if not self._read_up_to:
+            self._require_topic()
+        return sorted(self._standing.values(), key=attrgetter("at"))
+
+    def changes(self, stop: threading.Event | None = None) -> Iterator[Verdict]:
+        """Since `current`. A record that only brings newer evidence is no change."""
+        for message in clients.follow(self._settings, self._topic, stop):
+            if clients.offset_of(message) > self._read_up_to.get(message.partition(), -1):
+                old, new = self._standing.get(message.key()), self._apply(message)
+                if new and (old is None or _gist(old) != _gist(new)):
+                    yield new
+
+    def _apply(self, message: Message) -> Verdict | None:
+        value = message.value()
+        verdict: Verdict | None = _decode(value) if value else None
+        if verdict and self._wanted(verdict):
+            self._standing[message.key()] = verdict
+            return verdict
+        self._standing.pop(message.key(), None)
+        return None
+
+    def _require_topic(self) -> None:
+        try:
+            exists = clients.partitions_of(clients.admin(self._settings), self._topic)
+        except KafkaException as error:
+            raise clients.unreachable(self._settings, error.args[0].str()) from None
+        if not exists:
+            raise NotFound(
+                f"There is no topic {self._topic}. "
+                "Check KEYLANE_ENVIRONMENT, or start `keylane run --role health`."
+            )
+
+
+_gist = attrgetter("verdict", "reason", "acknowledged_by")

@@ -1,0 +1,112 @@
+"""One Temporal execution, as receipts.
+
+Continue-as-new, a retry, a cron schedule and a reset each start another execution in a chain.
+The chain is the run. Every time is Temporal's own, so whoever looks sends the same receipts.
+"""
+
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from temporalio.client import (
+    Client,
+    WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
+    WorkflowHistoryEventFilterType,
+)
+from temporalio.service import RPCError, RPCStatusCode
+
+from keylane.messages.receipts import Heartbeat, Receipt, Status, Wait
+from keylane.messages.verdicts import RunStatus
+
+Description = WorkflowExecutionDescription
+
+RPC_TIMEOUT = timedelta(seconds=10)
+# How long a delayed execution has, once it is due, to report its first progress.
+TIME_TO_START = timedelta(seconds=60)
+_SHORTEST_RETENTION = timedelta(days=1)
+_ENDINGS: dict[WorkflowExecutionStatus | None, RunStatus] = {
+    WorkflowExecutionStatus.COMPLETED: "completed",
+    WorkflowExecutionStatus.FAILED: "failed",
+    WorkflowExecutionStatus.TIMED_OUT: "failed",
+    WorkflowExecutionStatus.CANCELED: "cancelled",
+    WorkflowExecutionStatus.TERMINATED: "cancelled",
+}
+
+
+def chain_of(execution: Description) -> str:
+    """The run id of the chain's first execution."""
+    return execution.raw_info.first_run_id or execution.run_id
+
+
+async def describe(client: Client, workflow_id: str, run_id: str | None) -> Description | None:
+    """Without a run id, the workflow's latest execution. None if Temporal has removed it."""
+    try:
+        handle = client.get_workflow_handle(workflow_id, run_id=run_id)
+        return await handle.describe(rpc_timeout=RPC_TIMEOUT)
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+        return None
+
+
+async def receipts_of(client: Client, execution: Description, now: datetime) -> set[Receipt]:
+    run: dict[str, Any] = {"v": 1, "workflow_id": execution.id, "run_id": chain_of(execution)}
+    receipts: set[Receipt] = {
+        # A running status is progress, and merely starting again is none.
+        Status(**run, at=await _chain_start(client, execution), status="running"),
+        Heartbeat(**run, at=_last_sign_of_life(execution)),
+    }
+    if delay := _delay(run, execution, now):
+        receipts.add(delay)
+    ending = _ENDINGS.get(execution.status)
+    if ending and execution.close_time and not await _has_successor(client, execution):
+        receipts.add(Status(**run, at=execution.close_time, status=ending))
+    return receipts
+
+
+async def _chain_start(client: Client, execution: Description) -> datetime:
+    if chain_of(execution) == execution.run_id:
+        return execution.start_time
+    first = await describe(client, execution.id, chain_of(execution))
+    return first.start_time if first else execution.start_time - _SHORTEST_RETENTION
+
+
+async def _has_successor(client: Client, execution: Description) -> bool:
+    latest = await describe(client, execution.id, None)
+    if latest is None or latest.run_id == execution.run_id:
+        return False
+    if chain_of(latest) == chain_of(execution):
+        return True
+    # Another chain has taken the workflow id, so only the closing event can tell.
+    handle = client.get_workflow_handle(execution.id, run_id=execution.run_id)
+    async for event in handle.fetch_history_events(
+        event_filter_type=WorkflowHistoryEventFilterType.CLOSE_EVENT, rpc_timeout=RPC_TIMEOUT
+    ):
+        attributes = getattr(event, event.WhichOneof("attributes") or "", None)
+        return bool(getattr(attributes, "new_execution_run_id", ""))
+    return False
+
+
+def _last_sign_of_life(execution: Description) -> datetime:
+    stamps = [
+        stamp.ToDatetime(UTC)
+        for pending in execution.raw_description.pending_activities
+        for stamp in (pending.last_started_time, pending.last_heartbeat_time)
+    ]
+    return max([execution.start_time, *stamps])
+
+
+def _due(execution: Description) -> datetime:
+    return execution.execution_time or execution.start_time
+
+
+def _delay(run: dict[str, Any], execution: Description, now: datetime) -> Wait | None:
+    """A retry's backoff, a cron interval or a start delay is a wait."""
+    if _due(execution) - execution.start_time < timedelta(seconds=2):
+        return None
+    wait = run | {"wait_id": f"start-{execution.run_id}"}
+    deadline = _due(execution) + TIME_TO_START
+    if execution.close_time or now >= deadline:
+        return Wait(**wait, at=min(deadline, execution.close_time or deadline), state="closed")
+    wait |= {"owner": "temporal", "resume_token": execution.run_id}
+    return Wait(**wait, at=execution.start_time, state="open", deadline=deadline)

@@ -1,0 +1,182 @@
+"""A client with which any Python program reports on its runs.
+
+with Receipts() as receipts:
+    run = receipts.run("invoices", "2026-01-15")
+    run.running(expects=["report"])
+    run.progress("rows", 500)
+    run.deliverable("report", passed=True)
+    run.completed()
+"""
+
+import atexit
+import threading
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, Self
+
+import msgspec
+from confluent_kafka import KafkaError, Message
+
+from keylane import clock
+from keylane.errors import Unreachable, UsageError
+from keylane.health.reading import BadReceipt, read_receipt
+from keylane.messages.receipts import (
+    Acknowledged,
+    Deliverable,
+    Effect,
+    Heartbeat,
+    Progress,
+    Receipt,
+    Status,
+    Wait,
+    receipt_key,
+)
+from keylane.messages.verdicts import EffectState, Method, VerdictName
+from keylane.settings import Settings, load_settings
+from keylane.streams import clients
+
+FLUSH_SECONDS = 10.0
+
+
+class Receipts:
+    """Writes receipts to the `health` topic in the background. Threads may share one."""
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self._settings = settings or load_settings()
+        self._topic = self._settings.topic("health")
+        # Receipts wait out an outage: a lost one would make a verdict wrong.
+        self._producer = clients.producer(self._settings, message_timeout_ms=0)
+        self._lock = threading.Lock()
+        self._last_time = 0
+        self._refusal: KafkaError | None = None
+        atexit.register(self.flush)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(self, workflow_id: str, run_id: str) -> "Reporter":
+        return Reporter(self, workflow_id, run_id)
+
+    def send(self, receipt: Receipt) -> None:
+        """Queue a receipt. One that would become a dead letter is refused here."""
+        try:
+            data = msgspec.json.encode(receipt)
+            read_receipt(data)
+        except (BadReceipt, TypeError, UnicodeError) as error:
+            raise UsageError(f"Cannot send this receipt: {error}") from None
+        key = receipt_key(receipt.workflow_id, receipt.run_id)
+        self._producer.poll(0)
+        try:
+            self._producer.produce(self._topic, data, key, on_delivery=self._delivered)
+        except BufferError:
+            raise self._unreachable("too many receipts are waiting") from None
+
+    def flush(self, timeout: float = FLUSH_SECONDS) -> None:
+        """Wait until Kafka has stored every receipt so far, or raise `Unreachable`."""
+        waiting = self._producer.flush(timeout)
+        refusal, self._refusal = self._refusal, None
+        if refusal:
+            raise self._unreachable(refusal.str())
+        if waiting:
+            raise self._unreachable(f"{waiting} not stored after {timeout:g} s")
+
+    def close(self, timeout: float = FLUSH_SECONDS) -> None:
+        atexit.unregister(self.flush)
+        self.flush(timeout)
+
+    def now(self) -> datetime:
+        """Strictly increasing, so that of two receipts the one sent later stands."""
+        with self._lock:
+            self._last_time = max(clock.now(), self._last_time + 1)
+            return clock.to_datetime(self._last_time)
+
+    def _delivered(self, error: KafkaError | None, _: Message) -> None:
+        self._refusal = self._refusal or error
+
+    def _unreachable(self, cause: str) -> Unreachable:
+        return Unreachable(
+            f"Cannot write receipts to {self._topic} at {self._settings.kafka_bootstrap_servers}: "
+            f"{cause}. Check that Kafka is running, and that Keylane has run in this environment."
+        )
+
+
+class Reporter:
+    """Reports on one run. Give it names, ids and digests: never payloads or secrets."""
+
+    def __init__(self, receipts: Receipts, workflow_id: str, run_id: str) -> None:
+        self._receipts = receipts
+        self.workflow_id = workflow_id
+        self.run_id = run_id
+
+    def queued(self, behind: str | None = None) -> None:
+        self._send(Status, status="queued", behind=behind)
+
+    def running(
+        self,
+        *,
+        expects: Sequence[str] | None = None,
+        deadline: datetime | None = None,
+        stuck_after: float | None = None,
+        heartbeat_timeout: float | None = None,
+    ) -> None:
+        """This counts as progress, so do not send it in a loop."""
+        self._send(
+            Status,
+            status="running",
+            expects=expects,
+            deadline=deadline,
+            stuck_after=stuck_after,
+            heartbeat_timeout=heartbeat_timeout,
+        )
+
+    def completed(self) -> None:
+        self._send(Status, status="completed")
+
+    def failed(self) -> None:
+        self._send(Status, status="failed")
+
+    def cancelled(self) -> None:
+        self._send(Status, status="cancelled")
+
+    def heartbeat(self) -> None:
+        self._send(Heartbeat)
+
+    def progress(self, milestone: str, value: int | float | str) -> None:
+        self._send(Progress, milestone=milestone, value=value)
+
+    def wait(self, wait_id: str, *, owner: str, deadline: datetime, resume_token: str) -> None:
+        """The token names the wait to its owner. It must not be a credential."""
+        fields = {"owner": owner, "deadline": deadline, "resume_token": resume_token}
+        self._send(Wait, wait_id=wait_id, state="open", **fields)
+
+    def close_wait(self, wait_id: str) -> None:
+        self._send(Wait, wait_id=wait_id, state="closed")
+
+    def effect(
+        self, operation_id: str, target: str, state: EffectState, evidence: str | None = None
+    ) -> None:
+        self._send(Effect, operation_id=operation_id, target=target, state=state, evidence=evidence)
+
+    def deliverable(
+        self,
+        check: str,
+        *,
+        passed: bool,
+        method: Method = "deterministic",
+        confidence: float | None = None,
+        evidence: str | None = None,
+    ) -> None:
+        fields = {"method": method, "confidence": confidence, "evidence": evidence}
+        self._send(Deliverable, check=check, passed=passed, **fields)
+
+    def acknowledge(self, verdict: VerdictName, *, by: str) -> None:
+        self._send(Acknowledged, verdict=verdict, by=by)
+
+    def _send(self, kind: type[Receipt], **fields: Any) -> None:
+        at = self._receipts.now()
+        self._receipts.send(
+            kind(v=1, workflow_id=self.workflow_id, run_id=self.run_id, at=at, **fields)
+        )
