@@ -7,6 +7,7 @@ disable_created_metrics()  # type: ignore[no-untyped-call]
 # Router
 EVENTS = Counter("keylane_events", "Events read, by what became of them.", ["agent", "outcome"])
 DEAD_LETTERS = Counter("keylane_dead_letters", "Records set aside as unusable.", ["role"])
+LOST_RECORDS = Counter("keylane_lost_records", "Records that expired unread.", ["topic"])
 CONSUMER_LAG = Gauge("keylane_consumer_lag", "Records not yet handled.", ["role", "topic"])
 
 # Scheduler

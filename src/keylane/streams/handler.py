@@ -4,7 +4,7 @@ A handler does no I/O and reads no clock. All that it changes, sends and schedul
 commits in one Kafka transaction with the batch's position, or not at all.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from confluent_kafka import Message
@@ -26,6 +26,12 @@ class Table(Protocol, Generic[Row]):
 
     def delete(self, key: str) -> None: ...
 
+    def prefetch(self, keys: Iterable[str]) -> None:
+        """Name rows that are about to be used, so that those on disk come back in one query.
+
+        `keys` is not read while every row is in memory.
+        """
+
 
 class Output(Protocol):
     def send(
@@ -33,8 +39,8 @@ class Output(Protocol):
     ) -> None:
         """Write to a topic, by its full name, in the partition that the key hashes to."""
 
-    def dead_letter(self, message: Message, reason: str) -> None:
-        """Set a record aside with its bytes, origin and reason."""
+    def dead_letter(self, message: Message, reason: str, headers: Headers | None = None) -> None:
+        """Set a record aside with its bytes, origin and reason, and these further headers."""
 
     def owns(self, key: bytes) -> bool:
         """Whether this key hashes to the input partition being handled."""

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 
-from confluent_kafka import KafkaError, KafkaException, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, TopicCollection, TopicPartition
 from confluent_kafka.admin import (  # type: ignore[attr-defined]
     AdminClient,
     AlterConfigOpType,
@@ -12,6 +13,7 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
     ConfigResource,
     NewTopic,
     ResourceType,
+    TopicDescription,
 )
 
 from keylane.errors import KeylaneError, UsageError
@@ -42,7 +44,9 @@ REQUIRED: dict[str, Config] = {
     "evidence": _COMPACTED,
     "verdicts": _COMPACTED,
     "positions": _COMPACTED,
+    "replays": _COMPACTED,  # the dead letters that have been replayed
 }
+INTERNAL_INPUTS = ("events", "commands")  # their records are deleted once they are handled
 _CARRY_EVENTS = ("events", "commands", "dispatch", "results", "dead-letters")
 _CO_PARTITIONED = ("events", "commands", "lanes", "dispatch", "health", "evidence")
 
@@ -90,6 +94,11 @@ def event_limit(settings: Settings, sources: Sequence[str] = ()) -> int:
             with suppress(KafkaException):
                 configs |= _configs(client, [source], patience=0)
         return _make_room(client, settings, configs, _wanted_limit(settings, configs, sources))
+
+
+def describe(client: AdminClient, names: Iterable[str]) -> dict[str, Future[TopicDescription]]:
+    """Each topic's id and partitions. The timeout is short, as this is how an outage is noticed."""
+    return client.describe_topics(TopicCollection(list(names)), request_timeout=3)
 
 
 def record_limit(client: AdminClient, topic: str) -> int:

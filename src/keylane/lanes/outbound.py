@@ -1,0 +1,44 @@
+"""Outbound connectors: copying results to a user's topic, under the inbound message's key."""
+
+from collections.abc import Mapping, Sequence, Set
+
+import msgspec
+from confluent_kafka import Message
+
+from keylane.lanes.positions import Deliver
+from keylane.messages.results import SOURCE_KEY_HEADER
+from keylane.streams.clients import troubles
+from keylane.streams.handler import Output
+from keylane.streams.output import headers_of
+
+
+class _Outcome(msgspec.Struct, gc=False):
+    agent_name: str
+    status: str
+
+
+_decode = msgspec.json.Decoder(_Outcome).decode
+
+
+class Outbound:
+    def __init__(self, topic: str, statuses: Mapping[str, Set[str]]) -> None:
+        """`statuses`: for each agent, those of the results that the topic gets."""
+        self._topic = topic
+        self._statuses = statuses
+
+    def prepare(self, sources: Sequence[str]) -> None:
+        """A topic that is missing shows when it is written to."""
+
+    def deliver_from(self, topic: str) -> Deliver:
+        return self._deliver
+
+    def _deliver(self, message: Message, agents: Sequence[str], out: Output, now: int) -> None:
+        value = message.value()
+        try:
+            outcome = _decode(value or b"")
+        except (ValueError, RecursionError) as error:
+            event = "Skipping a record of the results topic that is not a result"
+            troubles.report(event, event, offset=message.offset(), cause=str(error))
+            return
+        if outcome.agent_name in agents and outcome.status in self._statuses[outcome.agent_name]:
+            out.send(self._topic, dict(headers_of(message)).get(SOURCE_KEY_HEADER), value)

@@ -1,0 +1,111 @@
+"""The partitions that a group member owns. Each is paused until its state has been restored."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from confluent_kafka import OFFSET_END, Consumer, KafkaException, TopicPartition
+
+from keylane.streams.clients import Partition, troubles
+from keylane.streams.job import Task
+
+Restore = Callable[[list[Partition], threading.Event], Mapping[Partition, Task]]
+
+
+@dataclass
+class _Restoration:
+    wanted: set[Partition]
+    cancel: threading.Event
+    result: Future[Mapping[Partition, Task]]
+
+
+class Assignment:
+    def __init__(self, consumer: Consumer, restore: Restore) -> None:
+        self.tasks: dict[Partition, Task] = {}
+        # The group generation in which these partitions were given. The client's current one may
+        # belong to an assignment that has not been seen yet, or be blank, which no broker checks.
+        self.membership: object | None = None
+        self._consumer = consumer
+        self._restore = restore
+        self._restorations: list[_Restoration] = []
+        self._threads = ThreadPoolExecutor(4, "restore")
+
+    @property
+    def restoring(self) -> bool:
+        return any(restoration.wanted for restoration in self._restorations)
+
+    def subscribe(self, topics: Iterable[str]) -> None:
+        self._consumer.subscribe(sorted(topics), self._assigned, self._revoked, self._lost)
+
+    def adopt_restored(self) -> dict[Partition, int]:
+        """Start reading the partitions whose state has arrived. Returns their positions."""
+        adopted = {}
+        for restoration in [r for r in self._restorations if r.result.done()]:
+            self._restorations.remove(restoration)
+            for partition, task in restoration.result.result().items():
+                if partition in restoration.wanted:
+                    self.tasks[partition] = task
+                    adopted[partition] = task.position
+                else:
+                    task.close()
+        if adopted:
+            self._consumer.resume([TopicPartition(*partition) for partition in adopted])
+            self.rewind(adopted)
+        return adopted
+
+    def rewind(self, partitions: Iterable[Partition]) -> None:
+        for partition in partitions:
+            self._consumer.seek(TopicPartition(*partition, self.tasks[partition].position))
+
+    def restore_again(self, partition: Partition) -> None:
+        if partition in self.tasks:
+            self._drop({partition})
+            self._start([partition])
+
+    def close(self) -> None:
+        self._drop(set(self.tasks).union(*(r.wanted for r in self._restorations)))
+        self._consumer.close()
+        self._threads.shutdown()
+        self.adopt_restored()  # none is wanted any more, so this closes them
+
+    def _assigned(self, consumer: Consumer, given: list[TopicPartition]) -> None:
+        self.membership = consumer.consumer_group_metadata()
+        # The position comes with the state. Naming one here keeps the group's from being used.
+        partitions = [(p.topic, p.partition) for p in given]
+        consumer.incremental_assign([TopicPartition(*p, OFFSET_END) for p in partitions])
+        if partitions:
+            self._start(partitions)
+
+    def _revoked(self, _: Consumer, taken: list[TopicPartition]) -> None:
+        # Callbacks run inside a poll, and no transaction is open then.
+        self._drop({(p.topic, p.partition) for p in taken})
+
+    def _lost(self, consumer: Consumer, taken: list[TopicPartition]) -> None:
+        self.membership = None
+        self._revoked(consumer, taken)
+
+    def _start(self, partitions: list[Partition]) -> None:
+        self._consumer.pause([TopicPartition(*partition) for partition in partitions])
+        cancel = threading.Event()
+        result = self._threads.submit(self._restore_patiently, partitions, cancel)
+        self._restorations.append(_Restoration(set(partitions), cancel, result))
+
+    def _restore_patiently(
+        self, partitions: list[Partition], cancel: threading.Event
+    ) -> Mapping[Partition, Task]:
+        while not cancel.is_set():
+            try:
+                return self._restore(partitions, cancel)
+            except KafkaException as failure:
+                troubles(failure.args[0])
+                cancel.wait(0.25)
+        return {}
+
+    def _drop(self, partitions: set[Partition]) -> None:
+        for partition in partitions & self.tasks.keys():
+            self.tasks.pop(partition).close()
+        for restoration in self._restorations:
+            restoration.wanted -= partitions
+            if not restoration.wanted:
+                restoration.cancel.set()

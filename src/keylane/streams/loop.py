@@ -1,0 +1,203 @@
+"""The transactional loop: read a batch, let its tasks handle it, commit everything or nothing.
+
+Positions are stored with the state. The group's offsets are committed too, because that is how
+the broker fences a former owner, and because tools show lag from them.
+"""
+
+import threading
+import time
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
+
+from keylane import clock, metrics
+from keylane.errors import Unreachable
+from keylane.settings import Settings
+from keylane.streams import clients, topics
+from keylane.streams.assignment import Assignment
+from keylane.streams.clients import Partition, partition_of, troubles
+from keylane.streams.job import Job, Task
+from keylane.streams.output import Batch
+from keylane.streams.transactions import Writer, take_over
+from keylane.streams.watcher import Watcher
+
+BATCH = 4000  # records in one transaction
+_IDLE_POLL = 0.2
+_RESTORING_POLL = 0.01
+_LAG_EVERY = 2.0
+_USUAL_SHORTEST_SESSION = 6.0
+
+
+class _Reconnect(Exception):
+    """The clients must be replaced, and the state read again."""
+
+
+class Loop:
+    """A `Service` that runs a job as one member of the consumer group named after it."""
+
+    def __init__(
+        self, settings: Settings, name: str, job: Job, *, linger: float = 0, foreign: bool = False
+    ) -> None:
+        self.name = name
+        self._settings = settings
+        self._job = job
+        self._linger = linger
+        self._foreign = foreign
+        self._group = settings.topic(name)
+        self._owner = f"{self._group}.{uuid.uuid4().hex}"  # its transactional id and client id
+        self._session_timeout = min(max(settings.lease_seconds * 0.6, 2), 45)
+        self._connected = False
+
+    @property
+    def ready(self) -> bool:
+        return (
+            self._connected
+            and self._watcher.reachable
+            and self._assignment.membership is not None
+            and not self._assignment.restoring
+            and self._job.ready
+        )
+
+    def run(self, stop: threading.Event) -> None:
+        while not stop.is_set():
+            try:
+                with ExitStack() as cleanup:
+                    self._connect(cleanup)
+                    try:
+                        self._connected = True
+                        self._work(stop)
+                    finally:
+                        self._connected = False
+            except (KafkaException, Unreachable, _Reconnect) as failure:
+                cause = failure.args[0]
+                text = cause.str() if isinstance(cause, KafkaError) else cause
+                troubles.report(self._group, "Reconnecting to Kafka", role=self.name, cause=text)
+                stop.wait(0.5)
+
+    def _connect(self, cleanup: ExitStack) -> None:
+        settings = self._settings
+        admin = clients.admin(settings)
+        self._watcher = Watcher(self._job, admin)
+        cleanup.callback(self._watcher.close)
+        self._dead_letter_limit = topics.record_limit(admin, settings.topic("dead-letters"))
+        # The id stays the same, so this ends any transaction that the last connection left open.
+        self._writer = Writer(settings, self._owner, foreign=self._foreign)
+        cleanup.callback(self._writer.close)
+        self._consumer = clients.consumer(
+            settings,
+            self._group,
+            client_id=self._owner,
+            partition_assignment_strategy="cooperative-sticky",
+            session_timeout_ms=round(self._session_timeout * 1000),
+            heartbeat_interval_ms=400,  # members learn of a rebalance from a heartbeat
+            topic_metadata_refresh_interval_ms=3000,
+            auto_offset_reset="error",
+        )
+
+        def restore(
+            partitions: list[Partition], cancel: threading.Event
+        ) -> Mapping[Partition, Task]:
+            take_over(settings, admin, self._group, partitions, cancel)
+            return self._job.restore(admin, partitions, cancel)
+
+        self._assignment = Assignment(self._consumer, restore)
+        cleanup.callback(self._assignment.close)
+        self._subscribed: dict[str, str] = {}
+        self._lag_at = 0.0
+
+    def _work(self, stop: threading.Event) -> None:
+        behind, failures = False, 0
+        while not stop.is_set():
+            self._keep_up()
+            messages = self._read(stop, 0 if behind else self._linger)
+            behind = len(messages) >= BATCH // 2
+            if self._transact(messages):
+                failures = 0
+            else:
+                stop.wait(min(0.005 * 2**failures, 2))
+                failures = min(failures + 1, 10)
+
+    def _keep_up(self) -> None:
+        if self._watcher.failure:
+            raise self._watcher.failure
+        if (wanted := self._watcher.topics) != self._subscribed:
+            if gone := self._subscribed.items() - wanted.items():
+                raise _Reconnect(f"the topic {min(gone)[0]} was deleted or created again")
+            self._assignment.subscribe(wanted)
+            self._subscribed = wanted
+        if adopted := self._assignment.adopt_restored():
+            self._consumer.commit(offsets=self._writer.offsets(adopted))
+        if time.monotonic() > self._lag_at:
+            self._lag_at = time.monotonic() + _LAG_EVERY
+            self._measure_lag()
+
+    def _read(self, stop: threading.Event, linger: float) -> list[Message]:
+        timeout = _RESTORING_POLL if self._assignment.restoring else _IDLE_POLL
+        now = clock.now()
+        for task in self._assignment.tasks.values():
+            if (due := task.due()) is not None:
+                timeout = min(timeout, max(0, (due - now) / clock.SECOND + 0.001, linger))
+        # `consume` would wait out its timeout for a full batch.
+        if (first := self._consumer.poll(timeout)) is None:
+            return []
+        if linger:
+            stop.wait(linger)
+        return [first, *self._consumer.consume(BATCH - 1, 0)]
+
+    def _transact(self, messages: list[Message]) -> bool:
+        inputs = self._by_partition(messages)
+        now = clock.now()
+        tasks = {
+            partition: task
+            for partition, task in self._assignment.tasks.items()
+            if partition in inputs or ((due := task.due()) is not None and due <= now)
+        }
+        if not tasks:
+            return True
+        batch = Batch(self.name, self._settings.topic("dead-letters"), self._dead_letter_limit)
+        positions = {p: task.process(inputs[p], batch, now) for p, task in tasks.items()}
+        if not self._writer.commit(batch, positions, self._assignment.membership):
+            for task in tasks.values():
+                task.roll_back()
+            self._assignment.rewind(tasks)
+            return False
+        for task in tasks.values():
+            task.commit()
+        for action in batch.actions:
+            action()
+        self._watcher.committed(positions)
+        return True
+
+    def _by_partition(self, messages: list[Message]) -> defaultdict[Partition, list[Message]]:
+        inputs = defaultdict(list)
+        for message in messages:
+            if (error := message.error()) is None:
+                inputs[message.topic(), message.partition()].append(message)
+            else:
+                self._on_error(message, error)
+        return inputs  # type: ignore[return-value]
+
+    def _on_error(self, message: Message, error: KafkaError) -> None:
+        if error.code() == KafkaError._AUTO_OFFSET_RESET:
+            self._assignment.restore_again(partition_of(message))  # which reports what was lost
+        elif error.code() == KafkaError.INVALID_SESSION_TIMEOUT:
+            self._session_timeout = max(_USUAL_SHORTEST_SESSION, self._session_timeout * 1.5)
+            raise _Reconnect("the broker asks for a longer session timeout")
+        elif error.fatal() or error.code() == KafkaError._FATAL:
+            raise KafkaException(error)
+        else:
+            troubles(error)
+
+    def _measure_lag(self) -> None:
+        lag = Counter(dict.fromkeys(self._subscribed, 0))
+        tasks = self._assignment.tasks
+        # The client's position has passed the transaction markers, which a task never sees.
+        for read in self._consumer.position([TopicPartition(*partition) for partition in tasks]):
+            _, end = self._consumer.get_watermark_offsets(read, cached=True)
+            position = max(read.offset, tasks[read.topic, read.partition].position)
+            lag[read.topic] += max(0, end - position)
+        for topic, records in lag.items():
+            metrics.CONSUMER_LAG.labels(self.name, topic).set(records)

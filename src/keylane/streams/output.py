@@ -1,0 +1,98 @@
+"""What one transaction writes, gathered in memory until the loop sends it."""
+
+import struct
+from functools import lru_cache
+
+from confluent_kafka import Message
+
+from keylane import metrics
+from keylane.streams.handler import Action, Headers
+
+ANY_PARTITION = -1
+Record = tuple[str, bytes | None, bytes | None, int, Headers | None]
+
+_HEADROOM = 4096  # for the framing of a record and its batch
+
+
+class Batch:
+    def __init__(self, role: str, dead_letters: str, dead_letter_limit: int) -> None:
+        self.records: list[Record] = []
+        self.state: list[Record] = []  # changelog rows and positions
+        self.actions: list[Action] = []
+        self.set_aside: list[Message] = []
+        self.partition = 0  # the input partition being handled, of `partitions`
+        self.partitions = 1
+        self._role = role
+        self._dead_letters = dead_letters
+        self._dead_letter_limit = dead_letter_limit
+
+    def send(
+        self, topic: str, key: bytes | None, value: bytes | None, headers: Headers | None = None
+    ) -> None:
+        self.records.append((topic, value, key, ANY_PARTITION, headers))
+
+    def store(self, topic: str, partition: int, key: bytes, value: bytes | None) -> None:
+        self.state.append((topic, value, key, partition, None))
+
+    def dead_letter(self, message: Message, reason: str, headers: Headers | None = None) -> None:
+        origin = {
+            "keylane-reason": reason[:1000],
+            "keylane-topic": message.topic(),
+            "keylane-partition": message.partition(),
+            "keylane-offset": message.offset(),
+            "keylane-timestamp": message.timestamp()[1],
+            "keylane-role": self._role,
+        }
+        ours: Headers = [
+            (name, str(value).encode(errors="backslashreplace")) for name, value in origin.items()
+        ]
+        ours += headers or ()
+        names = {name for name, _ in ours}
+        theirs = [(name, value) for name, value in headers_of(message) if name not in names]
+        key, value, headers = message.key(), message.value(), theirs + ours
+        size = sum(len(name.encode()) + len(text or b"") + 10 for name, text in headers)
+        size += len(key or b"") + len(value or b"")
+        if size + _HEADROOM > self._dead_letter_limit:
+            # It was compressed on its topic. Whole, it would be refused and block its partition.
+            part = self._dead_letter_limit // 4
+            key, value = key and key[:part], value and value[:part]
+            headers = [*ours, ("keylane-truncated", str(size).encode())]
+        self.send(self._dead_letters, key, value, headers)
+        self.set_aside.append(message)
+        self.after_commit(metrics.DEAD_LETTERS.labels(self._role).inc)
+
+    def owns(self, key: bytes) -> bool:
+        return self.partitions == 1 or key_hash(key) % self.partitions == self.partition
+
+    def after_commit(self, action: Action) -> None:
+        self.actions.append(action)
+
+
+def headers_of(message: Message) -> Headers:
+    try:
+        return list(message.headers() or ())  # type: ignore[arg-type]
+    except (UnicodeDecodeError, SystemError):  # the client cannot read a name that is not UTF-8
+        return []
+
+
+@lru_cache(maxsize=2**14)
+def _short_key_hash(key: bytes) -> int:
+    return _murmur2(key)
+
+
+def key_hash(key: bytes) -> int:
+    """The hash by which Kafka's Java client, and Keylane, choose a key's partition."""
+    return _short_key_hash(key) if len(key) <= 256 else _murmur2(key)
+
+
+def _murmur2(data: bytes) -> int:
+    factor, mask = 0x5BD1E995, 0xFFFFFFFF
+    words, rest = divmod(len(data), 4)
+    code = 0x9747B28C ^ len(data)
+    for word in struct.unpack_from(f"<{words}I", data):
+        word = word * factor & mask
+        code = (code * factor ^ (word ^ word >> 24) * factor) & mask
+    if rest:
+        code = (code ^ int.from_bytes(data[-rest:], "little")) * factor & mask
+    code = (code ^ code >> 13) * factor & mask
+    return (code ^ code >> 15) & 0x7FFFFFFF

@@ -1,0 +1,203 @@
+"""A handler with a changelog-backed table for each partition of its input."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal
+
+import msgspec
+from confluent_kafka import Message
+from confluent_kafka.admin import AdminClient
+from prometheus_client import Gauge
+
+from keylane.errors import KeylaneError
+from keylane.settings import Settings
+from keylane.streams import clients, topics
+from keylane.streams.clients import Partition, offset_of
+from keylane.streams.handler import Handler, Row
+from keylane.streams.job import Task, resume_at, unreadable
+from keylane.streams.loop import Loop
+from keylane.streams.output import Batch
+from keylane.streams.rows import VERSION, Rows
+from keylane.streams.table import ChangelogTable
+
+MEMORY_LIMIT = 128 * 2**20  # for the rows of all partitions together
+_WAKE_LIMIT = 1000  # rows of one partition in one transaction
+_POSITION_KEY = b"\xffposition"  # not UTF-8, so no row has this key
+_ROW_START = b"[%d," % VERSION
+
+
+class _Position(msgspec.Struct, gc=False):
+    v: Literal[1]
+    offset: int
+    partitions: int
+
+
+class _Versioned(msgspec.Struct):
+    v: int = VERSION
+
+
+class Stage(Loop, Generic[Row]):
+    """`source` and `changelog` are short topic names.
+
+    `linger` is how long input gathers before a transaction. `gauge` counts this process's rows by
+    their `label`, if they have one.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        name: str,
+        *,
+        source: str,
+        changelog: str,
+        row_type: Any,
+        handler: Handler[Row],
+        linger: float = 0.0,
+        label: Callable[[Row], str | None] | None = None,
+        gauge: Gauge | None = None,
+        memory_limit: int = MEMORY_LIMIT,
+    ) -> None:
+        job = _TableJob(
+            settings,
+            settings.topic(source),
+            settings.topic(changelog),
+            handler,
+            lambda rows: ChangelogTable(rows, row_type, label, gauge),
+            memory_limit,
+            consumed=settings.topic(source) if source in topics.INTERNAL_INPUTS else None,
+        )
+        super().__init__(settings, name, job, linger=linger)
+
+
+@dataclass
+class _TableJob(Generic[Row]):
+    settings: Settings
+    source: str
+    changelog: str
+    handler: Handler[Row]
+    table: Callable[[Rows], ChangelogTable[Row]]
+    memory_limit: int
+    consumed: str | None
+    partitions: int = 0
+    ready: bool = True
+
+    def topics(self, admin: AdminClient) -> dict[str, str]:
+        self.partitions = self.partitions or topics.ensure_topics(self.settings)
+        found = topics.describe(admin, [self.source])[self.source].result()
+        self._check_count(len(found.partitions), self.partitions)
+        return {self.source: str(found.topic_id)}
+
+    def restore(
+        self, admin: AdminClient, partitions: list[Partition], cancel: threading.Event
+    ) -> dict[Partition, Task]:
+        rows = {number: Rows(self.memory_limit // self.partitions) for _, number in partitions}
+        positions = self._replay(admin, rows, cancel)
+        if cancel.is_set():
+            return {}
+        first = clients.first_offsets(admin, partitions)
+        ends = clients.end_offsets(admin, partitions)
+        tasks: dict[Partition, Task] = {}
+        for partition in partitions:
+            number = partition[1]
+            rows[number].replayed()
+            stored = positions.get(number, first[partition])
+            position = resume_at(partition, stored, first[partition], ends[partition])
+            tasks[partition] = _TableTask(self, number, rows[number], position, position != stored)
+        return tasks
+
+    def _replay(
+        self, admin: AdminClient, rows: dict[int, Rows], cancel: threading.Event
+    ) -> dict[int, int]:
+        """Fill the rows from the changelog. Returns the positions that were stored with them."""
+        positions = {}
+        ends = clients.end_offsets(admin, [(self.changelog, number) for number in rows])
+        for batch in clients.read_batches(self.settings, ends, cancel):
+            changes: dict[Any, dict[Any, Any]] = defaultdict(dict)
+            for message in batch:
+                key, value = message.key(), message.value()
+                if key == _POSITION_KEY:
+                    positions[message.partition() or 0] = self._position(message)
+                elif value is None or value.startswith(_ROW_START):
+                    changes[message.partition()][key] = value
+                else:
+                    raise unreadable(message)
+            for number, changed in changes.items():
+                rows[number].replay(changed)
+        return positions
+
+    def _position(self, message: Message) -> int:
+        try:
+            position = _decode_position(message.value() or b"")
+        except msgspec.DecodeError:
+            raise unreadable(message) from None
+        self._check_count(self.partitions, position.partitions)
+        return position.offset
+
+    def _check_count(self, count: int, former: int) -> None:
+        if count != former:
+            raise KeylaneError(
+                f"{self.source} has {count} partitions and had {former}. A changed partition "
+                "count moves keys away from their state. Use a new KEYLANE_ENVIRONMENT."
+            )
+
+
+_decode_position = msgspec.json.Decoder(_Position).decode
+
+
+class _TableTask(Generic[Row]):
+    def __init__(
+        self, job: _TableJob[Row], number: int, rows: Rows, position: int, unsaved: bool
+    ) -> None:
+        self.position = self._reached = position
+        self._job = job
+        self._number = number
+        self._rows = rows
+        self._table = job.table(rows)
+        self._unsaved = unsaved
+        self._due = rows.next_due()
+
+    def due(self) -> int | None:
+        return 0 if self._unsaved else self._due
+
+    def process(self, messages: Sequence[Message], out: Batch, now: int) -> int:
+        job, table = self._job, self._table
+        out.partition, out.partitions = self._number, job.partitions
+        self._reached = offset_of(messages[-1]) + 1 if messages else self.position
+        if messages:
+            # Rows are often named after the key of the records that concern them.
+            self._rows.load(key for message in messages if (key := message.key()))
+            job.handler.handle(messages, table, out, now)
+            if job.consumed:
+                _refuse_newer(out.set_aside)
+            out.set_aside.clear()
+        if self._due is not None and self._due <= now and (keys := table.due(now, _WAKE_LIMIT)):
+            job.handler.wake(keys, table, out, now)
+        for key, value, _ in table.changes():
+            out.store(job.changelog, self._number, key, value)
+        position = msgspec.json.encode(_Position(1, self._reached, job.partitions))
+        out.store(job.changelog, self._number, _POSITION_KEY, position)
+        return self._reached
+
+    def commit(self) -> None:
+        self._table.commit()
+        self.position, self._unsaved = self._reached, False
+        self._due = self._rows.next_due()
+
+    def roll_back(self) -> None:
+        self._table.roll_back()
+
+    def close(self) -> None:
+        self._table.close()
+
+
+def _refuse_newer(set_aside: list[Message]) -> None:
+    """One of Keylane's own records is no dead letter just because a newer version wrote it."""
+    for message in set_aside:
+        try:
+            version = msgspec.json.decode(message.value() or b"", type=_Versioned).v
+        except (ValueError, RecursionError):
+            continue
+        if version > VERSION:
+            raise unreadable(message)

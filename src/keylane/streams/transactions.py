@@ -1,0 +1,173 @@
+"""The transactional producer, and the fencing of one whose process is gone."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from confluent_kafka import (
+    ConsumerGroupTopicPartitions,
+    KafkaError,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient
+
+from keylane.settings import Settings
+from keylane.streams import clients
+from keylane.streams.clients import TIMEOUT, Partition
+from keylane.streams.output import Batch, Record
+
+# For about this long after a commit, the broker may still be writing its markers.
+_SETTLING = 0.015
+
+
+class Writer:
+    def __init__(self, settings: Settings, owner: str, *, foreign: bool = False) -> None:
+        """`foreign`: the records go to a user's topic, which may be missing or refuse them."""
+        # The broker looks for overdue transactions every 10 s, which adds to this timeout.
+        self._timeout = min(max(settings.lease_seconds / 2, 5), 60)
+        self._owner = owner
+        self._foreign = foreign
+        self._committed_at = 0.0
+        careful = {
+            "topic_metadata_propagation_max_ms": 500,
+            "topic_metadata_refresh_interval_ms": 2000,
+            "batch_size": 2**14,  # a topic's size limit applies to whole batches
+        }
+        self._producer = _transactional(settings, owner, self._timeout, careful if foreign else {})
+
+    def commit(self, batch: Batch, positions: dict[Partition, int], membership: object) -> bool:
+        """Write all of it or none. Returns which; after an exception the outcome is unknown."""
+        self._producer.begin_transaction()
+        try:
+            self._write(batch, positions, membership)
+            self._insist(self._producer.commit_transaction)
+        except _Refused as refusal:
+            self._abort(refusal.args[0])
+            return False
+        except KafkaException as failure:
+            if not failure.args[0].txn_requires_abort():
+                raise
+            self._abort(failure.args[0])
+            return False
+        self._committed_at = time.monotonic()
+        return True
+
+    def close(self) -> None:
+        self._producer.purge(blocking=False)
+
+    def offsets(self, positions: dict[Partition, int]) -> list[TopicPartition]:
+        """Each offset names its owner, so that the next one knows whom to fence."""
+        return [TopicPartition(*p, offset, self._owner) for p, offset in positions.items()]
+
+    def _write(self, batch: Batch, positions: dict[Partition, int], membership: object) -> None:
+        def send_offsets(timeout: float) -> None:
+            self._producer.send_offsets_to_transaction(self.offsets(positions), membership, timeout)
+
+        # Records and offsets can travel side by side. But if the broker is still ending the last
+        # transaction, records are retried after a fixed 20 ms, and offsets after 1 ms.
+        offsets_first = time.monotonic() < self._committed_at + _SETTLING
+        if offsets_first:
+            self._insist(send_offsets)
+        self._produce(batch.records)
+        # An open transaction holds up the readers of what it wrote, so state waits for the rest.
+        if self._foreign and self._producer.flush(self._timeout):
+            raise _Refused(KafkaError(KafkaError._MSG_TIMED_OUT))
+        self._produce(batch.state)
+        if not offsets_first:
+            self._insist(send_offsets)
+
+    def _produce(self, records: Iterable[Record]) -> None:
+        produce = self._producer.produce
+        for topic, value, key, partition, headers in records:
+            while True:
+                try:
+                    if headers:
+                        produce(topic, value, key, partition, headers=headers)  # type: ignore[arg-type]
+                    else:
+                        produce(topic, value, key, partition)
+                    break
+                except BufferError:  # ends when the queue's records are sent or time out
+                    self._producer.poll(0.05)
+                except KafkaException as failure:
+                    raise _Refused(failure.args[0]) from None
+
+    def _insist(self, call: Callable[[float], None]) -> None:
+        try:
+            call(self._timeout)
+        except KafkaException as failure:
+            if not failure.args[0].retriable():
+                raise
+            call(self._timeout)
+
+    def _abort(self, cause: KafkaError) -> None:
+        if cause.code() not in (KafkaError.ILLEGAL_GENERATION, KafkaError.REBALANCE_IN_PROGRESS):
+            event = "A transaction was aborted and will be tried again"
+            group = self._owner.rpartition(".")[0]
+            clients.troubles.report((group, cause.code()), event, group=group, cause=cause.str())
+        self._insist(self._producer.abort_transaction)
+
+
+class _Refused(Exception):
+    """The producer did not take a record."""
+
+
+def _transactional(
+    settings: Settings, owner: str, timeout: float, overrides: dict[str, Any]
+) -> Producer:
+    producer = clients.producer(
+        settings,
+        transactional_id=owner,
+        transaction_timeout_ms=round(timeout * 1000),
+        retry_backoff_ms=1,
+        retry_backoff_max_ms=250,
+        **overrides,
+    )
+    # Without a connection, the search for the coordinator would start half a second late.
+    producer.list_topics(settings.topic("positions"), timeout=TIMEOUT)
+    producer.init_transactions(TIMEOUT)
+    return producer
+
+
+def take_over(
+    settings: Settings,
+    admin: AdminClient,
+    group: str,
+    partitions: list[Partition],
+    cancel: threading.Event,
+) -> None:
+    """Return once no former owner of these partitions can still commit anything for them.
+
+    Every transaction carries its partitions' offsets, which the broker accepts from current members
+    only. So the one that remains to be waited for is a transaction whose offsets are pending.
+    """
+    owners = {offset.metadata for offset in _group_offsets(admin, group, partitions, stable=False)}
+    if former := {owner for owner in owners if owner and owner.startswith(f"{group}.")}:
+        description = admin.describe_consumer_groups([group], request_timeout=TIMEOUT)[group]
+        for owner in former - {member.client_id for member in description.result().members}:
+            # Taking its id aborts its open transaction now, and frees the readers behind it.
+            _transactional(settings, owner, TIMEOUT, {})
+    while not cancel.is_set():
+        try:
+            _group_offsets(admin, group, partitions, stable=True)
+            return
+        except KafkaException as failure:
+            if failure.args[0].code() != KafkaError.UNSTABLE_OFFSET_COMMIT:
+                raise
+            cancel.wait(0.05)
+
+
+def _group_offsets(
+    admin: AdminClient, group: str, partitions: list[Partition], *, stable: bool
+) -> list[TopicPartition]:
+    asked = ConsumerGroupTopicPartitions(group, [TopicPartition(*p) for p in partitions])
+    answers = admin.list_consumer_group_offsets(
+        [asked], require_stable=stable, request_timeout=TIMEOUT
+    )
+    offsets: list[TopicPartition] = answers[group].result().topic_partitions
+    for offset in offsets:
+        if offset.error:
+            raise KafkaException(offset.error)
+    return offsets

@@ -1,0 +1,67 @@
+"""The loop's slow chores, on a thread of their own: checking its topics and trimming its input."""
+
+import threading
+import time
+
+from confluent_kafka import KafkaException
+from confluent_kafka.admin import AdminClient
+
+from keylane.errors import Unreachable
+from keylane.streams import topics
+from keylane.streams.clients import Partition, troubles
+from keylane.streams.job import Job
+
+_CHECK_EVERY = 2.0
+_TRIM_EVERY = 30.0
+
+
+class Watcher:
+    def __init__(self, job: Job, admin: AdminClient) -> None:
+        self.topics = job.topics(admin)
+        self.reachable = True
+        self.failure: Exception | None = None  # for the loop to raise
+        self._job = job
+        self._admin = admin
+        self._handled: dict[Partition, int] = {}
+        self._trimmed: dict[Partition, int] = {}
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="watcher")
+        self._thread.start()
+
+    def committed(self, positions: dict[Partition, int]) -> None:
+        self._handled.update(positions)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        if self.reachable:
+            self._trim()
+
+    def _run(self) -> None:
+        trim_at = time.monotonic() + _TRIM_EVERY
+        while not self._closed.wait(_CHECK_EVERY):
+            try:
+                self._admin.poll(0)  # or its errors would pile up during an outage
+                self.topics = self._job.topics(self._admin)
+                self.reachable = True
+            except (KafkaException, Unreachable) as failure:
+                troubles.report("unreachable", "Waiting for Kafka", cause=str(failure))
+                self.reachable = False
+            except Exception as failure:
+                self.failure = failure
+                return
+            if self.reachable and time.monotonic() > trim_at:
+                self._trim()
+                trim_at = time.monotonic() + _TRIM_EVERY
+
+    def _trim(self) -> None:
+        positions = {
+            partition: position
+            for partition, position in self._handled.copy().items()
+            if partition[0] == self._job.consumed and position > self._trimmed.get(partition, 0)
+        }
+        try:
+            topics.trim(self._admin, positions)
+            self._trimmed |= positions
+        except KafkaException as failure:
+            troubles.report("trim", "Cannot delete consumed records", cause=failure.args[0].str())
