@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from keylane.cli import health, run
+from keylane.cli import dead_letters, health, run, send
 from keylane.errors import KeylaneError
 
 app = typer.Typer(
@@ -15,6 +15,8 @@ app = typer.Typer(
 )
 app.command()(run.dev)
 app.command()(run.run)
+app.command()(send.send)
+app.add_typer(dead_letters.app, name="dead-letters")
 app.command()(health.health)
 
 

@@ -1,7 +1,6 @@
 """Routing: an event becomes a `Submit` for each agent that it concerns, or a dead letter."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +18,7 @@ from keylane.project.conditions import Condition, ConditionError
 from keylane.project.model import Agent, Connector, Project
 from keylane.settings import Settings
 from keylane.streams.handler import Output
+from keylane.streams.output import headers_of
 
 _encode = msgspec.json.Encoder().encode
 _decode_envelope = msgspec.json.Decoder(Envelope).decode
@@ -56,12 +56,13 @@ class Routes:
         self.event_limit = event_limit
         self._commands = settings.topic("commands")
         self._direct = {name: _route(agent) for name, agent in project.agents.items()}
-        self._inbound: dict[tuple[str, str], list[_Route]] = defaultdict(list)
-        for connector in project.connectors:
-            if connector.spec.mode == "inbound":
-                for name in connector.spec.agents:
-                    route = _route(project.agents[name], connector)
-                    self._inbound[connector.spec.config.topic, name].append(route)
+        # The loader lets only one connector join a topic and an agent.
+        self._inbound = {
+            (connector.spec.config.topic, name): _route(project.agents[name], connector)
+            for connector in project.connectors
+            if connector.spec.mode == "inbound"
+            for name in connector.spec.agents
+        }
         self._counters: dict[tuple[str, str], Any] = {}
 
     def route_source(self, message: Message, agents: Iterable[str], out: Output, now: int) -> None:
@@ -80,8 +81,8 @@ class Routes:
         event_id = _header(message, EVENT_ID_HEADER)
         for agent in agents:
             try:
-                if route := self._choose(self._inbound[origin.topic, agent], payload, out):
-                    self._submit(route, payload, origin, event_id, None, out, now)
+                route = self._inbound[origin.topic, agent]
+                self._submit(route, payload, origin, event_id, None, out, now)
             except BadEvent as fault:
                 self._set_aside(message, [agent], str(fault), out)
 
@@ -99,9 +100,8 @@ class Routes:
             if agent not in self._direct:
                 raise BadEvent(f"the project has no agent named {agent[:100]!r}")
             payload = self._payload(message.value() or b"", origin)
-            routes = self._inbound.get((origin.topic, agent)) or [self._direct[agent]]
-            if route := self._choose(routes, payload, out):
-                self._submit(route, payload, origin, envelope.event_id, envelope.run_id, out, now)
+            route = self._inbound.get((origin.topic, agent)) or self._direct[agent]
+            self._submit(route, payload, origin, envelope.event_id, envelope.run_id, out, now)
         except BadEvent as fault:
             self._set_aside(message, [agent], str(fault), out)
 
@@ -115,20 +115,6 @@ class Routes:
         }
         return Payload(event, kafka, self.event_limit)
 
-    def _choose(self, routes: Sequence[_Route], payload: Payload, out: Output) -> _Route | None:
-        """The first connector that takes the event, so that two of them make one run."""
-        fault = None
-        for route in routes:
-            try:
-                if route.when is None or route.when.holds(input=payload.value):
-                    return route
-            except ConditionError as error:
-                fault = fault or BadEvent(f"connector {route.connector}: {error}")
-        if fault:
-            raise fault
-        self._count(out, routes[0].agent, "filtered")
-        return None
-
     def _submit(
         self,
         route: _Route,
@@ -139,6 +125,9 @@ class Routes:
         out: Output,
         now: int,
     ) -> None:
+        if route.when and not _holds(route.when, payload):
+            self._count(out, route.agent, "filtered")
+            return
         agent, run_id = route.agent, announced_id or new_run_id()
         if route.event_id:
             event_id = (payload.key_at(route.event_id) or "").encode()
@@ -179,7 +168,10 @@ class Routes:
             self._count(out, agent, "event_id_missing")
 
     def _set_aside(self, message: Message, agents: list[str], reason: str, out: Output) -> None:
-        out.dead_letter(message, reason, [("keylane-agent", ",".join(agents).encode())])
+        topic = message.topic() or ""
+        routes = [self._inbound.get((topic, agent)) for agent in agents]
+        connectors = dict.fromkeys(route.connector for route in routes if route and route.connector)
+        out.dead_letter(message, reason, ",".join(agents) or None, ",".join(connectors) or None)
         for agent in agents:
             self._count(out, agent if agent in self._direct else _NO_AGENT, "dead_letter")
 
@@ -189,6 +181,13 @@ class Routes:
         out.after_commit(count)
 
 
+def _holds(when: Condition, payload: Payload) -> bool:
+    try:
+        return when.holds(input=payload.value)
+    except ConditionError as error:
+        raise BadEvent(f"the connector's `when` failed: {error}") from None
+
+
 def _origin(message: Message, key: bytes | None) -> Origin:
     kind, timestamp = message.timestamp()
     at = None if kind == TIMESTAMP_NOT_AVAILABLE else timestamp
@@ -196,5 +195,5 @@ def _origin(message: Message, key: bytes | None) -> Origin:
 
 
 def _header(message: Message, name: str) -> bytes | None:
-    headers = message.headers()
+    headers = headers_of(message)
     return dict(headers).get(name) if headers else None

@@ -1,0 +1,53 @@
+"""`keylane dead-letters`."""
+
+from typing import Annotated
+
+import typer
+
+from keylane.cli.output import JsonOption, emit_rows
+from keylane.errors import UsageError
+
+app = typer.Typer(help="Events and receipts that were set aside.", no_args_is_help=True)
+
+AgentOption = Annotated[str | None, typer.Option(help="Only the letters that concern this agent.")]
+
+
+@app.command("list")
+def list_(
+    agent: AgentOption = None,
+    everything: Annotated[bool, typer.Option("--all", help="Replayed letters too.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """List the open dead letters, with their origin and reason."""
+    from keylane.operations.dead_letters import list_letters
+    from keylane.settings import load_settings
+
+    letters = list_letters(load_settings(), include_replayed=everything)
+    columns = ["letter_id", "at", "agents", "topic", "partition", "offset", "reason"]
+    emit_rows(
+        (letter for letter in letters if agent in (None, *letter.agents)),
+        [*columns, "replayed"] if everything else columns,
+        as_json,
+        empty="No dead letters.",
+    )
+
+
+@app.command()
+def replay(
+    letter_ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[LETTER_ID]...", help="From `list`.")
+    ] = None,
+    agent: AgentOption = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every open letter.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Route dead letters again, each once. One that is still unusable becomes a new letter."""
+    from keylane.operations.replay import replay_letters
+    from keylane.settings import load_settings
+
+    if bool(letter_ids) == bool(everything or agent):
+        raise UsageError("Either name the letters to replay, or give --all or --agent.")
+    replays = replay_letters(load_settings(), letter_ids or None, agent=agent)
+    emit_rows(replays, ("letter_id", "run_ids", "error"), as_json, empty="No dead letters.")
+    if any(each.error for each in replays):
+        raise typer.Exit(1)

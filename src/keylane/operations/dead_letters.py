@@ -1,0 +1,105 @@
+"""Dead letters as an operator sees them. This needs Kafka alone."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+import msgspec
+from confluent_kafka import Message
+
+from keylane.clock import to_datetime
+from keylane.lanes.payloads import kafka_key_text
+from keylane.messages.events import ENVELOPE_HEADER, Envelope
+from keylane.settings import Settings
+from keylane.streams import clients
+from keylane.streams.output import headers_of
+
+PREVIEW_BYTES = 200
+
+
+class Letter(msgspec.Struct, frozen=True, kw_only=True):
+    letter_id: str
+    at: datetime  # when it was set aside
+    role: str
+    reason: str
+    topic: str
+    partition: int
+    offset: int
+    agents: list[str]
+    connector: str | None
+    key: str | None  # this and `preview` are cut short
+    preview: str
+    size: int
+    replayed: bool = False
+
+
+def list_letters(settings: Settings, *, include_replayed: bool = False) -> list[Letter]:
+    """Oldest first."""
+    letters = (letter for letter, _ in stored_letters(settings))
+    return sorted(
+        (letter for letter in letters if include_replayed or not letter.replayed),
+        key=lambda letter: (letter.at, letter.topic, letter.partition, letter.offset),
+    )
+
+
+def stored_letters(settings: Settings) -> Iterator[tuple[Letter, Message]]:
+    marks = {mark.key() for mark in clients.read_to_end(settings, settings.topic("replays"))}
+    for message in clients.read_to_end(settings, settings.topic("dead-letters")):
+        yield read_letter(settings, message, replayed=mark_of(message) in marks), message
+
+
+def mark_of(message: Message) -> bytes:
+    """A letter's key on `replays`. With its time, for offsets start again in a remade topic."""
+    return f"{message.partition()}-{message.offset()}@{message.timestamp()[1]}".encode()
+
+
+def read_letter(settings: Settings, message: Message, *, replayed: bool = False) -> Letter:
+    fields = letter_fields(message)
+    place = fields.get("topic", ""), number(fields, "partition"), number(fields, "offset")
+    key, value = message.key(), message.value() or b""
+    if envelope := envelope_of(settings, message):
+        key = None
+        if origin := envelope.origin:  # set aside again after a replay
+            place, key = (origin.topic, origin.partition, origin.offset), origin.key
+    shown_key = kafka_key_text(key)
+    return Letter(
+        letter_id=f"{message.partition()}-{message.offset()}",
+        at=to_datetime(message.timestamp()[1] * 1000),
+        role=fields.get("role", ""),
+        reason=fields.get("reason", ""),
+        topic=place[0],
+        partition=place[1],
+        offset=place[2],
+        agents=[name for name in fields.get("agent", "").split(",") if name],
+        connector=fields.get("connector"),
+        key=shown_key and shown_key[:PREVIEW_BYTES],
+        preview=value[:PREVIEW_BYTES].decode(errors="backslashreplace"),
+        size=len(value),
+        replayed=replayed,
+    )
+
+
+def envelope_of(settings: Settings, message: Message) -> Envelope | None:
+    """That of a letter whose event was sent or replayed, and not read from a source topic."""
+    if letter_fields(message).get("topic") != settings.topic("events"):
+        return None
+    try:
+        header = dict(headers_of(message)).get(ENVELOPE_HEADER)
+        return msgspec.json.decode(header or b"", type=Envelope)
+    except (ValueError, RecursionError):
+        return None
+
+
+def letter_fields(message: Message) -> dict[str, str]:
+    """The `keylane-` headers, without that prefix."""
+    return {
+        name.removeprefix("keylane-"): value.decode(errors="replace")
+        for name, value in headers_of(message)
+        if name.startswith("keylane-") and value is not None
+    }
+
+
+def number(fields: dict[str, str], name: str) -> int:
+    try:
+        return int(fields[name])
+    except (KeyError, ValueError):
+        return -1

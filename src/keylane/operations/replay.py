@@ -1,0 +1,164 @@
+"""Replaying dead letters. A letter is sent and marked as replayed in one transaction."""
+
+import tempfile
+from collections.abc import Collection, Iterator
+from typing import IO, NamedTuple
+
+import msgspec
+from confluent_kafka import KafkaError, KafkaException, Message, Producer
+
+from keylane import clock
+from keylane.errors import Conflict, NotFound
+from keylane.ids import new_run_id
+from keylane.messages.events import ENVELOPE_HEADER, EVENT_ID_HEADER, Envelope, Origin
+from keylane.messages.receipts import MAX_RECEIPT_BYTES
+from keylane.operations.dead_letters import (
+    Letter,
+    envelope_of,
+    letter_fields,
+    mark_of,
+    number,
+    stored_letters,
+)
+from keylane.operations.events import produce
+from keylane.settings import Settings
+from keylane.streams import clients, topics
+from keylane.streams.output import headers_of
+
+_PER_TRANSACTION = 200
+_TIMEOUT = 30
+
+
+class Replay(msgspec.Struct, frozen=True):
+    """What became of one letter. A run id names no run if the event is refused or skipped."""
+
+    letter_id: str
+    run_ids: list[str]
+    error: str | None = None  # why it was left where it is
+
+
+class _Record(NamedTuple):
+    topic: str
+    value: bytes | None
+    key: bytes | None
+    headers: dict[str, bytes | None]
+
+
+class _Plan(NamedTuple):
+    order: tuple[str, int, int]
+    replay: Replay
+    start: int  # of its records, in the spool
+    length: int
+
+
+def replay_letters(
+    settings: Settings, letter_ids: Collection[str] | None = None, *, agent: str | None = None
+) -> list[Replay]:
+    """Replay these letters, or with None all open ones, or all open ones that concern `agent`."""
+    topics.ensure_topics(settings)
+    producer = clients.producer(
+        settings,
+        transactional_id=settings.topic("replay"),
+        transaction_timeout_ms=_TIMEOUT * 1000,
+    )
+    try:
+        # First, because it fences any other replay: the marks that are read next are then final.
+        producer.init_transactions(clients.TIMEOUT)
+        # Letters lie in several partitions. They wait on disk to go out in their first order.
+        with tempfile.TemporaryFile() as spool:
+            chosen = _choose(settings, letter_ids, agent)
+            plans = sorted(
+                (_plan(settings, letter, message, spool) for letter, message in chosen),
+                key=lambda plan: plan.order,
+            )
+            for start in range(0, len(plans), _PER_TRANSACTION):
+                _commit(producer, plans[start : start + _PER_TRANSACTION], spool)
+    except KafkaException as failure:
+        error = failure.args[0]
+        if error.code() in (KafkaError._FENCED, KafkaError.INVALID_PRODUCER_EPOCH):
+            raise Conflict("Another replay has started. Try again for what it leaves.") from None
+        raise clients.unreachable(settings, error.str()) from None
+    return [plan.replay for plan in plans]
+
+
+def _choose(
+    settings: Settings, letter_ids: Collection[str] | None, agent: str | None
+) -> Iterator[tuple[Letter, Message]]:
+    missing = set(letter_ids or ())
+    for letter, message in stored_letters(settings):
+        if letter.letter_id in missing:
+            if letter.replayed:
+                raise Conflict(f"The dead letter {letter.letter_id} has already been replayed.")
+            missing.remove(letter.letter_id)
+            yield letter, message
+        elif letter_ids is None and not letter.replayed and agent in (None, *letter.agents):
+            yield letter, message
+    if missing:
+        raise NotFound(
+            f"There is no dead letter {min(missing)!r}. See `keylane dead-letters list`."
+        )
+
+
+def _plan(settings: Settings, letter: Letter, message: Message, spool: IO[bytes]) -> _Plan:
+    envelopes = _envelopes(settings, letter, message)
+    records = [
+        _Record(
+            settings.topic("events"),
+            message.value(),
+            envelope.agent.encode(),
+            {ENVELOPE_HEADER: msgspec.json.encode(envelope)},
+        )
+        for envelope in envelopes
+    ]
+    if letter.topic in (settings.topic("health"), settings.topic("commands")):
+        records = [_Record(letter.topic, message.value(), message.key(), {})]
+
+    if obstacle := _obstacle(settings, letter, message, records):
+        replay, records = Replay(letter.letter_id, [], obstacle), []
+    else:
+        replay = Replay(letter.letter_id, [envelope.run_id for envelope in envelopes])
+        mark = msgspec.json.encode({"v": 1, "at": clock.now()})
+        records.append(_Record(settings.topic("replays"), mark, mark_of(message), {}))
+    start = spool.tell()
+    length = spool.write(msgspec.msgpack.encode(records))
+    return _Plan((letter.topic, letter.partition, letter.offset), replay, start, length)
+
+
+def _obstacle(
+    settings: Settings, letter: Letter, message: Message, records: list[_Record]
+) -> str | None:
+    if "truncated" in letter_fields(message):
+        return "it was too large to be kept whole"
+    if letter.topic == settings.topic("health") and letter.size > MAX_RECEIPT_BYTES:
+        return "it is too large for a receipt"
+    return None if records else "it is not an agent's event or a receipt"
+
+
+def _envelopes(settings: Settings, letter: Letter, message: Message) -> list[Envelope]:
+    """One for each agent that did not get the event."""
+    if envelope := envelope_of(settings, message):
+        return [envelope]
+    if letter.topic.startswith(settings.topic("")):
+        return []
+    timestamp = number(letter_fields(message), "timestamp")
+    origin = Origin(
+        letter.topic,
+        letter.partition,
+        letter.offset,
+        timestamp if timestamp >= 0 else None,
+        message.key(),
+    )
+    event_id = dict(headers_of(message)).get(EVENT_ID_HEADER)
+    return [
+        Envelope(v=1, agent=agent, run_id=new_run_id(), event_id=event_id, origin=origin)
+        for agent in letter.agents
+    ]
+
+
+def _commit(producer: Producer, plans: list[_Plan], spool: IO[bytes]) -> None:
+    producer.begin_transaction()
+    for plan in plans:
+        spool.seek(plan.start)
+        for record in msgspec.msgpack.decode(spool.read(plan.length), type=list[_Record]):
+            produce(producer, record.topic, record.value, record.key, headers=record.headers)
+    producer.commit_transaction(_TIMEOUT)
