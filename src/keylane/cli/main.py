@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from keylane.cli import dead_letters, health, run, send
+from keylane.cli import dead_letters, health, project, run, send
 from keylane.errors import KeylaneError
 
 app = typer.Typer(
@@ -13,6 +13,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(project.init)
+app.command()(project.check)
 app.command()(run.dev)
 app.command()(run.run)
 app.command()(send.send)

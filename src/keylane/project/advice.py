@@ -11,6 +11,13 @@ from keylane.project.problems import Problem
 def advice_on(agent: Agent, node: Node, code: Code) -> Iterator[Problem]:
     if cause := _overlapping_session(agent):
         yield Problem(node.at("session"), cause)
+    prefix, _, rest = (agent.spec.concurrency.key if agent.spec.concurrency else "").partition(".")
+    if rest and prefix in ("input", "context"):  # a session's key has these, so it is an easy slip
+        yield Problem(
+            node.at("concurrency", "key"),
+            f"a concurrency key takes no prefix: unless the payload itself has a field {prefix!r}, "
+            f"the rule will never apply; write {rest!r}",
+        )
     for tool in filter(None, [*agent.callable_tools, agent.notify]):
         if tool.declaration.safety == "undeclared":
             yield Problem(

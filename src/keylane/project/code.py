@@ -71,16 +71,10 @@ class Code(MetaPathFinder):
         file = getattr(module, "__file__", None)
         if file is not None:
             return file in self._paths
-        return (
-            module.__name__ in self.files
-            and isinstance(getattr(module, "__loader__", None), importlib.machinery.NamespaceLoader)
-            and self._is_our_folder(module)
-        )
-
-    def _is_our_folder(self, package: ModuleType) -> bool:
-        if not isinstance(package.__path__, list):  # worked out afresh from sys.path at each use
-            return True
-        return str(self.directory.joinpath(*package.__name__.split("."))) in package.__path__
+        folders = getattr(module, "__path__", [])
+        if module.__name__ in CODE_FOLDERS and isinstance(folders, list):  # pinned by `find_spec`
+            return folders == [str(self.directory / module.__name__)]
+        return module.__name__ in self.files and hasattr(module, "__path__")
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None

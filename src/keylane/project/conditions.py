@@ -14,6 +14,7 @@ _Compare = Callable[[Any, Any], Any]
 
 _LONGEST = 10_000
 _DEEPEST = 100
+_MAPS = (dict, Mapping)  # dict first: that test is much the quicker
 _WORDS = {"true": True, "false": False, "null": None}
 _EQUALITY: dict[type, _Compare] = {
     ast.Eq: operator.eq,
@@ -117,9 +118,7 @@ class Condition:
 
         def read(value: Any) -> Any:
             for step in steps:
-                if (type(value) is dict or isinstance(value, Mapping)) and step in value:  # noqa: SIM114
-                    value = value[step]
-                elif _is_index(step, value):
+                if step in value if isinstance(value, _MAPS) else _is_index(step, value):
                     value = value[step]
                 elif strict:
                     raise ConditionError(f"cannot evaluate `{self.text}`: {written} is missing")
@@ -172,12 +171,15 @@ def _parse(text: str) -> ast.expr:
     if not text.strip():
         raise ConditionError("the condition is empty")
     try:
-        return ast.parse(f"({text}\n)", mode="eval").body  # in brackets, it may span lines
+        body = ast.parse(f"({text}\n)", mode="eval").body  # in brackets, it may span lines
+        if (body.lineno, body.col_offset) == (1, 0):  # it took them for its own, as `a, b` does
+            raise SyntaxError
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise ConditionError(
             f"`{text}` is not one expression: compare with ==, join with `and` and `or`, use "
             "straight quotes, and write a key that is not a plain word as input['from']"
         ) from None
+    return body
 
 
 def _not_allowed(node: ast.expr) -> ConditionError:

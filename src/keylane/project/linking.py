@@ -13,7 +13,7 @@ from keylane.project.model import BUILTIN_TOOLS, Agent
 from keylane.project.output_schemas import read_output_schema
 from keylane.project.problems import Place, Problem, Refused, suggestion
 from keylane.project.spec import AgentSpec, Approval
-from keylane.project.tools import Tool
+from keylane.project.tools import Tool, is_declared
 from keylane.project.workflow_code import workflow_code
 
 _NEEDED = {"llm": "model", "tool": "tool_name", "workflow": "workflow", "sequential": "agents"}
@@ -99,8 +99,9 @@ class Linker:
             signatures.check_workflow(self.agent.workflow)
             self.agent.workflow_code = workflow_code(self._code, reference)
             for tool in self.agent.workflow_code.tools:
-                with self._noting("workflow"):
-                    signatures.check_tool(tool)
+                if is_declared(tool.function):  # any other may never be run as a step
+                    with self._noting("workflow"):
+                        signatures.check_tool(tool)
 
     def _tool(self, reference: str) -> Tool:
         if is_connic_tool(reference) and reference not in BUILTIN_TOOLS:

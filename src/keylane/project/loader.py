@@ -55,9 +55,10 @@ class _Loader:
             for name, agent in self.agents.items()
             for warning in advice_on(agent, self.nodes[name], self.code)
         }
-        warnings = [str(warning) for warning in sorted(advice)]
         deployment = deployment_of(self.sources)
-        return Project(self.directory, deployment, self.agents, connectors, warnings, self.code)
+        return Project(
+            self.directory, deployment, self.agents, connectors, sorted(advice), self.code
+        )
 
     def _documents(self, folder: str) -> dict[str, Node]:
         documents = {}

@@ -86,8 +86,13 @@ class Project:
     deployment: str
     agents: dict[str, Agent]
     connectors: list[Connector]
-    warnings: list[str] = field(default_factory=list)  # each is `file:line: cause`
+    advice: list[Problem] = field(default_factory=list)
     code: Code | None = field(default=None, repr=False)
+
+    @property
+    def warnings(self) -> list[str]:
+        """The advice, as `file:line: cause` lines."""
+        return [str(each) for each in self.advice]
 
     def function(self, folder: str, reference: str) -> Function:
         """Resolve a reference such as ("migrations", "archive.v2"), or raise `UsageError`."""

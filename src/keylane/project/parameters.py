@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import operator
+import types
 import typing
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -62,6 +64,7 @@ class Parameters:
         holder.__annotations__ = {"value": annotation}
         try:
             resolved = typing.get_type_hints(holder, self._namespace, include_extras=True)["value"]
+            resolved = _portable(resolved)
             TypeAdapter(resolved).json_schema()
         except Exception:  # an annotation is any expression, and may fail in any way
             return Any
@@ -103,6 +106,24 @@ class Parameters:
 
     def dump(self, bound: dict[str, Any]) -> dict[str, Any]:
         return dict(self._adapter.dump_python(bound, warnings=False))
+
+
+def _portable(annotation: Any) -> Any:
+    """With each `typing.TypedDict` rebuilt: pydantic refuses those on Python 3.11 alone."""
+    if typing.is_typeddict(annotation):
+        hints = typing.get_type_hints(annotation, include_extras=True)
+        members = {name: _portable(hint) for name, hint in hints.items()}
+        for name in annotation.__optional_keys__:
+            if typing.get_origin(members[name]) not in (typing.Required, typing.NotRequired):
+                members[name] = typing.NotRequired[members[name]]
+        return TypedDict(annotation.__name__, members)  # type: ignore[operator]
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    rebuilt = tuple(map(_portable, arguments))
+    if rebuilt == arguments:
+        return annotation
+    if origin in (types.UnionType, typing.Union):
+        return functools.reduce(operator.or_, rebuilt)
+    return origin[rebuilt if len(rebuilt) > 1 else rebuilt[0]]
 
 
 def _default(parameter: inspect.Parameter) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from keylane.errors import UsageError
+from keylane.printable import printable
 
 _LONGEST_CAUSE = 500
 
@@ -26,7 +27,7 @@ class Problem(NamedTuple):
         cause = self.cause
         if len(cause) > _LONGEST_CAUSE:
             cause = f"{cause[: _LONGEST_CAUSE // 2]} ... {cause[-_LONGEST_CAUSE // 2 :]}"
-        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in f"{self.place}: {cause}")
+        return printable(f"{self.place}: {cause}")
 
 
 class Refused(Exception):

@@ -41,14 +41,6 @@ def _dot_path(path: str) -> str:
     return path
 
 
-def _payload_path(path: str) -> str:
-    # A key that never resolves would quietly turn the rule off.
-    prefix, _, rest = path.partition(".")
-    if rest and prefix in ("input", "context"):
-        raise ValueError(f"this path starts at the payload and takes no prefix: write {rest!r}")
-    return path
-
-
 def _session_key(path: str) -> str:
     if not path.startswith(("input.", "context.")):
         raise ValueError(f"{path!r} must start with `input.` or `context.`")
@@ -121,7 +113,7 @@ class ApprovalRule(Section):
 
 
 class Concurrency(Section):
-    key: Annotated[DotPath, AfterValidator(_payload_path)]
+    key: DotPath
     on_conflict: Literal["queue", "drop", "coalesce"] = "queue"
 
 
@@ -214,7 +206,7 @@ class ConnectorSpec(Section):
     config: ConnectorConfig
     agents: Annotated[tuple[str, ...], Field(min_length=1)]
     when: Annotated[str, _condition_over("input")] | None = None
-    event_id: Annotated[DotPath, AfterValidator(_payload_path)] | None = None
+    event_id: DotPath | None = None
     dedupe_for: Seconds = 86400
     statuses: Annotated[
         tuple[Literal["completed", "failed", "cancelled"], ...], Field(min_length=1)

@@ -1,6 +1,6 @@
 """The `@tool` decorator, and the description of a function that the runtime works from.
 
-`import keylane` loads this module, so what needs pydantic lives in `parameters` and is imported late.
+`import keylane` loads this module, so what needs pydantic is in `parameters`, imported late.
 """
 
 import functools

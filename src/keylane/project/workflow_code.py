@@ -27,6 +27,7 @@ from keylane.project.tools import Tool
 
 _Use = Literal["called", "step", "mentioned"]
 _IGNORED_FIELDS = {"ctx", "kind", "type_comment", "annotation", "returns", "simple"}
+_CALL_THEIR_ARGUMENTS = ("map", "filter", "sorted", "min", "max", "functools.reduce")
 _DECORATOR = {"keylane.tool", f"{tools.__name__}.tool"}
 
 
@@ -145,12 +146,8 @@ class _Reach:
         if parts := dotted(node):
             return self._name(parts, scope, use)
         match node:
-            case ast.Call(function, arguments, keywords):
-                is_step = isinstance(function, ast.Attribute) and function.attr == "call"
-                first_use: _Use = "step" if is_step else "mentioned"
-                first = [self._write(each, scope, first_use) for each in arguments[:1]]
-                others = self._write([arguments[1:], keywords], scope)
-                return ["Call", self._write(function, scope, "called"), first, others]
+            case ast.Call():
+                return self._call(node, scope)
             case ast.JoinedStr(values):
                 return ["Text", *self._text(values, scope)]
             case ast.Constant(str()):
@@ -158,6 +155,17 @@ class _Reach:
             case ast.AnnAssign(target, _, value) if value and not scope.is_class:
                 return self._write(ast.Assign([target], value), scope)
         return self._fields(node, scope)
+
+    def _call(self, call: ast.Call, scope: _Scope) -> list[Any]:
+        function = self._write(call.func, scope, "called")
+        is_step = isinstance(call.func, ast.Attribute) and call.func.attr == "call"
+        use: _Use = "called" if function in _CALL_THEIR_ARGUMENTS else "mentioned"
+        arguments = [
+            self._write(each, scope, "step" if is_step and index == 0 else use)
+            for index, each in enumerate(call.args)
+        ]
+        keywords = [[each.arg, self._write(each.value, scope, use)] for each in call.keywords]
+        return ["Call", function, arguments, keywords]
 
     def _text(self, values: list[ast.expr], scope: _Scope) -> list[Any]:
         """Python versions cut an f-string's text into different pieces."""

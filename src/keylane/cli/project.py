@@ -1,0 +1,66 @@
+"""`keylane check` and `keylane init`: the commands that need no service."""
+
+import contextlib
+import shlex
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keylane.cli.output import DirectoryArgument, JsonOption, emit_line, emit_one
+from keylane.printable import printable
+from keylane.project import starter
+from keylane.project.problems import InvalidProject, Problem
+
+
+def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) -> None:
+    """Validate a project. This imports its code, and needs no service."""
+    from keylane.project.loader import load_project
+
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # the project's modules may print
+            project = load_project(directory)
+    except InvalidProject as error:
+        if as_json:
+            _emit_json("error", error.problems)
+        raise
+    agents, connectors = list(project.agents), [each.spec.name for each in project.connectors]
+    if as_json:
+        _emit_json("warning", project.advice)
+        names = {"agents": agents, "connectors": connectors}
+        emit_one({"level": "ok", "deployment": project.deployment, **names}, as_json=True)
+        return
+    for warning in project.warnings:
+        emit_line(f"warning: {warning}")
+    counts = f"{_count(agents, 'agent')}, {_count(connectors, 'connector')}"
+    emit_line(f"The project is valid: {counts}, deployment {project.deployment}.")
+
+
+def init(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to make it in.")],
+) -> None:
+    """Make a small working project: an agent, its tool, a connector and a check."""
+    for name in starter.write_starter(directory):
+        emit_line(f"Wrote {directory / name}")
+    for line in (
+        "",
+        "Start it, with its own Kafka and PostgreSQL:",
+        f"  cd {shlex.quote(str(directory))}",
+        "  keylane dev",
+        "Then, from that folder in a second terminal:",
+        f"  keylane send {starter.AGENT} {shlex.quote(starter.EVENT)} --wait",
+        "  keylane health",
+    ):
+        emit_line(line)
+
+
+def _emit_json(level: str, problems: Iterable[Problem]) -> None:
+    for (file, line), cause in problems:
+        record = {"level": level, "file": printable(file), "line": line, "cause": printable(cause)}
+        emit_one(record, as_json=True)
+
+
+def _count(names: list[str], noun: str) -> str:
+    return f"{len(names)} {noun}{'' if len(names) == 1 else 's'}"
