@@ -17,7 +17,7 @@ from keylane.messages.results import Source
 from keylane.project.conditions import Condition, ConditionError
 from keylane.project.model import Agent, Connector, Project
 from keylane.settings import Settings
-from keylane.streams.handler import Output
+from keylane.streams.handler import Headers, Output
 from keylane.streams.output import headers_of
 
 _encode = msgspec.json.Encoder().encode
@@ -171,7 +171,11 @@ class Routes:
         topic = message.topic() or ""
         routes = [self._inbound.get((topic, agent)) for agent in agents]
         connectors = dict.fromkeys(route.connector for route in routes if route and route.connector)
-        out.dead_letter(message, reason, ",".join(agents) or None, ",".join(connectors) or None)
+        headers: Headers = [
+            ("keylane-agent", ",".join(agents).encode()),
+            ("keylane-connector", ",".join(connectors).encode()),
+        ]
+        out.dead_letter(message, reason, headers)
         for agent in agents:
             self._count(out, agent if agent in self._direct else _NO_AGENT, "dead_letter")
 

@@ -70,7 +70,7 @@ def read_letter(settings: Settings, message: Message, *, replayed: bool = False)
         partition=place[1],
         offset=place[2],
         agents=[name for name in fields.get("agent", "").split(",") if name],
-        connector=fields.get("connector"),
+        connector=fields.get("connector") or None,
         key=shown_key and shown_key[:PREVIEW_BYTES],
         preview=value[:PREVIEW_BYTES].decode(errors="backslashreplace"),
         size=len(value),

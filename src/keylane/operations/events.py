@@ -70,7 +70,7 @@ class Sender:
         return self._deliver(agent, [event], event_id)[0]
 
     def send_file(self, agent: str, path: Path, event_id: str | None = None) -> Iterator[list[str]]:
-        """Send a JSON Lines file, or nothing if a line is bad. Yields run ids as they are stored."""
+        """Send a JSON Lines file, or nothing if a line is bad. Yields batches of run ids."""
         # A copy, because standard input cannot be read twice and a file may change.
         with tempfile.TemporaryFile() as checked:
             count = 0
