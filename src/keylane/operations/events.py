@@ -49,10 +49,11 @@ class Sender:
     """Writes events for the router. Making one waits on Kafka; threads may then share it."""
 
     def __init__(self, settings: Settings) -> None:
+        # First, so that it connects while the topics are checked.
+        self._producer = clients.producer(settings, message_timeout_ms=_DELIVERY_MS)
         topics.ensure_topics(settings)
         self.event_limit = topics.event_limit(settings)
         self._settings = settings
-        self._producer = clients.producer(settings, message_timeout_ms=_DELIVERY_MS)
 
     def check(self, event: bytes, where: str = "") -> None:
         """Raise `UsageError`, starting with `where`, if the event could not become a run."""

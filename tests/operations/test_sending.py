@@ -1,0 +1,115 @@
+"""Sending, dead letters and replay, with Kafka alone."""
+
+import json
+
+import pytest
+from support.system import System
+from support.waiting import wait_until
+
+from keylane.errors import Conflict, NotFound, UsageError
+from keylane.jsonlines import read_lines
+from keylane.operations.dead_letters import list_letters
+from keylane.operations.events import Sender
+from keylane.operations.replay import replay_letters
+from keylane.streams.clients import read_to_end
+
+PROJECT = {
+    "agents/echo.yaml": "{name: echo, description: Echoes., type: tool, tool_name: echo.echo}",
+    "tools/echo.py": "def echo(payload: dict):\n    return payload\n",
+}
+
+
+@pytest.fixture
+def system(services, tmp_path):
+    with System(services, tmp_path, env={"KEYLANE_DATABASE_URL": None}) as system:
+        yield system
+
+
+def sent(settings):
+    return [message.value() for message in read_to_end(settings, settings.topic("events"))]
+
+
+def test_lines_keep_their_numbers(tmp_path):
+    path = tmp_path / "events.jsonl"
+    path.write_bytes('\ufeff{"a": "é\u2028"}\r\n\r\n \t\n\ufeff2'.encode())
+    assert list(read_lines(path)) == [(1, '{"a": "é\u2028"}'.encode()), (4, b"2")]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"1\n" * 3000 + b'\n{"a": }\n', "line 3002: the event is not JSON"),
+        (b'1\n"caf\xe9"\n', "line 2: not UTF-8"),
+        ("{}\n".encode("utf-16"), "line 1: not UTF-8"),
+        ("{}\n".encode("utf-16-le"), "line 1: not UTF-8"),
+        (b'1\n"' + b"x" * 2**21 + b'"', "line 2: the event has 2,097,154 bytes"),
+        (None, "cannot read .*events.jsonl: No such file"),
+    ],
+    ids=["json", "latin-1", "utf-16", "utf-16-le", "large", "absent"],
+)
+def test_a_bad_line_is_named_and_nothing_is_sent(sender, tmp_path, content, cause):
+    if content:
+        (tmp_path / "events.jsonl").write_bytes(content)
+    sender, settings = sender
+    with pytest.raises(UsageError, match=cause):
+        list(sender.send_file("echo", tmp_path / "events.jsonl"))
+    assert sent(settings) == []
+
+
+@pytest.fixture(scope="module")
+def sender(services, tmp_path_factory):
+    with System(services, tmp_path_factory.mktemp("sender")) as system:
+        yield Sender(system.settings), system.settings
+
+
+def test_send_reads_standard_input_in_order_and_checks_its_arguments(system):
+    system.write(PROJECT)
+    lines = [json.dumps({"n": n, "fill": "x" * 1000}) for n in range(1500)]
+    done = system.cli("send", "echo", "--file", "-", input="\n".join(lines))
+    assert (done.returncode, len(set(done.stdout.split()))) == (0, 1500)
+
+    for arguments, cause in [
+        (("echo", "{'a': 1}"), "not JSON"),
+        (("eco", "{}"), "Did you mean 'echo'?"),
+        (("echo", "--file", "-", "--event-id", "a"), "names one event"),
+        (("echo", "{}", "--wait"), "KEYLANE_DATABASE_URL is not set"),
+    ]:
+        refused = system.cli("send", *arguments, input="1\n2\n")
+        assert (refused.returncode, cause in refused.stderr) == (2, True), refused.stderr
+    assert sent(system.settings) == [line.encode() for line in lines]
+
+
+def test_a_letter_is_replayed_once_and_keeps_its_origin(system):
+    settings, topic = system.settings, system.topic("source")
+    connector = f"{{type: kafka, mode: inbound, config: {{topic: {topic}}}, agents: [echo]}}"
+    system.write(PROJECT | {"connectors/source.yaml": connector})
+    system.start("router", "health")
+    system.produce(topic, [b"\x1b[31m[bold]"], key="k", partition=1)
+    system.produce("health", [b"{}"])
+    Sender(settings).send("absent", b"{}")
+
+    def open_letters(count):
+        def found():
+            letters = {each.topic: each for each in list_letters(settings)}
+            return len(letters) == count and letters
+
+        return wait_until(found, f"{count} letters")
+
+    first = open_letters(3)
+    event, receipt = first[topic], first[settings.topic("health")]
+    assert (event.partition, event.offset, event.key, event.agents) == (1, 0, "k", ["echo"])
+    assert "no agent named 'absent'" in first[settings.topic("events")].reason
+    assert event.letter_id in system.cli("dead-letters", "list", "--agent", "echo").stdout
+
+    with pytest.raises(NotFound):
+        replay_letters(settings, [event.letter_id, "9-9"])
+    assert len(system.json("dead-letters", "replay", event.letter_id, receipt.letter_id)) == 2
+    with pytest.raises(Conflict, match="already been replayed"):
+        replay_letters(settings, [event.letter_id])
+
+    again = open_letters(3)[topic]
+    assert again.letter_id != event.letter_id
+    assert (again.partition, again.offset, again.key, again.preview) == (1, 0, "k", event.preview)
+    assert [message.value() for message in system.messages("health", 2)] == [b"{}"] * 2
+    replayed = [each.replayed for each in list_letters(settings, include_replayed=True)]
+    assert sorted(replayed) == [False] * 3 + [True] * 2
