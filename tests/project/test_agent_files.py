@@ -82,6 +82,8 @@ def test_files_as_windows_saves_them(load, encoding):
         ("tool_name: t.f", 4, "needs `type: tool`"),
         ("model: a/b", 4, "'model' is given twice, first on line 3"),
         ("health:\n\tstuck_after: 5", 5, "indented with a tab"),
+        ("```", 4, "Markdown fence"),
+        ("timeout:\xa05\nversion: 1", 4, "no-break space"),
         ("system_prompt: Note: be kind", 4, "put quotes"),
         ("system_prompt: 'open\n\n", 4, "not valid YAML"),
         ("timeout 5\nversion: 1", 4, "not valid YAML"),

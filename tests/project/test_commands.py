@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +31,15 @@ def test_init_makes_a_project_that_works(tmp_path):
     assert load_project(folder).deployment == project.deployment
     (folder / "invoices" / output["file"]).unlink()
     assert agent.deliverable(output, {}) is False
+
+
+def test_the_manuals_examples_load(load):
+    page = (Path(__file__).parents[2] / "docs/project.md").read_text()
+    agent, tool, connector = re.findall(r"```(?:yaml|python)\n(.*?)```", page, re.DOTALL)
+    examples = {"agents/s.yaml": agent, "tools/books.py": tool, "connectors/orders.yaml": connector}
+    project = load(starter.FILES | examples)
+    assert (sorted(project.agents), project.warnings) == (["orders", "support"], [])
+    assert project.function("tools", "books.stock")("A-1") == 3
 
 
 def test_init_overwrites_nothing(write):

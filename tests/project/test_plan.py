@@ -37,7 +37,8 @@ def rank(text): return len(text)
 def slug(text): return text.lower()
 """,
     "lib/__init__.py": "from .names import *\nfrom .shout import shout\n",
-    "lib/names.py": "PREFIX = 'rec'\nUNUSED = 1\ndef label(n): return f'{PREFIX}-{n:>{4}}{n!r:>3}'\n",
+    "lib/names.py": "PREFIX = 'rec'\nUNUSED = 1\n"
+    "def label(n): return f'{PREFIX}-{n:>{4}}{n!r:>3}'\n",
     "lib/shout.py": "def shout(text): return text.upper()\n",
     "lib/late.py": "DELAY = 5\n",
     "workflows/archive.py": """\

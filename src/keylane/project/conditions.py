@@ -177,7 +177,7 @@ def _parse(text: str) -> ast.expr:
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise ConditionError(
             f"`{text}` is not one expression: compare with ==, join with `and` and `or`, use "
-            "straight quotes, and write a key that is not a plain word as input['from']"
+            "plain spaces and quotes, and write a key that is not a plain word as input['from']"
         ) from None
     return body
 

@@ -87,6 +87,10 @@ def _malformed(file: str, content: bytes, error: yaml.MarkedYAMLError) -> Refuse
     cause = f"not valid YAML: {error.problem} {error.context or ''}".rstrip()
     if b"\t" in lines[line].removesuffix(lines[line].lstrip()):
         cause = "this line is indented with a tab; YAML needs spaces"
+    elif lines[line].startswith(b"```"):
+        cause = "this line is a Markdown fence, not YAML; remove it"
+    elif any("\N{NO-BREAK SPACE}".encode() in each for each in lines[max(line - 1, 0) : line + 1]):
+        cause += "; this line or the one above has a no-break space where YAML needs a plain one"
     elif "mapping values" in cause:
         cause += "; check the indentation, and put quotes around text that holds ': '"
     return Refused(cause, Place(file, line + 1))

@@ -38,7 +38,7 @@ class Parameters:
     @functools.cached_property
     def _adapter(self) -> TypeAdapter[Any]:
         members = {name: self._member(parameter) for name, parameter in self._named.items()}
-        arguments: Any = TypedDict("Arguments", members)  # type: ignore[misc]
+        arguments = _typed_dict("Arguments", members)
         arguments.__pydantic_config__ = ConfigDict(
             extra="allow" if self._takes_any else "forbid", allow_inf_nan=False
         )
@@ -108,6 +108,10 @@ class Parameters:
         return dict(self._adapter.dump_python(bound, warnings=False))
 
 
+def _typed_dict(name: str, members: dict[str, Any]) -> Any:
+    return TypedDict(name, members)  # type: ignore[operator]
+
+
 def _portable(annotation: Any) -> Any:
     """With each `typing.TypedDict` rebuilt: pydantic refuses those on Python 3.11 alone."""
     if typing.is_typeddict(annotation):
@@ -116,7 +120,7 @@ def _portable(annotation: Any) -> Any:
         for name in annotation.__optional_keys__:
             if typing.get_origin(members[name]) not in (typing.Required, typing.NotRequired):
                 members[name] = typing.NotRequired[members[name]]
-        return TypedDict(annotation.__name__, members)  # type: ignore[operator]
+        return _typed_dict(annotation.__name__, members)
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     rebuilt = tuple(map(_portable, arguments))
     if rebuilt == arguments:

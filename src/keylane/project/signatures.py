@@ -41,9 +41,9 @@ def with_context(function: Function, role: str, *parameters: str) -> Function:
     async def call_async(*arguments: Any) -> Any:
         return await call(*arguments)
 
-    adapted = call_async if inspect.iscoroutinefunction(function) else call
+    adapted: Any = call_async if inspect.iscoroutinefunction(function) else call
     functools.update_wrapper(adapted, function)
-    del adapted.__wrapped__  # type: ignore[attr-defined]  # or it would report the old signature
+    del adapted.__wrapped__  # or it would report the old signature
     return adapted
 
 
