@@ -2,12 +2,13 @@
 
 import functools
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 from keylane.project.problems import Refused
 from keylane.project.tools import Function, Tool
 
-NOTIFY_ARGUMENTS = ("token", "owner", "deadline", "tool", "arguments")
+NOTIFY_ARGUMENTS = ("token", "owner", "deadline", "tool", "arguments", "message", "resume_token")
 
 
 def accepts(function: Function, *positional: str, by_name: tuple[str, ...] = ()) -> bool:
@@ -41,9 +42,9 @@ def with_context(function: Function, role: str, *parameters: str) -> Function:
     async def call_async(*arguments: Any) -> Any:
         return await call(*arguments)
 
-    adapted: Any = call_async if inspect.iscoroutinefunction(function) else call
+    adapted: Function = call_async if inspect.iscoroutinefunction(function) else call
     functools.update_wrapper(adapted, function)
-    del adapted.__wrapped__  # or it would report the old signature
+    del vars(adapted)["__wrapped__"]  # or it would report the old signature
     return adapted
 
 
@@ -59,10 +60,14 @@ def check_called_with(tool: Tool, role: str, *names: str) -> None:
 
 
 def check_notify(tool: Tool) -> None:
-    """It may take any of the arguments on offer."""
-    taken = tuple(name for name in NOTIFY_ARGUMENTS if name in tool.signature.parameters)
-    if not accepts(tool.function, by_name=taken + ("context",) * tool.takes_context):
-        raise _wrong(tool.function, f"a notify tool is given {', '.join(NOTIFY_ARGUMENTS)}")
+    _check_offered(tool, "a notify tool", NOTIFY_ARGUMENTS)
+
+
+def _check_offered(tool: Tool, role: str, offered: Sequence[str]) -> None:
+    """It may leave out any argument on offer, but cannot need another."""
+    taken = tuple(name for name in (*offered, "context") if name in tool.signature.parameters)
+    if not accepts(tool.function, by_name=taken):
+        raise _wrong(tool.function, f"{role} may take {', '.join([*offered, 'context'])}")
 
 
 def check_tool(tool: Tool) -> None:
@@ -74,12 +79,10 @@ def check_tool(tool: Tool) -> None:
         raise _wrong(function, "a tool is given its arguments by name, so remove the `/`")
     if declaration.verify is not None:
         require(declaration.verify, f"the verify function of {tool.name}", "result", "context")
-    if declaration.reconcile is not None:
-        named = [p.name for p in every if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    if declaration.reconcile is not None and all(p.kind is not p.VAR_KEYWORD for p in every):
+        named = [name for name in tool.signature.parameters if name != "context"]
         role = f"the reconcile function of {tool.name}"
-        check_called_with(
-            Tool.of(declaration.reconcile), role, *(n for n in named if n != "context")
-        )
+        _check_offered(Tool.of(declaration.reconcile), role, named)
 
 
 def _wrong(function: Function, expected: str) -> Refused:
