@@ -150,14 +150,20 @@ class Loop:
     def _transact(self, messages: list[Message]) -> bool:
         inputs = self._by_partition(messages)
         now = clock.now()
+        timers = {
+            partition: self._timer_time(partition, inputs.get(partition), now)
+            for partition, task in self._assignment.tasks.items()
+            if (due := task.due()) is not None and due <= now
+        }
         tasks = {
             partition: task
             for partition, task in self._assignment.tasks.items()
-            if partition in inputs or ((due := task.due()) is not None and due <= now)
+            if partition in inputs or timers.get(partition) == now or task.due() == 0
         }
         if not tasks:
             return True
         batch = Batch(self.name, self._settings.topic("dead-letters"), self._dead_letter_limit)
+        batch.timers = timers
         positions = {p: task.process(inputs[p], batch, now) for p, task in tasks.items()}
         if not self._writer.commit(batch, positions, self._assignment.membership):
             for task in tasks.values():
@@ -170,6 +176,14 @@ class Loop:
             action()
         self._watcher.committed(positions)
         return True
+
+    def _timer_time(self, partition: Partition, read: list[Message] | None, now: int) -> int:
+        """How far timers may run: in a backlog, only to the time of the last record read."""
+        [reached] = self._consumer.position([TopicPartition(*partition)])
+        _, end = self._consumer.get_watermark_offsets(reached, cached=True)
+        if 0 <= end <= max(reached.offset, self._assignment.tasks[partition].position):
+            return now
+        return min(now, read[-1].timestamp()[1] * 1000) if read else 0
 
     def _by_partition(self, messages: list[Message]) -> defaultdict[Partition, list[Message]]:
         inputs = defaultdict(list)

@@ -22,6 +22,7 @@ class Batch:
         self.set_aside: list[Message] = []
         self.partition = 0  # the input partition being handled, of `partitions`
         self.partitions = 1
+        self.timers: dict[tuple[str, int], int] = {}  # how far each partition's timers may run
         self._role = role
         self._dead_letters = dead_letters
         self._dead_letter_limit = dead_letter_limit

@@ -172,6 +172,7 @@ class _TableTask(Generic[Row]):
             if job.consumed:
                 _refuse_newer(out.set_aside)
             out.set_aside.clear()
+        now = out.timers.get((job.source, self._number), now)
         if self._due is not None and self._due <= now and (keys := table.due(now, _WAKE_LIMIT)):
             job.handler.wake(keys, table, out, now)
         for key, value, _ in table.changes():
