@@ -64,9 +64,9 @@ def aggregator_service(settings: Settings) -> Service:
     )
 
 
-def label(row: Row) -> str | None:
-    """What the metric counts this run as."""
-    return "acknowledged" if row.acknowledged_by else row.verdict
+def label(row: Row) -> str:
+    """What the metric counts this run as. A row without a verdict is not counted."""
+    return "acknowledged" if row.acknowledged_by else row.verdict or ""
 
 
 class Aggregator:
@@ -125,7 +125,8 @@ class Aggregator:
         if _adopt(row, finding) or (outdated and now >= row.written + REFRESH):
             record = report(*ids, evidence, finding, row.reached_at, row.acknowledged_by)
             out.send(self._verdicts, key, _encode(record))
-            row.written, row.written_up_to, outdated = now, evidence.latest_at, False
+            row.written = max(row.written, now)
+            row.written_up_to, outdated = evidence.latest_at, False
 
         due = clock.from_datetime(finding.until) if finding.until else None
         if outdated:

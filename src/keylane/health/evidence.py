@@ -28,8 +28,8 @@ from keylane.messages.verdicts import EffectState, RunStatus, VerdictName
 T = TypeVar("T")
 
 # With these, the largest evidence fits in one Kafka record.
-MAX_EFFECTS = MAX_WAITS = 11_000
-MAX_CHECKS = 1_000
+MAX_EFFECTS = MAX_WAITS = 10_500
+MAX_CHECKS = 500
 
 ENDED = frozenset({"completed", "cancelled", "failed"})
 _STAGE = {"queued": 0, "running": 1, "completed": 2, "cancelled": 2, "failed": 2}

@@ -5,14 +5,20 @@ is a total order, so neither the order of arrival nor a duplicate matters.
 """
 
 import hashlib
-from collections.abc import Iterator
+import struct
+from bisect import bisect_left
+from collections.abc import Iterable
 from datetime import datetime
+from operator import itemgetter
 from typing import Generic, TypeVar
 
 from msgspec import Struct
 
+from keylane import clock
+
 # How many marks keep their names and texts. The others keep what a verdict needs.
 DETAILED = 8
+_BARE = struct.Struct(">8sqq")  # digest, time, concern
 
 
 class Mark(Struct, array_like=True, order=True, gc=False):
@@ -26,35 +32,44 @@ M = TypeVar("M", bound=Mark)
 
 
 class Older(Struct, array_like=True, gc=False):
-    """Bare marks, by a digest of the name. A settled one keeps a late receipt from reopening it."""
+    """Bare marks, packed and sorted by a digest of the name, so that many cost little to load.
 
-    open: dict[int, Mark]
-    settled: dict[int, Mark]
+    A settled one is kept so that a late receipt cannot reopen the matter.
+    """
+
+    open: bytearray
+    settled: bytearray
     overflowed: bool = False
 
     def yields_to(self, name: str, mark: Mark) -> bool:
         """Whether `mark` stands. The bare mark that it replaces is removed."""
-        digest = _digest(name)
-        side = self.open if digest in self.open else self.settled
-        old = side.get(digest)
-        if old is not None and (old.at, old.concern) >= (mark.at, mark.concern):
-            return False
-        side.pop(digest, None)
+        if found := self.find(name):
+            side, offset = found
+            if _BARE.unpack_from(side, offset)[1:] >= (clock.from_datetime(mark.at), mark.concern):
+                return False
+            del side[offset : offset + _BARE.size]
         return True
+
+    def find(self, name: str) -> tuple[bytearray, int] | None:
+        digest = _digest(name)
+        for side in (self.open, self.settled):
+            if side.startswith(digest, offset := _place(side, digest)):
+                return side, offset
+        return None
 
     def keep(self, name: str, mark: Mark) -> None:
         side = self.open if mark.concern > 0 else self.settled
-        side[_digest(name)] = Mark(mark.at, mark.concern)
+        offset = _place(side, digest := _digest(name))
+        side[offset:offset] = _BARE.pack(digest, clock.from_datetime(mark.at), mark.concern)
 
     def trim(self, limit: int) -> None:
         """Forget the oldest settled marks. If open ones must go too, remember that for good."""
-        if len(self.open) + len(self.settled) <= limit:
+        if len(self.open) + len(self.settled) <= limit * _BARE.size:
             return
-        if len(self.open) > limit:
-            self.open = _latest(self.open, limit * 15 // 16)
-            self.overflowed = True
-        # With room to spare, so that the sorting is rare.
-        self.settled = _latest(self.settled, max(0, limit * 15 // 16 - len(self.open)))
+        room = limit * 31 // 32  # Some to spare, so that the sorting is rare.
+        if len(self.open) > limit * _BARE.size:
+            self.open, self.overflowed = _latest(self.open, room), True
+        self.settled = _latest(self.settled, max(0, room - len(self.open) // _BARE.size))
 
 
 class Marks(Struct, Generic[M], array_like=True, gc=False):
@@ -73,7 +88,7 @@ class Marks(Struct, Generic[M], array_like=True, gc=False):
         """Keep the detail of the latest mark and of those that a reason may name."""
         if len(self.detailed) <= DETAILED:
             return
-        older = self.older = self.older or Older({}, {})
+        older = self.older = self.older or Older(bytearray(), bytearray())
         latest, _ = self.latest()
         others = sorted(
             (max(mark.concern, 0), mark.concern != 0, mark.at, name)
@@ -91,27 +106,32 @@ class Marks(Struct, Generic[M], array_like=True, gc=False):
         mark, name = max((mark, name) for name, mark in self.detailed.items())
         return name, mark
 
-    def open(self) -> list[tuple[str | None, Mark]]:
-        """The open marks, each with its name if that is still known."""
-        found: list[tuple[str | None, Mark]] = []
+    def open(self) -> list[tuple[str | None, int]]:
+        """The concern of each open mark, with its name if that is still known."""
+        found: list[tuple[str | None, int]] = []
         for name, mark in self.detailed.items():
             if mark.concern > 0:
-                found.append((name, mark))
+                found.append((name, mark.concern))
         if self.older:
-            found.extend((None, mark) for mark in self.older.open.values())
+            found += [(None, concern) for _, _, concern in _BARE.iter_unpack(self.older.open)]
         return found
 
-    def every(self) -> Iterator[Mark]:
-        yield from self.detailed.values()
-        if self.older:
-            yield from self.older.open.values()
-            yield from self.older.settled.values()
+    def least_concern(self) -> int:
+        concerns = [mark.concern for mark in self.detailed.values()]
+        return min(concerns + [concern for _, _, concern in self._bare()])
+
+    def last_time(self, *concerns: int) -> datetime | None:
+        """When the latest mark with one of these concerns was made."""
+        times = [mark.at for mark in self.detailed.values() if mark.concern in concerns]
+        if bare := [at for _, at, concern in self._bare() if concern in concerns]:
+            times.append(clock.to_datetime(max(bare)))
+        return max(times, default=None)
 
     def has(self, name: str) -> bool:
-        if name in self.detailed:
-            return True
-        digest = _digest(name)
-        return bool(self.older and (digest in self.older.open or digest in self.older.settled))
+        return name in self.detailed or bool(self.older and self.older.find(name))
+
+    def _bare(self) -> Iterable[tuple[bytes, int, int]]:
+        return _BARE.iter_unpack(self.older.open + self.older.settled) if self.older else ()
 
     @property
     def overflowed(self) -> bool:
@@ -119,9 +139,15 @@ class Marks(Struct, Generic[M], array_like=True, gc=False):
         return self.older is not None and self.older.overflowed
 
 
-def _digest(name: str) -> int:
-    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), signed=True)
+def _digest(name: str) -> bytes:
+    return hashlib.blake2b(name.encode(), digest_size=8).digest()
 
 
-def _latest(marks: dict[int, Mark], count: int) -> dict[int, Mark]:
-    return dict(sorted(marks.items(), key=lambda item: item[1], reverse=True)[:count])
+def _place(side: bytearray, digest: bytes) -> int:
+    offsets = range(0, len(side), _BARE.size)
+    return bisect_left(offsets, digest, key=lambda at: side[at : at + 8]) * _BARE.size
+
+
+def _latest(side: bytearray, count: int) -> bytearray:
+    kept = sorted(_BARE.iter_unpack(side), key=itemgetter(1), reverse=True)[:count]
+    return bytearray().join(_BARE.pack(*bare) for bare in sorted(kept))

@@ -51,4 +51,4 @@ def _pair(milestone: str, value: int | float | str) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     pair = f"{len(milestone)}:{milestone}{value}"
-    return pair if len(pair) <= 64 else hashlib.blake2b(pair.encode(), digest_size=12).hexdigest()
+    return pair if len(pair) <= 24 else hashlib.blake2b(pair.encode(), digest_size=12).hexdigest()

@@ -5,11 +5,11 @@ from datetime import datetime
 
 from keylane import clock
 from keylane.health.evidence import CLOSED, CheckMark, EffectMark, Evidence, WaitMark
-from keylane.health.marks import Mark, Marks
+from keylane.health.marks import Marks
 
 UNCHECKED = "the run completed, and no deterministic check has confirmed it"
 
-Named = Sequence[tuple[str | None, Mark]]
+Named = Sequence[tuple[str | None, int]]
 
 
 def unknown(effects: Marks[EffectMark], names: Sequence[str | None]) -> str:

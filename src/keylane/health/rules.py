@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from keylane import clock
 from keylane.health import reasons
-from keylane.health.evidence import ENDED, UNKNOWN, VERIFIED, Evidence
+from keylane.health.evidence import ATTEMPTED, ENDED, UNKNOWN, VERIFIED, Evidence
 from keylane.health.reading import EARLIEST
 from keylane.messages.verdicts import VerdictName
 
@@ -45,7 +45,7 @@ def _uncertain_effect(evidence: Evidence, nobody_reports: str | None) -> Finding
     if effects is None:
         return None
     unsettled = effects.open()
-    if unsettled and (unknown := [name for name, mark in unsettled if mark.concern == UNKNOWN]):
+    if unsettled and (unknown := [name for name, state in unsettled if state == UNKNOWN]):
         return Finding("uncertain_effect", RECONCILE, reasons.unknown(effects, unknown))
     if unsettled and nobody_reports:
         reason = reasons.attempted(effects, [name for name, _ in unsettled], nobody_reports)
@@ -123,10 +123,9 @@ def _limits(evidence: Evidence, now: datetime) -> _Limits:
     silent = _after(evidence.heard_at, timeout)
     verified_at, wait_over = None, _NEVER
     if evidence.effects and now >= silent:
-        verified = [mark.at for mark in evidence.effects.every() if mark.concern == VERIFIED]
-        verified_at = max(verified, default=None)
+        verified_at = evidence.effects.last_time(VERIFIED)
     if evidence.waits:
-        wait_over = clock.to_datetime(-min(mark.concern for mark in evidence.waits.every()))
+        wait_over = clock.to_datetime(-evidence.waits.least_concern())
     return _Limits(
         silent=silent,
         stalled=_after(_advanced_at(evidence), stuck_after),
@@ -167,7 +166,7 @@ def acknowledged_by(evidence: Evidence, finding: Finding) -> str | None:
         return None
     grounds = [evidence.status_at or _NEVER]
     if seen == "uncertain_effect" and evidence.effects:
-        grounds = [mark.at for _, mark in evidence.effects.open()]
+        grounds = [evidence.effects.last_time(ATTEMPTED, UNKNOWN) or _NEVER]
     elif seen == "stuck" and evidence.waits:
         grounds.append(evidence.waits.latest()[1].at)
     return by if all(ground <= at for ground in grounds) else None
