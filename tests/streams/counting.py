@@ -4,6 +4,8 @@ import os
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -48,6 +50,27 @@ def counting_stage(settings, handler=None, **options):
     handler = handler or Counting(settings)
     topics = {"source": "commands", "changelog": "lanes"}
     return Stage(settings, "counter", row_type=Count, handler=handler, **topics, **options)
+
+
+@contextmanager
+def running(service):
+    """Run a service on a thread. The future holds its failure."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(service.run, stop)
+        try:
+            yield outcome
+        finally:
+            stop.set()
+
+
+def send(system, numbers, keys=100):
+    system.produce("commands", [{"n": n} for n in numbers], key=lambda v: str(v["n"] % keys))
+
+
+def assert_counted_once(results, total, keys=100):
+    assert sorted(result["n"] for result in results) == list(range(total))
+    assert all(result["seen"] == result["n"] // keys + 1 for result in results)
 
 
 def main():

@@ -47,7 +47,7 @@ _decode = msgspec.json.Decoder(Start).decode
 
 
 class Starts:
-    """One for all of a router's loops, so that no run can end before its outbound start is fixed."""
+    """A router's loops share one, so that no run ends before the outbound starts are fixed."""
 
     def __init__(self, settings: Settings, from_earliest: dict[Reading, bool]) -> None:
         self._settings = settings
@@ -64,7 +64,7 @@ class Starts:
         return reading in self._fixed
 
     def fix(self, admin: AdminClient) -> None:
-        """Give each new reading its start. One whose topic cannot be inspected is left for later."""
+        """Give each new reading its start. One whose topic cannot be inspected waits."""
         with self._lock:
             if not self._loaded:
                 topics.ensure_topics(self._settings)

@@ -17,7 +17,7 @@ from confluent_kafka import (
     Producer,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient, OffsetSpec
+from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
 from keylane.errors import Unreachable, UsageError
 from keylane.settings import PREFIX, Settings
@@ -28,6 +28,9 @@ Partition = tuple[str, int]
 
 TIMEOUT = 8.0  # seconds for which a request to Kafka is waited on
 LARGEST_RECORD = 96 * 2**20  # a broker takes requests of up to 100 MiB
+_LONGEST_SILENCE = 30  # longer than a dead writer's transaction stays open on default settings
+
+_EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
 
 _COMMON = {
     "allow.auto.create.topics": False,
@@ -134,17 +137,17 @@ def partitions_of(client: AdminClient, topic: str) -> list[Partition]:
 
 
 def first_offsets(client: AdminClient, partitions: Iterable[Partition]) -> dict[Partition, int]:
-    return _offsets(client, partitions, OffsetSpec.earliest(), IsolationLevel.READ_UNCOMMITTED)
+    return _offsets(client, partitions, _EARLIEST, IsolationLevel.READ_UNCOMMITTED)
 
 
 def end_offsets(client: AdminClient, partitions: Iterable[Partition]) -> dict[Partition, int]:
     """The true ends: committed records may lie behind a transaction that is still open."""
-    return _offsets(client, partitions, OffsetSpec.latest(), IsolationLevel.READ_UNCOMMITTED)
+    return _offsets(client, partitions, _LATEST, IsolationLevel.READ_UNCOMMITTED)
 
 
 def stable_offsets(client: AdminClient, partitions: Iterable[Partition]) -> dict[Partition, int]:
     """The ends as a reader of committed records sees them now."""
-    return _offsets(client, partitions, OffsetSpec.latest(), IsolationLevel.READ_COMMITTED)
+    return _offsets(client, partitions, _LATEST, IsolationLevel.READ_COMMITTED)
 
 
 def _offsets(
@@ -187,9 +190,6 @@ def read_batches(
         reader.close()
 
 
-_LONGEST_SILENCE = 30  # longer than a dead writer's transaction stays open on default settings
-
-
 def _drop_finished(batch: list[Message], left: dict[Partition, int]) -> None:
     for message in batch:
         if (error := message.error()) is None:
@@ -210,14 +210,14 @@ def offset_of(message: Message) -> int:
 
 
 def read_to_end(settings: Settings, topic: str) -> Iterator[Message]:
-    """A topic's committed records, by its full name, up to its present end. None if it is missing."""
+    """A topic's committed records, by its full name, up to its present end, if it exists."""
     client = admin(settings)
     try:
         ends = end_offsets(client, partitions_of(client, topic))
         for batch in read_batches(settings, ends):
             yield from (m for m in batch if offset_of(m) < ends[partition_of(m)])
-    except KafkaException as error:
-        raise unreachable(settings, error.args[0].str()) from None
+    except KafkaException as failure:
+        raise unreachable(settings, failure.args[0].str()) from None
 
 
 def follow(
@@ -226,8 +226,8 @@ def follow(
     """A topic's committed records from its start, and then as they come, until `stop` is set."""
     try:
         partitions = partitions_of(admin(settings), topic)
-    except KafkaException as error:
-        raise unreachable(settings, error.args[0].str()) from None
+    except KafkaException as failure:
+        raise unreachable(settings, failure.args[0].str()) from None
     reader = consumer(settings, settings.topic("reader"))
     try:
         reader.assign([TopicPartition(*partition, OFFSET_BEGINNING) for partition in partitions])

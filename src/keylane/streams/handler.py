@@ -4,7 +4,7 @@ A handler does no I/O and reads no clock. All that it changes, sends and schedul
 commits in one Kafka transaction with the batch's position, or not at all.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Generic, Protocol, TypeVar
 
 from confluent_kafka import Message
@@ -25,12 +25,6 @@ class Table(Protocol, Generic[Row]):
         """Store a row. At `due` (microseconds) the handler's `wake` is called with its key."""
 
     def delete(self, key: str) -> None: ...
-
-    def prefetch(self, keys: Iterable[str]) -> None:
-        """Name rows that are about to be used, so that those on disk come back in one query.
-
-        `keys` is not read while every row is in memory.
-        """
 
 
 class Output(Protocol):

@@ -13,6 +13,7 @@ import msgspec
 from keylane.streams.spill import Spill
 
 VERSION = 1
+_READ_AHEAD = 64
 _OVERHEAD = 240  # bytes that Python spends on a row's two objects, dict entry and timer
 
 
@@ -36,14 +37,12 @@ class Rows:
         self._timers: list[tuple[int, bytes]] = []
         self._spill: Spill | None = None
 
-    @property
-    def spilled(self) -> bool:
-        return self._spill is not None
-
     def get(self, key: bytes) -> bytes | None:
         value = self._memory.get(key)
         if value is None and self._spill:
-            self.load((key,))
+            # A backlog is used in the order in which it was written, so its next rows come along.
+            count = _READ_AHEAD if self._size < 2 * self._limit else 1
+            self._bring_back(self._spill.take_from(key, count))
             return self._memory.get(key)
         return value
 
@@ -51,8 +50,7 @@ class Rows:
         """Bring these rows into memory, in one query."""
         if self._spill:
             absent = [key for key in keys if key not in self._memory]
-            for key, value in self._spill.take(absent).items():
-                self.set(key, value, head(value).due)
+            self._bring_back(self._spill.take(absent))
 
     def set(self, key: bytes, value: bytes | None, due: int | None = None) -> None:
         """Replace or delete a row, which must have been loaded if it exists."""
@@ -82,16 +80,12 @@ class Rows:
 
     def due(self, now: int, limit: int) -> list[bytes]:
         """The keys of some rows that are due. They stay due until they are set again."""
-        if self._spill and (not self._timers or self._timers[0][0] > now):
-            self.load(self._spill.due(now, limit))
-        found: dict[bytes, int] = {}
-        while self._timers and self._timers[0][0] <= now and len(found) < limit:
-            due, key = heapq.heappop(self._timers)
-            if self._stands(due, key):
-                found[key] = due
-        for key, due in found.items():
-            heapq.heappush(self._timers, (due, key))
-        return list(found)
+        keys = self._due_in_memory(now, limit)
+        if self._spill and len(keys) < limit:
+            spilled = self._spill.due(now, limit - len(keys))
+            self.load(spilled)
+            keys += spilled
+        return keys
 
     def replay(self, changes: dict[bytes, bytes | None]) -> None:
         """Apply changelog records. Until `replayed`, a row in memory may hide an older one."""
@@ -114,6 +108,20 @@ class Rows:
     def close(self) -> None:
         if self._spill:
             self._spill.close()
+
+    def _due_in_memory(self, now: int, limit: int) -> list[bytes]:
+        found: dict[bytes, int] = {}
+        while self._timers and self._timers[0][0] <= now and len(found) < limit:
+            due, key = heapq.heappop(self._timers)
+            if self._stands(due, key):
+                found[key] = due
+        for key, due in found.items():
+            heapq.heappush(self._timers, (due, key))
+        return list(found)
+
+    def _bring_back(self, rows: dict[bytes, bytes]) -> None:
+        for key, value in rows.items():
+            self.set(key, value, head(value).due)
 
     def _stands(self, due: int, key: bytes) -> bool:
         value = self._memory.get(key)

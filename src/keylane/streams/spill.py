@@ -26,6 +26,12 @@ SELECT key, value, json_extract(value, '$[1]'), json_extract(value, '$[2]') FROM
 """
 _NAMED = "key IN (SELECT value FROM json_each(?))"
 _READ = f"SELECT json_group_object(key, value) FROM rows WHERE {_NAMED}"
+_READ_ON = """
+SELECT json_group_object(key, value) FROM (
+    SELECT key, value FROM rows WHERE rowid >= (SELECT rowid FROM rows WHERE key = ?)
+    ORDER BY rowid LIMIT ?
+)
+"""
 _REMOVE = f"DELETE FROM rows WHERE {_NAMED}"
 _NEXT_DUE = "SELECT min(due) FROM rows WHERE due IS NOT NULL"
 _DUE = (
@@ -87,9 +93,13 @@ class Spill:
         """Remove and return those of these rows that are here."""
         if not (likely := [key for key in keys if key in self._filter]):
             return {}
-        rows = _decode_rows(self._run(_READ, _encode(likely).decode()))
-        self.remove(rows)
-        return {key: value.encode() for key, value in rows.items()}
+        return self._take(_READ, _encode(likely).decode())
+
+    def take_from(self, key: bytes, count: int) -> dict[bytes, bytes]:
+        """Remove and return a row, if it is here, and those that were spilled just after it."""
+        if key not in self._filter:
+            return {}
+        return self._take(_READ_ON, msgspec.to_builtins(key), count)
 
     def remove(self, keys: Iterable[bytes]) -> None:
         if listed := list(keys):
@@ -107,6 +117,11 @@ class Spill:
 
     def close(self) -> None:
         self._database.close()
+
+    def _take(self, query: str, *parameters: object) -> dict[bytes, bytes]:
+        rows = _decode_rows(self._run(query, *parameters))
+        self.remove(rows)
+        return {key: value.encode() for key, value in rows.items()}
 
     def _renew_filter(self) -> None:
         """A filter cannot forget the keys that have left, so it is rebuilt when it is full."""

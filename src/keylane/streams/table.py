@@ -1,7 +1,7 @@
 """A handler's view of one partition's rows: what is committed, under this transaction's changes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, Generic
 
 import msgspec
@@ -48,10 +48,6 @@ class ChangelogTable(Generic[Row]):
     def delete(self, key: str) -> None:
         self._changed[key] = None, None
 
-    def prefetch(self, keys: Iterable[str]) -> None:
-        if self._rows.spilled:
-            self._rows.load(map(_stored, keys))
-
     def due(self, now: int, limit: int) -> list[str]:
         """Rows that were due when this transaction began, and that it has not changed."""
         keys = (key.decode("utf-8", "surrogatepass") for key in self._rows.due(now, limit))
@@ -59,7 +55,7 @@ class ChangelogTable(Generic[Row]):
 
     def changes(self) -> list[tuple[bytes, bytes | None, int | None]]:
         """The key, value and due time of each row that now differs from the committed one."""
-        self.prefetch(self._changed)
+        self._rows.load(map(_stored, self._changed))
         label = self._label
         for name, (row, due) in self._changed.items():
             key = _stored(name)
