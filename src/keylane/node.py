@@ -59,7 +59,7 @@ class Node:
             self._begin([web])
             self._prepare_stores()
             # Stages stop last to first, so the rest still carry the worker's last results.
-            carriers, workers = self._carriers(), self._workers()
+            carriers, workers = self._carriers(web), self._workers()
             self._begin(carriers)
             self._begin(workers, self._settings.grace_seconds)
         except BaseException:
@@ -73,8 +73,8 @@ class Node:
             return [self._phase]
         return [name for stage in self._stages for name in stage.not_ready()]
 
-    def watch(self, seconds: float | None = None) -> None:
-        """Wait for that long, or for ever. A service's exception is raised here, at once."""
+    def watch(self, seconds: float) -> None:
+        """Wait for that long. A service's exception is raised here, at once."""
         if self._failed.wait(seconds):
             raise self._failures[0]
 
@@ -111,8 +111,8 @@ class Node:
 
             migrate(self._settings)
 
-    def _carriers(self) -> list[Service]:
-        """Every service but the worker."""
+    def _carriers(self, web: WebServer) -> list[Service]:
+        """Every service but the worker. A role with pages of its own mounts them on `web`."""
         services: list[Service] = []
         if Role.ROUTER in self._roles:
             from keylane.lanes.roles import router_services

@@ -28,6 +28,15 @@ from support.waiting import wait_until
 LOG_LINES_SHOWN = 60
 
 
+def write_files(folder, files):
+    """Write {relative path: text}, dedented. Bytes are written as given."""
+    for name, content in files.items():
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        is_text = isinstance(content, str)
+        path.write_bytes(dedent(content).lstrip("\n").encode() if is_text else content)
+
+
 class System:
     # Those now open, whose logs a failing test shows.
     open = []  # noqa: RUF012
@@ -79,12 +88,7 @@ class System:
         )
 
     def write(self, files, directory=None):
-        """Write {relative path: text} into the project, dedented. Bytes are written as given."""
-        for name, content in files.items():
-            path = Path(directory or self.directory, name)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            is_text = isinstance(content, str)
-            path.write_bytes(dedent(content).lstrip("\n").encode() if is_text else content)
+        write_files(directory or self.directory, files)
 
     def start(self, *roles, directory=None, env=None, wait=True):
         """Run these roles, or all, in a new process, and wait until it is ready."""

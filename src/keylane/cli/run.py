@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,6 +18,8 @@ from keylane.roles import Role
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 EXIT_SECONDS = 3
+# A signal that lands on another thread is handled only when the main one next wakes.
+WAKE_SECONDS = 1
 
 
 def run(
@@ -37,7 +40,8 @@ def run(
             _settle_memory()
             node.wait_ready()
             structlog.get_logger().info("ready", roles=",".join(roles), http=node.address)
-            node.watch()
+            while True:
+                node.watch(WAKE_SECONDS)
 
 
 def dev(
@@ -48,8 +52,6 @@ def dev(
 ) -> None:
     """Run every role on an embedded Kafka and PostgreSQL, with their data in DIR/.keylane."""
     with _until_signalled(), ExitStack() as stack:
-        import time
-
         from keylane.local.dev import announced, claim_folder, dev_settings
         from keylane.local.services import owning, running_services
         from keylane.node import Node
@@ -75,7 +77,7 @@ def dev(
             emit_line(f"Sign in   {_sign_in_link(node.address, settings.variables)}")
         emit_line("Ready. Press Ctrl-C to stop.")
         while True:
-            (node.watch if node else time.sleep)(1)
+            (node.watch if node else time.sleep)(WAKE_SECONDS)
             services.revive()
 
 
@@ -91,7 +93,7 @@ def _until_signalled() -> Iterator[None]:
 
     def interrupt(*_: object) -> NoReturn:
         for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
+            signal.signal(number, lambda second, _: os._exit(128 + second))
         raise KeyboardInterrupt
 
     status = 1

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import structlog
 
+from keylane.local.files import keeping_data, kept_secret, write_private
 from keylane.local.ports import LOOPBACK, free_port
-from keylane.local.process import kept_secret, when_we_end, write_private
+from keylane.local.process import when_we_end
 from keylane.local.services import EmbeddedServices
 from keylane.settings import ENV_FILE, Settings, settings_from
 
@@ -67,5 +68,6 @@ def _line(name: str, value: str) -> str:
 
 def claim_folder(folder: Path) -> None:
     """Keep the data out of git, and remove the settings that a power cut left behind."""
-    (folder / ".gitignore").write_text("*\n")
-    (folder / ENV_FILE.name).unlink(missing_ok=True)
+    with keeping_data(folder):
+        (folder / ".gitignore").write_text("*\n")
+        (folder / ENV_FILE.name).unlink(missing_ok=True)

@@ -7,9 +7,11 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
+from keylane.local.class_archive import ClassArchive
+from keylane.local.files import write_private
 from keylane.local.jars import kafka_jars
 from keylane.local.ports import LOOPBACK, free_port
-from keylane.local.process import Server, write_private
+from keylane.local.process import Server
 from keylane.local.programs import find_java
 
 PROPERTIES = {
@@ -30,6 +32,12 @@ PROPERTIES = {
     "group.initial.rebalance.delay.ms": "0",
     "group.min.session.timeout.ms": "1000",
     "transaction.abort.timed.out.transaction.cleanup.interval.ms": "1000",
+    # After a kill, the broker cannot register again until its old session has run out.
+    "broker.session.timeout.ms": "5000",
+    "broker.heartbeat.interval.ms": "1000",
+    # An idle controller would write and flush an empty record twice a second.
+    "metadata.max.idle.interval.ms": "0",
+    "controller.quorum.append.linger.ms": "1",
     # Offsets are written at once: a transaction waits for them.
     "group.coordinator.append.linger.ms": "0",
     # Sized for a small machine.
@@ -45,6 +53,9 @@ JAVA_OPTIONS = (
     # The optimising compiler would take one of few cores for minutes before it paid off.
     "-XX:TieredStopAtLevel=1",
     "-XX:+UseSerialGC",
+    "-Xms256m",
+    "-Xmn128m",
+    "-Xlog:cds*=off",
     "-XX:-UsePerfData",
     "-XX:+ExitOnOutOfMemoryError",
     "-Djava.awt.headless=true",
@@ -55,6 +66,7 @@ JAVA_OPTIONS = (
     "-Dorg.slf4j.simpleLogger.log.kafka.server.KafkaRaftServer=info",
 )
 
+CLEAN_EXIT = 128 + signal.SIGTERM
 STARTED = b"Kafka Server started"
 
 
@@ -102,12 +114,20 @@ class Kafka(Server):
         config = "server.properties"
         lines = (f"{name}={value}\n" for name, value in self.properties.items())
         write_private(self.folder / config, "".join(lines))
-        classes = os.pathsep.join(map(str, kafka_jars()))
-        java = [str(find_java()), *JAVA_OPTIONS, f"-Xmx{self._heap}", "-cp", classes]
+        jars, program = kafka_jars(), find_java()
+        self._archive = ClassArchive(program, jars, self.folder / "classes.jsa")
+        classes = os.pathsep.join(map(str, jars))
+        java = [str(program), *JAVA_OPTIONS, f"-Xmx{self._heap}", "-cp", classes]
         if not (self.folder / "data" / "meta.properties").exists():
             arguments = ["format", f"--cluster-id={self._cluster_id}", f"--config={config}"]
-            self._prepare([*java, "kafka.tools.StorageTool", *arguments], cwd=self.folder)
-        self._spawn([*java, "kafka.Kafka", config], cwd=self.folder)
+            tool = [*java, *self._archive.reading(), "kafka.tools.StorageTool"]
+            self._prepare([*tool, *arguments], cwd=self.folder)
+        broker = [*java, *self._archive.reading_or_writing(), "kafka.Kafka"]
+        self._spawn([*broker, config], cwd=self.folder)
+
+    def stop(self) -> None:
+        if self._end(self.stop_signal) == CLEAN_EXIT:
+            self._archive.keep()
 
     def _answers(self) -> bool:
         # Asking over the network would need the credentials of whichever listeners it was given.

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from keylane.local.files import kept_secret
 from keylane.local.ports import LOOPBACK, free_port
-from keylane.local.process import Server, kept_secret
+from keylane.local.process import Server
 from keylane.local.programs import find_postgres
 
 USER = "keylane"
@@ -54,8 +55,9 @@ class Postgres(Server):
     def _launch(self) -> None:
         self._home.mkdir(mode=0o700, exist_ok=True)
         version = self._data / "PG_VERSION"
-        programs = find_postgres(int(version.read_text()) if version.exists() else None)
+        major = int(version.read_text()) if version.exists() else None
         with self._as_server_account() as (home, options):
+            programs = find_postgres(major, options.get("user"))
             if not self._data.exists():
                 self._initialise(programs, home, options)
             # We hold the lock, so this is stale, even if another process now has its number.

@@ -1,7 +1,5 @@
 """A server as a child process that cannot outlive its parent."""
 
-import fcntl
-import os
 import signal
 import subprocess
 import time
@@ -11,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any, ClassVar, Self
 
 from keylane.errors import KeylaneError
+from keylane.local.files import keeping_data, try_lock
 
 START_SECONDS = 120
 STOP_SECONDS = 30
@@ -110,8 +109,9 @@ class Server(ABC):
     def launch(self) -> None:
         """Start without waiting, as the members of a cluster must."""
         self.stop()
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with (self.folder / "lock").open("wb") as self._lock:
+        with keeping_data(self.folder):
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with keeping_data(self.folder), (self.folder / "lock").open("wb") as self._lock:
             self._await_lock(self._lock)
             if self.log.exists():
                 self.log.replace(self.folder / "log.previous")
@@ -142,9 +142,8 @@ class Server(ABC):
         causes = [line for line in lines if not line.startswith("\t")][-LOG_LINES_SHOWN:]
         return KeylaneError("\n  ".join([f"Embedded {self.name} {what}. See {self.log}", *causes]))
 
-    def _end(self, first_signal: signal.Signals) -> None:
-        if self._child:
-            self._child.end(first_signal)
+    def _end(self, first_signal: signal.Signals) -> int | None:
+        return self._child.end(first_signal) if self._child else None
 
     def _await_lock(self, lock: IO[bytes]) -> None:
         """Every process of the server inherits the lock, so it is free once they all have gone."""
@@ -181,28 +180,3 @@ class Server(ABC):
             child.end(signal.SIGKILL)
         if status:
             raise self.failure("could not make its data folder")
-
-
-def try_lock(file: IO[bytes]) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-def write_private(path: Path, text: str) -> None:
-    """Replace a file in one step, with one that only its owner may read."""
-    draft = path.with_name(f"{path.name}.new")
-    with open(draft, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-
-
-def kept_secret(path: Path) -> str:
-    """A random secret, made on first use and the same ever after."""
-    if not path.exists():
-        write_private(path, os.urandom(24).hex())
-    return path.read_text().strip()

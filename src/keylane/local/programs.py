@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from glob import glob
 from pathlib import Path
 
@@ -31,20 +32,31 @@ POSTGRES_FOLDERS = (
 def find_java() -> Path:
     home = os.environ.get("JAVA_HOME")
     for found in (home and shutil.which("java", path=Path(home, "bin")), shutil.which("java")):
-        if found and _major_version(found) >= OLDEST_JAVA:
+        if found and _major_version(Path(found)) >= OLDEST_JAVA:
             return Path(found)
     return _from_conda_forge("openjdk", FETCHED_JAVA, cache_folder()) / "lib/jvm/bin/java"
 
 
-def find_postgres(major: int | None = None) -> Path:
-    """The folder of `postgres` and `initdb`. Data can be opened only by its own `major` version."""
+def find_postgres(major: int | None, user: int | None) -> Path:
+    """A folder with `postgres` and `initdb` that `user` may run.
+
+    Existing data can be opened only by its own `major` version.
+    """
     for folder in _postgres_folders():
-        version = _major_version(folder / "postgres")
+        version = _major_version(folder / "postgres", user)
         if version == major or (major is None and version >= OLDEST_POSTGRES):
             return folder
-    # Under root the server runs as another user, who cannot reach into root's own cache.
-    cache = site_cache_path("keylane") if os.geteuid() == 0 else cache_folder()
+    cache = _machine_cache() if os.geteuid() == 0 else cache_folder()
     return _from_conda_forge("postgresql", major or FETCHED_POSTGRES, cache) / "bin"
+
+
+def _machine_cache() -> Path:
+    """Under root the server runs as another user, who cannot reach into root's own cache."""
+    folder = site_cache_path("keylane")
+    with suppress(OSError):  # it exists, or `filling` will say why it cannot
+        folder.mkdir()
+        folder.chmod(0o755)
+    return folder
 
 
 def _postgres_folders() -> Iterator[Path]:
@@ -54,13 +66,19 @@ def _postgres_folders() -> Iterator[Path]:
         yield Path(initdb).resolve().parent
 
 
-def _major_version(program: str | Path) -> int:
-    """Zero for a program that is not there, or too old to know `--version`."""
+def version_text(program: Path, user: int | None = None) -> str:
+    """Empty for a program that is not there, or too old to know `--version`."""
     try:
-        answer = subprocess.run([program, "--version"], capture_output=True, text=True, check=True)
+        answer = subprocess.run(
+            [program, "--version"], capture_output=True, text=True, check=True, user=user
+        )
     except (OSError, subprocess.CalledProcessError):
-        return 0
-    number = re.search(r"\d+", answer.stdout)
+        return ""
+    return answer.stdout
+
+
+def _major_version(program: Path, user: int | None = None) -> int:
+    number = re.search(r"\d+", version_text(program, user))
     return int(number[0]) if number else 0
 
 

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import structlog
 
-from keylane.errors import Conflict, KeylaneError
+from keylane.errors import Conflict
+from keylane.local.files import keeping_data, try_lock, write_private
 from keylane.local.kafka import Kafka
 from keylane.local.ports import free_port
 from keylane.local.postgres import Postgres
-from keylane.local.process import Server, try_lock, write_private
+from keylane.local.process import Server
 
 log = structlog.get_logger()
 
@@ -77,11 +78,9 @@ def _on_both(services: EmbeddedServices, action: Callable[[Server], None]) -> No
 
 @contextmanager
 def owning(folder: Path) -> Iterator[None]:
-    try:
+    with keeping_data(folder):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (folder / "lock").open("wb")
-    except OSError as error:
-        raise KeylaneError(f"Cannot keep data in {folder}: {error.strerror}.") from None
     with lock:
         if not try_lock(lock):
             raise Conflict(
@@ -93,6 +92,7 @@ def owning(folder: Path) -> Iterator[None]:
 
 def _kept_port(path: Path) -> int:
     """The last start's port if it is free, so that clients which outlived it find it again."""
-    port = free_port(int(path.read_text()) if path.exists() else None)
-    write_private(path, str(port))
+    with keeping_data(path.parent):
+        port = free_port(int(path.read_text()) if path.exists() else None)
+        write_private(path, str(port))
     return port
