@@ -11,6 +11,7 @@ from keylane.errors import KeylaneError
 from keylane.messages.results import Result
 from keylane.operations import runs
 from keylane.operations.dead_letters import envelope_of, read_letter
+from keylane.runs.artifacts import Artifacts
 from keylane.settings import Settings
 from keylane.store.database import Database, connect
 from keylane.streams import clients
@@ -69,8 +70,10 @@ class Follower:
 
     def _ends(self, run_ids: Sequence[str], db: Database) -> list[Result | Refusal]:
         """The ends of the first of these runs, as far as they have all ended."""
+        if len(run_ids) > 1 and not self._ends(run_ids[:1], db):
+            return []  # without reading all the others at every poll
         real = runs.resolve_ids(db, list(run_ids))
-        ended = runs.results(db, list(real.values()))
+        ended = runs.results(db, list(real.values()), Artifacts(self._settings))
         ends: list[Result | Refusal] = []
         for run_id in run_ids:
             end = ended.get(real[run_id]) if run_id in real else self._refusal(run_id)
@@ -89,6 +92,8 @@ class Follower:
                         time.sleep(pause)
                         pause = min(pause * 1.3, 0.5)
                     return answer or None
+            except ArtifactError:
+                raise
             except KeylaneError as error:  # the events are sent, so an outage is waited out
                 self._notice(str(error))
                 time.sleep(1)
