@@ -126,7 +126,8 @@ class Kafka(Server):
         self._spawn([*broker, config], cwd=self.folder)
 
     def stop(self) -> None:
-        if self._end(self.stop_signal) == CLEAN_EXIT:
+        # A broker that was stopped while starting had loaded too few classes to be worth keeping.
+        if self._end(self.stop_signal) == CLEAN_EXIT and self._answers():
             self._archive.keep()
 
     def _answers(self) -> bool:
