@@ -11,7 +11,7 @@ from keylane.errors import KeylaneError
 from keylane.messages.results import Result
 from keylane.operations import runs
 from keylane.operations.dead_letters import envelope_of, read_letter
-from keylane.runs.artifacts import Artifacts
+from keylane.runs.artifacts import ArtifactError, Artifacts
 from keylane.settings import Settings
 from keylane.store.database import Database, connect
 from keylane.streams import clients
