@@ -1,1 +1,47 @@
 """Keylane runs agents and plain functions on Kafka events."""
+
+from typing import TYPE_CHECKING, Any
+
+from keylane.errors import (
+    AbortTool,
+    PermanentError,
+    Rejected,
+    StepFailed,
+    StopProcessing,
+    TransientError,
+    WaitTimeout,
+)
+from keylane.evidence import Checked, progress
+from keylane.project.tools import Happened, NotHappened, tool
+
+if TYPE_CHECKING:
+    from keylane.agents.run import Run
+    from keylane.runs.migration import StoredStep
+
+__all__ = [
+    "AbortTool",
+    "Checked",
+    "Happened",
+    "NotHappened",
+    "PermanentError",
+    "Rejected",
+    "Run",
+    "StepFailed",
+    "StopProcessing",
+    "StoredStep",
+    "TransientError",
+    "WaitTimeout",
+    "progress",
+    "tool",
+]
+
+# These bring in the runtime, which a program that only reports receipts has no use for.
+_LATE = {"Run": "keylane.agents.run", "StoredStep": "keylane.runs.migration"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATE:
+        raise AttributeError(f"module 'keylane' has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module(_LATE[name]), name)

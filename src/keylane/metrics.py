@@ -16,6 +16,8 @@ RUNS = Counter("keylane_runs", "Runs that ended, by outcome.", ["agent", "outcom
 # Worker
 WAITING_RUNS = Gauge("keylane_waiting_runs", "Runs that wait for their key or a slot.", ["agent"])
 OLDEST_WAIT = Gauge("keylane_oldest_wait_seconds", "Age of the oldest waiting run.", ["agent"])
+SUSPENDED_RUNS = Gauge("keylane_suspended_runs", "Started runs that hold no slot.", ["agent"])
+QUARANTINED_RUNS = Gauge("keylane_quarantined_runs", "Runs in quarantine.", ["agent"])
 SLOTS = Gauge("keylane_slots", "The agent's max_concurrent_runs.", ["agent"])
 SLOTS_USED = Gauge("keylane_slots_used", "Executing runs, over all workers.", ["agent"])
 RUN_DURATION = Histogram(

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from keylane.cli import dead_letters, health, project, run, send
+from keylane.cli import agents, dead_letters, health, project, run, runs, send, waits
 from keylane.errors import KeylaneError
 
 app = typer.Typer(
@@ -18,6 +18,13 @@ app.command()(project.check)
 app.command()(run.dev)
 app.command()(run.run)
 app.command()(send.send)
+app.add_typer(runs.app, name="runs")
+app.add_typer(agents.app, name="agents")
+app.command()(agents.lanes)
+app.command()(agents.deployments)
+app.add_typer(waits.approvals, name="approvals")
+app.command()(waits.signal)
+app.add_typer(waits.effects, name="effects")
 app.add_typer(dead_letters.app, name="dead-letters")
 app.command()(health.health)
 

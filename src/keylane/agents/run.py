@@ -1,0 +1,100 @@
+"""What a workflow function is given."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+from keylane.agents.steps import Steps
+from keylane.clock import to_datetime
+from keylane.errors import StepFailed
+from keylane.project.spec import Approval
+from keylane.project.tools import Tool
+from keylane.runs.resume import file_digest
+from keylane.runs.step import Step
+from keylane.runs.values import encode
+from keylane.runs.waits import Wait, check_name, sleep_step
+
+DEFAULT_SIGNAL_TIMEOUT = 3600
+
+
+class Run:
+    """Each awaited method is a step: it is stored, and a resumed run is handed its outcome."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self._execution = steps.execution
+        self._uuids = 0
+
+    @property
+    def id(self) -> str:
+        return self._execution.record.event.run_id
+
+    @property
+    def context(self) -> dict[str, Any]:
+        """A copy of the run's context."""
+        return self._steps.context()
+
+    def now(self) -> datetime:
+        """When the latest step finished, or the run started. The same on every replay."""
+        return to_datetime(self._steps.replay.loop.now)
+
+    def uuid(self) -> uuid.UUID:
+        """A new random id, and the same one on every replay."""
+        self._uuids += 1
+        name = f"{self._execution.record.seed}/uuid/{self._steps.agent.name}/{self._uuids}"
+        return uuid.UUID(bytes=hashlib.sha256(name.encode()).digest()[:16], version=4)
+
+    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a tool. Arguments and result pass through JSON. Raises `StepFailed`."""
+        if not callable(function):
+            raise TypeError("run.call takes the function itself, as in run.call(send, to=...)")
+        tool = Tool.of(function)
+        arguments = encode(_by_name(tool, args, kwargs), f"the arguments of {tool.name}")
+        return await self._steps.call(tool, arguments, strict=False)
+
+    async def approval(
+        self, message: str, *, owner: str | None = None, timeout: float | None = None
+    ) -> dict[str, Any]:
+        """Wait for a person. Returns `by` and `reason`, or raises `Rejected`."""
+        terms = self._steps.agent.spec.approval or Approval()
+        seconds = terms.timeout if timeout is None else timeout
+        return dict(await self._steps.approval(str(message), owner or terms.owner, seconds))
+
+    async def signal(
+        self, name: str, *, owner: str = "anyone", timeout: float = DEFAULT_SIGNAL_TIMEOUT
+    ) -> Any:
+        """Wait for `keylane signal`, and return its value. Raises `WaitTimeout`."""
+        check_name(name, "a signal's name")
+        return await Wait(self._execution, "signal", name, owner, timeout, {}).decided
+
+    async def sleep(self, seconds: float) -> None:
+        await sleep_step(self._execution, seconds)
+
+    async def file(self, path: str | os.PathLike[str]) -> None:
+        """Rely on a file as it is now. If it has changed at a resume, the run is quarantined."""
+        name = os.fspath(path)
+        encode(name, "the file's name")
+
+        async def pin(step: Step) -> Any:
+            try:
+                return await step.invoke(file_digest, (name,))
+            except (OSError, ValueError) as error:
+                raise StepFailed(f"cannot read {name}: {error}") from None
+
+        await self._steps.replay.ask("file", name, pin)
+
+
+def _by_name(tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Raises TypeError where a plain call would, so that no doomed attempt is stored."""
+    names = [name for name in tool.signature.parameters if name != "context"]
+    arguments = dict(zip(names, args, strict=False), **kwargs)
+    try:
+        if len(arguments) < len(args) + len(kwargs) or "context" in kwargs:
+            raise TypeError("too many arguments")
+        tool.signature.bind(**arguments, **({"context": None} if tool.takes_context else {}))
+    except TypeError as error:
+        raise TypeError(f"run.call({tool.name}): {error}") from None
+    return arguments

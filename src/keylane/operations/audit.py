@@ -1,0 +1,179 @@
+"""One run in full: its steps, effects and waits, and the history of how it came to be so."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import structs
+
+from keylane.errors import NotFound
+from keylane.messages.dispatch import Admit, Dismiss
+from keylane.operations.common import Report, find, from_text, moment, rows_of
+from keylane.runs import entries as e
+from keylane.runs.artifacts import Artifact
+from keylane.runs.record import Record, WaitState
+from keylane.runs.values import decode, shown
+from keylane.store.database import Database
+
+_TIMES = ("at", "deadline", "until", "counted_until", "not_before", "last_seen")
+# The steps show these, and the seed would let a reader of receipts test guesses at their digests.
+_NOT_IN_HISTORY = ("seed", "digest", "mark", "request", "result", "context", "output", "value")
+_RESOLVED = {"happened": "verified", "returned": "verified", "not_happened": "none"}
+
+
+def show_run(db: Database, run_id: str) -> Report:
+    run_id, place, rows, record = find(db, run_id)
+    event, ended, dismissed = record.event, record.ended, record.dismissed
+    outside = {
+        row.token: row
+        for row in rows_of(db, "read_decisions", run_id=run_id, tokens=[*record.waits])
+    }
+    end = ended or dismissed
+    return {
+        "run_id": run_id,
+        "agent_name": event.agent,
+        "status": place.status,
+        "key": event.key,
+        "behind": place.behind,
+        "created_at": moment(event.at),
+        "started_at": moment(record.started_at),
+        "ended_at": moment(end.at) if end else None,
+        "deployment": record.deployment,
+        "lease_owner": place.owner,
+        "checkpoint_version": record.version,
+        "current_step": next((s.asked.step for s in record.steps if not s.finished), None),
+        "quarantine": from_text(place.quarantine),
+        "retried_as": place.retried_as,
+        "recovered": record.recovered,
+        "source": event.source,
+        "payload": decode(record.admission.payload),
+        "context": _added(record) | event.context() | (dismissed.context if dismissed else {}),
+        "output": shown(ended.output) if ended else None,
+        "error": ended.error if ended else None,
+        "token_usage": record.usage,
+        "steps": [_step(step, record) for step in record.steps],
+        "effects": [_effect(call, record, outside) for call in record.writes()],
+        "waits": [_wait(wait, outside) for wait in record.waits.values()],
+        "artifacts": [structs.asdict(artifact) for artifact in record.artifacts()],
+        "history": [line for row in rows for line in _history(row)],
+    }
+
+
+def find_artifact(db: Database, run_id: str, sha256: str) -> Artifact:
+    """One of a run's artifacts, by the start of its digest."""
+    found = [a for a in find(db, run_id).record.artifacts() if a.sha256.startswith(sha256)]
+    if len(found) != 1:
+        raise NotFound(
+            f"The run has {'several artifacts' if found else 'no artifact'} with a SHA-256 that "
+            f"starts with {sha256}. See `keylane runs show {run_id}`."
+        )
+    return found[0]
+
+
+def _added(record: Record) -> Report:
+    added: Report = {}
+    for outcome in record.outcomes:
+        if outcome.context:
+            added |= shown(outcome.context)
+    return added
+
+
+def _step(step: e.StepState, record: Record) -> Report:
+    asked, outcome = step.asked, step.finished
+    unfinished = "abandoned" if record.ended else "open"
+    return {
+        "step": asked.step,
+        "kind": asked.kind,
+        "name": asked.name,
+        "status": (outcome.failure or "completed") if outcome else unfinished,
+        "attempts": step.attempts,
+        "operation_id": asked.operation_id,
+        "started_at": moment(asked.at),
+        "ended_at": moment(outcome.at) if outcome else None,
+        "input": shown(record.request(step)) if step.attempts else None,
+        "output": shown(outcome.result) if outcome else None,
+        "error": outcome.error if outcome else step.error,
+    }
+
+
+def _decision(token: str, outside: dict[str, Any]) -> e.Decision | None:
+    """A decision that the run has not read, as when it had already ended."""
+    row = outside.get(token)
+    return msgspec.json.decode(row.decision, type=e.Decision) if row and row.decision else None
+
+
+def _effect(call: e.StepState, record: Record, outside: dict[str, Any]) -> Report:
+    state, evidence, result = str(call.effect), call.evidence, call.result
+    decision = _decision(call.effect_token, outside)
+    if state == "unknown" and decision and decision.outcome in _RESOLVED:
+        state, result = _RESOLVED[decision.outcome], decision.value
+        evidence = "returned" if decision.outcome == "returned" else "operator"
+    return {
+        "operation_id": call.asked.operation_id,
+        "target": call.asked.name,
+        "state": state,
+        "evidence": evidence,
+        "declared": call.safety,
+        "attempts": call.attempts,
+        "inherited_from": call.origin,
+        "request": shown(record.request(call)) if call.request or not call.origin else None,
+        "result": shown(result),
+    }
+
+
+def _wait(wait: WaitState, outside: dict[str, Any]) -> Report:
+    opened = wait.opened
+    decision = wait.decision or _decision(opened.token, outside)
+    row = outside.get(opened.token)
+    return {
+        "resume_token": opened.token,
+        "kind": opened.kind,
+        "state": "closed" if decision else "open",
+        "owner": opened.owner,
+        "opened_at": moment(opened.at),
+        "deadline": moment(opened.deadline),
+        "outcome": decision.outcome if decision else None,
+        "decided_by": decision.by if decision else None,
+        "decided_at": moment(decision.at) if decision else None,
+        "reason": decision.reason if decision else None,
+        "detail": from_text(row.detail) if row else None,
+    }
+
+
+def _history(row: e.Row) -> Iterator[Report]:
+    if isinstance(row, e.Checkpoint):
+        for entry in row.entries:
+            name = str(entry.__struct_config__.tag)
+            yield _line(entry.at, name, _fields(entry), row.version, row.worker)
+    elif isinstance(row, e.Note):
+        yield _line(row.at, row.action, row.detail)
+    elif isinstance(row, Admit):
+        yield _line(row.at, "admitted", {"state": row.state})
+    elif isinstance(row, Dismiss):
+        yield _line(row.at, "dismissed", row.context)
+
+
+def _fields(entry: e.Entry) -> Report:
+    fields = structs.asdict(entry)
+    if isinstance(entry, e.Closed):
+        decision = fields.pop("decision")
+        fields |= {"outcome": decision.outcome, "by": decision.by, "reason": decision.reason}
+    return {
+        name: len(value) if isinstance(value, list) else value
+        for name, value in fields.items()
+        if value is not None and value is not False and name not in ("at", *_NOT_IN_HISTORY)
+    }
+
+
+def _line(
+    at: int, event: str, detail: Report, checkpoint: int | None = None, worker: int | None = None
+) -> Report:
+    return {
+        "at": moment(at),
+        "event": event,
+        "checkpoint": checkpoint,
+        "worker": worker,
+        "detail": {
+            name: moment(value) if name in _TIMES else value for name, value in detail.items()
+        },
+    }

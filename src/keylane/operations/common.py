@@ -1,0 +1,80 @@
+"""What the operations share: reading a run, taking the scheduling lock, and showing values."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import msgspec
+from psycopg.rows import namedtuple_row
+
+from keylane.clock import to_datetime
+from keylane.errors import NotFound, UsageError
+from keylane.runs.entries import Row, decode_journal
+from keylane.runs.record import Record
+from keylane.store.changes import Change, as_text, parameters
+from keylane.store.database import Database, scalar
+from keylane.store.sql import SQL
+
+Report = dict[str, Any]
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+class Found(NamedTuple):
+    run_id: str
+    place: Any  # its status, state, owner, quarantine, retried_as and behind
+    rows: list[Row]
+    record: Record
+
+
+def rows_of(db: Database, query: str, **arguments: object) -> list[Any]:
+    """Never prepared: which filters are set decides the plan."""
+    for name, value in arguments.items():
+        if isinstance(value, str) and _NOT_TEXT.search(value):
+            raise UsageError(f"The {name} holds a NUL or a character that is not valid Unicode.")
+    with db.cursor(row_factory=namedtuple_row) as cursor:
+        cursor.execute(SQL[query], arguments, prepare=False)
+        return cursor.fetchall() if cursor.description else []
+
+
+def resolve_ids(db: Database, ids: list[str]) -> dict[str, str]:
+    """The run that each id stands for: itself, or the first run of a duplicate event."""
+    return dict(rows_of(db, "resolve_ids", ids=[id for id in ids if id.isprintable()]))
+
+
+def find(db: Database, run_id: str) -> Found:
+    real = resolve_ids(db, [run_id]).get(run_id)
+    places = rows_of(db, "read_run", run_id=real) if real else []
+    rows = decode_journal(row.body for row in rows_of(db, "read_journal", run_id=real))
+    if not (real and places and rows):
+        raise NotFound(f"No run has the id {run_id}. See `keylane runs list`.")
+    return Found(real, places[0], rows, Record(rows))
+
+
+@contextmanager
+def scheduling(db: Database) -> Iterator[None]:
+    """A transaction during which no run is claimed, suspended or ended by anyone else."""
+    with db.transaction():
+        db.execute(SQL["lock_scheduling"])
+        yield
+
+
+def now(db: Database) -> int:
+    return int(scalar(db, SQL["now"]))
+
+
+def note(db: Database, run_id: str, action: str, **detail: object) -> None:
+    rows_of(db, "add_note", run_id=run_id, action=action, detail=as_text(detail))
+
+
+def apply(db: Database, change: Change) -> None:
+    db.execute(SQL["apply_changes"], parameters([change]))
+
+
+def moment(at: int | None) -> datetime | None:
+    return None if at is None else to_datetime(at)
+
+
+def from_text(text: str | None) -> Any:
+    return None if text is None else msgspec.json.decode(text)

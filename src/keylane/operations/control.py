@@ -1,0 +1,142 @@
+"""Acting on a run. `by` names who acts, for the audit history."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import structs
+
+from keylane.errors import Conflict, UsageError
+from keylane.ids import new_run_id
+from keylane.messages.commands import Submit
+from keylane.operations.common import (
+    Found,
+    Report,
+    apply,
+    find,
+    from_text,
+    moment,
+    note,
+    now,
+    rows_of,
+    scheduling,
+)
+from keylane.runs.recorder import Recorder
+from keylane.store.changes import Change
+from keylane.store.database import Database
+
+
+def _report(run: Found, status: str, **more: object) -> Report:
+    return {"run_id": run.run_id, "agent_name": run.record.event.agent, "status": status, **more}
+
+
+def _require(run: Found, action: str, *statuses: str) -> None:
+    if run.place.status not in statuses:
+        raise Conflict(f"The run {run.run_id} is {run.place.status}, so it cannot be {action}.")
+
+
+def cancel(db: Database, run_id: str, by: str) -> Report:
+    """A run that is executing ends when its worker has stopped it; any other ends now."""
+    with scheduling(db):
+        run = find(db, run_id)
+        _require(run, "cancelled", "queued", "running", "waiting", "quarantined")
+        note(db, run.run_id, "cancel", by=by)
+        if run.place.owner is None:
+            return _end_now(db, run)
+        rows_of(db, "request", run_id=run.run_id, request="cancel")
+        return _report(run, run.place.status, cancel_requested=True)
+
+
+def _end_now(db: Database, run: Found) -> Report:
+    at = now(db)
+    recorder = Recorder(run.record, lambda: at, None)
+    apply(db, recorder.take(run.record.spent, recorder.end("cancelled")))
+    return _report(run, "cancelled")
+
+
+def decide_quarantine(
+    db: Database,
+    run_id: str,
+    choice: Literal["migrate", "replan", "abort"],
+    by: str,
+    function: str | None = None,
+) -> Report:
+    """`function` names a migration in the project's `migrations/` folder."""
+    if function is not None and not all(part.isidentifier() for part in function.split(".")):
+        raise UsageError(f"{function!r} is not a reference such as archive.to_v2.")
+    with scheduling(db):
+        run = find(db, run_id)
+        if run.place.status != "quarantined":
+            raise Conflict(f"The run {run.run_id} is {run.place.status}, not quarantined.")
+        note(db, run.run_id, choice, by=by, **({"function": function} if function else {}))
+        if choice == "abort":
+            return _end_now(db, run)
+        rows_of(db, "release_quarantine", run_id=run.run_id)
+        return _report(run, "waiting" if run.record.started_at else "queued")
+
+
+def list_quarantined(
+    db: Database, *, agent: str | None = None, before: str | None = None, limit: int = 100
+) -> list[Report]:
+    return [
+        {
+            "run_id": row.run_id,
+            "agent_name": row.agent,
+            "key": from_text(row.key),
+            "created_at": moment(row.created_at),
+            "quarantine": from_text(row.quarantine),
+        }
+        for row in rows_of(db, "list_quarantined", agent=agent, before=before, limit=limit)
+    ]
+
+
+def retry(db: Database, run_id: str, by: str) -> Report:
+    """Run a failed run's event again, as a linked run that inherits its ledger."""
+    return _link(db, run_id, by, "retry", "retried", "failed")
+
+
+def reopen(db: Database, run_id: str, by: str) -> Report:
+    """The same for a run that completed, but did not deliver."""
+    return _link(db, run_id, by, "reopen", "reopened", "completed")
+
+
+def failed_since(db: Database, agent: str, since: int) -> list[str]:
+    """The agent's failed runs that have not been retried, oldest first."""
+    return [row.run_id for row in rows_of(db, "list_retriable", agent=agent, since=since)]
+
+
+def _link(db: Database, run_id: str, by: str, action: str, done: str, status: str) -> Report:
+    with db.transaction():
+        run, linked = find(db, run_id), new_run_id()
+        _require(run, done, status)
+        if not rows_of(db, "mark_retried", run_id=run.run_id, retry=linked):
+            successor = find(db, run.run_id).place.retried_as
+            raise Conflict(f"The run {run.run_id} was already {done}, as {successor}.")
+        note(db, run.run_id, action, by=by, successor=linked)
+        event = structs.replace(run.record.event, run_id=linked, at=now(db), retry_of=run.run_id)
+        # The outbox may deliver it twice, and the event id makes that one run.
+        submit = Submit(event=event, payload=run.record.admission.payload, event_id=linked)
+        record = "commands", event.lane.encode(), msgspec.json.encode(submit)
+        apply(db, Change(run.run_id, outgoing=[record]))
+    return {"run_id": linked, "agent_name": event.agent, "status": "queued", "retry_of": run.run_id}
+
+
+def recover(db: Database, run_id: str, by: str) -> Report:
+    """Once per run: cut off its calls, as a timeout would, and resume it from its record."""
+    with scheduling(db):
+        run = find(db, run_id)
+        _require(run, "recovered", "running", "waiting")
+        if run.record.recovered:
+            raise Conflict(f"The run {run.run_id} has had its one recovery. Cancel it instead.")
+        note(db, run.run_id, "recover", by=by)
+        rows_of(db, "request", run_id=run.run_id, request="recover")
+        return _report(run, run.place.status)
+
+
+def recheck(db: Database, run_id: str, by: str) -> Report:
+    """Have a worker run a completed run's deliverable check again."""
+    with db.transaction():
+        run = find(db, run_id)
+        _require(run, "checked again", "completed")
+        note(db, run.run_id, "recheck", by=by)
+        rows_of(db, "ask_recheck", run_id=run.run_id, agent=run.record.event.agent)
+        return _report(run, run.place.status)

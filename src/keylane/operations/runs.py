@@ -1,0 +1,70 @@
+"""Finding runs."""
+
+from typing import Literal
+
+from keylane.lanes.keys import lane_id
+from keylane.messages.results import Result
+from keylane.operations.common import Report, from_text, moment, resolve_ids, rows_of
+from keylane.runs.artifacts import Artifacts
+from keylane.runs.entries import decode_journal
+from keylane.runs.record import Record
+from keylane.runs.recorder import result_of
+from keylane.runs.values import LARGEST_PUBLISHED, decode, shown
+from keylane.store.database import Database
+
+__all__ = ["RunStatus", "agent_names", "list_runs", "resolve_ids", "results"]
+
+RunStatus = Literal[
+    "queued", "running", "waiting", "quarantined", "completed", "failed", "cancelled"
+]
+
+
+def agent_names(db: Database) -> list[str]:
+    return [row.agent for row in rows_of(db, "agent_names")]
+
+
+def list_runs(
+    db: Database,
+    *,
+    agent: str | None = None,
+    status: RunStatus | None = None,
+    key: str | None = None,
+    before: str | None = None,
+    limit: int = 100,
+) -> list[Report]:
+    """Newest first. For the next page, give the last run's id as `before`."""
+    lanes = None
+    if key is not None:
+        lanes = [lane_id(name, key) for name in ([agent] if agent else agent_names(db))]
+    rows = rows_of(
+        db, "list_runs", agent=agent, status=status, lanes=lanes, before=before, limit=limit
+    )
+    return [
+        {
+            "run_id": row.run_id,
+            "agent_name": row.agent,
+            "status": row.status,
+            "key": from_text(row.key),
+            "created_at": moment(row.created_at),
+            "started_at": moment(row.started_at),
+            "ended_at": moment(row.ended_at),
+            "error": from_text(row.error),
+        }
+        for row in rows
+    ]
+
+
+def results(db: Database, ids: list[str], artifacts: Artifacts) -> dict[str, Result]:
+    """Of those runs that have ended, as the results topic has them."""
+    found = {}
+    for run_id, bodies in rows_of(db, "read_ended_journals", ids=ids):
+        record = Record(decode_journal(bodies))
+        output = None
+        if record.ended:
+            artifact = record.ended.output.artifact
+            if artifact and artifact.size <= LARGEST_PUBLISHED:
+                output = decode(artifacts.read_bytes(artifact))
+            else:
+                output = shown(record.ended.output)
+        found[run_id] = result_of(record, output)
+    return found

@@ -1,0 +1,229 @@
+"""Deciding what runs wait for: approvals, signals and unknown effects. Each is decided once."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from keylane.errors import Conflict, NotFound, UsageError
+from keylane.lanes.payloads import BadEvent, parse
+from keylane.operations.common import (
+    Report,
+    apply,
+    find,
+    from_text,
+    moment,
+    note,
+    now,
+    rows_of,
+    scheduling,
+)
+from keylane.runs.artifacts import Artifacts
+from keylane.runs.entries import NOTHING, Decision, Stored
+from keylane.runs.reporter import effect_receipt
+from keylane.runs.values import LARGEST_INLINE
+from keylane.runs.waits import check_name
+from keylane.store.changes import Change, as_text
+from keylane.store.database import Database
+
+LARGEST_VALUE = 1_000_000
+LONGEST_REASON = 2000
+
+
+def _owners(owner: str | None) -> list[str] | None:
+    return None if owner is None else [owner.lower()]
+
+
+def list_approvals(
+    db: Database,
+    *,
+    agent: str | None = None,
+    owner: str | None = None,
+    after: str | None = None,
+    limit: int = 100,
+) -> list[Report]:
+    """The open ones, oldest first. For the next page, give the last token as `after`."""
+    rows = _open(db, "approval", agent, _owners(owner), after, limit)
+    return [_wait(row) | from_text(row.detail) for row in rows]
+
+
+def list_signals(
+    db: Database, *, owner: str | None = None, after: str | None = None, limit: int = 100
+) -> list[Report]:
+    """The signals that runs are waiting for."""
+    rows = _open(db, "signal", None, _owners(owner), after, limit)
+    return [_wait(row) | {"name": row.name} for row in rows]
+
+
+def list_effects(
+    db: Database, *, agent: str | None = None, after: str | None = None, limit: int = 100
+) -> list[Report]:
+    """The unknown effects that need an operator."""
+    return [
+        {
+            "operation_id": row.name,
+            "run_id": row.run_id,
+            "agent_name": row.agent,
+            "state": "unknown",
+            "opened_at": moment(row.opened_at),
+            "resume_token": row.token,
+            **from_text(row.detail),
+        }
+        for row in _open(db, "effect", agent, None, after, limit)
+    ]
+
+
+def _open(
+    db: Database,
+    kind: str,
+    agent: str | None,
+    owners: list[str] | None,
+    after: str | None,
+    limit: int,
+) -> list[Any]:
+    return rows_of(
+        db, "list_waits", kinds=[kind], agent=agent, owners=owners, after=after, limit=limit
+    )
+
+
+def _wait(row: Any) -> Report:
+    return {
+        "resume_token": row.token,
+        "run_id": row.run_id,
+        "agent_name": row.agent,
+        "owner": row.owner,
+        "opened_at": moment(row.opened_at),
+        "deadline": moment(row.deadline),
+    }
+
+
+def decide_approval(
+    db: Database,
+    token: str,
+    approved: bool,
+    by: str,
+    reason: str | None = None,
+    *,
+    owner: str | None = None,
+) -> Report:
+    """With `owner`, another owner's approval is treated as one that does not exist."""
+    if reason and len(reason) > LONGEST_REASON:
+        raise UsageError(f"The reason is longer than {LONGEST_REASON} characters.")
+    reason = reason and reason.encode(errors="backslashreplace").decode()
+    with scheduling(db):
+        rows = rows_of(db, "lock_wait", token=token)
+        if not rows or rows[0].kind != "approval" or not _is_owner(rows[0], owner):
+            raise NotFound(f"No approval has the token {token}. See `keylane approvals list`.")
+        wait, at = rows[0], now(db)
+        _require_open(wait, "The approval", at)
+        outcome: Any = "approved" if approved else "rejected"
+        _decide(db, wait, Decision(v=1, outcome=outcome, by=by, at=at, reason=reason))
+    return _wait(wait) | {"outcome": outcome}
+
+
+def signal(
+    db: Database,
+    artifacts: Artifacts,
+    run_id: str,
+    name: str,
+    value: bytes | None,
+    by: str,
+    *,
+    owner: str | None = None,
+) -> Report:
+    """`value` is JSON. A signal that the run does not wait for yet is kept until it does.
+
+    With `owner`, it only answers an open wait of that owner's.
+    """
+    try:
+        check_name(name, "A signal's name")
+    except ValueError as error:
+        raise UsageError(f"{error}.") from None
+    run_id = find(db, run_id).run_id
+    stored = _stored(artifacts, run_id, value)
+    with scheduling(db):
+        status = rows_of(db, "read_run", run_id=run_id)[0].status
+        waits = rows_of(db, "lock_signal_wait", run_id=run_id, name=name)
+        if owner is not None and not (waits and _is_owner(waits[0], owner)):
+            raise NotFound(f"The run {run_id} does not wait for that signal from {owner}.")
+        if status in ("completed", "failed", "cancelled"):
+            raise Conflict(f"The run {run_id} is {status}, so it takes no signal.")
+        decision = Decision(v=1, outcome="signalled", by=by, at=now(db), value=stored)
+        if waits:
+            _decide(db, waits[0], decision)
+        else:
+            rows_of(db, "keep_signal", run_id=run_id, name=name, decision=as_text(decision))
+            note(db, run_id, "signalled", by=by, name=name)
+    return {"run_id": run_id, "name": name, "awaited": bool(waits)}
+
+
+def resolve_effect(
+    db: Database,
+    artifacts: Artifacts,
+    operation_id: str,
+    happened: bool,
+    result: bytes | None,
+    by: str,
+) -> Report:
+    """`result` is JSON: what the tool would have returned, if the effect happened."""
+    stored = _stored(artifacts, _effect(db, operation_id).waiter, result)
+    with scheduling(db):
+        wait, at = _effect(db, operation_id), now(db)
+        _require_open(wait, "The effect", at)
+        outcome: Any = "happened" if happened else "not_happened"
+        _decide(db, wait, Decision(v=1, outcome=outcome, by=by, at=at, value=stored))
+        state = "verified" if happened else "none"
+        fields = {"operation_id": operation_id, "state": state, "evidence": "operator"}
+        fields["target"] = from_text(wait.detail)["target"]
+        # The run may have ended, and then nobody else would correct its verdict.
+        receipts = [
+            effect_receipt(wait.agent, run, max(at, wait.opened_at + 1), **fields)
+            for run in {wait.run_id, wait.waiter}
+        ]
+        apply(db, Change(wait.run_id, outgoing=receipts))
+    return {"run_id": wait.run_id, "agent_name": wait.agent, **fields}
+
+
+def _effect(db: Database, operation_id: str) -> Any:
+    if rows := rows_of(db, "lock_effect", operation_id=operation_id):
+        return rows[0]
+    raise NotFound(
+        f"No unknown effect has the operation id {operation_id}. See `keylane effects list`."
+    )
+
+
+def _is_owner(wait: Any, owner: str | None) -> bool:
+    return owner is None or (wait.owner or "").lower() == owner.lower()
+
+
+def _require_open(wait: Any, subject: str, at: int) -> None:
+    if wait.decision:
+        earlier = msgspec.json.decode(wait.decision, type=Decision)
+        if earlier.outcome == "withdrawn":
+            raise Conflict(f"{subject} is no longer waited for: its run has ended or moved on.")
+        if earlier.outcome != "expired":
+            outcome = earlier.outcome.replace("_", " ")
+            raise Conflict(
+                f"{subject} was already decided: {outcome}, by {earlier.by}"
+                + (f" at {moment(earlier.at):%Y-%m-%d %H:%M:%S} UTC." if earlier.at else ".")
+            )
+    if wait.decision or (wait.deadline and wait.deadline <= at):
+        raise Conflict(f"{subject} expired at {moment(wait.deadline):%Y-%m-%d %H:%M:%S} UTC.")
+
+
+def _decide(db: Database, wait: Any, decision: Decision) -> None:
+    rows_of(db, "decide", token=wait.token, decision=as_text(decision))
+    reason = {"reason": decision.reason} if decision.reason else {}
+    note(db, wait.waiter, decision.outcome, by=decision.by, token=wait.token, **reason)
+
+
+def _stored(artifacts: Artifacts, run_id: str, value: bytes | None) -> Stored:
+    if value is None:
+        return NOTHING
+    try:
+        value, _ = parse(value, LARGEST_VALUE)
+    except BadEvent as error:
+        raise UsageError(f"{error}.".replace("the event", "The value", 1)) from None
+    if len(value) > LARGEST_INLINE:
+        return Stored(artifact=artifacts.put_bytes(run_id, value))
+    return Stored(Raw(value))

@@ -1,0 +1,226 @@
+"""One stay of a run on a worker: from its claim until it ends, is suspended or is handed over."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from keylane.clock import SECOND
+from keylane.errors import AbortTool, Rejected, StepFailed, StopProcessing, WaitTimeout
+from keylane.project.model import Agent
+from keylane.runs import entries as e
+from keylane.runs.failures import describe
+from keylane.runs.host import Host
+from keylane.runs.recorder import Recorder
+from keylane.runs.replay import Replay
+from keylane.runs.step import Abandoned, CutOff, Perform, Step
+from keylane.runs.values import Values
+from keylane.runs.waits import sleep_step
+from keylane.store.changes import End, Move
+
+_FAILURES: dict[type[Exception], e.Failure] = {
+    Rejected: "rejected",
+    WaitTimeout: "expired",
+    Abandoned: "abandoned",
+}
+
+
+class Execution:
+    claim = 0  # the number of the commit that claimed it
+    mail = 0  # how many of the decisions and requests since the claim it has been told of
+    leaving = False  # start nothing new here: the worker is stopping, or the slot is given up
+    cancelled = False
+    lingering = False
+    replay: Replay
+    _closing = False  # the code's outcome is known, and only its calls remain to be settled
+    _advancing = False
+    _saved: asyncio.Future[None] | None = None
+    _settled: asyncio.Future[None] | None = None
+
+    def __init__(self, host: Host, agent: Agent, recorder: Recorder) -> None:
+        self.host = host
+        self.agent = agent
+        self.recorder = recorder
+        self.record = recorder.record
+        self.values = Values(self.record.event.run_id, host.artifacts)
+        self.loop = asyncio.get_running_loop()
+        self.steps: dict[int, Step] = {}
+        self.on_lease_lost: dict[str, Callable[[], None]] = {}  # until the outcome is stored
+        self._since = host.now()
+
+    @property
+    def has_saved(self) -> bool:
+        """Until then, a failed check can still discard what this stay has added."""
+        return self._saved is not None
+
+    def spent(self) -> int:
+        return self.record.spent + self.host.now() - self._since
+
+    def time_left(self) -> float | None:
+        timeout = self.agent.spec.timeout
+        return None if timeout is None else timeout - self.spent() / SECOND
+
+    def save(self, move: Move | End | None = None) -> asyncio.Future[None]:
+        """Store everything so far."""
+        if move or self.recorder.pending or not self._saved:
+            self._saved = self.host.commit(self.recorder.take(self.spent(), move))
+            if self.on_lease_lost:
+                self._forget_stored(self._saved)
+        return self._saved
+
+    def _forget_stored(self, saved: asyncio.Future[None]) -> None:
+        in_flight = {step.state.effect_token for step in self.steps.values()}
+        tokens = [token for token in self.on_lease_lost if token not in in_flight]
+
+        def forget(_: object) -> None:
+            if not saved.cancelled():
+                for token in tokens:
+                    self.on_lease_lost.pop(token, None)
+
+        if tokens:
+            saved.add_done_callback(forget)
+
+    async def drive(self, code: Callable[["Execution"], Coroutine[Any, Any, Any]]) -> None:
+        """Return when no step needs this worker: they are all finished, or all parked."""
+        self._settled = self.loop.create_future()
+        self.replay = Replay(self.recorder, self.values, lambda delay: sleep_step(self, delay))
+        self.replay.begin(code(self))
+        left = self.time_left()
+        timer = None if left is None else self.loop.call_later(max(left, 0), self._time_out)
+        self._advance_soon()
+        try:
+            await self._settled
+        finally:
+            if timer:
+                timer.cancel()
+            for step in self.steps.values():
+                step.task.cancel()
+
+    def _advance_soon(self) -> None:
+        if not self._advancing:
+            self._advancing = True
+            self.loop.call_soon(self._advance)
+
+    def _advance(self) -> None:
+        self._advancing = False
+        assert self._settled
+        if self._settled.done():
+            return
+        replay = self.replay
+        if not self._closing:
+            try:
+                replay.advance()
+            except Exception as error:
+                self._settled.set_exception(error)
+                return
+            if replay.divergence:
+                self._settled.set_result(None)
+                return
+            wanted, replay.wanted = replay.wanted, {}
+            for number, (perform, reports) in wanted.items():
+                step = self.steps[number] = Step(self, self.record.steps[number], reports)
+                step.task = self.loop.create_task(self._perform(step, perform))
+            if replay.over or self.record.timed_out or self.cancelled:
+                self._close()
+            for number, step in self.steps.items():
+                if not step.abandoned and replay.unwanted(number):
+                    step.abandon()
+            if wanted and len(wanted) == len(self.steps):
+                return  # each of them stores or parks, so the last outcome shares its commit
+        self.review()
+
+    async def _perform(self, step: Step, perform: Perform) -> None:
+        try:
+            try:
+                result, failure, error = await self._outcome(step, perform)
+            except (StepFailed, Rejected, WaitTimeout, Abandoned, CutOff) as problem:
+                failure = _FAILURES.get(type(problem), "failed")
+                result, error = e.NOTHING, describe(problem, self.agent.spec.secrets)
+                self.recorder.give_up(step.state, error)
+            self._finish(step, result, failure, error)
+        except Exception as fault:
+            assert self._settled
+            if not self._settled.done():
+                self._settled.set_exception(fault)
+
+    async def _outcome(
+        self, step: Step, perform: Perform
+    ) -> tuple[e.Stored, e.Failure | None, str | None]:
+        failure: e.Failure | None = None
+        try:
+            value = await perform(step)
+        except StopProcessing as stop:
+            value, failure = stop.response, "stopped"
+        except AbortTool as abort:
+            value, failure = abort.result, "aborted"
+        if type(value) is not e.Stored:
+            value = await self.values.store(value, f"the result of {step.state.asked.name}")
+        return value, failure, None
+
+    def _finish(
+        self, step: Step, result: e.Stored, failure: e.Failure | None, error: str | None
+    ) -> None:
+        asked, reporter = step.state.asked, self.recorder.reporter
+        reporter.send_progress()
+        mark = None
+        if step.reports and failure != "abandoned":
+            content = result.artifact or result.file
+            answer = content.sha256.encode() if content else bytes(result.json)
+            mark = reporter.salted(f"{asked.name}/{asked.digest}/{failure}".encode(), answer)
+        at = self.recorder.stamp()
+        outcome = e.Finished(at, asked.step, result, failure, error, step.context, mark, step.usage)
+        self.recorder.add(outcome)
+        if mark:
+            reporter.step_finished(asked.name, outcome)
+        del self.steps[asked.step]
+        self.replay.outcomes.append(outcome)
+        self._advance_soon()
+
+    def review(self) -> None:
+        """Give up the slot, and if possible the worker, as soon as no step needs them."""
+        assert self._settled
+        if self._advancing or self._settled.done():
+            return
+        modes = {step.mode for step in self.steps.values()}
+        if "busy" in modes or (self.lingering and "lingering" in modes):
+            self.save()
+        elif "lingering" in modes:
+            self.leaving = self.lingering = True
+            self.save(Move(self.record.event.run_id, "lingering"))
+        else:
+            self._settled.set_result(None)
+
+    def _close(self, interruption: str | None = None) -> None:
+        self._closing = True
+        for step in self.steps.values():
+            step.abandon(interruption)
+
+    def _time_out(self) -> None:
+        if not self.record.timed_out and not (self.replay.over and not self.steps):
+            self.recorder.add(e.TimedOut(self.recorder.stamp()))
+            self._interrupt("the run timed out")
+
+    def _interrupt(self, why: str) -> None:
+        if self.steps:
+            self._close(why)
+
+    def deliver_mail(self, count: int, request: str | None) -> None:
+        if count <= self.mail or (self._settled and self._settled.done()):
+            return  # a run that is about to be suspended is woken by the mail it has not seen
+        self.mail = count
+        if request == "cancel" and not self.cancelled:
+            self.cancelled = True
+            self._interrupt("the run was cancelled")
+        recover = request == "recover" and not self.leaving
+        self.leaving |= recover
+        for step in self.steps.values():
+            if recover and step.call and not step.call.done:
+                step.interruption = "an operator asked for a recovery"
+            step.wake()
+
+    def lose_lease(self) -> None:
+        """Another worker has the run. Only the results of calls already made still matter."""
+        for step in self.steps.values():
+            if step.call and step.state.effect_token not in self.on_lease_lost:
+                self.host.caller.interrupt(step.call)
+        for offer_result in self.on_lease_lost.values():
+            offer_result()

@@ -1,0 +1,38 @@
+"""What a run needs from the process that executes it: a worker, or `keylane.testing`."""
+
+import asyncio
+from typing import Protocol
+
+from keylane.project.model import Project
+from keylane.runs.artifacts import Artifacts
+from keylane.runs.calls import Caller
+from keylane.runs.entries import Decision, Row
+from keylane.store.changes import Change, WaitRow
+
+
+class Host(Protocol):
+    worker: int  # the lease owner
+    project: Project
+    lease_seconds: float
+    artifacts: Artifacts
+    caller: Caller
+
+    def now(self) -> int: ...
+
+    def commit(self, change: Change) -> asyncio.Future[None]:
+        """Store a change, after all earlier ones."""
+
+    async def confirm_lease(self) -> None:
+        """Return once it is certain that nobody else has this worker's runs."""
+
+    async def decision(self, token: str) -> Decision | None:
+        """How a wait was decided. One that is undecided past its deadline expires now."""
+
+    def settle_late(self, wait: WaitRow, target: str) -> None:
+        """Offer the result of a call that returned after the lease was lost."""
+
+    async def journal(self, run_id: str) -> list[Row]:
+        """Another run's journal. It is empty if that run is no longer kept."""
+
+    async def plan(self, deployment: str, agent: str) -> dict[str, str]:
+        """What an agent was in another deployment: see `project.plan`."""

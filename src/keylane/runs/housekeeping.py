@@ -1,0 +1,106 @@
+"""The slow chores: gauges, vacuuming, and removing what has passed its retention."""
+
+import threading
+import time
+
+from confluent_kafka import KafkaException
+from confluent_kafka.admin import AdminClient
+from psycopg import sql
+
+from keylane import metrics
+from keylane.clock import SECOND
+from keylane.errors import KeylaneError
+from keylane.ids import first_id_at
+from keylane.operations.agents import list_agents
+from keylane.runs.artifacts import Artifacts
+from keylane.settings import Settings
+from keylane.store.database import OUTAGE, Database, first_line, open_connection, scalar
+from keylane.store.sql import SQL
+from keylane.streams import clients, topics
+
+SHORTEST_PAUSE = 2.0
+MOST_OF_THE_TIME = 0.05  # counting a huge backlog must not keep the database busy
+LONGEST_SWEEP_GAP = 30.0
+SWEEP_BATCH = 1000
+
+
+class Housekeeper:
+    name = "housekeeping"
+    ready = False
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._artifacts = Artifacts(settings)
+        self._retention = settings.retention_days * 86400
+        self._trimmed: dict[clients.Partition, int] = {}
+
+    def run(self, stop: threading.Event) -> None:
+        admin = clients.admin(self._settings)
+        while not stop.is_set():
+            try:
+                with open_connection(self._settings) as db:
+                    self._keep(db, admin, stop)
+            except OUTAGE as error:
+                self.ready = False
+                clients.troubles.report(self.name, "housekeeping waits", cause=first_line(error))
+                stop.wait(0.5)
+
+    def _keep(self, db: Database, admin: AdminClient, stop: threading.Event) -> None:
+        gap = min(self._retention, LONGEST_SWEEP_GAP)
+        sweep_at, in_charge = time.monotonic() + gap, False
+        while not stop.is_set():
+            began = time.monotonic()
+            _measure(db)
+            self.ready = True
+            pause = max(SHORTEST_PAUSE, (time.monotonic() - began) / MOST_OF_THE_TIME)
+            # One process does the rest, for as long as its connection lasts.
+            if in_charge := in_charge or scalar(db, SQL["try_housekeeping_lock"]):
+                _vacuum(db)
+            if in_charge and began > sweep_at:
+                try:
+                    self._sweep(db, stop)
+                    self._trim(db, admin)
+                except (KeylaneError, KafkaException) as error:
+                    clients.troubles.report("sweep", "retention is delayed", cause=str(error))
+                sweep_at = time.monotonic() + gap
+            admin.poll(0)
+            stop.wait(pause)
+
+    def _sweep(self, db: Database, stop: threading.Event) -> None:
+        before = scalar(db, SQL["now"]) - int(self._retention * SECOND)
+        bounds = {"before": before, "created_before": first_id_at(before), "limit": SWEEP_BATCH}
+        db.execute(SQL["delete_duplicates"], bounds)
+        after = ""
+        while not stop.is_set():
+            rows = db.execute(SQL["expired_runs"], bounds | {"after": after}, prepare=False)
+            if not (expired := dict(rows.fetchall())):
+                return
+            # Artifacts go first: if this is interrupted, the rows still say what is left to do.
+            for run_id, may_have_artifacts in expired.items():
+                if may_have_artifacts:
+                    self._artifacts.delete_run(run_id)
+            db.execute(SQL["delete_runs"], {"ids": list(expired)}, prepare=False)
+            after = max(expired)
+
+    def _trim(self, db: Database, admin: AdminClient) -> None:
+        topic = self._settings.topic("dispatch")
+        copied = {(topic, number): end for number, end in db.execute(SQL["read_positions"])}
+        topics.trim(admin, dict(copied.items() - self._trimmed.items()))
+        self._trimmed = copied
+
+
+def _measure(db: Database) -> None:
+    for agent in list_agents(db):
+        name = agent["agent_name"]
+        metrics.WAITING_RUNS.labels(name).set(agent["queued"])
+        metrics.OLDEST_WAIT.labels(name).set(agent["oldest_wait_seconds"])
+        metrics.SLOTS.labels(name).set(agent["max_concurrent_runs"])
+        metrics.SLOTS_USED.labels(name).set(agent["running"])
+        metrics.SUSPENDED_RUNS.labels(name).set(agent["waiting"])
+        metrics.QUARANTINED_RUNS.labels(name).set(agent["quarantined"])
+
+
+def _vacuum(db: Database) -> None:
+    for (table,) in db.execute(SQL["bloated_tables"]).fetchall():
+        vacuum = sql.SQL("vacuum (skip_locked, truncate false, index_cleanup on) {}")
+        db.execute(vacuum.format(sql.Identifier(table)))

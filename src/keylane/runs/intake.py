@@ -1,0 +1,172 @@
+"""Copies the scheduler's decisions into PostgreSQL, with their position in the same transaction."""
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
+
+from keylane import metrics
+from keylane.errors import KeylaneError
+from keylane.messages.dispatch import Admit, Dismiss, Dispatch, Duplicate
+from keylane.settings import Settings
+from keylane.store.changes import SEPARATOR, End, as_text, json_or_null
+from keylane.store.database import OUTAGE, Database, first_line, open_connection, scalar
+from keylane.store.sql import SQL
+from keylane.streams import clients
+from keylane.streams.membership import Membership
+
+BATCH = 1000
+_decisions: msgspec.json.Decoder[Dispatch] = msgspec.json.Decoder(Dispatch)
+
+
+class _Admitted(msgspec.Struct, gc=False):
+    run_id: str
+    agent: str
+    lane: str
+    seq: int
+    key: str | None
+    state: str
+    at: int
+
+
+class Intake:
+    name = "intake"
+    ready = False
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._topic = settings.topic("dispatch")
+        self._membership = Membership(settings)
+        self._positions: dict[int, int] = {}  # the next offset of each partition being read
+
+    def run(self, stop: threading.Event) -> None:
+        while not stop.is_set():
+            try:
+                with open_connection(self._settings) as db:
+                    self._read(db, stop)
+            except (*OUTAGE, KafkaException) as error:
+                clients.troubles.report("intake", "the intake waits", cause=first_line(error))
+                stop.wait(0.5)
+            finally:
+                self.ready = False
+
+    def _read(self, db: Database, stop: threading.Event) -> None:
+        def assigned(reader: Consumer, partitions: list[TopicPartition]) -> None:
+            self._locate(db, partitions)
+            reader.incremental_assign(partitions)
+            self.ready = True
+
+        reader = clients.consumer(
+            self._settings, self._settings.topic("intake"), **self._membership.options()
+        )
+        try:
+            reader.subscribe([self._topic], on_assign=assigned)
+            measure_at = 0.0
+            while not stop.is_set():
+                if time.monotonic() > measure_at:
+                    measure_at = time.monotonic() + 2
+                    self._measure_lag(reader)
+                if (first := reader.poll(0.25)) is not None:
+                    self._copy(db, reader, [first, *reader.consume(BATCH - 1, 0)])
+        finally:
+            reader.close()
+
+    def _locate(self, db: Database, partitions: list[TopicPartition]) -> None:
+        stored = dict(db.execute(SQL["read_positions"]).fetchall())
+        for each in partitions:
+            each.offset = self._positions[each.partition] = stored.get(each.partition, 0)
+
+    def _copy(self, db: Database, reader: Consumer, batch: list[Message]) -> None:
+        messages, ends = [], {}
+        for message in batch:
+            if error := message.error():
+                self._on_error(reader, message, error)
+                continue
+            partition, offset = clients.partition_of(message)[1], clients.offset_of(message)
+            if offset >= self._positions[partition]:
+                messages.append(message)
+                ends[partition] = offset + 1
+        if not messages:
+            return
+        positions = [
+            {"partition": partition, "expected": self._positions[partition], "next_offset": end}
+            for partition, end in ends.items()
+        ]
+        if scalar(db, SQL["admit"], (as_text(positions), *_arguments(messages))):
+            self._positions |= ends
+            return
+        # The partition's previous reader stored a last batch after this one had been located.
+        held = [each for each in reader.assignment() if each.partition in ends]
+        self._locate(db, held)
+        for each in held:
+            reader.seek(each)
+
+    def _on_error(self, reader: Consumer, message: Message, error: KafkaError) -> None:
+        if error.code() == KafkaError._AUTO_OFFSET_RESET:
+            self._out_of_range(reader, TopicPartition(*clients.partition_of(message)))
+        elif error.code() == KafkaError.INVALID_SESSION_TIMEOUT:
+            self._membership.lengthen_session()
+            raise KafkaException(error)
+        elif error.fatal():
+            raise KafkaException(error)
+        else:
+            clients.troubles(error)
+
+    def _out_of_range(self, reader: Consumer, partition: TopicPartition) -> None:
+        first, end = reader.get_watermark_offsets(partition, timeout=clients.TIMEOUT)
+        with open_connection(self._settings) as db:
+            stored = dict(db.execute(SQL["read_positions"]).fetchall()).get(partition.partition, 0)
+        if not first <= stored <= end:
+            raise KeylaneError(
+                f"PostgreSQL has read {self._topic} [{partition.partition}] up to offset {stored}, "
+                f"but Kafka has offsets {first} to {end}. One of them was replaced or restored "
+                "alone. Restore both to the same moment, or use a new KEYLANE_ENVIRONMENT."
+            )
+        raise KafkaException(KafkaError(KafkaError._AUTO_OFFSET_RESET))  # so read from there
+
+    def _measure_lag(self, reader: Consumer) -> None:
+        lag = 0
+        for read in reader.position(reader.assignment()):
+            _, end = reader.get_watermark_offsets(read, cached=True)
+            lag += max(0, end - max(read.offset, self._positions[read.partition]))
+        metrics.CONSUMER_LAG.labels(self.name, self._topic).set(lag)
+
+
+def _arguments(messages: Sequence[Message]) -> tuple[Any, ...]:
+    run_ids, bodies = [], []
+    admitted, released, dismissed, duplicates = [], [], [], []
+    for message in messages:
+        body = message.value() or b""
+        try:
+            decision = _decisions.decode(body)
+        except msgspec.DecodeError as error:
+            raise KeylaneError(
+                f"Record {message.offset()} of {message.topic()} [{message.partition()}] cannot be "
+                f"read: {error}. If a newer Keylane wrote it, upgrade this node."
+            ) from None
+        if isinstance(decision, Admit):
+            event = decision.event
+            key = None if event.key is None else as_text(event.key)
+            place = decision.seq, key, decision.state, event.at
+            admitted.append(_Admitted(event.run_id, event.agent, event.lane, *place))
+            run_ids.append(event.run_id)
+            bodies.append(body)
+        elif isinstance(decision, Dismiss):
+            dismissed.append(End(decision.run_id, "cancelled", decision.at))
+            run_ids.append(decision.run_id)
+            bodies.append(body)
+        elif isinstance(decision, Duplicate):
+            duplicates.append(decision)
+        else:
+            released.append(decision.run_id)
+    return (
+        " ".join(run_ids),
+        SEPARATOR.encode().join(bodies).decode(),
+        as_text(admitted),
+        released or None,
+        json_or_null(dismissed),
+        json_or_null(duplicates),
+    )

@@ -1,0 +1,37 @@
+"""Runs the deliverable check of a completed run again, at an operator's request."""
+
+from typing import Any
+
+import structlog
+
+from keylane.runs import deliverable
+from keylane.runs.artifacts import ArtifactError
+from keylane.runs.execution import Execution
+from keylane.runs.host import Host
+from keylane.runs.record import Record
+from keylane.runs.recorder import Recorder
+
+log = structlog.get_logger()
+
+
+async def recheck(host: Host, run_id: str) -> None:
+    if not (rows := await host.journal(run_id)):
+        return
+    record = Record(rows)
+    agent = host.project.agents[record.event.agent]
+    if not (agent.deliverable and record.ended):
+        log.warning("the agent has no deliverable check", agent=agent.name, run_id=run_id)
+        return
+    execution = Execution(host, agent, Recorder(record, host.now, host.worker))
+    values = execution.values
+    added: dict[str, Any] = {}
+    try:
+        for outcome in record.outcomes:
+            if outcome.context:
+                added |= values.load(await values.fetch(outcome.context))
+        output = values.load(await values.fetch(record.ended.output))
+    except ArtifactError as error:
+        log.warning("the run cannot be checked again", run_id=run_id, cause=str(error))
+        return
+    await deliverable.check(execution, output, added)
+    await execution.save()

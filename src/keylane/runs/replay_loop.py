@@ -1,0 +1,104 @@
+"""The event loop that a run's code lives on. It has no I/O and no clock of its own.
+
+The code advances only when it is handed a step's outcome, and then as far as it can. So the order
+of outcomes alone decides what it does, and handing them back in that order repeats it exactly.
+"""
+
+# It implements only the part of the loop's interface that futures and tasks use.
+# mypy: disable-error-code="override, assignment"
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from keylane.clock import SECOND
+
+
+class ReplayLoop(asyncio.AbstractEventLoop):
+    def __init__(self, now: int, sleep: Callable[[float], asyncio.Future[Any]]) -> None:
+        self.now = now  # when the latest outcome was stored
+        self._sleep = sleep
+        self._ready: deque[asyncio.Handle] = deque()
+        self._tasks: list[asyncio.Task[Any]] = []
+        self._timers: dict[int, asyncio.Future[Any]] = {}
+
+    def drain(self) -> None:
+        """Run the code until all of it waits. Call this from a callback, never from a task."""
+        outer = asyncio._get_running_loop()
+        asyncio._set_running_loop(self)
+        try:
+            while self._ready:
+                handle = self._ready.popleft()
+                if not handle.cancelled():
+                    # The task that raised one of these keeps it as its exception.
+                    with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                        handle._run()
+        finally:
+            asyncio._set_running_loop(outer)
+
+    def unwind(self) -> None:
+        """Cancel the code that still waits, so that its `finally` blocks run now."""
+        tasks, self._tasks = self._tasks, []
+        if sum(task.cancel() for task in tasks):
+            self.drain()
+        del self._sleep
+
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:
+        handle = asyncio.Handle(callback, args, self, context)
+        self._ready.append(handle)
+        return handle
+
+    def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:
+        """`asyncio.sleep`, `wait_for` and `timeout` all come here, and become durable sleeps."""
+        handle = asyncio.TimerHandle(self.time() + delay, callback, args, self, context)
+        timer = self._timers[id(handle)] = self._sleep(max(delay, 0))
+
+        def fire(_: object) -> None:
+            self._timers.pop(id(handle), None)
+            if not timer.cancelled():
+                self._ready.append(handle)
+
+        timer.add_done_callback(fire)
+        return handle
+
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
+        return self.call_later(when - self.time(), callback, *args, context=context)
+
+    def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
+        if timer := self._timers.get(id(handle)):
+            timer.cancel()
+
+    def create_future(self) -> asyncio.Future[Any]:
+        return asyncio.Future(loop=self)
+
+    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        options.pop("eager_start", None)
+        task = asyncio.Task(coro, loop=self, **options)
+        self._tasks.append(task)
+        return task
+
+    def time(self) -> float:
+        return self.now / SECOND
+
+    def get_debug(self) -> bool:
+        return False
+
+    def is_running(self) -> bool:
+        return True
+
+    def is_closed(self) -> bool:
+        return False
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        """A branch's exception that nobody awaited is in the journal, as its step's outcome."""
+
+    def _refuse(self, *args: Any, **options: Any) -> NoReturn:
+        raise RuntimeError(
+            "a workflow is replayed, so it cannot do I/O or use threads itself. "
+            "Move that into a function, and call it with `await run.call(function)`"
+        )
+
+    run_in_executor = getaddrinfo = create_connection = create_unix_connection = _refuse
+    sock_connect = subprocess_exec = subprocess_shell = add_reader = add_writer = _refuse

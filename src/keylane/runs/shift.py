@@ -1,0 +1,237 @@
+"""A worker's work under one lease: it claims runs, hosts them, and hands them over."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import msgspec
+import structlog
+
+from keylane import clock
+from keylane.agents.code import run_agent
+from keylane.clock import SECOND
+from keylane.project.model import Project
+from keylane.runs import entries as e
+from keylane.runs import outbox
+from keylane.runs.artifacts import Artifacts
+from keylane.runs.calls import Caller
+from keylane.runs.execution import Execution
+from keylane.runs.failures import describe
+from keylane.runs.lease import Lease, Mail
+from keylane.runs.lifecycle import attend
+from keylane.runs.recheck import recheck
+from keylane.runs.record import Record
+from keylane.runs.recorder import Recorder
+from keylane.runs.reporter import effect_receipt
+from keylane.settings import Settings
+from keylane.store.changes import SEPARATOR, Change, Move, Parcel, WaitRow, as_text
+from keylane.store.pool import Pool
+from keylane.store.writer import Claims, Fenced, Writer
+
+REPORT_SECONDS = 0.5  # how often `progress()` is passed on
+LONGEST_HEARTBEAT_GAP = 30
+OTHERS_TURN_SECONDS = 0.03  # how long slots beyond this worker's share are left for others
+
+log = structlog.get_logger()
+
+
+class Shift:
+    """It is the `Host` of its runs, and the `Listener` of its lease."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        project: Project,
+        worker: int,
+        caller: Caller,
+        artifacts: Artifacts,
+        pool: Pool,
+    ) -> None:
+        self.worker = worker
+        self.project = project
+        self.lease_seconds = settings.lease_seconds
+        self.caller = caller
+        self.artifacts = artifacts
+        self.pool = pool
+        self.lease = Lease(settings, project.deployment, worker, self)
+        self._settings = settings
+        self._loop = asyncio.get_running_loop()
+        self._writer = Writer(settings, worker, self._room, self._committed)
+        self._holding: dict[str, Execution] = {}  # the runs that are this worker's
+        self._lingering: set[str] = set()
+        self._attending: dict[asyncio.Task[None], Execution] = {}  # until the last commit is in
+        self._errands: set[asyncio.Task[Any]] = set()
+        self._timers: dict[bool, asyncio.TimerHandle] = {}
+        self._draining = False
+        self._lost: asyncio.Future[None] = self._loop.create_future()
+
+    async def work(self, stop: asyncio.Future[None]) -> None:
+        """Return when the lease is lost, or when the runs have been handed over after `stop`."""
+        self.lease.start()
+        writing = asyncio.create_task(self._writer.run())
+        reporting = asyncio.create_task(self._report())
+        draining = asyncio.create_task(self._drain_after(stop))
+        tasks = [writing, reporting, draining]
+        try:
+            done, _ = await asyncio.wait([*tasks, self._lost], return_when=asyncio.FIRST_COMPLETED)
+            with contextlib.suppress(Fenced):
+                done.pop().result()
+            if self.lease.fault:
+                raise self.lease.fault
+            if not draining.done():
+                log.warning("another worker has taken over", runs=len(self._holding))
+        finally:
+            for task, execution in list(self._attending.items()):
+                execution.lose_lease()
+                task.cancel()
+            for task in tasks:
+                task.cancel()
+            for timer in self._timers.values():
+                timer.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.to_thread(self.lease.end)
+
+    async def _drain_after(self, stop: asyncio.Future[None]) -> None:
+        await asyncio.shield(stop)
+        self._draining = True
+        self._errand(self.pool.query("start_draining", worker=self.worker))
+        for execution in self._holding.values():
+            execution.leaving = True
+        try:
+            # A moment more than the grace, for the commits of runs with no call in flight.
+            async with asyncio.timeout(self._settings.grace_seconds + 1):
+                while True:
+                    await self._writer.settled()  # a claim may be on its way
+                    if not self._attending:
+                        return
+                    await asyncio.wait(self._attending)
+        except TimeoutError:
+            log.warning("the grace period is over", runs=len(self._holding))
+
+    def _room(self) -> int:
+        if self._draining:
+            return 0
+        return max(0, self._settings.worker_capacity - len(self._holding) + len(self._lingering))
+
+    def _committed(self, claims: Claims) -> None:
+        outbox.stirred.set()
+        for run_id, journal in claims.journals:
+            self._take_up(run_id, journal, claims.number)
+        if claims.left_over and self._room():
+            self._claim_in(OTHERS_TURN_SECONDS * (1 + random.random()), greedy=True)
+        if claims.next_due:
+            self._claim_in((claims.next_due - self.now()) / SECOND, greedy=False)
+
+    def _claim_in(self, seconds: float, greedy: bool) -> None:
+        when = self._loop.time() + max(seconds, 0) + 0.001
+        timer = self._timers.get(greedy)
+        if seconds > 2 or (timer and timer.when() <= when):  # the lease's tick comes sooner
+            return
+        if timer:
+            timer.cancel()
+
+        def claim() -> None:
+            del self._timers[greedy]
+            self._writer.claim(greedy)
+
+        self._timers[greedy] = self._loop.call_at(when, claim)
+
+    def _take_up(self, run_id: str, journal: str, claim: int) -> None:
+        try:
+            record = Record(e.decode_journal(journal.split(SEPARATOR)))
+        except (msgspec.DecodeError, RecursionError) as error:
+            reasons = [f"this version of Keylane cannot read its record: {describe(error)}"]
+            self.commit(Change(run_id, move=Move(run_id, "ready", quarantine=as_text(reasons))))
+            return
+        agent = self.project.agents[record.event.agent]
+        execution = Execution(self, agent, Recorder(record, self.now, self.worker))
+        execution.leaving, execution.claim = self._draining, claim
+        self._holding[run_id] = execution
+
+        def let_go() -> None:
+            self._holding.pop(run_id, None)
+            self._lingering.discard(run_id)
+
+        task = self._loop.create_task(attend(execution, run_agent, let_go))
+        self._attending[task] = execution
+        task.add_done_callback(self._attending.pop)
+
+    async def _report(self) -> None:
+        while True:
+            await asyncio.sleep(REPORT_SECONDS)
+            now = self.now()
+            for execution in self._holding.values():
+                if not execution.has_saved:
+                    continue
+                reporter = execution.recorder.reporter
+                reporter.send_progress()
+                gap = min(execution.agent.spec.health.stuck_after / 4, LONGEST_HEARTBEAT_GAP)
+                if now - reporter.heard_at > gap * SECOND:
+                    reporter.heartbeat()
+                if reporter.outgoing:
+                    execution.save()
+
+    def _errand(self, work: Coroutine[Any, Any, Any]) -> None:
+        task = self._loop.create_task(work)
+        self._errands.add(task)
+        task.add_done_callback(self._errands.discard)
+
+    # As the lease's listener
+
+    def _from_lease(self, action: Callable[..., object], *arguments: object) -> None:
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(action, *arguments)
+
+    def work_may_be_ready(self, overdue: bool) -> None:
+        self._from_lease(self._writer.claim, overdue)
+
+    def mail_arrived(self, mail: Mail) -> None:
+        self._from_lease(self._deliver, mail)
+
+    def rechecks_arrived(self, run_ids: list[str]) -> None:
+        for run_id in run_ids:
+            self._from_lease(self._errand, recheck(self, run_id))
+
+    def lease_lost(self) -> None:
+        self._from_lease(self._lost.set_result, None)
+
+    def _deliver(self, mail: Mail) -> None:
+        for run_id, claim, count, request in mail:
+            execution = self._holding.get(run_id)
+            if execution and execution.claim == claim:
+                execution.deliver_mail(count, request)
+
+    # As the runs' host
+
+    def now(self) -> int:
+        return clock.now() + self.lease.clock_offset
+
+    def commit(self, change: Change) -> asyncio.Future[None]:
+        if type(change.move) is Move and change.move.state == "lingering":
+            self._lingering.add(change.run_id)
+        return self._writer.submit(change)
+
+    async def confirm_lease(self) -> None:
+        while not self.lease.held:
+            await asyncio.sleep(0.02)
+
+    async def decision(self, token: str) -> e.Decision | None:
+        rows = await self.pool.query("read_decision", token=token, expired=as_text(e.EXPIRED))
+        return msgspec.json.decode(rows[0][0], type=e.Decision) if rows and rows[0][0] else None
+
+    def settle_late(self, wait: WaitRow, target: str) -> None:
+        fields = {"operation_id": wait.name, "target": target, "evidence": "returned"}
+        receipt = effect_receipt(wait.agent, wait.run_id, self.now(), state="verified", **fields)
+        parcel = msgspec.msgpack.encode(Parcel(1, [receipt]))
+        self._errand(self.pool.query("settle_late", wait=as_text(wait), parcel=parcel))
+
+    async def journal(self, run_id: str) -> list[e.Row]:
+        return e.decode_journal(
+            row[0] for row in await self.pool.query("read_journal", run_id=run_id)
+        )
+
+    async def plan(self, deployment: str, agent: str) -> dict[str, str]:
+        rows = await self.pool.query("read_definition", deployment=deployment, agent=agent)
+        return dict(msgspec.json.decode(rows[0][0])["plan"]) if rows else {}

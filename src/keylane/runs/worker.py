@@ -1,0 +1,73 @@
+"""The worker role: one shift after another, each under a new lease."""
+
+import asyncio
+import threading
+
+import structlog
+import uvloop
+
+from keylane.project.model import Project
+from keylane.runs.artifacts import Artifacts
+from keylane.runs.calls import Caller
+from keylane.runs.lease import register
+from keylane.runs.shift import Shift
+from keylane.settings import Settings
+from keylane.store.database import OUTAGE, first_line, open_connection
+from keylane.store.pool import Pool
+
+log = structlog.get_logger()
+
+
+class Worker:
+    name = "worker"
+
+    def __init__(self, settings: Settings, project: Project) -> None:
+        self._settings = settings
+        self._project = project
+        self._artifacts = Artifacts(settings)
+        self._shift: Shift | None = None
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._shift and self._shift.lease.connected)
+
+    def run(self, stop: threading.Event) -> None:
+        uvloop.run(self._serve(stop))
+
+    async def _serve(self, stop: threading.Event) -> None:
+        stopped = _as_future(stop)
+        caller, pool = Caller(), Pool(self._settings)
+        await pool.open()
+        try:
+            while worker := await asyncio.to_thread(self._register, stop):
+                log.info("worker started", worker=worker, deployment=self._project.deployment)
+                self._shift = Shift(
+                    self._settings, self._project, worker, caller, self._artifacts, pool
+                )
+                await self._shift.work(stopped)
+        finally:
+            caller.close()
+            await pool.close()
+
+    def _register(self, stop: threading.Event) -> int | None:
+        while not stop.is_set():
+            try:
+                with open_connection(self._settings) as db:
+                    return register(db, self._settings, self._project)
+            except OUTAGE as error:
+                log.warning("the worker waits for PostgreSQL", cause=first_line(error))
+                stop.wait(1)
+        return None
+
+
+def _as_future(event: threading.Event) -> asyncio.Future[None]:
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[None] = loop.create_future()
+
+    def wait() -> None:
+        event.wait()
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(future.set_result, None)
+
+    threading.Thread(target=wait, name="worker-stop", daemon=True).start()
+    return future

@@ -1,0 +1,176 @@
+-- name: list_runs
+-- A branch for each index, so that a rare status is found without reading the common ones.
+with candidates as not materialized (
+    select *, null::bigint as ended_at, null::text as error from live
+    where (%(agent)s::text is null or agent = %(agent)s)
+        and (%(lanes)s::text[] is null or lane = any (%(lanes)s))
+        and (%(before)s::text is null or run_id < %(before)s)
+)
+(
+    select run_id, agent, key, 'queued' as status, created_at, started_at, ended_at, error
+    from candidates
+    where coalesce(%(status)s, 'queued') = 'queued' and started_at is null and quarantine is null
+    order by run_id desc limit %(limit)s
+) union all (
+    select run_id, agent, key, 'running', created_at, started_at, ended_at, error from candidates
+    where coalesce(%(status)s, 'running') = 'running' and state = 'running' and owner is not null
+    order by run_id || '' desc limit %(limit)s
+) union all (
+    select run_id, agent, key, 'waiting', created_at, started_at, ended_at, error from candidates
+    where coalesce(%(status)s, 'waiting') = 'waiting'
+        and started_at is not null and state <> 'running' and quarantine is null
+    order by run_id desc limit %(limit)s
+) union all (
+    select run_id, agent, key, 'quarantined', created_at, started_at, ended_at, error
+    from candidates
+    where coalesce(%(status)s, 'quarantined') = 'quarantined' and quarantine is not null
+    order by run_id desc limit %(limit)s
+) union all (
+    select run_id, agent, key, status, created_at, started_at, ended_at, error from ended
+    where (%(status)s::text is null or status = %(status)s)
+        and (%(agent)s::text is null or agent = %(agent)s)
+        and (%(lanes)s::text[] is null or lane = any (%(lanes)s))
+        and (%(before)s::text is null or run_id < %(before)s)
+    order by run_id desc limit %(limit)s
+)
+order by run_id desc limit %(limit)s;
+
+-- name: resolve_ids
+select id, coalesce(d.original, id) from unnest(%(ids)s::text[]) id
+left join duplicates d on d.run_id = id
+where exists (select from runs where run_id = coalesce(d.original, id));
+
+-- name: read_run
+select r.status, l.state, l.owner, l.quarantine, e.retried_as,
+    (select nullif(h.run_id, l.run_id) from live h where h.lane = l.lane order by seq limit 1)
+        as behind
+from runs r left join live l using (run_id) left join ended e using (run_id)
+where r.run_id = %(run_id)s;
+
+-- name: read_ended_journals
+select run_id, array(select body from journal j where j.run_id = e.run_id order by n)
+from ended e where run_id = any (%(ids)s);
+
+-- name: read_decisions
+select token, detail, decision from waits where run_id = %(run_id)s or token = any (%(tokens)s);
+
+-- name: now
+select now_us();
+
+-- name: add_note
+insert into journal (run_id, body) values (%(run_id)s, note(%(action)s, %(detail)s::json));
+
+-- name: request
+with asked as (
+    update live set request = case when request = 'cancel' then request else %(request)s end
+    where run_id = %(run_id)s returning run_id
+)
+select deliver_mail(run_id) from asked;
+
+-- name: release_quarantine
+with released as (
+    update live set quarantine = null, state = case state when 'waiting' then 'ready' else state end,
+        deployment = coalesce(active_deployment(), deployment)
+    where run_id = %(run_id)s returning run_id
+)
+select wake_workers() from released;
+
+-- name: list_quarantined
+select run_id, agent, key, quarantine, created_at from live
+where quarantine is not null and (%(agent)s::text is null or agent = %(agent)s)
+    and (%(before)s::text is null or run_id < %(before)s)
+order by run_id desc limit %(limit)s;
+
+-- name: mark_retried
+update ended set retried_as = %(retry)s where run_id = %(run_id)s and retried_as is null
+returning run_id;
+
+-- name: list_retriable
+select run_id from ended
+where status = 'failed' and agent = %(agent)s and ended_at >= %(since)s and retried_as is null
+order by run_id;
+
+-- name: ask_recheck
+with asked as (insert into rechecks values (%(run_id)s, %(agent)s) on conflict do nothing)
+select wake_workers('mail');
+
+-- name: list_waits
+select * from waits
+where decision is null and kind = any (%(kinds)s) and (deadline is null or deadline > now_us())
+    and (%(agent)s::text is null or agent = %(agent)s)
+    and (%(owners)s::text[] is null or lower(owner) = any (%(owners)s))
+    and (%(after)s::text is null
+        or (opened_at, token) > (select opened_at, token from waits where token = %(after)s))
+order by opened_at, token limit %(limit)s;
+
+-- name: lock_wait
+select * from waits where token = %(token)s for update;
+
+-- name: lock_effect
+select * from waits where kind = 'effect' and name = %(operation_id)s
+order by decision is null desc, opened_at desc limit 1 for update;
+
+-- name: lock_signal_wait
+select * from waits
+where run_id = %(run_id)s and kind = 'signal' and name = %(name)s and decision is null
+    and deadline > now_us()
+order by opened_at limit 1 for update;
+
+-- name: decide
+with decided as (update waits set decision = %(decision)s where token = %(token)s returning waiter)
+select deliver_mail(waiter) from decided;
+
+-- name: keep_signal
+insert into signals (run_id, name, decision) values (%(run_id)s, %(name)s, %(decision)s);
+
+-- name: agent_names
+select distinct agent from deployed_agents order by agent;
+
+-- name: list_agents
+-- Each agent as the active deployment has it, or else as its newest deployment did.
+with active as (select active_deployment() as id), load as (
+    select agent,
+        count(*) filter (where state = 'running') as running,
+        count(*) filter (where started_at is null and quarantine is null) as queued,
+        count(*) filter (where started_at is not null and state <> 'running' and quarantine is null)
+            as waiting,
+        count(quarantine) as quarantined,
+        min(created_at) filter (where started_at is null and quarantine is null) as oldest
+    from live group by agent
+)
+select distinct on (a.agent) a.agent, a.definition, a.slots, a.deployment,
+    coalesce(a.deployment = active.id, false) as active, p.agent is not null as paused,
+    coalesce(running, 0) as running, coalesce(queued, 0) as queued, coalesce(waiting, 0) as waiting,
+    coalesce(quarantined, 0) as quarantined, greatest(0, now_us() - oldest) as oldest_wait
+from deployed_agents a
+join deployments d on d.id = a.deployment
+cross join active
+left join paused_agents p on p.agent = a.agent
+left join load on load.agent = a.agent
+order by a.agent, a.deployment = active.id desc, d.introduced_at desc;
+
+-- name: pause_agent
+insert into paused_agents values (%(agent)s, %(by)s, now_us()) on conflict do nothing;
+
+-- name: resume_agent
+with resumed as (delete from paused_agents where agent = %(agent)s) select wake_workers();
+
+-- name: list_lanes
+with busy as (
+    select lane, count(*) - 1 as waiting from live
+    where key is not null and (%(agent)s::text is null or agent = %(agent)s)
+    group by lane order by waiting desc, lane limit %(limit)s offset %(offset)s
+)
+select head.agent, head.key, head.run_id, (select status from runs where run_id = head.run_id),
+    busy.waiting, now_us() - (
+        select created_at from live where lane = busy.lane order by seq offset 1 limit 1
+    ) as oldest_wait,
+    array(select run_id from live where lane = busy.lane order by seq offset 1 limit 5) as next
+from busy, lateral (select * from live where lane = busy.lane order by seq limit 1) head
+order by busy.waiting desc, busy.lane;
+
+-- name: list_deployments
+select d.id, d.introduced_at, coalesce(d.id = (select active_deployment()), false) as active,
+    array(select name from workers where deployment = d.id order by id) as workers,
+    array(select agent from deployed_agents where deployment = d.id order by agent) as agents
+from deployments d order by introduced_at desc limit %(limit)s offset %(offset)s;

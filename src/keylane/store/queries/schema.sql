@@ -1,0 +1,14 @@
+-- name: lock_migrations
+select pg_advisory_xact_lock(hashtext(%(schema)s), 0);
+
+-- name: schema_exists
+select exists (select from pg_namespace where nspname = %(schema)s);
+
+-- name: create_migrations
+create table if not exists migrations (version integer primary key, applied_at timestamptz not null);
+
+-- name: schema_version
+select coalesce(max(version), 0) from migrations;
+
+-- name: record_migration
+insert into migrations values (%(version)s, now());

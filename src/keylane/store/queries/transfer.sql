@@ -1,0 +1,22 @@
+-- name: read_positions
+select partition, next_offset from dispatch_positions;
+
+-- name: admit
+select admit(%s::json, %s, %s, %s::json, %s::text[], %s::json, %s::json);
+
+-- name: outbox_has_parcels
+select exists (select from outbox);
+
+-- name: lock_outbox
+-- One relay at a time, so that a run's receipts leave in order.
+select pg_advisory_xact_lock(hashtext(current_schema()), 2);
+
+-- name: take_parcels
+delete from outbox where id = any (array(
+    select id from (
+        select id, sum(octet_length(parcel)) over (order by id) - octet_length(parcel) as before
+        from (select id, parcel from outbox order by id limit 1000) oldest
+    ) sized
+    where before < 8000000
+))
+returning id, parcel;

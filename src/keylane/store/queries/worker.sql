@@ -1,0 +1,82 @@
+-- name: lock_scheduling
+select lock_scheduling();
+
+-- name: introduce_deployment
+with introduced as (
+    insert into deployments values (%(deployment)s, now_us()) on conflict do nothing returning id
+)
+insert into deployed_agents
+select id, a.* from introduced,
+    json_to_recordset(%(agents)s::json) a(agent text, slots integer, definition text);
+
+-- name: register_worker
+insert into workers (deployment, name, renewed_at, expires_at)
+values (%(deployment)s, %(name)s, now_us(), now_us() + %(lease)s)
+returning id;
+
+-- name: renew_lease
+-- No row means that another worker has taken this one's runs.
+update workers set renewed_at = now_us(), expires_at = now_us() + %(lease)s
+where id = %(worker)s
+returning renewed_at;
+
+-- name: start_draining
+with marked as (update workers set draining = true where id = %(worker)s returning id)
+select wake_workers() from marked;
+
+-- name: limit_lock_wait
+select set_config('lock_timeout', %(milliseconds)s, false);
+
+-- name: read_mail
+select run_id, batch, mail, request from live where owner = %(worker)s and mail > 0;
+
+-- name: take_over_expired
+select take_over_expired();
+
+-- name: quarantine_removed
+select quarantine_removed();
+
+-- name: release_worker
+select release_workers(array[%(worker)s::bigint]);
+
+-- name: wake_workers
+select wake_workers();
+
+-- name: commit_batch
+select * from commit_batch(
+    %s::bigint, %s::bigint, %s::integer, %s, %s, %s, %s::json, %s::json, %s::json, %s::json, %b
+);
+
+-- name: apply_changes
+select apply_changes(%s, %s, %s::json, %s::json, %s::json, %s::json, %b), wake_workers();
+
+-- name: read_decision
+-- Expiring here, under the row's lock, settles a race between a decision and the deadline.
+update waits set decision = coalesce(decision, case when deadline <= now_us() then %(expired)s end)
+where token = %(token)s
+returning decision;
+
+-- name: settle_late
+-- The new owner may not have opened this wait yet. If not, it will find it decided.
+with settled as (
+    insert into waits select * from json_populate_record(null::waits, %(wait)s::json)
+    on conflict (token) do update set decision = excluded.decision where waits.decision is null
+    returning waiter
+), reported as (
+    -- An ended run has nobody else to correct its verdict.
+    insert into outbox (parcel)
+    select %(parcel)b from settled where not exists (select from live where run_id = waiter)
+)
+select deliver_mail(waiter) from settled;
+
+-- name: read_journal
+select body from journal where run_id = %(run_id)s order by n;
+
+-- name: read_definition
+select definition from deployed_agents where deployment = %(deployment)s and agent = %(agent)s;
+
+-- name: take_rechecks
+-- A check only reads, so one that is lost with its worker can simply be asked for again.
+delete from rechecks
+where agent in (select agent from deployed_agents where deployment = %(deployment)s)
+returning run_id;
