@@ -92,14 +92,13 @@ def test_lost_records_are_reported_and_a_recreated_topic_is_read_from_its_beginn
     assert "Retention removed records" in node.log
     assert node.metrics().value("keylane_lost_records_total", topic=orders) == 3
 
-    node.freeze()  # so that the new topic is past the old position before the router can look
+    # The new topic grows past the old position at once.
     system.admin.delete_topics([orders])[orders].result()
     system.topic("orders", partitions=1)
     producer = clients.producer(system.settings)
     for number in range(5, 15):
         producer.produce(orders, json.dumps({"n": number}))
     assert producer.flush(30) == 0
-    node.thaw()
     assert_routed(system, "ship", range(3, 15))
     assert "created again" in node.log
 

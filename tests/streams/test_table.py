@@ -37,7 +37,7 @@ def restored(changelog, limit):
 
 
 @settings(max_examples=150)
-@given(st.lists(transaction, max_size=12), st.sampled_from([1, 700, 1500, 10**6]))
+@given(st.lists(transaction, max_size=12), st.sampled_from([1, 1400, 3000, 10**6]))
 def test_a_table_equals_its_committed_changes(transactions, limit):
     gauge = Gauge("rows", "Rows.", ["label"], registry=None)
     rows, model, changelog = Rows(limit), {}, []
@@ -94,7 +94,7 @@ def test_an_abort_undoes_a_change_made_in_place_and_keeps_the_timer():
 def test_rows_are_still_found_after_the_filter_has_been_rebuilt(monkeypatch):
     monkeypatch.setattr(spill, "_FILTER_KEYS", 50)
     monkeypatch.setattr(spill, "_FILTER_BITS", 2000)
-    disk = spill.Spill()
+    disk = spill.Spill(cache_bytes=2**20)
     rows = {b"%d" % number: b'[1,null,"",%d]' % number for number in range(1000)}
     for key, value in rows.items():
         disk.add({key: value})

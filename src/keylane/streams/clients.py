@@ -24,6 +24,7 @@ from keylane.settings import PREFIX, Settings
 
 log = structlog.get_logger()
 Client = TypeVar("Client")
+Answer = TypeVar("Answer")
 Partition = tuple[str, int]
 
 TIMEOUT = 8.0  # seconds for which a request to Kafka is waited on
@@ -31,6 +32,13 @@ LARGEST_RECORD = 96 * 2**20  # a broker takes requests of up to 100 MiB
 _LONGEST_SILENCE = 30  # longer than a dead writer's transaction stays open on default settings
 
 _EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
+
+_UNSETTLED = {
+    KafkaError.UNKNOWN_TOPIC_OR_PART,
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.NOT_LEADER_FOR_PARTITION,
+    KafkaError.OFFSET_NOT_AVAILABLE,
+}
 
 _COMMON = {
     "allow.auto.create.topics": False,
@@ -156,8 +164,24 @@ def _offsets(
     asked = {TopicPartition(*partition): spec for partition in partitions}
     if not asked:
         return {}
-    answers = client.list_offsets(asked, isolation_level=isolation, request_timeout=TIMEOUT)
-    return {(p.topic, p.partition): answer.result().offset for p, answer in answers.items()}
+
+    def ask() -> dict[Partition, int]:
+        answers = client.list_offsets(asked, isolation_level=isolation, request_timeout=TIMEOUT)
+        return {(p.topic, p.partition): answer.result().offset for p, answer in answers.items()}
+
+    return once_settled(ask)
+
+
+def once_settled(ask: Callable[[], Answer]) -> Answer:
+    """Ask again while a new topic, or a partition's new leader, is reaching the brokers."""
+    deadline = time.monotonic() + TIMEOUT / 2
+    while True:
+        try:
+            return ask()
+        except KafkaException as failure:
+            if failure.args[0].code() not in _UNSETTLED or time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
 
 
 def read_batches(

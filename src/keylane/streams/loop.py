@@ -22,17 +22,13 @@ from keylane.streams.clients import Partition, partition_of, troubles
 from keylane.streams.job import Job, Task
 from keylane.streams.output import Batch
 from keylane.streams.transactions import Writer, take_over
-from keylane.streams.watcher import Watcher
+from keylane.streams.watcher import Reconnect, Watcher
 
 BATCH = 4000  # records in one transaction
 _IDLE_POLL = 0.2
 _RESTORING_POLL = 0.01
 _LAG_EVERY = 2.0
 _USUAL_SHORTEST_SESSION = 6.0
-
-
-class _Reconnect(Exception):
-    """The clients must be replaced, and the state read again."""
 
 
 class Loop:
@@ -71,7 +67,7 @@ class Loop:
                         self._work(stop)
                     finally:
                         self._connected = False
-            except (KafkaException, Unreachable, _Reconnect) as failure:
+            except (KafkaException, Unreachable, Reconnect) as failure:
                 cause = failure.args[0]
                 text = cause.str() if isinstance(cause, KafkaError) else cause
                 troubles.report(self._group, "Reconnecting to Kafka", role=self.name, cause=text)
@@ -125,7 +121,7 @@ class Loop:
             raise self._watcher.failure
         if (wanted := self._watcher.topics) != self._subscribed:
             if gone := self._subscribed.items() - wanted.items():
-                raise _Reconnect(f"the topic {min(gone)[0]} was deleted or created again")
+                raise Reconnect(f"the topic {min(gone)[0]} was deleted or created again")
             self._assignment.subscribe(wanted)
             self._subscribed = wanted
         if adopted := self._assignment.adopt_restored():
@@ -162,10 +158,12 @@ class Loop:
         }
         if not tasks:
             return True
+        theirs = {topic for topic, _ in tasks if not topic.startswith(self._settings.topic(""))}
+        confirm = self._watcher.confirm({topic: self._subscribed[topic] for topic in theirs})
         batch = Batch(self.name, self._settings.topic("dead-letters"), self._dead_letter_limit)
         batch.timers = timers
         positions = {p: task.process(inputs[p], batch, now) for p, task in tasks.items()}
-        if not self._writer.commit(batch, positions, self._assignment.membership):
+        if not self._writer.commit(batch, positions, self._assignment.membership, confirm):
             for task in tasks.values():
                 task.roll_back()
             self._assignment.rewind(tasks)
@@ -199,7 +197,7 @@ class Loop:
             self._assignment.restore_again(partition_of(message))  # which reports what was lost
         elif error.code() == KafkaError.INVALID_SESSION_TIMEOUT:
             self._session_timeout = max(_USUAL_SHORTEST_SESSION, self._session_timeout * 1.5)
-            raise _Reconnect("the broker asks for a longer session timeout")
+            raise Reconnect("the broker asks for a longer session timeout")
         elif error.fatal() or error.code() == KafkaError._FATAL:
             raise KafkaException(error)
         else:

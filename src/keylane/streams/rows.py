@@ -30,7 +30,7 @@ head = msgspec.json.Decoder(Head).decode
 
 class Rows:
     def __init__(self, memory_limit: int) -> None:
-        self._limit = memory_limit
+        self._limit = memory_limit // 2  # the other half is for the pages of the spill's index
         self._memory: dict[bytes, bytes] = {}
         self._size = 0
         # A heap for the rows in memory. An entry whose row has changed is skipped when it surfaces.
@@ -136,7 +136,7 @@ class Rows:
         heapq.heapify(self._timers)
 
     def _spill_oldest(self, count: int) -> None:
-        self._spill = self._spill or Spill()
+        self._spill = self._spill or Spill(self._limit)
         oldest = dict(islice(self._memory.items(), count))
         self._spill.add(oldest)
         self._size -= sum(map(len, oldest)) + sum(map(len, oldest.values()))

@@ -16,7 +16,6 @@ from keylane.errors import KeylaneError
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
-PRAGMA cache_size = -4096;
 CREATE TABLE rows (key TEXT NOT NULL UNIQUE, value TEXT NOT NULL, due INTEGER, label TEXT);
 CREATE INDEX timers ON rows (due) WHERE due IS NOT NULL;
 """
@@ -75,10 +74,11 @@ class _Filter:
 
 
 class Spill:
-    def __init__(self) -> None:
+    def __init__(self, cache_bytes: int) -> None:
         # A restore fills it on one thread and then hands it to the loop's.
         self._database = sqlite3.connect("", isolation_level=None, check_same_thread=False)
         self._database.executescript(_SCHEMA)
+        self._run(f"PRAGMA cache_size = -{cache_bytes // 1024}")
         self._filter = _Filter(0)
         self.next_due: int | None = None
 

@@ -22,7 +22,7 @@ from keylane.streams.output import Batch
 from keylane.streams.rows import VERSION, Rows
 from keylane.streams.table import ChangelogTable
 
-MEMORY_LIMIT = 128 * 2**20  # for the rows of all partitions together
+MEMORY_LIMIT = 160 * 2**20  # for the rows of all partitions together
 _WAKE_LIMIT = 1000  # rows of one partition in one transaction
 _POSITION_KEY = b"\xffposition"  # not UTF-8, so no row has this key
 _ROW_START = b"[%d," % VERSION

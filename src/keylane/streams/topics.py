@@ -79,7 +79,7 @@ def ensure_topics(settings: Settings) -> int:
             _create(client, settings, missing, counts["commands"])
             counts = _partition_counts(client, settings)
         _check_counts(settings, counts)
-        configs = _configs(client, [settings.topic(name) for name in REQUIRED])
+        configs = _own_configs(client, settings)
         _check_configs(settings, configs)
         _make_room(client, settings, configs, _wanted_limit(settings, configs, ()))
         return counts["commands"]
@@ -88,11 +88,11 @@ def ensure_topics(settings: Settings) -> int:
 def event_limit(settings: Settings, sources: Sequence[str] = ()) -> int:
     """The largest event, in bytes: 1 MB, or more if the broker or a source topic carries more."""
     with _connected(settings) as client:
-        configs = _configs(client, [settings.topic(name) for name in REQUIRED])
+        configs = _own_configs(client, settings)
         for source in sources:
             # A source may not exist yet, and Keylane needs no right to see its settings.
             with suppress(KafkaException):
-                configs |= _configs(client, [source], patience=0)
+                configs |= _configs(client, [source])
         return _make_room(client, settings, configs, _wanted_limit(settings, configs, sources))
 
 
@@ -165,24 +165,16 @@ def _create(client: AdminClient, settings: Settings, names: list[str], partition
         time.sleep(0.02)
 
 
-def _configs(
-    client: AdminClient, topics: Iterable[str], patience: float = TIMEOUT
-) -> dict[str, Config]:
+def _own_configs(client: AdminClient, settings: Settings) -> dict[str, Config]:
+    return clients.once_settled(lambda: _configs(client, map(settings.topic, REQUIRED)))
+
+
+def _configs(client: AdminClient, topics: Iterable[str]) -> dict[str, Config]:
     resources = [ConfigResource(ResourceType.TOPIC, topic) for topic in topics]
-    deadline = time.monotonic() + patience
-    while True:
-        answers = client.describe_configs(resources, request_timeout=TIMEOUT)
-        try:
-            return {
-                resource.name: {name: entry.value for name, entry in answer.result().items()}
-                for resource, answer in answers.items()
-            }
-        except KafkaException as failure:
-            # A new topic reaches the brokers one by one.
-            unknown = failure.args[0].code() == KafkaError.UNKNOWN_TOPIC_OR_PART
-            if not unknown or time.monotonic() > deadline:
-                raise
-            time.sleep(0.05)
+    return {
+        resource.name: {name: entry.value for name, entry in answer.result().items()}
+        for resource, answer in client.describe_configs(resources, request_timeout=TIMEOUT).items()
+    }
 
 
 def _check_counts(settings: Settings, counts: dict[str, int]) -> None:

@@ -38,11 +38,18 @@ class Writer:
         }
         self._producer = _transactional(settings, owner, self._timeout, careful if foreign else {})
 
-    def commit(self, batch: Batch, positions: dict[Partition, int], membership: object) -> bool:
+    def commit(
+        self,
+        batch: Batch,
+        positions: dict[Partition, int],
+        membership: object,
+        last_check: Callable[[], None],
+    ) -> bool:
         """Write all of it or none. Returns which; after an exception the outcome is unknown."""
         self._producer.begin_transaction()
         try:
             self._write(batch, positions, membership)
+            last_check()
             self._insist(self._producer.commit_transaction)
         except _Refused as refusal:
             self._abort(refusal.args[0])

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import AdminClient
@@ -13,6 +14,11 @@ from keylane.streams.job import Job
 
 _CHECK_EVERY = 2.0
 _TRIM_EVERY = 30.0
+_QUICKEST_RECREATION = 0.1  # the client pauses for this long when its topic has gone
+
+
+class Reconnect(Exception):
+    """The clients must be replaced, and the state read again."""
 
 
 class Watcher:
@@ -24,12 +30,31 @@ class Watcher:
         self._admin = admin
         self._handled: dict[Partition, int] = {}
         self._trimmed: dict[Partition, int] = {}
+        self._confirmed: dict[str, float] = {}
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="watcher")
         self._thread.start()
 
     def committed(self, positions: dict[Partition, int]) -> None:
         self._handled.update(positions)
+
+    def confirm(self, expected: dict[str, str]) -> Callable[[], None]:
+        """Start checking that these topics still have these ids. The result waits for the answer.
+
+        The client reads on at its old offset in a topic that was deleted and created again.
+        Records that it got that way must not be committed, as the topic is then read afresh.
+        """
+        now = time.monotonic()
+        stale = [t for t in expected if now > self._confirmed.get(t, 0) + _QUICKEST_RECREATION]
+        answers = topics.describe(self._admin, stale) if stale else {}
+
+        def wait() -> None:
+            for topic, answer in answers.items():
+                if str(answer.result().topic_id) != expected[topic]:
+                    raise Reconnect(f"the topic {topic} was created again")
+                self._confirmed[topic] = now
+
+        return wait
 
     def close(self) -> None:
         self._closed.set()
