@@ -15,7 +15,6 @@ app = faust.App(
     topic_partitions=1,
     topic_disable_leader=True,
     web_enabled=False,
-    worker_redirect_stdouts=False,
 )
 
 
@@ -39,7 +38,7 @@ async def place_orders():
 @app.agent(results)
 async def print_results(stream):
     async for result in stream:
-        print(result["status"], result["output"], flush=True)
+        print(f"{result['status']} {result['output']}")
 
 
 if __name__ == "__main__":

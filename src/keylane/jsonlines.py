@@ -18,7 +18,8 @@ def read_lines(path: Path | str) -> Iterator[tuple[int, bytes]]:
     """Each line that is not blank, with its number, as UTF-8. The path `-` is standard input."""
     try:
         with nullcontext(sys.stdin.buffer) if str(path) == "-" else open(path, "rb") as file:
-            for number, line in enumerate(file, 1):
+            lines = (line for piece in file for line in piece.splitlines())  # also at a lone CR
+            for number, line in enumerate(lines, 1):
                 # On any line, because files that were joined with `cat` each bring their mark.
                 line = line.removeprefix(codecs.BOM_UTF8).strip()
                 if not _is_utf8(line):

@@ -63,6 +63,7 @@ class Lanes:
         """Those of one source topic, in its order."""
 
         def found():
+            assert self.system.nodes[-1].running
             mine = [r for r in self.system.results() if r["source"]["topic"] == self.topics[name]]
             return len(mine) >= count and sorted(mine, key=lambda r: r["source"]["offset"])
 
@@ -307,7 +308,7 @@ def test_a_deploy_changes_the_rule_and_mends_dead_letters(system):
     picky = shared | {"name": "picky", "agents": ["picky"], "when": "input.n > 1"}
     system.write({"connectors/shared.yaml": json.dumps(shared | {"agents": ["other"]})})
     system.write({"connectors/picky.yaml": json.dumps(picky)})
-    node = system.start()
+    node = system.start(env={"KEYLANE_GRACE_SECONDS": "0"})
 
     lanes.produce("jobs", [{"k": 1, "gate": str(gate)}, {"k": 1}, {"k": 1}])
     lanes.produce("shared", [{"n": "two"}], key="original")
@@ -317,7 +318,7 @@ def test_a_deploy_changes_the_rule_and_mends_dead_letters(system):
     unknown = system.cli("send", "new", "{}", "--wait")
     assert (unknown.returncode, "no agent named 'new'" in unknown.stderr) == (1, True)
     wait_until(lambda: len(system.json("runs", "list", "--agent", "job")) == 3)
-    node.kill()
+    node.stop()
 
     system.write(agent("job", "coalesce"))
     system.write({"connectors/picky.yaml": json.dumps(picky | {"when": "input.n != 1"})})

@@ -31,8 +31,8 @@ def sent(settings):
 
 def test_lines_keep_their_numbers(tmp_path):
     path = tmp_path / "events.jsonl"
-    path.write_bytes('\ufeff{"a": "é\u2028"}\r\n\r\n \t\n\ufeff2'.encode())
-    assert list(read_lines(path)) == [(1, '{"a": "é\u2028"}'.encode()), (4, b"2")]
+    path.write_bytes('\ufeff{"a": "é\u2028"}\r\n\r\n \t\n\ufeff2\r3'.encode())
+    assert list(read_lines(path)) == [(1, '{"a": "é\u2028"}'.encode()), (4, b"2"), (5, b"3")]
 
 
 @pytest.mark.parametrize(

@@ -55,12 +55,12 @@ class Sender:
         self.event_limit = topics.event_limit(settings)
         self._settings = settings
 
-    def check(self, event: bytes, where: str = "") -> None:
-        """Raise `UsageError`, starting with `where`, if the event could not become a run."""
+    def check(self, event: bytes) -> None:
+        """Raise `UsageError` if the event could not become a run."""
         try:
             parse(event, self.event_limit)
         except BadEvent as fault:
-            raise UsageError(f"{where}{fault}") from None
+            raise UsageError(str(fault)) from None
 
     def send(self, agent: str, event: bytes, event_id: str | None = None) -> str:
         """Send one event, as JSON text. Returns its run id once Kafka has stored it.
@@ -76,7 +76,13 @@ class Sender:
         with tempfile.TemporaryFile() as checked:
             count = 0
             for number, event in read_lines(path):
-                self.check(event, f"{describe(path)}, line {number}: ")
+                try:
+                    self.check(event)
+                except UsageError as fault:
+                    raise UsageError(
+                        f"{describe(path)}, line {number}: {fault}. Nothing was sent. "
+                        "Each line must be one whole event, with no comma after it."
+                    ) from None
                 checked.write(event + b"\n")
                 count += 1
             if event_id is not None and count > 1:
