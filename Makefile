@@ -2,12 +2,13 @@
 
 PYTHON ?= python3
 WORKLOAD ?= spread
+PEER ?= restate
 BIN := .venv/bin
 UV := $(or $(shell command -v uv),$(BIN)/uv)
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --editable .
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench peer
 
 demo: .venv/base.installed
 	@$(BIN)/keylane demo
@@ -22,7 +23,10 @@ lint: .venv/all.installed
 	$(BIN)/lint-imports
 
 bench: .venv/all.installed
-	@PYTHONPATH=tests $(BIN)/python -m benchmarks.run $(WORKLOAD)
+	@PYTHONPATH=tests $(BIN)/python -m benchmarks.run $(WORKLOAD) $(OPTIONS)
+
+peer:
+	@PYTHONPATH=$(CURDIR)/benchmarks $(PYTHON) benchmarks/peers/run.py $(PEER) $(WORKLOAD)
 
 .venv/base.installed: pyproject.toml | $(BIN)/python $(UV)
 	$(INSTALL)

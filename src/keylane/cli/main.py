@@ -13,6 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(run.demo)
 app.command()(project.init)
 app.command()(project.check)
 app.command()(run.dev)

@@ -1,6 +1,7 @@
-"""`keylane run` and `keylane dev`: the commands that stay running."""
+"""`keylane run`, `dev` and `demo`: the commands that start roles."""
 
 import gc
+import logging
 import os
 import signal
 import threading
@@ -81,6 +82,14 @@ def dev(
             services.revive()
 
 
+def demo() -> None:
+    """Run a bundled example on embedded services, show what happened, and exit."""
+    with _until_signalled(logging.WARNING):
+        from keylane.demo.show import run_demo
+
+        run_demo()
+
+
 def _sign_in_link(address: str, variables: dict[str, str]) -> str:
     from urllib.parse import quote
 
@@ -88,7 +97,7 @@ def _sign_in_link(address: str, variables: dict[str, str]) -> str:
 
 
 @contextmanager
-def _until_signalled() -> Iterator[None]:
+def _until_signalled(log_level: int = logging.INFO) -> Iterator[None]:
     """The first signal unwinds the block, which stops things in order. A second one kills."""
 
     def interrupt(*_: object) -> NoReturn:
@@ -102,7 +111,7 @@ def _until_signalled() -> Iterator[None]:
             signal.signal(number, interrupt)
         from keylane.logs import configure_logs
 
-        configure_logs()
+        configure_logs(log_level)
         yield
     except KeyboardInterrupt:
         status = 0

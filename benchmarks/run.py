@@ -1,0 +1,163 @@
+"""Measures Keylane on one workload, as shipped, and prints one JSON line last."""
+
+import argparse
+import os
+import platform
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+
+from confluent_kafka import Producer
+from support.services import Services
+from support.system import System
+from support.waiting import wait_until
+
+from benchmarks import workload
+from keylane.local.services import embedded_services
+
+# What a user may choose: the processes, each with its roles, and `max_concurrent_runs`.
+SETTINGS = {
+    "spread": {"processes": "router,scheduler worker health,api", "slots": 500},
+    "steps": {"processes": "router,scheduler worker health,api", "slots": 500},
+    "hot": {"processes": "router,scheduler worker health,api", "slots": 1},
+    "latency": {"processes": "router,scheduler worker health,api", "slots": 100},
+}
+MOST_VERDICT_LAG = 5  # seconds
+
+TOOLS = """
+    from benchmarks import workload
+
+    async def handle(payload):
+        workload.record(payload, workload.now())
+
+    async def step():
+        pass
+"""
+WORKFLOWS = """
+    from benchmarks import workload
+    from tools.bench import step
+
+    async def handle(run, payload):
+        start_ns = workload.now()
+        for _ in range({steps}):
+            await run.call(step)
+        workload.record(payload, start_ns)
+"""
+
+
+@contextmanager
+def fresh_system():
+    """A new broker and database, both with fsync, and Keylane's default settings."""
+    with (
+        tempfile.TemporaryDirectory(prefix="keylane-bench-") as folder,
+        embedded_services(Path(folder, "services")) as servers,
+    ):
+        logs = Path(folder, "logs")
+        logs.mkdir()
+        variables = {
+            "KEYLANE_PARTITIONS": None,
+            "KEYLANE_LEASE_SECONDS": None,
+            "PYTHONPATH": Path(__file__).resolve().parent.parent,
+            workload.LOG_DIR_VARIABLE: logs,
+        }
+        with System(Services(servers.kafka, servers.database), folder, variables) as system:
+            system.handler_logs = logs
+            system.server_pids = [server.pid for server in servers.servers]
+            yield system
+
+
+def add_agent(system, name, slots, steps=0, on_conflict="queue", tool="bench.handle"):
+    """Writes an agent with a source topic of its own, and returns a `send` for it."""
+    topic = system.topic(name, partitions=1)
+    kind = "workflow\nworkflow: bench.handle" if steps else f"tool\ntool_name: {tool}"
+    system.write(
+        {
+            "tools/bench.py": TOOLS,
+            "workflows/bench.py": WORKFLOWS.format(steps=steps),
+            f"agents/{name}.yaml": f"name: {name}\ndescription: Does nothing.\ntype: {kind}\n"
+            f"max_concurrent_runs: {slots}\n"
+            f"concurrency: {{key: key, on_conflict: {on_conflict}}}\n",
+            f"connectors/{name}.yaml": "type: kafka\nmode: inbound\n"
+            f"config: {{topic: {topic}}}\nagents: [{name}]\n",
+        }
+    )
+    producer = Producer(
+        {
+            "bootstrap.servers": system.services.kafka,
+            "enable.idempotence": True,
+            "socket.nagle.disable": True,
+            "queue.buffering.max.messages": 0,
+        }
+    )
+    producer.list_topics(topic, timeout=30)
+
+    def send(pairs):
+        for key, seq in pairs:
+            producer.produce(topic, workload.encode(workload.event(key, seq)), key)
+        if producer.flush(120):
+            raise RuntimeError("Kafka did not take every event")
+
+    return send
+
+
+def start(system, processes):
+    nodes = [system.start(*roles.split(","), wait=False) for roles in processes.split()]
+    return [node.wait_ready() for node in nodes]
+
+
+def kept_up(system, count):
+    """Every run has one result and its final verdict. How late was the last verdict?"""
+    results = system.results(count, timeout=120)
+    completed = {result["run_id"] for result in results if result["status"] == "completed"}
+    if not len(results) == len(completed) == count:
+        return {"ok": False, "violations": {"results": len(results), "completed": len(completed)}}
+
+    def final():
+        verdicts = [v for v in system.verdicts().values() if v["verdict"] == "unverified"]
+        return len(verdicts) == count and verdicts
+
+    judged = max(datetime.fromisoformat(verdict["at"]) for verdict in wait_until(final))
+    last_end = max(run.end_ns for run in workload.read_runs(system.handler_logs))
+    lag = judged.timestamp() - (time.time() - (workload.now() - last_end) / 1e9)
+    return {"ok": lag <= MOST_VERDICT_LAG, "verdict_lag_s": round(lag, 2)}
+
+
+def measure(spec, processes, slots):
+    with fresh_system() as system:
+        send = add_agent(system, "bench", slots, spec.steps)
+        pids = [*system.server_pids, *(node.pid for node in start(system, processes))]
+        outcome = workload.measure(spec, send, system.handler_logs, pids)
+        if outcome["ok"]:
+            outcome |= kept_up(system, spec.warmup + spec.events)
+        if not outcome["ok"]:
+            print(system.logs(), file=sys.stderr)
+        return outcome
+
+
+def machine():
+    cpus = len(os.sched_getaffinity(0))
+    return {"arch": platform.machine(), "cpus": cpus, "python": platform.python_version()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=workload.WORKLOADS)
+    parser.add_argument("--processes", help="such as 'router,scheduler worker health,api'")
+    parser.add_argument("--slots", type=int, help="the agent's max_concurrent_runs")
+    parser.add_argument("--scale", type=int, default=1, help="times the events and the keys")
+    arguments = parser.parse_args()
+    spec = workload.WORKLOADS[arguments.workload]
+    spec = spec._replace(events=spec.events * arguments.scale, keys=spec.keys * arguments.scale)
+    settings = {
+        name: getattr(arguments, name) or chosen for name, chosen in SETTINGS[spec.name].items()
+    }
+    outcome = measure(spec, **settings)
+    print(workload.result_line("keylane", spec, outcome, settings=settings, machine=machine()))
+    return 0 if outcome["ok"] else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
