@@ -9,6 +9,7 @@ with Receipts() as receipts:
 """
 
 import atexit
+import sys
 import threading
 from collections.abc import Sequence
 from datetime import datetime
@@ -49,7 +50,7 @@ class Receipts:
         self._lock = threading.Lock()
         self._last_time = 0
         self._refusal: KafkaError | None = None
-        atexit.register(self.flush)
+        atexit.register(self._flush_at_exit)
 
     def __enter__(self) -> Self:
         return self
@@ -84,7 +85,7 @@ class Receipts:
             raise self._unreachable(f"{waiting} not stored after {timeout:g} s")
 
     def close(self, timeout: float = FLUSH_SECONDS) -> None:
-        atexit.unregister(self.flush)
+        atexit.unregister(self._flush_at_exit)
         self.flush(timeout)
 
     def now(self) -> datetime:
@@ -92,6 +93,12 @@ class Receipts:
         with self._lock:
             self._last_time = max(clock.now(), self._last_time + 1)
             return clock.to_datetime(self._last_time)
+
+    def _flush_at_exit(self) -> None:
+        try:
+            self.flush()
+        except Unreachable as error:
+            print(f"keylane: {error}", file=sys.stderr)
 
     def _delivered(self, error: KafkaError | None, _: Message) -> None:
         self._refusal = self._refusal or error

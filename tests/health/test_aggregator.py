@@ -166,12 +166,12 @@ def test_an_acknowledgement_holds_until_the_verdict_changes(live):
 
 def test_catching_up_after_a_kill_raises_no_false_alarm(system):
     node = system.start("health")
-    limit = 4
+    limit = 3
     began = ago(0)
     send(system, *(status(f"r{n}", "running", began, stuck_after=limit) for n in range(6)))
     wait_until(lambda: len(system.verdicts()) == 6)
     node.kill()
-    alarms_before = [each for each in system.read("verdicts") if each["verdict"] == "stuck"]
+    killed = ago(0)
     # While nobody listens, r0 falls silent. The others end in time, behind a long backlog.
     send(system, *(receipt("heartbeat", began, f"r{n % 6}") for n in range(40_000)))
     ended = began + timedelta(seconds=1)
@@ -182,7 +182,8 @@ def test_catching_up_after_a_kill_raises_no_false_alarm(system):
     for n in range(1, 6):
         reaches(system, f"r{n}", "unverified")
     alarms = [each for each in system.read("verdicts") if each["verdict"] == "stuck"]
-    assert [each for each in alarms if each["run_id"] != "r0" and each not in alarms_before] == []
+    alarmed = {each["run_id"] for each in alarms if datetime.fromisoformat(each["at"]) > killed}
+    assert alarmed <= {"r0"}
 
 
 def test_eviction(system):

@@ -47,8 +47,8 @@ def test_the_records_of_a_real_run_are_valid(system):
     [result] = system.results(1)
     validate("results", result)
     wait_until(lambda: "healthy_complete" in [v["verdict"] for v in system.verdicts().values()])
-    kinds = {record["kind"] for record in system.read("health", 4)}
-    assert kinds >= {"status", "effect", "progress"}
+    kinds = {"status", "effect", "progress", "deliverable"}
+    wait_until(lambda: kinds <= {record["kind"] for record in system.read("health")})
     for topic, name in [("health", "receipts"), ("verdicts", "verdicts")]:
         for record in system.read(topic):
             validate(name, record)

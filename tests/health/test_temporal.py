@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 
 import pytest
@@ -25,6 +26,7 @@ from keylane.local.programs import _from_conda_forge
 from keylane.receipts import Receipts
 from keylane.streams.topics import ensure_topics
 
+AT_ONCE = RetryPolicy(timedelta(milliseconds=50))
 SIX = ["working", "waiting", "stuck", "uncertain_effect", "false_success", "healthy_complete"]
 
 
@@ -53,8 +55,13 @@ def address(tmp_path_factory):
 
 
 class Activities:
-    def __init__(self, receipts):
+    def __init__(self, receipts, client):
         self.receipts = receipts
+        self.client = client
+
+    @activity.defn(name="sync")
+    def fail_check(self, scene: str) -> None:
+        asyncio.run(activity_run(self.receipts, self.client)).deliverable("report", passed=False)
 
     @activity.defn(name="act")
     async def act(self, scene: str) -> None:
@@ -63,8 +70,8 @@ class Activities:
             run.wait("approval", owner="ana", deadline=ago(-3600), resume_token="t")
         elif scene == "uncertain_effect":
             run.effect("op1", "mail.send", "unknown")
-        elif scene in ("false_success", "healthy_complete"):
-            run.deliverable("report", passed=scene == "healthy_complete")
+        elif scene == "healthy_complete":
+            run.deliverable("report", passed=True)
         elif scene == "working":
             run.progress("rows", 1)
         elif scene == "stuck":
@@ -81,10 +88,10 @@ class Scene:
     async def run(self, scene: str) -> None:
         if scene == "continues":
             workflow.continue_as_new("held")
-        if scene == "fails" or (scene == "retried" and workflow.info().attempt == 1):
+        if scene == "fails" or (scene in ("retried", "reused") and workflow.info().attempt == 1):
             raise ApplicationError("a secret message")
         await self.act(scene)
-        if scene not in ("false_success", "healthy_complete"):
+        if scene not in ("false_success", "healthy_complete", "reused"):
             await workflow.wait_condition(lambda: self.released)
             await self.act("healthy_complete")
 
@@ -99,7 +106,9 @@ class Scene:
             "start_to_close_timeout": timedelta(hours=1),
             "heartbeat_timeout": timedelta(seconds=60),
         }
-        await workflow.execute_activity("act", scene, **limits)
+        await workflow.execute_activity(
+            "sync" if scene == "false_success" else "act", scene, **limits
+        )
 
 
 class Temporal:
@@ -113,11 +122,14 @@ class Temporal:
 
     async def _start(self, address, receipts):
         self.client = await Client.connect(address)
+        activities = Activities(receipts, self.client)
         self.worker = Worker(
             self.client,
             task_queue="scenes",
             workflows=[Scene],
-            activities=[Activities(receipts).act],
+            activities=[activities.act, activities.fail_check],
+            activity_executor=ThreadPoolExecutor(10),
+            max_concurrent_activities=10,
             workflow_runner=UnsandboxedWorkflowRunner(),
             max_heartbeat_throttle_interval=timedelta(seconds=0.3),
         )
@@ -148,6 +160,8 @@ def watched(services, address, tmp_path_factory):
             temporal = Temporal(address, receipts)
             try:
                 temporal.call(temporal.start("earlier", "healthy_complete").result())
+                for _ in range(2):
+                    temporal.call(temporal.start("reused", retry_policy=AT_ONCE).result())
                 nodes = [
                     system.start("health", env={"KEYLANE_DATABASE_URL": None}, wait=False)
                     for _ in range(2)
@@ -192,7 +206,7 @@ def test_six_verdicts_where_temporal_shows_two_statuses(watched):
 @pytest.mark.parametrize("name", ["continues", "retried"])
 def test_a_new_execution_is_not_an_end(watched, name):
     system, temporal = watched
-    first = temporal.start(name, retry_policy=RetryPolicy(timedelta(milliseconds=50)))
+    first = temporal.start(name, retry_policy=AT_ONCE)
     wait_until(lambda: temporal.describe(name).run_id != first.result_run_id)
     second_began = temporal.describe(name).start_time
 
@@ -210,6 +224,18 @@ def test_a_new_execution_is_not_an_end(watched, name):
         (each["status"], each["at"]) for each in own if each.get("status", "running") != "running"
     }
     assert [status for status, _ in ends] == ["completed"]
+
+
+def test_a_workflow_id_used_twice_is_two_runs_and_their_retries_are_no_failures(watched):
+    system, _ = watched
+
+    def both_attempts_of_both():
+        own = [each for each in system.read("health") if each["workflow_id"] == "reused"]
+        beats = {each["at"] for each in own if each["kind"] == "heartbeat"}
+        ended = {each["run_id"] for each in own if each.get("status") == "completed"}
+        return (len(beats), len(ended)) == (4, 2) and own
+
+    assert "failed" not in {each.get("status") for each in wait_until(both_attempts_of_both)}
 
 
 def test_endings_and_backoff(watched):

@@ -35,7 +35,7 @@ HORIZON = "horizon"
 _encode = msgspec.json.Encoder().encode
 
 
-class Row(Struct, array_like=True, omit_defaults=True, gc=False):
+class Row(Struct, array_like=True, gc=False):
     """A run's evidence, and what was last written of it. An evicted run keeps only a stub."""
 
     v: Literal[1]
@@ -74,7 +74,9 @@ class Aggregator:
         self._health = settings.topic("health")
         self._verdicts = settings.topic("verdicts")
         self._retention = round(settings.retention_days * DAY)
-        self._stub_life = max(self._retention, 7 * DAY)
+        # Duplicates can be days late, but a short retention must still bound the table.
+        lateness = min(max(7 * self._retention, 300 * SECOND), 7 * DAY)
+        self._stub_life = max(self._retention, lateness)
 
     def handle(self, messages: Sequence[Message], table: Table[Row], out: Output, now: int) -> None:
         moment = clock.to_datetime(now)

@@ -4,7 +4,7 @@ Each part keeps the greatest of what it was given, so the order of arrival does 
 neither do duplicates. Where times are equal, the less reassuring receipt is the greater.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Literal, TypeVar
 
@@ -64,7 +64,7 @@ class CheckMark(Mark):
     evidence: str
 
 
-class Evidence(Struct, array_like=True, omit_defaults=True, gc=False):
+class Evidence(Struct, array_like=True, gc=False):
     """All that a verdict rests on. A status's optional fields carry the time they were set."""
 
     latest_at: datetime | None = None
@@ -86,9 +86,9 @@ class Evidence(Struct, array_like=True, omit_defaults=True, gc=False):
     acknowledged: tuple[datetime, VerdictName, str] | None = None
 
 
-def fold(evidence: Evidence, receipts: Iterable[Receipt]) -> Evidence:
+def fold(evidence: Evidence, receipts: Sequence[Receipt]) -> Evidence:
     """Add receipts of one run, as `read_receipt` gives them, to its evidence, in place."""
-    for receipt in receipts:
+    for receipt in reversed(receipts):  # Newest first leaves the least to replace.
         at = receipt.at
         add, speaker = _KINDS[type(receipt)]
         add(evidence, receipt)
@@ -138,6 +138,8 @@ def _progress(evidence: Evidence, receipt: Progress) -> None:
     new, held = (receipt.at, receipt.milestone, receipt.value), evidence.progress
     if held is None or new[0] > held[0] or (new[0] == held[0] and repr(new) > repr(held)):
         evidence.progress = new
+    if evidence.status in ENDED:
+        return
     if evidence.pairs is None:
         evidence.pairs = Pairs({})
     evidence.pairs.add(receipt.milestone, receipt.value, receipt.at)

@@ -145,7 +145,7 @@ def _digest(name: str) -> bytes:
 
 def _place(side: bytearray, digest: bytes) -> int:
     offsets = range(0, len(side), _BARE.size)
-    return bisect_left(offsets, digest, key=lambda at: side[at : at + 8]) * _BARE.size
+    return bisect_left(offsets, digest, key=lambda at: bytes(side[at : at + 8])) * _BARE.size
 
 
 def _latest(side: bytearray, count: int) -> bytearray:

@@ -56,7 +56,7 @@ class TemporalAdapter:
         finally:
             self.ready = False
             with suppress(Unreachable):  # The next adapter sends them again.
-                self._receipts.close()
+                self._receipts.close(timeout=2)
 
     async def _run_until(self, stop: threading.Event) -> None:
         tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._catch_up())]
@@ -101,7 +101,7 @@ class TemporalAdapter:
                 self._client = await Client.connect(
                     self._settings.temporal_address or "",
                     namespace=self._settings.temporal_namespace,
-                    api_key=key and key.get_secret_value(),
+                    api_key=key.get_secret_value() if key else None,
                     tls=self._tls,
                 )
             except ValueError as error:

@@ -104,7 +104,7 @@ def _delay(run: dict[str, Any], execution: Description, now: datetime) -> Wait |
     """A retry's backoff, a cron interval or a start delay is a wait."""
     if _due(execution) - execution.start_time < timedelta(seconds=2):
         return None
-    wait = run | {"wait_id": f"start-{execution.run_id}"}
+    wait: dict[str, Any] = run | {"wait_id": f"start-{execution.run_id}"}
     deadline = _due(execution) + TIME_TO_START
     if execution.close_time or now >= deadline:
         return Wait(**wait, at=min(deadline, execution.close_time or deadline), state="closed")
