@@ -46,6 +46,9 @@ PROPERTIES = {
     "background.threads": "2",
     "group.coordinator.threads": "1",
     "log.cleaner.dedupe.buffer.size": str(16 * 2**20),
+    # The broker's own topics are compacted a segment at a time, and read in full at a start.
+    "offsets.topic.segment.bytes": str(8 * 2**20),
+    "transaction.state.log.segment.bytes": str(8 * 2**20),
     "log.index.size.max.bytes": str(2**20),
 }
 

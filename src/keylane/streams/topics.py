@@ -22,6 +22,7 @@ from keylane.streams import clients
 from keylane.streams.clients import LARGEST_RECORD, TIMEOUT, Partition
 
 MIB = 2**20
+_MINUTE = 60_000  # Kafka counts in milliseconds
 DEFAULT_PARTITIONS = 6
 DEFAULT_EVENT_LIMIT = MIB + 12  # a broker's own default
 POSITIONS_PARTITIONS = 2  # where connectors start, and how far they are
@@ -53,13 +54,19 @@ _CO_PARTITIONED = ("events", "commands", "lanes", "dispatch", "health", "evidenc
 
 def topic_config(settings: Settings, name: str) -> Config:
     """The settings with which a topic is created."""
+    retention = max(1, round(settings.retention_days * 86_400_000))
     # Only closed segments are compacted or removed, and a restore reads whatever is left.
-    config = {"segment.bytes": str(64 * MIB), "segment.ms": "3600000"} | REQUIRED[name]
+    segment = min(max(retention // 2, _MINUTE // 2), 60 * _MINUTE)
+    config = {"segment.bytes": str(64 * MIB), "segment.ms": str(segment)} | REQUIRED[name]
+    # A tombstone must outlast a restore, or the row that it deleted would come back.
+    tombstones = max(retention, 3 * _MINUTE)
     if name in ("lanes", "evidence", "positions"):
         config["segment.bytes"] = str((2 if name == "positions" else 16) * MIB)
-        config["delete.retention.ms"] = "3600000"
+        config["delete.retention.ms"] = str(min(tombstones, 60 * _MINUTE))
+    if name == "verdicts":
+        config["delete.retention.ms"] = str(min(tombstones, 24 * 60 * _MINUTE))
     if name in ("results", "health"):
-        config["retention.ms"] = str(max(1, round(settings.retention_days * 86_400_000)))
+        config["retention.ms"] = str(retention)
     if name == "dead-letters":
         config |= _KEPT
     if name in (*_CARRY_EVENTS, "lanes", "evidence"):
@@ -118,6 +125,7 @@ def _connected(settings: Settings) -> Iterator[AdminClient]:
     errors: list[KafkaError] = []
     client = clients.admin(settings, error_cb=errors.append)
     try:
+        _await_answer(client, errors)
         yield client
     except KafkaException as failure:
         client.poll(0)
@@ -129,6 +137,20 @@ def _connected(settings: Settings) -> Iterator[AdminClient]:
                 f"Kafka denies access to the topics {settings.topic('*')}: {cause.str()}"
             ) from None
         raise clients.unreachable(settings, cause.str()) from None
+
+
+def _await_answer(client: AdminClient, errors: list[KafkaError]) -> None:
+    """Wait for Kafka, but no longer once it has refused the credentials."""
+    deadline = time.monotonic() + TIMEOUT
+    while True:
+        try:
+            client.list_topics(timeout=TIMEOUT / 4)
+            return
+        except KafkaException:
+            client.poll(0)
+            refused = any(error.code() == KafkaError._AUTHENTICATION for error in errors)
+            if refused or time.monotonic() > deadline - 1:
+                raise
 
 
 def _partition_counts(client: AdminClient, settings: Settings) -> dict[str, int]:
