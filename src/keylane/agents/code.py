@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from keylane.agents.llm.loop import converse
 from keylane.agents.run import Run
 from keylane.agents.steps import Steps
 from keylane.errors import Rejected, StopProcessing
@@ -21,8 +22,6 @@ async def _run(execution: Execution, agent: Agent, payload: bytes) -> Any:
     if steps.takes("before", agent.middleware_before):
         content = await steps.hook("before", agent.middleware_before, steps.content())
     if agent.spec.type == "llm":
-        from keylane.agents.llm.loop import converse  # pydantic-ai is slow to import
-
         response = await converse(steps, content or steps.content())
     else:
         response = await _work(steps, _as_payload(content) if content else payload)

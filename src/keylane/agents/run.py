@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
+from keylane.agents.llm.generate import generate
 from keylane.agents.steps import Steps
 from keylane.clock import to_datetime
 from keylane.errors import StepFailed
@@ -54,6 +55,10 @@ class Run:
         tool = Tool.of(function)
         arguments = encode(_by_name(tool, args, kwargs), f"the arguments of {tool.name}")
         return await self._steps.call(tool, arguments, strict=False)
+
+    async def generate(self, prompt: str) -> str:
+        """Ask the agent's model, with its system prompt and no tools. Raises `StepFailed`."""
+        return await generate(self._steps, prompt)
 
     async def approval(
         self, message: str, *, owner: str | None = None, timeout: float | None = None

@@ -43,7 +43,15 @@ class Steps:
         return {"role": "user", "parts": [{"text": self.payload.decode()}]}
 
     def takes(self, kind: str, wanted: object) -> bool:
-        return self.replay.next_is(kind, bool(wanted))
+        """Whether to ask for an optional step. The record decides as long as it reaches.
+
+        So adding a hook, or changing a condition, does not make a stored run diverge.
+        """
+        if not (stored := self.replay.upcoming()):
+            return bool(wanted)
+        # A sequence and its members each have middleware, so the kind alone is not enough.
+        mine = kind not in _HOOK_NAMES or stored.asked.name == self.agent.name
+        return stored.asked.kind == kind and mine
 
     def hook(self, kind: str, function: Function | None, *arguments: Any) -> asyncio.Future[Any]:
         """Middleware or a hook, as a step. It is not retried, but runs again if cut off."""
@@ -58,7 +66,7 @@ class Steps:
             # `before` middleware may change the content in place, and return nothing.
             return values[0] if result is None and kind == "before" else result
 
-        return self.replay.ask(kind, "", perform)
+        return self.replay.ask(kind, self.agent.name, perform)
 
     async def _invoke(
         self, step: Step, kind: str, function: Function | None, arguments: tuple[Any, ...]
@@ -86,7 +94,8 @@ class Steps:
     ) -> Any:
         """A tool call, with the agent's hooks and approval rules. `arguments` is a JSON object.
 
-        If `guarded`, it first waits for an operator while an earlier call to the tool is unknown.
+        A model's call is `guarded`: its failure is its result, and so it first waits for an
+        operator while an earlier call to the tool is unknown.
         """
         agent, name = self.agent, tool.short_name
         if self.takes("before_tool", agent.hook_before):
@@ -98,7 +107,12 @@ class Steps:
             if not isinstance(changes, dict | None):
                 raise StepFailed("the `before` hook must return changes to params, or None")
             arguments = encode(params | (changes or {}), "the arguments")
-        result = await self._permitted_call(tool, arguments, strict, guarded)
+        try:
+            result = await self._permitted_call(tool, arguments, strict, guarded)
+        except StepFailed as failure:
+            if not guarded:
+                raise
+            result = {"error": str(failure)}
         if self.takes("after_tool", agent.hook_after):
             given = name, decode(arguments), result
             changed = await self.hook("after_tool", agent.hook_after, *given)

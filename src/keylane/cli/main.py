@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from keylane.cli import agents, dead_letters, health, project, run, runs, send, waits
+from keylane.cli import agents, dead_letters, health, project, run, runs, send, sessions, waits
 from keylane.errors import KeylaneError
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ app.command()(agents.deployments)
 app.add_typer(waits.approvals, name="approvals")
 app.command()(waits.signal)
 app.add_typer(waits.effects, name="effects")
+app.add_typer(sessions.app, name="sessions")
 app.add_typer(dead_letters.app, name="dead-letters")
 app.command()(health.health)
 

@@ -3,11 +3,13 @@
 import asyncio
 from typing import Protocol
 
+from keylane.agents.llm.messages import Models
 from keylane.project.model import Project
 from keylane.runs.artifacts import Artifacts
 from keylane.runs.calls import Caller
 from keylane.runs.entries import Decision, Row
 from keylane.store.changes import Change, WaitRow
+from keylane.store.sessions import SessionStore
 
 
 class Host(Protocol):
@@ -16,6 +18,8 @@ class Host(Protocol):
     lease_seconds: float
     artifacts: Artifacts
     caller: Caller
+    models: Models
+    sessions: SessionStore
 
     def now(self) -> int: ...
 

@@ -70,6 +70,9 @@ class Housekeeper:
         before = scalar(db, SQL["now"]) - int(self._retention * SECOND)
         bounds = {"before": before, "created_before": first_id_at(before), "limit": SWEEP_BATCH}
         db.execute(SQL["delete_duplicates"], bounds)
+        expiry = bounds | {"now": scalar(db, SQL["now"])}
+        while db.execute(SQL["delete_expired_sessions"], expiry).rowcount and not stop.is_set():
+            pass
         after = ""
         while not stop.is_set():
             rows = db.execute(SQL["expired_runs"], bounds | {"after": after}, prepare=False)

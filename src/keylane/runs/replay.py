@@ -2,10 +2,11 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from keylane.errors import AbortTool, Rejected, StepFailed, WaitTimeout
+from keylane.errors import AbortTool, Rejected, StepFailed, StopProcessing, WaitTimeout
 from keylane.runs import entries as e
 from keylane.runs.recorder import Recorder
 from keylane.runs.replay_loop import ReplayLoop
@@ -19,6 +20,8 @@ class Replay:
     divergence: str | None = None
     stopped: e.Finished | None = None  # by StopProcessing in a step
     main: asyncio.Task[Any]
+    _raises_stops = False
+    _raised_stop = False
 
     def __init__(
         self,
@@ -82,6 +85,15 @@ class Replay:
         """The stored step that the next `ask` will be matched with."""
         return self._record.steps[self._next] if self._next < self._stored else None
 
+    @contextmanager
+    def raising_stops(self) -> Iterator[None]:
+        """For Keylane's own code, which has steps left to take and then raises the stop again."""
+        self._raises_stops = True
+        try:
+            yield
+        finally:
+            self._raises_stops = False
+
     def unique(self, purpose: str) -> str:
         """An id that nobody can guess, and that no other step of any run has."""
         at = self._recorder.stamp()
@@ -124,7 +136,12 @@ class Replay:
         self.loop.now = max(self.loop.now, outcome.at)
         if outcome.context:
             self.added.update(self._values.load(outcome.context))
-        if outcome.failure == "stopped":
+        if outcome.failure == "stopped" and self._raises_stops and not future.cancelled():
+            future.set_exception(StopProcessing(self._values.load(outcome.result)))
+            self._raised_stop = True
+        elif outcome.failure == "stopped" and self._raised_stop:
+            future.cancel()  # the first stop stands
+        elif outcome.failure == "stopped":
             self.stopped = outcome  # not raised, so that no `except Exception` can swallow it
         elif future.cancelled():
             pass

@@ -11,6 +11,7 @@ import structlog
 
 from keylane import clock
 from keylane.agents.code import run_agent
+from keylane.agents.llm.messages import Models
 from keylane.clock import SECOND
 from keylane.project.model import Project
 from keylane.runs import entries as e
@@ -28,6 +29,7 @@ from keylane.runs.reporter import effect_receipt
 from keylane.settings import Settings
 from keylane.store.changes import SEPARATOR, Change, Move, Parcel, WaitRow, as_text
 from keylane.store.pool import Pool
+from keylane.store.sessions import PostgresSessions, SessionStore
 from keylane.store.writer import Claims, Fenced, Writer
 
 REPORT_SECONDS = 0.5  # how often `progress()` is passed on
@@ -48,6 +50,7 @@ class Shift:
         caller: Caller,
         artifacts: Artifacts,
         pool: Pool,
+        models: Models,
     ) -> None:
         self.worker = worker
         self.project = project
@@ -55,6 +58,8 @@ class Shift:
         self.caller = caller
         self.artifacts = artifacts
         self.pool = pool
+        self.models = models
+        self.sessions: SessionStore = PostgresSessions(pool)
         self.lease = Lease(settings, project.deployment, worker, self)
         self._settings = settings
         self._loop = asyncio.get_running_loop()

@@ -6,6 +6,7 @@ import threading
 import structlog
 import uvloop
 
+from keylane.agents.llm.providers import Providers
 from keylane.project.model import Project
 from keylane.runs.artifacts import Artifacts
 from keylane.runs.calls import Caller
@@ -25,6 +26,7 @@ class Worker:
         self._settings = settings
         self._project = project
         self._artifacts = Artifacts(settings)
+        self._models = Providers(settings, project)
         self._shift: Shift | None = None
 
     @property
@@ -42,7 +44,13 @@ class Worker:
             while worker := await asyncio.to_thread(self._register, stop):
                 log.info("worker started", worker=worker, deployment=self._project.deployment)
                 self._shift = Shift(
-                    self._settings, self._project, worker, caller, self._artifacts, pool
+                    self._settings,
+                    self._project,
+                    worker,
+                    caller,
+                    self._artifacts,
+                    pool,
+                    self._models,
                 )
                 await self._shift.work(stopped)
         finally:

@@ -1,0 +1,1 @@
+"""LLM agents. Only `wire` imports pydantic-ai, which takes seconds to load."""

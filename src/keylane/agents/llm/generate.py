@@ -1,0 +1,31 @@
+"""`run.generate`: one question to the agent's model, with no tools and no session."""
+
+from keylane.agents.llm.calling import Answer, ModelCall
+from keylane.agents.llm.messages import Message, Request
+from keylane.agents.llm.prompts import Instructions
+from keylane.agents.steps import Steps
+from keylane.errors import StepFailed
+from keylane.runs.step import Step
+from keylane.runs.values import digest, encode
+
+
+async def generate(steps: Steps, prompt: str) -> str:
+    spec = steps.agent.spec
+    if not (isinstance(prompt, str) and prompt.strip()):
+        raise TypeError("run.generate takes the prompt, as text that is not empty")
+    if not spec.model:
+        raise StepFailed(f"run.generate needs a model: add `model` to the agent {spec.name}")
+    instructions = Instructions(steps, None)
+
+    async def compose(step: Step, retrying: bool) -> Request:
+        system = await instructions.text(step, retrying)
+        return Request(system, [Message("user", prompt)], temperature=spec.temperature)
+
+    def accept(_: Request, answer: Answer) -> str:
+        """The text alone, so that the same answer to the same prompt is no new progress."""
+        if answer.message.calls:
+            raise StepFailed(f"{answer.model} called a tool, but run.generate offers none")
+        return answer.message.text
+
+    request = digest(encode(prompt, "the prompt"))
+    return str(await ModelCall(steps, compose, accept).make("generate", request))

@@ -1,0 +1,67 @@
+"""Conversations, requests and replies, in a form that does not depend on the provider."""
+
+from typing import Any, Literal, Protocol
+
+from msgspec import Struct
+
+from keylane.messages.results import TokenUsage
+
+
+class ToolUse(Struct, frozen=True, gc=False):
+    id: str
+    name: str
+    arguments: str  # as the model wrote them, so perhaps not JSON
+
+
+class Message(Struct, frozen=True, omit_defaults=True):
+    role: Literal["user", "assistant", "tool", "summary"]
+    text: str = ""
+    calls: tuple[ToolUse, ...] = ()
+    call_id: str | None = None  # of the call that a tool message answers
+    tool: str | None = None
+    native: str | None = None  # the reply with its signed reasoning, which a provider wants back
+
+
+class Turn(Struct, frozen=True):
+    """What one run adds to a session, or the summary that replaces several turns."""
+
+    v: Literal[1]
+    run_id: str
+    messages: list[Message]
+
+
+class Offer(Struct, frozen=True):
+    """A tool, as a model is told of it."""
+
+    name: str
+    description: str
+    schema: dict[str, Any]
+
+
+class Request(Struct, frozen=True):
+    instructions: str | None
+    messages: list[Message]
+    tools: list[Offer] = []
+    temperature: float | None = None
+    output_schema: dict[str, Any] | None = None
+
+
+class Fault(Struct, frozen=True, omit_defaults=True):
+    """Why a request gave no usable reply."""
+
+    kind: Literal["transient", "permanent", "overflow", "truncated", "invalid"]
+    error: str
+    retry_after: float | None = None
+
+
+class Reply(Struct, frozen=True):
+    """A message or a fault. A faulty reply may still have used tokens."""
+
+    message: Message | None = None
+    fault: Fault | None = None
+    usage: TokenUsage = TokenUsage()
+
+
+class Models(Protocol):
+    async def request(self, model: str, request: Request) -> Reply:
+        """Ask `provider/model-id` once. Called on the loop that async tools share."""

@@ -1,0 +1,60 @@
+"""The text that a model is given: the system prompt, and the event."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from keylane.agents.llm.output import asking_for
+from keylane.agents.steps import Steps
+from keylane.errors import StepFailed
+from keylane.runs.step import Step
+from keylane.runs.values import encode
+
+_PLACEHOLDER = re.compile(r"\{([^{}\s]+)\}")
+
+
+def as_text(value: Any, what: str) -> str:
+    return value if isinstance(value, str) else encode(value, what).decode()
+
+
+def fill(template: str, context: Mapping[str, Any]) -> str:
+    """In one pass, so that braces in a value are never filled in their turn."""
+
+    def value(found: re.Match[str]) -> str:
+        return as_text(context[found[1]], "the context") if found[1] in context else found[0]
+
+    return _PLACEHOLDER.sub(value, template)
+
+
+class Instructions:
+    """The system prompt, as the context stood when this was made."""
+
+    def __init__(self, steps: Steps, output_schema: dict[str, Any] | None) -> None:
+        self._steps = steps
+        self._schema = output_schema
+        self._text = self._filled(steps.context())
+
+    def _filled(self, context: Mapping[str, Any]) -> str | None:
+        prompt = fill(self._steps.agent.spec.system_prompt or "", context)
+        wish = "" if self._schema is None else asking_for(self._schema)
+        return "\n\n".join(filter(None, (prompt, wish))) or None
+
+    async def text(self, step: Step, retrying: bool) -> str | None:
+        if not (retrying and self._steps.agent.spec.retry_options.rerun_middleware):
+            return self._text
+        context = self._steps.context()
+        await self._steps.rerun_middleware(step, context)
+        return self._filled(context)
+
+
+def text_of(content: Any) -> str:
+    """The text of the content that middleware returned."""
+    try:
+        text = "\n".join(part["text"] for part in content["parts"])
+    except (TypeError, KeyError):
+        raise StepFailed(
+            'middleware must return the content, {"role": ..., "parts": [{"text": ...}]}, or None'
+        ) from None
+    if not text.strip():
+        raise StepFailed("middleware left no text in the content, so there is nothing to ask")
+    return text

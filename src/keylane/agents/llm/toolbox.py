@@ -1,0 +1,119 @@
+"""The tools of an LLM agent: which are offered, and how a model's calls to them are answered."""
+
+import asyncio
+from typing import Any
+
+from msgspec import structs
+
+from keylane.agents.llm.messages import Message, Offer, ToolUse
+from keylane.agents.llm.prompts import as_text
+from keylane.agents.steps import Steps
+from keylane.errors import Rejected, StopProcessing
+from keylane.project.conditions import Condition, ConditionError
+from keylane.project.tools import ArgumentError, Tool
+from keylane.runs.effects import ADVICE
+from keylane.runs.values import LARGEST_INLINE, decode, encode
+
+SHOWN_OF_LARGE_RESULT = 16_000  # characters
+_UNKNOWN = "It is not known whether the call took effect. A further call will wait for an operator"
+_UNFINISHED = "The run was stopped before this call was answered."
+
+
+class Toolbox:
+    def __init__(self, steps: Steps, tools: list[tuple[Tool, Condition | None]]) -> None:
+        self._steps = steps
+        self._rules = tools
+        self._tools = {tool.short_name: tool for tool, _ in tools}
+
+    def offers(self) -> list[Offer]:
+        """Those whose condition holds now. One that cannot be evaluated does not."""
+        context = self._steps.context() if any(rule for _, rule in self._rules) else {}
+        tools = dict.fromkeys(tool for tool, rule in self._rules if _holds(rule, context))
+        return [Offer(tool.short_name, tool.description, tool.schema) for tool in tools]
+
+    def check(self, message: Message, offers: list[Offer]) -> tuple[Message, dict[str, str]]:
+        """The reply as it can be sent back, and the reason for each call that will not be made."""
+        names, calls, refusals = [offer.name for offer in offers], [], {}
+        for call in message.calls:
+            arguments = _parsed(call.arguments)
+            if refusal := self._refusal(call, arguments, names):
+                refusals[call.id] = refusal
+            # Servers parse the arguments in a history, and refuse it if they cannot.
+            calls.append(structs.replace(call, arguments="{}") if arguments is None else call)
+        if tuple(calls) != message.calls:
+            message = structs.replace(message, calls=tuple(calls), native=None)
+        return message, refusals
+
+    def _refusal(self, call: ToolUse, arguments: Any, offered: list[str]) -> str | None:
+        if call.name not in offered:
+            return f"There is no tool named {call.name}. The tools: {', '.join(offered) or 'none'}."
+        if arguments is None:
+            return f"The arguments must be a JSON object, but were: {call.arguments[:500]}"
+        try:
+            if not self._steps.agent.hook_before:  # which may supply what is missing
+                self._tools[call.name].bind(arguments)
+        except ArgumentError as error:
+            return str(error)
+        except Exception:
+            return None  # the user's own validator failed: the call's step reports that
+        return None
+
+    async def answer(self, message: Message, refusals: dict[str, str], turn: list[Message]) -> None:
+        """Make the calls side by side, and add a result for each, even if one stops the run."""
+        tasks = [asyncio.ensure_future(self._result(call, refusals)) for call in message.calls]
+        try:
+            await asyncio.gather(*tasks)
+        except StopProcessing:
+            turn += map(_tool_message, message.calls, tasks)
+            raise
+        finally:
+            for task in tasks:
+                task.cancel()
+        turn += map(_tool_message, message.calls, tasks)
+
+    async def _result(self, call: ToolUse, refusals: dict[str, str]) -> str:
+        # A tool can be missing here only if an operator has migrated the run.
+        tool, terms = self._tools.get(call.name), self._steps.agent.spec.approval
+        if call.id in refusals or not tool:
+            return shown({"error": refusals.get(call.id, "That tool is no longer there.")})
+        arguments = encode(decode(call.arguments), "the arguments")
+        try:
+            return shown(await self._steps.call(tool, arguments, guarded=True))
+        except Rejected as rejection:
+            if terms and terms.on_rejection == "continue":
+                return shown({"error": f"The call was not made: {rejection}"})
+            raise
+
+
+def shown(result: Any) -> str:
+    """A result as the model sees it. One this large is an artifact of the step that gave it."""
+    size = len(encode(result, "the result"))
+    text = as_text(result, "the result").replace(ADVICE, _UNKNOWN) or '""'
+    if size <= LARGEST_INLINE or len(text) <= SHOWN_OF_LARGE_RESULT:
+        return text
+    return (
+        f"{text[:SHOWN_OF_LARGE_RESULT]}\n\n[This result was shortened: these are the first "
+        f"{SHOWN_OF_LARGE_RESULT} of its {len(text)} characters. All of it is stored as an "
+        "artifact of the run.]"
+    )
+
+
+def _tool_message(call: ToolUse, task: "asyncio.Future[str]") -> Message:
+    answered = task.done() and not task.cancelled() and not task.exception()
+    text = task.result() if answered else _UNFINISHED
+    return Message("tool", text, call_id=call.id, tool=call.name)
+
+
+def _parsed(arguments: str) -> dict[str, Any] | None:
+    try:
+        value = decode(arguments)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _holds(condition: Condition | None, context: dict[str, Any]) -> bool:
+    try:
+        return not condition or condition.holds(context=context, input=context["payload"])
+    except ConditionError:
+        return False
