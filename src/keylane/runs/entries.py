@@ -103,6 +103,7 @@ class Advanced(_Entry, frozen=True, tag="advanced"):
     error: str | None = None
     not_before: int | None = None  # the earliest time for the next move
     counts: bool = False  # whether this used up one of the attempts
+    context: Stored | None = None  # what the call set, in case the step's outcome is not stored
 
 
 class Opened(_Entry, frozen=True, tag="opened"):
@@ -171,6 +172,7 @@ class StepState(Struct, omit_defaults=True):
     evidence: str | None = None
     error: str | None = None
     not_before: int | None = None
+    context: Stored | None = None
     origin: str | None = None  # the earlier run that made the call, if this one inherited it
 
     @property

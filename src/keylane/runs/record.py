@@ -116,6 +116,7 @@ class Record:
         step.phase = entry.phase
         step.effect = entry.state or step.effect
         step.result = entry.result or step.result
+        step.context = entry.context or step.context
         step.evidence = entry.evidence
         step.error = entry.error or step.error
         step.not_before = entry.not_before
@@ -205,6 +206,7 @@ class Record:
         """Every value that a replay may hand back."""
         for step in (*self.steps, *self.inherited.values()):
             yield step.result
+            yield step.context or e.NOTHING
             if step.finished:
                 yield step.finished.result
                 yield step.finished.context or e.NOTHING

@@ -73,14 +73,6 @@ class Replay:
         future = self._futures[number] = self.loop.create_future()
         return future
 
-    def next_is(self, kind: str, otherwise: bool) -> bool:
-        """Whether to ask for an optional step. The record decides as long as it reaches.
-
-        So adding a hook, or changing a condition, does not make a stored run diverge.
-        """
-        stored = self.upcoming()
-        return stored.asked.kind == kind if stored else otherwise
-
     def upcoming(self) -> e.StepState | None:
         """The stored step that the next `ask` will be matched with."""
         return self._record.steps[self._next] if self._next < self._stored else None

@@ -9,16 +9,42 @@ of outcomes alone decides what it does, and handing them back in that order repe
 
 import asyncio
 import contextlib
+import sys
 from collections import deque
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NoReturn
 
 from keylane.clock import SECOND
 
 
+class _Branch(asyncio.Task[Any]):
+    """Not hashed by its address, so the sets of `asyncio.wait` have one order on every replay."""
+
+    def __init__(self, code: Any, number: int, **options: Any) -> None:
+        self._number = number
+        super().__init__(code, **options)
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+def _refuse_random_order() -> None:
+    """`as_completed` puts coroutines in a set, which orders them by address, and starts them."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_globals is vars(asyncio.tasks):
+        if frame.f_code.co_qualname.startswith(("as_completed", "_AsCompletedIterator")):
+            raise RuntimeError(
+                "asyncio.as_completed starts coroutines in a random order, which a replay cannot "
+                "repeat. Give it tasks: wrap each in asyncio.create_task"
+            )
+        frame = frame.f_back
+
+
 class ReplayLoop(asyncio.AbstractEventLoop):
     def __init__(self, now: int, sleep: Callable[[float], asyncio.Future[Any]]) -> None:
         self.now = now  # when the latest outcome was stored
+        self._began = now
         self._sleep = sleep
         self._ready: deque[asyncio.Handle] = deque()
         self._tasks: list[asyncio.Task[Any]] = []
@@ -75,7 +101,12 @@ class ReplayLoop(asyncio.AbstractEventLoop):
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         options.pop("eager_start", None)
-        task = asyncio.Task(coro, loop=self, **options)
+        task: asyncio.Task[Any]
+        if self._tasks:
+            _refuse_random_order()
+            task = _Branch(coro, hash((self._began, len(self._tasks))), loop=self, **options)
+        else:
+            task = asyncio.Task(coro, loop=self, **options)
         self._tasks.append(task)
         return task
 

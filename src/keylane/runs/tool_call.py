@@ -64,6 +64,7 @@ class ToolCall:
                         raise StepFailed(f"{self._tool.name} failed: {state.error}")
                     case "cut_off" | "raised":
                         await self._recover(state.phase)
+            self._step.context = state.context
             return await self._values.fetch(state.result)
         finally:
             self._inputs.release()
@@ -143,14 +144,21 @@ class ToolCall:
 
     def _took_effect(self, evidence: str, result: e.Stored) -> None:
         if self._declared.verify:
-            self._recorder.advance(self._state, "returned", result=result, evidence=evidence)
+            self._recorder.advance(
+                self._state,
+                "returned",
+                result=result,
+                evidence=evidence,
+                context=self._step.context,
+            )
         else:
             self._verified(evidence, result)
 
     def _verified(self, evidence: str, result: e.Stored) -> None:
         state = self._state
         effect = "verified" if state.effect != "none" else None
-        self._recorder.advance(state, "verified", state=effect, evidence=evidence, result=result)
+        fields = {"evidence": evidence, "result": result, "context": self._step.context}
+        self._recorder.advance(state, "verified", state=effect, **fields)
 
     async def _verify(self) -> None:
         state, verify = self._state, self._declared.verify
