@@ -99,6 +99,10 @@ class Node:
             from keylane.project.loader import load_project
 
             self._project = load_project(self._settings.directory)
+        if Role.WORKER in self._roles and self._project:
+            from keylane.agents.browser import require_browser
+
+            require_browser(self._settings, self._project)
 
     # A role's modules are imported only where it runs: they cost time and memory.
 

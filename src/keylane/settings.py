@@ -28,6 +28,8 @@ class Settings(BaseSettings):
     retention_days: Annotated[float, Field(gt=0, le=36500)] = 30
     worker_capacity: Annotated[int, Field(ge=1)] = 1000
     artifacts: str | None = None
+    chromium: str | None = None
+    browser_sandbox: bool = True
     temporal_address: str | None = None
     temporal_namespace: str = "default"
     temporal_api_key: SecretStr | None = None

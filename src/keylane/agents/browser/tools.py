@@ -1,0 +1,219 @@
+"""The six tools, for one stay of a run on a worker. Their docstrings are what the model reads."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import structlog
+
+from keylane.errors import PermanentError, TransientError
+from keylane.project.model import Agent
+from keylane.project.tools import Tool
+from keylane.project.tools import tool as declared
+
+if TYPE_CHECKING:
+    from keylane.agents.browser.window import Window
+
+CALL_SECONDS = 60  # a page whose script never yields would hold a call for ever
+STATE_SECONDS = 10
+LARGEST_STATE = 5_000_000
+NO_PAGE = (
+    "No page is open, so nothing was done. A page is lost when the run pauses or moves to another "
+    "worker. Call web_browser_open, then web_browser_observe for new references."
+)
+
+Action = Literal["click", "fill", "select", "check", "uncheck", "press", "hover"]
+log = structlog.get_logger()
+_closing: set[asyncio.Task[None]] = set()
+
+
+class BrowserTools:
+    """The tools run on the worker's tool loop. `tool` and `close` may be called from any thread.
+
+    `keep` is awaited with the cookies and local storage whenever a call has changed them, before
+    that call returns. So no stored step is ahead of the stored state.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        saved_state: str | None,
+        run_id: str,
+        keep: Callable[[str], Awaitable[object]] | None = None,
+    ) -> None:
+        self.state = saved_state
+        self._allow_hosts = agent.spec.browser.allow_hosts
+        self._run_id = run_id
+        self._keep = keep
+        self._tools: dict[str, Tool] = {}
+        self._turn = asyncio.Lock()  # parallel calls share one page, so they go in order
+        self._window: Window | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._closed = False
+
+    def tool(self, name: str) -> Tool:
+        if name not in self._tools:
+            tool = self._tools[name] = Tool(getattr(self, name))
+            tool.name = name
+        return self._tools[name]
+
+    def close(self) -> None:
+        """End the run's context, once the call in flight is over. It does not wait for that."""
+
+        async def end() -> None:
+            async with self._turn:
+                await self._close_window()
+
+        def begin() -> None:
+            _closing.add(task := asyncio.create_task(end()))
+            task.add_done_callback(_closing.discard)
+
+        self._closed = True
+        if self._loop and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(begin)
+
+    @declared(read_only=True)
+    async def web_browser_open(self, url: str) -> dict[str, Any]:
+        """Load a web page in the browser, in place of the present one.
+
+        Args:
+            url: A full http:// or https:// address.
+        """
+        if not re.match(r"(?i)https?://", url := url.strip()):
+            raise PermanentError("Only a full http:// or https:// address can be opened.")
+        async with self._using(opening=True) as window, _harmless(window):
+            return await window.open(url)
+
+    @declared(read_only=True)
+    async def web_browser_observe(self, offset: int = 0) -> dict[str, Any]:
+        """List the page's elements, each with a reference such as e5 for web_browser_act.
+
+        Args:
+            offset: To go on with a long page, the `next_offset` of the last call.
+        """
+        async with self._using() as window, _harmless(window):
+            return await window.outline(offset)
+
+    @declared(read_only=True)
+    async def web_browser_read(self, offset: int = 0) -> dict[str, Any]:
+        """Read the page's visible text.
+
+        Args:
+            offset: To go on with a long page, the `next_offset` of the last call.
+        """
+        async with self._using() as window, _harmless(window):
+            return await window.text(offset)
+
+    async def web_browser_act(
+        self, action: Action, target: str, value: str | None = None
+    ) -> dict[str, Any]:
+        """Do one thing to an element of the page.
+
+        Args:
+            action: What to do.
+            target: The element's reference from the latest web_browser_observe, such as e5.
+            value: The text to fill in, the option to select, or the key to press, such as Enter.
+        """
+        async with self._using() as window:
+            async with _harmless(window):
+                deed = await window.prepare(action, target, value or "")
+            try:
+                async with asyncio.timeout(CALL_SECONDS):
+                    return await window.perform(deed)
+            except Exception as error:
+                cause = await _cause(window, error)
+                raise RuntimeError(f"the {action} was begun, but not confirmed: {cause}") from None
+
+    @declared(read_only=True)
+    async def web_browser_screenshot(self) -> Path:
+        """Store a picture of the page with the run, for a person to look at."""
+        async with self._using() as window, _harmless(window):
+            return await window.screenshot()
+
+    @declared(read_only=True)
+    async def web_browser_close(self) -> dict[str, Any]:
+        """Close the page. Cookies and local storage stay."""
+        async with self._turn:
+            await self._remember()
+            await self._close_window()
+        return {"closed": True}
+
+    @asynccontextmanager
+    async def _using(self, *, opening: bool = False) -> AsyncIterator[Window]:
+        self._loop = asyncio.get_running_loop()
+        async with self._turn:
+            if self._closed:
+                raise PermanentError(NO_PAGE)
+            if not (self._window and self._window.has_page):
+                if not opening:
+                    raise PermanentError(NO_PAGE)
+                await self._close_window()
+                self._window = await self._new_window()
+            try:
+                yield self._window
+            except Exception:
+                await self._remember()
+                raise
+            await self._remember()
+
+    async def _new_window(self) -> Window:
+        from playwright.async_api import Error
+
+        from keylane.agents.browser.window import Window
+
+        window = Window(self._allow_hosts)
+        try:
+            await window.start(self.state)
+        except BaseException as error:
+            await window.close()
+            if isinstance(error, Error):
+                raise TransientError(error.message) from None
+            raise
+        return window
+
+    async def _close_window(self) -> None:
+        window, self._window = self._window, None
+        if window:
+            await window.close()
+
+    async def _remember(self) -> None:
+        if not self._window:
+            return
+        try:
+            async with asyncio.timeout(STATE_SECONDS):
+                state = await self._window.state()
+        except Exception:  # a page that has crashed or hangs leaves the earlier state standing
+            log.warning("the browser's state cannot be read", run_id=self._run_id)
+            return
+        if len(state) > LARGEST_STATE:
+            log.warning("the browser's state is over 5 MB, and is not kept", run_id=self._run_id)
+        elif state != self.state:
+            if self._keep:
+                await self._keep(state)
+            self.state = state
+
+
+@asynccontextmanager
+async def _harmless(window: Window) -> AsyncIterator[None]:
+    """What fails in here did nothing. The model decides what next: a retry would lose the page."""
+    try:
+        async with asyncio.timeout(CALL_SECONDS):
+            yield
+    except PermanentError:
+        raise
+    except Exception as error:
+        raise PermanentError(await _cause(window, error)) from None
+
+
+async def _cause(window: Window, error: Exception) -> str:
+    """The first line only: the rest is Playwright's log of the call."""
+    line = str(error).partition("\n")[0] or "the page does not respond"
+    with suppress(Exception):
+        async with asyncio.timeout(STATE_SECONDS):
+            return await window.without_cookies(line)
+    return "the browser has stopped"
