@@ -28,10 +28,21 @@ from keylane.store.database import Database
 
 LARGEST_VALUE = 1_000_000
 LONGEST_REASON = 2000
+_AS_IN_A_VARIABLE = str.maketrans("-.@ ", "____")
+
+
+def owner_name(owner: str) -> str:
+    """As a variable's name can spell it, so that KEYLANE_API_TOKEN_ON_CALL is `on-call`'s."""
+    return owner.lower().translate(_AS_IN_A_VARIABLE)
 
 
 def _owners(owner: str | None) -> list[str] | None:
-    return None if owner is None else [owner.lower()]
+    return None if owner is None else [owner_name(owner)]
+
+
+def count_inbox(db: Database) -> dict[str, int]:
+    """The open approvals, unknown effects and quarantined runs, each counted up to 1,000."""
+    return dict(rows_of(db, "count_inbox", most=1000)[0]._asdict())
 
 
 def list_approvals(
@@ -193,7 +204,7 @@ def _effect(db: Database, operation_id: str) -> Any:
 
 
 def _is_owner(wait: Any, owner: str | None) -> bool:
-    return owner is None or (wait.owner or "").lower() == owner.lower()
+    return owner is None or owner_name(wait.owner or "") == owner_name(owner)
 
 
 def _require_open(wait: Any, subject: str, at: int) -> None:

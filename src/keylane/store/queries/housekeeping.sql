@@ -5,7 +5,8 @@ where schemaname = current_schema() and relname in ('live', 'outbox', 'workers')
     and n_dead_tup > 20000 + n_live_tup / 5;
 
 -- name: expired_runs
--- A run is kept while its effect is unknown, and while its retry may refer to its artifacts.
+-- A run is kept while its effect is unknown, while its verdict needs a person, and while its retry
+-- may refer to its artifacts.
 -- The last column says whether it may have any: a lost worker can leave one unrecorded.
 select run_id, exists (
     select from journal j
@@ -14,6 +15,10 @@ select run_id, exists (
 from ended e
 where run_id > %(after)s and run_id < %(created_before)s and ended_at < %(before)s
     and not exists (select from waits w where w.run_id = e.run_id and decision is null)
+    and not exists (
+        select from verdicts v
+        where v.id = e.run_id || ' ' || e.agent and needs_person(verdict, acknowledged) offset 0
+    )
     and not exists (select from runs r where r.run_id = e.retried_as)
 order by run_id limit %(limit)s;
 

@@ -98,7 +98,7 @@ select wake_workers('mail');
 select * from waits
 where decision is null and kind = any (%(kinds)s) and (deadline is null or deadline > now_us())
     and (%(agent)s::text is null or agent = %(agent)s)
-    and (%(owners)s::text[] is null or lower(owner) = any (%(owners)s))
+    and (%(owners)s::text[] is null or translate(lower(owner), '-.@ ', '____') = any (%(owners)s))
     and (%(after)s::text is null
         or (opened_at, token) > (select opened_at, token from waits where token = %(after)s))
 order by opened_at, token limit %(limit)s;

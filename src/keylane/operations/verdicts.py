@@ -1,0 +1,155 @@
+"""Verdicts, from their copy in PostgreSQL: lists, counts, recent activity and acknowledgements."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import msgspec
+
+from keylane.clock import SECOND, from_datetime, to_datetime
+from keylane.errors import Conflict, NotFound, UsageError
+from keylane.messages.receipts import Acknowledged, receipt_key
+from keylane.messages.verdicts import NEEDS_PERSON, Verdict, VerdictName
+from keylane.operations.common import Report, apply, from_text, now, rows_of
+from keylane.store.changes import Change
+from keylane.store.database import Database
+
+MINUTE = 60 * SECOND
+PLAIN_ID = r"[\w.:-]{1,255}"
+
+_is_plain = re.compile(PLAIN_ID, re.ASCII).fullmatch
+_CURSOR = re.compile(r"(-?\d{1,18}) ([ -~]+)", re.ASCII)
+_END_OF_TIME = 2**62
+_decode = msgspec.json.Decoder(Verdict).decode
+
+
+class Minute(NamedTuple):
+    start: datetime
+    ended: int
+    backlog: int  # the most runs that were queued at once
+
+
+def row_id(workflow_id: str, run_id: str) -> str:
+    """The run id comes first, so that new rows go to the end of the index."""
+    return f"{_indexable(run_id)} {_indexable(workflow_id)}"
+
+
+def _indexable(name: str) -> str:
+    """Another system's id may hold a NUL, or be too long for an index."""
+    if _is_plain(name):
+        return name
+    return "#" + hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()
+
+
+def cursor_of(verdict: Verdict) -> str:
+    return f"{from_datetime(verdict.at)} {row_id(verdict.workflow_id, verdict.run_id)}"
+
+
+def list_verdicts(
+    db: Database,
+    *,
+    verdicts: Collection[VerdictName] | None = None,
+    acknowledged: bool | None = None,
+    run_id: str | None = None,
+    before: str | None = None,
+    limit: int = 100,
+) -> list[Verdict]:
+    """Newest first. For the next page, give `cursor_of` the last one as `before`."""
+    place = _CURSOR.fullmatch(f"{_END_OF_TIME} ~" if before is None else before)
+    if not place:
+        raise UsageError("The cursor is not one that this list gave.")
+    rows = rows_of(
+        db,
+        "list_verdicts" if run_id is None else "list_verdicts_of_run",
+        verdicts=None if verdicts is None else list(verdicts),
+        acknowledged=acknowledged,
+        run=_indexable(run_id or ""),
+        at=int(place[1]),
+        id=place[2],
+        limit=limit,
+    )
+    return [_decode(row.body) for row in rows]
+
+
+def read_verdicts(db: Database, runs: Iterable[tuple[str, str]]) -> list[Verdict]:
+    """Of those (workflow id, run id) pairs that have one."""
+    ids = [row_id(*run) for run in runs]
+    return [_decode(row.body) for row in rows_of(db, "read_verdicts", ids=ids)]
+
+
+def count_verdicts(db: Database) -> Counter[str]:
+    """Runs by verdict. As in the metrics, an acknowledged one counts as `acknowledged` alone."""
+    counts: Counter[str] = Counter()
+    for row in rows_of(db, "count_verdicts"):
+        counts["acknowledged" if row.acknowledged else row.verdict] += row.runs
+    return counts
+
+
+def recent_activity(db: Database, minutes: int = 60) -> list[Minute]:
+    """Oldest first, up to the present minute."""
+    last = now(db) // MINUTE
+    stored = {row.minute: row for row in rows_of(db, "read_activity", first=last - minutes + 1)}
+    [(backlog,)] = rows_of(db, "read_backlog")
+    series = []
+    for minute in range(last, last - minutes, -1):
+        row, peak = stored.get(minute), backlog
+        if row and row.peak_backlog is not None:
+            peak, backlog = row.peak_backlog, row.first_backlog
+        series.append(Minute(to_datetime(minute * MINUTE), row.ended if row else 0, peak))
+    return series[::-1]
+
+
+def standings(db: Database, verdicts: Iterable[Verdict]) -> dict[tuple[str, str], Report]:
+    """Where those runs stand that are Keylane's own, by workflow id and run id."""
+    ids = [verdict.run_id for verdict in verdicts if _is_plain(verdict.run_id)]
+    rows = rows_of(db, "read_standings", ids=ids)
+    return {(row.agent, row.run_id): _standing(row) for row in rows}
+
+
+def standing(db: Database, run_id: str) -> Report:
+    """What decides which actions are safe for one of Keylane's runs."""
+    if rows := rows_of(db, "read_standings", ids=[run_id]):
+        return _standing(rows[0])
+    raise NotFound(f"No run has the id {run_id}.")
+
+
+def _standing(row: Any) -> Report:
+    return {
+        "run_id": row.run_id,
+        "status": row.status,
+        "key": from_text(row.key),
+        "quarantine": from_text(row.quarantine),
+        "retried_as": row.retried_as,
+        "recovered": row.recovered,
+        "unknown_effects": [
+            {"operation_id": name, **from_text(detail)} for name, detail in row.effects
+        ],
+    }
+
+
+def acknowledge(db: Database, workflow_id: str, run_id: str, seen: VerdictName, by: str) -> Report:
+    """Say that a person has seen this verdict. The aggregator then marks it."""
+    id = row_id(workflow_id, run_id)
+    with db.transaction():
+        # The projector replaces a row by deleting it, which a lock that waited takes for its end.
+        rows = rows_of(db, "lock_verdict", id=id) or rows_of(db, "lock_verdict", id=id)
+        if not rows:
+            raise NotFound("There is no verdict for that workflow id and run id.")
+        verdict = _decode(rows[0].body)
+        if verdict.verdict != seen:
+            raise Conflict(f"The run's verdict is now {verdict.verdict}, not {seen}.")
+        if seen not in NEEDS_PERSON:
+            raise Conflict(f"The run's verdict is {seen}, which needs no person.")
+        if earlier := verdict.acknowledged_by or rows[0].claimed_by:
+            raise Conflict(f"The verdict was already acknowledged, by {earlier}.")
+        rows_of(db, "claim_verdict", id=id, by=by)
+        at = max(to_datetime(now(db)), verdict.at)
+        receipt = Acknowledged(
+            v=1, workflow_id=workflow_id, run_id=run_id, at=at, verdict=seen, by=by
+        )
+        record = "health", receipt_key(workflow_id, run_id), msgspec.json.encode(receipt)
+        apply(db, Change(run_id, outgoing=[record]))
+    return {"workflow_id": workflow_id, "run_id": run_id, "verdict": seen, "acknowledged_by": by}

@@ -1,0 +1,74 @@
+-- name: locate_verdicts
+select locate_verdicts();
+
+-- name: copy_verdicts
+select copy_verdicts(%s, %s, %s, %s, %s, %s, %s, %s, %s::json);
+
+-- name: count_verdicts
+select verdict, acknowledged, runs from verdict_counts;
+
+-- name: list_verdicts
+-- The newest of each wanted kind, from its own stretch of the index.
+select v.* from verdict_counts c, lateral (
+    select id, at, body from verdicts
+    where verdict = c.verdict and acknowledged = c.acknowledged
+        and at <= %(at)s and (at < %(at)s or id < %(id)s)
+    order by at desc, id desc limit %(limit)s
+) v
+where c.runs > 0 and (%(verdicts)s::text[] is null or c.verdict = any (%(verdicts)s))
+    and (%(acknowledged)s::boolean is null or c.acknowledged = %(acknowledged)s)
+order by at desc, id desc limit %(limit)s;
+
+-- name: list_verdicts_of_run
+select id, at, body from verdicts
+where id > %(run)s || ' ' and id < %(run)s || '!'
+    and (%(verdicts)s::text[] is null or verdict = any (%(verdicts)s))
+    and (%(acknowledged)s::boolean is null or acknowledged = %(acknowledged)s)
+    and (at, id) < (%(at)s, %(id)s)
+order by at desc, id desc limit %(limit)s;
+
+-- name: read_verdicts
+select body from verdicts where id = any (%(ids)s);
+
+-- name: lock_verdict
+select body, case when claimed_at > now_us() - 60000000 then claimed_by end as claimed_by
+from verdicts where id = %(id)s for update;
+
+-- name: claim_verdict
+update verdicts set claimed_by = %(by)s, claimed_at = now_us() where id = %(id)s;
+
+-- name: read_activity
+select minute, ended, first_backlog, peak_backlog from activity where minute >= %(first)s;
+
+-- name: read_backlog
+select backlog();
+
+-- name: read_standings
+-- What decides which actions are safe for each of these runs.
+select r.run_id, r.agent, r.status, r.key, l.quarantine, e.retried_as,
+    l.started_at is not null and exists (
+        select from journal j
+        where j.run_id = r.run_id and starts_with(body, '{"type" : "note"')
+            and strpos(body, '"action" : "recover"') > 0
+    ) as recovered,
+    array(
+        select array[name, detail] from waits w
+        where w.run_id = r.run_id and kind = 'effect' and decision is null order by opened_at
+    ) as effects
+from runs r left join live l using (run_id) left join ended e using (run_id)
+where r.run_id = any (%(ids)s);
+
+-- name: count_inbox
+-- Each only as far as is worth showing.
+select (
+    select count(*) from (
+        select from waits where decision is null and kind = 'approval' and deadline > (select now_us())
+        limit %(most)s
+    ) approvals
+) as approvals, (
+    select count(*) from (
+        select from waits where decision is null and kind = 'effect' limit %(most)s
+    ) effects
+) as effects, (
+    select count(*) from (select from live where quarantine is not null limit %(most)s) held
+) as quarantined;
