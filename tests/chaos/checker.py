@@ -1,0 +1,208 @@
+"""Holds the records of a chaos run against Keylane's promises. It imports nothing of Keylane's.
+
+The promises have one exception. Nothing can stop a frozen worker from finishing, when it thaws,
+the call that it had already stored as attempted. Such a *stray* call no longer holds a slot. If
+another worker has made the same call, it no longer holds the key either. It is never an excuse
+for an undeclared effect that happened twice.
+"""
+
+from collections import defaultdict
+from itertools import pairwise
+
+from chaos.agents import AGENTS
+
+# A call that was about to begin when its worker froze does so within this time of the thaw.
+STRAY_NANOSECONDS = 1_000_000_000
+NEVER = 2**63
+# Verdicts that say how a run ended. None may be given wrongly, even for a moment.
+CONCLUSIONS = {"healthy_complete", "false_success", "failed", "cancelled"}
+
+
+def check(records):
+    """Each kind of violation, with a description of every case. Empty means that all held."""
+    history, found = History(records), defaultdict(list)
+    for rule in (_results, _rules, _steps, _keys, _slots, _verdicts, _remains):
+        for kind, case in rule(history):
+            found[kind].append(case)
+    return dict(found)
+
+
+def _grouped(items, key):
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def _name(item):
+    """Of an event, or of the event that a call was made for."""
+    return item.agent, item.key, item.n
+
+
+class History:
+    """The records, sorted by event."""
+
+    def __init__(self, records):
+        self.records = records
+        self.events = {_name(event): event for event in records.events.values()}
+        self.results = _grouped(
+            records.results,
+            lambda r: r.source in records.events and _name(records.events[r.source]),
+        )
+        self.calls = _grouped(records.calls, _name)
+        self.runs = [
+            (name, event, self.results[name][0])
+            for name, event in self.events.items()
+            if name in self.results
+        ]
+        self.strays = self._strays()
+        self.overtaken = {
+            call
+            for call in self.strays
+            if any(other.step == call.step and other != call for other in self.calls[_name(call)])
+        }
+
+    def end(self, call):
+        return call.ended or self.records.exits.get(call.pid, NEVER)
+
+    def span(self, call, excused):
+        """When the call counts as executing: an excused one only until its worker froze."""
+        return call.began, self.strays[call] if call in excused else self.end(call)
+
+    def _strays(self):
+        """Each with the time at which its worker froze. A freeze leaves at most one in a run."""
+        strays = {}
+        for freeze in self.records.freezes:
+            caught = [
+                call
+                for call in self.records.calls
+                if call.pid == freeze.pid
+                and call.began < freeze.thawed + STRAY_NANOSECONDS
+                and self.end(call) > freeze.thawed
+            ]
+            for calls in _grouped(caught, _name).values():
+                strays.setdefault(min(calls, key=lambda call: call.began), freeze.frozen)
+        return strays
+
+
+def _results(history):
+    """Every event has one result, of a run of its own."""
+    for name in history.events:
+        if (count := len(history.results.get(name, ()))) != 1:
+            yield "result_twice" if count else "event_lost", f"{name} has {count} results"
+    for result in history.results.get(False, ()):
+        yield "wrong_result", f"{result.run_id} comes from no event"
+    for run_id, runs in _grouped(history.runs, lambda run: run[2].run_id).items():
+        if len(runs) > 1:
+            yield "wrong_result", f"{run_id} stands for several events"
+    for name, event, result in history.runs:
+        wanted = ("failed", None) if event.fate == "fail" else ("completed", event.n)
+        if result.status != "cancelled" and (result.status, result.output) != wanted:
+            yield "wrong_result", f"{name} is {result.status}, with {result.output!r}"
+
+
+def _rules(history):
+    """A run is cancelled only by its agent's rule, and then it never starts."""
+    results = {name: result for name, _, result in history.runs}
+    holders = {}  # by lane, the result of the latest run that was given the key
+    for name, result in sorted(results.items()):
+        agent, key, n = name
+        if result.status != "cancelled":
+            holders[agent, key] = result
+            continue
+        if name in history.calls:
+            yield "rule_broken", f"{name} was cancelled, but made a call"
+        # One writer writes a lane's results, so the key was taken if its holder's came later.
+        holder, successor = holders.get((agent, key)), results.get((agent, key, n + 1))
+        taken = holder and holder.written >= result.written
+        rightly = {
+            "queue": False,
+            "drop": result.context.get("dropped_by_concurrency_rule"),
+            "coalesce": successor and result.context.get("superseded_by") == successor.run_id,
+        }[AGENTS[agent].rule]
+        if not (taken and rightly):
+            yield "rule_broken", f"{name} was cancelled without cause"
+
+
+def _steps(history):
+    """Every step of a completed run took effect, and no more often than its tool allows."""
+    for name, _, result in history.runs:
+        calls = history.calls.get(name, ())
+        if any(call.run_id != result.run_id for call in calls):
+            yield "effect_twice", f"{name} was run under a second run id"
+        done = {call.step for call in calls if call.done}
+        if result.status == "completed" and done != set(AGENTS[name[0]].steps):
+            yield "effect_lost", f"{name} completed with only {sorted(done)}"
+    for name, calls in history.calls.items():
+        for step, attempts in _grouped(calls, lambda call: call.step).items():
+            if len({call.operation_id for call in attempts}) > 1:
+                yield "operation_id", f"{name} called {step} under several operation ids"
+            effects = [call for call in attempts if call.done]
+            if step == "reconciled":
+                effects = [call for call in effects if call not in history.strays]
+            if step in ("reconciled", "undeclared") and len(effects) > 1:
+                yield "effect_twice", f"{name} had its {step} effect {len(effects)} times"
+    for operation_id, calls in _grouped(history.records.calls, lambda c: c.operation_id).items():
+        if len({(_name(call), call.step) for call in calls}) > 1:
+            yield "operation_id", f"{operation_id} stands for several steps"
+
+
+def _keys(history):
+    """A key's calls are made one at a time, run after run and step after step."""
+    for (agent, _), calls in _grouped(history.records.calls, lambda c: (c.agent, c.key)).items():
+        spans = [(*history.span(call, history.overtaken), call) for call in calls]
+        spans = sorted((span for span in spans if span[0] < span[1]), key=lambda span: span[0])
+        place, started = AGENTS[agent].steps.index, set()
+        for (_, ended, before), (began, _, call) in pairwise(spans):
+            started.add(before.n)
+            case = f"{_name(call)} {call.step}, after {before.n} {before.step}"
+            if began < ended or (call.n != before.n and call.n in started):
+                yield "overlap", case
+            elif call.n < before.n:
+                yield "order", case
+            elif call.n == before.n and place(call.step) < place(before.step):
+                yield "step_repeated", case
+
+
+def most_at_once(history):
+    """By agent. A run makes one call at a time, so this many of its runs were executing."""
+    most = {}
+    for agent, calls in _grouped(history.records.calls, lambda call: call.agent).items():
+        spans = [history.span(call, history.strays) for call in calls]
+        changes = [c for began, ended in spans if began < ended for c in ((began, 1), (ended, -1))]
+        executing = most[agent] = 0
+        for _, change in sorted(changes):
+            executing += change
+            most[agent] = max(most[agent], executing)
+    return most
+
+
+def _slots(history):
+    for agent, most in most_at_once(history).items():
+        if most > AGENTS[agent].slots:
+            yield "cap_exceeded", f"{agent} had {most} runs executing"
+
+
+def right_verdict(event, result):
+    if result.status != "completed":
+        return result.status
+    if not AGENTS[event.agent].checked:
+        return "unverified"
+    return "false_success" if event.fate == "undelivered" else "healthy_complete"
+
+
+def _verdicts(history):
+    verdicts = history.records.verdicts
+    for name, event, result in history.runs:
+        right, given = right_verdict(event, result), verdicts.get(result.run_id, [])
+        if given[-1:] != [right] or CONCLUSIONS.intersection(given) - {right}:
+            yield "wrong_verdict", f"{name} {result.run_id} is {right}, but was given {given}"
+    for run_id in verdicts.keys() - {result.run_id for result in history.records.results}:
+        yield "left_waiting", f"{run_id} has no result, and is {verdicts[run_id][-1]}"
+
+
+def _remains(history):
+    records = history.records
+    yield from (("left_waiting", what) for what in records.waiting)
+    yield from (("dead_letter", repr(value)[:200]) for value in records.dead_letters)
+    yield from (("crash", what) for what in records.crashes)

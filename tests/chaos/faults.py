@@ -1,0 +1,144 @@
+"""A seed's schedule of faults, and how each is made. They overlap unless they share a target."""
+
+import random
+import threading
+import time
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from chaos.cluster import BROKERS
+from chaos.fleet import ROLES
+
+LEASE_SECONDS = 3
+START_SECONDS = 6  # how long a fault waits for its node to be at work
+NODES = range(len(ROLES))
+WHOLE_CLUSTER = None
+
+
+class Fault(NamedTuple):
+    at: float  # seconds after the load began
+    kind: str
+    target: int | None = None
+    seconds: float = 0
+    delay: float = 0
+
+
+def schedule(seed, seconds, *, brief=False):
+    """For a load of that many seconds. A brief schedule has each kind of fault once."""
+    chance = random.Random(f"faults {seed}")
+    brokers = list(range(BROKERS))
+    with_database = [n for n in NODES if {"worker", "api"} & set(ROLES[n])]
+    kinds = {  # the targets, and the shortest and the longest time
+        "kill_node": (NODES, 0, 1),
+        "freeze_node": (NODES, LEASE_SECONDS * 0.6, LEASE_SECONDS * 2),
+        "kill_broker": ([chance.choice(brokers)], 0.5, 3),
+        "restart_postgres": ([None], 0, LEASE_SECONDS * 1.5),
+        "kill_postgres": ([None], 0, 1),
+        "cut_kafka": ([*chance.sample(brokers, 2), WHOLE_CLUSTER], 0.1, LEASE_SECONDS * 1.2),
+        "delay_kafka": (brokers, 1, 3),
+        "cut_postgres": (with_database, 0.1, LEASE_SECONDS * 2),
+        "delay_postgres": (with_database[:3], 1, 3),
+    }
+    faults = [Fault(0, "scale_out"), Fault(seconds * chance.uniform(0.2, 0.55), "deploy")]
+    for kind, (targets, shortest, longest) in kinds.items():
+        for target in [chance.choice(targets)] if brief else targets:
+            at, lasts = seconds * chance.uniform(0.08, 0.8), chance.uniform(shortest, longest)
+            delay = chance.uniform(0.02, 0.15) if kind.startswith("delay") else 0
+            faults.append(Fault(round(at, 2), kind, target, round(lasts, 2), round(delay, 3)))
+    return [*sorted(faults, key=lambda fault: fault.at), Fault(seconds * 0.9, "scale_in")]
+
+
+class Injector:
+    def __init__(self, cluster, members, next_version, log):
+        self.made = Counter()
+        self._cluster, self._members = cluster, members
+        self._next_version, self._log = next_version, log
+        self._locks = defaultdict(threading.Lock)
+        self._node_faults = []
+
+    def begin(self, pool, faults):
+        """Gives a future for each fault. The pool needs a thread for each."""
+        began, futures = time.monotonic(), []
+        for fault in faults:
+            futures.append(pool.submit(self._make, fault, began))
+            if fault.kind in ("kill_node", "freeze_node", "deploy"):
+                self._node_faults.append(futures[-1])
+        return futures
+
+    def _make(self, fault, began):
+        time.sleep(max(0, began + fault.at - time.monotonic()))
+        self._log(f"due {fault}")
+        getattr(self, f"_{fault.kind}")(fault)
+        self._log(f"over {fault}")
+        self.made[fault.kind] += 1
+
+    def _scale_out(self, _):
+        for member in self._members[1:]:
+            with member.lock:
+                member.start()
+
+    def _scale_in(self, _):
+        for future in self._node_faults:
+            future.result()
+        for member in reversed(self._members[1:]):
+            with member.lock:
+                member.stop()
+
+    def _deploy(self, _):
+        for member in self._members:
+            with member.lock:
+                member.stop()
+                member.directory = self._next_version
+                member.start()
+                member.await_start(START_SECONDS / 3)
+
+    def _kill_node(self, fault):
+        member = self._members[fault.target]
+        with member.lock:
+            member.await_start(START_SECONDS)
+            self._log(f"killing {member.node.log_path.name}, pid {member.node.pid}")
+            member.kill()
+            time.sleep(fault.seconds)
+            member.start()
+
+    def _freeze_node(self, fault):
+        member = self._members[fault.target]
+        with member.lock:
+            member.await_start(START_SECONDS)
+            self._log(f"freezing {member.node.log_path.name}, pid {member.node.pid}")
+            with member.frozen():
+                time.sleep(fault.seconds)
+
+    def _kill_broker(self, fault):
+        broker = self._cluster.brokers[fault.target]
+        self._restart(broker, broker.kill, fault.seconds)
+
+    def _restart_postgres(self, fault):
+        self._restart(self._cluster.postgres, self._cluster.postgres.stop, fault.seconds)
+
+    def _kill_postgres(self, fault):
+        self._restart(self._cluster.postgres, self._cluster.postgres.kill, fault.seconds)
+
+    def _restart(self, server, end, seconds):
+        with self._locks[server]:
+            end()
+            time.sleep(seconds)
+            server.start()
+
+    def _cut_kafka(self, fault):
+        proxies = self._cluster.proxies
+        self._disturb(proxies if fault.target is WHOLE_CLUSTER else [proxies[fault.target]], fault)
+
+    def _cut_postgres(self, fault):
+        self._disturb([self._members[fault.target].proxy], fault)
+
+    _delay_kafka, _delay_postgres = _cut_kafka, _cut_postgres
+
+    def _disturb(self, proxies, fault):
+        with ExitStack() as stack:
+            for proxy in proxies:
+                stack.enter_context(self._locks[proxy])
+            for proxy in proxies:
+                stack.enter_context(proxy.delayed(fault.delay) if fault.delay else proxy.cut())
+            time.sleep(fault.seconds)

@@ -1,0 +1,81 @@
+"""The project that the nodes run, and the steady load on it."""
+
+import json
+import random
+import shutil
+import time
+from collections import Counter
+from pathlib import Path
+
+from chaos.agents import AGENTS
+from confluent_kafka import Producer
+
+CODE = Path(__file__).with_name("project")
+FATES = {None: 197, "fail": 1, "undelivered": 2}
+CALL_MILLISECONDS = {1: 700, 10: 280, 50: 18, 400: 2}
+
+
+def write_project(system, directory, topics, version):
+    """Versions differ in a tool's file only, so runs may resume on either."""
+    shutil.copytree(CODE, directory, dirs_exist_ok=True)
+    with (directory / "tools/destination.py").open("a") as file:
+        file.write(f"\nVERSION = {version}\n")
+    for name, agent in AGENTS.items():
+        spec = {
+            "name": name,
+            "description": "Calls the destination.",
+            "max_concurrent_runs": agent.slots,
+            "concurrency": {"key": "key", "on_conflict": agent.rule},
+            "retry_options": {"attempts": 10, "initial_delay": 0.1, "max_delay": 1},
+        }
+        if len(agent.steps) == 1:
+            spec |= {"type": "tool", "tool_name": f"destination.{agent.steps[0]}"}
+        else:
+            spec |= {"type": "workflow", "workflow": "orders.fulfil"}
+        if agent.checked:
+            spec["health"] = {"deliverable": "orders.delivered"}
+        config = {"topic": topics[name], "auto_offset_reset": "earliest"}
+        connector = {"type": "kafka", "mode": "inbound", "config": config, "agents": [name]}
+        files = {f"agents/{name}.yaml": spec, f"connectors/{name}.yaml": connector}
+        system.write({path: json.dumps(value) for path, value in files.items()}, directory)
+
+
+def plan_events(seed, count):
+    """(agent, event) pairs. An event's `n` is its place among those of its key."""
+    chance, sent = random.Random(f"events {seed}"), Counter()
+
+    def draw(weights):
+        return chance.choices(list(weights), list(weights.values()), k=count)
+
+    shares = {name: agent.share for name, agent in AGENTS.items()}
+    for name, fate, ms in zip(draw(shares), draw(FATES), draw(CALL_MILLISECONDS), strict=True):
+        key = f"k{chance.randrange(AGENTS[name].keys)}"
+        yield name, {"key": key, "n": sent[name, key], "ms": ms, "fate": fate}
+        sent[name, key] += 1
+
+
+def send(bootstrap, topics, events, rate):
+    """Return when Kafka has them all. Every fiftieth is sent twice, under one event id."""
+    failures = []
+    producer = Producer(
+        {
+            "bootstrap.servers": bootstrap,
+            "enable.idempotence": True,
+            "linger.ms": 20,
+            "delivery.report.only.error": True,
+            "on_delivery": lambda error, _: failures.append(error),
+            "queue.buffering.max.messages": 0,
+            "log_level": 0,
+        }
+    )
+    began = time.monotonic()
+    for number, (name, event) in enumerate(events):
+        record = topics[name], json.dumps(event), event["key"]
+        if number % 50:
+            producer.produce(*record)
+            continue
+        time.sleep(max(0, began + number / rate - time.monotonic()))
+        for _ in range(2):
+            producer.produce(*record, headers={"keylane-event-id": str(number)})
+    assert producer.flush(120) == 0
+    assert not failures, failures[0]

@@ -1,0 +1,76 @@
+"""The harness as the operator on call. It does what a careful person would, and nothing more."""
+
+import time
+from collections import Counter, defaultdict
+from contextlib import suppress
+
+from chaos.checker import STRAY_NANOSECONDS
+from chaos.records import read_calls
+
+from keylane.errors import Conflict, Unreachable
+from keylane.operations.control import decide_quarantine, list_quarantined
+from keylane.operations.runs import list_runs
+from keylane.operations.waits import list_effects, resolve_effect
+from keylane.runs.artifacts import Artifacts
+from keylane.store.database import connect
+
+NAME = "chaos"
+LOST_WORKERS = "lost its worker"
+
+
+class Operator:
+    def __init__(self, settings, destination, records):
+        self.decided = Counter()
+        self._settings, self._records = settings, records
+        self._artifacts = Artifacts(settings)
+        self._destination, self._read_to = destination, 0
+        self._lines = defaultdict(list)  # by operation id
+        self._noticed = {}  # when each unknown effect was first listed
+
+    def attend(self):
+        with suppress(Unreachable), connect(self._settings) as db:
+            for effect in list_effects(db, limit=1000):
+                with suppress(Conflict):  # the call's own late result came first
+                    self._resolve(db, effect)
+            for run in list_quarantined(db):
+                if all(LOST_WORKERS in reason for reason in run["quarantine"]):
+                    decide_quarantine(db, run["run_id"], "migrate", NAME)
+                    self.decided["migrated"] += 1
+
+    def waiting(self):
+        """The first of whatever has not ended, or still needs a person."""
+        with connect(self._settings) as db:
+            statuses = "queued", "running", "waiting", "quarantined"
+            runs = [run for status in statuses for run in list_runs(db, status=status)]
+            return [f"{run['agent_name']} {run['run_id']} is {run['status']}" for run in runs] + [
+                f"the effect {effect['operation_id']} is unknown" for effect in list_effects(db)
+            ]
+
+    def _resolve(self, db, effect):
+        operation_id = effect["operation_id"]
+        noticed = self._noticed.setdefault(effect["resume_token"], time.monotonic_ns())
+        may_yet_begin = self._a_stray_may_begin(noticed)
+        calls = self._calls(operation_id)
+        if done := [call for call in calls if call.done]:
+            resolve_effect(db, self._artifacts, operation_id, True, b"%d" % done[0].n, NAME)
+            self.decided["happened"] += 1
+        elif not may_yet_begin and all(c.ended or c.pid in self._records.exits for c in calls):
+            resolve_effect(db, self._artifacts, operation_id, False, None, NAME)
+            self.decided["not_happened"] += 1
+
+    def _a_stray_may_begin(self, noticed):
+        """Nobody can say that a call did not happen while a worker that may have it is frozen."""
+        return any(
+            freeze.thawed is None or time.monotonic_ns() < freeze.thawed + 2 * STRAY_NANOSECONDS
+            for freeze in self._records.freezes
+            if freeze.frozen < noticed
+        )
+
+    def _calls(self, operation_id):
+        with self._destination.open() as file:
+            file.seek(self._read_to)
+            *lines, _ = file.read().split("\n")
+        for line in lines:
+            self._read_to += len(line) + 1
+            self._lines[line.split(" ", 4)[3]].append(line)
+        return read_calls(self._lines[operation_id])

@@ -1,0 +1,2 @@
+async def delivered(output, context):
+    return context["payload"].get("fate") != "undelivered"

@@ -1,0 +1,153 @@
+"""What the checker judges by, read with nothing of Keylane's: topics and the destination's file."""
+
+import secrets
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
+from msgspec import Struct
+
+
+class Event(Struct, gc=False):
+    key: str
+    n: int
+    fate: str | None = None
+    agent: str = ""
+
+
+class Source(Struct, frozen=True, gc=False):
+    topic: str
+    partition: int
+    offset: int
+
+
+class Result(Struct, gc=False):
+    run_id: str
+    agent_name: str
+    status: str
+    source: Source
+    output: Any = None
+    context: dict[str, Any] = {}
+    written: int = 0  # the record's timestamp
+
+
+class Verdict(Struct, gc=False):
+    run_id: str
+    verdict: str
+
+
+class Call(Struct, eq=False, gc=False):
+    """Times are nanoseconds on the machine's monotonic clock, which all processes share."""
+
+    pid: int
+    began: int
+    operation_id: str
+    run_id: str
+    agent: str
+    key: str
+    n: int
+    step: str
+    ended: int | None = None
+    done: bool = False
+
+
+class Freeze(Struct):
+    pid: int
+    frozen: int  # just before the signal that stopped it
+    thawed: int | None = None  # just before the one that let it go on
+
+
+@dataclass
+class Records:
+    events: dict[Source, Event] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
+    verdicts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by run id
+    dead_letters: list[bytes] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    # These come from the harness.
+    freezes: list[Freeze] = field(default_factory=list)
+    exits: dict[int, int] = field(default_factory=dict)  # when each process ended
+    crashes: list[str] = field(default_factory=list)
+    waiting: list[str] = field(default_factory=list)  # what the operator's lists still show
+
+
+def read_calls(lines):
+    calls = {}
+    for line in lines:
+        what, pid, began, operation_id, run_id, agent, key, n, step, ended = line.split()
+        if what == "begin":
+            call = Call(int(pid), int(began), operation_id, run_id, agent, key, int(n), step)
+            calls[pid, began, operation_id] = call
+        else:
+            call = calls[pid, began, operation_id]
+            call.ended, call.done = int(ended), what == "done"
+    return list(calls.values())
+
+
+class Topics:
+    """Reads the committed records of the source topics and the public ones into `records`."""
+
+    def __init__(self, bootstrap, environment, sources, records):
+        self._records = records
+        self._agents = {topic: agent for agent, topic in sources.items()}
+        self._handlers = dict.fromkeys(self._agents, self._event) | {
+            f"keylane.{environment}.results": self._result,
+            f"keylane.{environment}.verdicts": self._verdict,
+            f"keylane.{environment}.dead-letters": lambda m: records.dead_letters.append(m.value()),
+        }
+        self._consumer = Consumer(
+            {
+                "bootstrap.servers": bootstrap,
+                "group.id": f"checker-{secrets.token_hex(5)}",
+                "enable.auto.commit": False,
+                "enable.partition.eof": True,
+                "isolation.level": "read_committed",
+                "fetch.wait.max.ms": 200,
+                "fetch.queue.backoff.ms": 10,
+                "log_level": 0,
+            }
+        )
+        found = self._consumer.list_topics(timeout=60).topics
+        self._reached = {(t, n): 0 for t in self._handlers for n in found[t].partitions}
+        self._consumer.assign([TopicPartition(*p, OFFSET_BEGINNING) for p in self._reached])
+
+    def close(self):
+        self._consumer.close()
+
+    def read(self):
+        """Take in what has arrived. Says whether there was any."""
+        news = False
+        for message in self._consumer.consume(50_000, 0.2):
+            if not (error := message.error()):
+                self._handlers[message.topic()](message)
+                news = True
+            elif error.code() == KafkaError._PARTITION_EOF:
+                self._reached[message.topic(), message.partition()] = message.offset()
+        return news
+
+    def read_to_end(self):
+        ends = {
+            partition: self._consumer.get_watermark_offsets(TopicPartition(*partition), 30)[1]
+            for partition in self._reached
+        }
+        deadline = time.monotonic() + 60
+        while any(self._reached[partition] < end for partition, end in ends.items()):
+            assert time.monotonic() < deadline, f"read to {self._reached}, of {ends}"
+            self.read()
+
+    def _event(self, message):
+        event = msgspec.json.decode(message.value(), type=Event)
+        event.agent = self._agents[message.topic()]
+        self._records.events[Source(message.topic(), message.partition(), message.offset())] = event
+
+    def _result(self, message):
+        result = msgspec.json.decode(message.value(), type=Result)
+        result.written = message.timestamp()[1]
+        self._records.results.append(result)
+
+    def _verdict(self, message):
+        record = msgspec.json.decode(message.value(), type=Verdict)
+        self._records.verdicts[record.run_id].append(record.verdict)

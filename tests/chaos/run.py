@@ -1,0 +1,175 @@
+"""Runs seeds on one cluster. Prints a JSON line for each seed, and one for the total."""
+
+import argparse
+import json
+import shutil
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
+
+from chaos import checker, load
+from chaos.agents import AGENTS
+from chaos.cluster import Cluster
+from chaos.faults import LEASE_SECONDS, Injector, schedule
+from chaos.fleet import fleet, supervise
+from chaos.on_call import Operator
+from chaos.records import Records, Topics, read_calls
+from support.system import System
+
+EVENTS = 50_000
+SECONDS = 45
+PATIENCE = 60  # seconds without a new record, after which what is missing counts as lost
+
+
+class Trial:
+    """One seed, in an environment of its own."""
+
+    def __init__(self, cluster, system, destination):
+        self.records = Records()
+        self._cluster, self._system, self._destination = cluster, system, destination
+        self._sources = {name: system.topic(name) for name in AGENTS}
+        self._operator = Operator(system.settings, destination, self.records)
+        self._next_version = system.folder / "project-2"
+        load.write_project(system, system.directory, self._sources, 1)
+        load.write_project(system, self._next_version, self._sources, 2)
+
+    def run(self, events, seconds, faults):
+        """Fills `records`, and gives the counts of what was done."""
+        system, records = self._system, self.records
+        with fleet(system, self._cluster.postgres, records) as self._members:
+            first = self._members[0]
+            first.start()
+            assert first.await_start(120), "the first node did not become ready"
+            made = self._disturb(events, seconds, faults)
+            self._log("the load and the faults are over")
+            kafka = system.services.kafka
+            with closing(Topics(kafka, system.environment, self._sources, records)) as topics:
+                self._drain(topics, len(events))
+                self._log("drained")
+                first.stop()
+                topics.read_to_end()  # a repeat could be the very last record
+        records.waiting = self._operator.waiting()
+        records.calls = read_calls(self._destination.read_text().splitlines())
+        return {"by_kind": dict(sorted(made.items())), "operator": dict(self._operator.decided)}
+
+    def _disturb(self, events, seconds, faults):
+        injector = Injector(self._cluster, self._members, self._next_version, self._log)
+        with ThreadPoolExecutor(len(faults) + 1) as pool:
+            kafka, rate = self._system.services.kafka, len(events) / seconds
+            sending = pool.submit(load.send, kafka, self._sources, events, rate)
+            futures = [sending, *injector.begin(pool, faults)]
+            while not all(future.done() for future in futures):
+                self._attend()
+                time.sleep(0.5)
+        for future in futures:
+            future.result()
+        return injector.made
+
+    def _attend(self):
+        supervise(self._members)
+        self._operator.attend()
+
+    def _drain(self, topics, count):
+        heard, attended = time.monotonic(), 0
+        while time.monotonic() < heard + PATIENCE:
+            if time.monotonic() > attended + 0.5:
+                self._attend()
+                attended = time.monotonic()
+            if topics.read():
+                heard = time.monotonic()
+            elif len(self.records.results) >= count and self._judged():
+                return
+
+    def _judged(self):
+        events, verdicts = self.records.events, self.records.verdicts
+        return all(
+            result.source in events
+            and verdicts.get(result.run_id, [None])[-1]
+            == checker.right_verdict(events[result.source], result)
+            for result in reversed(self.records.results)
+        )
+
+    def _log(self, text):
+        with (self._system.folder / "faults.log").open("a") as log:
+            print(datetime.now(UTC).isoformat(), time.monotonic_ns(), text, file=log)
+
+
+def run_seed(cluster, folder, seed, count=EVENTS, seconds=SECONDS, *, brief=False):
+    began, destination = time.monotonic(), folder / "destination.log"
+    env = {
+        "KEYLANE_KAFKA_BOOTSTRAP_SERVERS": cluster.proxied,
+        "KEYLANE_LEASE_SECONDS": LEASE_SECONDS,
+        "KEYLANE_GRACE_SECONDS": 5,
+        "KEYLANE_PARTITIONS": 3,
+        "CHAOS_DESTINATION": destination,
+    }
+    cluster.heal()
+    with System(cluster.services, folder, env) as system:
+        destination.touch()
+        trial = Trial(cluster, system, destination)
+        events = list(load.plan_events(seed, count))
+        done = trial.run(events, seconds, schedule(seed, seconds, brief=brief))
+    violations, history = checker.check(trial.records), checker.History(trial.records)
+    assert len(history.events) == count, "the checker has not seen every event that was sent"
+    if violations:
+        (folder / "violations.json").write_text(json.dumps(violations, indent=1))
+    return {
+        "seed": seed,
+        "ok": not violations,
+        "events": count,
+        "faults": sum(done["by_kind"].values()),
+        "seconds": round(time.monotonic() - began, 1),
+        "violations": {k: {"count": len(v), "first": v[0]} for k, v in violations.items()},
+        **done,
+        "results": dict(Counter(result.status for result in trial.records.results)),
+        "calls": len(trial.records.calls),
+        "excused_calls": {"slot": len(history.strays), "key": len(history.overtaken)},
+        "most_at_once": checker.most_at_once(history),
+    }
+
+
+def _report(cluster, seed, count, seconds):
+    """A seed that fails, in whatever way, leaves its folder and does not stop the next."""
+    folder = Path(tempfile.mkdtemp(prefix=f"keylane-chaos-{seed}-"))
+    try:
+        report = run_seed(cluster, folder, seed, count, seconds)
+    except Exception as error:
+        traceback.print_exc()
+        report = {"seed": seed, "ok": False, "events": 0, "faults": 0, "error": repr(error)}
+    if report["ok"]:
+        shutil.rmtree(folder)
+        return report
+    for server in cluster.servers:
+        shutil.copy(server.log, folder / f"{server.folder.name}.log")
+    return report | {"logs": str(folder)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seeds", type=int, nargs="+")
+    parser.add_argument("--events", type=int, default=EVENTS, help="for each seed")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="over which they are sent")
+    options, reports, began = parser.parse_args(), [], time.monotonic()
+    with (
+        tempfile.TemporaryDirectory(prefix="keylane-cluster-") as folder,
+        Cluster(Path(folder)) as cluster,
+    ):
+        for seed in options.seeds:
+            reports.append(_report(cluster, seed, options.events, options.seconds))
+            print(json.dumps(reports[-1]), flush=True)
+    failed = [report["seed"] for report in reports if not report["ok"]]
+    total = {name: sum(report[name] for report in reports) for name in ("events", "faults")}
+    seconds = round(time.monotonic() - began)
+    summary = {"seeds": len(reports), "ok": not failed, "failed": failed, "seconds": seconds}
+    print(json.dumps(summary | total))
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
