@@ -47,6 +47,14 @@ def show_run(db: Database, run_id: str) -> Report:
         "recovered": record.recovered,
         "source": event.source,
         "payload": decode(record.admission.payload),
+        **contents(record, rows, outside),
+    }
+
+
+def contents(record: Record, rows: list[e.Row], outside: dict[str, Any]) -> Report:
+    """What the journal says. `outside` has the rows of the run's waits, by token."""
+    event, ended, dismissed = record.event, record.ended, record.dismissed
+    return {
         "context": _added(record) | event.context() | (dismissed.context if dismissed else {}),
         "output": shown(ended.output) if ended else None,
         "error": ended.error if ended else None,

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 from urllib.parse import urlsplit
 
 from keylane.agents.llm.messages import Reply, Request
@@ -12,6 +12,9 @@ from keylane.errors import UsageError
 from keylane.project.model import Project
 from keylane.project.spec import AgentSpec
 from keylane.settings import Settings
+
+if TYPE_CHECKING:
+    from keylane.agents.llm.wire import Client
 
 Api = Literal["openai", "anthropic", "google", "compatible"]
 
@@ -40,25 +43,27 @@ class Providers:
     """The project's models. Making it checks the settings, and loads the clients they need."""
 
     def __init__(self, settings: Settings, project: Project) -> None:
-        endpoints, problems = {}, {}
-        for agent in project.agents.values():
-            for model in models_of(agent.spec):
-                try:
-                    endpoints[model] = find_endpoint(model.partition("/")[0], settings)
-                except UsageError as error:
-                    problems[str(error)] = f"The agent {agent.name} uses {model}, but {error}"
+        users = {m: agent.name for agent in project.agents.values() for m in models_of(agent.spec)}
+        problems = {}
+        for model, agent in users.items():
+            try:
+                find_endpoint(model.partition("/")[0], settings)
+            except UsageError as error:
+                problems[str(error)] = f"The agent {agent} uses {model}, but {error}"
         if problems:
             raise UsageError("\n".join(problems.values()))
-        if endpoints:
-            from keylane.agents.llm.wire import Client
-
-            self._clients = {
-                model: Client(endpoint, model.partition("/")[2])
-                for model, endpoint in endpoints.items()
-            }
+        self._clients = {model: connect(model, settings) for model in users}
 
     async def request(self, model: str, request: Request) -> Reply:
         return await self._clients[model].request(request)
+
+
+def connect(model: str, settings: Settings) -> "Client":
+    provider, _, model_id = model.partition("/")
+    endpoint = find_endpoint(provider, settings)
+    from keylane.agents.llm.wire import Client
+
+    return Client(endpoint, model_id)
 
 
 def models_of(spec: AgentSpec) -> Iterator[str]:
@@ -68,8 +73,12 @@ def models_of(spec: AgentSpec) -> Iterator[str]:
         yield spec.context_compression.model
 
 
+def provider_prefix(provider: str) -> str:
+    return f"KEYLANE_PROVIDER_{re.sub('[^A-Z0-9]', '_', provider.upper())}"
+
+
 def find_endpoint(provider: str, settings: Settings) -> Endpoint:
-    prefix = f"KEYLANE_PROVIDER_{re.sub('[^A-Z0-9]', '_', provider.upper())}"
+    prefix = provider_prefix(provider)
 
     def read(name: str) -> str:
         return (settings.variables.get(name) or os.environ.get(name, "")).strip()

@@ -1,0 +1,176 @@
+"""Crashes a run at each point that it passes, and compares what comes of it."""
+
+from __future__ import annotations
+
+import copy
+import reprlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from keylane.clock import SECOND
+from keylane.errors import PermanentError, TransientError
+from keylane.project.tools import Happened, NotHappened
+from keylane.runs import entries as e
+from keylane.testing import likeness, purity
+from keylane.testing.host import Trial
+from keylane.testing.points import Point, label
+from keylane.testing.report import Crash, CrashReport
+from keylane.testing.sandbox_run import MOST_STAYS, SandboxRun
+from keylane.testing.script import Report, Resolution, Script
+
+if TYPE_CHECKING:
+    from keylane.testing.sandbox import Sandbox
+
+# The second uninterrupted run starts so much later that every part of a timestamp differs.
+A_WHILE = (400 * 86400 + 3661) * SECOND
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 200
+_short.maxlist = _short.maxdict = 20
+
+
+class Seen(NamedTuple):
+    run: SandboxRun
+    outcome: Report
+    destination: Any
+
+
+class CrashTest:
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        agent: str,
+        payload: Any,
+        script: Script,
+        observe: Callable[[], Any] | None,
+        reset: Callable[[], object] | None,
+    ) -> None:
+        self._sandbox = sandbox
+        self._agent = agent
+        self._payload = payload
+        self._script = script
+        self._observed = observe is not None
+        self._observe: Callable[[], Any] = lambda: copy.deepcopy(observe()) if observe else None
+        self._reset = reset or (lambda: None)
+
+    def perform(self) -> CrashReport:
+        problems: list[str] = []
+        self._reset()
+        untouched = self._observe()
+        with purity.watching(self._sandbox.project.directory, problems):
+            self._usual = first = self.attempt(())
+        self._reset()
+        if (left := self._observe()) != untouched:
+            problems.append(f"reset() left {_short.repr(left)}, not {_short.repr(untouched)}")
+        self._sandbox.memory.skip_to(self._sandbox.memory.now() + A_WHILE)
+        second = self.attempt(())
+        self._outcome = likeness.common(first.outcome, second.outcome, ordered=True)
+        self._destination = likeness.common(first.destination, second.destination, ordered=False)
+        problems += self._doubts(first.run)
+        report = CrashReport(self._agent, _ending(first.run), self._observed, problems)
+        for name, pattern in {**self._outcome, "destination": self._destination}.items():
+            report.not_compared += likeness.varying(pattern, name)
+        report.crashes = [self._crash(point) for point in first.run.trial.points.passed]
+        return report
+
+    def _doubts(self, run: SandboxRun) -> Iterator[str]:
+        """Why comparing with this run would prove little."""
+        if run.status not in ("completed", "failed"):
+            yield "The run must end for a crash test to mean anything."
+        if self._outcome["status"] is likeness.VARIES or self._destination is likeness.VARIES:
+            yield "Two runs without a crash have nothing in common to compare a crashed one with."
+
+    def attempt(self, crashes: Collection[Point]) -> Seen:
+        self._reset()
+        trial = Trial(crashes)
+        script = replace(self._script, effects=lambda effect: _truth(trial, effect))
+        run = self._sandbox.start(self._agent, self._payload, script, trial)
+        for _ in range(MOST_STAYS):  # what the script does not answer expires
+            if run.status != "waiting" or not run.due:
+                break
+            run.wait()
+        outcome = {
+            "status": run.status,
+            "output": run.output,
+            "error": run.error,
+            "deliverable check": run.delivered,
+        }
+        return Seen(run, outcome, self._observe())
+
+    def _crash(self, point: Point) -> Crash:
+        seen = self.attempt([point])
+        recovery = _recovery(seen.run, point) if seen.run.trial.crashed else "(not reached)"
+        return Crash(point, recovery, [*self._harm(seen)])
+
+    def _harm(self, seen: Seen) -> Iterator[str]:
+        run, usual = seen.run, self._usual.run
+        if run.quarantine:
+            yield f"the workflow cannot be replayed: {'; '.join(run.quarantine)}"
+            return
+        for name, pattern in self._outcome.items():
+            if not likeness.fits(pattern, seen.outcome[name], ordered=True):
+                yield _contrast(f"changed {name}", seen.outcome[name], pattern)
+        for tool, extra in (_effects(run) - _effects(usual)).items():
+            yield f"repeated effect: {tool} took effect {extra} more time{'s' * (extra > 1)}"
+        if not likeness.fits(self._destination, seen.destination, ordered=False):
+            yield _contrast("changed destination", seen.destination, self._destination)
+            for call in _repeated(run, usual):
+                yield f"{call.asked.name} is declared {call.safety}, so it was called again"
+
+
+def _truth(trial: Trial, effect: Report) -> Resolution:
+    """An operator who looks at the destination, and is never wrong."""
+    call = trial.calls.get(effect["resume_token"])
+    if call and call.done and call.error is None:
+        return Happened(call.value)
+    if not call or isinstance(call.error, TransientError | PermanentError) or trial.crashed:
+        return NotHappened()
+    return None
+
+
+def _returns(run: SandboxRun) -> Counter[str]:
+    """How often each operation's tool was called and returned."""
+    calls = run.trial.calls.items()
+    return Counter(token.partition(".")[0] for token, call in calls if call.error is None)
+
+
+def _effects(run: SandboxRun) -> Counter[str]:
+    returns, effects = _returns(run), Counter[str]()
+    for call in run.record.writes():
+        count = returns[call.asked.operation_id or ""]
+        effects[call.asked.name] += min(count, 1) if call.safety == "idempotent" else count
+    return effects
+
+
+def _repeated(run: SandboxRun, usual: SandboxRun) -> list[e.StepState]:
+    def calls(of: SandboxRun) -> list[e.StepState]:
+        returns = _returns(of)
+        return [step for step in of.record.steps if returns[step.asked.operation_id or ""] > 1]
+
+    anyway = {call.asked.name for call in calls(usual)}
+    return [call for call in calls(run) if call.asked.name not in anyway]
+
+
+def _recovery(run: SandboxRun, point: Point) -> str:
+    """A step's checkpoint shares a commit with the next attempt, so another step may be cut off."""
+    moves = [line["detail"] for line in run.show()["history"] if line["event"] == "advanced"]
+    cut_off = next((move["step"] for move in moves if move["phase"] == "cut_off"), None)
+    if cut_off is None:
+        return "resumed"
+    evidence = {move.get("evidence") for move in moves if move["step"] == cut_off}
+    how = "reconciled" if "reconciled" in evidence else "called again"
+    how = "needed an operator" if "operator" in evidence else how
+    step = label(run.record.steps[cut_off].asked)
+    return how if step == point.step else f"{step} {how}"
+
+
+def _ending(run: SandboxRun) -> str:
+    if run.quarantine:
+        return f"is quarantined: {'; '.join(run.quarantine)}"
+    return {"completed": "completes", "failed": f"fails: {run.error}"}.get(run.status, "waits")
+
+
+def _contrast(what: str, found: Any, expected: Any) -> str:
+    return f"{what}: {_short.repr(found)}, instead of {_short.repr(expected)}"

@@ -1,0 +1,148 @@
+"""A worker that lives in the test's process, keeps its runs in memory, and can be made to crash."""
+
+import asyncio
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from keylane.agents.code import run_agent
+from keylane.agents.llm.messages import Models
+from keylane.project.model import Project
+from keylane.runs import entries as e
+from keylane.runs.artifacts import Artifacts
+from keylane.runs.calls import Call, Caller
+from keylane.runs.execution import Execution
+from keylane.runs.lifecycle import attend
+from keylane.runs.record import Record
+from keylane.runs.recorder import Recorder
+from keylane.runs.step import Step
+from keylane.settings import Settings
+from keylane.store.changes import Change, End, Move, WaitRow
+from keylane.testing.memory import Memory
+from keylane.testing.points import Point, Points
+
+# How long a call that a crash has cut off gets to reach its destination.
+STRAGGLER_SECONDS = 2
+
+
+@dataclass
+class Trial:
+    """Where one run is to crash, and what only an onlooker can know about it."""
+
+    crashes: Collection[Point] = ()
+    points: Points = field(default_factory=Points)
+    crashed: list[Point] = field(default_factory=list)
+    calls: dict[str, Call] = field(default_factory=dict)  # by the attempt's effect token
+
+
+@functools.cache
+def _engine() -> tuple[asyncio.AbstractEventLoop, Caller]:
+    """One for the process: the clients that tools keep belong to the loop that first used them."""
+
+    async def make() -> Caller:
+        return Caller()
+
+    loop = asyncio.new_event_loop()
+    return loop, loop.run_until_complete(make())
+
+
+class MemoryHost:
+    """One stay of one run."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        project: Project,
+        models: Models,
+        memory: Memory,
+        trial: Trial,
+        worker: int,
+    ) -> None:
+        self.settings = settings
+        self.worker = worker
+        self.project = project
+        self.models = models
+        self.lease_seconds = settings.lease_seconds
+        self.artifacts = Artifacts(settings)
+        self._memory = memory
+        self._trial = trial
+        self._crashed = False
+        self._move: Move | End | None = None
+
+    def stay(self, run_id: str) -> Move | End | None:
+        """Execute the run until it lets go of the worker. None means that the worker crashed."""
+        outer = asyncio._get_running_loop()  # an async test has one
+        asyncio._set_running_loop(None)
+        try:
+            loop, self.caller = _engine()
+            loop.run_until_complete(self._stay(run_id))
+        finally:
+            asyncio._set_running_loop(outer)
+        return self._move
+
+    async def _stay(self, run_id: str) -> None:
+        record = Record(self._memory.rows(run_id))
+        agent = self.project.agents[record.event.agent]
+        self.execution = Execution(self, agent, Recorder(record, self.now, self.worker))
+        self._task = asyncio.create_task(attend(self.execution, run_agent, lambda: None))
+        await asyncio.wait([self._task])
+        if self._crashed:
+            await self._await_stragglers()
+        else:
+            self._task.result()
+
+    async def _await_stragglers(self) -> None:
+        calls = [step.call for step in self.execution.steps.values() if step.call]
+        deadline = self.execution.loop.time() + STRAGGLER_SECONDS
+        while not all(call.done for call in calls) and self.execution.loop.time() < deadline:
+            await asyncio.sleep(0.001)
+        for call in calls:
+            self.caller.interrupt(call)
+
+    def now(self) -> int:
+        return self._memory.now()
+
+    def commit(self, change: Change) -> asyncio.Future[None]:
+        stored: asyncio.Future[None] = self.execution.loop.create_future()
+        if self._crashed:
+            return stored
+        row = e.decode_journal([change.checkpoint.decode()])[0] if change.checkpoint else None
+        entries = row.entries if isinstance(row, e.Checkpoint) else []
+        passed = self._trial.points.of(entries, self.execution.record)
+        crash = next((point for point in passed if point in self._trial.crashes), None)
+        if not crash or crash.stored:
+            self._memory.apply(change)
+            if change.move and getattr(change.move, "state", None) != "lingering":
+                self._move = change.move
+        if crash:
+            self._trial.crashed.append(crash)
+            self._crashed = True
+            self._task.cancel()
+        else:
+            stored.set_result(None)
+        return stored
+
+    async def confirm_lease(self) -> None:
+        """Every call passes here just before it starts."""
+        if self._crashed:
+            await asyncio.Future()
+        task = asyncio.current_task()
+        for step in self.execution.steps.values():
+            if step.task is task and step.state.phase == "attempted":
+                self.execution.loop.call_soon(self._see_call, step, step.call)
+
+    def _see_call(self, step: Step, earlier: Call | None) -> None:
+        if step.call and step.call is not earlier:
+            self._trial.calls[step.state.effect_token] = step.call
+
+    async def decision(self, token: str) -> e.Decision | None:
+        return self._memory.decision(token)
+
+    def settle_late(self, wait: WaitRow, target: str) -> None:
+        """A crashed worker has no late results."""
+
+    async def journal(self, run_id: str) -> list[e.Row]:
+        return self._memory.rows(run_id)
+
+    async def plan(self, deployment: str, agent: str) -> dict[str, str]:
+        return self._memory.plans.get((deployment, agent), {})

@@ -1,0 +1,79 @@
+"""The moments at which a run can crash. Each is just before or just after one of its commits."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from keylane.runs import entries as e
+from keylane.runs.record import Record
+
+BEFORE_ATTEMPT = "before the attempt is stored"
+AFTER_ATTEMPT = "after the attempt is stored"
+AFTER_CALL = "after the call, before its result is stored"
+DURING = "during the step"
+BEFORE_WAIT = "before the wait is stored"
+WAITING = "while waiting"
+BEFORE_CHECKPOINT = "before its outcome is stored"
+AFTER_CHECKPOINT = "after the checkpoint"
+BEFORE_END = "before the end is stored"
+
+_HAVE_THEIR_OWN_POINTS = ("tool", "notify", "approval", "signal", "sleep")
+_ANSWERS = ("returned", "verified", "refused", "denied", "raised")
+
+
+class Point(NamedTuple):
+    """Named after the step, since parallel branches may number their steps in another order."""
+
+    step: str
+    moment: str
+    time: int = 1  # which occurrence
+
+    @property
+    def stored(self) -> bool:
+        """Whether the commit gets through."""
+        return self.moment in (AFTER_ATTEMPT, DURING, WAITING, AFTER_CHECKPOINT)
+
+
+class Points:
+    """Finds the points that each commit of one run passes."""
+
+    def __init__(self) -> None:
+        self.passed: list[Point] = []
+        self._seen: Counter[tuple[str, str]] = Counter()
+        self._calling: set[int] = set()
+
+    def of(self, entries: list[e.Entry], record: Record) -> list[Point]:
+        points = []
+        for found in self._moments(entries, record):
+            self._seen[found] += 1
+            points.append(Point(*found, self._seen[found]))
+        self.passed += points
+        return points
+
+    def _moments(self, entries: list[e.Entry], record: Record) -> Iterator[tuple[str, str]]:
+        answered = set()
+        for entry in entries:
+            if isinstance(entry, e.Ended):
+                yield "(the run)", BEFORE_END
+            if isinstance(entry, e.Asked) and entry.kind not in _HAVE_THEIR_OWN_POINTS:
+                yield label(entry), DURING
+            if not isinstance(entry, e.Advanced | e.Opened | e.Finished):
+                continue
+            name = label(record.steps[entry.step].asked)
+            if isinstance(entry, e.Opened):
+                yield from ((name, BEFORE_WAIT), (name, WAITING))
+            elif isinstance(entry, e.Finished):
+                if entry.step not in answered:
+                    yield name, BEFORE_CHECKPOINT
+                yield name, AFTER_CHECKPOINT
+            elif entry.phase == "attempted":
+                self._calling.add(entry.step)
+                yield from ((name, BEFORE_ATTEMPT), (name, AFTER_ATTEMPT))
+            elif entry.step in self._calling and entry.phase in _ANSWERS:
+                self._calling.remove(entry.step)
+                answered.add(entry.step)
+                yield name, AFTER_CALL
+
+
+def label(asked: e.Asked) -> str:
+    return asked.name if asked.kind == "tool" else f"{asked.kind} {asked.name}".rstrip()
