@@ -133,7 +133,10 @@ def test_outbound_topics_get_each_result_once_and_hold_up_nothing_else(system):
     assert message.key() == b"\xfflarge"
     assert json.loads(message.value())["output"] == "x" * 5000
 
-    wait_until(lambda: node.log.count("aborted") >= 2)
+    wait_until(lambda: "too large" in node.log and "Unknown topic" in node.log)
+    for topic in (small, missing):
+        role = f"outbound.{topic}"
+        wait_until(lambda role=role: node.metrics().value("keylane_consumer_lag", role=role))
     node.kill()
     node = system.start("router")
     report("last")

@@ -73,8 +73,6 @@ def test_a_killed_broker_is_waited_out_and_a_wrong_password_is_named(broker, sys
         )
         wait_until(lambda: stage.ready)
         assert "Invalid username or password" in wrong.result()
-        assert nobody in absent.result()
-        assert "Connection refused" in absent.result()
 
         send(system, range(30_000))
         broker.kill()
@@ -84,6 +82,8 @@ def test_a_killed_broker_is_waited_out_and_a_wrong_password_is_named(broker, sys
         send(system, range(30_000, 30_100))
         assert_counted_once(system.results(30_100), 30_100)
         assert not outcome.done()
+        assert nobody in absent.result()
+        assert "Connection refused" in absent.result()
 
 
 def test_topics_made_beforehand_need_no_right_to_create_or_alter(system):

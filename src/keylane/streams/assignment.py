@@ -25,7 +25,7 @@ class Assignment:
         self.tasks: dict[Partition, Task] = {}
         # The group generation in which these partitions were given. The client's current one may
         # belong to an assignment that has not been seen yet, or be blank, which no broker checks.
-        self.membership: object | None = None
+        self.generation: object | None = None
         self._consumer = consumer
         self._restore = restore
         self._restorations: list[_Restoration] = []
@@ -70,19 +70,19 @@ class Assignment:
         self.adopt_restored()  # none is wanted any more, so this closes them
 
     def _assigned(self, consumer: Consumer, given: list[TopicPartition]) -> None:
-        self.membership = consumer.consumer_group_metadata()
         # The position comes with the state. Naming one here keeps the group's from being used.
         partitions = [(p.topic, p.partition) for p in given]
         consumer.incremental_assign([TopicPartition(*p, OFFSET_END) for p in partitions])
         if partitions:
             self._start(partitions)
+        self.generation = consumer.consumer_group_metadata()
 
     def _revoked(self, _: Consumer, taken: list[TopicPartition]) -> None:
         # Callbacks run inside a poll, and no transaction is open then.
         self._drop({(p.topic, p.partition) for p in taken})
 
     def _lost(self, consumer: Consumer, taken: list[TopicPartition]) -> None:
-        self.membership = None
+        self.generation = None
         self._revoked(consumer, taken)
 
     def _start(self, partitions: list[Partition]) -> None:

@@ -198,12 +198,14 @@ def read_batches(
         settings, settings.topic("reader"), enable_partition_eof=True, fetch_wait_max_ms=10
     )
     try:
-        reader.assign([TopicPartition(*partition, OFFSET_BEGINNING) for partition in left])
+        _assign_from_start(reader, list(left))
         heard = time.monotonic()
         while left and not (stop and stop.is_set()):
             batch = reader.consume(5000, 0.02)
             if records := [message for message in batch if message.error() is None]:
                 yield records
+                # A partition that is being written to may never report its end.
+                _note_progress(left, records[-1], offset_of(records[-1]) + 1)
             if len(records) < len(batch):
                 _drop_finished(batch, left)
             if batch:
@@ -214,15 +216,26 @@ def read_batches(
         reader.close()
 
 
+def _assign_from_start(reader: Consumer, partitions: list[Partition]) -> None:
+    # A client that does not know the leaders yet would try again only after half a second.
+    for topic in {topic for topic, _ in partitions}:
+        reader.list_topics(topic, timeout=TIMEOUT)
+    reader.assign([TopicPartition(*partition, OFFSET_BEGINNING) for partition in partitions])
+
+
 def _drop_finished(batch: list[Message], left: dict[Partition, int]) -> None:
     for message in batch:
         if (error := message.error()) is None:
             continue
         if error.code() != KafkaError._PARTITION_EOF:
             raise KafkaException(error)
-        partition = partition_of(message)
-        if partition in left and offset_of(message) >= left[partition]:
-            del left[partition]
+        _note_progress(left, message, offset_of(message))
+
+
+def _note_progress(left: dict[Partition, int], message: Message, position: int) -> None:
+    partition = partition_of(message)
+    if partition in left and position >= left[partition]:
+        del left[partition]
 
 
 def partition_of(message: Message) -> Partition:
@@ -248,13 +261,9 @@ def follow(
     settings: Settings, topic: str, stop: threading.Event | None = None
 ) -> Iterator[Message]:
     """A topic's committed records from its start, and then as they come, until `stop` is set."""
-    try:
-        partitions = partitions_of(admin(settings), topic)
-    except KafkaException as failure:
-        raise unreachable(settings, failure.args[0].str()) from None
     reader = consumer(settings, settings.topic("reader"))
     try:
-        reader.assign([TopicPartition(*partition, OFFSET_BEGINNING) for partition in partitions])
+        _assign_from_start(reader, partitions_of(admin(settings), topic))
         while not (stop and stop.is_set()):
             if (message := reader.poll(0.2)) is None:
                 continue
@@ -262,5 +271,7 @@ def follow(
                 troubles(error)
             else:
                 yield message
+    except KafkaException as failure:
+        raise unreachable(settings, failure.args[0].str()) from None
     finally:
         reader.close()

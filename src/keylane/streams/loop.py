@@ -20,6 +20,7 @@ from keylane.streams import clients, topics
 from keylane.streams.assignment import Assignment
 from keylane.streams.clients import Partition, partition_of, troubles
 from keylane.streams.job import Job, Task
+from keylane.streams.membership import Membership
 from keylane.streams.output import Batch
 from keylane.streams.transactions import Writer, take_over
 from keylane.streams.watcher import Reconnect, Watcher
@@ -28,7 +29,6 @@ BATCH = 4000  # records in one transaction
 _IDLE_POLL = 0.2
 _RESTORING_POLL = 0.01
 _LAG_EVERY = 2.0
-_USUAL_SHORTEST_SESSION = 6.0
 
 
 class Loop:
@@ -43,8 +43,9 @@ class Loop:
         self._linger = linger
         self._foreign = foreign
         self._group = settings.topic(name)
+        self._dead_letters = settings.topic("dead-letters")
         self._owner = f"{self._group}.{uuid.uuid4().hex}"  # its transactional id and client id
-        self._session_timeout = min(max(settings.lease_seconds * 0.6, 2), 45)
+        self._membership = Membership(settings)
         self._connected = False
 
     @property
@@ -52,7 +53,7 @@ class Loop:
         return (
             self._connected
             and self._watcher.reachable
-            and self._assignment.membership is not None
+            and self._assignment.generation is not None
             and not self._assignment.restoring
             and self._job.ready
         )
@@ -75,10 +76,9 @@ class Loop:
 
     def _connect(self, cleanup: ExitStack) -> None:
         settings = self._settings
-        admin = clients.admin(settings)
+        self._admin = admin = clients.admin(settings)
         self._watcher = Watcher(self._job, admin)
         cleanup.callback(self._watcher.close)
-        self._dead_letter_limit = topics.record_limit(admin, settings.topic("dead-letters"))
         # The id stays the same, so this ends any transaction that the last connection left open.
         self._writer = Writer(settings, self._owner, foreign=self._foreign)
         cleanup.callback(self._writer.close)
@@ -86,11 +86,8 @@ class Loop:
             settings,
             self._group,
             client_id=self._owner,
-            partition_assignment_strategy="cooperative-sticky",
-            session_timeout_ms=round(self._session_timeout * 1000),
-            heartbeat_interval_ms=400,  # members learn of a rebalance from a heartbeat
             topic_metadata_refresh_interval_ms=3000,
-            auto_offset_reset="error",
+            **self._membership.options(),
         )
 
         def restore(
@@ -122,6 +119,8 @@ class Loop:
         if (wanted := self._watcher.topics) != self._subscribed:
             if gone := self._subscribed.items() - wanted.items():
                 raise Reconnect(f"the topic {min(gone)[0]} was deleted or created again")
+            # A new source may have raised it.
+            self._dead_letter_limit = topics.record_limit(self._admin, self._dead_letters)
             self._assignment.subscribe(wanted)
             self._subscribed = wanted
         if adopted := self._assignment.adopt_restored():
@@ -160,10 +159,10 @@ class Loop:
             return True
         theirs = {topic for topic, _ in tasks if not topic.startswith(self._settings.topic(""))}
         confirm = self._watcher.confirm({topic: self._subscribed[topic] for topic in theirs})
-        batch = Batch(self.name, self._settings.topic("dead-letters"), self._dead_letter_limit)
+        batch = Batch(self.name, self._dead_letters, self._dead_letter_limit)
         batch.timers = timers
         positions = {p: task.process(inputs[p], batch, now) for p, task in tasks.items()}
-        if not self._writer.commit(batch, positions, self._assignment.membership, confirm):
+        if not self._writer.commit(batch, positions, self._assignment.generation, confirm):
             for task in tasks.values():
                 task.roll_back()
             self._assignment.rewind(tasks)
@@ -196,7 +195,7 @@ class Loop:
         if error.code() == KafkaError._AUTO_OFFSET_RESET:
             self._assignment.restore_again(partition_of(message))  # which reports what was lost
         elif error.code() == KafkaError.INVALID_SESSION_TIMEOUT:
-            self._session_timeout = max(_USUAL_SHORTEST_SESSION, self._session_timeout * 1.5)
+            self._membership.lengthen_session()
             raise Reconnect("the broker asks for a longer session timeout")
         elif error.fatal() or error.code() == KafkaError._FATAL:
             raise KafkaException(error)

@@ -42,13 +42,13 @@ class Writer:
         self,
         batch: Batch,
         positions: dict[Partition, int],
-        membership: object,
+        generation: object,
         last_check: Callable[[], None],
     ) -> bool:
         """Write all of it or none. Returns which; after an exception the outcome is unknown."""
         self._producer.begin_transaction()
         try:
-            self._write(batch, positions, membership)
+            self._write(batch, positions, generation)
             last_check()
             self._insist(self._producer.commit_transaction)
         except _Refused as refusal:
@@ -69,9 +69,9 @@ class Writer:
         """Each offset names its owner, so that the next one knows whom to fence."""
         return [TopicPartition(*p, offset, self._owner) for p, offset in positions.items()]
 
-    def _write(self, batch: Batch, positions: dict[Partition, int], membership: object) -> None:
+    def _write(self, batch: Batch, positions: dict[Partition, int], generation: object) -> None:
         def send_offsets(timeout: float) -> None:
-            self._producer.send_offsets_to_transaction(self.offsets(positions), membership, timeout)
+            self._producer.send_offsets_to_transaction(self.offsets(positions), generation, timeout)
 
         # Records and offsets can travel side by side. But if the broker is still ending the last
         # transaction, records are retried after a fixed 20 ms, and offsets after 1 ms.
@@ -79,11 +79,14 @@ class Writer:
         if offsets_first:
             self._insist(send_offsets)
         self._produce(batch.records)
-        # An open transaction holds up the readers of what it wrote, so state waits for the rest.
-        if self._foreign and self._producer.flush(self._timeout):
-            raise _Refused(KafkaError(KafkaError._MSG_TIMED_OUT))
+        if self._foreign:
+            # An open transaction holds up the readers of all it wrote, so the state waits until
+            # the records are accepted. If one was refused, sending the offsets raises the cause.
+            if self._producer.flush(self._timeout):
+                raise _Refused(KafkaError(KafkaError._MSG_TIMED_OUT))
+            self._insist(send_offsets)
         self._produce(batch.state)
-        if not offsets_first:
+        if not (offsets_first or self._foreign):
             self._insist(send_offsets)
 
     def _produce(self, records: Iterable[Record]) -> None:
