@@ -2,6 +2,8 @@
 
 import signal
 import socket
+import subprocess
+import sys
 
 import pytest
 from support.waiting import wait_until
@@ -47,6 +49,23 @@ def test_a_second_signal_does_not_wait_for_calls_in_flight(system):
     node.process.send_signal(signal.SIGINT)
 
     assert node.wait() == 128 + signal.SIGINT
+
+
+@pytest.mark.parametrize("module", ["keylane.logs", "keylane.node"])
+def test_a_signal_during_start_up_is_a_clean_stop(module):
+    program = f"""if True:
+        import signal, sys
+        from keylane.cli.main import main
+
+        def stop(event, arguments):
+            if event == "import" and arguments[0] == {module!r}:
+                signal.raise_signal(signal.SIGTERM)
+
+        sys.addaudithook(stop)
+        main()
+    """
+    done = subprocess.run([sys.executable, "-c", program, "run"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_taken_port_is_named(system):

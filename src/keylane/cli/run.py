@@ -115,6 +115,7 @@ def _until_signalled(log_level: int = logging.INFO) -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         status = 0
+        raise typer.Exit from None  # the signal may have come before the block began
     except KeylaneError as error:
         status = error.exit_status
         raise
