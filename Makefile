@@ -16,6 +16,18 @@ demo: .venv/base.installed
 test: lint
 	$(BIN)/pytest -n 3
 
+.PHONY: model test-model
+
+model: .venv/model.installed
+	$(BIN)/python examples/local_model.py
+
+test-model: .venv/all.installed .venv/model.installed
+	$(BIN)/pytest --capture=no --timeout=1200 tests/llm/real_model.py
+
+.venv/model.installed: pyproject.toml | $(BIN)/python $(UV)
+	$(INSTALL) --group model
+	@touch $@
+
 lint: .venv/all.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -27,6 +39,15 @@ bench: .venv/all.installed
 
 peer:
 	@PYTHONPATH=$(CURDIR)/benchmarks $(PYTHON) benchmarks/peers/run.py $(PEER) $(WORKLOAD)
+
+.PHONY: chaos soak failover scaling
+
+SEEDS ?= 1 2 3
+chaos: .venv/all.installed
+	@PYTHONPATH=tests $(BIN)/python -m chaos.run $(SEEDS)
+
+soak failover scaling: .venv/all.installed
+	@PYTHONPATH=tests $(BIN)/python -m benchmarks.$@
 
 .venv/base.installed: pyproject.toml | $(BIN)/python $(UV)
 	$(INSTALL)
