@@ -78,7 +78,7 @@ def test_a_killed_broker_is_waited_out_and_a_wrong_password_is_named(broker, sys
         broker.kill()
         wait_until(lambda: not stage.ready)
         broker.start()
-        wait_until(lambda: stage.ready)
+        wait_until(lambda: stage.ready or (outcome.done() and outcome.result()))
         send(system, range(30_000, 30_100))
         assert_counted_once(system.results(30_100), 30_100)
         assert not outcome.done()

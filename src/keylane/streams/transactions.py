@@ -21,13 +21,17 @@ from keylane.streams.output import Batch, Record
 
 # For about this long after a commit, the broker may still be writing its markers.
 _SETTLING = 0.015
+_SWEEP = 12  # a broker looks for overdue transactions every 10 s
+
+
+def _transaction_timeout(settings: Settings) -> float:
+    return min(max(settings.lease_seconds / 2, 5), 60)
 
 
 class Writer:
     def __init__(self, settings: Settings, owner: str, *, foreign: bool = False) -> None:
         """`foreign`: the records go to a user's topic, which may be missing or refuse them."""
-        # The broker looks for overdue transactions every 10 s, which adds to this timeout.
-        self._timeout = min(max(settings.lease_seconds / 2, 5), 60)
+        self._timeout = _transaction_timeout(settings)
         self._owner = owner
         self._foreign = foreign
         self._committed_at = 0.0
@@ -159,7 +163,13 @@ def take_over(
         for owner in former - {member.client_id for member in description.result().members}:
             # Taking its id aborts its open transaction now, and frees the readers behind it.
             _transactional(settings, owner, TIMEOUT, {})
+    deadline = time.monotonic() + _transaction_timeout(settings) + _SWEEP
     while not cancel.is_set():
+        if time.monotonic() > deadline:
+            # No transaction lives this long, so these offsets belong to none that can commit.
+            event = "Kafka still shows pending offsets of an ended transaction; going on"
+            clients.troubles.report((group, event), event, group=group)
+            return
         try:
             _group_offsets(admin, group, partitions, stable=True)
             return
