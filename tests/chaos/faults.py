@@ -11,7 +11,7 @@ from chaos.cluster import BROKERS
 from chaos.fleet import ROLES
 
 LEASE_SECONDS = 3
-START_SECONDS = 6  # how long a fault waits for its node to be at work
+READY_SECONDS = 2  # how long a fault waits for a node that has started to be at work
 NODES = range(len(ROLES))
 WHOLE_CLUSTER = None
 
@@ -91,12 +91,12 @@ class Injector:
                 member.stop()
                 member.directory = self._next_version
                 member.start()
-                member.await_start(START_SECONDS / 3)
+                member.await_start(0)
 
     def _kill_node(self, fault):
         member = self._members[fault.target]
         with member.lock:
-            member.await_start(START_SECONDS)
+            member.await_start(READY_SECONDS)
             self._log(f"killing {member.node.log_path.name}, pid {member.node.pid}")
             member.kill()
             time.sleep(fault.seconds)
@@ -105,7 +105,7 @@ class Injector:
     def _freeze_node(self, fault):
         member = self._members[fault.target]
         with member.lock:
-            member.await_start(START_SECONDS)
+            member.await_start(READY_SECONDS)
             self._log(f"freezing {member.node.log_path.name}, pid {member.node.pid}")
             with member.frozen():
                 time.sleep(fault.seconds)

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from chaos.proxy import Proxy
 from chaos.records import Freeze
+from support.waiting import wait_until
 
 # The first is all there is before scaling out and after scaling in.
 ROLES = (
@@ -28,31 +29,34 @@ class Member:
         self.node = None
         self._system, self._roles, self._records = system, roles, records
         self._database = postgres.url.replace(f":{postgres.port}/", f":{self.proxy.port}/")
-        self._was_ready = False
+        self._started = False
 
     def start(self):
         env = {"KEYLANE_DATABASE_URL": self._database}
         self.node = self._system.start(*self._roles, directory=self.directory, env=env, wait=False)
-        self._was_ready = False
+        self._started = False
 
-    def await_start(self, seconds):
-        """Says whether it has been ready. Other faults may keep it from that for longer."""
-        deadline = time.monotonic() + seconds
-        while not self.supervise() and time.monotonic() < deadline:
-            time.sleep(0.1)
-        return self._was_ready
+    def await_start(self, ready_within):
+        """Return once its roles run. Other faults may keep it from being ready. Says if it is."""
+        wait_until(self.supervise, "a node to start", timeout=120)
+        deadline = time.monotonic() + ready_within
+        while not (ready := self.node.get("/readyz")[0] == 200) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return ready
 
     def supervise(self):
+        """Start the process again if it has ended. Says whether its roles have started."""
         node = self.node
         if node and not node.running:
             last_line = node.log.rstrip().rpartition("\n")[2]
-            if self._was_ready or not any(refusal in node.log for refusal in REFUSALS_TO_START):
+            if self._started or not any(refusal in node.log for refusal in REFUSALS_TO_START):
                 self._records.crashes.append(f"{node.log_path.name} ended by itself: {last_line}")
             self.kill()
             self.start()
-        elif node and not self._was_ready:
-            self._was_ready = node.get("/readyz")[0] == 200
-        return self._was_ready
+        elif node and not self._started:
+            status, text = node.get("/readyz")
+            self._started = bool(status) and "starting" not in text and "stopping" not in text
+        return self._started
 
     def kill(self):
         self.node.process.kill()
