@@ -12,6 +12,7 @@ from keylane.roles import Role
 from keylane.service import Service
 from keylane.settings import Settings
 from keylane.web.server import WebServer
+from keylane.web.tokens import Tokens
 
 if TYPE_CHECKING:
     from keylane.project.model import Project
@@ -95,6 +96,8 @@ class Node:
         self._settings.kafka_client()
         if self._roles & NEED_DATABASE:
             self._settings.database()
+        if Role.API in self._roles:
+            Tokens(self._settings)
         if self._roles & NEED_PROJECT and self._project is None:
             from keylane.project.loader import load_project
 
@@ -139,6 +142,10 @@ class Node:
             from keylane.runs.roles import shared_services
 
             services += shared_services(self._settings)
+        if Role.API in self._roles:
+            from keylane.web.roles import api_services
+
+            services += api_services(self._settings, web)
         return services
 
     def _workers(self) -> list[Service]:

@@ -22,7 +22,7 @@ PLAIN_ID = r"[\w.:-]{1,255}"
 
 _is_plain = re.compile(PLAIN_ID, re.ASCII).fullmatch
 _CURSOR = re.compile(r"(-?\d{1,18}) ([ -~]+)", re.ASCII)
-_END_OF_TIME = 2**62
+_END_OF_TIME = 10**18 - 1
 _decode = msgspec.json.Decoder(Verdict).decode
 
 

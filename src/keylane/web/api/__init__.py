@@ -1,0 +1,1 @@
+"""The JSON API. Its routes call the same operations as the commands."""

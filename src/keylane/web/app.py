@@ -1,0 +1,90 @@
+"""The API and the dashboard, as one application."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from keylane.errors import Conflict, KeylaneError, NotFound, Unreachable, UsageError
+from keylane.settings import Settings
+from keylane.web import inbox, pages, sign_in
+from keylane.web.api import agents, dead_letters, events, runs, sessions, verdicts, waits
+from keylane.web.api.shapes import Refusal
+from keylane.web.backend import Backend
+from keylane.web.gate import Gate
+from keylane.web.replies import refusal
+from keylane.web.tokens import Tokens
+
+API_PREFIX = "/api/v1"
+API_ROUTERS = (
+    events.router,
+    runs.router,
+    waits.owners_router,
+    waits.router,
+    verdicts.router,
+    agents.router,
+    sessions.router,
+    dead_letters.router,
+)
+PAGE_ROUTERS = (sign_in.router, pages.router, inbox.owners_router, inbox.router)
+
+_STATUS = {UsageError: 400, NotFound: 404, Conflict: 409, Unreachable: 503}
+
+
+def build_app(settings: Settings) -> ASGIApp:
+    app = FastAPI(
+        title="Keylane",
+        version=version("keylane"),
+        openapi_url="/api/openapi.json",
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.backend = Backend(settings)
+    app.state.tokens = Tokens(settings)
+    described = [Depends(HTTPBearer(auto_error=False))]  # the gate has already checked it
+    refused: dict[int | str, Any] = {
+        "4XX": {"model": Refusal, "description": "Refused, with the cause."},
+        503: {"model": Refusal, "description": "PostgreSQL or Kafka is away."},
+    }
+    for router in API_ROUTERS:
+        app.include_router(router, prefix=API_PREFIX, dependencies=described, responses=refused)
+    for router in PAGE_ROUTERS:
+        app.include_router(router)
+    app.exception_handler(KeylaneError)(_known_failure)
+    app.exception_handler(HTTPException)(_refused)
+    app.exception_handler(RequestValidationError)(_malformed)
+    app.exception_handler(ClientDisconnect)(_abandoned)
+    return Gate(app, app.state.tokens, settings.environment)
+
+
+async def _known_failure(request: Request, error: KeylaneError) -> Response:
+    status = next((code for kind, code in _STATUS.items() if isinstance(error, kind)), 500)
+    return refusal(request, status, str(error))
+
+
+async def _refused(request: Request, error: HTTPException) -> Response:
+    response = refusal(request, error.status_code, error.detail)
+    response.headers.update(error.headers or {})
+    return response
+
+
+async def _malformed(request: Request, error: RequestValidationError) -> Response:
+    first = error.errors()[0]
+    place, *path = first["loc"]
+    field = ".".join(part for part in path if isinstance(part, str)) or place
+    cause = first["msg"]
+    if isinstance(first.get("input"), bytes):
+        cause = "send it with `Content-Type: application/json`"
+    return refusal(request, 422, f"{field}: {cause}.", field)
+
+
+async def _abandoned(request: Request, _: ClientDisconnect) -> Response:
+    return refusal(request, 400, "The request was cut short.")

@@ -1,0 +1,112 @@
+"""What requests reach PostgreSQL, Kafka and the artifact store through. Every method blocks."""
+
+import selectors
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psycopg
+from confluent_kafka import KafkaException
+from confluent_kafka.admin import AdminClient
+
+from keylane.errors import Unreachable
+from keylane.operations.dead_letters import Letter, list_letters
+from keylane.operations.events import Sender
+from keylane.runs.artifacts import Artifacts
+from keylane.settings import Settings
+from keylane.store.database import OUTAGE, Database, conninfo, explained
+from keylane.streams import clients
+
+MOST_CONNECTIONS = 8
+PATIENCE = 2  # seconds for a free connection, for its answer, and for a new one
+
+
+class Backend:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.artifacts = Artifacts(settings)
+        self.letters = _Letters(settings)
+        self.replaying = threading.Lock()  # a second replay would fence the first
+        self._sender: Sender | None = None
+        self._idle: list[Database] = []
+        self._room = threading.Semaphore(MOST_CONNECTIONS)
+
+    def sender(self) -> Sender:
+        self._sender = self._sender or Sender(self.settings)
+        return self._sender
+
+    @contextmanager
+    def database(self) -> Iterator[Database]:
+        """A pool would wait an outage out. This reports it at once, with its cause."""
+        if not self._room.acquire(timeout=PATIENCE):
+            raise Unreachable("PostgreSQL is not answering quickly enough. Try again.")
+        try:
+            with explained(self.settings):
+                db = self._connection()
+                try:
+                    yield db
+                finally:
+                    self._idle.append(db)
+        finally:
+            self._room.release()
+
+    def _connection(self) -> Database:
+        with suppress(IndexError):
+            if _answers(db := self._idle.pop()):
+                return db
+            db.close()
+            while True:  # the others are no better
+                self._idle.pop().close()
+        address = conninfo(self.settings, connect_timeout=str(PATIENCE))
+        return psycopg.connect(address, autocommit=True)
+
+
+def _answers(db: Database) -> bool:
+    """An empty query with a time limit, which a frozen server would not enforce itself."""
+    try:
+        db.pgconn.send_query(b"")
+        with selectors.DefaultSelector() as selector:
+            selector.register(db.pgconn.socket, selectors.EVENT_READ)
+            if not selector.select(PATIENCE):
+                return False
+        results = [result.status for result in iter(db.pgconn.get_result, None)]
+    except OUTAGE:
+        return False
+    return results == [psycopg.pq.ExecStatus.EMPTY_QUERY]
+
+
+class _Letters:
+    """The dead letters, read from Kafka again only when their topics have grown."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._admin: AdminClient | None = None
+        self._lock = threading.Lock()
+        self._ends: dict[clients.Partition, int] | None = None
+        self._letters: list[Letter] = []
+
+    def all(self) -> list[Letter]:
+        """Oldest first, replayed ones included."""
+        if not self._lock.acquire(timeout=clients.TIMEOUT):
+            raise Unreachable("The dead letters are still being read from Kafka. Try again.")
+        try:
+            if (ends := self._read_ends()) != self._ends:
+                self._letters = list_letters(self._settings, include_replayed=True)
+                self._ends = ends
+            return self._letters
+        finally:
+            self._lock.release()
+
+    def _read_ends(self) -> dict[clients.Partition, int]:
+        if self._admin is None:
+            self._admin = clients.admin(self._settings)
+        self._admin.poll(0)
+        try:
+            partitions = [
+                partition
+                for name in ("dead-letters", "replays")
+                for partition in clients.partitions_of(self._admin, self._settings.topic(name))
+            ]
+            return clients.stable_offsets(self._admin, partitions)
+        except KafkaException as failure:
+            raise clients.unreachable(self._settings, failure.args[0].str()) from None

@@ -1,0 +1,65 @@
+"""How values read on a page."""
+
+import json
+import re
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import msgspec
+from markupsafe import Markup
+
+from keylane.printable import printable
+
+_UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
+_UNUSUAL = re.compile(r"[^\n -~]")
+
+
+def visible(value: object) -> object:
+    """Every value passes here, so that no invisible character hides or reorders text."""
+    if isinstance(value, str) and not isinstance(value, Markup) and not value.isprintable():
+        return "\n".join(map(printable, value.split("\n")))
+    return "" if value is None else value
+
+
+def as_json(value: Any, indent: int = 2) -> str:
+    """Invisible characters become JSON's own escapes, so the text still means the same value."""
+    text = msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
+    return _UNUSUAL.sub(lambda c: c[0] if c[0].isprintable() else json.dumps(c[0])[1:-1], text)
+
+
+def clip(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}… ({len(text) - most:,} more characters)"
+
+
+def label(name: str) -> str:
+    return name.replace("_", " ").capitalize()
+
+
+def number(value: int) -> str:
+    return f"{value:,}"
+
+
+def span(seconds: float) -> str:
+    for size, unit in _UNITS:
+        if seconds >= 2 * size:
+            return f"{seconds // size:,.0f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
+
+
+def stamp(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def age(moment: datetime) -> Markup:
+    seconds = (datetime.now(UTC) - moment).total_seconds()
+    words = f"{span(seconds)} ago" if seconds > 0 else f"in {span(-seconds)}"
+    return Markup('<time datetime="{}" title="{}">{}</time>').format(
+        moment.isoformat(), stamp(moment), "just now" if abs(seconds) < 1 else words
+    )
+
+
+def link(path: str, *segments: str, **query: object) -> str:
+    address = "/".join([path, *(quote(segment, safe="") for segment in segments)])
+    given = {name: value for name, value in query.items() if value is not None}
+    return f"{address}?{urlencode(given)}" if given else address

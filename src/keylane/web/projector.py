@@ -1,0 +1,136 @@
+"""Copies the `verdicts` topic into PostgreSQL, with its position in the same transaction.
+
+Every api node reads the whole topic. The first to store a stretch wins, and the others stand back.
+"""
+
+import re
+import threading
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Message, TopicPartition
+
+from keylane.clock import from_datetime
+from keylane.messages.receipts import split_key
+from keylane.messages.verdicts import Verdict
+from keylane.operations.verdicts import MINUTE, PLAIN_ID, row_id
+from keylane.settings import Settings
+from keylane.store.changes import SEPARATOR, as_text
+from keylane.store.database import OUTAGE, Database, first_line, open_connection, scalar
+from keylane.store.sql import SQL
+from keylane.streams import clients
+
+BATCH = 10_000
+# A short run's verdicts mostly come within this time, and then only its last one is written.
+GATHER_SECONDS = 0.5
+STAND_BACK_SECONDS = 2
+
+_ENDED = ("completed", "failed", "cancelled")
+_plain_key = re.compile(f"({PLAIN_ID})/({PLAIN_ID})".encode()).fullmatch
+_decode = msgspec.json.Decoder(Verdict).decode
+
+
+class Projector:
+    name = "projector"
+    ready = False
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._topic = settings.topic("verdicts")
+
+    def run(self, stop: threading.Event) -> None:
+        reader = clients.consumer(self._settings, self._settings.topic(self.name))
+        try:
+            while not stop.is_set():
+                try:
+                    with open_connection(self._settings) as db:
+                        while not stop.is_set():
+                            self._follow(db, reader, stop)
+                            stop.wait(STAND_BACK_SECONDS)
+                except (*OUTAGE, KafkaException) as error:
+                    self.ready = False
+                    cause = first_line(error)
+                    clients.troubles.report(self.name, "the projector waits", cause=cause)
+                    stop.wait(0.5)
+        finally:
+            reader.close()
+
+    def _follow(self, db: Database, reader: Consumer, stop: threading.Event) -> None:
+        """Copy from the stored position on, until another process moves it."""
+        position = scalar(db, SQL["locate_verdicts"])
+        offsets = msgspec.json.decode(position, type=dict[int, int])
+        found = reader.list_topics(self._topic, timeout=2).topics[self._topic]
+        if found.error:
+            raise KafkaException(found.error)
+        reader.assign(
+            [
+                TopicPartition(self._topic, number, offsets.get(number, OFFSET_BEGINNING))
+                for number in found.partitions
+            ]
+        )
+        self.ready, behind = True, False
+        while not stop.is_set():
+            if (first := reader.poll(GATHER_SECONDS)) is None:
+                continue
+            if not behind:
+                stop.wait(GATHER_SECONDS)
+            batch = [first, *reader.consume(BATCH - 1, 0)]
+            behind = len(batch) == BATCH
+            if not (latest := _latest(batch, offsets)):
+                continue
+            expected, position = position, as_text(offsets)
+            if not scalar(db, SQL["copy_verdicts"], (expected, position, *_columns(latest))):
+                return
+
+
+def _latest(batch: Sequence[Message], offsets: dict[int, int]) -> dict[bytes, bytes | None]:
+    """Each run's last record. Moves `offsets` past the batch."""
+    latest, last = {}, {}
+    for message in batch:
+        if error := message.error():
+            clients.troubles(error)
+        else:
+            latest[message.key() or b""] = message.value()
+            last[message.partition()] = message
+    for message in last.values():
+        offsets[clients.partition_of(message)[1]] = clients.offset_of(message) + 1
+    return latest
+
+
+def _columns(latest: dict[bytes, bytes | None]) -> tuple[str, ...]:
+    """The arguments of `copy_verdicts` that follow the position."""
+    rows: dict[bytes, tuple[str, str, str, str, bytes]] = {}
+    removed = []
+    for key, body in latest.items():
+        plain = _plain_key(key)
+        id = plain[2] + b" " + plain[1] if plain else _odd_id(key)
+        if not body:
+            removed.append(id)
+            continue
+        try:
+            verdict = _decode(body)
+        except (ValueError, RecursionError) as error:
+            clients.troubles.report("verdict", "a verdict cannot be read", cause=str(error))
+            continue
+        at, evidence = from_datetime(verdict.at), verdict.evidence
+        ended_in = 0
+        if evidence.status in _ENDED:
+            ended_in = from_datetime(evidence.status_at or verdict.at) // MINUTE
+        acknowledged = "t" if verdict.acknowledged_by else "f"
+        rows[id] = verdict.verdict, acknowledged, str(at), str(ended_in), body
+    names, acknowledgements, times, minutes, bodies = list(zip(*rows.values(), strict=True)) or (
+        [()] * 5
+    )
+    tally = Counter(zip(names, acknowledgements, minutes, strict=True))
+    separator = SEPARATOR.encode()
+    return (
+        separator.join([*rows, *removed]).decode(),
+        *map(" ".join, (names, acknowledgements, times, minutes)),
+        separator.join(bodies).decode(errors="replace"),
+        as_text([(*kind, runs) for kind, runs in tally.items()]),
+    )
+
+
+def _odd_id(key: bytes) -> bytes:
+    return row_id(*split_key(key.decode(errors="replace"))).encode()

@@ -1,0 +1,58 @@
+"""Filling the templates. Everything is escaped unless it is made here."""
+
+import hashlib
+from base64 import b64encode
+from importlib.resources import files
+
+import jinja2
+from markupsafe import Markup
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+from keylane.messages.verdicts import NEEDS_PERSON
+from keylane.web import charts, formats
+
+_MEDIA_TYPES = {
+    "dashboard.css": "text/css",
+    "dashboard.js": "text/javascript",
+    "icon.svg": "image/svg+xml",
+}
+ASSETS = {
+    name: ((files("keylane.web") / "static" / name).read_text("utf-8"), media_type)
+    for name, media_type in _MEDIA_TYPES.items()
+}
+
+# Assets need a token like everything else, so the sign-in page carries the styles itself.
+_STYLE = ASSETS["dashboard.css"][0]
+SIGN_IN_STYLE_HASH = f"sha256-{b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()}"
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("keylane.web"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    finalize=formats.visible,
+    auto_reload=False,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.filters |= {
+    "age": formats.age,
+    "clip": formats.clip,
+    "json": formats.as_json,
+    "label": formats.label,
+    "number": formats.number,
+    "span": formats.span,
+    "stamp": formats.stamp,
+}
+_templates.globals |= {
+    "chart": charts.chart,
+    "link": formats.link,
+    "needs_person": NEEDS_PERSON,
+    "style": Markup(_STYLE),
+}
+
+
+def render(request: Request, template: str, status: int = 200, /, **values: object) -> Response:
+    page = _templates.get_template(f"{template}.html")
+    shared = {"who": request.state.caller, "environment": request.state.environment}
+    return HTMLResponse(page.render(shared | values), status)

@@ -1,0 +1,34 @@
+"""What the api role adds to a node."""
+
+import asyncio
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from keylane.service import Service
+from keylane.settings import Settings
+from keylane.web.projector import Projector
+from keylane.web.server import WebServer
+
+
+def api_services(settings: Settings, web: WebServer) -> list[Service]:
+    web.mount(_OnFirstRequest(settings))
+    return [Projector(settings)]
+
+
+class _OnFirstRequest:
+    """FastAPI and Jinja are slow to import, and no event should wait for that at a start."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._app: ASGIApp | None = None
+        self._building = asyncio.Lock()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._building:
+            self._app = self._app or await asyncio.to_thread(self._build)
+        await self._app(scope, receive, send)
+
+    def _build(self) -> ASGIApp:
+        from keylane.web.app import build_app
+
+        return build_app(self._settings)

@@ -1,0 +1,192 @@
+// Keeps the page current, and sends the buttons' requests. The server draws everything.
+"use strict";
+
+const REFRESH_MS = 2000;
+const PATIENCE_MS = 15000;
+const POINTING_MS = 3000;
+const PROOF = "keylane-proof";
+
+const outcome = document.getElementById("outcome");
+const trouble = document.getElementById("trouble");
+let pointedAt = -Infinity;
+let updatedAt = new Date();
+let outcomeTimer;
+
+// Patching: only what differs is touched, so focus, typing and open details stay as they are.
+
+const hasFocus = (node) => node.contains(document.activeElement);
+const hasTyping = (node) => [...node.querySelectorAll("input")].some((input) => input.value);
+const isGone = (node) => node.classList?.contains("gone");
+const isHeld = (node) => node.hasAttribute?.("data-hold");
+
+// While the pointer moves over a list nothing in it shifts, or a click could hit the wrong button.
+const isPointedAt = (list) => performance.now() - pointedAt < POINTING_MS && list.matches(":hover");
+
+function patch(old, fresh) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
+  } else if (!old.matches("input, select, [data-source]")) {
+    patchAttributes(old, fresh);
+    patchChildren(old, fresh);
+  }
+}
+
+function patchAttributes(old, fresh) {
+  for (const name of old.getAttributeNames()) {
+    if (!fresh.hasAttribute(name) && name !== "open" && name !== "aria-busy") old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+}
+
+function patchChildren(parent, fresh) {
+  const steady = isPointedAt(parent);
+  dropMissing(parent, fresh, steady);
+  let place = parent.firstChild;
+  for (const next of [...fresh.childNodes]) {
+    while (place && isGone(place) && place.id !== next.id) place = place.nextSibling;
+    const match = findMatch(place, next);
+    if (match) {
+      bringForward(match, place);
+      patch(match, next);
+      place = match.nextSibling;
+    } else if (!(steady && isHeld(next))) {
+      parent.insertBefore(next, place);
+    }
+  }
+  while (place) {
+    const left = place;
+    place = place.nextSibling;
+    if (!isGone(left)) left.remove();
+  }
+}
+
+// An item that the server no longer lists stays, dimmed, for as long as someone is busy with it.
+function dropMissing(parent, fresh, steady) {
+  const wanted = new Set([...fresh.children].map((child) => child.id));
+  for (const child of [...parent.children]) {
+    if (!child.id || wanted.has(child.id)) continue;
+    if (isHeld(child) && (steady || hasFocus(child) || hasTyping(child))) child.classList.add("gone");
+    else child.remove();
+  }
+}
+
+function findMatch(place, next) {
+  if (next.nodeType !== Node.ELEMENT_NODE) return place?.nodeType === next.nodeType ? place : null;
+  for (let node = place; node; node = node.nextSibling) {
+    if (node.nodeName !== next.nodeName || node.id !== next.id) continue;
+    if (next.id || node.getAttribute("class") === next.getAttribute("class")) return node;
+  }
+  return null;
+}
+
+// Moving a node takes the focus from it, so when it has the focus the others move instead.
+function bringForward(match, place) {
+  if (match === place) return;
+  if (!hasFocus(match)) return place.before(match);
+  const between = [];
+  for (let node = place; node !== match; node = node.nextSibling) between.push(node);
+  match.after(...between);
+}
+
+// Refreshing: each element with a data-source is fetched apart. An empty one means this page.
+
+const loading = new Set();
+const failures = new Map();
+
+async function refresh(part) {
+  if (loading.has(part)) return;
+  loading.add(part);
+  try {
+    const address = part.dataset.source || location.pathname + location.search;
+    const response = await fetch(address, { signal: AbortSignal.timeout(PATIENCE_MS) });
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    const cause = page.getElementById("cause")?.textContent;
+    if (response.status === 401) {
+      failures.set(part, "You are signed out. Reload the page to sign in.");
+    } else if (!response.ok && (part.id !== "page" || !document.getElementById("cause"))) {
+      failures.set(part, cause ?? `Keylane answers ${response.status}.`);
+    } else {
+      patchChildren(part, page.getElementById(part.id));
+      document.title = page.title || document.title;
+      failures.delete(part);
+    }
+  } catch {
+    failures.set(part, "Keylane does not answer.");
+  } finally {
+    loading.delete(part);
+  }
+  showTrouble();
+}
+
+function showTrouble() {
+  const [cause] = failures.values();
+  if (!cause) updatedAt = new Date();
+  const text = cause ? `Not updated since ${updatedAt.toLocaleTimeString()}. ${cause}` : "";
+  if (trouble.textContent !== text) trouble.textContent = text;
+  trouble.hidden = !cause;
+}
+
+function refreshAll(selector = "[data-source]") {
+  if (!document.hidden) document.querySelectorAll(selector).forEach(refresh);
+}
+
+// Acting.
+
+function tell(text, failed) {
+  clearTimeout(outcomeTimer);
+  outcome.textContent = text;
+  outcome.className = failed ? "failed" : "";
+  outcomeTimer = setTimeout(() => (outcome.textContent = ""), failed ? 30000 : 6000);
+}
+
+// JSON goes as it was typed, so that its numbers keep every digit.
+function bodyOf(input) {
+  if (!input?.value.trim()) return undefined;
+  return input.hasAttribute("data-json") ? input.value : JSON.stringify({ [input.name]: input.value });
+}
+
+async function act(button) {
+  const { address, method, body, send, confirm: question, done, then } = button.dataset;
+  const group = button.parentElement;
+  if (group.ariaBusy || (question && !confirm(question))) return;
+  group.ariaBusy = "true";
+  try {
+    const response = await fetch(address, {
+      method: method ?? "POST",
+      headers: { "content-type": "application/json", [PROOF]: localStorage.getItem(PROOF) ?? "" },
+      body: body ?? bodyOf(send && group.querySelector(`[name=${send}]`)),
+    });
+    // Someone else has decided it, so what was typed no longer holds the item on the page.
+    if (response.ok || response.status === 409) {
+      group.querySelectorAll("input").forEach((input) => (input.value = ""));
+    }
+    if (address === "/logout") localStorage.removeItem(PROOF);
+    if (then && (response.ok || address === "/logout")) return location.assign(then);
+    tell(response.ok ? done : (await response.json()).error, !response.ok);
+  } catch {
+    tell("There was no answer, so this may or may not have taken effect.", true);
+  } finally {
+    group.ariaBusy = null;
+  }
+  refreshAll();
+}
+
+// Signing in leaves here the proof that acting needs. Unlike a cookie, no other origin gets it.
+function keepProof() {
+  if (!location.hash.startsWith("#proof=")) return;
+  localStorage.setItem(PROOF, location.hash.slice("#proof=".length));
+  history.replaceState(null, "", location.pathname + location.search);
+}
+
+keepProof();
+document.addEventListener("click", (event) => {
+  const button = event.target.closest("button[data-address]");
+  if (button && event.detail < 2) act(button);
+  if (event.target === outcome) outcome.textContent = "";
+});
+document.addEventListener("pointermove", () => (pointedAt = performance.now()));
+document.addEventListener("visibilitychange", () => refreshAll());
+refreshAll("[data-source]:not(#page)");
+setInterval(() => refreshAll(), REFRESH_MS);

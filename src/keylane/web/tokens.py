@@ -1,0 +1,79 @@
+"""Who is calling: the API's tokens, and the browser sign-ins that are made from them.
+
+A browser sends a cookie to every port of a host, so the cookie is not the token and only reads.
+To act it takes a proof as well, which the sign-in hands to the dashboard's own origin, once.
+"""
+
+import hashlib
+import hmac
+import secrets
+from typing import NamedTuple
+
+from keylane import clock
+from keylane.errors import UsageError
+from keylane.settings import Settings
+
+OPERATOR = "operator"
+SIGN_IN_SECONDS = 7 * 86400
+
+
+class Caller(NamedTuple):
+    owner: str | None  # none for the operator, who may do anything
+    secret: bytes  # the token's digest
+
+    @property
+    def name(self) -> str:
+        return self.owner or OPERATOR
+
+    def __repr__(self) -> str:
+        return f"Caller({self.name})"
+
+    def new_cookie(self) -> str:
+        claim = f"{clock.now() // clock.SECOND + SIGN_IN_SECONDS}.{secrets.token_hex(8)}"
+        return f"{claim}.{self.sign('cookie', claim)}"
+
+    def proof(self, cookie: str) -> str:
+        return self.sign("proof", cookie)
+
+    def sign(self, purpose: str, text: str) -> str:
+        return hmac.new(self.secret, f"{purpose} {text}".encode(), "sha256").hexdigest()
+
+
+class Tokens:
+    def __init__(self, settings: Settings) -> None:
+        token = settings.api_token.get_secret_value() if settings.api_token else ""
+        if not token.strip():
+            raise UsageError(
+                "KEYLANE_API_TOKEN is not set, and the api role does not start without it. Set it "
+                "to a long random secret, such as `openssl rand -hex 32` prints."
+            )
+        self._callers = [Caller(None, _digest(token.encode(errors="surrogateescape")))]
+        for owner, named in settings.family("API_TOKEN_").items():
+            variable = f"KEYLANE_API_TOKEN_{owner.upper()}"
+            if owner in ("", OPERATOR):
+                raise UsageError(f"{variable} names no owner. The operator has KEYLANE_API_TOKEN.")
+            secret = named.encode(errors="surrogateescape")
+            if not secret.strip() or self.by_token(secret):
+                raise UsageError(f"{variable} is blank or repeats another token. Give it its own.")
+            self._callers.append(Caller(owner, _digest(secret)))
+
+    def by_token(self, token: bytes) -> Caller | None:
+        given = _digest(token)
+        found = [each for each in self._callers if hmac.compare_digest(each.secret, given)]
+        return found[0] if found else None
+
+    def by_cookie(self, cookie: str) -> Caller | None:
+        claim, _, signature = cookie.rpartition(".")
+        found = [each for each in self._callers if same(each.sign("cookie", claim), signature)]
+        if found and int(claim.partition(".")[0]) * clock.SECOND > clock.now():
+            return found[0]
+        return None
+
+
+def same(expected: str, given: str) -> bool:
+    return hmac.compare_digest(expected.encode(), given.encode())
+
+
+def _digest(token: bytes) -> bytes:
+    """Of one length whatever the token's. A secret from a file often ends in a newline."""
+    return hashlib.sha256(token.strip()).digest()
