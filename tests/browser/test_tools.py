@@ -21,9 +21,12 @@ class Browsing:
     def __init__(self, runner, allow_hosts, state):
         spec = AgentSpec(name="a", description="d", browser={"allow_hosts": allow_hosts})
         self.runner, self.kept = runner, []
-        self.tools = BrowserTools(Agent(spec), state, "run", self._keep)
+        self.tools = BrowserTools(Agent(spec), state, "run", self)
 
-    async def _keep(self, state):
+    async def browser_state(self):
+        return None
+
+    async def keep_browser_state(self, state):
         self.kept.append(state)
 
     def __getattr__(self, name):
@@ -51,6 +54,22 @@ def runner():
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         yield runner
         runner.run(stop())
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(monkeypatch):
+    """Chromium asks for no host of its own accord. If it did, none would be looked up."""
+    others, real = [], guard.resolve
+
+    async def resolve(host):
+        if host in ("localhost", "127.0.0.1"):
+            return await real(host)
+        others.append(host)
+        raise socket.gaierror
+
+    monkeypatch.setattr(guard, "resolve", resolve)
+    yield
+    assert others == []
 
 
 @pytest.fixture

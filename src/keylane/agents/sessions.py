@@ -4,7 +4,8 @@ The journal holds only where the session stood. Its history is read when a step 
 run's record does not grow with the session, and never holds its cookies.
 """
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Coroutine
 from hashlib import blake2b
 from typing import Any
 
@@ -85,8 +86,17 @@ class Session:
         return [message for turn in turns for message in turn.messages]
 
     async def browser_state(self) -> str | None:
-        """Call it within a step, and keep it out of the step's result."""
-        return await self._store.browser_state(self.head) if self.terms.browser else None
+        """Call it from a tool, and keep it out of the step's result."""
+        state: str | None = await self._from_tool(self._store.browser_state(self.head))
+        return state
+
+    async def keep_browser_state(self, state: str) -> None:
+        """At once, not with the turn: a login has happened, whatever becomes of the run."""
+        await self._from_tool(self._store.keep_browser_state(self.head, state))
+
+    def _from_tool(self, query: Coroutine[Any, Any, Any]) -> asyncio.Future[Any]:
+        worker_loop = self._steps.execution.loop
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(query, worker_loop))
 
     def check(self, messages: list[Message]) -> None:
         for message in messages if self.terms.history else ():
@@ -104,14 +114,13 @@ class Session:
         messages: list[Message],
         prompt_tokens: int,
         summary: tuple[int, str] | None = None,
-        browser_state: Callable[[Step], Awaitable[str | None]] | None = None,
+        browser_state: str | None = None,
     ) -> None:
         """Add the run's turn. `summary` replaces the runs up to its number."""
 
         async def perform(step: Step) -> str:
             await step.boundary()
             self.check(messages)
-            state = await browser_state(step) if browser_state and self.terms.browser else None
             # The turn may be saved only once the replies that it is made of cannot be lost.
             await step.execution.save()
             await step.host.confirm_lease()
@@ -125,7 +134,7 @@ class Session:
                 body=as_text(Turn(1, run_id, messages)) if self.terms.history else None,
                 summary=as_text(Turn(1, run_id, [Message("summary", text)])) if text else None,
                 summarised=through,
-                browser_state=state,
+                browser_state=browser_state if self.terms.browser else None,
                 prompt_tokens=prompt_tokens if self.terms.history and not summary else 0,
                 now=now,
                 expires_at=_expiry(self.terms, now),

@@ -2,9 +2,11 @@
 
 import asyncio
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from keylane.agents.arguments import Arguments
+from keylane.agents.browser.approvals import StandingApprovals
 from keylane.agents.context import Context
 from keylane.clock import to_datetime
 from keylane.errors import AbortTool, StepFailed, StopProcessing
@@ -35,6 +37,10 @@ class Steps:
         self.replay = execution.replay
         self.agent = agent
         self.payload = payload  # as JSON, before middleware
+
+    @cached_property
+    def _standing(self) -> StandingApprovals:
+        return StandingApprovals()
 
     def context(self) -> Context:
         return Context(self.execution, self.agent.name, self.payload)
@@ -130,10 +136,14 @@ class Steps:
             if resolved:
                 return resolved[0]
         reason = self._approval_reason(tool, arguments, request)
-        if self._next_is("approval", tool, reason):
+        subject = self.agent.builtin_tools and self._standing.subject(tool.name, arguments)
+        approved = bool(subject) and self._standing.spend(subject)
+        if self._next_is("approval", tool, reason and not approved):
+            approved = True
             terms = self.agent.spec.approval or Approval()
             await self.approval(reason or "", terms.owner, terms.timeout, tool, decode(arguments))
-        return await self._ask_tool("tool", tool, arguments, request, strict)
+        call = self._ask_tool("tool", tool, arguments, request, strict)
+        return await (self._standing.follow(call, subject, approved) if subject else call)
 
     def _next_is(self, kind: str, tool: Tool, wanted: object) -> bool:
         stored = self.replay.upcoming()

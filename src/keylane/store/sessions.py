@@ -50,6 +50,9 @@ class SessionStore(Protocol):
 
     async def browser_state(self, head: Head) -> str | None: ...
 
+    async def keep_browser_state(self, head: Head, state: str) -> None:
+        """Unless another run has saved to the session since `head`."""
+
     async def save(self, head: Head, addition: Addition) -> Saved:
         """Add to the session, if it is still as `head` says. Safe to repeat."""
 
@@ -69,6 +72,9 @@ class PostgresSessions:
     async def browser_state(self, head: Head) -> str | None:
         rows = await self._query("read_browser_state", life=head.life)
         return rows[0][0] if rows else None
+
+    async def keep_browser_state(self, head: Head, state: str) -> None:
+        await self._query("keep_browser_state", life=head.life, runs=head.runs, state=state)
 
     async def save(self, head: Head, addition: Addition) -> Saved:
         fields = structs.asdict(addition) | {"life": head.life, "runs": head.runs}

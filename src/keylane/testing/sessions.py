@@ -47,6 +47,10 @@ class MemorySessions:
         kept = self._find(head)
         return kept.browser_state if kept else None
 
+    async def keep_browser_state(self, head: Head, state: str) -> None:
+        if (kept := self._find(head)) and kept.head.runs == head.runs:
+            kept.browser_state = state
+
     async def save(self, head: Head, addition: Addition) -> Saved:
         if not (kept := self._find(head)):
             return "deleted"

@@ -13,13 +13,22 @@ from keylane.agents.browser.installation import installation
 from keylane.errors import PermanentError, TransientError
 
 IDLE_SECONDS = 60
+DISABLED_FEATURES = (
+    # These call Google: the first about every form that a page has.
+    *("AutofillServerCommunication", "OptimizationHints", "NetworkTimeServiceQuerying"),
+    *("Translate", "MediaRouter", "LensOverlay", "AimEnabled", "PreconnectToSearch"),
+    # This list replaces Playwright's own, and Playwright counts on these being off.
+    *("AvoidUnnecessaryBeforeUnloadCheckSync", "DestroyProfileOnBrowserClose", "PaintHolding"),
+    *("HttpsUpgrades", "HttpsFirstBalancedModeAutoEnable", "ThirdPartyStoragePartitioning"),
+    "AvoidCorsURLLoaderRestartOnRedirect",
+)
 FLAGS = (
     "--disable-gpu",
     "--no-first-run",
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
-    "--autofill-server-url=none",  # or it tells Google of every form that it sees
+    f"--disable-features={','.join(DISABLED_FEATURES)}",
     # Nothing may go round the guard: no UDP, and no name that Chromium resolves for itself.
     "--disable-quic",
     "--webrtc-ip-handling-policy=disable_non_proxied_udp",

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import structlog
 
@@ -32,11 +32,19 @@ log = structlog.get_logger()
 _closing: set[asyncio.Task[None]] = set()
 
 
+class Keeper(Protocol):
+    """Where cookies and local storage outlast the run. It is called on the tool loop."""
+
+    async def browser_state(self) -> str | None: ...
+
+    async def keep_browser_state(self, state: str) -> None: ...
+
+
 class BrowserTools:
     """The tools run on the worker's tool loop. `tool` and `close` may be called from any thread.
 
-    `keep` is awaited with the cookies and local storage whenever a call has changed them, before
-    that call returns. So no stored step is ahead of the stored state.
+    The `keeper` is asked for the state if none was given, and gets each change before the call
+    that made it returns. So no stored step is ahead of the stored state.
     """
 
     def __init__(
@@ -44,12 +52,12 @@ class BrowserTools:
         agent: Agent,
         saved_state: str | None,
         run_id: str,
-        keep: Callable[[str], Awaitable[object]] | None = None,
+        keeper: Keeper | None = None,
     ) -> None:
         self.state = saved_state
         self._allow_hosts = agent.spec.browser.allow_hosts
         self._run_id = run_id
-        self._keep = keep
+        self._keeper = keeper
         self._tools: dict[str, Tool] = {}
         self._turn = asyncio.Lock()  # parallel calls share one page, so they go in order
         self._window: Window | None = None
@@ -166,6 +174,8 @@ class BrowserTools:
 
         from keylane.agents.browser.window import Window
 
+        if self._keeper and not self.state:
+            self.state = await self._keeper.browser_state()
         window = Window(self._allow_hosts)
         try:
             await window.start(self.state)
@@ -182,7 +192,7 @@ class BrowserTools:
             await window.close()
 
     async def _remember(self) -> None:
-        if not self._window:
+        if self._closed or not self._window:  # once closed, the run may be another worker's
             return
         try:
             async with asyncio.timeout(STATE_SECONDS):
@@ -193,8 +203,8 @@ class BrowserTools:
         if len(state) > LARGEST_STATE:
             log.warning("the browser's state is over 5 MB, and is not kept", run_id=self._run_id)
         elif state != self.state:
-            if self._keep:
-                await self._keep(state)
+            if self._keeper:
+                await self._keeper.keep_browser_state(state)
             self.state = state
 
 

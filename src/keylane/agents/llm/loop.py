@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
+from keylane.agents.browser import BrowserTools
 from keylane.agents.llm.calling import Answer, ModelCall
 from keylane.agents.llm.conversation import Conversation
 from keylane.agents.llm.messages import Message, Request
@@ -26,6 +27,8 @@ async def converse(steps: Steps, content: Any) -> Any:
     except StopProcessing as stop:
         await loop.save(Message("assistant", as_text(stop.response, "the response").strip() or "-"))
         raise
+    finally:
+        loop.browser.close()  # a suspension or a lost lease comes here too, as a cancellation
     await loop.save()
     return response
 
@@ -37,7 +40,10 @@ class _Loop:
         self._session = session
         self._conversation = Conversation(steps, session)
         self._instructions = Instructions(steps, steps.agent.output_schema)
-        self._toolbox = Toolbox(steps, steps.agent.tools)
+        keeper = session if session and session.terms.browser else None
+        self.browser = BrowserTools(steps.agent, None, steps.execution.record.event.run_id, keeper)
+        builtin = [(self.browser.tool(name), rule) for name, rule in steps.agent.builtin_tools]
+        self._toolbox = Toolbox(steps, [*steps.agent.tools, *builtin])
 
     async def answer(self, question: Message) -> Any:
         conversation, most = self._conversation, self._agent.spec.max_iterations
@@ -81,4 +87,6 @@ class _Loop:
         conversation = self._conversation
         conversation.turn += closing
         summary = await conversation.summarise_stored()
-        await self._session.save(conversation.turn, conversation.prompt_tokens, summary)
+        await self._session.save(
+            conversation.turn, conversation.prompt_tokens, summary, self.browser.state
+        )

@@ -19,6 +19,9 @@ order by 1;
 -- name: read_browser_state
 select browser_state from sessions where life = %(life)s;
 
+-- name: keep_browser_state
+update sessions set browser_state = %(state)s where life = %(life)s and runs = %(runs)s;
+
 -- name: save_turn
 -- Changes nothing unless the session is as the run found it.
 with saved as (
@@ -53,7 +56,8 @@ from sessions s where life = %(life)s;
 select life, session_id, agent, key, runs, summarised, created_at, active_at, expires_at,
     browser_state is not null as has_browser_state
 from sessions s
-where runs > 0 and (expires_at is null or expires_at > %(now)s or not session_is_idle(s))
+where (runs > 0 or browser_state is not null)
+    and (expires_at is null or expires_at > %(now)s or not session_is_idle(s))
     and (%(agent)s::text is null or agent = %(agent)s)
     and (%(session_id)s::text is null or session_id = %(session_id)s)
     and (%(after)s::text is null or session_id > %(after)s)
