@@ -7,6 +7,8 @@ BIN := .venv/bin
 UV := $(or $(shell command -v uv),$(BIN)/uv)
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --editable .
 MAKEFLAGS += --no-print-directory
+# Tests start hundreds of processes. Without cached bytecode each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench peer
 
