@@ -12,6 +12,7 @@ from confluent_kafka.admin import AdminClient
 from psycopg import sql
 
 from keylane.local.services import embedded_services
+from support.containers import container_services, docker_answers
 
 
 class Services(NamedTuple):
@@ -21,9 +22,13 @@ class Services(NamedTuple):
 
 @contextmanager
 def provide_services():
-    """Those that KEYLANE_TEST_KAFKA and KEYLANE_TEST_DATABASE name, or else embedded ones."""
+    """Those that KEYLANE_TEST_KAFKA and _DATABASE name; else containers; else embedded ones."""
     if "KEYLANE_TEST_KAFKA" in os.environ or "KEYLANE_TEST_DATABASE" in os.environ:
         yield Services(os.environ["KEYLANE_TEST_KAFKA"], os.environ["KEYLANE_TEST_DATABASE"])
+        return
+    if docker_answers():
+        with container_services() as containers:
+            yield Services(*containers)
         return
     with (
         TemporaryDirectory(prefix="keylane-test-") as folder,

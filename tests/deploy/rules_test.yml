@@ -1,0 +1,129 @@
+rule_files: [../../deploy/prometheus/rules.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: verdicts are summed over the aggregators, and a passing doubt wakes nobody
+    interval: 1m
+    input_series:
+      - series: keylane_verdicts{environment="e", instance="a", verdict="uncertain_effect"}
+        values: 0 1 0 0 1+0x20
+      - series: keylane_verdicts{environment="e", instance="b", verdict="uncertain_effect"}
+        values: 0 0 0 0 2+0x20
+      - series: keylane_verdicts{environment="e", instance="a", verdict="false_success"}
+        values: 0 0 4+0x20
+      - series: keylane_verdicts{environment="e", instance="a", verdict="stuck"}
+        values: 0 5+0x20
+      - series: keylane_verdicts{environment="e", instance="a", verdict="uncertain"}
+        values: 0 6+0x20
+      - series: keylane_verdicts{environment="e", instance="a", verdict="waiting"}
+        values: 9+0x20
+    alert_rule_test:
+      - { eval_time: 1m, alertname: KeylaneUncertainEffect }
+      - { eval_time: 1m, alertname: KeylaneFalseSuccess }
+      - { eval_time: 2m, alertname: KeylaneStuckRuns }
+      - { eval_time: 10m, alertname: KeylaneUncertainRuns }
+      - eval_time: 6m
+        alertname: KeylaneUncertainEffect
+        exp_alerts:
+          - exp_labels: { environment: e, severity: critical }
+            exp_annotations: { summary: "Runs with an effect that may or may not have happened: 3" }
+      - eval_time: 2m
+        alertname: KeylaneFalseSuccess
+        exp_alerts:
+          - exp_labels: { environment: e, severity: critical }
+            exp_annotations: { summary: "Runs that completed without their deliverable: 4" }
+      - eval_time: 3m
+        alertname: KeylaneStuckRuns
+        exp_alerts:
+          - exp_labels: { environment: e, severity: warning }
+            exp_annotations: { summary: "Runs that make no progress: 5" }
+      - eval_time: 11m
+        alertname: KeylaneUncertainRuns
+        exp_alerts:
+          - exp_labels: { environment: e, severity: warning }
+            exp_annotations: { summary: "Runs whose evidence disagrees: 6" }
+
+  - name: an agent's figures count once, however many nodes report them
+    interval: 1m
+    input_series:
+      - { series: 'keylane_quarantined_runs{environment="e", instance="a", agent="x"}', values: 0 2+0x30 }
+      - { series: 'keylane_quarantined_runs{environment="e", instance="b", agent="x"}', values: 0 2+0x30 }
+      - { series: 'keylane_oldest_wait_seconds{environment="e", instance="a", agent="x"}', values: 0+60x30 }
+      - { series: 'keylane_oldest_wait_seconds{environment="e", instance="b", agent="x"}', values: 0+60x30 }
+    alert_rule_test:
+      - { eval_time: 0m, alertname: KeylaneQuarantinedRuns }
+      - { eval_time: 20m, alertname: KeylaneOldBacklog }
+      - eval_time: 1m
+        alertname: KeylaneQuarantinedRuns
+        exp_alerts:
+          - exp_labels: { environment: e, agent: x, severity: warning }
+            exp_annotations: { summary: "Quarantined runs of x: 2" }
+      - eval_time: 21m
+        alertname: KeylaneOldBacklog
+        exp_alerts:
+          - exp_labels: { environment: e, agent: x, severity: warning }
+            exp_annotations: { summary: "A run of x has waited 21m 0s to start" }
+
+  - name: lag that lasts is reported, and a burst is not
+    interval: 1m
+    input_series:
+      - { series: 'keylane_consumer_lag{environment="e", instance="a", role="router", topic="t"}', values: 6000+0x20 }
+      - { series: 'keylane_consumer_lag{environment="e", instance="b", role="router", topic="t"}', values: 6000+0x20 }
+      - { series: 'keylane_consumer_lag{environment="e", instance="a", role="intake", topic="u"}', values: 0+0x5 90000+0x9 }
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: KeylaneConsumerLag
+        exp_alerts:
+          - exp_labels: { environment: e, role: router, topic: t, severity: warning }
+            exp_annotations: { summary: "The router is 12000 records behind on t" }
+
+  - name: a counter's first count is noticed, and so are later ones
+    interval: 1m
+    input_series:
+      - { series: 'keylane_dead_letters_total{environment="e", role="router"}', values: _ _ 1+0x27 2+0x60 }
+      - { series: 'keylane_lost_records_total{environment="e", topic="t"}', values: _ _ 7+0x90 }
+    alert_rule_test:
+      - { eval_time: 25m, alertname: KeylaneDeadLetters }
+      - { eval_time: 70m, alertname: KeylaneLostRecords }
+      - eval_time: 2m
+        alertname: KeylaneDeadLetters
+        exp_alerts: &dead
+          - exp_labels: { environment: e, role: router, severity: warning }
+            exp_annotations: { summary: The router has set records aside as unusable }
+      - { eval_time: 31m, alertname: KeylaneDeadLetters, exp_alerts: *dead }
+      - eval_time: 2m
+        alertname: KeylaneLostRecords
+        exp_alerts:
+          - exp_labels: { environment: e, topic: t, severity: critical }
+            exp_annotations: { summary: Records of t expired before they were read }
+
+  - name: a node that is down, or none at all
+    interval: 1m
+    input_series:
+      - { series: 'up{job="keylane", instance="a"}', values: 1 0+0x6 stale }
+    alert_rule_test:
+      - { eval_time: 5m, alertname: KeylaneNodeDown }
+      - eval_time: 6m
+        alertname: KeylaneNodeDown
+        exp_alerts:
+          - exp_labels: { job: keylane, instance: a, severity: critical }
+            exp_annotations: &blind { summary: "A node does not answer, so the other alerts may be blind" }
+      - eval_time: 14m
+        alertname: KeylaneNodeDown
+        exp_alerts:
+          - { exp_labels: { job: keylane, severity: critical }, exp_annotations: *blind }
+
+  - name: demand stops at each agent's cap
+    interval: 1m
+    input_series:
+      - { series: 'keylane_slots{environment="e", agent="capped"}', values: "8" }
+      - { series: 'keylane_slots_used{environment="e", agent="capped"}', values: "8" }
+      - { series: 'keylane_waiting_runs{environment="e", agent="capped"}', values: "5000" }
+      - { series: 'keylane_slots{environment="e", agent="roomy"}', values: "9000" }
+      - { series: 'keylane_slots_used{environment="e", agent="roomy"}', values: "1000" }
+      - { series: 'keylane_waiting_runs{environment="e", agent="roomy"}', values: "500" }
+    promql_expr_test:
+      - expr: environment:keylane_demand:sum
+        eval_time: 0m
+        exp_samples:
+          - { labels: 'environment:keylane_demand:sum{environment="e"}', value: 1508 }
