@@ -62,6 +62,7 @@ class MemoryHost:
         self.worker = worker
         self.project = project
         self.models = models
+        self.sessions = memory.sessions
         self.lease_seconds = settings.lease_seconds
         self.artifacts = Artifacts(settings)
         self._memory = memory

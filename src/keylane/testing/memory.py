@@ -10,6 +10,8 @@ from msgspec import structs
 from keylane import clock
 from keylane.runs import entries as e
 from keylane.store.changes import Change, WaitRow, as_text
+from keylane.store.sessions import SessionStore
+from keylane.testing.sessions import MemorySessions
 
 
 class Memory:
@@ -18,6 +20,7 @@ class Memory:
         self.journals: dict[str, list[str]] = defaultdict(list)
         self.waits: dict[str, WaitRow] = {}
         self.early_signals: dict[tuple[str, str], deque[e.Decision]] = defaultdict(deque)
+        self.sessions: SessionStore = MemorySessions()
         self.receipts: list[dict[str, Any]] = []
         self.plans: dict[tuple[str, str], dict[str, str]] = {}  # by deployment and agent
 

@@ -1,15 +1,10 @@
-"""What an LLM agent needs of a sandbox: sessions in memory, and models on first use."""
+"""Sessions, kept in memory."""
 
-import functools
 import itertools
 from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from keylane.agents.llm.messages import Fault, Reply, Request
-from keylane.agents.llm.providers import connect
-from keylane.errors import UsageError
-from keylane.settings import Settings
 from keylane.store.sessions import Addition, Head, Opening, Saved
 
 
@@ -71,17 +66,3 @@ class MemorySessions:
         kept.browser_state = addition.browser_state or kept.browser_state
         kept.expires_at = addition.expires_at
         return "saved"
-
-
-class LazyModels:
-    """So that testing one agent takes no key for the providers of the others."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._connect = functools.cache(lambda model: connect(model, settings))
-
-    async def request(self, model: str, request: Request) -> Reply:
-        try:
-            client = self._connect(model)
-        except UsageError as error:
-            return Reply(fault=Fault("permanent", str(error)))
-        return await client.request(request)
