@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from confluent_kafka import OFFSET_END, Consumer, KafkaException, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, TopicPartition
 
 from keylane.streams.clients import Partition, troubles
 from keylane.streams.job import Task
@@ -70,9 +70,10 @@ class Assignment:
         self.adopt_restored()  # none is wanted any more, so this closes them
 
     def _assigned(self, consumer: Consumer, given: list[TopicPartition]) -> None:
-        # The position comes with the state. Naming one here keeps the group's from being used.
+        # The position comes with the state. Naming one here keeps the group's from being used,
+        # and should this one ever take effect, the loop drops what it has already handled.
         partitions = [(p.topic, p.partition) for p in given]
-        consumer.incremental_assign([TopicPartition(*p, OFFSET_END) for p in partitions])
+        consumer.incremental_assign([TopicPartition(*p, OFFSET_BEGINNING) for p in partitions])
         if partitions:
             self._start(partitions)
         self.generation = consumer.consumer_group_metadata()

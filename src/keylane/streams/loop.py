@@ -18,7 +18,7 @@ from keylane.errors import Unreachable
 from keylane.settings import Settings
 from keylane.streams import clients, topics
 from keylane.streams.assignment import Assignment
-from keylane.streams.clients import Partition, partition_of, troubles
+from keylane.streams.clients import Partition, offset_of, partition_of, troubles
 from keylane.streams.job import Job, Task
 from keylane.streams.membership import Membership
 from keylane.streams.output import Batch
@@ -184,12 +184,13 @@ class Loop:
 
     def _by_partition(self, messages: list[Message]) -> defaultdict[Partition, list[Message]]:
         inputs = defaultdict(list)
+        positions = {p: task.position for p, task in self._assignment.tasks.items()}
         for message in messages:
-            if (error := message.error()) is None:
-                inputs[message.topic(), message.partition()].append(message)
-            else:
+            if (error := message.error()) is not None:
                 self._on_error(message, error)
-        return inputs  # type: ignore[return-value]
+            elif offset_of(message) >= positions.get(partition := partition_of(message), 0):
+                inputs[partition].append(message)
+        return inputs
 
     def _on_error(self, message: Message, error: KafkaError) -> None:
         if error.code() == KafkaError._AUTO_OFFSET_RESET:
