@@ -4,6 +4,8 @@ import gc
 
 import pytest
 
+from keylane import NotHappened
+
 CASES = {
     "context set by a tool that is then verified": """
         @tool(idempotent=True, verify=lambda result, context: True)
@@ -140,3 +142,17 @@ def test_branches_that_would_start_in_a_random_order_are_refused(sandbox):
     assert (run.status, run.steps) == ("failed", [])
     assert "asyncio.create_task" in run.error
     gc.collect()
+
+
+def test_an_inherited_call_that_raises_again_fails_the_retry(sandbox, seen):
+    failed = sandbox("""
+        def send():
+            seen.append(1)
+            raise OSError("the line dropped")
+
+        async def flow(run, payload):
+            await run.call(send)
+    """).run("flow")
+    retry = failed.retry()
+    assert [r["state"] for r in retry.receipts if r["kind"] == "effect"] == ["unknown"]
+    assert (retry.resolve(NotHappened()).status, len(seen())) == ("failed", 2)

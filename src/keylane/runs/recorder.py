@@ -105,7 +105,7 @@ class Recorder:
         """Put an unknown effect before an operator."""
         if step.effect_token in self.record.waits:
             return
-        if step.safety == "idempotent":
+        if step.safety == "idempotent" or step.origin:  # this run has not reported it yet
             self.reporter.effect(step, self.stamp())
         operation_id, detail = step.asked.operation_id or "", self.effect_detail(step)
         self.open_wait(step, step.effect_token, "effect", OPERATOR, None, operation_id, detail)

@@ -228,7 +228,8 @@ class ToolCall:
             if safety == "read_only" or doubt == "raised" or not await self._let_settle():
                 self._retry()
             return
-        if remedy == "fail" and not state.origin:
+        inherited_doubt = state.origin and not state.failures  # failing would get no further
+        if remedy == "fail" and not inherited_doubt:
             raise self._unknown()
         self._recorder.expose(state)
         self._settle(await step.decision(state.effect_token, even_if_abandoned=True))
