@@ -90,6 +90,7 @@ def add_agent(system, name, slots, steps=0, on_conflict="queue", tool="bench.han
             "enable.idempotence": True,
             "socket.nagle.disable": True,
             "queue.buffering.max.messages": 0,
+            "log_level": 0,
         }
     )
     producer.list_topics(topic, timeout=30)

@@ -23,7 +23,9 @@ from keylane.streams.clients import LARGEST_RECORD, TIMEOUT, Partition
 
 MIB = 2**20
 _MINUTE = 60_000  # Kafka counts in milliseconds
-DEFAULT_PARTITIONS = 6
+# A transaction writes to every partition that it touches, so more of them than needed cost speed.
+PARTITIONS_PER_BROKER = 2
+MOST_DEFAULT_PARTITIONS = 6
 DEFAULT_EVENT_LIMIT = MIB + 12  # a broker's own default
 POSITIONS_PARTITIONS = 2  # where connectors start, and how far they are
 # A wrapped event holds its key again, as JSON text and as base64, beside Keylane's own fields.
@@ -80,7 +82,7 @@ def ensure_topics(settings: Settings) -> int:
         counts = _partition_counts(client, settings)
         if "commands" not in counts:
             # One topic goes first, so that nodes which start together agree on the count.
-            _create(client, settings, ["commands"], settings.partitions or DEFAULT_PARTITIONS)
+            _create(client, settings, ["commands"], settings.partitions or _default_count(client))
             counts = _partition_counts(client, settings)
         if missing := [name for name in REQUIRED if name not in counts]:
             _create(client, settings, missing, counts["commands"])
@@ -90,6 +92,11 @@ def ensure_topics(settings: Settings) -> int:
         _check_configs(settings, configs)
         _make_room(client, settings, configs, _wanted_limit(settings, configs, ()))
         return counts["commands"]
+
+
+def _default_count(client: AdminClient) -> int:
+    brokers = client.describe_cluster(request_timeout=TIMEOUT).result().nodes
+    return min(PARTITIONS_PER_BROKER * len(brokers), MOST_DEFAULT_PARTITIONS)
 
 
 def event_limit(settings: Settings, sources: Sequence[str] = ()) -> int:
