@@ -10,7 +10,7 @@ import pytest
 from support.waiting import wait_until
 
 from keylane import clock
-from keylane.ids import new_run_id
+from keylane.ids import first_id_at, new_run_id
 from keylane.messages.receipts import receipt_key
 from keylane.messages.verdicts import Summary, Verdict
 from keylane.operations import verdicts
@@ -59,6 +59,10 @@ def publish(settings, *records):
     assert producer.flush(30) == 0
 
 
+def add_ended(db, run_id):
+    db.execute("insert into ended values (%s, 'w', '', null, 'completed', 0, 0, 0)", [run_id])
+
+
 def await_counts(db, **counts):
     wait_until(lambda: verdicts.count_verdicts(db) == Counter(counts), what=f"the counts {counts}")
     assert len(verdicts.list_verdicts(db, limit=1000)) == sum(counts.values())
@@ -102,10 +106,22 @@ def test_a_copy_that_may_have_missed_tombstones_starts_over(settings, db):
         await_counts(db, failed=1, stuck=1)
 
 
+def test_a_run_without_a_verdict_after_a_minute_is_noticed(settings, db):
+    older = first_id_at(clock.now() - 2 * verdicts.MINUTE) + "0" * 18
+    add_ended(db, new_run_id())
+    assert not verdicts.verdicts_lag(db)
+    add_ended(db, older)
+    assert verdicts.verdicts_lag(db)
+
+    with projecting(settings):
+        publish(settings, verdict(older, "unverified", "completed"))
+        wait_until(lambda: not verdicts.verdicts_lag(db))
+
+
 def test_retention_spares_a_run_until_its_alarm_is_acknowledged(settings, db):
     alarm, seen, fine, unjudged = ids = [new_run_id() for _ in range(4)]
     for run_id in ids:
-        db.execute("insert into ended values (%s, 'w', '', null, 'completed', 0, 0, 0)", [run_id])
+        add_ended(db, run_id)
     with projecting(settings):
         publish(
             settings,

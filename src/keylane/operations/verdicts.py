@@ -11,6 +11,7 @@ import msgspec
 
 from keylane.clock import SECOND, from_datetime, to_datetime
 from keylane.errors import Conflict, NotFound, UsageError
+from keylane.ids import first_id_at
 from keylane.messages.receipts import Acknowledged, receipt_key
 from keylane.messages.verdicts import NEEDS_PERSON, Verdict, VerdictName
 from keylane.operations.common import Report, apply, from_text, now, rows_of
@@ -86,6 +87,13 @@ def count_verdicts(db: Database) -> Counter[str]:
     for row in rows_of(db, "count_verdicts"):
         counts["acknowledged" if row.acknowledged else row.verdict] += row.runs
     return counts
+
+
+def verdicts_lag(db: Database) -> bool:
+    """Whether a run that came over a minute ago, within the last day, still has no verdict."""
+    at = now(db)
+    span = {"first": first_id_at(at - 24 * 60 * MINUTE), "last": first_id_at(at - MINUTE)}
+    return bool(rows_of(db, "find_unjudged", **span))
 
 
 def recent_activity(db: Database, minutes: int = 60) -> list[Minute]:

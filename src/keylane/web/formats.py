@@ -12,6 +12,7 @@ from markupsafe import Markup
 from keylane.printable import printable
 
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
+_ID = re.compile(r"\b[0-9a-f]{22}([0-9a-f]{10})\b")
 _UNUSUAL = re.compile(r"[^\n -~]")
 
 
@@ -30,6 +31,11 @@ def as_json(value: Any, indent: int = 2) -> str:
 
 def clip(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[:most]}… ({len(text) - most:,} more characters)"
+
+
+def short_ids(text: str) -> str:
+    """In a sentence, the end of an id is enough to know it again."""
+    return _ID.sub(r"…\1", text)
 
 
 def label(name: str) -> str:

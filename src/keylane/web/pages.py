@@ -40,6 +40,7 @@ def overview(request: Request, stores: Stores) -> Response:
             "overview",
             inbox=count_inbox(db),
             counts=verdicts.count_verdicts(db),
+            lagging=verdicts.verdicts_lag(db),
             alarm_names=ALARMS,
             alarms=alarms,
             standings=verdicts.standings(db, alarms),

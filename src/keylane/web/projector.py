@@ -109,16 +109,9 @@ def _columns(latest: dict[bytes, bytes | None]) -> tuple[str, ...]:
             removed.append(id)
             continue
         try:
-            verdict = _decode(body)
-        except (ValueError, RecursionError) as error:
+            rows[id] = _row(body)
+        except (ValueError, TypeError, RecursionError) as error:
             clients.troubles.report("verdict", "a verdict cannot be read", cause=str(error))
-            continue
-        at, evidence = from_datetime(verdict.at), verdict.evidence
-        ended_in = 0
-        if evidence.status in _ENDED:
-            ended_in = from_datetime(evidence.status_at or verdict.at) // MINUTE
-        acknowledged = "t" if verdict.acknowledged_by else "f"
-        rows[id] = verdict.verdict, acknowledged, str(at), str(ended_in), body
     names, acknowledgements, times, minutes, bodies = list(zip(*rows.values(), strict=True)) or (
         [()] * 5
     )
@@ -130,6 +123,15 @@ def _columns(latest: dict[bytes, bytes | None]) -> tuple[str, ...]:
         separator.join(bodies).decode(errors="replace"),
         as_text([(*kind, runs) for kind, runs in tally.items()]),
     )
+
+
+def _row(body: bytes) -> tuple[str, str, str, str, bytes]:
+    verdict = _decode(body)
+    evidence, ended_in = verdict.evidence, 0
+    if evidence.status in _ENDED:
+        ended_in = from_datetime(evidence.status_at or verdict.at) // MINUTE
+    acknowledged = "t" if verdict.acknowledged_by else "f"
+    return verdict.verdict, acknowledged, str(from_datetime(verdict.at)), str(ended_in), body
 
 
 def _odd_id(key: bytes) -> bytes:

@@ -41,6 +41,7 @@ _templates.filters |= {
     "json": formats.as_json,
     "label": formats.label,
     "number": formats.number,
+    "short_ids": formats.short_ids,
     "span": formats.span,
     "stamp": formats.stamp,
 }

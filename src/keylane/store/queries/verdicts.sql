@@ -72,3 +72,15 @@ select (
 ) as effects, (
     select count(*) from (select from live where quarantine is not null limit %(most)s) held
 ) as quarantined;
+
+-- name: find_unjudged
+-- The newest run in a span of time, if it has no verdict.
+select run_id from (
+    (select run_id, agent from live where run_id between %(first)s and %(last)s
+        order by run_id desc limit 1)
+    union all
+    (select run_id, agent from ended where run_id between %(first)s and %(last)s
+        order by run_id desc limit 1)
+    order by run_id desc limit 1
+) newest
+where not exists (select from verdicts where id = run_id || ' ' || agent);

@@ -1,0 +1,299 @@
+"""The dashboard in real Chromium, on real runs."""
+
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from playwright.sync_api import expect
+from support.chromium import chromium
+from support.shop import OWNERS
+from support.waiting import wait_until
+
+from keylane.receipts import Receipts
+
+MARKUP = """"'><img src=x class=injected><script class=injected>alert(1)</script>"""
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module", autouse=True)
+def indexing(shop):
+    """Started first and looked at last: a standing verdict gets new evidence only every 30 s."""
+    return shop.send("index", "six")
+
+
+@pytest.fixture
+def page(browser, shop):
+    """Signed in as the operator. It says yes when asked, and its script must not fail."""
+    faults = []
+    with browser.new_context(base_url=shop.url) as context:
+        page = context.new_page()
+        page.on("dialog", lambda dialog: dialog.accept())
+        page.on("pageerror", faults.append)
+        page.on("console", lambda said: "Content Security" in said.text and faults.append(said))
+        page.goto(f"/login?token={shop.system.token}")
+        yield page
+    assert not faults
+
+
+def card(page, run_id):
+    return page.locator("article", has=page.locator(f"a[title='{run_id}']"))
+
+
+def press(place, name):
+    place.get_by_role("button", name=name, exact=True).click()
+
+
+def counts_shown(page):
+    tiles = page.locator(".tile").evaluate_all("all => all.map(t => [t.id, t.innerText])")
+    return {id.removeprefix("count-"): int(text.split()[0]) for id, text in tiles}
+
+
+def refresh(page):
+    """Now, where the page would within two seconds."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
+def test_an_approval_survives_refreshes_while_it_is_typed_in(shop, page):
+    earlier, run_id = shop.send("refund", "earlier"), shop.send("refund", "typed", cents=2**70)
+    token = shop.listed("/approvals", earlier)["resume_token"]
+    shop.listed("/approvals", run_id)
+    page.goto("/inbox")
+    expect(card(page, run_id).locator("pre")).to_contain_text(f'"order": "typed", "cents": {2**70}')
+    card(page, run_id).get_by_label("Reason").focus()
+    page.keyboard.type("checked with ")
+
+    shop.post(f"/approvals/{token}/reject")
+    later = shop.send("refund", "later")
+    expect(card(page, later)).to_be_visible()
+    expect(card(page, earlier)).to_have_count(0)
+    page.keyboard.type("finance")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+
+    expect(page.locator("#outcome")).to_have_text("Approved.")
+    [wait] = shop.run(run_id, "completed")["waits"]
+    assert (wait["decided_by"], wait["reason"]) == ("operator", "checked with finance")
+
+
+def test_whoever_decides_second_is_told(shop, page):
+    run_id = shop.send("refund", "second")
+    token = shop.listed("/approvals", run_id)["resume_token"]
+    page.goto("/inbox")
+    card(page, run_id).get_by_label("Reason").fill("too much")
+
+    shop.client(OWNERS["ana"]).post(f"/api/v1/approvals/{token}/approve")
+    refresh(page)
+    expect(card(page, run_id)).to_contain_class("gone")
+    press(card(page, run_id), "Reject")
+
+    expect(page.locator("#outcome")).to_contain_text("already decided: approved, by ana")
+
+
+def test_an_unknown_effect_is_resolved(shop, page):
+    run_id = shop.send("charge", "resolved")
+    shop.listed("/effects", run_id)
+    page.goto("/inbox")
+
+    card(page, run_id).get_by_label("Its result").fill("{charge")
+    press(card(page, run_id), "It happened")
+    expect(page.locator("#outcome")).to_contain_text("is not JSON")
+    card(page, run_id).get_by_label("Its result").fill('{"charge": "ch_1"}')
+    press(card(page, run_id), "It happened")
+
+    run = shop.run(run_id, "completed")
+    assert run["output"] == {"charge": "ch_1"}
+    assert [(each["evidence"], each["attempts"]) for each in run["effects"]] == [("operator", 1)]
+
+
+def test_a_quarantined_run_is_migrated(shop, page):
+    run_id = shop.quarantine("migrated")
+    page.goto("/inbox")
+
+    expect(card(page, run_id)).to_contain_text("the file invoice-migrated.pdf changed")
+    press(card(page, run_id), "Migrate")
+
+    assert shop.run(run_id, "completed")["output"] == "archived"
+
+
+def test_a_session_is_read_and_deleted(shop, page):
+    shop.run(shop.send("support", MARKUP, text="Where is my parcel?"), "completed")
+    page.get_by_role("link", name="Storage").click()
+    page.get_by_role("link", name=MARKUP).click()
+
+    expect(page.locator("#messages")).to_contain_text("Where is my parcel?")
+    expect(page.locator("#messages")).to_contain_text("Your parcel left <b>today</b>.")
+    assert page.locator(".injected").count() == 0
+    press(page, "Delete")
+
+    expect(page.locator("main")).to_contain_text("No session is stored")
+    assert shop.get("/sessions")["items"] == []
+
+
+def test_a_stuck_run_gets_one_recovery(shop, page):
+    run_id = shop.send("sync", "recovered")
+    shop.verdict(run_id, "stuck")
+    page.goto(f"/runs/{run_id}")
+
+    press(page, "Recover once")
+
+    expect(page.locator("#verdict")).to_contain_text("It has had its one recovery.")
+    assert page.get_by_role("button", name="Recover once").count() == 0
+    assert shop.post(f"/runs/{run_id}/recover").status_code == 409
+
+
+def test_a_false_success_is_reopened_or_checked_again(shop, page):
+    run_id = shop.send("ship", "reopened", lost="booking")
+    shop.verdict(run_id, "false_success")
+    page.goto(f"/runs/{run_id}")
+
+    press(page, "Reopen")
+    expect(page.locator("#facts")).to_contain_text("Run again as")
+    shop.system.write({"booking": ""})
+    press(page, "Check again")
+
+    expect(page.locator("#verdict header .badge")).to_have_text("Healthy complete")
+
+
+def test_a_run_links_to_the_one_it_waits_behind_or_was_replaced_by(shop, page):
+    active, replaced, newest = (shop.send("track", "linked") for _ in range(3))
+    shop.run(replaced, "cancelled")
+    page.goto(f"/runs/{replaced}")
+
+    page.locator("#facts div", has_text="Replaced by").get_by_role("link").click()
+    expect(page).to_have_url(f"/runs/{newest}")
+    page.locator("#facts div", has_text="Waits behind").get_by_role("link").click()
+    expect(page).to_have_url(f"/runs/{active}")
+    page.goto("/lanes")
+    expect(page.locator(f"#lane-{active}")).to_contain_text(newest[-10:])
+
+
+def test_markup_stays_text_and_no_page_is_wider_than_a_phone(shop, page):
+    run_id = shop.send("refund", MARKUP, note=f"\u202e{MARKUP}")
+    outside = f"{MARKUP}/\0é"
+    with Receipts(shop.system.settings) as receipts:
+        run = receipts.run(outside, outside)
+        run.progress(MARKUP, MARKUP)
+        run.effect(MARKUP, MARKUP, "unknown", MARKUP)
+    shop.system.produce("health", [MARKUP.encode()], key=MARKUP)
+    shop.verdict(run_id, "waiting")
+    shop.verdict(outside, "uncertain_effect")
+    page.set_viewport_size({"width": 360, "height": 700})
+
+    for path in ("/inbox", "/runs", f"/runs/{run_id}", "/lanes", "/verdicts", "/"):
+        page.goto(path)
+        expect(page.locator("#dead-letters" if path == "/inbox" else "main")).to_contain_text(
+            MARKUP
+        )
+        assert page.locator(".injected").count() == 0
+        assert "\u202e" not in page.content()
+        assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+    page.locator("a.outside").click()
+    expect(page.locator("#receipt-effect")).to_contain_text(f"Evidence: {MARKUP}")
+    assert page.locator(".injected").count() == 0
+
+    press(page, "Acknowledge")
+    expect(page.locator("#verdict")).to_contain_text("Acknowledged by operator")
+
+
+def test_a_page_on_another_port_cannot_act(shop, page):
+    cookies = []
+
+    class Neighbour(BaseHTTPRequestHandler):
+        def do_GET(self):
+            cookies.append(self.headers["cookie"])
+            self.send_response(200)
+            self.send_header("content-type", "text/html")
+            self.end_headers()
+            action = f"{shop.url}/api/v1/agents/label/pause"
+            self.wfile.write(f"<form method=post action={action}><button>Go</button>".encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Neighbour) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        page.goto(f"http://127.0.0.1:{server.server_port}/")
+        assert page.evaluate("[document.cookie, localStorage.length]") == ["", 0]
+        press(page, "Go")
+        expect(page.locator("body")).to_contain_text("can only read")
+        server.shutdown()
+    # The neighbour's server was sent the cookie, and that is not enough either.
+    sent = shop.client().post("/api/v1/agents/label/pause", headers={"cookie": cookies[0]})
+
+    assert sent.status_code == 403
+    page.goto("/")
+    press(page.locator("#agent-label"), "Pause")
+    wait_until(lambda: any(agent["paused"] for agent in shop.get("/agents")["items"]))
+
+
+def test_signing_out_and_in_again_as_an_owner(shop, page):
+    assert page.url == f"{shop.url}/"
+    shop.listed("/approvals", shop.send("refund", "for-ana"))
+    press(page, "Sign out")
+
+    page.get_by_label("Token").fill("wrong")
+    press(page, "Sign in")
+    expect(page.get_by_role("alert")).to_have_text("That token is not valid.")
+    page.get_by_label("Token").fill(OWNERS["ana"])
+    press(page, "Sign in")
+
+    expect(page).to_have_url("/inbox")
+    assert page.locator("#pages a").all_inner_texts() == ["Inbox"]
+    press(page.locator("article", has_text="for-ana"), "Approve")
+    expect(page.locator("#outcome")).to_have_text("Approved.")
+    page.context.clear_cookies()
+    refresh(page)
+    expect(page.locator("#trouble")).to_have_text(re.compile("Not updated since .* signed out"))
+
+
+def test_every_page_in_the_menu_opens(shop, page):
+    for link in page.locator("#pages a").all():
+        assert shop.api.get(link.get_attribute("href")).status_code == 200
+    page.goto("/deployments")
+    expect(page.locator("#deployments .badge")).to_have_text("Active")
+    page.goto("/api/docs")
+    expect(page.locator("#submit_event")).to_contain_text("Idempotency-Key")
+
+
+def test_six_live_runs_show_six_verdicts_with_their_evidence(shop, page, indexing):
+    runs = {
+        "working": (indexing, "progress", "products"),
+        "waiting": (shop.send("refund", "six"), "wait", "Open, with ana"),
+        "stuck": (shop.send("sync", "six"), "progress", "No receipt."),
+        "uncertain_effect": (shop.send("charge", "six"), "effect", "Unknown shop.charge_card"),
+        "false_success": (shop.send("ship", "six", lost="six"), "deliverable", "no booking at"),
+        "healthy_complete": (shop.send("ship", "six"), "deliverable", "booking 77120"),
+    }
+
+    # The overview was loaded before these existed.
+    for name in ("stuck", "uncertain_effect", "false_success"):
+        expect(card(page, runs[name][0]).locator(".badge")).to_have_class(f"badge {name}")
+    for name, (run_id, _, _) in runs.items():
+        shop.verdict(run_id, name)
+    wait_until(lambda: counts_shown(page) == shop.get("/verdicts/counts"), what="the counts")
+    expect(page.locator("h1")).to_contain_text("runs need a person")
+    assert page.locator(".chart.ended rect").count() > 0
+    offered = {
+        name: card(page, runs[name][0]).locator(".actions button").all_inner_texts()
+        for name in ("stuck", "uncertain_effect", "false_success")
+    }
+    assert offered == {
+        "stuck": ["Recover once", "Cancel run"],
+        "uncertain_effect": ["It happened", "It did not happen"],
+        "false_success": ["Check again", "Reopen"],
+    }
+
+    for name, (run_id, receipt, evidence) in runs.items():
+        verdict = shop.verdict(run_id, name)
+        page.goto(f"/runs/{run_id}")
+        expect(page.locator("#verdict header .badge")).to_have_class(f"badge {name}")
+        expect(page.locator("#verdict")).to_contain_text(verdict["action"])
+        expect(page.locator(f"#receipt-{receipt}")).to_contain_text(evidence)
