@@ -1,6 +1,5 @@
 """`keylane run`, `dev` and `demo`: the commands that start roles."""
 
-import gc
 import logging
 import os
 import signal
@@ -15,6 +14,7 @@ import typer
 
 from keylane.cli.output import DirectoryArgument, emit_line
 from keylane.errors import KeylaneError
+from keylane.garbage import Collector
 from keylane.roles import Role
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -38,11 +38,12 @@ def run(
 
         roles = role or list(Role)
         with Node(load_settings(directory), roles) as node:
-            _settle_memory()
+            collector = Collector()
             node.wait_ready()
             structlog.get_logger().info("ready", roles=",".join(roles), http=node.address)
             while True:
                 node.watch(WAKE_SECONDS)
+                collector.collect_if_due()
 
 
 def dev(
@@ -68,8 +69,8 @@ def dev(
         services = stack.enter_context(running_services(folder))
         settings = dev_settings(given, services)
         node = None if services_only else stack.enter_context(Node(settings, project=project))
+        collector = Collector()
         if node:
-            _settle_memory()
             node.wait_ready()
         stack.enter_context(announced(settings, node.address if node else None))
         emit_line(f"Kafka     {services.kafka}")
@@ -80,6 +81,7 @@ def dev(
         while True:
             (node.watch if node else time.sleep)(WAKE_SECONDS)
             services.revive()
+            collector.collect_if_due()
 
 
 def demo() -> None:
@@ -124,9 +126,3 @@ def _until_signalled(log_level: int = logging.INFO) -> Iterator[None]:
         timer = threading.Timer(EXIT_SECONDS, os._exit, [status])
         timer.daemon = True
         timer.start()
-
-
-def _settle_memory() -> None:
-    """Spare the collector what start-up made, and let a batch come and go between its passes."""
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 20)

@@ -137,4 +137,10 @@ class Caller:
 
 def _finish(call: Call) -> None:
     call.done = True
-    call.on_done()
+    # It refers to the call's step, and a cycle would keep an ended run's values in memory.
+    on_done, call.on_done = call.on_done, _nothing
+    on_done()
+
+
+def _nothing() -> None:
+    pass

@@ -35,6 +35,7 @@ async def attend(execution: Execution, code: Code, let_go: Callable[[], None]) -
                 execution.replay.close()
         let_go()
         await execution.save(move)
+        execution.steps.clear()  # parked ones refer back to it, which would keep it in memory
     except resume.Quarantine as quarantine:
         let_go()
         await _quarantine(execution, quarantine.reasons)

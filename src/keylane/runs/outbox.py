@@ -16,6 +16,7 @@ from keylane.streams import clients
 POLL_SECONDS = 0.5  # for parcels that other processes have left
 # Under load, rounds are this far apart, so that the stages downstream get batches.
 GATHER_SECONDS = 0.02
+PROBE_SECONDS = 3  # with nothing to send, this is how an outage of Kafka is noticed
 DELIVERY_SECONDS = 4  # less than a transaction may stay idle
 
 stirred = threading.Event()  # set by this process's worker after each commit
@@ -53,21 +54,28 @@ class Relay:
 
     def _carry(self, db: Database, producer: Producer, stop: threading.Event) -> None:
         self._failure = None
-        for topic in self._topics.values():  # or the first round would wait for the metadata
-            producer.list_topics(topic, timeout=DELIVERY_SECONDS)
+        heard = self._probe(producer)  # or the first round would wait for the metadata
         while True:
             stirred.clear()
             began, stopping = time.monotonic(), stop.is_set()
             carried = scalar(db, SQL["outbox_has_parcels"]) and self._round(db, producer)
             self.ready = True
             if carried:
+                heard = began
                 time.sleep(max(0, began + GATHER_SECONDS - time.monotonic()))
             elif stopping:
                 return
+            elif began > heard + PROBE_SECONDS:
+                heard = self._probe(producer)
             else:
                 stirred.wait(POLL_SECONDS)
             if stopping and not stirred.is_set():
                 return
+
+    def _probe(self, producer: Producer) -> float:
+        for topic in self._topics.values():
+            producer.list_topics(topic, timeout=DELIVERY_SECONDS)
+        return time.monotonic()
 
     def _round(self, db: Database, producer: Producer) -> bool:
         """The rows are deleted only if Kafka has taken every record in them."""

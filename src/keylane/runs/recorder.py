@@ -1,6 +1,7 @@
 """Adds entries to a run's journal, and gathers what must be stored with them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -26,8 +27,8 @@ class Recorder:
 
     def __init__(self, record: Record, now: Callable[[], int], worker: int | None) -> None:
         self.record = record
+        self.stamp = partial(_stamp, record, now)  # a method would make a cycle with the reporter
         self.reporter = Reporter(record, self.stamp)
-        self._now = now
         self._worker = worker
         self._entries: list[e.Entry] = []
         self._opened: list[WaitRow] = []
@@ -36,12 +37,6 @@ class Recorder:
     @property
     def pending(self) -> bool:
         return bool(self._entries or self.reporter.outgoing)
-
-    def stamp(self) -> int:
-        """The time, but always later than anything that the run has recorded."""
-        record = self.record
-        record.last_at = at = max(self._now(), record.last_at + 1)
-        return at
 
     def add(self, entry: e.Entry) -> None:
         self.record.apply(entry)
@@ -169,6 +164,12 @@ class Recorder:
         )
         self.reporter.outgoing.append(("commands", event.lane.encode(), _encode(finish)))
         return End(event.run_id, status, ended.at, as_text(error) if error else None)
+
+
+def _stamp(record: Record, now: Callable[[], int]) -> int:
+    """The time, but always later than anything that the run has recorded."""
+    record.last_at = at = max(now(), record.last_at + 1)
+    return at
 
 
 def result_of(record: Record, output: Any) -> Result:

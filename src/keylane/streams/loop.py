@@ -162,6 +162,8 @@ class Loop:
         batch = Batch(self.name, self._dead_letters, self._dead_letter_limit)
         batch.timers = timers
         positions = {p: task.process(inputs[p], batch, now) for p, task in tasks.items()}
+        # An action may refer to its batch, and a cycle would keep every record in memory.
+        actions, batch.actions = batch.actions, []
         if not self._writer.commit(batch, positions, self._assignment.generation, confirm):
             for task in tasks.values():
                 task.roll_back()
@@ -169,7 +171,7 @@ class Loop:
             return False
         for task in tasks.values():
             task.commit()
-        for action in batch.actions:
+        for action in actions:
             action()
         self._watcher.committed(positions)
         return True

@@ -1,0 +1,25 @@
+"""When Python's cycle collector runs in a node's process."""
+
+import gc
+import time
+
+MOST_OF_THE_TIME = 0.005
+FEWEST_NEW_OBJECTS = 1000  # so that an idle process is left alone
+
+
+class Collector:
+    """Python's own trigger counts objects, but a few dead ones can hold megabytes of payload."""
+
+    def __init__(self) -> None:
+        # Spare it what start-up made, and let a batch come and go between its own passes.
+        gc.freeze()
+        gc.set_threshold(50_000, 20, 20)
+        self._next = 0.0
+
+    def collect_if_due(self) -> None:
+        new, *passes = gc.get_count()
+        if time.monotonic() < self._next or (new < FEWEST_NEW_OBJECTS and not any(passes)):
+            return
+        began = time.thread_time()
+        gc.collect()
+        self._next = time.monotonic() + (time.thread_time() - began) / MOST_OF_THE_TIME
