@@ -1,4 +1,4 @@
-"""What follows a request that failed: a repair, another attempt, the fallback, or nothing."""
+"""What follows a request that failed: another attempt, the fallback, or nothing."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ from keylane.project.spec import AgentSpec
 from keylane.runs.effects import backoff
 from keylane.runs.waits import LONGEST_WAIT
 
-Move = Literal["repair", "retry", "fallback", "fail"]
+Move = Literal["retry", "fallback", "fail"]
 
 
 class Tries(Struct, frozen=True):
@@ -25,8 +25,6 @@ class Tries(Struct, frozen=True):
         return model
 
     def after(self, move: Move) -> "Tries":
-        if move == "repair":
-            return structs.replace(self, may_repair=False)
         if move == "fallback":
             return structs.replace(self, on_fallback=True, failures=0)
         return structs.replace(self, failures=self.failures + 1)

@@ -86,7 +86,7 @@ class ModelCall:
             setback = self._setback = msgspec.convert(outcome, Setback)
             self._correction = setback.correction or self._correction
             if setback.repair and self._repair:
-                self._tries = self._tries.after("repair")
+                self._tries = structs.replace(self._tries, may_repair=False)
                 if await self._repair():
                     continue
             if setback.then != "retry":

@@ -1,4 +1,4 @@
-"""One request to one model, through pydantic-ai. Retries are the journal's, so the SDKs make none."""
+"""One request to one model, through pydantic-ai. Retries are steps, so the SDKs make none."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -52,7 +52,7 @@ class Client:
             for t in request.tools
         ]
         schema = request.output_schema
-        # A server that is held to a schema cannot call a tool, so then the prompt alone asks for it.
+        # A server that is held to a schema cannot call a tool, so then only the prompt asks.
         held = schema and schema.get("type") == "object" and not tools
         if schema and held and self._model.profile.get("supports_json_schema_output"):
             output = OutputObjectDefinition(json_schema=schema, name="output")

@@ -1,0 +1,5 @@
+type: kafka
+mode: inbound
+config:
+  topic: process-statuses
+agents: [process]

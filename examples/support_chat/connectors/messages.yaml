@@ -1,0 +1,5 @@
+type: kafka
+mode: inbound
+config:
+  topic: support-messages
+agents: [support]
