@@ -20,8 +20,12 @@ def create(system, name, **config):
 def test_nodes_that_start_together_agree_on_the_partition_count(system):
     system.env["KEYLANE_PARTITIONS"] = None
     with ThreadPoolExecutor() as pool:
-        assert list(pool.map(topics.ensure_topics, [system.settings] * 3)) == [2, 6, 6]
+        assert list(pool.map(topics.ensure_topics, [system.settings] * 3)) == [1, 1, 1]
 
+
+def test_keys_go_to_the_partition_that_their_hash_names(system):
+    system.env["KEYLANE_PARTITIONS"] = "6"
+    topics.ensure_topics(system.settings)
     keys = [bytes(range(200 - size, 200)) for size in range(1, 41)]
     producer = clients.producer(system.settings)
     for key in keys:

@@ -58,7 +58,7 @@ def aggregator_service(settings: Settings) -> Service:
         changelog="evidence",
         row_type=Row,
         handler=Aggregator(settings),
-        linger=0.15,
+        linger=0.25,
         label=label,
         gauge=metrics.VERDICTS,
     )

@@ -14,8 +14,10 @@ from keylane.store.sql import SQL
 from keylane.streams import clients
 
 POLL_SECONDS = 0.5  # for parcels that other processes have left
-# Under load, rounds are this far apart, so that the stages downstream get batches.
-GATHER_SECONDS = 0.02
+# Each round costs the scheduler a transaction. So a round waits for a quick run's end to join its
+# start, and under load rounds are further apart.
+GATHER_SECONDS = 0.01
+PACE_SECONDS = 0.1
 PROBE_SECONDS = 3  # with nothing to send, this is how an outage of Kafka is noticed
 DELIVERY_SECONDS = 4  # less than a transaction may stay idle
 
@@ -60,17 +62,15 @@ class Relay:
             began, stopping = time.monotonic(), stop.is_set()
             carried = scalar(db, SQL["outbox_has_parcels"]) and self._round(db, producer)
             self.ready = True
+            if stopping and not (carried and stirred.is_set()):
+                return
             if carried:
                 heard = began
-                time.sleep(max(0, began + GATHER_SECONDS - time.monotonic()))
-            elif stopping:
-                return
+                time.sleep(max(0, began + PACE_SECONDS - time.monotonic()))
             elif began > heard + PROBE_SECONDS:
                 heard = self._probe(producer)
-            else:
-                stirred.wait(POLL_SECONDS)
-            if stopping and not stirred.is_set():
-                return
+            elif stirred.wait(POLL_SECONDS):
+                time.sleep(GATHER_SECONDS)
 
     def _probe(self, producer: Producer) -> float:
         for topic in self._topics.values():

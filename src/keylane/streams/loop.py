@@ -26,6 +26,9 @@ from keylane.streams.transactions import Writer, take_over
 from keylane.streams.watcher import Reconnect, Watcher
 
 BATCH = 4000  # records in one transaction
+# A transaction costs the broker milliseconds of CPU whatever its size, so under steady load they
+# start this far apart. A lone record is handled at once.
+_PACE = 0.025
 _IDLE_POLL = 0.2
 _RESTORING_POLL = 0.01
 _LAG_EVERY = 2.0
@@ -102,11 +105,13 @@ class Loop:
         self._lag_at = 0.0
 
     def _work(self, stop: threading.Event) -> None:
-        behind, failures = False, 0
+        behind, failures, rested_at = False, 0, 0.0
         while not stop.is_set():
             self._keep_up()
-            messages = self._read(stop, 0 if behind else self._linger)
+            messages = self._read(stop, 0 if behind else self._linger, rested_at)
             behind = len(messages) >= BATCH // 2
+            if messages:
+                rested_at = 0 if behind else time.monotonic() + _PACE
             if self._transact(messages):
                 failures = 0
             else:
@@ -129,7 +134,7 @@ class Loop:
             self._lag_at = time.monotonic() + _LAG_EVERY
             self._measure_lag()
 
-    def _read(self, stop: threading.Event, linger: float) -> list[Message]:
+    def _read(self, stop: threading.Event, linger: float, rested_at: float) -> list[Message]:
         timeout = _RESTORING_POLL if self._assignment.restoring else _IDLE_POLL
         now = clock.now()
         for task in self._assignment.tasks.values():
@@ -138,8 +143,8 @@ class Loop:
         # `consume` would wait out its timeout for a full batch.
         if (first := self._consumer.poll(timeout)) is None:
             return []
-        if linger:
-            stop.wait(linger)
+        if (pause := max(linger, rested_at - time.monotonic())) > 0:
+            stop.wait(pause)
         return [first, *self._consumer.consume(BATCH - 1, 0)]
 
     def _transact(self, messages: list[Message]) -> bool:

@@ -23,8 +23,7 @@ from keylane.streams.clients import LARGEST_RECORD, TIMEOUT, Partition
 
 MIB = 2**20
 _MINUTE = 60_000  # Kafka counts in milliseconds
-# A transaction writes to every partition that it touches, so more of them than needed cost speed.
-PARTITIONS_PER_BROKER = 2
+# A transaction writes to every partition that it touches, so the default is one a broker.
 MOST_DEFAULT_PARTITIONS = 6
 DEFAULT_EVENT_LIMIT = MIB + 12  # a broker's own default
 POSITIONS_PARTITIONS = 2  # where connectors start, and how far they are
@@ -96,7 +95,7 @@ def ensure_topics(settings: Settings) -> int:
 
 def _default_count(client: AdminClient) -> int:
     brokers = client.describe_cluster(request_timeout=TIMEOUT).result().nodes
-    return min(PARTITIONS_PER_BROKER * len(brokers), MOST_DEFAULT_PARTITIONS)
+    return min(len(brokers), MOST_DEFAULT_PARTITIONS)
 
 
 def event_limit(settings: Settings, sources: Sequence[str] = ()) -> int:
