@@ -2,17 +2,20 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from functools import cached_property
 from typing import Any
 
 from keylane.clock import SECOND
 from keylane.errors import AbortTool, Rejected, StepFailed, StopProcessing, WaitTimeout
 from keylane.project.model import Agent
 from keylane.runs import entries as e
+from keylane.runs import late
 from keylane.runs.failures import describe
 from keylane.runs.host import Host
 from keylane.runs.recorder import Recorder
 from keylane.runs.replay import Replay
 from keylane.runs.step import Abandoned, CutOff, Perform, Step
+from keylane.runs.timers import DueTimers
 from keylane.runs.values import Values
 from keylane.runs.waits import sleep_step
 from keylane.store.changes import End, Move
@@ -44,13 +47,19 @@ class Execution:
         self.values = Values(self.record.event.run_id, host.artifacts)
         self.loop = asyncio.get_running_loop()
         self.steps: dict[int, Step] = {}
-        self.on_lease_lost: dict[str, Callable[[], None]] = {}  # until the outcome is stored
+        # Finished steps that wrote: those not yet in a commit, and those in each recent one.
+        self._wrote: tuple[Step, ...] = ()
+        self._writes: list[tuple[asyncio.Future[None], tuple[Step, ...]]] = []
         self._since = host.now()
 
     @property
     def has_saved(self) -> bool:
         """Until then, a failed check can still discard what this stay has added."""
         return self._saved is not None
+
+    @cached_property
+    def due_timers(self) -> DueTimers:
+        return DueTimers(self.steps)
 
     def spent(self) -> int:
         return self.record.spent + self.host.now() - self._since
@@ -63,21 +72,11 @@ class Execution:
         """Store everything so far."""
         if move or self.recorder.pending or not self._saved:
             self._saved = self.host.commit(self.recorder.take(self.spent(), move))
-            if self.on_lease_lost:
-                self._forget_stored(self._saved)
+            if self._wrote:
+                self._writes = [each for each in self._writes if not each[0].done()]
+                self._writes.append((self._saved, self._wrote))
+                self._wrote = ()
         return self._saved
-
-    def _forget_stored(self, saved: asyncio.Future[None]) -> None:
-        in_flight = {step.state.effect_token for step in self.steps.values()}
-        tokens = [token for token in self.on_lease_lost if token not in in_flight]
-
-        def forget(_: object) -> None:
-            if not saved.cancelled():
-                for token in tokens:
-                    self.on_lease_lost.pop(token, None)
-
-        if tokens:
-            saved.add_done_callback(forget)
 
     async def drive(self, code: Callable[["Execution"], Coroutine[Any, Any, Any]]) -> None:
         """Return when no step needs this worker: they are all finished, or all parked."""
@@ -172,6 +171,8 @@ class Execution:
         if mark:
             reporter.step_finished(asked.name, outcome)
         del self.steps[asked.step]
+        if step.write:
+            self._wrote += (step,)
         self.replay.outcomes.append(outcome)
         self._advance_soon()
 
@@ -219,8 +220,13 @@ class Execution:
 
     def lose_lease(self) -> None:
         """Another worker has the run. Only the results of calls already made still matter."""
-        for step in self.steps.values():
-            if step.call and step.state.effect_token not in self.on_lease_lost:
+        unstored = [step for saved, steps in self._writes if not saved.done() for step in steps]
+        for step in (*unstored, *self._wrote, *self.steps.values()):
+            if step.call and step.call is not step.write:
                 self.host.caller.interrupt(step.call)
-        for offer_result in self.on_lease_lost.values():
-            offer_result()
+            late.offer_result(step)
+
+    def forget_steps(self) -> None:
+        """They refer back to the execution, and the cycle would keep its values in memory."""
+        self.steps.clear()
+        self._writes = []

@@ -13,27 +13,21 @@ from keylane.store.changes import as_text
 _offers: set[asyncio.Task[None]] = set()
 
 
-def offer_if_lease_lost(step: Step) -> None:
-    """Call this before an attempt. It holds until the step's outcome is stored."""
-    token, earlier = step.state.effect_token, step.call
-    attempts = step.state.attempts
+def offer_result(step: Step) -> None:
+    """Of the step's latest attempt to write, now or when it returns."""
+    if not (call := step.write):
+        return
 
-    def lost() -> None:
-        call = step.call
-        if call is None or call is earlier or step.state.attempts != attempts:
-            return
-        if call.done:
-            offer(call)
-        else:
-            call.on_done = lambda: offer(call)
-
-    def offer(call: Call) -> None:
+    def offer() -> None:
         if call.error is None:
-            task = step.execution.loop.create_task(_offer(step, token, call))
+            task = step.execution.loop.create_task(_offer(step, step.state.effect_token, call))
             _offers.add(task)
             task.add_done_callback(_offers.discard)
 
-    step.execution.on_lease_lost[token] = lost
+    if call.done:
+        offer()
+    else:
+        call.on_done = offer
 
 
 async def _offer(step: Step, token: str, call: Call) -> None:

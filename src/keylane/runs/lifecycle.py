@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import secrets
 from collections.abc import Callable, Coroutine
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -12,6 +12,7 @@ import structlog
 from keylane import metrics
 from keylane.clock import SECOND
 from keylane.errors import KeylaneError, StepFailed, StopProcessing
+from keylane.ids import new_seed
 from keylane.messages.results import Ending
 from keylane.runs import deliverable, resume
 from keylane.runs import entries as e
@@ -23,6 +24,7 @@ from keylane.store.changes import Change, End, Move, as_text
 
 Code = Callable[[Execution], Coroutine[Any, Any, Any]]
 log = structlog.get_logger()
+_durations = cache(metrics.RUN_DURATION.labels)
 
 
 async def attend(execution: Execution, code: Code, let_go: Callable[[], None]) -> None:
@@ -35,7 +37,7 @@ async def attend(execution: Execution, code: Code, let_go: Callable[[], None]) -
                 execution.replay.close()
         let_go()
         await execution.save(move)
-        execution.steps.clear()  # parked ones refer back to it, which would keep it in memory
+        execution.forget_steps()
     except resume.Quarantine as quarantine:
         let_go()
         await _quarantine(execution, quarantine.reasons)
@@ -81,7 +83,7 @@ async def _execute(execution: Execution, code: Code) -> Move | End:
 def _start(execution: Execution) -> None:
     record, recorder, agent = execution.record, execution.recorder, execution.agent
     reporter = recorder.reporter
-    seed = None if record.seed and not resume.replanning(record) else secrets.token_hex(16)
+    seed = None if record.seed and not resume.replanning(record) else new_seed()
     released, woken = record.quarantine is not None, record.suspended is not None
     recorder.add(e.Started(recorder.stamp(), execution.host.project.deployment, seed))
     reporter.expects = (agent.spec.health.deliverable,) if agent.spec.health.deliverable else None
@@ -130,9 +132,7 @@ def _end(
     record = execution.record
     end = execution.recorder.end(status, error, output, published)
     if record.started_at:
-        metrics.RUN_DURATION.labels(record.event.agent).observe(
-            (end.at - record.started_at) / SECOND
-        )
+        _durations(record.event.agent).observe((end.at - record.started_at) / SECOND)
     if status == "failed":
         # The error may quote the payload, so it stays in the run's record.
         log.warning("run failed", agent=record.event.agent, run_id=record.event.run_id)

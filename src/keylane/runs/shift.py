@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import random
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 import msgspec
 import structlog
 
-from keylane import clock
 from keylane.agents.code import run_agent
 from keylane.agents.llm.messages import Models
 from keylane.clock import SECOND
@@ -211,7 +211,7 @@ class Shift:
     # As the runs' host
 
     def now(self) -> int:
-        return clock.now() + self.lease.clock_offset
+        return time.time_ns() // 1000 + self.lease.clock_offset
 
     def commit(self, change: Change) -> asyncio.Future[None]:
         if type(change.move) is Move and change.move.state == "lingering":

@@ -41,6 +41,7 @@ class Step:
     abandoned = False
     interruption: str | None = None  # why the call in flight must stop
     call: Call | None = None
+    write: Call | None = None  # the call of its latest attempt, if that writes and was made
     task: asyncio.Task[None]
     _waker: asyncio.Future[None] | None = None
 
@@ -113,6 +114,8 @@ class Step:
         self.call = call = self.host.caller.start(
             function, arguments, keywords or {}, self.wake, self.recorder.reporter.note_progress
         )
+        if purpose == "write":
+            self.write = call
         while not call.done:
             why = self.interruption
             if deadline and loop.time() >= deadline:

@@ -10,7 +10,7 @@ from keylane.errors import PermanentError, StepFailed, StopProcessing, Transient
 from keylane.messages.receipts import EffectState
 from keylane.project.spec import AgentSpec
 from keylane.project.tools import Happened, NotHappened, Safety, Tool
-from keylane.runs import effects, late
+from keylane.runs import effects
 from keylane.runs import entries as e
 from keylane.runs.failures import describe
 from keylane.runs.step import Abandoned, CutOff, Step
@@ -89,8 +89,7 @@ class ToolCall:
             settle=self._declared.settle,
             request=request,
         )
-        if self._writes:
-            late.offer_if_lease_lost(step)
+        step.write = None
         began = host.now()
         try:
             value = await self._call(keywords)

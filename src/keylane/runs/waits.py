@@ -34,7 +34,9 @@ def sleep_step(execution: Execution, seconds: float) -> asyncio.Future[Any]:
 
     async def sleep(step: Step) -> None:
         token = step.state.wait or execution.replay.unique("sleep")
-        await step.pause(token, "sleep", step.state.asked.at + duration)
+        deadline = step.state.asked.at + duration
+        await step.pause(token, "sleep", deadline)
+        await execution.due_timers.turn(step, deadline)
 
     return execution.replay.ask("sleep", "", sleep)
 
