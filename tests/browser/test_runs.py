@@ -73,7 +73,7 @@ def test_a_login_stays_with_its_session_through_an_approval_and_a_crash(system, 
         [approval] = wait_until(lambda: system.json("approvals", "list"), "the approval")
         assert "POST /login" not in site.requests
         wait_until(lambda: not guards_of(first), "the suspended run's context to close")
-        system.json("approve", approval["resume_token"])
+        system.json("approvals", "approve", approval["resume_token"])
         wait_until(lambda: not first.running, "the crash")
         system.start()
         for agent, user in [("keeps", "a"), ("keeps", "b"), ("forgets", "a"), ("forgets", "a")]:

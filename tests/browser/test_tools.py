@@ -8,8 +8,7 @@ import psutil
 import pytest
 import uvloop
 
-from keylane.agents.browser import BrowserTools, guard, window
-from keylane.agents.browser.chromium import shared_chromium
+from keylane.agents.browser import BrowserTools, chromium, guard, window
 from keylane.errors import PermanentError
 from keylane.project.model import BUILTIN_TOOLS, Agent
 from keylane.project.spec import AgentSpec
@@ -49,7 +48,7 @@ class Browsing:
 @pytest.fixture(scope="module")
 def runner():
     async def stop():
-        await shared_chromium().stop()
+        await chromium.shared_chromium().stop()
 
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         yield runner
@@ -99,7 +98,8 @@ def test_actions_are_done_or_refused_before_anything_happens(browse, site):
         <select aria-label=Size><option value=s>Small<option value=l>Large</select>
         <button onclick="confirm('Sure?') && (out.innerText = [...document.querySelectorAll(
             'input, select')].map(e => e.checked || e.value))">Order</button>
-        <a href=/long target=_blank>More</a><p id=out></p>"""
+        <a href=/long target=_blank>More</a><p id=out></p>
+        <iframe srcdoc="<input aria-label=Stubborn type=checkbox onclick='return false'>">"""
     site.pages["/long"] = f"<title>Long</title>{'x' * window.PIECE}end"
     browser = browse()
     with pytest.raises(PermanentError, match="No page is open"):
@@ -119,6 +119,8 @@ def test_actions_are_done_or_refused_before_anything_happens(browse, site):
     ]:
         with pytest.raises(PermanentError, match="Nothing was done"):
             browser.act(*refused)
+    with pytest.raises(RuntimeError, match="begun, but not confirmed"):
+        browser.act("check", browser.reference("Stubborn"))
     browser.act("fill", count, "3")
     browser.act("check", gift)
     browser.act("select", size, "Large")
@@ -196,6 +198,12 @@ def test_a_name_that_changes_its_address_gains_nothing(browse, site, serve, monk
     assert (public.requests, site.connections) == (["/"], 0)
 
 
+def chromium_process():
+    [driver] = [each for each in psutil.Process().children() if "run-driver" in each.cmdline()]
+    [process] = driver.children()
+    return process
+
+
 def test_a_login_outlasts_a_crash_of_chromium_and_is_never_shown(browse, site):
     browser = browse()
     browser.open(f"{site.url}/login")
@@ -204,9 +212,7 @@ def test_a_login_outlasts_a_crash_of_chromium_and_is_never_shown(browse, site):
     [token] = site.users
     assert token in browser.kept[-1]
 
-    ours = psutil.Process().children(recursive=True)
-    [chromium] = [p for p in ours if "driver" in p.parent().exe() and "chrom" in p.name()]
-    chromium.kill()
+    chromium_process().kill()
     with pytest.raises(PermanentError):
         browser.read()
     browser.open(f"{site.url}/account")
@@ -215,3 +221,13 @@ def test_a_login_outlasts_a_crash_of_chromium_and_is_never_shown(browse, site):
     with pytest.raises(PermanentError, match="cannot be loaded") as refusal:
         browse(state=browser.kept[-1].replace('"Lax"', '"Wrong"')).open(site.url)
     assert token not in str(refusal.value)
+
+
+def test_chromium_ends_when_no_run_needs_it(browse, site, runner, monkeypatch):
+    monkeypatch.setattr(chromium, "IDLE_SECONDS", 0)
+    browser = browse()
+    browser.open(site.url)
+    process = chromium_process()
+    browser.close()
+    runner.run(asyncio.to_thread(process.wait, 60))
+    assert not process.is_running()

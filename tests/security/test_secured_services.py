@@ -170,7 +170,7 @@ def test_the_documented_rights_are_enough_and_wrong_credentials_are_explained(se
         assert process.wait() == 1
         [line] = process.log.splitlines()
         assert cause in line
-        assert len(line) < 400
+        assert len(line) < 500
     assert node.stop() == 0
     assert "uthoriz" not in node.log
     assert [

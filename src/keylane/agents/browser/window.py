@@ -45,9 +45,9 @@ class Window:
         # Without the bypass rule, Chromium would go straight to loopback and link-local hosts.
         proxy: Any = {"server": await self._guard.start(), "bypass": "<-loopback>"}
         try:
-            saved = msgspec.json.decode(saved_state, type=_Saved) if saved_state else None
+            storage = msgspec.json.decode(saved_state, type=_Saved).storage if saved_state else None
             self._context = await browser.new_context(
-                proxy=proxy, storage_state=saved and saved.storage, accept_downloads=False
+                proxy=proxy, storage_state=storage, accept_downloads=False
             )
         except (Error, msgspec.DecodeError):  # their text may quote a cookie
             if not (saved_state and browser.is_connected()):
