@@ -5,6 +5,7 @@ import gc
 import pytest
 
 from keylane import NotHappened
+from keylane.clock import SECOND
 
 CASES = {
     "context set by a tool that is then verified": """
@@ -156,3 +157,15 @@ def test_an_inherited_call_that_raises_again_fails_the_retry(sandbox, seen):
     retry = failed.retry()
     assert [r["state"] for r in retry.receipts if r["kind"] == "effect"] == ["unknown"]
     assert (retry.resolve(NotHappened()).status, len(seen())) == ("failed", 2)
+
+
+def test_a_run_that_resumes_late_does_not_time_out_on_what_came_in_time(sandbox):
+    box = sandbox("""
+        async def flow(run, payload):
+            quick = asyncio.wait_for(asyncio.sleep(1000, "slept"), 2000)
+            heard = asyncio.wait_for(run.signal("go", timeout=9000), 2000)
+            return await asyncio.gather(quick, heard)
+    """)
+    run = box.run("flow")
+    box.memory.skip_to(box.memory.now() + 3000 * SECOND)  # while no worker is up
+    assert run.signal("go", "heard").output == ["slept", "heard"]

@@ -137,6 +137,7 @@ class MemoryHost:
             self._trial.calls[step.state.effect_token] = step.call
 
     async def decision(self, token: str) -> e.Decision | None:
+        await asyncio.sleep(0.001)  # as with a database, other steps move on meanwhile
         return self._memory.decision(token)
 
     def settle_late(self, wait: WaitRow, target: str) -> None:
