@@ -10,6 +10,7 @@ from support.waiting import wait_until
 
 from keylane.operations.runs import list_runs
 from keylane.store.database import connect
+from keylane.streams import clients
 
 LEASE = 2
 MIB = 2**20
@@ -122,6 +123,8 @@ def test_kafka_is_waited_out(own, system, source):
     system.produce(source, events(range(20), gated=True))
     wait_until(lambda: len(calls(system, "began")) == 20)
     system.produce(source, events(range(20, 2000), output=60_000))
+    admin, partition = clients.admin(system.settings), (source, 0)
+    end = clients.end_offsets(admin, [partition])
     with connect(system.settings) as db:
         wait_until(lambda: len(list_runs(db, limit=2000)) == 2000)
         before = memory(nodes)
@@ -136,6 +139,8 @@ def test_kafka_is_waited_out(own, system, source):
     own.broker.start()
     assert_each_ran_once(system, 2000)
     assert_nothing_was_in_doubt(system, nodes, 2000)
+    # The partition has been through an election since this client last asked for its leader.
+    assert clients.end_offsets(admin, [partition]) == end
 
 
 def test_expired_offsets_neither_replay_nor_skip(system, source):

@@ -38,6 +38,8 @@ _UNSETTLED = {
     KafkaError.LEADER_NOT_AVAILABLE,
     KafkaError.NOT_LEADER_FOR_PARTITION,
     KafkaError.OFFSET_NOT_AVAILABLE,
+    KafkaError.FENCED_LEADER_EPOCH,
+    KafkaError.UNKNOWN_LEADER_EPOCH,
 }
 
 _COMMON = {
@@ -166,10 +168,17 @@ def _offsets(
         return {}
 
     def ask() -> dict[Partition, int]:
+        find_leaders(client, {partition.topic for partition in asked})
         answers = client.list_offsets(asked, isolation_level=isolation, request_timeout=TIMEOUT)
         return {(p.topic, p.partition): answer.result().offset for p, answer in answers.items()}
 
     return once_settled(ask)
+
+
+def find_leaders(client: AdminClient, topics: Iterable[str]) -> None:
+    """An admin client keeps to the leaders that it knows for 15 minutes, whatever they answer."""
+    for topic in topics:
+        client.list_topics(topic, timeout=TIMEOUT)
 
 
 def once_settled(ask: Callable[[], Answer]) -> Answer:

@@ -96,8 +96,13 @@ class Loop:
         def restore(
             partitions: list[Partition], cancel: threading.Event
         ) -> Mapping[Partition, Task]:
-            take_over(settings, admin, self._group, partitions, cancel)
-            return self._job.restore(admin, partitions, cancel)
+            nonlocal admin
+            try:
+                take_over(settings, admin, self._group, partitions, cancel)
+                return self._job.restore(admin, partitions, cancel)
+            except KafkaException:
+                admin = clients.admin(settings)  # this one may keep to a former coordinator
+                raise
 
         self._assignment = Assignment(self._consumer, restore)
         cleanup.callback(self._assignment.close)

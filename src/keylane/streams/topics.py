@@ -122,6 +122,7 @@ def trim(client: AdminClient, positions: dict[Partition, int]) -> None:
     """Delete the records before these positions, which must have been committed."""
     before = [TopicPartition(*partition, offset) for partition, offset in positions.items()]
     if before:
+        clients.find_leaders(client, {topic for topic, _ in positions})
         for answer in client.delete_records(before, request_timeout=2).values():
             answer.result()
 
