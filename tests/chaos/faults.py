@@ -40,10 +40,10 @@ def schedule(seed, seconds, *, brief=False):
         "cut_postgres": (with_database, 0.1, LEASE_SECONDS * 2),
         "delay_postgres": (with_database[:3], 1, 3),
     }
-    faults = [Fault(0, "scale_out"), Fault(seconds * chance.uniform(0.2, 0.55), "deploy")]
+    faults = [Fault(0, "scale_out"), Fault(seconds * chance.uniform(0.15, 0.35), "deploy")]
     for kind, (targets, shortest, longest) in kinds.items():
         for target in [chance.choice(targets)] if brief else targets:
-            at, lasts = seconds * chance.uniform(0.08, 0.8), chance.uniform(shortest, longest)
+            at, lasts = seconds * chance.uniform(0.1, 0.75), chance.uniform(shortest, longest)
             delay = chance.uniform(0.02, 0.15) if kind.startswith("delay") else 0
             faults.append(Fault(round(at, 2), kind, target, round(lasts, 2), round(delay, 3)))
     return [*sorted(faults, key=lambda fault: fault.at), Fault(seconds * 0.9, "scale_in")]

@@ -59,10 +59,23 @@ def close_segments_at_once(system, name):
     system.admin.incremental_alter_configs([resource])[resource].result()
 
 
+def hold_up_a_count(system):
+    """A slow count of the waiting runs puts off the next count, but must not put off retention."""
+    held_up = """
+        select from pg_stat_activity
+        where wait_event = 'relation' and query ~ 'oldest' and query_start < now() - interval '4 s'
+    """
+    with connect(system.settings) as db, connect(system.settings) as watching, db.transaction():
+        db.execute("set local idle_in_transaction_session_timeout = 0")
+        db.execute("lock table paused_agents")
+        wait_until(lambda: watching.execute(held_up).rowcount, "the count to be held up")
+
+
 def test_only_what_has_ended_is_removed(system):
     system.env |= RETENTION | {"KEYLANE_PARTITIONS": "1"}
     system.write(PROJECT)
     node = system.start()
+    hold_up_a_count(system)
     for name in ("lanes", "evidence", "verdicts"):
         close_segments_at_once(system, name)
     lines = [

@@ -18,8 +18,9 @@ from keylane.store.database import OUTAGE, Database, first_line, open_connection
 from keylane.store.sql import SQL
 from keylane.streams import clients, topics
 
-SHORTEST_PAUSE = 2.0
+PAUSE = 2.0
 MOST_OF_THE_TIME = 0.05  # counting a huge backlog must not keep the database busy
+LONGEST_MEASURING_GAP = 60.0  # a count may have been slow only because it waited
 LONGEST_SWEEP_GAP = 30.0
 SWEEP_BATCH = 1000
 
@@ -47,12 +48,14 @@ class Housekeeper:
 
     def _keep(self, db: Database, admin: AdminClient, stop: threading.Event) -> None:
         gap = min(self._retention, LONGEST_SWEEP_GAP)
-        sweep_at, in_charge = time.monotonic() + gap, False
+        measure_at, sweep_at, in_charge = 0.0, time.monotonic() + gap, False
         while not stop.is_set():
             began = time.monotonic()
-            _measure(db)
+            if began >= measure_at:
+                _measure(db)
+                rest = (time.monotonic() - began) / MOST_OF_THE_TIME
+                measure_at = began + min(rest, LONGEST_MEASURING_GAP)
             self.ready = True
-            pause = max(SHORTEST_PAUSE, (time.monotonic() - began) / MOST_OF_THE_TIME)
             # One process does the rest, for as long as its connection lasts.
             if in_charge := in_charge or scalar(db, SQL["try_housekeeping_lock"]):
                 _vacuum(db)
@@ -64,7 +67,7 @@ class Housekeeper:
                     clients.troubles.report("sweep", "retention is delayed", cause=str(error))
                 sweep_at = time.monotonic() + gap
             admin.poll(0)
-            stop.wait(pause)
+            stop.wait(PAUSE)
 
     def _sweep(self, db: Database, stop: threading.Event) -> None:
         before = scalar(db, SQL["now"]) - int(self._retention * SECOND)
