@@ -94,7 +94,9 @@ def main() -> None:
     print(f"KEYLANE_PROVIDER_LOCAL_BASE_URL=http://127.0.0.1:{options.port}/v1", flush=True)
     arguments = ["--model", weights, "--host", "127.0.0.1", "--port", options.port]
     arguments += ["--ctx-size", options.context, "--threads", options.threads, "--parallel", "1"]
-    os.execv(server, [server, *arguments, "--repeat-penalty", "1.15"])
+    # A model this small tends to repeat a sentence until its context is full.
+    arguments += ["--dry-multiplier", "0.8", "--dry-allowed-length", "5"]
+    os.execv(server, [server, *arguments])
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ def test_a_repair_does_not_reset_the_attempts(chats):
 def test_a_failed_repair_leaves_the_overflow_as_the_error(chats, summary):
     chat = Chat(chats, "patient").after_two_runs()
     assert texts(chat.run(overflows(), summary)) == [WHOLE, OLDER]
-    assert "maximum context length" in chat.result["error"]
+    assert "maximum context length is 8192 tokens (the summary failed" in chat.result["error"]
 
 
 def test_the_repair_comes_before_the_fallback(chats):

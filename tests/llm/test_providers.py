@@ -72,6 +72,15 @@ def test_another_server_is_never_sent_openais_key(provider, monkeypatch, tmp_pat
     assert "sk-for" not in json.dumps(model.requests[0].headers)
 
 
+def test_a_password_in_the_address_is_not_stored_with_a_reply(provider):
+    url = provider.url.replace("//", "//ana:a-password@")
+    provider.script("local", [says("<think>Hm.</think>Here.")])
+    asker = Client(Endpoint("box", "compatible", url, None), "local")
+    message = asyncio.run(asker.request(Request(None, [QUESTION]))).message
+    assert (message.text, "Hm." in message.native) == ("Here.", True)
+    assert "a-password" not in message.native
+
+
 def client(api, provider):
     url = provider.url if api in ("openai", "compatible") else provider.url.removesuffix("/v1")
     return Client(Endpoint(api, api, url, "the-key"), MODELS.get(api, "local"))

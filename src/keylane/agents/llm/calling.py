@@ -20,6 +20,8 @@ from keylane.errors import StepFailed
 from keylane.runs.step import Abandoned, CutOff, Step
 from keylane.runs.values import digest
 
+_NOT_REPAIRED = " (the summary failed, or nothing was older than `keep_recent_messages`)"
+
 
 class Answer(Struct, frozen=True, omit_defaults=True, tag="answer"):
     model: str
@@ -90,7 +92,7 @@ class ModelCall:
                 if await self._repair():
                     continue
             if setback.then != "retry":
-                errors.append(setback.error)
+                errors.append(setback.error + _NOT_REPAIRED * setback.repair)
             if setback.then == "fail":
                 raise StepFailed("; then ".join(errors))
             self._tries = self._tries.after(setback.then)
@@ -119,10 +121,11 @@ class ModelCall:
         move, delay, remark = next_move(
             self._spec, self._tries, fault, (now - began) / SECOND, left
         )
+        repair = fault.kind == "overflow" and self._tries.may_repair
         return Setback(
-            error=f"{model} failed: {fault.error.rstrip('.')}{remark}",
+            error=f"{model} failed: {fault.error.rstrip('.')}{'' if repair else remark}",
             then=move,
-            repair=fault.kind == "overflow" and self._tries.may_repair,
+            repair=repair,
             not_before=now + int(delay * SECOND) if delay else None,
             correction=correction,
         )

@@ -185,4 +185,5 @@ def _native(response: ai.ModelResponse) -> str | None:
     plain = ai.TextPart | ai.ToolCallPart
     if all(isinstance(part, plain) and not part.provider_details for part in response.parts):
         return None
+    response.provider_url = None  # it may hold a password
     return ai.ModelMessagesTypeAdapter.dump_json([response], exclude_none=True).decode()

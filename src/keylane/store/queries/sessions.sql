@@ -70,6 +70,8 @@ delete from sessions where session_id = %(session_id)s returning agent;
 -- Also those that no run has saved to: they hold nothing, and may have no time to live.
 delete from sessions where life in (
     select life from sessions s
-    where (expires_at <= %(now)s or (runs = 0 and active_at < %(before)s)) and session_is_idle(s)
+    where session_is_idle(s) and (
+        expires_at <= %(now)s or (runs = 0 and browser_state is null and active_at < %(before)s)
+    )
     limit %(limit)s for update skip locked
 );
