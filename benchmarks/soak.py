@@ -21,10 +21,18 @@ from benchmarks.workload import pss_mib
 MIB = 2**20
 RETENTION_SECONDS = 30
 SAMPLE_SECONDS = 5
-TOLERANCE = {"memory": 0.05, "storage": 0.10}
+TOLERANCE = {"memory": 0.05, "storage": 0.10, "server_memory": 0.05}
+# The servers slowly fill the heap and the buffers that they are given, so they are only reported.
+JUDGED = ("memory", "storage")
 PROCESSES = ("router,scheduler", "worker", "health,api")
-# A broker looks for expired segments every five minutes, which would hide the trend.
-BROKER = {"log.retention.check.interval.ms": "10000", "log.segment.delete.delay.ms": "1000"}
+# A broker looks for expired segments every five minutes, and compacts its own topics only when a
+# segment is full. Either would hide the trend.
+BROKER = {
+    "log.retention.check.interval.ms": "10000",
+    "log.segment.delete.delay.ms": "1000",
+    "offsets.topic.segment.bytes": str(MIB),
+    "transaction.state.log.segment.bytes": str(MIB),
+}
 
 PROJECT = {
     "tools/jobs.py": """
@@ -72,8 +80,8 @@ def sample(system, embedded):
     nodes = zip(PROCESSES, system.nodes, strict=True)
     return {
         **{("memory", roles): pss_mib([node.pid]) for roles, node in nodes},
-        ("memory", "kafka"): pss_mib([embedded.broker.pid]),
-        ("memory", "postgres"): pss_mib([embedded.postgres.pid]),
+        ("server_memory", "kafka"): pss_mib([embedded.broker.pid]),
+        ("server_memory", "postgres"): pss_mib([embedded.postgres.pid]),
         ("storage", "postgres"): tables / MIB,
         ("storage", "kafka"): disk_mib(*data.glob("keylane.*")),
         ("storage", "kafka_own_topics"): disk_mib(*data.glob("__*")),
@@ -94,8 +102,8 @@ def soak(minutes, rate):
     env = {"KEYLANE_RETENTION_DAYS": RETENTION_SECONDS / 86400}
     with fresh_system(env, kafka_properties=BROKER, kafka_heap="256m") as (system, embedded):
         system.write(PROJECT)
-        plain = add_agent(system, "plain", slots=50, type="tool", tool_name="jobs.work")
-        steps = add_agent(system, "steps", slots=50, type="workflow", workflow="jobs.steps")
+        plain = add_agent(system, "plain", slots=500, type="tool", tool_name="jobs.work")
+        steps = add_agent(system, "steps", slots=500, type="workflow", workflow="jobs.steps")
         nodes = [system.start(*roles.split(","), wait=False) for roles in PROCESSES]
         for node in nodes:
             node.wait_ready()
@@ -116,10 +124,10 @@ def soak(minutes, rate):
                 print(feed.sent, *shown, file=sys.stderr, flush=True)
         wait_until(lambda: completed() == feed.sent, f"{feed.sent} runs to complete")
 
-    report = {"memory": {}, "storage": {}}
+    report = {kind: {} for kind in TOLERANCE}
     for kind, name in samples[0]:
         report[kind][name] = trend([each[kind, name] for each in samples], TOLERANCE[kind])
-    level = all(series["level"] for kind in report.values() for series in kind.values())
+    level = all(series["level"] for kind in JUDGED for series in report[kind].values())
     setup = {"minutes": minutes, "events": feed.sent, "retention_s": RETENTION_SECONDS}
     return {"benchmark": "soak", **setup, "level": level, **report}
 
