@@ -171,6 +171,7 @@ def test_replan_starts_over_and_repeats_no_effect(deployed):
 def test_after_a_replan_another_call_to_a_used_tool_needs_approval(deployed):
     sent = decide(deployed, "other", "replan")
     tokens(sent)
+    sent.judged("waiting")
     assert not sent.log("other")
     approve(deployed.world, sent)
     assert signal(deployed.world, sent).result()["output"] == ["other", "second"]

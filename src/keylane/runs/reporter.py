@@ -15,6 +15,7 @@ from keylane.store.changes import Outgoing
 
 # A timer's wait is reported as ending this much later, so that waking from it is not overdue.
 WAKING_TIME = 5 * SECOND
+NO_DEADLINE = 100 * 365 * 86400 * SECOND
 MOST_MILESTONES = 16  # of one run's `progress()` calls between two reports
 _QUARANTINE = "quarantine"
 
@@ -110,7 +111,20 @@ class Reporter:
             self.running(self._stamp())
 
     def quarantine(self, state: str) -> None:
-        """A wait with no deadline, which is how the aggregator comes to call the run stuck."""
+        """A wait with no deadline, in a run that is past its own: that is what reads as stuck.
+
+        Its other waits cannot end meanwhile, so they are not reported as valid.
+        """
+        for wait in self._record.open_waits():
+            if state == "closed":
+                self.wait_opened(msgspec.structs.replace(wait, at=self._stamp()))
+            elif wait.kind != "effect":
+                self._send(receipts.Wait, self._stamp(), wait_id=wait.token, state="closed")
+        if state == "open":
+            self.deadline = self._stamp()
+            self.running(self._stamp())
+        else:  # a status cannot take a deadline back, only move it
+            self.deadline = self.deadline or self._stamp() + NO_DEADLINE
         self._send(
             receipts.Wait,
             self._stamp(),
