@@ -1,6 +1,7 @@
 """Migrations and the group commit, against PostgreSQL."""
 
 import asyncio
+import itertools
 import subprocess
 import sys
 
@@ -99,3 +100,30 @@ def test_a_worker_that_was_taken_over_stores_nothing(settings, db):
     with pytest.raises(Fenced):
         write(settings, [Change("a", b"{}")])
     assert journalled(db) == []
+
+
+def add_runs(db, count, state, started_at=None):
+    db.execute(
+        "insert into live (run_id, agent, lane, seq, state, created_at, started_at, due, "
+        "deployment) select id, 'a', id, 0, %s, 0, %s, now_us() + 1e10, 'd' "
+        "from (select md5(random()::text) as id from generate_series(1, %s)) ids",
+        (state, started_at, count),
+    )
+
+
+def test_a_claim_reads_no_more_under_a_large_backlog(db):
+    db.execute("insert into deployed_agents values ('d', 'a', 1000, '{}')")
+    numbers = itertools.count(1)
+
+    def pages_read():
+        add_runs(db, 1, "ready", started_at=1)
+        claim = f"commit_batch(1, {next(numbers)}, 3, true{', null' * 7})"
+        [plan] = scalar(db, f"explain (analyze, buffers, format json) select * from {claim}")
+        assert plan["Plan"]["Actual Rows"] == 1 + 3
+        return plan["Plan"]["Shared Hit Blocks"] + plan["Plan"]["Shared Read Blocks"]
+
+    add_runs(db, 50, "ready")
+    small = [pages_read() for _ in range(3)][-1]  # the first also reads the catalogue
+    add_runs(db, 30_000, "ready")
+    add_runs(db, 30_000, "waiting", started_at=1)
+    assert pages_read() < 3 * small

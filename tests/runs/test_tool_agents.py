@@ -34,6 +34,16 @@ FILES = {
         def before(content, context):
             context["token"] = time.monotonic_ns()
     """,
+    "middleware/doorman.py": """
+        import asyncio, os
+        from pathlib import Path
+        from tools.script import log
+
+        async def before(content, context):
+            first = not Path(os.environ["WORLD"], context["payload"]["id"] + ".log").exists()
+            log("before", context["payload"])
+            await asyncio.sleep(600 if first else 0)
+    """,
     "hooks/hooked.py": """
         from keylane import AbortTool
 
@@ -79,6 +89,9 @@ def world(services, tmp_path_factory):
         world.agent("limited-sync", "plain", timeout=5, max_concurrent_runs=1)
         world.agent("limited-async", "plain_async", timeout=5)
         world.agent("budgeted", "plain", timeout=5, retry_options={"initial_delay": 6})
+        crowded = {"health": {"stuck_after": 1}, "retry_options": {"initial_delay": 3}}
+        world.agent("crowded", "plain", max_concurrent_runs=1, **crowded)
+        world.agent("doorman", "plain")
         world.write(FILES)
         world.node = world.start()
         yield world
@@ -330,6 +343,28 @@ def test_only_new_progress_counts_and_the_lane_shows_what_waits_behind_a_stuck_r
     assert len(advancing.receipts("progress")) < advancing.result()["output"] / 10
     times = [each["at"] for each in advancing.receipts()]
     assert len(times) == len(set(times))
+
+
+def test_a_recovery_runs_hung_middleware_again(world):
+    sent = world.send("doorman")
+    wait_until(lambda: sent.log("before"))
+    control.recover(world.db, sent.run_id, "ana")
+    assert sent.result()["status"] == "completed"
+    assert (len(sent.log("before")), len(sent.log())) == (2, 1)
+
+
+def test_a_woken_run_that_has_no_slot_is_waiting_and_goes_first(world):
+    woken = world.send("crowded", "transient", "ok")
+    woken.started()
+    holder, fresh = world.send("crowded", "gate"), world.send("crowded")
+    holder.started()
+    wait_until(lambda: [each for each in woken.receipts("wait") if each["wait_id"] == "slot"])
+    woken.judged("waiting")
+    holder.open()
+    assert woken.result()["ended_at"] < fresh.result()["started_at"]
+    woken.judged("unverified")
+    slot = [each["state"] for each in woken.receipts("wait") if each["wait_id"] == "slot"]
+    assert slot == ["open", "closed"]
 
 
 def test_metrics_cover_the_run(world):

@@ -203,3 +203,19 @@ def test_two_nodes_are_each_killed_under_load(fresh_world):
 
 def _calls_by(world, events, pid):
     return sum(entry["pid"] == pid for event in events for entry in Sent(world, None, event).log())
+
+
+def test_a_rollback_quarantines_the_runs_of_the_agent_that_it_removes(fresh_world):
+    world = fresh_world
+    world.agent("old", "plain")
+    first = world.start("worker")
+    world.agent("new", "plain")
+    second = world.start()
+    world.json("agents", "pause", "new")
+    sent = world.send("new")
+    sent.reaches("queued")
+    assert second.stop() == 0
+    assert sent.reaches("quarantined")["quarantine"] == ["its agent was removed"]
+    wait_until(lambda: first.metrics().value("keylane_quarantined_runs") == 1)
+    assert world.json("runs", "abort", "--agent=new")[0]["status"] == "cancelled"
+    wait_until(lambda: first.metrics().value("keylane_quarantined_runs") == 0)

@@ -16,7 +16,7 @@ from keylane.project.tools import Function, Tool
 from keylane.runs import ledger
 from keylane.runs.execution import Execution
 from keylane.runs.failures import describe
-from keylane.runs.step import Abandoned, Step
+from keylane.runs.step import Abandoned, CutOff, Step
 from keylane.runs.tool_call import ToolCall
 from keylane.runs.values import decode, encode, request_digest
 from keylane.runs.waits import Wait
@@ -83,6 +83,9 @@ class Steps:
             return await step.invoke(function, arguments)
         except (StopProcessing, Abandoned):
             raise
+        except CutOff:  # unless the run is ending, it is about to be resumed from its record
+            await step.boundary()
+            return await self._invoke(step, kind, function, arguments)
         except Exception as error:
             if isinstance(error, AbortTool) and kind == "before_tool":
                 raise

@@ -1,5 +1,8 @@
 """`keylane agents`, `lanes` and `deployments`."""
 
+import sys
+from typing import Annotated
+
 import typer
 
 from keylane.cli.operator import AgentOption, database, user
@@ -37,13 +40,20 @@ def _set_paused(agent: str, paused: bool, as_json: bool) -> None:
         emit_one(set_paused(db, agent, paused, user()), as_json)
 
 
-def lanes(agent: AgentOption = None, as_json: JsonOption = False) -> None:
+def lanes(
+    agent: AgentOption = None,
+    limit: Annotated[int, typer.Option(min=1, help="The longest lanes come first.")] = 1000,
+    as_json: JsonOption = False,
+) -> None:
     """List the busy keys: the active run, the number waiting, the oldest wait."""
     from keylane.operations.agents import list_lanes
 
     columns = ["agent_name", "key", "run_id", "status", "waiting", "oldest_wait_seconds"]
     with database() as db:
-        emit_rows(list_lanes(db, agent=agent, limit=None), columns, as_json, empty="No busy keys.")
+        found = list_lanes(db, agent=agent, limit=limit + 1)
+    emit_rows(found[:limit], columns, as_json, empty="No busy keys.")
+    if len(found) > limit:
+        print(f"These are the longest {limit}. --limit shows more.", file=sys.stderr)
 
 
 def deployments(as_json: JsonOption = False) -> None:

@@ -41,4 +41,6 @@ class Outbound:
             troubles.report(event, event, offset=message.offset(), cause=str(error))
             return
         if outcome.agent_name in agents and outcome.status in self._statuses[outcome.agent_name]:
-            out.send(self._topic, dict(headers_of(message)).get(SOURCE_KEY_HEADER), value)
+            # Without an inbound key it keeps its own, the run id: a compacted topic needs one.
+            key = dict(headers_of(message)).get(SOURCE_KEY_HEADER, message.key())
+            out.send(self._topic, key, value)

@@ -41,7 +41,7 @@ def set_paused(db: Database, agent: str, paused: bool, by: str) -> Report:
 
 
 def list_lanes(
-    db: Database, *, agent: str | None = None, offset: int = 0, limit: int | None = 100
+    db: Database, *, agent: str | None = None, offset: int = 0, limit: int = 100
 ) -> list[Report]:
     """Busy keys, those with the most waiting runs first."""
     return [

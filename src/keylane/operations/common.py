@@ -10,7 +10,7 @@ import msgspec
 from psycopg.rows import namedtuple_row
 
 from keylane.clock import to_datetime
-from keylane.errors import NotFound, UsageError
+from keylane.errors import Conflict, NotFound, UsageError
 from keylane.runs.entries import Row, decode_journal
 from keylane.runs.record import Record
 from keylane.store.changes import Change, as_text, parameters
@@ -46,7 +46,13 @@ def resolve_ids(db: Database, ids: list[str]) -> dict[str, str]:
 def find(db: Database, run_id: str) -> Found:
     real = resolve_ids(db, [run_id]).get(run_id)
     places = rows_of(db, "read_run", run_id=real) if real else []
-    rows = decode_journal(row.body for row in rows_of(db, "read_journal", run_id=real))
+    try:
+        rows = decode_journal(row.body for row in rows_of(db, "read_journal", run_id=real))
+    except msgspec.DecodeError as error:
+        raise Conflict(
+            f"The record of run {run_id} cannot be read: {error}. "
+            "If a newer Keylane wrote it, use that one."
+        ) from None
     if not (real and places and rows):
         raise NotFound(f"No run has the id {run_id}. See `keylane runs list`.")
     return Found(real, places[0], rows, Record(rows))

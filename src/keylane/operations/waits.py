@@ -151,14 +151,10 @@ def signal(
     except ValueError as error:
         raise UsageError(f"{error}.") from None
     run_id = find(db, run_id).run_id
+    _signal_waits(db, run_id, name, owner)  # a signal that is refused stores nothing
     stored = _stored(artifacts, run_id, value)
     with scheduling(db):
-        status = rows_of(db, "read_run", run_id=run_id)[0].status
-        waits = rows_of(db, "lock_signal_wait", run_id=run_id, name=name)
-        if owner is not None and not (waits and _is_owner(waits[0], owner)):
-            raise NotFound(f"The run {run_id} does not wait for that signal from {owner}.")
-        if status in ("completed", "failed", "cancelled"):
-            raise Conflict(f"The run {run_id} is {status}, so it takes no signal.")
+        waits = _signal_waits(db, run_id, name, owner)
         decision = Decision(v=1, outcome="signalled", by=by, at=now(db), value=stored)
         if waits:
             _decide(db, waits[0], decision)
@@ -166,6 +162,16 @@ def signal(
             rows_of(db, "keep_signal", run_id=run_id, name=name, decision=as_text(decision))
             note(db, run_id, "signalled", by=by, name=name)
     return {"run_id": run_id, "name": name, "awaited": bool(waits)}
+
+
+def _signal_waits(db: Database, run_id: str, name: str, owner: str | None) -> list[Any]:
+    status = rows_of(db, "read_run", run_id=run_id)[0].status
+    waits = rows_of(db, "lock_signal_wait", run_id=run_id, name=name)
+    if owner is not None and not (waits and _is_owner(waits[0], owner)):
+        raise NotFound(f"The run {run_id} does not wait for that signal from {owner}.")
+    if status in ("completed", "failed", "cancelled"):
+        raise Conflict(f"The run {run_id} is {status}, so it takes no signal.")
+    return waits
 
 
 def resolve_effect(

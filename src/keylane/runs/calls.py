@@ -10,14 +10,18 @@ import inspect
 import queue
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import uvloop
 
 from keylane.evidence import progress_listener
 
 IDLE_THREAD_SECONDS = 60
+MOST_THREADS = 10_000  # the default, a handful, would let a few hung calls hold up all others
+
+T = TypeVar("T")
 
 
 class Call:
@@ -27,6 +31,7 @@ class Call:
     value: Any = None
     error: BaseException | None = None
     interrupted = False
+    jobs: Sequence[Future[Any]] = ()  # what an async call has handed to threads
     task: asyncio.Task[None] | None = None
 
     def __init__(self, function: Callable[[], Any], on_done: Callable[[], None]) -> None:
@@ -56,10 +61,24 @@ class _Bridge:
             action(call)
 
 
+_current: contextvars.ContextVar[Call] = contextvars.ContextVar("call")
+
+
+class _Threads(ThreadPoolExecutor):
+    """Behind `asyncio.to_thread`. It notes whose each job is, since a cancel does not stop one."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        job = super().submit(function, *args, **kwargs)
+        if call := _current.get(None):
+            call.jobs = [*(each for each in call.jobs if not each.done()), job]
+        return job
+
+
 class Caller:
     def __init__(self) -> None:
         self._home = _Bridge(asyncio.get_running_loop())
         self._loop = uvloop.new_event_loop()
+        self._loop.set_default_executor(_Threads(MOST_THREADS, "tool"))
         self._away = _Bridge(self._loop)
         self._jobs: queue.SimpleQueue[Call] = queue.SimpleQueue()
         self._idle_threads = threading.Semaphore(0)
@@ -102,13 +121,17 @@ class Caller:
     def _cancel_task(self, call: Call) -> None:
         if call.task:
             # By then the task has begun, so it reports its own end.
-            self._loop.call_soon(call.task.cancel)
+            self._loop.call_soon(lambda task: call.error or task.cancel(), call.task)
 
     async def _await(self, call: Call) -> None:
+        mark = _current.set(call)
         try:
             call.value = await call.function()
         except BaseException as error:  # sys.exit() in a tool ends the call, not the worker
             call.error = error
+        _current.reset(mark)
+        if call.error and call.jobs:  # its write may be going on in one of them
+            await asyncio.gather(*map(asyncio.wrap_future, call.jobs), return_exceptions=True)
         self._tasks.discard(call.task)
         self._home.post(_finish, call)
 

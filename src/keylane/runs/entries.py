@@ -103,6 +103,8 @@ class Advanced(_Entry, frozen=True, tag="advanced"):
     error: str | None = None
     not_before: int | None = None  # the earliest time for the next move
     counts: bool = False  # whether this used up one of the attempts
+    refuted: bool = False  # the call returned, but `verify` did not find its effect
+    failure: Failure | None = None  # it took effect, yet stopped the run or failed its step
     context: Stored | None = None  # what the call set, in case the step's outcome is not stored
 
 
@@ -139,6 +141,8 @@ class Suspended(_Entry, frozen=True, tag="suspended"):
 class TimedOut(_Entry, frozen=True, tag="timed_out"):
     """From here on the run only settles the calls that it has made."""
 
+    seconds: float
+
 
 class Delivered(_Entry, frozen=True, tag="delivered"):
     """The deliverable check's answer."""
@@ -173,12 +177,19 @@ class StepState(Struct, omit_defaults=True):
     error: str | None = None
     not_before: int | None = None
     context: Stored | None = None
+    refuted: bool = False
+    failure: Failure | None = None
     origin: str | None = None  # the earlier run that made the call, if this one inherited it
 
     @property
-    def effect_token(self) -> str:
+    def attempt_token(self) -> str:
         """Names the latest attempt, so that a late result can settle only its own doubt."""
         return f"{self.asked.operation_id}.{self.attempts}"
+
+    @property
+    def effect_token(self) -> str:
+        """Names the present doubt. That the call returned is no answer to a failed `verify`."""
+        return f"{self.attempt_token}.verify" if self.refuted else self.attempt_token
 
 
 class Inherited(_Entry, frozen=True, tag="inherited"):

@@ -136,6 +136,8 @@ class Execution:
                 result, error = e.NOTHING, describe(problem, self.agent.spec.secrets)
                 self.recorder.give_up(step.state, error)
             self._finish(step, result, failure, error)
+        except asyncio.CancelledError:
+            pass  # nobody awaits this task, and the traceback would keep a suspended run in memory
         except Exception as fault:
             assert self._settled
             if not self._settled.done():
@@ -197,7 +199,7 @@ class Execution:
 
     def _time_out(self) -> None:
         if not self.record.timed_out and not (self.replay.over and not self.steps):
-            self.recorder.add(e.TimedOut(self.recorder.stamp()))
+            self.recorder.add(e.TimedOut(self.recorder.stamp(), self.agent.spec.timeout or 0))
             self._interrupt("the run timed out")
 
     def _interrupt(self, why: str) -> None:

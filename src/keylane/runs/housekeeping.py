@@ -1,4 +1,4 @@
-"""The slow chores: gauges, vacuuming, and removing what has passed its retention."""
+"""The slow chores: gauges, runs of removed agents, vacuuming, and retention."""
 
 import threading
 import time
@@ -12,7 +12,9 @@ from keylane.clock import SECOND
 from keylane.errors import KeylaneError
 from keylane.ids import first_id_at
 from keylane.operations.agents import list_agents
+from keylane.operations.common import Report
 from keylane.runs.artifacts import Artifacts
+from keylane.runs.slot_waits import SlotWaits
 from keylane.settings import Settings
 from keylane.store.database import OUTAGE, Database, first_line, open_connection, scalar
 from keylane.store.sql import SQL
@@ -24,6 +26,15 @@ LONGEST_MEASURING_GAP = 60.0  # a count may have been slow only because it waite
 LONGEST_SWEEP_GAP = 30.0
 SWEEP_BATCH = 1000
 
+_GAUGES = {
+    "queued": metrics.WAITING_RUNS,
+    "oldest_wait_seconds": metrics.OLDEST_WAIT,
+    "max_concurrent_runs": metrics.SLOTS,
+    "running": metrics.SLOTS_USED,
+    "waiting": metrics.SUSPENDED_RUNS,
+    "quarantined": metrics.QUARANTINED_RUNS,
+}
+
 
 class Housekeeper:
     name = "housekeeping"
@@ -33,6 +44,8 @@ class Housekeeper:
         self._settings = settings
         self._artifacts = Artifacts(settings)
         self._retention = settings.retention_days * 86400
+        self._slot_waits = SlotWaits()
+        self._agents: list[Report] = []
         self._trimmed: dict[clients.Partition, int] = {}
 
     def run(self, stop: threading.Event) -> None:
@@ -52,12 +65,15 @@ class Housekeeper:
         while not stop.is_set():
             began = time.monotonic()
             if began >= measure_at:
-                _measure(db)
+                before, self._agents = self._agents, list_agents(db)
+                _publish(self._agents, before)
                 rest = (time.monotonic() - began) / MOST_OF_THE_TIME
                 measure_at = began + min(rest, LONGEST_MEASURING_GAP)
             self.ready = True
             # One process does the rest, for as long as its connection lasts.
             if in_charge := in_charge or scalar(db, SQL["try_housekeeping_lock"]):
+                _quarantine_removed(db, self._agents, stop)
+                self._slot_waits.report(db, self._agents)
                 _vacuum(db)
             if in_charge and began > sweep_at:
                 try:
@@ -95,15 +111,21 @@ class Housekeeper:
         self._trimmed = copied
 
 
-def _measure(db: Database) -> None:
-    for agent in list_agents(db):
-        name = agent["agent_name"]
-        metrics.WAITING_RUNS.labels(name).set(agent["queued"])
-        metrics.OLDEST_WAIT.labels(name).set(agent["oldest_wait_seconds"])
-        metrics.SLOTS.labels(name).set(agent["max_concurrent_runs"])
-        metrics.SLOTS_USED.labels(name).set(agent["running"])
-        metrics.SUSPENDED_RUNS.labels(name).set(agent["waiting"])
-        metrics.QUARANTINED_RUNS.labels(name).set(agent["quarantined"])
+def _publish(agents: list[Report], before: list[Report]) -> None:
+    gone = {agent["agent_name"] for agent in before} - {agent["agent_name"] for agent in agents}
+    for field, gauge in _GAUGES.items():
+        for agent in agents:
+            gauge.labels(agent["agent_name"]).set(agent[field])
+        for name in gone:
+            gauge.remove(name)
+
+
+def _quarantine_removed(db: Database, agents: list[Report], stop: threading.Event) -> None:
+    """An agent that no worker has had yet is not listed: its router may just be ahead."""
+    removed = [a["agent_name"] for a in agents if not a["deployed"] and a["queued"] + a["waiting"]]
+    while removed and not stop.is_set():
+        if not scalar(db, SQL["quarantine_removed"], {"agents": removed}):
+            return
 
 
 def _vacuum(db: Database) -> None:

@@ -20,7 +20,7 @@ def offer_result(step: Step) -> None:
 
     def offer() -> None:
         if call.error is None:
-            task = step.execution.loop.create_task(_offer(step, step.state.effect_token, call))
+            task = step.execution.loop.create_task(_offer(step, step.state.attempt_token, call))
             _offers.add(task)
             task.add_done_callback(_offers.discard)
 

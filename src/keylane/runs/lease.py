@@ -1,7 +1,7 @@
 """A worker's lease. It has a thread and a connection of its own, so no run can make it lapse."""
 
 import os
-import select
+import selectors
 import socket
 import threading
 import time
@@ -66,8 +66,9 @@ def register(db: Database, settings: Settings, project: Project) -> int:
         "name": f"{socket.gethostname()}:{os.getpid()}",
         "lease": int(settings.lease_seconds * SECOND),
     }
-    db.execute(SQL["introduce_deployment"], parameters)
-    return int(scalar(db, SQL["register_worker"], parameters))
+    with db.transaction():
+        db.execute(SQL["introduce_deployment"], parameters)
+        return int(scalar(db, SQL["register_worker"], parameters))
 
 
 class Lease:
@@ -116,9 +117,10 @@ class Lease:
         warned = False
         while not self._ended.is_set():
             try:
-                with open_connection(self._settings) as db:
+                with open_connection(self._settings) as db, selectors.DefaultSelector() as selector:
                     warned = False
-                    self._listen(db)
+                    selector.register(db.fileno(), selectors.EVENT_READ)
+                    self._listen(db, selector)
             except OUTAGE as error:
                 self._connected_since = 0
                 if not warned:
@@ -135,7 +137,7 @@ class Lease:
             self._ended.set()
             self._listener.lease_lost()
 
-    def _listen(self, db: Database) -> None:
+    def _listen(self, db: Database, selector: selectors.BaseSelector) -> None:
         db.add_notify_handler(lambda notice: self._notified.add(notice.payload))
         db.execute(sql.SQL("listen {}").format(sql.Identifier(schema_name(self._settings))))
         db.execute(SQL["limit_lock_wait"], {"milliseconds": str(int(self._interval * 500))})
@@ -149,7 +151,7 @@ class Lease:
                 self._listener.work_may_be_ready(overdue=False)
                 if reasons - {""}:
                     self._read_mail(db)
-            elif select.select([db.fileno()], [], [], max(0, next_tick - time.monotonic()))[0]:
+            elif selector.select(next_tick - time.monotonic()):
                 db.pgconn.consume_input()
                 while notice := db.pgconn.notifies():
                     self._notified.add(notice.extra.decode())
@@ -172,7 +174,6 @@ class Lease:
         # After an outage every lease looks expired. The others get a whole lease to come back.
         if asked - self._connected_since >= self._seconds:
             db.execute(SQL["take_over_expired"])
-        db.execute(SQL["quarantine_removed"])
 
     def _read_mail(self, db: Database) -> None:
         if mail := db.execute(SQL["read_mail"], self._parameters).fetchall():

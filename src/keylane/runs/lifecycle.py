@@ -19,6 +19,7 @@ from keylane.runs import entries as e
 from keylane.runs.execution import Execution
 from keylane.runs.failures import describe
 from keylane.runs.recorder import Recorder
+from keylane.runs.reporter import SLOT_NOTICE
 from keylane.runs.values import LARGEST_INLINE, LARGEST_PUBLISHED, decode, encode
 from keylane.store.changes import Change, End, Move, as_text
 
@@ -64,7 +65,7 @@ async def _execute(execution: Execution, code: Code) -> Move | End:
     if execution.steps:
         return _suspend(execution)
     if record.timed_out:
-        return _end(execution, "failed", f"timed out after {execution.agent.spec.timeout:g} s")
+        return _end(execution, "failed", f"timed out after {record.timed_out.seconds:g} s")
     try:
         output = _output(execution)
         stored = e.Stored(msgspec.Raw(output))
@@ -85,6 +86,8 @@ def _start(execution: Execution) -> None:
     reporter = recorder.reporter
     seed = None if record.seed and not resume.replanning(record) else new_seed()
     released, woken = record.quarantine is not None, record.suspended is not None
+    if record.seed and record.time_ready(execution.host.now()) > SLOT_NOTICE // 2:
+        reporter.slot_taken()
     recorder.add(e.Started(recorder.stamp(), execution.host.project.deployment, seed))
     reporter.expects = (agent.spec.health.deliverable,) if agent.spec.health.deliverable else None
     reporter.stuck_after = agent.spec.health.stuck_after

@@ -33,7 +33,7 @@ class Record:
     usage = TokenUsage()
     losses = 0  # workers lost since a step last finished
     lost_at: int | None = None  # when the latest was declared lost, until the run is taken up
-    timed_out = False
+    timed_out: e.TimedOut | None = None
     has_ledger = False
     quarantine: list[str] | None = None
     choice: e.Note | None = None  # an operator's migrate or replan, not yet carried out
@@ -98,7 +98,7 @@ class Record:
             self.spent += max(0, min(self.suspended.counted_until, entry.at) - self.suspended.at)
         if entry.seed:
             self.seed, self.plan_started_at = entry.seed, entry.at
-            self.spent, self.timed_out = 0, False
+            self.spent, self.timed_out = 0, None
         self.started_at = self.started_at or entry.at
         self.deployment = entry.deployment
         self.suspended = self.quarantine = self.choice = None
@@ -121,6 +121,8 @@ class Record:
         step.error = entry.error or step.error
         step.not_before = entry.not_before
         step.failures += entry.counts
+        step.failure = entry.failure
+        step.refuted = entry.refuted or (step.refuted and entry.phase != "attempted")
         if entry.phase == "attempted":
             step.attempts += 1
             step.safety, step.settle = entry.safety, entry.settle
@@ -148,7 +150,7 @@ class Record:
         self.suspended, self._executing = entry, False
 
     def _timed_out(self, entry: e.TimedOut) -> None:
-        self.timed_out = True
+        self.timed_out = entry
 
     def _delivered(self, entry: e.Delivered) -> None:
         pass
@@ -186,6 +188,13 @@ class Record:
     def request(self, step: e.StepState) -> e.Stored:
         """A call's arguments. They are not stored again if they are just the event's payload."""
         return step.request or e.Stored(Raw(payload_argument(self.admission.payload)))
+
+    def time_ready(self, now: int) -> int:
+        """At most how long it has been ready to go on, by its timer or by a decision."""
+        until = self.suspended and self.suspended.until
+        if self.suspended and self.last_at == self.suspended.at and until and until <= now:
+            return now - until
+        return now - self._checkpoint_at
 
     def inherited_call(self, tool: str, digest: str) -> e.StepState | None:
         """The earliest call in the inherited ledger with this tool and these arguments."""

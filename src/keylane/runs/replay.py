@@ -149,3 +149,4 @@ class Replay:
         if not self._closed:
             self._closed = True
             self.loop.unwind()
+            self.wanted.clear()

@@ -69,6 +69,10 @@ class ReplayLoop(asyncio.AbstractEventLoop):
         tasks, self._tasks = self._tasks, []
         if sum(task.cancel() for task in tasks):
             self.drain()
+            for task in tasks:
+                # Asking makes a task drop its CancelledError, whose traceback is a cycle.
+                with contextlib.suppress(asyncio.CancelledError, asyncio.InvalidStateError):
+                    task.exception()
         del self._sleep
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:

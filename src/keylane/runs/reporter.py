@@ -17,7 +17,10 @@ from keylane.store.changes import Outgoing
 WAKING_TIME = 5 * SECOND
 NO_DEADLINE = 100 * 365 * 86400 * SECOND
 MOST_MILESTONES = 16  # of one run's `progress()` calls between two reports
+# A woken run that has had no slot for this long is reported as waiting for one.
+SLOT_NOTICE = 2 * SECOND
 _QUARANTINE = "quarantine"
+_SLOT = "slot"
 
 _encode = msgspec.json.Encoder().encode
 
@@ -110,6 +113,9 @@ class Reporter:
             self._record.advancing = False
             self.running(self._stamp())
 
+    def slot_taken(self) -> None:
+        self._send(receipts.Wait, self._stamp(), wait_id=_SLOT, state="closed")
+
     def quarantine(self, state: str) -> None:
         """A wait with no deadline, in a run that is past its own: that is what reads as stuck.
 
@@ -176,4 +182,20 @@ def _is_number(value: object) -> bool:
 def effect_receipt(agent: str, run_id: str, at: int, **fields: Any) -> Outgoing:
     """An effect receipt for a run that has ended."""
     receipt = receipts.Effect(v=1, workflow_id=agent, run_id=run_id, at=to_datetime(at), **fields)
+    return "health", receipts.receipt_key(agent, run_id), _encode(receipt)
+
+
+def slot_receipt(agent: str, run_id: str, at: int, deadline: int) -> Outgoing:
+    """For a woken run whose agent has no free slot. No worker has it, so none speaks for it."""
+    receipt = receipts.Wait(
+        v=1,
+        workflow_id=agent,
+        run_id=run_id,
+        at=to_datetime(at),
+        wait_id=_SLOT,
+        state="open",
+        owner="keylane",
+        deadline=to_datetime(deadline),
+        resume_token=_SLOT,
+    )
     return "health", receipts.receipt_key(agent, run_id), _encode(receipt)

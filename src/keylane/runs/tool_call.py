@@ -54,6 +54,8 @@ class ToolCall:
                 self._doubt("cut_off", "its worker was lost", self._recorder.record.lost_at)
             while state.phase != "verified":
                 match state.phase:
+                    case "again" if state.effect == "unknown" and not self._may_repeat():
+                        self._doubt("cut_off", "a deploy made its declaration stricter")
                     case "new" | "again":
                         await self._attempt()
                     case "returned":
@@ -65,7 +67,12 @@ class ToolCall:
                     case "cut_off" | "raised":
                         await self._recover(state.phase)
             self._step.context = state.context
-            return await self._values.fetch(state.result)
+            if state.failure == "failed":
+                raise StepFailed(state.error)
+            result = await self._values.fetch(state.result)
+            if state.failure == "stopped":
+                raise StopProcessing(result)
+            return result
         finally:
             self._inputs.release()
 
@@ -94,9 +101,7 @@ class ToolCall:
         try:
             value = await self._call(keywords)
         except StopProcessing as stop:
-            response = await self._keep(stop.response)
-            self._verified("returned", response)
-            raise StopProcessing(response) from None
+            self._verified("returned", await self._keep(stop.response), failure="stopped")
         except Abandoned:  # while the attempt was being stored, so the call was never made
             self._recorder.advance(state, "again", state=before if self._writes else None)
             raise
@@ -137,8 +142,8 @@ class ToolCall:
     async def _keep(self, value: Any, evidence: str = "returned") -> e.Stored:
         try:
             return await self._values.store(value, f"the result of {self._tool.name}")
-        except StepFailed:
-            self._verified(evidence, e.NOTHING)  # it did happen, and must not happen again
+        except StepFailed as error:  # it did happen, and must not happen again
+            self._verified(evidence, e.NOTHING, failure="failed", error=str(error))
             raise
 
     def _took_effect(self, evidence: str, result: e.Stored) -> None:
@@ -153,11 +158,11 @@ class ToolCall:
         else:
             self._verified(evidence, result)
 
-    def _verified(self, evidence: str, result: e.Stored) -> None:
+    def _verified(self, evidence: str, result: e.Stored, **ending: Any) -> None:
         state = self._state
         effect = "verified" if state.effect != "none" else None
         fields = {"evidence": evidence, "result": result, "context": self._step.context}
-        self._recorder.advance(state, "verified", state=effect, **fields)
+        self._recorder.advance(state, "verified", state=effect, **fields, **ending)
 
     async def _verify(self) -> None:
         state, verify = self._state, self._declared.verify
@@ -176,10 +181,10 @@ class ToolCall:
         if passed:
             self._verified(evidence, state.result)
         elif evidence == "reconciled":
-            self._doubt("raised", error, counts=False)
+            self._doubt("raised", error, counts=False, refuted=True)
             raise self._unknown()
         else:
-            self._doubt("raised", error)
+            self._doubt("raised", error, refuted=True)
 
     def _nothing_happened(self, error: Exception, before: EffectState) -> None:
         wish = getattr(error, "retry_after", None)
@@ -194,23 +199,34 @@ class ToolCall:
         )
 
     def _doubt(
-        self, doubt: effects.Doubt, error: str, since: int | None = None, counts: bool | None = None
+        self,
+        doubt: effects.Doubt,
+        error: str,
+        since: int | None = None,
+        counts: bool | None = None,
+        refuted: bool = False,
     ) -> None:
         """A crash uses none of the attempts: losing workers has a limit of its own."""
         state, host = self._state, self._step.host
-        settles = [self._declared.settle, state.settle]
-        settle = max(host.lease_seconds if seconds is None else seconds for seconds in settles)
         self._recorder.advance(
             state,
             doubt,
             state=None if self._safety() == "read_only" else "unknown",
             error=error,
-            not_before=(since or host.now()) + int(settle * SECOND),
+            not_before=(since or host.now()) + self._settle_time(),
+            refuted=refuted,
             counts=doubt == "raised" if counts is None else counts,
         )
 
     def _safety(self) -> Safety:
         return effects.stricter(self._state.safety or "undeclared", self._declared.safety)
+
+    def _may_repeat(self) -> bool:
+        return effects.REMEDIES[self._safety()]["cut_off"] == "again"
+
+    def _settle_time(self) -> int:
+        declared, lease = (self._declared.settle, self._state.settle), self._step.host.lease_seconds
+        return int(max(lease if seconds is None else seconds for seconds in declared) * SECOND)
 
     async def _recover(self, doubt: effects.Doubt) -> None:
         step, state, safety = self._step, self._state, self._safety()
@@ -237,7 +253,8 @@ class ToolCall:
         """Wait for a call that may still be on its way. Says whether that answered the doubt."""
         state = self._state
         token = f"{state.effect_token}.settle"
-        await self._step.pause(token, "settle", state.not_before or 0, even_if_abandoned=True)
+        until = state.not_before or self._step.host.now() + self._settle_time()
+        await self._step.pause(token, "settle", until, even_if_abandoned=True)
         return await self._already_settled()
 
     async def _already_settled(self) -> bool:
@@ -267,7 +284,7 @@ class ToolCall:
         try:
             answer = await self._ask(reconcile, (), keywords)
         except Exception as error:
-            log.warning("reconcile failed", tool=self._tool.name, cause=self._describe(error))
+            log.warning("reconcile failed", tool=self._tool.name, error=type(error).__name__)
             return False
         if isinstance(answer, Happened):
             result = await self._keep(answer.result, "reconciled")

@@ -34,3 +34,9 @@ delete from duplicates where run_id < %(created_before)s;
 
 -- name: try_housekeeping_lock
 select pg_try_advisory_lock(hashtext(current_schema()), 3);
+
+-- name: quarantine_removed
+select quarantine_removed(%(agents)s::text[]);
+
+-- name: awaiting_slots
+select agent, run_id, due from woken_runs where agent = any (%(agents)s) and due < %(before)s;

@@ -33,9 +33,6 @@ select run_id, batch, mail, request from live where owner = %(worker)s and mail 
 -- name: take_over_expired
 select take_over_expired();
 
--- name: quarantine_removed
-select quarantine_removed();
-
 -- name: release_worker
 select release_workers(array[%(worker)s::bigint]);
 
