@@ -6,7 +6,7 @@ image:
 imagePullSecrets: []
 
 environment: default
-partitions: 0 # 0 takes those of the existing topics, or makes 6
+partitions: 0 # 0 takes those of the existing topics, or the default
 leaseSeconds: 15
 graceSeconds: 60 # for calls in flight when a worker stops
 retentionDays: 30
