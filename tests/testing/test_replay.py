@@ -1,11 +1,13 @@
 """The engine, crashed at every point of runs that are hard to replay."""
 
 import gc
+import weakref
 
 import pytest
 
 from keylane import NotHappened
 from keylane.clock import SECOND
+from keylane.testing.host import MemoryHost
 
 CASES = {
     "context set by a tool that is then verified": """
@@ -169,3 +171,21 @@ def test_a_run_that_resumes_late_does_not_time_out_on_what_came_in_time(sandbox)
     run = box.run("flow")
     box.memory.skip_to(box.memory.now() + 3000 * SECOND)  # while no worker is up
     assert run.signal("go", "heard").output == ["slept", "heard"]
+
+
+def test_a_suspended_run_is_freed_without_the_cycle_collector(sandbox, monkeypatch):
+    executions, stay = [], MemoryHost.stay
+
+    def forgetful_stay(host, run_id):
+        move = stay(host, run_id)
+        executions.append(weakref.ref(vars(host).pop("execution")))
+        return move
+
+    monkeypatch.setattr(MemoryHost, "stay", forgetful_stay)
+    box = sandbox("async def flow(run, payload):\n    await run.approval('Go?')\n")
+    gc.disable()
+    try:
+        assert box.run("flow").status == "waiting"
+        assert [execution() for execution in executions] == [None]
+    finally:
+        gc.enable()
