@@ -30,6 +30,7 @@ class Assignment:
         self._restore = restore
         self._restorations: list[_Restoration] = []
         self._threads = ThreadPoolExecutor(4, "restore")
+        self._closing = False
 
     @property
     def restoring(self) -> bool:
@@ -64,12 +65,15 @@ class Assignment:
             self._start([partition])
 
     def close(self) -> None:
+        self._closing = True
         self._drop(set(self.tasks).union(*(r.wanted for r in self._restorations)))
         self._consumer.close()
         self._threads.shutdown()
         self.adopt_restored()  # none is wanted any more, so this closes them
 
     def _assigned(self, consumer: Consumer, given: list[TopicPartition]) -> None:
+        if self._closing:  # closing a consumer delivers an assignment that was still waiting
+            return
         # The position comes with the state. Naming one here keeps the group's from being used,
         # and should this one ever take effect, the loop drops what it has already handled.
         partitions = [(p.topic, p.partition) for p in given]
