@@ -123,7 +123,7 @@ def test_a_claim_reads_no_more_under_a_large_backlog(db):
         return plan["Plan"]["Shared Hit Blocks"] + plan["Plan"]["Shared Read Blocks"]
 
     add_runs(db, 50, "ready")
-    small = [pages_read() for _ in range(3)][-1]  # the first also reads the catalogue
+    small = min(pages_read() for _ in range(5))  # planning also reads the catalogue
     add_runs(db, 30_000, "ready")
     add_runs(db, 30_000, "waiting", started_at=1)
-    assert pages_read() < 3 * small
+    assert min(pages_read() for _ in range(5)) < 3 * small
