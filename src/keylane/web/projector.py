@@ -14,7 +14,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Message,
 from keylane.clock import from_datetime
 from keylane.messages.receipts import split_key
 from keylane.messages.verdicts import Verdict
-from keylane.operations.verdicts import MINUTE, PLAIN_ID, row_id
+from keylane.operations.verdicts import PLAIN_ID, row_id
 from keylane.settings import Settings
 from keylane.store.changes import SEPARATOR, as_text
 from keylane.store.database import OUTAGE, Database, first_line, open_connection, scalar
@@ -116,11 +116,10 @@ def _columns(latest: dict[bytes, bytes | None]) -> tuple[str, ...]:
         [()] * 5
     )
     tally = Counter(zip(names, acknowledgements, minutes, strict=True))
-    separator = SEPARATOR.encode()
     return (
-        separator.join([*rows, *removed]).decode(),
+        SEPARATOR.encode().join([*rows, *removed]).decode(),
         *map(" ".join, (names, acknowledgements, times, minutes)),
-        separator.join(bodies).decode(errors="replace"),
+        SEPARATOR.encode().join(bodies).decode(errors="replace"),
         as_text([(*kind, runs) for kind, runs in tally.items()]),
     )
 
@@ -129,7 +128,7 @@ def _row(body: bytes) -> tuple[str, str, str, str, bytes]:
     verdict = _decode(body)
     evidence, ended_in = verdict.evidence, 0
     if evidence.status in _ENDED:
-        ended_in = from_datetime(evidence.status_at or verdict.at) // MINUTE
+        ended_in = int((evidence.status_at or verdict.at).timestamp()) // 60
     acknowledged = "t" if verdict.acknowledged_by else "f"
     return verdict.verdict, acknowledged, str(from_datetime(verdict.at)), str(ended_in), body
 

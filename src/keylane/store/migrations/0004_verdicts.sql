@@ -85,7 +85,7 @@ begin
             unnest(string_to_array(acknowledgements, ' '))::boolean,
             unnest(string_to_array(times, ' '))::bigint,
             unnest(string_to_array(minutes, ' '))::bigint,
-            unnest(string_to_array(bodies, repeat(E'\t', 15) || E'\x1e'))
+            unnest(string_to_array(bodies, E'\x1e'))
     ) copied
     where verdict is not null;
 
