@@ -143,6 +143,6 @@ begin
     execute format(
         'alter function %I set enable_seqscan = off set enable_bitmapscan = off '
         'set enable_hashjoin = off set enable_mergejoin = off set jit = off '
-        'set plan_cache_mode = force_generic_plan', name
+        'set enable_sort = off set plan_cache_mode = force_generic_plan', name
     );
 end $$;

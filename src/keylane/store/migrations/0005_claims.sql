@@ -8,7 +8,7 @@ begin
     update live set state = 'ready' where run_id = any (array(
         select run_id from live where state = 'waiting' and due <= moment order by due limit 2000
     ));
-    return (select min(due) from live where state = 'waiting');
+    return (select due from live where state = 'waiting' and due is not null order by due limit 1);
 end $$;
 
 -- `is true` and `is false` match the index's expression, where `= false` would be rewritten.
@@ -115,7 +115,8 @@ begin
     if found then
         perform apply_changes(run_ids, checkpoints, opened, closed, moves, endings, outgoing);
         if moved or room > 0 then
-            select min(due) into next_due from live where state = 'waiting';
+            select due into next_due from live
+            where state = 'waiting' and due is not null order by due limit 1;
             if next_due <= now_us() then
                 next_due := wake_sleepers();
                 moved := true;
