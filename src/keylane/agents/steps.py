@@ -13,7 +13,7 @@ from keylane.errors import AbortTool, StepFailed, StopProcessing
 from keylane.project.model import Agent
 from keylane.project.spec import Approval
 from keylane.project.tools import Function, Tool
-from keylane.runs import ledger
+from keylane.runs import attempts, ledger
 from keylane.runs.execution import Execution
 from keylane.runs.failures import describe
 from keylane.runs.step import Abandoned, CutOff, Step
@@ -174,7 +174,7 @@ class Steps:
         return self.replay.ask(
             kind,
             tool.name,
-            lambda step: ToolCall(step, tool, inputs, spec).perform(),
+            lambda step: attempts.perform(ToolCall(step, tool, inputs, spec)),
             request,
             reports=kind == "tool",
         )

@@ -17,7 +17,7 @@ from keylane.runs.artifacts import Artifact
 
 NULL = Raw(b"null")
 
-# Where a tool call stands. `tool_call` has the move that follows each.
+# Where a tool call stands. `attempts` has the move that follows each.
 Phase = Literal[
     "new",
     "attempted",  # stored before the call
