@@ -7,16 +7,23 @@ The tool is read-only: a writing one that was cut off also waits out its `settle
 
 import argparse
 import json
+import sys
 import time
 from typing import NamedTuple
 
 from support.waiting import wait_until
 
 from benchmarks.steady import Feed, add_agent, fresh_system
+from keylane.lanes.keys import lane_id
+from keylane.streams.output import key_hash
+from keylane.streams.topics import DEFAULT_PARTITIONS
 
 AGENT = "probe"
 KEYS = 48
 RATE = 4 * KEYS
+LANE_PARTITIONS = {
+    f"k{n}": key_hash(lane_id(AGENT, f"k{n}").encode()) % DEFAULT_PARTITIONS for n in range(KEYS)
+}
 GROUPS = {"router": "router", "scheduler": "scheduler", "worker": "intake", "health": "aggregator"}
 TOOLS = """
     import asyncio, time
@@ -48,7 +55,6 @@ class Probe:
         self._system, self._feed = system, feed
         self._calls = {}  # by the event's number
         self._judged = {}  # by run id: when its last verdict arrived, and in which partition
-        self._lanes = {}  # the partition of each key's lane
         self._read = {"calls": 0, "verdicts": 0}
 
     def watch(self, condition, what):
@@ -71,12 +77,13 @@ class Probe:
         self.watch(lambda: all(map(judged, reversed(range(count)))), "events to be judged")
 
     def settle(self):
-        """Return when the backlog of an earlier pause is gone."""
-        while True:
+        """Wait until the backlog of an earlier pause is gone."""
+        for _ in range(10):
             began = time.monotonic()
             self.catch_up()
             if time.monotonic() < began + 2:
                 return
+        print("The machine is not keeping up, so the figures are too high.", file=sys.stderr)
 
     def longest(self, role, since, partitions=None):
         """In seconds, of the events that were under way at `since` or came after it."""
@@ -86,17 +93,10 @@ class Probe:
             judged, health_partition = self._judged.get(call.run_id, (0, None))
             start, end = (call.ended, judged) if role == "health" else (call.sent, call.began)
             own = {"router": call.source_partition, "health": health_partition}
-            partition = own[role] if role in own else self._lanes[call.key]
+            partition = own[role] if role in own else LANE_PARTITIONS[call.key]
             if end > since and (partitions is None or partition in partitions):
                 delays.append(end - start)
         return round(max(delays), 2)
-
-    def find_lanes(self):
-        self.catch_up()
-        for message in self._system.messages("dispatch"):
-            key = json.loads(message.value())["event"]["key"]
-            self._lanes[key] = message.partition()
-        assert len(self._lanes) == KEYS
 
     def _look(self):
         with (self._system.directory / "calls").open() as log:
@@ -160,7 +160,6 @@ def measure(roles):
         report = {"undisturbed_s": {}, "added_stayers_s": {}, "stop_s": {}, "kill_s": {}}
         with Feed(system, RATE, event) as feed:
             probe = Probe(system, feed)
-            probe.find_lanes()
             for role in roles:
                 probe.settle()
                 report["undisturbed_s"][role] = probe.longest(role, time.monotonic())
