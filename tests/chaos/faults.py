@@ -1,6 +1,8 @@
 """A seed's schedule of faults, and how each is made. They overlap unless they share a target."""
 
+import os
 import random
+import re
 import threading
 import time
 from collections import Counter, defaultdict
@@ -12,6 +14,7 @@ from chaos.fleet import ROLES
 
 LEASE_SECONDS = 3
 READY_SECONDS = 2  # how long a fault waits for a node that has started to be at work
+CALL_SECONDS = 4  # and for a worker to make a call
 NODES = range(len(ROLES))
 WHOLE_CLUSTER = None
 
@@ -50,10 +53,11 @@ def schedule(seed, seconds, *, brief=False):
 
 
 class Injector:
-    def __init__(self, cluster, members, next_version, log):
+    def __init__(self, cluster, members, next_version, destination, log):
         self.made = Counter()
         self._cluster, self._members = cluster, members
         self._next_version, self._log = next_version, log
+        self._destination = destination
         self._locks = defaultdict(threading.Lock)
         self._node_faults = []
 
@@ -93,10 +97,23 @@ class Injector:
                 member.start()
                 member.await_start(0)
 
+    def _await_work(self, member, fault):
+        """A worker is struck as it begins an undeclared call, if one comes soon enough."""
+        if "worker" not in ROLES[fault.target]:
+            member.await_start(READY_SECONDS)
+            return
+        member.await_start(0)
+        call = re.compile(rf"^begin {member.node.pid} .* undeclared 0$", re.MULTILINE)
+        deadline = time.monotonic() + CALL_SECONDS
+        with self._destination.open() as record:
+            record.seek(0, os.SEEK_END)
+            while not call.search(record.read()) and time.monotonic() < deadline:
+                time.sleep(0.002)
+
     def _kill_node(self, fault):
         member = self._members[fault.target]
         with member.lock:
-            member.await_start(READY_SECONDS)
+            self._await_work(member, fault)
             self._log(f"killing {member.node.log_path.name}, pid {member.node.pid}")
             member.kill()
             time.sleep(fault.seconds)
@@ -105,7 +122,7 @@ class Injector:
     def _freeze_node(self, fault):
         member = self._members[fault.target]
         with member.lock:
-            member.await_start(READY_SECONDS)
+            self._await_work(member, fault)
             self._log(f"freezing {member.node.log_path.name}, pid {member.node.pid}")
             with member.frozen():
                 time.sleep(fault.seconds)

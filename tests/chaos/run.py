@@ -59,7 +59,9 @@ class Trial:
         return {"by_kind": dict(sorted(made.items())), "operator": dict(self._operator.decided)}
 
     def _disturb(self, events, seconds, faults):
-        injector = Injector(self._cluster, self._members, self._next_version, self._log)
+        injector = Injector(
+            self._cluster, self._members, self._next_version, self._destination, self._log
+        )
         with ThreadPoolExecutor(len(faults) + 1) as pool:
             kafka, rate = self._system.services.kafka, len(events) / seconds
             sending = pool.submit(load.send, kafka, self._sources, events, rate)
