@@ -55,6 +55,10 @@ PROPERTIES = {
 JAVA_OPTIONS = (
     # The optimising compiler would take one of few cores for minutes before it paid off.
     "-XX:TieredStopAtLevel=1",
+    # A transaction's code runs too seldom to be compiled for minutes, and costs thrice until then.
+    "-XX:CompileThresholdScaling=0.02",
+    "-XX:+IgnoreUnrecognizedVMOptions",  # the next one is Linux's
+    "-XX:+UseTransparentHugePages",
     "-XX:+UseSerialGC",
     "-Xms256m",
     "-Xmn128m",
