@@ -1,5 +1,7 @@
 """What becomes of one call: its outcomes, retries, timeouts and checks, on one running node."""
 
+import json
+import re
 from itertools import pairwise
 
 import pytest
@@ -7,6 +9,7 @@ from support.waiting import wait_until
 from support.world import World
 
 from keylane.operations import control, waits
+from keylane.store.sql import SQL
 
 FILES = {
     "middleware/wrapped.py": """
@@ -92,6 +95,8 @@ def world(services, tmp_path_factory):
         crowded = {"health": {"stuck_after": 1}, "retry_options": {"initial_delay": 3}}
         world.agent("crowded", "plain", max_concurrent_runs=1, **crowded)
         world.agent("doorman", "plain")
+        for tool in ("plain", "reading"):  # a secret keeps a run off the short cut
+            world.agent(f"{tool}-general", tool, secrets=["WORLD"])
         world.write(FILES)
         world.node = world.start()
         yield world
@@ -165,6 +170,22 @@ def test_what_follows_a_failure_depends_on_the_declaration(
     assert successor.log()[0]["at"] > sent.log()[-1]["at"]
     if state and state[0] == "unknown":
         sent.judged("uncertain_effect")
+
+
+@pytest.mark.parametrize("tool", ["plain", "reading"])
+@pytest.mark.parametrize("do", ["ok", "permanent", "stop"])
+def test_the_short_cut_stores_and_reports_what_the_general_path_does(world, tool, do):
+    def trace(sent):
+        result = sent.result()
+        sent.judged("failed" if do == "permanent" else "unverified")
+        journal = world.db.execute(SQL["read_journal"], {"run_id": sent.run_id}).fetchall()
+        receipts = [each for each in sent.receipts() if each["kind"] != "heartbeat"]
+        text = json.dumps([[json.loads(body) for (body,) in journal[1:]], receipts, result])
+        varying = r'[0-9a-f]{16,}|"2\d{3}-[^"]+|"(spent|offset|partition)": \d+|-general'
+        return re.sub(varying, "", text)
+
+    short, general = (world.send(agent, do) for agent in (tool, f"{tool}-general"))
+    assert trace(short) == trace(general)
 
 
 def test_an_undeclared_failure_says_what_to_declare_and_can_be_resolved_afterwards(world):

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from keylane.runs.execution import Execution
+from msgspec import Raw
+
+from keylane.messages.commands import Event
 from keylane.runs.step import Step
 from keylane.runs.values import decode, encode
 
@@ -14,20 +16,23 @@ _RUNTIME_FIELDS = frozenset(
 class Context(dict[str, Any]):
     """A copy for one call, so that only what is stored with a step can reach later ones."""
 
-    def __init__(self, execution: Execution, agent_name: str, payload: bytes) -> None:
-        added = execution.replay.added
+    def __init__(
+        self, event: Event, added: dict[str, Any], agent_name: str, payload: bytes | Raw
+    ) -> None:
         super().__init__(decode(encode(added, "the context")) if added else ())
-        self.update(execution.record.event.context(), agent_name=agent_name)
+        self.update(event.context(), agent_name=agent_name)
         self["payload"] = decode(payload)
         self._before = dict(added)
 
-    async def keep(self, step: Step) -> None:
-        """Store the fields that the call has set, with its step."""
-        changed = {
+    def changes(self) -> dict[str, Any]:
+        """The fields that the call has set."""
+        return {
             name: value
             for name, value in self.items()
             if name not in _RUNTIME_FIELDS
             and (name not in self._before or self._before[name] != value)
         }
-        if changed:
+
+    async def keep(self, step: Step) -> None:
+        if changed := self.changes():
             step.context = await step.execution.values.store(changed, "the context")

@@ -43,7 +43,9 @@ class Steps:
         return StandingApprovals()
 
     def context(self) -> Context:
-        return Context(self.execution, self.agent.name, self.payload)
+        return Context(
+            self.execution.record.event, self.replay.added, self.agent.name, self.payload
+        )
 
     def content(self) -> dict[str, Any]:
         return {"role": "user", "parts": [{"text": self.payload.decode()}]}

@@ -1,19 +1,24 @@
 """Takes a tool call from whatever phase it is in to its end, so a resume just carries on."""
 
-from typing import Any, Literal
+from typing import Any
 
 from keylane.clock import SECOND
 from keylane.errors import PermanentError, StepFailed, StopProcessing, TransientError
+from keylane.messages.receipts import EffectState
 from keylane.runs import entries as e
+from keylane.runs.calls import Call
 from keylane.runs.recovery import recover
-from keylane.runs.step import Abandoned, CutOff
+from keylane.runs.step import Abandoned, CutOff, Purpose
 from keylane.runs.tool_call import ToolCall
 
 
 async def perform(call: ToolCall) -> e.Stored:
     state = call.state
     try:
-        if state.phase == "attempted":
+        if begun := call.step.execution.begun:
+            call.step.execution.begun = None
+            await _see_through(call, begun.keywords, "none", begun.call)
+        elif state.phase == "attempted":
             call.doubt("cut_off", "its worker was lost", call.recorder.record.lost_at)
         while state.phase != "verified":
             match state.phase:
@@ -41,7 +46,7 @@ async def perform(call: ToolCall) -> e.Stored:
 
 
 async def _attempt(call: ToolCall) -> None:
-    step, state, host = call.step, call.state, call.step.host
+    step, state = call.step, call.state
     if state.not_before:
         await step.pause(f"{state.effect_token}.backoff", "backoff", state.not_before)
     await step.boundary()
@@ -61,9 +66,17 @@ async def _attempt(call: ToolCall) -> None:
         request=request,
     )
     step.write = None
+    await _see_through(call, keywords, before)
+
+
+async def _see_through(
+    call: ToolCall, keywords: dict[str, Any], before: EffectState, running: Call | None = None
+) -> None:
+    """Make the call of a stored attempt, unless it is `running`, and record how it ends."""
+    state, host = call.state, call.step.host
     began = host.now()
     try:
-        value = await _call(call, keywords)
+        value = await _call(call, keywords, running)
     except StopProcessing as stop:
         call.verified("returned", await call.keep(stop.response), failure="stopped")
     except Abandoned:  # while the attempt was being stored, so the call was never made
@@ -80,10 +93,15 @@ async def _attempt(call: ToolCall) -> None:
     call.took = (host.now() - began) / SECOND
 
 
-async def _call(call: ToolCall, keywords: dict[str, Any]) -> Any:
+async def _call(call: ToolCall, keywords: dict[str, Any], running: Call | None) -> Any:
     step, timeout = call.step, call.declared.timeout
-    purpose: Literal["read", "write"] = "write" if call.writes else "read"
+    purpose: Purpose = "write" if call.writes else "read"
     try:
+        if running:
+            if not running.done:
+                running.on_done = step.wake
+            step.execution.save()
+            return await step.watch(running, timeout, purpose)
         return await step.invoke(call.tool.function, (), keywords, timeout=timeout, purpose=purpose)
     except CutOff as cut:
         if call.writes:

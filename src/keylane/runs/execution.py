@@ -14,7 +14,8 @@ from keylane.runs.failures import describe
 from keylane.runs.host import Host
 from keylane.runs.recorder import Recorder
 from keylane.runs.replay import Replay
-from keylane.runs.step import Abandoned, CutOff, Perform, Step
+from keylane.runs.reporter import step_mark
+from keylane.runs.step import Abandoned, Begun, CutOff, Perform, Step
 from keylane.runs.timers import DueTimers
 from keylane.runs.values import Values
 from keylane.runs.waits import sleep_step
@@ -33,6 +34,7 @@ class Execution:
     leaving = False  # start nothing new here: the worker is stopping, or the slot is given up
     cancelled = False
     lingering = False
+    begun: Begun | None = None  # the first step's attempt, until that step takes it over
     replay: Replay
     _closing = False  # the code's outcome is known, and only its calls remain to be settled
     _advancing = False
@@ -119,7 +121,7 @@ class Execution:
                 step = self.steps[number] = Step(self, self.record.steps[number], reports)
                 step.task = self.loop.create_task(self._perform(step, perform))
             if replay.over or self.record.timed_out or self.cancelled:
-                self._close()
+                self._close("the run was cancelled" if self.cancelled else None)
             for number, step in self.steps.items():
                 if not step.abandoned and replay.unwanted(number):
                     step.abandon()
@@ -166,7 +168,7 @@ class Execution:
         if step.reports and failure != "abandoned":
             content = result.artifact or result.file
             answer = content.sha256.encode() if content else bytes(result.json)
-            mark = reporter.salted(f"{asked.name}/{asked.digest}/{failure}".encode(), answer)
+            mark = step_mark(self.record.seed, asked.name, asked.digest, failure, answer)
         at = self.recorder.stamp()
         outcome = e.Finished(at, asked.step, result, failure, error, step.context, mark, step.usage)
         self.recorder.add(outcome)
@@ -223,6 +225,10 @@ class Execution:
     def lose_lease(self) -> None:
         """Another worker has the run. Only the results of calls already made still matter."""
         unstored = [step for saved, steps in self._writes if not saved.done() for step in steps]
+        if self.begun:
+            unstored.append(first := Step(self, self.record.steps[0], False))
+            first.call = self.begun.call
+            first.write = first.call if first.state.effect == "attempted" else None
         for step in (*unstored, *self._wrote, *self.steps.values()):
             if step.call and step.call is not step.write:
                 self.host.caller.interrupt(step.call)

@@ -25,7 +25,7 @@ from keylane.store.changes import Change, End, Move, as_text
 
 Code = Callable[[Execution], Coroutine[Any, Any, Any]]
 log = structlog.get_logger()
-_durations = cache(metrics.RUN_DURATION.labels)
+durations = cache(metrics.RUN_DURATION.labels)
 
 
 async def attend(execution: Execution, code: Code, let_go: Callable[[], None]) -> None:
@@ -54,8 +54,9 @@ async def _execute(execution: Execution, code: Code) -> Move | End:
     record = execution.record
     if record.cancel:
         return _end(execution, "cancelled")
-    await resume.prepare(execution)
-    _start(execution)
+    if not execution.begun:
+        await resume.prepare(execution)
+        _start(execution)
     await execution.drive(code)
     replay = execution.replay
     if replay.divergence:
@@ -135,7 +136,7 @@ def _end(
     record = execution.record
     end = execution.recorder.end(status, error, output, published)
     if record.started_at:
-        _durations(record.event.agent).observe((end.at - record.started_at) / SECOND)
+        durations(record.event.agent).observe((end.at - record.started_at) / SECOND)
     if status == "failed":
         # The error may quote the payload, so it stays in the run's record.
         log.warning("run failed", agent=record.event.agent, run_id=record.event.run_id)

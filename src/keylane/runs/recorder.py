@@ -9,12 +9,13 @@ from msgspec import Raw
 
 from keylane.clock import to_datetime
 from keylane.messages.commands import Finish
+from keylane.messages.dispatch import Admit
 from keylane.messages.results import Ending, Result
 from keylane.runs import entries as e
 from keylane.runs.record import Record
 from keylane.runs.reporter import Reporter
 from keylane.runs.values import shown
-from keylane.store.changes import Change, ClosedWait, End, Move, WaitRow, as_text
+from keylane.store.changes import Change, ClosedWait, End, Move, Outgoing, WaitRow, as_text
 
 OPERATOR = "operator"
 DECIDED_OUTSIDE = ("approval", "signal", "effect")
@@ -154,15 +155,8 @@ class Recorder:
         ended = e.Ended(self.stamp(), status, output, error)
         self.add(ended)
         self.reporter.ended(ended)
-        result = _encode(result_of(record, Raw(published)))
-        finish = Finish(
-            lane=event.lane,
-            seq=record.admission.seq,
-            run_id=event.run_id,
-            result=Raw(result),
-            source_key=event.source_key,
-        )
-        self.reporter.outgoing.append(("commands", event.lane.encode(), _encode(finish)))
+        result = result_of(record, Raw(published))
+        self.reporter.outgoing.append(finish_command(record.admission, result))
         return End(event.run_id, status, ended.at, as_text(error) if error else None)
 
 
@@ -170,6 +164,18 @@ def _stamp(record: Record, now: Callable[[], int]) -> int:
     """The time, but always later than anything that the run has recorded."""
     record.last_at = at = max(now(), record.last_at + 1)
     return at
+
+
+def finish_command(admission: Admit, result: Result) -> Outgoing:
+    event = admission.event
+    finish = Finish(
+        lane=event.lane,
+        seq=admission.seq,
+        run_id=event.run_id,
+        result=Raw(_encode(result)),
+        source_key=event.source_key,
+    )
+    return "commands", event.lane.encode(), _encode(finish)
 
 
 def result_of(record: Record, output: Any) -> Result:

@@ -155,18 +155,28 @@ class Reporter:
         for milestone in list(self._reported):
             value = self._reported.pop(milestone)
             name = milestone if _is_name(milestone) else ascii(milestone)[:100]
-            shown = value if _is_number(value) else self.salted(ascii(value).encode())
+            shown = (
+                value if _is_number(value) else _salted(self._record.seed, ascii(value).encode())
+            )
             if self._record.remember((name, shown)):
                 self._send(receipts.Progress, self._stamp(), milestone=name, value=shown)
                 self._renew_deadline()
-
-    def salted(self, *parts: bytes) -> str:
-        return digest((self._record.seed or "").encode(), *parts)[:16]
 
     def _renew_deadline(self) -> None:
         """Each wait moves the deadline, and only a status can say so."""
         if self.deadline != self._deadline_sent and self._record.advancing:
             self.running(self._stamp())
+
+
+def _salted(seed: str | None, *parts: bytes) -> str:
+    return digest((seed or "").encode(), *parts)[:16]
+
+
+def step_mark(
+    seed: str | None, name: str, request: str | None, failure: str | None, answer: bytes
+) -> str:
+    """A step as progress: the same call with the same answer makes none."""
+    return _salted(seed, f"{name}/{request}/{failure}".encode(), answer)
 
 
 def _is_name(text: object) -> bool:

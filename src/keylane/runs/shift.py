@@ -26,6 +26,7 @@ from keylane.runs.recheck import recheck
 from keylane.runs.record import Record
 from keylane.runs.recorder import Recorder
 from keylane.runs.reporter import effect_receipt
+from keylane.runs.short_cut import ShortCut
 from keylane.settings import Settings
 from keylane.store.changes import SEPARATOR, Change, Move, Parcel, WaitRow, as_text
 from keylane.store.pool import Pool
@@ -34,6 +35,7 @@ from keylane.store.writer import Claims, Fenced, Writer
 
 REPORT_SECONDS = 0.5  # how often `progress()` is passed on
 LONGEST_HEARTBEAT_GAP = 30
+SHORT_RUN_TIME = SECOND // 4
 OTHERS_TURN_SECONDS = 0.03  # how long slots beyond this worker's share are left for others
 
 log = structlog.get_logger()
@@ -65,6 +67,7 @@ class Shift:
         self._loop = asyncio.get_running_loop()
         self._writer = Writer(settings, worker, self._room, self._committed)
         self._holding: dict[str, Execution] = {}  # the runs that are this worker's
+        self._short = ShortCut(self)  # and those on the short cut
         self._lingering: set[str] = set()
         self._attending: dict[asyncio.Task[None], Execution] = {}  # until the last commit is in
         self._errands: set[asyncio.Task[Any]] = set()
@@ -88,6 +91,7 @@ class Shift:
             if not draining.done():
                 log.warning("another worker has taken over", runs=len(self._holding))
         finally:
+            self._short.lose_lease()
             for task, execution in list(self._attending.items()):
                 execution.lose_lease()
                 task.cancel()
@@ -109,19 +113,24 @@ class Shift:
             async with asyncio.timeout(self._settings.grace_seconds + 1):
                 while True:
                     await self._writer.settled()  # a claim may be on its way
-                    if not self._attending:
+                    self._short.detour_slow(self.now())
+                    if self._attending:
+                        await asyncio.wait(self._attending)
+                    elif not self._short.running:
+                        await self._writer.settled()
                         return
-                    await asyncio.wait(self._attending)
         except TimeoutError:
             log.warning("the grace period is over", runs=len(self._holding))
 
     def _room(self) -> int:
         if self._draining:
             return 0
-        return max(0, self._settings.worker_capacity - len(self._holding) + len(self._lingering))
+        executing = len(self._holding) + len(self._short.running) - len(self._lingering)
+        return max(0, self._settings.worker_capacity - executing)
 
     def _committed(self, claims: Claims) -> None:
         outbox.stirred.set()
+        self._short.forget_stored()
         for run_id, journal in claims.journals:
             self._take_up(run_id, journal, claims.number)
         if claims.left_over and self._room():
@@ -145,14 +154,25 @@ class Shift:
 
     def _take_up(self, run_id: str, journal: str, claim: int) -> None:
         try:
-            record = Record(e.decode_journal(journal.split(SEPARATOR)))
+            rows = e.decode_journal(journal.split(SEPARATOR))
         except (msgspec.DecodeError, RecursionError) as error:
-            reasons = [f"this version of Keylane cannot read its record: {describe(error)}"]
-            self.commit(Change(run_id, move=Move(run_id, "ready", quarantine=as_text(reasons))))
+            self.quarantine(run_id, f"this Keylane cannot read its record: {describe(error)}")
             return
+        if self._draining or not self._short.take(rows, claim):
+            self.attend(self.execution(rows, claim))
+
+    def quarantine(self, run_id: str, reason: str) -> None:
+        self.commit(Change(run_id, move=Move(run_id, "ready", quarantine=as_text([reason]))))
+
+    def execution(self, rows: list[e.Row], claim: int) -> Execution:
+        record = Record(rows)
         agent = self.project.agents[record.event.agent]
         execution = Execution(self, agent, Recorder(record, self.now, self.worker))
         execution.leaving, execution.claim = self._draining, claim
+        return execution
+
+    def attend(self, execution: Execution) -> None:
+        run_id = execution.record.event.run_id
         self._holding[run_id] = execution
 
         def let_go() -> None:
@@ -167,6 +187,7 @@ class Shift:
         while True:
             await asyncio.sleep(REPORT_SECONDS)
             now = self.now()
+            self._short.detour_slow(now - SHORT_RUN_TIME)
             for execution in self._holding.values():
                 if not execution.has_saved:
                     continue

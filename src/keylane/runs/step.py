@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from keylane.clock import SECOND
 from keylane.messages.results import TokenUsage
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from keylane.runs.execution import Execution
 
 Perform = Callable[["Step"], Awaitable[Any]]
+Purpose = Literal["read", "write", "settle"]
 
 # How long an interrupted async call gets to unwind before its run gives up the slot.
 UNWINDING_SECONDS = 0.1
@@ -30,6 +31,13 @@ class CutOff(Exception):
     def __init__(self, why: str, call: Call) -> None:
         super().__init__(why)
         self.call = call
+
+
+class Begun(NamedTuple):
+    """An attempt that this worker stored on the short cut, and its call if it has made it."""
+
+    keywords: dict[str, Any]
+    call: Call | None
 
 
 class Step:
@@ -98,7 +106,7 @@ class Step:
         keywords: dict[str, Any] | None = None,
         *,
         timeout: float | None = None,
-        purpose: Literal["read", "write", "settle"] = "read",
+        purpose: Purpose = "read",
     ) -> Any:
         """Call users' code once everything so far is stored. Raises what it raises, or `CutOff`.
 
@@ -109,11 +117,17 @@ class Step:
         await self.host.confirm_lease()
         if self.abandoned and purpose != "settle":
             raise Abandoned
-        loop, self.interruption = self.execution.loop, None
-        deadline = loop.time() + timeout if timeout else None
-        self.call = call = self.host.caller.start(
+        self.interruption = None
+        call = self.host.caller.start(
             function, arguments, keywords or {}, self.wake, self.recorder.reporter.note_progress
         )
+        return await self.watch(call, timeout, purpose)
+
+    async def watch(self, call: Call, timeout: float | None, purpose: Purpose) -> Any:
+        """The rest of `invoke`, for a call that has been started."""
+        loop = self.execution.loop
+        deadline = loop.time() + timeout if timeout else None
+        self.call = call
         if purpose == "write":
             self.write = call
         while not call.done:

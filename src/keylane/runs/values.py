@@ -48,8 +48,12 @@ def digest(*parts: bytes) -> str:
 
 
 def request_digest(arguments: bytes) -> str:
-    """The same for the same JSON, whatever the order of its keys."""
-    return digest(_encode_sorted(decode(arguments)))
+    return arguments_digest(decode(arguments))
+
+
+def arguments_digest(arguments: Any) -> str:
+    """The same for the same JSON value, whatever the order of its keys."""
+    return digest(_encode_sorted(arguments))
 
 
 async def patiently(operation: Callable[..., T], *arguments: Any) -> T:
