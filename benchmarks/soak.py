@@ -116,7 +116,7 @@ def soak(minutes, rate):
             return int(nodes[0].metrics().value("keylane_runs_total", outcome="completed"))
 
         samples, end = [], time.monotonic() + minutes * 60
-        with Feed(system, rate, event) as feed:
+        with Feed(system, rate, event, gap=1) as feed:
             while time.monotonic() < end:
                 time.sleep(SAMPLE_SECONDS)
                 samples.append(sample(system, embedded))

@@ -48,9 +48,9 @@ def add_agent(system, name, *, slots, partitions=6, **fields):
 class Feed:
     """Sends `rate` events a second while it is open. `make(n)` gives the topic and the event."""
 
-    def __init__(self, system, rate, make):
+    def __init__(self, system, rate, make, gap=0.05):
         self.sent = 0
-        self._rate, self._make = rate, make
+        self._rate, self._make, self._gap = rate, make, gap
         self._producer = Producer(
             {"bootstrap.servers": system.services.kafka, "enable.idempotence": True, "log_level": 0}
         )
@@ -76,4 +76,4 @@ class Feed:
             self._producer.poll(0)
             self.sent += 1
             if (ahead := began + self.sent / self._rate - time.monotonic()) > 0:
-                self._closed.wait(max(ahead, 0.05))
+                self._closed.wait(max(ahead, self._gap))
