@@ -19,6 +19,10 @@ where run_id > %(after)s and run_id < %(created_before)s and ended_at < %(before
         select from verdicts v
         where v.id = e.run_id || ' ' || e.agent and needs_person(verdict, acknowledged) offset 0
     )
+    -- Only the api role copies verdicts. Where none ever has, a failed check stands for one.
+    and ((select offsets <> '{}' from verdict_position) or not exists (
+        select from journal j where j.run_id = e.run_id and body like '%%"passed":false%%' offset 0
+    ))
     and not exists (select from runs r where r.run_id = e.retried_as)
 order by run_id limit %(limit)s;
 
