@@ -16,7 +16,7 @@ demo: .venv/base.installed
 	@$(BIN)/keylane demo
 
 test: lint
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 3 --dist loadfile
 
 .PHONY: model test-model
 

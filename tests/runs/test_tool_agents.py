@@ -379,12 +379,12 @@ def test_a_woken_run_that_has_no_slot_is_waiting_and_goes_first(world):
     woken.started()
     holder, fresh = world.send("crowded", "gate"), world.send("crowded")
     holder.started()
-    wait_until(lambda: [each for each in woken.receipts("wait") if each["wait_id"] == "slot"])
+    wait_until(lambda: woken.receipts("wait", slot=True))
     woken.judged("waiting")
     holder.open()
     assert woken.result()["ended_at"] < fresh.result()["started_at"]
     woken.judged("unverified")
-    slot = [each["state"] for each in woken.receipts("wait") if each["wait_id"] == "slot"]
+    slot = [each["state"] for each in woken.receipts("wait", slot=True)]
     assert slot == ["open", "closed"]
 
 

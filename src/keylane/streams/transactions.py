@@ -3,10 +3,11 @@
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 from confluent_kafka import (
-    ConsumerGroupTopicPartitions,
     KafkaError,
     KafkaException,
     Producer,
@@ -18,9 +19,11 @@ from keylane.settings import Settings
 from keylane.streams import clients
 from keylane.streams.clients import TIMEOUT, Partition
 from keylane.streams.output import Batch, Record
+from keylane.streams.watchdog import Watchdog
 
 # For about this long after a commit, the broker may still be writing its markers.
 _SETTLING = 0.015
+_ASKING = 3  # seconds, for a group's offsets
 _SWEEP = 12  # a broker looks for overdue transactions every 10 s
 
 
@@ -41,6 +44,7 @@ class Writer:
             "batch_size": 2**14,  # a topic's size limit applies to whole batches
         }
         self._producer = _transactional(settings, owner, self._timeout, careful if foreign else {})
+        self._watchdog = Watchdog(self._timeout + 2)
 
     def commit(
         self,
@@ -67,7 +71,9 @@ class Writer:
         return True
 
     def close(self) -> None:
-        self._producer.purge(blocking=False)
+        self._watchdog.close()
+        if not self._watchdog.gave_up:
+            self._producer.purge(blocking=False)
 
     def offsets(self, positions: dict[Partition, int]) -> list[TopicPartition]:
         """Each offset names its owner, so that the next one knows whom to fence."""
@@ -75,7 +81,9 @@ class Writer:
 
     def _write(self, batch: Batch, positions: dict[Partition, int], generation: object) -> None:
         def send_offsets(timeout: float) -> None:
-            self._producer.send_offsets_to_transaction(self.offsets(positions), generation, timeout)
+            # librdkafka can wait here for ever, whatever the timeout, if the producer is fenced.
+            send = self._producer.send_offsets_to_transaction
+            self._watchdog.call(partial(send, self.offsets(positions), generation, timeout))
 
         # Records and offsets can travel side by side. But if the broker is still ending the last
         # transaction, records are retried after a fixed 20 ms, and offsets after 1 ms.
@@ -157,7 +165,9 @@ def take_over(
     Every transaction carries its partitions' offsets, which the broker accepts from current members
     only. So the one that remains to be waited for is a transaction whose offsets are pending.
     """
-    owners = {offset.metadata for offset in _group_offsets(admin, group, partitions, stable=False)}
+    owners = {
+        offset.metadata for offset in _group_offsets(settings, group, partitions, stable=False)
+    }
     if former := {owner for owner in owners if owner and owner.startswith(f"{group}.")}:
         description = admin.describe_consumer_groups([group], request_timeout=TIMEOUT)[group]
         for owner in former - {member.client_id for member in description.result().members}:
@@ -171,22 +181,24 @@ def take_over(
             clients.troubles.report((group, event), event, group=group)
             return
         try:
-            _group_offsets(admin, group, partitions, stable=True)
+            _group_offsets(settings, group, partitions, stable=True)
             return
         except KafkaException as failure:
-            if failure.args[0].code() != KafkaError.UNSTABLE_OFFSET_COMMIT:
+            if failure.args[0].code() not in (
+                KafkaError.UNSTABLE_OFFSET_COMMIT,
+                KafkaError._TIMED_OUT,
+            ):
                 raise
             cancel.wait(0.05)
 
 
 def _group_offsets(
-    admin: AdminClient, group: str, partitions: list[Partition], *, stable: bool
+    settings: Settings, group: str, partitions: list[Partition], *, stable: bool
 ) -> list[TopicPartition]:
-    asked = ConsumerGroupTopicPartitions(group, [TopicPartition(*p) for p in partitions])
-    answers = admin.list_consumer_group_offsets(
-        [asked], require_stable=stable, request_timeout=TIMEOUT
-    )
-    offsets: list[TopicPartition] = answers[group].result().topic_partitions
+    # Not through the admin client: librdkafka crashes there if the group's coordinator has moved.
+    isolation = "read_committed" if stable else "read_uncommitted"
+    with closing(clients.consumer(settings, group, isolation_level=isolation)) as reader:
+        offsets = reader.committed([TopicPartition(*p) for p in partitions], timeout=_ASKING)
     for offset in offsets:
         if offset.error:
             raise KafkaException(offset.error)
