@@ -42,13 +42,15 @@ bench: .venv/all.installed
 peer:
 	@PYTHONPATH=$(CURDIR)/benchmarks $(PYTHON) benchmarks/peers/run.py $(PEER) $(WORKLOAD)
 
-.PHONY: chaos soak failover scaling
+.PHONY: chaos
 
 SEEDS ?= 1 2 3
 chaos: .venv/all.installed
 	@PYTHONPATH=tests $(BIN)/python -m chaos.run $(SEEDS)
 
-soak failover scaling: .venv/all.installed
+BENCHMARKS := aggregator backlog durable failover floods llm pages scaling soak
+.PHONY: $(BENCHMARKS)
+$(BENCHMARKS): .venv/all.installed
 	@PYTHONPATH=tests $(BIN)/python -m benchmarks.$@
 
 .venv/base.installed: pyproject.toml | $(BIN)/python $(UV)

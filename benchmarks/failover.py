@@ -1,6 +1,6 @@
 """How long keys pause when a role's process is added, stopped or killed. Prints one JSON line.
 
-Settings are the defaults. Every key gets an event four times a second, and a figure is the longest
+Timeouts are the defaults. Every key gets an event four times a second, and a figure is the longest
 that any of them then took to reach its tool or, for `health`, to get its verdict after its tool.
 The tool is read-only: a writing one that was cut off also waits out its `settle` time.
 """
@@ -16,13 +16,13 @@ from support.waiting import wait_until
 from benchmarks.steady import Feed, add_agent, fresh_system
 from keylane.lanes.keys import lane_id
 from keylane.streams.output import key_hash
-from keylane.streams.topics import DEFAULT_PARTITIONS
 
 AGENT = "probe"
 KEYS = 48
+PARTITIONS = 2  # one broker has one by default, and then none could stay while another moves
 RATE = 4 * KEYS
 LANE_PARTITIONS = {
-    f"k{n}": key_hash(lane_id(AGENT, f"k{n}").encode()) % DEFAULT_PARTITIONS for n in range(KEYS)
+    f"k{n}": key_hash(lane_id(AGENT, f"k{n}").encode()) % PARTITIONS for n in range(KEYS)
 }
 GROUPS = {"router": "router", "scheduler": "scheduler", "worker": "intake", "health": "aggregator"}
 TOOLS = """
@@ -146,9 +146,11 @@ def remove(probe, role, node, end):
 
 
 def measure(roles):
-    with fresh_system() as (system, _):
+    with fresh_system({"KEYLANE_PARTITIONS": PARTITIONS}) as (system, _):
         system.write({"tools/jobs.py": TOOLS, "calls": ""})
-        topic = add_agent(system, AGENT, slots=KEYS, type="tool", tool_name="jobs.work")
+        topic = add_agent(
+            system, AGENT, slots=KEYS, partitions=PARTITIONS, type="tool", tool_name="jobs.work"
+        )
         nodes = {role: system.start(role, wait=False) for role in GROUPS}
         for node in nodes.values():
             node.wait_ready()

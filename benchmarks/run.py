@@ -4,26 +4,22 @@ import argparse
 import os
 import platform
 import sys
-import tempfile
 import time
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
 from confluent_kafka import Producer
-from support.services import Services
-from support.system import System
 from support.waiting import wait_until
 
-from benchmarks import workload
-from keylane.local.services import embedded_services
+from benchmarks import steady, workload
 
 # What a user may choose: the processes, each with its roles, and `max_concurrent_runs`.
 SETTINGS = {
     "spread": {"processes": "router,scheduler worker health,api", "slots": 500},
-    "steps": {"processes": "router,scheduler worker health,api", "slots": 500},
+    "steps": {"processes": "router,scheduler worker worker health,api", "slots": 500},
     "hot": {"processes": "router,scheduler worker health,api", "slots": 1},
-    "latency": {"processes": "router,scheduler worker health,api", "slots": 100},
+    "latency": {"processes": "router scheduler worker health,api", "slots": 100},
 }
 MOST_VERDICT_LAG = 5  # seconds
 
@@ -51,22 +47,11 @@ WORKFLOWS = """
 @contextmanager
 def fresh_system():
     """A new broker and database, both with fsync, and Keylane's default settings."""
-    with (
-        tempfile.TemporaryDirectory(prefix="keylane-bench-") as folder,
-        embedded_services(Path(folder, "services")) as servers,
-    ):
-        logs = Path(folder, "logs")
-        logs.mkdir()
-        variables = {
-            "KEYLANE_PARTITIONS": None,
-            "KEYLANE_LEASE_SECONDS": None,
-            "PYTHONPATH": Path(__file__).resolve().parent.parent,
-            workload.LOG_DIR_VARIABLE: logs,
-        }
-        with System(Services(servers.kafka, servers.database), folder, variables) as system:
-            system.handler_logs = logs
-            system.server_pids = [server.pid for server in servers.servers]
-            yield system
+    with steady.fresh_system({"PYTHONPATH": Path(__file__).resolve().parents[1]}) as (system, own):
+        system.handler_logs = system.env[workload.LOG_DIR_VARIABLE] = system.folder / "logs"
+        system.handler_logs.mkdir()
+        system.server_pids = [server.pid for server in own.servers]
+        yield system
 
 
 def add_agent(system, name, slots, steps=0, on_conflict="queue", tool="bench.handle"):

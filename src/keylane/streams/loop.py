@@ -27,8 +27,9 @@ from keylane.streams.watcher import Reconnect, Watcher
 
 BATCH = 4000  # records in one transaction
 # A transaction costs the broker milliseconds of CPU whatever its size, so under steady load they
-# start this far apart. A lone record is handled at once.
+# start this far apart on average. After a quieter spell, a few more may start at once.
 _PACE = 0.025
+_BURST = 3
 _IDLE_POLL = 0.2
 _RESTORING_POLL = 0.01
 _LAG_EVERY = 2.0
@@ -116,7 +117,8 @@ class Loop:
             messages = self._read(stop, 0 if behind else self._linger, rested_at)
             behind = len(messages) >= BATCH // 2
             if messages:
-                rested_at = 0 if behind else time.monotonic() + _PACE
+                earliest = time.monotonic() - _BURST * _PACE
+                rested_at = 0 if behind else max(rested_at, earliest) + _PACE
             if self._transact(messages):
                 failures = 0
             else:
