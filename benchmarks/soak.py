@@ -1,7 +1,8 @@
 """Steady load under a short retention: do memory and storage level off? One JSON line, last.
 
-A series is level if its mean over the last quarter is within a tolerance of its mean over the
-quarter before. One that had grown steadily from nothing would be 40% higher.
+A series is level if its peak in the last quarter is within a tolerance of its peak in the quarter
+before. One that had grown steadily from nothing would be 33% higher. Peaks, because vacuuming and
+compaction make a sawtooth, whose mean depends on where the quarter cuts it.
 """
 
 import argparse
@@ -10,7 +11,6 @@ import os
 import sys
 import time
 from contextlib import suppress
-from statistics import fmean
 
 import psycopg
 from support.waiting import wait_until
@@ -91,9 +91,9 @@ def sample(system, embedded):
 
 def trend(values, tolerance):
     size = len(values) / 4
-    quarters = [fmean(values[round(size * n) : round(size * (n + 1))]) for n in range(4)]
+    quarters = [max(values[round(size * n) : round(size * (n + 1))]) for n in range(4)]
     return {
-        "quarters_mib": [round(mean, 1) for mean in quarters],
+        "quarter_peaks_mib": [round(peak, 1) for peak in quarters],
         "level": quarters[3] <= quarters[2] * (1 + tolerance),
     }
 
