@@ -189,5 +189,6 @@ def test_a_quarantined_run_keeps_its_key_until_it_is_aborted(deployed):
 def test_the_runs_of_a_removed_agent_are_quarantined(deployed):
     for name in ("removed", "never started"):
         assert deployed.runs[name].reaches("quarantined")["quarantine"] == ["its agent was removed"]
+    deployed.runs["removed"].judged("stuck")
     for name in ("never started", "removed"):
         assert decide(deployed, name, "abort").result()["status"] == "cancelled"

@@ -9,13 +9,15 @@ from psycopg import sql
 
 from keylane import metrics
 from keylane.clock import SECOND
-from keylane.errors import KeylaneError
+from keylane.errors import Conflict, KeylaneError
 from keylane.ids import first_id_at
 from keylane.operations.agents import list_agents
-from keylane.operations.common import Report
+from keylane.operations.common import Report, apply, find, now
 from keylane.runs.artifacts import Artifacts
+from keylane.runs.recorder import Recorder
 from keylane.runs.slot_waits import SlotWaits
 from keylane.settings import Settings
+from keylane.store.changes import Change
 from keylane.store.database import OUTAGE, Database, first_line, open_connection, scalar
 from keylane.store.sql import SQL
 from keylane.streams import clients, topics
@@ -124,8 +126,22 @@ def _quarantine_removed(db: Database, agents: list[Report], stop: threading.Even
     """An agent that no worker has had yet is not listed: its router may just be ahead."""
     removed = [a["agent_name"] for a in agents if not a["deployed"] and a["queued"] + a["waiting"]]
     while removed and not stop.is_set():
-        if not scalar(db, SQL["quarantine_removed"], {"agents": removed}):
-            return
+        with db.transaction():
+            if not (taken := db.execute(SQL["quarantine_removed"], {"agents": removed}).fetchall()):
+                return
+            for run_id, started in taken:
+                if started:  # one that has not is rightly still `queued`
+                    _report_quarantine(db, run_id)
+
+
+def _report_quarantine(db: Database, run_id: str) -> None:
+    try:
+        record, at = find(db, run_id).record, now(db)
+    except Conflict:  # a record that this version cannot read
+        return
+    reporter = Recorder(record, lambda: at, None).reporter
+    reporter.quarantine("open")
+    apply(db, Change(run_id, outgoing=reporter.outgoing))
 
 
 def _vacuum(db: Database) -> None:

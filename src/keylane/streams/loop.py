@@ -99,10 +99,10 @@ class Loop:
         ) -> Mapping[Partition, Task]:
             nonlocal admin
             try:
-                take_over(settings, admin, self._group, partitions, cancel)
+                take_over(settings, self._owner, partitions, cancel)
                 return self._job.restore(admin, partitions, cancel)
             except KafkaException:
-                admin = clients.admin(settings)  # this one may keep to a former coordinator
+                admin = clients.admin(settings)  # this one may keep to a former leader
                 raise
 
         self._assignment = Assignment(self._consumer, restore)

@@ -13,7 +13,6 @@ from confluent_kafka import (
     Producer,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient
 
 from keylane.settings import Settings
 from keylane.streams import clients
@@ -23,7 +22,8 @@ from keylane.streams.watchdog import Watchdog
 
 # For about this long after a commit, the broker may still be writing its markers.
 _SETTLING = 0.015
-_ASKING = 3  # seconds, for a group's offsets
+_STILL_PENDING = (KafkaError.UNSTABLE_OFFSET_COMMIT, KafkaError._TIMED_OUT)
+_ASKING = 2  # seconds, for a group's offsets
 _SWEEP = 12  # a broker looks for overdue transactions every 10 s
 
 
@@ -154,26 +154,17 @@ def _transactional(
 
 
 def take_over(
-    settings: Settings,
-    admin: AdminClient,
-    group: str,
-    partitions: list[Partition],
-    cancel: threading.Event,
+    settings: Settings, owner: str, partitions: list[Partition], cancel: threading.Event
 ) -> None:
     """Return once no former owner of these partitions can still commit anything for them.
 
     Every transaction carries its partitions' offsets, which the broker accepts from current members
-    only. So the one that remains to be waited for is a transaction whose offsets are pending.
+    only. So the one that remains to be waited for is a transaction whose offsets are pending. An
+    owner that hands over in good order leaves none.
     """
-    owners = {
-        offset.metadata for offset in _group_offsets(settings, group, partitions, stable=False)
-    }
-    if former := {owner for owner in owners if owner and owner.startswith(f"{group}.")}:
-        description = admin.describe_consumer_groups([group], request_timeout=TIMEOUT)[group]
-        for owner in former - {member.client_id for member in description.result().members}:
-            # Taking its id aborts its open transaction now, and frees the readers behind it.
-            _transactional(settings, owner, TIMEOUT, {})
+    group = owner.rpartition(".")[0]
     deadline = time.monotonic() + _transaction_timeout(settings) + _SWEEP
+    fenced = {owner}
     while not cancel.is_set():
         if time.monotonic() > deadline:
             # No transaction lives this long, so these offsets belong to none that can commit.
@@ -184,18 +175,22 @@ def take_over(
             _group_offsets(settings, group, partitions, stable=True)
             return
         except KafkaException as failure:
-            if failure.args[0].code() not in (
-                KafkaError.UNSTABLE_OFFSET_COMMIT,
-                KafkaError._TIMED_OUT,
-            ):
+            if failure.args[0].code() not in _STILL_PENDING:
                 raise
-            cancel.wait(0.05)
+        for offset in _group_offsets(settings, group, partitions, stable=False):
+            former = offset.metadata or ""
+            if former.startswith(f"{group}.") and former not in fenced:
+                # Taking its id aborts its open transaction now, and frees the readers behind it.
+                _transactional(settings, former, TIMEOUT, {})
+                fenced.add(former)
+        cancel.wait(0.05)
 
 
 def _group_offsets(
     settings: Settings, group: str, partitions: list[Partition], *, stable: bool
 ) -> list[TopicPartition]:
-    # Not through the admin client: librdkafka crashes there if the group's coordinator has moved.
+    # Never ask the admin client about a group: librdkafka ends the process if the coordinator has
+    # moved, or if the request times out before it is found.
     isolation = "read_committed" if stable else "read_uncommitted"
     with closing(clients.consumer(settings, group, isolation_level=isolation)) as reader:
         offsets = reader.committed([TopicPartition(*p) for p in partitions], timeout=_ASKING)

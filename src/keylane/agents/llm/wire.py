@@ -63,6 +63,8 @@ class Client:
         text = str(error)
         if isinstance(error, errors.ModelHTTPError):
             text = f"HTTP {error.status_code}: {_said(error.body)}"
+        else:  # a reply that does not parse comes with a line for each of its fields
+            text = text.partition("\n")[0]
         if isinstance(error, errors.ModelAuthenticationError):  # its body may quote part of the key
             text = (
                 f"{text.partition(':')[0]}: the provider refused the key, or its use of the model"

@@ -33,8 +33,8 @@ begin
 end $$;
 
 -- Quarantine some of the runs of agents that the active deployment does not have. A run that has
--- started is left alone while its own deployment has a worker. Returns how many it took.
-create function quarantine_removed(agents text[]) returns integer language plpgsql as $$
+-- started is left alone while its own deployment has a worker. Returns those it took.
+create function quarantine_removed(agents text[]) returns setof text language plpgsql as $$
 declare
     reasons constant json := '["its agent was removed"]';
     manned text[] := array(select deployment from workers where not draining);
@@ -42,15 +42,14 @@ declare
         select run_id from live
         where agent = any (agents) and quarantine is null and owner is null
             and (deployment is null or deployment <> all (manned))
-        limit 5000
+        limit 500
     );
-    taken integer;
 begin
     if cardinality(candidates) = 0 then
-        return 0;
+        return;
     end if;
     perform lock_scheduling();
-    with held as (
+    return query with held as (
         update live l set quarantine = reasons::text
         where run_id = any (candidates) and quarantine is null and owner is null and not exists (
             select from deployed_agents
@@ -59,7 +58,6 @@ begin
         returning run_id
     )
     insert into journal (run_id, body)
-    select run_id, note('quarantined', json_build_object('reasons', reasons)) from held;
-    get diagnostics taken = row_count;
-    return taken;
+    select run_id, note('quarantined', json_build_object('reasons', reasons)) from held
+    returning run_id;
 end $$;

@@ -40,7 +40,8 @@ delete from duplicates where run_id < %(created_before)s;
 select pg_try_advisory_lock(hashtext(current_schema()), 3);
 
 -- name: quarantine_removed
-select quarantine_removed(%(agents)s::text[]);
+select id, (select started_at is not null from live where run_id = id)
+from quarantine_removed(%(agents)s::text[]) id;
 
 -- name: awaiting_slots
 select agent, run_id, due from woken_runs where agent = any (%(agents)s) and due < %(before)s;
