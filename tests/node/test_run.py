@@ -93,3 +93,23 @@ def test_wrong_usage_gets_a_short_message(system, arguments, variables, cause):
     assert done.returncode == 2
     assert cause in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_a_signal_that_lands_in_a_finaliser_still_stops_the_process():
+    program = """
+import signal, time
+from keylane.cli.run import _until_signalled, typer
+
+class Unlucky:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+try:
+    with _until_signalled():
+        Unlucky()
+        time.sleep(60)
+except typer.Exit:
+    print("stopped")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("stopped\n", "")

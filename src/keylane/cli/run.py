@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -107,10 +108,22 @@ def _until_signalled(log_level: int = logging.INFO) -> Iterator[None]:
             signal.signal(number, lambda second, _: os._exit(128 + second))
         raise KeyboardInterrupt
 
-    status = 1
-    try:
+    def listen() -> None:
         for number in STOP_SIGNALS:
             signal.signal(number, interrupt)
+
+    def signal_again(swallowed: "sys.UnraisableHookArgs") -> None:
+        """Python drops an exception that is raised inside a finaliser, and so would the signal."""
+        if swallowed.exc_type is not KeyboardInterrupt:
+            sys.__unraisablehook__(swallowed)
+            return
+        listen()
+        threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGTERM]).start()
+
+    status = 1
+    try:
+        sys.unraisablehook = signal_again
+        listen()
         from keylane.logs import configure_logs
 
         configure_logs(log_level)
