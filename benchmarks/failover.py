@@ -148,9 +148,7 @@ def remove(probe, role, node, end):
 def measure(roles):
     with fresh_system({"KEYLANE_PARTITIONS": PARTITIONS}) as (system, _):
         system.write({"tools/jobs.py": TOOLS, "calls": ""})
-        topic = add_agent(
-            system, AGENT, slots=KEYS, partitions=PARTITIONS, type="tool", tool_name="jobs.work"
-        )
+        topic = add_agent(system, AGENT, slots=KEYS, type="tool", tool_name="jobs.work")
         nodes = {role: system.start(role, wait=False) for role in GROUPS}
         for node in nodes.values():
             node.wait_ready()
