@@ -9,12 +9,14 @@ import argparse
 import json
 import sys
 import time
+from functools import partial
 from typing import NamedTuple
 
 from support.waiting import wait_until
 
 from benchmarks.steady import Feed, add_agent, fresh_system
 from keylane.lanes.keys import lane_id
+from keylane.store.database import connect
 from keylane.streams.output import key_hash
 
 AGENT = "probe"
@@ -25,6 +27,7 @@ LANE_PARTITIONS = {
     f"k{n}": key_hash(lane_id(AGENT, f"k{n}").encode()) % PARTITIONS for n in range(KEYS)
 }
 GROUPS = {"router": "router", "scheduler": "scheduler", "worker": "intake", "health": "aggregator"}
+HAS_RUNS = "select 1 from live join workers on id = owner where name like %s"
 TOOLS = """
     import asyncio, time
     from keylane import tool
@@ -145,6 +148,17 @@ def remove(probe, role, node, end):
     return probe.longest(role, since)
 
 
+def kill(system, role, node):
+    """A worker is killed while it has runs, or no lease would have to run out."""
+    with connect(system.settings) as db:
+        node.freeze()
+        while role == "worker" and not db.execute(HAS_RUNS, [f"%:{node.pid}"]).fetchone():
+            node.thaw()
+            time.sleep(0.02)
+            node.freeze()
+    node.process.kill()
+
+
 def measure(roles):
     with fresh_system({"KEYLANE_PARTITIONS": PARTITIONS}) as (system, _):
         system.write({"tools/jobs.py": TOOLS, "calls": ""})
@@ -167,7 +181,9 @@ def measure(roles):
                 second, pause = add(system, probe, role)
                 report["stop_s"][role] = remove(probe, role, first, first.process.terminate)
                 _, again = add(system, probe, role)
-                report["kill_s"][role] = remove(probe, role, second, second.process.kill)
+                report["kill_s"][role] = remove(
+                    probe, role, second, partial(kill, system, role, second)
+                )
                 report["added_stayers_s"][role] = max(pause, again)
     return {"benchmark": "failover", **report}
 
