@@ -20,6 +20,7 @@ from confluent_kafka.admin import AdminClient, NewTopic
 
 from keylane.local.ports import LOOPBACK, free_port
 from keylane.settings import settings_from
+from keylane.streams import clients
 from support.nodes import KEYLANE, Node, environ
 from support.services import fresh_variables, remove_environment
 from support.topics import Reader
@@ -129,6 +130,8 @@ class System:
         wait_until(
             lambda: self.admin.list_topics(topic, timeout=30).topics[topic].partitions, what=topic
         )
+        # Returns once each partition's leader takes writes.
+        clients.end_offsets(self.admin, clients.partitions_of(self.admin, topic))
         return topic
 
     def produce(self, topic, values, key=None, headers=None, **options):

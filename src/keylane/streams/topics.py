@@ -192,6 +192,10 @@ def _create(client: AdminClient, settings: Settings, names: list[str], partition
         if time.monotonic() > deadline:
             raise clients.unreachable(settings, "the topics that were created do not appear")
         time.sleep(0.02)
+    # A partition is listed before its leader takes writes. If that refuses a producer's first batch
+    # and takes its second, librdkafka counts both as delivered. So wait until each leader answers.
+    created = [each for topic in topics for each in clients.partitions_of(client, topic.topic)]
+    clients.end_offsets(client, created)
 
 
 def _own_configs(client: AdminClient, settings: Settings) -> dict[str, Config]:
