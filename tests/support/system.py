@@ -127,11 +127,8 @@ class System:
         """Create a source topic, and give its full name, which no other test has."""
         topic = f"{name}-{self.environment}"
         self.admin.create_topics([NewTopic(topic, partitions, config=config or {})])[topic].result()
-        wait_until(
-            lambda: self.admin.list_topics(topic, timeout=30).topics[topic].partitions, what=topic
-        )
         # Returns once each partition's leader takes writes.
-        clients.end_offsets(self.admin, clients.partitions_of(self.admin, topic))
+        clients.end_offsets(self.admin, [(topic, number) for number in range(partitions)])
         return topic
 
     def produce(self, topic, values, key=None, headers=None, **options):

@@ -5,9 +5,11 @@ import os
 import signal
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from keylane.local.class_archive import ClassArchive
+from keylane.local.controller import unregister
 from keylane.local.files import write_private
 from keylane.local.jars import kafka_jars
 from keylane.local.ports import LOOPBACK, free_port
@@ -32,8 +34,8 @@ PROPERTIES = {
     "group.initial.rebalance.delay.ms": "0",
     "group.min.session.timeout.ms": "1000",
     "transaction.abort.timed.out.transaction.cleanup.interval.ms": "1000",
-    # After a kill, the broker cannot register again until its old session has run out.
-    "broker.session.timeout.ms": "5000",
+    # A stalled broker keeps its partitions, as no other could take them.
+    "broker.session.timeout.ms": "86400000",
     "broker.heartbeat.interval.ms": "1000",
     # An idle controller would write and flush an empty record twice a second.
     "metadata.max.idle.interval.ms": "0",
@@ -107,7 +109,9 @@ class Kafka(Server):
         self.bootstrap = f"{LOOPBACK}:{self.port}"
         self._cluster_id = cluster_id or new_cluster_id()
         self._heap = heap
-        controller = f"{LOOPBACK}:{controller_port or free_port()}"
+        self._controller_port = controller_port or free_port()
+        self._stopped_cleanly = self.folder / "stopped"
+        controller = f"{LOOPBACK}:{self._controller_port}"
         self.properties = {
             **PROPERTIES,
             "listeners": f"PLAINTEXT://{self.bootstrap},CONTROLLER://{controller}",
@@ -118,9 +122,7 @@ class Kafka(Server):
         }
 
     def _launch(self) -> None:
-        config = "server.properties"
-        lines = (f"{name}={value}\n" for name, value in self.properties.items())
-        write_private(self.folder / config, "".join(lines))
+        config = self._write("server.properties", self.properties)
         jars, program = kafka_jars(), find_java()
         self._archive = ClassArchive(program, jars, self.folder / "classes.jsa")
         classes = os.pathsep.join(map(str, jars))
@@ -129,13 +131,43 @@ class Kafka(Server):
             arguments = ["format", f"--cluster-id={self._cluster_id}", f"--config={config}"]
             tool = [*java, *self._archive.reading(), "kafka.tools.StorageTool"]
             self._prepare([*tool, *arguments], cwd=self.folder)
+        elif not self._stopped_cleanly.exists() and self._alone:
+            self._forget_dead_broker([*java, *self._archive.reading(), "kafka.Kafka"])
+        self._stopped_cleanly.unlink(missing_ok=True)
         broker = [*java, *self._archive.reading_or_writing(), "kafka.Kafka"]
         self._spawn([*broker, config], cwd=self.folder)
+
+    @property
+    def _alone(self) -> bool:
+        return "," not in self.properties["controller.quorum.voters"]
+
+    def _write(self, name: str, properties: Mapping[str, str]) -> str:
+        lines = (f"{key}={value}\n" for key, value in properties.items())
+        write_private(self.folder / name, "".join(lines))
+        return name
+
+    def _forget_dead_broker(self, kafka: list[str]) -> None:
+        """Run the controller alone, until it has taken the partitions from the killed broker.
+
+        Otherwise the new broker first leads them in the old one's name, and then loses them for a
+        moment. Kafka takes a partition without a leader for a deleted one, and writes no commit or
+        abort marker to it. A transaction that ends then stays open there, and stops its readers.
+        """
+        alone = self.properties | {
+            "process.roles": "controller",
+            "listeners": f"CONTROLLER://{LOOPBACK}:{self._controller_port}",
+        }
+        child = self._spawn([*kafka, self._write("controller.properties", alone)], cwd=self.folder)
+        self._wait_for(lambda: unregister(self._controller_port, int(alone["node.id"])))
+        child.end(signal.SIGKILL)
+        self.log.write_bytes(b"")  # it would say that Kafka has started
 
     def stop(self) -> None:
         # A broker that was stopped while starting had loaded too few classes to be worth keeping.
         if self._end(self.stop_signal) == CLEAN_EXIT and self._answers():
             self._archive.keep()
+            with suppress(OSError):  # without it, the next start only takes longer
+                self._stopped_cleanly.touch()
 
     def _answers(self) -> bool:
         # Asking over the network would need the credentials of whichever listeners it was given.

@@ -4,7 +4,7 @@ import signal
 import subprocess
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any, ClassVar, Self
 
@@ -118,9 +118,12 @@ class Server(ABC):
             self._launch()
 
     def wait_ready(self) -> None:
+        self._wait_for(self._answers)
+
+    def _wait_for(self, answers: Callable[[], bool]) -> None:
         deadline = time.monotonic() + START_SECONDS
         try:
-            while not self._answers():
+            while not answers():
                 if not self.running:
                     raise self.failure("ended while starting")
                 if time.monotonic() > deadline:

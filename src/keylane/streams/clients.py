@@ -34,6 +34,9 @@ _LONGEST_SILENCE = 30  # longer than a dead writer's transaction stays open on d
 _EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
 
 _UNSETTLED = {
+    KafkaError._NOENT,  # the broker that was asked knows no leader
+    KafkaError._UNKNOWN_PARTITION,
+    KafkaError._UNKNOWN_TOPIC,
     KafkaError.UNKNOWN_TOPIC_OR_PART,
     KafkaError.LEADER_NOT_AVAILABLE,
     KafkaError.NOT_LEADER_FOR_PARTITION,
@@ -183,7 +186,7 @@ def find_leaders(client: AdminClient, topics: Iterable[str]) -> None:
 
 def once_settled(ask: Callable[[], Answer]) -> Answer:
     """Ask again while a new topic, or a partition's new leader, is reaching the brokers."""
-    deadline = time.monotonic() + TIMEOUT / 2
+    deadline = time.monotonic() + TIMEOUT
     while True:
         try:
             return ask()

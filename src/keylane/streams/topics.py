@@ -188,13 +188,13 @@ def _create(client: AdminClient, settings: Settings, names: list[str], partition
                     "Allow it, or create the topics as docs/topics.md describes."
                 ) from None
     deadline = time.monotonic() + TIMEOUT
-    while not _partition_counts(client, settings).keys() >= set(names):
+    while not (counts := _partition_counts(client, settings)).keys() >= set(names):
         if time.monotonic() > deadline:
             raise clients.unreachable(settings, "the topics that were created do not appear")
         time.sleep(0.02)
     # A partition is listed before its leader takes writes. If that refuses a producer's first batch
     # and takes its second, librdkafka counts both as delivered. So wait until each leader answers.
-    created = [each for topic in topics for each in clients.partitions_of(client, topic.topic)]
+    created = [(settings.topic(name), n) for name in names for n in range(counts[name])]
     clients.end_offsets(client, created)
 
 
