@@ -18,3 +18,8 @@ def to_datetime(at: int) -> datetime:
 
 def from_datetime(moment: datetime) -> int:
     return (moment - _EPOCH) // _MICROSECOND
+
+
+def uptime() -> float:
+    """Unlike `time.monotonic`, on Linux this goes on while the machine is suspended."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))

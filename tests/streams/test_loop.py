@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 from confluent_kafka import KafkaException, TopicPartition
@@ -18,9 +18,10 @@ from support.waiting import wait_until
 from keylane import clock
 from keylane.errors import KeylaneError
 from keylane.local.process import Tethered
-from keylane.streams import clients, stage, topics
+from keylane.settings import settings_from
+from keylane.streams import clients, stage, topics, transactions
 from keylane.streams.output import key_hash
-from keylane.streams.transactions import Writer
+from keylane.streams.transactions import Transactions
 
 
 @pytest.fixture(autouse=True)
@@ -106,15 +107,17 @@ def test_state_timers_and_position_outlive_the_process_and_the_groups_offsets(sy
 
 
 def test_an_aborted_transaction_leaves_no_trace(system, monkeypatch):
-    commit, outcomes = Writer.commit, []
+    commit, outcomes = Transactions.commit, []
 
-    def fail_twice(writer, batch, *arguments):
+    def fail_twice(self, batch, *arguments):
+        if not batch.records:
+            return commit(self, batch, *arguments)
         if len(outcomes) < 2:
             batch.store(system.settings.topic("lanes"), 99, b"no such partition", b"")
-        outcomes.append(commit(writer, batch, *arguments))
+        outcomes.append(commit(self, batch, *arguments))
         return outcomes[-1]
 
-    monkeypatch.setattr(Writer, "commit", fail_twice)
+    monkeypatch.setattr(Transactions, "commit", fail_twice)
     send(system, range(300))
     with running(counting_stage(system.settings)):
         assert_counted_once(system.results(300), 300)
@@ -140,6 +143,51 @@ def test_a_dead_owners_open_transaction_is_ended_by_the_next_owner(system):
         assert_counted_once(system.results(100), 100)
     with pytest.raises(KafkaException):
         dead.commit_transaction(30)
+
+
+def test_a_former_owner_cannot_commit_even_without_offsets(system, monkeypatch):
+    """Its loop stalls inside a transaction, for longer than the group waits for a member."""
+    stalled, thaw, outcomes = threading.Event(), threading.Event(), []
+    commit = Transactions.commit
+
+    def stall_once(self, batch, *arguments):
+        if stalled.is_set() or not batch.records or self._offsets_due_at == 0:
+            return commit(self, batch, *arguments)
+        stalled.set()
+        assert thaw.wait(90)
+        outcomes.append("refused")
+        outcomes[0] = commit(self, batch, *arguments) or "refused"
+        return outcomes[0] is True
+
+    monkeypatch.setattr(transactions, "_OFFSETS_EVERY", 600)
+    monkeypatch.setattr(Transactions, "commit", stall_once)
+    impatient = system.env | {
+        "KEYLANE_KAFKA_MAX_POLL_INTERVAL_MS": "3000",
+        "KEYLANE_KAFKA_SESSION_TIMEOUT_MS": "2000",
+    }
+    first = counting_stage(settings_from(impatient, system.directory))
+    with running(first):
+        try:
+            wait_until(lambda: first.ready)
+            send(system, range(100))
+            assert stalled.wait(60)
+            with running(counting_stage(system.settings)):
+                system.results(100)
+        finally:
+            thaw.set()
+        send(system, range(100, 200))
+        assert_counted_once(system.results(200), 200)
+    assert outcomes == ["refused"]
+
+
+def test_the_groups_offsets_catch_up_when_the_input_rests(system):
+    group = clients.consumer(system.settings, system.settings.topic("counter"))
+    partitions = [TopicPartition(system.settings.topic("commands"), number) for number in (0, 1)]
+    with closing(group), running(counting_stage(system.settings)):
+        for count in range(1, 4):
+            send(system, [count])
+            system.results(count)
+        wait_until(lambda: sum(each.offset for each in group.committed(partitions, 30)) == 3)
 
 
 def test_partitions_that_stay_go_on_while_another_member_restores(system, monkeypatch):

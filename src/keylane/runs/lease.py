@@ -95,7 +95,7 @@ class Lease:
     @property
     def held(self) -> bool:
         """Whether it is certain, by this machine's clock alone, that the lease has not expired."""
-        return _uptime() < self._held_until
+        return clock.uptime() < self._held_until
 
     @property
     def connected(self) -> bool:
@@ -158,7 +158,7 @@ class Lease:
 
     def _tick(self, db: Database) -> None:
         """Renew, then look for everything that a lost notification would have announced."""
-        asked, before = _uptime(), clock.now()
+        asked, before = clock.uptime(), clock.now()
         renewed_at = scalar(db, SQL["renew_lease"], self._parameters)
         if renewed_at is None:
             self._lost()
@@ -166,8 +166,8 @@ class Lease:
         after = clock.now()
         if not before <= renewed_at - self.clock_offset <= after:
             self.clock_offset = renewed_at - after
-        if not self._connected_since or _uptime() - self._renewed > self._seconds:
-            self._connected_since = _uptime()
+        if not self._connected_since or clock.uptime() - self._renewed > self._seconds:
+            self._connected_since = clock.uptime()
         self._renewed, self._held_until = asked, asked + self._seconds
         self._listener.work_may_be_ready(overdue=True)
         self._read_mail(db)
@@ -188,8 +188,3 @@ def _unless_locked(work: Callable[[Database], None], db: Database) -> None:
         work(db)
     except psycopg.errors.LockNotAvailable:
         log.debug("a lock was busy")
-
-
-def _uptime() -> float:
-    """Unlike `time.monotonic`, on Linux this goes on while the machine is suspended."""
-    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))

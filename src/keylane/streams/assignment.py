@@ -31,10 +31,16 @@ class Assignment:
         self._restorations: list[_Restoration] = []
         self._threads = ThreadPoolExecutor(4, "restore")
         self._closing = False
+        self._shrunk = False
 
     @property
     def restoring(self) -> bool:
         return any(restoration.wanted for restoration in self._restorations)
+
+    def some_have_left(self) -> bool:
+        """Whether a partition was taken away since this was last asked."""
+        shrunk, self._shrunk = self._shrunk, False
+        return shrunk
 
     def subscribe(self, topics: Iterable[str]) -> None:
         self._consumer.subscribe(sorted(topics), self._assigned, self._revoked, self._lost)
@@ -85,6 +91,7 @@ class Assignment:
     def _revoked(self, _: Consumer, taken: list[TopicPartition]) -> None:
         # Callbacks run inside a poll, and no transaction is open then.
         self._drop({(p.topic, p.partition) for p in taken})
+        self._shrunk |= bool(taken)
 
     def _lost(self, consumer: Consumer, taken: list[TopicPartition]) -> None:
         self.generation = None

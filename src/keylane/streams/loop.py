@@ -1,9 +1,10 @@
 """The transactional loop: read a batch, let its tasks handle it, commit everything or nothing.
 
-Positions are stored with the state. The group's offsets are committed too, because that is how
-the broker fences a former owner, and because tools show lag from them.
+Positions are stored with the state. The group's offsets follow them within seconds, because they
+name a partition's owner for `fencing`, and because tools show lag from them.
 """
 
+import itertools
 import threading
 import time
 import uuid
@@ -19,10 +20,11 @@ from keylane.settings import Settings
 from keylane.streams import clients, topics
 from keylane.streams.assignment import Assignment
 from keylane.streams.clients import Partition, offset_of, partition_of, troubles
+from keylane.streams.fencing import fence, take_over
 from keylane.streams.job import Job, Task
 from keylane.streams.membership import Membership
 from keylane.streams.output import Batch
-from keylane.streams.transactions import Writer, take_over
+from keylane.streams.transactions import Transactions
 from keylane.streams.watcher import Reconnect, Watcher
 
 BATCH = 4000  # records in one transaction
@@ -48,7 +50,9 @@ class Loop:
         self._foreign = foreign
         self._group = settings.topic(name)
         self._dead_letters = settings.topic("dead-letters")
-        self._owner = f"{self._group}.{uuid.uuid4().hex}"  # its transactional id and client id
+        self._member = f"{self._group}.{uuid.uuid4().hex}"  # its client id
+        self._ids = (f"{self._member}-{number}" for number in itertools.count(1))
+        self._transactional_id: str | None = None
         self._membership = Membership(settings)
         self._connected = False
 
@@ -83,13 +87,14 @@ class Loop:
         self._admin = admin = clients.admin(settings)
         self._watcher = Watcher(self._job, admin)
         cleanup.callback(self._watcher.close)
-        # The id stays the same, so this ends any transaction that the last connection left open.
-        self._writer = Writer(settings, self._owner, foreign=self._foreign)
-        cleanup.callback(self._writer.close)
+        if self._transactional_id:
+            fence(settings, self._transactional_id)  # it may have left a transaction open
+        self._transactions = self._new_transactions()
+        cleanup.callback(lambda: self._transactions.close())
         self._consumer = clients.consumer(
             settings,
             self._group,
-            client_id=self._owner,
+            client_id=self._member,
             topic_metadata_refresh_interval_ms=3000,
             **self._membership.options(),
         )
@@ -99,7 +104,7 @@ class Loop:
         ) -> Mapping[Partition, Task]:
             nonlocal admin
             try:
-                take_over(settings, self._owner, partitions, cancel)
+                take_over(settings, self._member, partitions, cancel)
                 return self._job.restore(admin, partitions, cancel)
             except KafkaException:
                 admin = clients.admin(settings)  # this one may keep to a former leader
@@ -110,11 +115,23 @@ class Loop:
         self._subscribed: dict[str, str] = {}
         self._lag_at = 0.0
 
+    def _new_transactions(self) -> Transactions:
+        self._transactional_id = next(self._ids)
+        return Transactions(self._settings, self._transactional_id, foreign=self._foreign)
+
+    def _retire_id(self) -> None:
+        """The next owner of a partition that has left will fence the id that wrote for it."""
+        retired, self._transactions = self._transactions, self._new_transactions()
+        retired.close()
+        self._transactions.claim({p: task.position for p, task in self._assignment.tasks.items()})
+
     def _work(self, stop: threading.Event) -> None:
         behind, failures, rested_at = False, 0, 0.0
         while not stop.is_set():
             self._keep_up()
             messages = self._read(stop, 0 if behind else self._linger, rested_at)
+            if self._assignment.some_have_left():
+                self._retire_id()
             behind = len(messages) >= BATCH // 2
             if messages:
                 earliest = time.monotonic() - _BURST * _PACE
@@ -136,7 +153,7 @@ class Loop:
             self._assignment.subscribe(wanted)
             self._subscribed = wanted
         if adopted := self._assignment.adopt_restored():
-            self._consumer.commit(offsets=self._writer.offsets(adopted))
+            self._transactions.claim(adopted)
         if time.monotonic() > self._lag_at:
             self._lag_at = time.monotonic() + _LAG_EVERY
             self._measure_lag()
@@ -167,7 +184,7 @@ class Loop:
             for partition, task in self._assignment.tasks.items()
             if partition in inputs or timers.get(partition) == now or task.due() == 0
         }
-        if not tasks:
+        if not tasks and not self._transactions.offsets_due:
             return True
         theirs = {topic for topic, _ in tasks if not topic.startswith(self._settings.topic(""))}
         confirm = self._watcher.confirm({topic: self._subscribed[topic] for topic in theirs})
@@ -176,7 +193,7 @@ class Loop:
         positions = {p: task.process(inputs[p], batch, now) for p, task in tasks.items()}
         # An action may refer to its batch, and a cycle would keep every record in memory.
         actions, batch.actions = batch.actions, []
-        if not self._writer.commit(batch, positions, self._assignment.generation, confirm):
+        if not self._transactions.commit(batch, positions, self._assignment.generation, confirm):
             for task in tasks.values():
                 task.roll_back()
             self._assignment.rewind(tasks)
