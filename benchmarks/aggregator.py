@@ -8,13 +8,13 @@ import os
 import sys
 import time
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from confluent_kafka import TopicPartition
 from support.services import provide_services
 from support.system import System
 
+from benchmarks import steady
 from keylane.ids import new_run_id
 from keylane.receipts import Receipts
 from keylane.streams import clients
@@ -47,11 +47,6 @@ def fill_backlog(settings, runs):
     return sent
 
 
-def cpu_seconds(pid):
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-
-
 def measure_rate(system, runs):
     """From the first verdict committed to the last, with the whole process on one core."""
     sent = fill_backlog(system.settings, runs)
@@ -66,7 +61,7 @@ def measure_rate(system, runs):
         ) <= beyond:
             assert node.running, node.log
             time.sleep(0.1)
-        return done, time.monotonic(), cpu_seconds(node.pid)
+        return done, time.monotonic(), steady.cpu_seconds([node.pid])
 
     first, last = sample(0), sample(runs - 1)
     done, seconds, cpu = (end - start for start, end in zip(first, last, strict=True))

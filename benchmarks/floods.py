@@ -4,11 +4,10 @@ import json
 import statistics
 import threading
 import time
-from pathlib import Path
 
 from support.waiting import wait_until
 
-from benchmarks import workload
+from benchmarks import steady, workload
 from benchmarks.run import SETTINGS, add_agent, fresh_system, machine, start
 
 IDLE_SECONDS = 15
@@ -17,18 +16,13 @@ FLOOD = 20_000
 PROBES, PROBE_RATE = 80, 20
 
 
-def cpu_seconds(pids):
-    stats = (path for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
-    return sum(int(path.read_text().split()[0]) for path in stats) / 1e9
-
-
 def idle_percent(nodes):
     """Of one core, for Keylane's own processes together."""
     pids = [node.pid for node in nodes]
     time.sleep(2)
-    before = cpu_seconds(pids)
+    before = steady.cpu_seconds(pids)
     time.sleep(IDLE_SECONDS)
-    return round((cpu_seconds(pids) - before) / IDLE_SECONDS * 100, 2)
+    return round((steady.cpu_seconds(pids) - before) / IDLE_SECONDS * 100, 2)
 
 
 def runs_of(system, prefix):

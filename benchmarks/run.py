@@ -1,12 +1,12 @@
 """Measures Keylane on one workload, as shipped, and prints one JSON line last."""
 
 import argparse
+import json
 import os
 import platform
 import sys
 import time
 from contextlib import contextmanager
-from datetime import datetime
 from pathlib import Path
 
 from confluent_kafka import Producer
@@ -16,8 +16,8 @@ from benchmarks import steady, workload
 
 # What a user may choose: the processes, each with its roles, and `max_concurrent_runs`.
 SETTINGS = {
-    "spread": {"processes": "router,scheduler worker health,api", "slots": 500},
-    "steps": {"processes": "router,scheduler worker worker health,api", "slots": 500},
+    "spread": {"processes": "router,scheduler worker health,api", "slots": 1000},
+    "steps": {"processes": "router,scheduler worker worker health,api", "slots": 1000},
     "hot": {"processes": "router,scheduler worker health,api", "slots": 1},
     "latency": {"processes": "router scheduler worker health,api", "slots": 100},
 }
@@ -56,19 +56,12 @@ def fresh_system():
 
 def add_agent(system, name, slots, steps=0, on_conflict="queue", tool="bench.handle"):
     """Writes an agent with a source topic of its own, and returns a `send` for it."""
-    topic = system.topic(name, partitions=1)
-    kind = "workflow\nworkflow: bench.handle" if steps else f"tool\ntool_name: {tool}"
-    system.write(
-        {
-            "tools/bench.py": TOOLS,
-            "workflows/bench.py": WORKFLOWS.format(steps=steps),
-            f"agents/{name}.yaml": f"name: {name}\ndescription: Does nothing.\ntype: {kind}\n"
-            f"max_concurrent_runs: {slots}\n"
-            f"concurrency: {{key: key, on_conflict: {on_conflict}}}\n",
-            f"connectors/{name}.yaml": "type: kafka\nmode: inbound\n"
-            f"config: {{topic: {topic}}}\nagents: [{name}]\n",
-        }
-    )
+    system.write({"tools/bench.py": TOOLS, "workflows/bench.py": WORKFLOWS.format(steps=steps)})
+    kind = {"type": "tool", "tool_name": tool}
+    if steps:
+        kind = {"type": "workflow", "workflow": "bench.handle"}
+    rule = {"key": "key", "on_conflict": on_conflict}
+    topic = steady.add_agent(system, name, slots=slots, partitions=1, concurrency=rule, **kind)
     producer = Producer(
         {
             "bootstrap.servers": system.services.kafka,
@@ -102,12 +95,14 @@ def kept_up(system, count):
         return {"ok": False, "violations": {"results": len(results), "completed": len(completed)}}
 
     def final():
-        verdicts = [v for v in system.verdicts().values() if v["verdict"] == "unverified"]
-        return len(verdicts) == count and verdicts
+        latest = {message.key(): message for message in system.messages("verdicts")}
+        ended = [m for m in latest.values() if json.loads(m.value())["verdict"] == "unverified"]
+        return len(ended) == count and ended
 
-    judged = max(datetime.fromisoformat(verdict["at"]) for verdict in wait_until(final))
+    # By the record's timestamp: a verdict's own `at` is the time of the run's last receipt.
+    written = max(message.timestamp()[1] for message in wait_until(final)) / 1000
     last_end = max(run.end_ns for run in workload.read_runs(system.handler_logs))
-    lag = judged.timestamp() - (time.time() - (workload.now() - last_end) / 1e9)
+    lag = written - (time.time() - (workload.now() - last_end) / 1e9)
     return {"ok": lag <= MOST_VERDICT_LAG, "verdict_lag_s": round(lag, 2)}
 
 

@@ -102,8 +102,9 @@ def soak(minutes, rate):
     env = {"KEYLANE_RETENTION_DAYS": RETENTION_SECONDS / 86400}
     with fresh_system(env, kafka_properties=BROKER, kafka_heap="256m") as (system, embedded):
         system.write(PROJECT)
-        plain = add_agent(system, "plain", slots=500, type="tool", tool_name="jobs.work")
-        steps = add_agent(system, "steps", slots=500, type="workflow", workflow="jobs.steps")
+        brief = {"slots": 500, "topic_config": {"retention.ms": "30000", "segment.ms": "30000"}}
+        plain = add_agent(system, "plain", **brief, type="tool", tool_name="jobs.work")
+        steps = add_agent(system, "steps", **brief, type="workflow", workflow="jobs.steps")
         nodes = [system.start(*roles.split(","), wait=False) for roles in PROCESSES]
         for node in nodes:
             node.wait_ready()

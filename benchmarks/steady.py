@@ -31,9 +31,9 @@ def fresh_system(env=None, **options):
         yield system, embedded
 
 
-def add_agent(system, name, *, slots, partitions=6, **fields):
+def add_agent(system, name, *, slots, partitions=6, topic_config=None, **fields):
     """An agent keyed by `key`, with a topic of its own. Gives the topic's name."""
-    topic = system.topic(name, partitions, {"retention.ms": "30000", "segment.ms": "30000"})
+    topic = system.topic(name, partitions, topic_config)
     agent = {"name": name, "description": "A benchmark.", "max_concurrent_runs": slots}
     connector = {"type": "kafka", "mode": "inbound", "config": {"topic": topic}, "agents": [name]}
     system.write(
@@ -43,6 +43,11 @@ def add_agent(system, name, *, slots, partitions=6, **fields):
         }
     )
     return topic
+
+
+def cpu_seconds(pids):
+    stats = (path for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+    return sum(int(path.read_text().split()[0]) for path in stats) / 1e9
 
 
 class Feed:

@@ -9,7 +9,7 @@ import pytest
 from support.nodes import environ
 
 from keylane.errors import UsageError
-from keylane.store.changes import Change, Move
+from keylane.store.changes import Change, End, Move
 from keylane.store.database import connect, scalar
 from keylane.store.migrate import migrate, migrations
 from keylane.store.sql import SQL
@@ -59,9 +59,9 @@ def db(settings):
         yield db
 
 
-def write(settings, changes):
+def write(settings, changes, room=0):
     async def commit():
-        writer = Writer(settings, 1, lambda: 0, lambda claims: None)
+        writer = Writer(settings, 1, lambda: room, lambda claims: None)
         stored = asyncio.gather(*map(writer.submit, changes), return_exceptions=True)
         writing = asyncio.create_task(writer.run())
         await asyncio.wait([stored, writing], return_when=asyncio.FIRST_COMPLETED)
@@ -102,6 +102,34 @@ def test_a_worker_that_was_taken_over_stores_nothing(settings, db):
     assert journalled(db) == []
 
 
+@pytest.mark.parametrize(
+    ("obstacle", "room"),
+    [
+        (None, 1),
+        (None, 0),
+        ("insert into paused_agents values ('a', 'ana', 0)", 1),
+        ("insert into journal (run_id, body) values ('next', 'a note')", 1),
+        ("update live set state = 'held' where run_id = 'next'", 1),
+        ("update live set quarantine = '[]' where run_id = 'next'", 1),
+        ("delete from live where run_id = 'next'", 1),
+    ],
+)
+def test_a_successors_attempt_is_stored_only_with_its_claim(settings, db, obstacle, room):
+    db.execute(
+        "insert into deployed_agents values ('d', 'a', 1, '{}');"
+        "insert into live (run_id, agent, lane, seq, state, created_at, owner) values "
+        "('first', 'a', 'k', 0, 'running', 0, 1), ('next', 'a', 'k', 1, 'queued', 0, null);"
+        "insert into journal (run_id, body) values ('next', 'its admission');" + (obstacle or "")
+    )
+    attempt = Change("next", b"its attempt", [("health", b"key", b"receipt")])
+    ending = Change("first", move=End("first", "completed", 1), successor=attempt)
+    for _ in range(2):  # as if the first answer was lost
+        assert write(settings, [ending], room) == [None]
+    stored = int(room and not obstacle)
+    assert scalar(db, "select count(*) from journal where body = 'its attempt'") == stored
+    assert scalar(db, "select count(*) from outbox") == stored
+
+
 def add_runs(db, count, state, started_at=None):
     db.execute(
         "insert into live (run_id, agent, lane, seq, state, created_at, started_at, due, "
@@ -117,7 +145,7 @@ def test_a_claim_reads_no_more_under_a_large_backlog(db):
 
     def pages_read():
         add_runs(db, 1, "ready", started_at=1)
-        claim = f"commit_batch(1, {next(numbers)}, 3, true{', null' * 7})"
+        claim = f"commit_batch(1, {next(numbers)}, 3, true{', null' * 10})"
         [plan] = scalar(db, f"explain (analyze, buffers, format json) select * from {claim}")
         assert plan["Plan"]["Actual Rows"] == 1 + 3
         return plan["Plan"]["Shared Hit Blocks"] + plan["Plan"]["Shared Read Blocks"]

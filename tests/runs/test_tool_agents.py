@@ -188,6 +188,30 @@ def test_the_short_cut_stores_and_reports_what_the_general_path_does(world, tool
     assert trace(short) == trace(general)
 
 
+def journal_commits(world, sent):
+    rows = "select xmin::text from journal where run_id = %s order by n"
+    return [commit for (commit,) in world.db.execute(rows, [sent.run_id])]
+
+
+def test_a_busy_keys_run_stores_its_attempt_with_the_end_of_the_one_before(world):
+    gate = world.send("plain", "gate").started()
+    queue = [world.send("plain", key=gate.key) for _ in range(20)]
+    queue[-1].reaches("queued")
+    gate.open()
+    for earlier, later in pairwise(each.result() for each in queue):
+        assert earlier["ended_at"] <= later["started_at"]
+    assert [len(each.log()) for each in queue] == [1] * 20
+    # Not all of them: on a busy machine, a call may be slow enough to leave the short cut.
+    *_, joined = (
+        later
+        for earlier, later in pairwise(queue)
+        if journal_commits(world, earlier)[-1] == journal_commits(world, later)[1]
+    )
+    assert effect(joined) == ("verified", "returned")
+    joined.judged("unverified")
+    assert [receipt["state"] for receipt in joined.receipts("effect")] == ["attempted", "verified"]
+
+
 def test_an_undeclared_failure_says_what_to_declare_and_can_be_resolved_afterwards(world):
     sent = world.send("plain", "raise")
     error = sent.result()["error"]

@@ -42,9 +42,7 @@ class Arguments:
                 raise StepFailed(str(error)) from None
         called = self._tool if function is self._tool.function else Tool.of(function)
         if called is not self._tool:  # a reconcile function may leave out what it does not need
-            wanted = called.signature.parameters
-            if not any(each.kind is each.VAR_KEYWORD for each in wanted.values()):
-                arguments = {name: value for name, value in arguments.items() if name in wanted}
+            arguments = called.accepted(arguments)
         context = self.context(step) if called.takes_context else None
         if step.state.attempts and called is self._tool:
             await self._steps.rerun_middleware(step, context)

@@ -53,7 +53,11 @@ class Run:
         if not callable(function):
             raise TypeError("run.call takes the function itself, as in run.call(send, to=...)")
         tool = Tool.of(function)
-        arguments = encode(_by_name(tool, args, kwargs), f"the arguments of {tool.name}")
+        try:
+            named = tool.by_name(args, kwargs)
+        except TypeError as error:  # before a doomed attempt is stored
+            raise TypeError(f"run.call({tool.name}): {error}") from None
+        arguments = encode(named, f"the arguments of {tool.name}")
         return await self._steps.call(tool, arguments, strict=False)
 
     async def generate(self, prompt: str) -> str:
@@ -90,16 +94,3 @@ class Run:
                 raise StepFailed(f"cannot read {name}: {error}") from None
 
         await self._steps.replay.ask("file", name, pin)
-
-
-def _by_name(tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Raises TypeError where a plain call would, so that no doomed attempt is stored."""
-    names = [name for name in tool.signature.parameters if name != "context"]
-    arguments = dict(zip(names, args, strict=False), **kwargs)
-    try:
-        if len(arguments) < len(args) + len(kwargs) or "context" in kwargs:
-            raise TypeError("too many arguments")
-        tool.signature.bind(**arguments, **({"context": None} if tool.takes_context else {}))
-    except TypeError as error:
-        raise TypeError(f"run.call({tool.name}): {error}") from None
-    return arguments

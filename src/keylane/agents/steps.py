@@ -205,9 +205,7 @@ class Steps:
         deadline = to_datetime(wait.deadline or 0).isoformat()
         offered = detail | {"token": wait.token, "owner": owner, "deadline": deadline}
         offered["resume_token"] = wait.token
-        wanted = notify.signature.parameters
-        if not any(each.kind is each.VAR_KEYWORD for each in wanted.values()):
-            offered = {name: value for name, value in offered.items() if name in wanted}
+        offered = notify.accepted(offered)
         # If the owner cannot be told, the approval is still in the inbox.
         with suppress(StepFailed):
             await self._ask_tool("notify", notify, encode(offered, "the request"), None, False)

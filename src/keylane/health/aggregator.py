@@ -21,6 +21,7 @@ from keylane.messages.verdicts import NEEDS_PERSON, VerdictName
 from keylane.service import Service
 from keylane.settings import Settings
 from keylane.streams.handler import Output, Table
+from keylane.streams.pace import Pace
 from keylane.streams.stage import Stage
 
 DAY = 86400 * SECOND
@@ -58,7 +59,8 @@ def aggregator_service(settings: Settings) -> Service:
         changelog="evidence",
         row_type=Row,
         handler=Aggregator(settings),
-        linger=0.25,
+        # A run whose receipts share a batch is loaded, judged and stored only once.
+        pace=Pace(linger=0.25, busy_linger=1, batch=20_000),
         label=label,
         gauge=metrics.VERDICTS,
     )

@@ -62,8 +62,10 @@ JAVA_OPTIONS = (
     "-XX:+IgnoreUnrecognizedVMOptions",  # the next one is Linux's
     "-XX:+UseTransparentHugePages",
     "-XX:+UseSerialGC",
-    "-Xms256m",
-    "-Xmn128m",
+    # A small young generation keeps a collection's pause to about ten milliseconds.
+    "-Xms128m",
+    "-Xmn32m",
+    "-XX:+AlwaysPreTouch",
     "-Xlog:cds*=off",
     "-XX:-UsePerfData",
     "-XX:+ExitOnOutOfMemoryError",

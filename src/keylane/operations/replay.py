@@ -29,7 +29,7 @@ _PER_TRANSACTION = 200
 _TIMEOUT = 30
 
 
-class Replay(msgspec.Struct, frozen=True):
+class Replayed(msgspec.Struct, frozen=True):
     """What became of one letter. A run id names no run if the event is refused or skipped."""
 
     letter_id: str
@@ -46,14 +46,14 @@ class _Record(NamedTuple):
 
 class _Plan(NamedTuple):
     order: tuple[str, int, int]
-    replay: Replay
+    replay: Replayed
     start: int  # of its records, in the spool
     length: int
 
 
 def replay_letters(
     settings: Settings, letter_ids: Collection[str] | None = None, *, agent: str | None = None
-) -> list[Replay]:
+) -> list[Replayed]:
     """Replay these letters, or with None all open ones, or all open ones that concern `agent`."""
     topics.ensure_topics(settings)
     producer = clients.producer(
@@ -114,9 +114,9 @@ def _plan(settings: Settings, letter: Letter, message: Message, spool: IO[bytes]
         records = [_Record(letter.topic, message.value(), message.key(), {})]
 
     if obstacle := _obstacle(settings, letter, message, records):
-        replay, records = Replay(letter.letter_id, [], obstacle), []
+        replay, records = Replayed(letter.letter_id, [], obstacle), []
     else:
-        replay = Replay(letter.letter_id, [envelope.run_id for envelope in envelopes])
+        replay = Replayed(letter.letter_id, [envelope.run_id for envelope in envelopes])
         mark = msgspec.json.encode({"v": 1, "at": clock.now()})
         records.append(_Record(settings.topic("replays"), mark, mark_of(message), {}))
     start = spool.tell()

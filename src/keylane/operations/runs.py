@@ -12,9 +12,9 @@ from keylane.runs.recorder import result_of
 from keylane.runs.values import LARGEST_PUBLISHED, decode, shown
 from keylane.store.database import Database
 
-__all__ = ["RunStatus", "agent_names", "list_runs", "resolve_ids", "results"]
+__all__ = ["ListedStatus", "agent_names", "list_runs", "resolve_ids", "results"]
 
-RunStatus = Literal[
+ListedStatus = Literal[
     "queued", "running", "waiting", "quarantined", "completed", "failed", "cancelled"
 ]
 
@@ -27,7 +27,7 @@ def list_runs(
     db: Database,
     *,
     agent: str | None = None,
-    status: RunStatus | None = None,
+    status: ListedStatus | None = None,
     key: str | None = None,
     before: str | None = None,
     limit: int = 100,

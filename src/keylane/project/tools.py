@@ -132,7 +132,11 @@ class Tool:
             self.signature = inspect.signature(function)
         except ValueError:  # some built-in functions do not tell
             self.signature = inspect.signature(lambda **arguments: None)
-        self.takes_context = "context" in self.signature.parameters
+        parameters = self.signature.parameters
+        self.takes_context = "context" in parameters
+        self._names = [name for name in parameters if name != "context"]
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        self._fitted: tuple[str, ...] | None = None  # the last argument names that were enough
 
     @staticmethod
     @functools.lru_cache(maxsize=4096)
@@ -166,6 +170,22 @@ class Tool:
     def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Convert JSON arguments to the annotated types, or raise `ArgumentError`."""
         return self._parameters.bind(self.short_name, arguments)
+
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Raises TypeError where a plain call would."""
+        arguments = dict(zip(self._names, args, strict=False), **kwargs)
+        if len(arguments) < len(args) + len(kwargs) or "context" in kwargs:
+            raise TypeError("too many arguments")
+        if (names := tuple(arguments)) != self._fitted:
+            self.signature.bind(**arguments, **({"context": None} if self.takes_context else {}))
+            self._fitted = names
+        return arguments
+
+    def accepted(self, offered: dict[str, Any]) -> dict[str, Any]:
+        """Those of the arguments that the function has a parameter for."""
+        if self._takes_any:
+            return offered
+        return {name: value for name, value in offered.items() if name in self.signature.parameters}
 
     def as_received(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments as `bind` converts them, with models and dataclasses as mappings."""

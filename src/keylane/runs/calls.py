@@ -105,6 +105,19 @@ class Caller:
                 threading.Thread(target=self._work, name="tool", daemon=True).start()
         return call
 
+    async def answer(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], timeout: float
+    ) -> Call:
+        """Make a call that is no step, and wait until it is done. Raises `TimeoutError`."""
+        done = asyncio.Event()
+        call = self.start(function, arguments, {}, done.set, lambda *_: None)
+        try:
+            await asyncio.wait_for(done.wait(), timeout)
+        except TimeoutError:
+            self.interrupt(call)
+            raise
+        return call
+
     def interrupt(self, call: Call) -> None:
         """Cancel an async call. A thread cannot be stopped, so a sync one goes on to its end."""
         if not call.interrupted:

@@ -1,6 +1,5 @@
 """Runs an agent's deliverable check. The run still has its key, so no successor can interfere."""
 
-import asyncio
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,12 +16,11 @@ async def check(execution: Execution, output: Any, added: dict[str, Any]) -> Non
     assert agent.deliverable and agent.spec.health.deliverable
     await execution.save()
     context = added | record.event.context() | {"payload": decode(record.admission.payload)}
-    done = asyncio.Event()
-    call = caller.start(agent.deliverable, (output, context), {}, done.set, lambda *_: None)
     try:
-        await asyncio.wait_for(done.wait(), agent.spec.health.stuck_after)
+        call = await caller.answer(
+            agent.deliverable, (output, context), agent.spec.health.stuck_after
+        )
     except TimeoutError:
-        caller.interrupt(call)
         answer = Checked(False, "the check did not answer")
     else:
         raised = Checked(False, f"the check raised {type(call.error).__name__}")

@@ -128,10 +128,8 @@ class Intake:
         raise KafkaException(KafkaError(KafkaError._AUTO_OFFSET_RESET))  # so read from there
 
     def _measure_lag(self, reader: Consumer) -> None:
-        lag = 0
-        for read in reader.position(reader.assignment()):
-            _, end = reader.get_watermark_offsets(read, cached=True)
-            lag += max(0, end - max(read.offset, self._positions[read.partition]))
+        held = {(p.topic, p.partition): self._positions[p.partition] for p in reader.assignment()}
+        lag = clients.lag(reader, held)[self._topic]
         metrics.CONSUMER_LAG.labels(self.name, self._topic).set(lag)
 
 

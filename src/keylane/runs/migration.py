@@ -1,6 +1,5 @@
 """Fits a quarantined run's stored steps to a new definition, through the user's function."""
 
-import asyncio
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,11 +38,9 @@ async def migrate(execution: Execution, reference: str) -> None:
     function = execution.host.project.function("migrations", reference)
     before = [await _opened(execution, step) for step in record.steps]
     given = [await _opened(execution, step) for step in record.steps]
-    done = asyncio.Event()
     arguments = given, decode(record.admission.payload)
-    call = execution.host.caller.start(function, arguments, {}, done.set, lambda *_: None)
     try:
-        await asyncio.wait_for(done.wait(), TIMEOUT)
+        call = await execution.host.caller.answer(function, arguments, TIMEOUT)
         if call.error:
             raise StepFailed(describe(call.error))
         steps = [

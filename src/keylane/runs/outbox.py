@@ -1,5 +1,6 @@
 """Carries the outbox to Kafka, at least once. The scheduler and the aggregator ignore repeats."""
 
+import random
 import threading
 import time
 
@@ -15,7 +16,7 @@ from keylane.streams import clients
 
 POLL_SECONDS = 0.5  # for parcels that other processes have left
 # Each round costs the scheduler a transaction. So a round waits for a quick run's end to join its
-# start, and under load rounds are further apart.
+# start, and under load the rounds of all relays together are further apart.
 GATHER_SECONDS = 0.01
 PACE_SECONDS = 0.1
 PROBE_SECONDS = 3  # with nothing to send, this is how an outage of Kafka is noticed
@@ -60,7 +61,12 @@ class Relay:
         while True:
             stirred.clear()
             began, stopping = time.monotonic(), stop.is_set()
-            carried = scalar(db, SQL["outbox_has_parcels"]) and self._round(db, producer)
+            rested = scalar(db, SQL["since_last_round"])
+            if rested is not None and rested < PACE_SECONDS and not stopping:
+                self.ready = True
+                time.sleep(PACE_SECONDS - rested + random.random() * GATHER_SECONDS)
+                continue
+            carried = rested is not None and self._round(db, producer)
             self.ready = True
             if stopping and not (carried and stirred.is_set()):
                 return

@@ -31,7 +31,7 @@ from keylane.settings import Settings
 from keylane.store.changes import SEPARATOR, Change, Move, Parcel, WaitRow, as_text
 from keylane.store.pool import Pool
 from keylane.store.sessions import PostgresSessions, SessionStore
-from keylane.store.writer import Claims, Fenced, Writer
+from keylane.store.writer import Claimed, Claims, Fenced, Writer
 
 REPORT_SECONDS = 0.5  # how often `progress()` is passed on
 LONGEST_HEARTBEAT_GAP = 30
@@ -130,9 +130,9 @@ class Shift:
 
     def _committed(self, claims: Claims) -> None:
         outbox.stirred.set()
+        for claimed in claims.runs:
+            self._take_up(claimed, claims.number)
         self._short.forget_stored()
-        for run_id, journal in claims.journals:
-            self._take_up(run_id, journal, claims.number)
         if claims.left_over and self._room():
             self._claim_in(OTHERS_TURN_SECONDS * (1 + random.random()), greedy=True)
         if claims.next_due:
@@ -152,13 +152,16 @@ class Shift:
 
         self._timers[greedy] = self._loop.call_at(when, claim)
 
-    def _take_up(self, run_id: str, journal: str, claim: int) -> None:
+    def _take_up(self, claimed: Claimed, claim: int) -> None:
+        run_id, journal, successor = claimed
         try:
             rows = e.decode_journal(journal.split(SEPARATOR))
         except (msgspec.DecodeError, RecursionError) as error:
             self.quarantine(run_id, f"this Keylane cannot read its record: {describe(error)}")
             return
-        if self._draining or not self._short.take(rows, claim):
+        if self._short.take_begun(rows, claim, successor):
+            return
+        if self._draining or not self._short.take(rows, claim, successor):
             self.attend(self.execution(rows, claim))
 
     def quarantine(self, run_id: str, reason: str) -> None:

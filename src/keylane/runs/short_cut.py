@@ -4,12 +4,15 @@ import asyncio
 from collections import deque
 from typing import Protocol
 
+import msgspec
+
 from keylane.messages.dispatch import Admit
-from keylane.runs.entries import Row
+from keylane.runs.entries import Row, decode_journal
 from keylane.runs.execution import Execution
 from keylane.runs.host import Host
 from keylane.runs.lease import Lease
 from keylane.runs.short_run import ShortRun, may_be_short
+from keylane.store.changes import Change
 
 
 class GeneralPath(Host, Protocol):
@@ -25,27 +28,58 @@ class ShortCut:
         self.host = host
         self.running: dict[str, ShortRun] = {}
         self._agents = {name for name, agent in host.project.agents.items() if may_be_short(agent)}
-        self._ending: deque[tuple[asyncio.Future[None], ShortRun]] = deque()
+        self._ending: deque[tuple[asyncio.Future[None], ShortRun, ShortRun | None]] = deque()
+        # Runs whose attempt is on its way, with the end of the run before them.
+        self._ahead: dict[str, ShortRun] = {}
 
-    def take(self, rows: list[Row], claim: int) -> bool:
+    def take(self, rows: list[Row], claim: int, successor: str | None) -> bool:
         """Begin the run here if nothing has happened to it yet. Says whether it did."""
-        admission = rows[0]
-        assert isinstance(admission, Admit)
-        event = admission.event
-        if len(rows) > 1 or event.retry_of or event.agent not in self._agents:
+        if len(rows) > 1 or not (run := self._short_run(rows[0])):
             return False
-        run = ShortRun(self, self.host.project.agents[event.agent], admission, claim)
-        self.running[event.run_id] = run
+        self._hold(run, claim, successor)
         run.begin()
         return True
 
-    def ends(self, run: ShortRun, stored: asyncio.Future[None]) -> None:
+    def take_begun(self, rows: list[Row], claim: int, successor: str | None) -> bool:
+        """Make the run's call if its claim stored the attempt. Says whether it did."""
+        admission = rows[0]
+        assert isinstance(admission, Admit)
+        run = self._ahead.get(admission.event.run_id)
+        if not run or rows[1:] != [run.checkpoint]:
+            return False
+        self._hold(run, claim, successor)
+        run.make_call(attempt_stored=True)
+        return True
+
+    def _short_run(self, admission: Row) -> ShortRun | None:
+        assert isinstance(admission, Admit)
+        event = admission.event
+        if event.retry_of or event.agent not in self._agents:
+            return None
+        return ShortRun(self, self.host.project.agents[event.agent], admission)
+
+    def _hold(self, run: ShortRun, claim: int, successor: str | None) -> None:
+        run.claim, run.successor = claim, successor
+        self.running[run.run_id] = run
+
+    def end(self, run: ShortRun, ending: Change) -> None:
         del self.running[run.run_id]
-        self._ending.append((stored, run))
+        if (successor := self._successor_of(run)) and (attempt := successor.attempt()):
+            ending.successor = attempt
+            self._ahead[successor.run_id] = successor
+        self._ending.append((self.host.commit(ending), run, successor))
+
+    def _successor_of(self, run: ShortRun) -> ShortRun | None:
+        try:
+            return self._short_run(*decode_journal([run.successor])) if run.successor else None
+        except (msgspec.DecodeError, RecursionError):  # its own claim will quarantine it
+            return None
 
     def forget_stored(self) -> None:
         while self._ending and self._ending[0][0].done():
-            stored, run = self._ending.popleft()
+            stored, run, successor = self._ending.popleft()
+            if successor:
+                self._ahead.pop(successor.run_id, None)
             run.call = None  # which refers back to the run, and would keep it in memory
             if refusal := stored.exception():
                 self.host.quarantine(run.run_id, str(refusal))
@@ -60,7 +94,7 @@ class ShortCut:
             self.detour(run)
 
     def lose_lease(self) -> None:
-        unstored = [run for stored, run in self._ending if not stored.done()]
+        unstored = [run for stored, run, _ in self._ending if not stored.done()]
         for run in (*self.running.values(), *unstored):
             self._execution(run).lose_lease()
 

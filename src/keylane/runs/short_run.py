@@ -5,7 +5,6 @@ which is most of a quick run's cost. It decides nothing: at anything else (an ex
 call, a large result, a lost lease) the run joins the general path, with its call still in flight.
 """
 
-import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -47,14 +46,15 @@ def may_be_short(agent: Agent) -> bool:
 
 
 class ShortRun:
+    claim = 0  # the number of the commit that claimed it
+    successor: str | None = None  # the admission of the run behind it, as stored
     call: Call | None = None
     attempt_stored = False
     left = False  # for the general path
     _progress: Callable[[str, object], None] | None = None
 
-    def __init__(self, path: "ShortCut", agent: Agent, admission: Admit, claim: int) -> None:
+    def __init__(self, path: "ShortCut", agent: Agent, admission: Admit) -> None:
         assert agent.tool
-        self.claim = claim
         self.run_id = admission.event.run_id
         self._path = path
         self._host = path.host
@@ -66,14 +66,21 @@ class ShortRun:
 
     def begin(self) -> None:
         """Store the attempt. The call is made once that is done."""
+        if attempt := self.attempt():
+            stored = self._host.commit(attempt)
+            stored.add_done_callback(lambda _: self.make_call(not stored.exception()))
+        else:
+            self._path.detour(self)
+
+    def attempt(self) -> Change | None:
+        """What must be stored before the call. None if the payload does not fit the tool."""
         host, agent, tool, admission = self._host, self._agent, self._tool, self._admission
         arguments = {"payload": decode(admission.payload)}
         self._request = arguments_digest(arguments)
         try:
             self._keywords = tool.bind(arguments)
         except ArgumentError:
-            self._path.detour(self)
-            return
+            return None
         self._seed, self._operation_id = new_seed(), new_seed()
         if tool.takes_context:
             context = Context(admission.event, {}, agent.name, admission.payload)
@@ -87,7 +94,7 @@ class ShortRun:
             e.Asked(at + 1, 0, "tool", tool.name, self._request, self._operation_id),
             e.Advanced(at + 2, 0, "attempted", effect, declared.safety, declared.settle),
         ]
-        self._checkpoint = e.Checkpoint(1, 1, host.worker, 0, True, entries)
+        self.checkpoint = e.Checkpoint(1, 1, host.worker, 0, True, entries)
         self._running_since = to_datetime(at)
         running = Status(
             v=1,
@@ -100,13 +107,12 @@ class ShortRun:
         outgoing = [("health", self._key, _encode(running))]
         if effect:
             outgoing.append(self._effect(at + 2, effect, None))
-        stored = host.commit(Change(self.run_id, _encode(self._checkpoint), outgoing))
-        stored.add_done_callback(self._make_call)
+        return Change(self.run_id, _encode(self.checkpoint), outgoing)
 
-    def _make_call(self, stored: asyncio.Future[None]) -> None:
+    def make_call(self, attempt_stored: bool) -> None:
         if self.left:
             return
-        self.attempt_stored = not stored.exception()
+        self.attempt_stored = attempt_stored
         if self.attempt_stored and self._host.lease.held:
             self.call = self._host.caller.start(
                 self._tool.function, (), self._keywords, self._returned, self._note_progress
@@ -126,7 +132,7 @@ class ShortRun:
         if (output := self._simple_output()) is None:
             self._path.detour(self)
         else:
-            self._path.ends(self, self._host.commit(self._ending(output)))
+            self._path.end(self, self._ending(output))
 
     def _simple_output(self) -> bytes | None:
         assert self.call
@@ -193,7 +199,7 @@ class ShortRun:
         if not self.attempt_stored:
             return [self._admission], None
         call, self.call = self.call, None
-        return [self._admission, self._checkpoint], Begun(self._keywords, call)
+        return [self._admission, self.checkpoint], Begun(self._keywords, call)
 
     def pass_progress_to(self, listener: Callable[[str, object], None]) -> None:
         for milestone, value in list(self._reported.items()):

@@ -63,6 +63,9 @@ class Change(Struct):
     opened: list[WaitRow] = []
     closed: list[ClosedWait] = []
     move: Move | End | None = None
+    # The first change of the next run of its lane. It is stored only if the same commit claims that
+    # run, and nothing else has happened to it.
+    successor: "Change | None" = None
 
 
 def as_text(value: object) -> str:
@@ -88,4 +91,16 @@ def parameters(changes: Sequence[Change]) -> tuple[str | bytes | None, ...]:
         json_or_null([move for move in moves if type(move) is Move]),
         json_or_null([move for move in moves if type(move) is End]),
         msgspec.msgpack.encode(Parcel(1, outgoing)) if outgoing else None,
+    )
+
+
+def successor_parameters(changes: Sequence[Change]) -> tuple[object, ...]:
+    """The last arguments of the `commit_batch` function."""
+    successors = [change.successor for change in changes if change.successor]
+    if not successors:
+        return None, None, None
+    return (
+        " ".join(each.run_id for each in successors),
+        SEPARATOR.encode().join(each.checkpoint or b"" for each in successors).decode(),
+        [msgspec.msgpack.encode(Parcel(1, each.outgoing)) for each in successors],
     )

@@ -9,7 +9,7 @@ import structlog
 
 from keylane.errors import KeylaneError
 from keylane.settings import Settings
-from keylane.store.changes import Change, parameters
+from keylane.store.changes import Change, parameters, successor_parameters
 from keylane.store.database import OUTAGE, conninfo, first_line, schema_name
 from keylane.store.sql import SQL
 
@@ -29,9 +29,15 @@ class NotStored(KeylaneError):
     """The database refused one run's change."""
 
 
+class Claimed(NamedTuple):
+    run_id: str
+    journal: str
+    successor: str | None  # the admission of the run that is queued behind it, if few were claimed
+
+
 class Claims(NamedTuple):
     number: int  # of the commit
-    journals: list[tuple[str, str]]  # by run id
+    runs: list[Claimed]
     next_due: int | None
     left_over: bool  # ready runs and free slots were left for other workers
 
@@ -137,12 +143,11 @@ class Writer:
             return Claims(self._number, [], None, False)
         greedy, self._claim, self._greedy = self._greedy, False, False
         self._number += 1
-        head, *runs = await self._execute(
-            (self._worker, self._number, room, greedy, *parameters(changes))
-        )
+        stored = *parameters(changes), *successor_parameters(changes)
+        head, *runs = await self._execute((self._worker, self._number, room, greedy, *stored))
         if len(runs) == MOST_CLAIMS:
             self.claim(greedy)
-        return Claims(self._number, [(run[0], run[1]) for run in runs], head[2], bool(head[3]))
+        return Claims(self._number, [Claimed(*run[:3]) for run in runs], head[3], bool(head[4]))
 
     async def _execute(self, arguments: tuple[object, ...]) -> list[Any]:
         """Send one batch until it is answered. Its number makes a second delivery harmless."""

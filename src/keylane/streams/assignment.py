@@ -37,6 +37,10 @@ class Assignment:
     def restoring(self) -> bool:
         return any(restoration.wanted for restoration in self._restorations)
 
+    @property
+    def positions(self) -> dict[Partition, int]:
+        return {partition: task.position for partition, task in self.tasks.items()}
+
     def some_have_left(self) -> bool:
         """Whether a partition was taken away since this was last asked."""
         shrunk, self._shrunk = self._shrunk, False

@@ -3,6 +3,7 @@
 import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -256,6 +257,16 @@ def partition_of(message: Message) -> Partition:
 
 def offset_of(message: Message) -> int:
     return message.offset()  # type: ignore[return-value]
+
+
+def lag(reader: Consumer, positions: dict[Partition, int]) -> Counter[str]:
+    """How many records of each topic lie beyond these positions, by the ends last heard of."""
+    behind: Counter[str] = Counter()
+    # The client's own position has also passed the transaction markers, which are never delivered.
+    for read in reader.position([TopicPartition(*partition) for partition in positions]):
+        _, end = reader.get_watermark_offsets(read, cached=True)
+        behind[read.topic] += max(0, end - max(read.offset, positions[read.topic, read.partition]))
+    return behind
 
 
 def read_to_end(settings: Settings, topic: str) -> Iterator[Message]:

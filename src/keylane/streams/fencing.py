@@ -35,7 +35,7 @@ def take_over(
     """
     group = member.rpartition(".")[0]
     deadline = time.monotonic() + transaction_timeout(settings) + _SWEEP
-    fenced = set()
+    fenced: set[str] = set()
 
     def fence_named(offsets: list[TopicPartition]) -> None:
         for former in {offset.metadata or "" for offset in offsets} - fenced:

@@ -8,7 +8,7 @@ import itertools
 import threading
 import time
 import uuid
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
 
@@ -24,14 +24,10 @@ from keylane.streams.fencing import fence, take_over
 from keylane.streams.job import Job, Task
 from keylane.streams.membership import Membership
 from keylane.streams.output import Batch
+from keylane.streams.pace import Pace
 from keylane.streams.transactions import Transactions
 from keylane.streams.watcher import Reconnect, Watcher
 
-BATCH = 4000  # records in one transaction
-# A transaction costs the broker milliseconds of CPU whatever its size, so under steady load they
-# start this far apart on average. After a quieter spell, a few more may start at once.
-_PACE = 0.025
-_BURST = 3
 _IDLE_POLL = 0.2
 _RESTORING_POLL = 0.01
 _LAG_EVERY = 2.0
@@ -41,12 +37,18 @@ class Loop:
     """A `Service` that runs a job as one member of the consumer group named after it."""
 
     def __init__(
-        self, settings: Settings, name: str, job: Job, *, linger: float = 0, foreign: bool = False
+        self,
+        settings: Settings,
+        name: str,
+        job: Job,
+        *,
+        pace: Pace | None = None,
+        foreign: bool = False,
     ) -> None:
         self.name = name
         self._settings = settings
         self._job = job
-        self._linger = linger
+        self._pace = pace or Pace()
         self._foreign = foreign
         self._group = settings.topic(name)
         self._dead_letters = settings.topic("dead-letters")
@@ -123,19 +125,16 @@ class Loop:
         """The next owner of a partition that has left will fence the id that wrote for it."""
         retired, self._transactions = self._transactions, self._new_transactions()
         retired.close()
-        self._transactions.claim({p: task.position for p, task in self._assignment.tasks.items()})
+        self._transactions.claim(self._assignment.positions)
 
     def _work(self, stop: threading.Event) -> None:
-        behind, failures, rested_at = False, 0, 0.0
+        failures = 0
         while not stop.is_set():
             self._keep_up()
-            messages = self._read(stop, 0 if behind else self._linger, rested_at)
+            messages = self._read(stop)
+            self._pace.note(len(messages), time.monotonic())
             if self._assignment.some_have_left():
                 self._retire_id()
-            behind = len(messages) >= BATCH // 2
-            if messages:
-                earliest = time.monotonic() - _BURST * _PACE
-                rested_at = 0 if behind else max(rested_at, earliest) + _PACE
             if self._transact(messages):
                 failures = 0
             else:
@@ -158,18 +157,20 @@ class Loop:
             self._lag_at = time.monotonic() + _LAG_EVERY
             self._measure_lag()
 
-    def _read(self, stop: threading.Event, linger: float, rested_at: float) -> list[Message]:
+    def _read(self, stop: threading.Event) -> list[Message]:
         timeout = _RESTORING_POLL if self._assignment.restoring else _IDLE_POLL
         now = clock.now()
         for task in self._assignment.tasks.values():
             if (due := task.due()) is not None:
-                timeout = min(timeout, max(0, (due - now) / clock.SECOND + 0.001, linger))
+                timeout = min(
+                    timeout, max(0, (due - now) / clock.SECOND + 0.001, self._pace.linger)
+                )
         # `consume` would wait out its timeout for a full batch.
         if (first := self._consumer.poll(timeout)) is None:
             return []
-        if (pause := max(linger, rested_at - time.monotonic())) > 0:
+        if pause := self._pace.pause(time.monotonic()):
             stop.wait(pause)
-        return [first, *self._consumer.consume(BATCH - 1, 0)]
+        return [first, *self._consumer.consume(self._pace.batch - 1, 0)]
 
     def _transact(self, messages: list[Message]) -> bool:
         inputs = self._by_partition(messages)
@@ -215,7 +216,7 @@ class Loop:
 
     def _by_partition(self, messages: list[Message]) -> defaultdict[Partition, list[Message]]:
         inputs = defaultdict(list)
-        positions = {p: task.position for p, task in self._assignment.tasks.items()}
+        positions = self._assignment.positions
         for message in messages:
             if (error := message.error()) is not None:
                 self._on_error(message, error)
@@ -235,12 +236,6 @@ class Loop:
             troubles(error)
 
     def _measure_lag(self) -> None:
-        lag = Counter(dict.fromkeys(self._subscribed, 0))
-        tasks = self._assignment.tasks
-        # The client's position has passed the transaction markers, which a task never sees.
-        for read in self._consumer.position([TopicPartition(*partition) for partition in tasks]):
-            _, end = self._consumer.get_watermark_offsets(read, cached=True)
-            position = max(read.offset, tasks[read.topic, read.partition].position)
-            lag[read.topic] += max(0, end - position)
-        for topic, records in lag.items():
-            metrics.CONSUMER_LAG.labels(self.name, topic).set(records)
+        lag = clients.lag(self._consumer, self._assignment.positions)
+        for topic in self._subscribed:
+            metrics.CONSUMER_LAG.labels(self.name, topic).set(lag[topic])

@@ -19,11 +19,12 @@ from keylane.streams.handler import Handler, Row
 from keylane.streams.job import Task, resume_at, unreadable
 from keylane.streams.loop import Loop
 from keylane.streams.output import Batch
+from keylane.streams.pace import Pace
 from keylane.streams.rows import VERSION, Rows
 from keylane.streams.table import ChangelogTable
 
 MEMORY_LIMIT = 160 * 2**20  # for the rows of all partitions together
-_WAKE_LIMIT = 1000  # rows of one partition in one transaction
+_WAKE_LIMIT = 5000  # rows of one partition in one transaction
 _POSITION_KEY = b"\xffposition"  # not UTF-8, so no row has this key
 _ROW_START = b"[%d," % VERSION
 
@@ -41,8 +42,7 @@ class _Versioned(msgspec.Struct):
 class Stage(Loop, Generic[Row]):
     """`source` and `changelog` are short topic names.
 
-    `linger` is how long input gathers before a transaction. `gauge` counts this process's rows by
-    their `label`, if they have one.
+    `gauge` counts this process's rows by their `label`, if they have one.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class Stage(Loop, Generic[Row]):
         changelog: str,
         row_type: Any,
         handler: Handler[Row],
-        linger: float = 0.0,
+        pace: Pace | None = None,
         label: Callable[[Row], str | None] | None = None,
         gauge: Gauge | None = None,
         memory_limit: int = MEMORY_LIMIT,
@@ -68,7 +68,7 @@ class Stage(Loop, Generic[Row]):
             memory_limit,
             consumed=settings.topic(source) if source in topics.INTERNAL_INPUTS else None,
         )
-        super().__init__(settings, name, job, linger=linger)
+        super().__init__(settings, name, job, pace=pace)
 
 
 @dataclass

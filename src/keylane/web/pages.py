@@ -94,7 +94,7 @@ def runs_page(
     request: Request,
     stores: Stores,
     agent: str = "",
-    status: runs.RunStatus | Literal[""] = "",
+    status: runs.ListedStatus | Literal[""] = "",
     key: str = "",
     cursor: str | None = None,
 ) -> Response:

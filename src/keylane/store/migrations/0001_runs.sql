@@ -150,7 +150,16 @@ create table outbox (
     parcel bytea not null
 );
 
-alter table outbox alter parcel set storage external;
+-- Receipts repeat themselves, so lz4 saves most of their writing. The other method costs more than
+-- it saves.
+do $$
+begin
+    alter table outbox alter parcel set compression lz4;
+exception when feature_not_supported then
+    alter table outbox alter parcel set storage external;
+end $$;
+
+create sequence outbox_clock;  -- when a relay last began a round
 
 create table dispatch_positions (
     partition integer primary key,

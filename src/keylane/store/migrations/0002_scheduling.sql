@@ -1,5 +1,5 @@
--- Each function that a worker uses is called as one statement, so a client that freezes holds no lock between
--- statements. Whatever changes which runs may start takes the environment's one scheduling lock.
+-- Each function that a worker uses is called as one statement, so a client that freezes holds no
+-- lock. Whatever changes which runs may start takes the environment's one scheduling lock.
 --
 -- Lists of JSON documents arrive joined by the record separator, U+001E, which JSON cannot hold.
 
@@ -7,9 +7,10 @@ create function now_us() returns bigint language sql volatile as $$
     select (date_part('epoch', clock_timestamp()) * 1000000)::bigint
 $$;
 
-create function lock_scheduling() returns void language sql as $$
-    select pg_advisory_xact_lock(hashtext(current_schema()), 1)
-$$;
+create function lock_scheduling() returns void language plpgsql as $$
+begin
+    perform pg_advisory_xact_lock(hashtext(current_schema()), 1);
+end $$;
 
 create function wake_workers(reason text default '') returns void language plpgsql as $$
 begin

@@ -97,15 +97,19 @@ end $$;
 
 -- A worker's group commit: store its changes, then claim. The first row returned has no run id and
 -- says when to ask again; the others are the claimed runs, with their journals.
+--
+-- A busy key would pay two commits a run, one to claim it and one for its attempt. So a small claim
+-- also shows each run's successor, whose attempt the worker sends along with the run's end.
 create function commit_batch(
     worker bigint, number bigint, room integer, greedy boolean,
     run_ids text, checkpoints text, opened json, closed json, moves json, endings json,
-    outgoing bytea
-) returns table (claimed text, bodies text, next_due bigint, left_over boolean)
+    outgoing bytea, successors text, attempts text, receipts bytea[]
+) returns table (claimed text, bodies text, successor text, next_due bigint, left_over boolean)
 language plpgsql as $$
 declare
     moved boolean := coalesce(moves, endings) is not null;
     me workers;
+    taken record;
     ids text[];
 begin
     if moved or room > 0 or coalesce(opened, closed) is not null then
@@ -121,7 +125,20 @@ begin
                 next_due := wake_sleepers();
                 moved := true;
             end if;
-            select c.ids, c.left_over into ids, left_over from claim(me, room, greedy) c;
+            taken := claim(me, room, greedy);
+            ids := taken.ids;
+            left_over := taken.left_over;
+            if successors is not null then
+                with begun as (
+                    select * from unnest(
+                        string_to_array(successors, ' '), string_to_array(attempts, E'\x1e'), receipts
+                    ) s(id, body, parcel)
+                    where id = any (ids) and (select count(*) from journal where run_id = id) = 1
+                ), stored as (
+                    insert into journal (run_id, body) select id, body from begun
+                )
+                insert into outbox (parcel) select parcel from begun;
+            end if;
             if moved and left_over and exists (select from workers where id <> worker) then
                 perform wake_workers();
             end if;
@@ -135,6 +152,16 @@ begin
     return next;
     return query
         select id, (select string_agg(body, E'\x1e' order by n) from journal where run_id = id),
+            case when cardinality(ids) <= 8 then (
+                select body from journal where run_id = (
+                    select behind.run_id from live own, lateral (
+                        select run_id, state from live where lane = own.lane and seq > own.seq
+                        order by seq limit 1
+                    ) behind
+                    where own.run_id = id and behind.state = 'queued'
+                ) and octet_length(body) < 16384
+                order by n limit 1
+            ) end,
             null::bigint, null::boolean
         from unnest(ids) id;
 end $$;

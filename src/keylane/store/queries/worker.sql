@@ -36,12 +36,10 @@ select take_over_expired();
 -- name: release_worker
 select release_workers(array[%(worker)s::bigint]);
 
--- name: wake_workers
-select wake_workers();
-
 -- name: commit_batch
 select * from commit_batch(
-    %s::bigint, %s::bigint, %s::integer, %s, %s, %s, %s::json, %s::json, %s::json, %s::json, %b
+    %s::bigint, %s::bigint, %s::integer, %s, %s, %s, %s::json, %s::json, %s::json, %s::json, %b,
+    %s, %s, %b::bytea[]
 );
 
 -- name: apply_changes

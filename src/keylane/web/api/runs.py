@@ -24,7 +24,7 @@ router = APIRouter(tags=["Runs"], dependencies=OPERATOR_ONLY)
 
 
 class RunFilter(OfAgent):
-    status: runs.RunStatus | None = None
+    status: runs.ListedStatus | None = None
     key: str | None = None
 
 

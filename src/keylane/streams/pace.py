@@ -1,0 +1,32 @@
+"""How long a loop lets its input gather. A transaction costs milliseconds whatever its size."""
+
+from dataclasses import dataclass
+
+# Under steady load, transactions start this far apart on average. After a quieter spell, a few may
+# start at once.
+_APART = 0.025
+_BURST = 3
+_BUSY = 500  # records in a batch
+
+
+@dataclass
+class Pace:
+    linger: float = 0  # seconds for which input always gathers
+    busy_linger: float = 0  # the same, after a large batch
+    batch: int = 4000  # records in one transaction, at most
+    _last: int = 0
+    _rested_at: float = 0
+
+    def pause(self, now: float) -> float:
+        """Seconds to wait, now that a record has come."""
+        if self._last >= self.batch // 2:  # the loop is behind
+            return 0
+        linger = self.busy_linger if self._last >= _BUSY else 0
+        return max(self.linger, linger, self._rested_at - now)
+
+    def note(self, records: int, now: float) -> None:
+        self._last = records
+        if records >= self.batch // 2:
+            self._rested_at = 0
+        elif records:
+            self._rested_at = max(self._rested_at, now - _BURST * _APART) + _APART
