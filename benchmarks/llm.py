@@ -62,7 +62,7 @@ async def add_turn(store, name):
     """Open a session and save to it, as a run does. Gives its head and the save's milliseconds."""
     times = {"now": clock.now(), "expires_at": None}
     head = await store.open(Opening(session_id=name, agent="a", key=None, run_id="run", **times))
-    nothing_else = {"summary": None, "summarised": 0, "browser_state": None, "prompt_tokens": 0}
+    nothing_else = {"summary": None, "summarised": 0, "prompt_tokens": 0}
     addition = Addition(writer=str(head.runs), body=TURN, **nothing_else, **times)
     began = time.perf_counter()
     assert await store.save(head, addition) == "saved"

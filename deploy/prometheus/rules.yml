@@ -81,11 +81,11 @@ groups:
         annotations:
           summary: "A node does not answer, so the other alerts may be blind"
 
-      # What more workers could execute: started and waiting runs, up to each agent's cap.
+      # What more workers could execute: started and queued runs, up to each agent's cap.
       - record: environment:keylane_demand:sum
         expr: |
           sum by (environment) (
             max by (environment, agent) (
-              (keylane_slots_used + keylane_waiting_runs) < keylane_slots or keylane_slots
+              (keylane_slots_used + keylane_queued_runs) < keylane_slots or keylane_slots
             )
           )

@@ -14,8 +14,8 @@ CONSUMER_LAG = Gauge("keylane_consumer_lag", "Records not yet handled.", ["role"
 RUNS = Counter("keylane_runs", "Runs that ended, by outcome.", ["agent", "outcome"])
 
 # Worker
-WAITING_RUNS = Gauge("keylane_waiting_runs", "Runs that wait for their key or a slot.", ["agent"])
-OLDEST_WAIT = Gauge("keylane_oldest_wait_seconds", "Age of the oldest waiting run.", ["agent"])
+QUEUED_RUNS = Gauge("keylane_queued_runs", "Runs that wait for their key or a slot.", ["agent"])
+OLDEST_WAIT = Gauge("keylane_oldest_wait_seconds", "Age of the oldest queued run.", ["agent"])
 SUSPENDED_RUNS = Gauge("keylane_suspended_runs", "Started runs that hold no slot.", ["agent"])
 QUARANTINED_RUNS = Gauge("keylane_quarantined_runs", "Runs in quarantine.", ["agent"])
 SLOTS = Gauge("keylane_slots", "The agent's max_concurrent_runs.", ["agent"])

@@ -19,11 +19,11 @@ class Browsing:
 
     def __init__(self, runner, allow_hosts, state):
         spec = AgentSpec(name="a", description="d", browser={"allow_hosts": allow_hosts})
-        self.runner, self.kept = runner, []
-        self.tools = BrowserTools(Agent(spec), state, "run", self)
+        self.runner, self.state, self.kept = runner, state, []
+        self.tools = BrowserTools(Agent(spec), "run", self)
 
     async def browser_state(self):
-        return None
+        return self.state
 
     async def keep_browser_state(self, state):
         self.kept.append(state)

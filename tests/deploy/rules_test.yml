@@ -118,10 +118,10 @@ tests:
     input_series:
       - { series: 'keylane_slots{environment="e", agent="capped"}', values: "8" }
       - { series: 'keylane_slots_used{environment="e", agent="capped"}', values: "8" }
-      - { series: 'keylane_waiting_runs{environment="e", agent="capped"}', values: "5000" }
+      - { series: 'keylane_queued_runs{environment="e", agent="capped"}', values: "5000" }
       - { series: 'keylane_slots{environment="e", agent="roomy"}', values: "9000" }
       - { series: 'keylane_slots_used{environment="e", agent="roomy"}', values: "1000" }
-      - { series: 'keylane_waiting_runs{environment="e", agent="roomy"}', values: "500" }
+      - { series: 'keylane_queued_runs{environment="e", agent="roomy"}', values: "500" }
     promql_expr_test:
       - expr: environment:keylane_demand:sum
         eval_time: 0m

@@ -20,21 +20,24 @@ COMMANDS = typer.main.get_command(app).commands
 
 def test_every_setting_is_documented():
     names = [f"KEYLANE_{name.upper()}" for name in Settings.model_fields]
-    missing = [name for name in names if name not in MANUAL]
+    missing = [name for name in names if not re.search(rf"\b{name}\b", MANUAL)]
     assert missing == ["KEYLANE_DIRECTORY", "KEYLANE_VARIABLES"]  # fields, but not variables
 
 
 def test_every_metric_is_in_the_reference():
     every = [each for each in vars(metrics).values() if isinstance(each, MetricWrapperBase)]
     assert every
-    assert [each._name for each in every if f"`{each._name}" not in REFERENCE] == []
+    named = re.findall(r"`(keylane_\w+?)(?:_total)?`", REFERENCE)
+    assert {each._name for each in every} == set(named)
 
 
 def test_every_command_is_in_the_reference():
     for name, command in COMMANDS.items():
-        rows = " ".join(line for line in REFERENCE.splitlines() if f"`keylane {name}" in line)
+        rows = " ".join(
+            line for line in REFERENCE.splitlines() if re.search(rf"`keylane {name}[ `]", line)
+        )
         assert rows, name
-        assert [sub for sub in getattr(command, "commands", ()) if sub not in rows] == []
+        assert set(getattr(command, "commands", ())) <= set(re.findall(r"[\w-]+", rows))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -10,7 +10,7 @@ from keylane.errors import Conflict, NotFound, UsageError
 from keylane.jsonlines import read_lines
 from keylane.operations.dead_letters import list_letters
 from keylane.operations.events import Sender
-from keylane.operations.replay import replay_letters
+from keylane.operations.letter_replay import replay_letters
 from keylane.streams.clients import read_to_end
 
 PROJECT = {

@@ -12,6 +12,26 @@ from keylane.operations import control, waits
 from keylane.store.sql import SQL
 
 FILES = {
+    "tools/odd.py": """
+        from pydantic import BaseModel, field_validator
+
+        class Order(BaseModel):
+            size: str
+
+            @field_validator("size")
+            def spelled_out(cls, size):
+                return {"s": "small"}[size]
+
+        class Faults(Exception):
+            def __len__(self):
+                return 0
+
+        def validated(payload: Order):
+            return payload.size
+
+        def empty_fault(payload):
+            raise Faults()
+    """,
     "middleware/wrapped.py": """
         import json
         from keylane import StopProcessing
@@ -95,6 +115,8 @@ def world(services, tmp_path_factory):
         crowded = {"health": {"stuck_after": 1}, "retry_options": {"initial_delay": 3}}
         world.agent("crowded", "plain", max_concurrent_runs=1, **crowded)
         world.agent("doorman", "plain")
+        world.agent("validated", "", tool_name="odd.validated")
+        world.agent("empty-fault", "", tool_name="odd.empty_fault")
         for tool in ("plain", "reading"):  # a secret keeps a run off the short cut
             world.agent(f"{tool}-general", tool, secrets=["WORLD"])
         world.write(FILES)
@@ -186,6 +208,20 @@ def test_the_short_cut_stores_and_reports_what_the_general_path_does(world, tool
 
     short, general = (world.send(agent, do) for agent in (tool, f"{tool}-general"))
     assert trace(short) == trace(general)
+
+
+def test_a_validator_that_raises_fails_only_its_own_run(world):
+    world.json("agents", "pause", "validated")
+    queue = [world.send("validated", key="one", size=size) for size in "xsxs"]
+    queue[-1].reaches("queued")
+    world.json("agents", "resume", "validated")
+    assert [each.result()["output"] for each in queue] == [None, "small", None, "small"]
+    assert "a validator raised KeyError" in queue[2].result()["error"]
+
+
+def test_an_exception_that_is_false_is_no_success(world):
+    sent = world.send("empty-fault")
+    assert (sent.result()["status"], effect(sent)) == ("failed", ("unknown", None))
 
 
 def journal_commits(world, sent):
@@ -417,7 +453,7 @@ def test_metrics_cover_the_run(world):
     wanted = [
         "keylane_events_total",
         "keylane_runs_total",
-        "keylane_waiting_runs",
+        "keylane_queued_runs",
         "keylane_oldest_wait_seconds",
         "keylane_slots",
         "keylane_slots_used",

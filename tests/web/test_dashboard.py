@@ -155,7 +155,7 @@ def test_a_false_success_is_reopened_or_checked_again(shop, page):
     page.goto(f"/runs/{run_id}")
 
     press(page, "Reopen")
-    expect(page.locator("#facts")).to_contain_text("Run again as")
+    expect(page.locator("#facts")).to_contain_text("Linked run")
     shop.system.write({"booking": ""})
     press(page, "Check again")
 

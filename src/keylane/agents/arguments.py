@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from keylane.runs.values import decode, patiently
 
 if TYPE_CHECKING:
     from keylane.agents.steps import Steps
+
+_PATH = re.compile(r"\b(Pure)?(Posix)?Path\b")  # an annotation may be text, or a union
 
 
 class Arguments:
@@ -68,7 +71,7 @@ class Arguments:
         """A file from an earlier step arrives as a checked copy, if a Path is asked for."""
         for name, parameter in self._tool.signature.parameters.items():
             artifact = Artifact.parse(arguments.get(name))
-            if not artifact or "Path" not in str(parameter.annotation):
+            if not artifact or not _PATH.search(str(parameter.annotation)):
                 continue
             self._folder = self._folder or Path(tempfile.mkdtemp(prefix="keylane-"))
             path = self._folder / name / (Path(artifact.name or "").name.strip(".") or "file")

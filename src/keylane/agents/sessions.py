@@ -114,7 +114,6 @@ class Session:
         messages: list[Message],
         prompt_tokens: int,
         summary: tuple[int, str] | None = None,
-        browser_state: str | None = None,
     ) -> None:
         """Add the run's turn. `summary` replaces the runs up to its number."""
 
@@ -134,7 +133,6 @@ class Session:
                 body=as_text(Turn(1, run_id, messages)) if self.terms.history else None,
                 summary=as_text(Turn(1, run_id, [Message("summary", text)])) if text else None,
                 summarised=through,
-                browser_state=browser_state if self.terms.browser else None,
                 prompt_tokens=prompt_tokens if self.terms.history and not summary else 0,
                 now=now,
                 expires_at=_expiry(self.terms, now),

@@ -161,7 +161,7 @@ class Steps:
         if tool.name in record.inherited_tools:
             earlier = record.inherited_call(tool.name, request)
             if not earlier:
-                return f"An earlier try of this run already called {tool.name}. This is a new call."
+                return f"An earlier run or plan already called {tool.name}. This is a new call."
             if earlier.effect == "verified":
                 return None  # it takes the stored result, and calls nothing
         terms = agent.spec.approval

@@ -45,7 +45,7 @@ def lanes(
     limit: Annotated[int, typer.Option(min=1, help="The longest lanes come first.")] = 1000,
     as_json: JsonOption = False,
 ) -> None:
-    """List the busy keys: the active run, the number waiting, the oldest wait."""
+    """List the busy keys: the active run, the number queued, the oldest wait."""
     from keylane.operations.agents import list_lanes
 
     columns = ["agent_name", "key", "run_id", "status", "waiting", "oldest_wait_seconds"]

@@ -42,7 +42,7 @@ def replay(
     as_json: JsonOption = False,
 ) -> None:
     """Route dead letters again, each once. One that is still unusable becomes a new letter."""
-    from keylane.operations.replay import replay_letters
+    from keylane.operations.letter_replay import replay_letters
     from keylane.settings import load_settings
 
     if bool(letter_ids) == bool(everything or agent):

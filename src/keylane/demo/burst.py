@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from confluent_kafka.admin import NewTopic  # type: ignore[attr-defined]
 
 from keylane.errors import KeylaneError
+from keylane.messages.results import ENDED
 from keylane.settings import Settings
 from keylane.streams import clients
 
@@ -27,7 +28,6 @@ EVENTS = [
     ]
 ]
 PATIENCE = 60
-_ENDED = ("completed", "failed", "cancelled")
 
 Record = dict[str, Any]
 
@@ -67,7 +67,7 @@ def outcomes(settings: Settings, count: int, watch: Callable[[float], None]) -> 
                 break
         return latest
 
-    final = (each for each in records("verdicts") if each["evidence"]["status"] in _ENDED)
+    final = (each for each in records("verdicts") if each["evidence"]["status"] in ENDED)
     deadline = time.monotonic() + PATIENCE
     with ThreadPoolExecutor() as pool:
         results, verdicts = pool.submit(by_run, records("results")), pool.submit(by_run, final)

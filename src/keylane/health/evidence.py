@@ -23,6 +23,7 @@ from keylane.messages.receipts import (
     Status,
     Wait,
 )
+from keylane.messages.results import ENDED
 from keylane.messages.verdicts import EffectState, RunStatus, VerdictName
 
 T = TypeVar("T")
@@ -31,7 +32,6 @@ T = TypeVar("T")
 MAX_EFFECTS = MAX_WAITS = 10_500
 MAX_CHECKS = 500
 
-ENDED = frozenset({"completed", "cancelled", "failed"})
 _STAGE = {"queued": 0, "running": 1, "completed": 2, "cancelled": 2, "failed": 2}
 _WORRY = {"queued": 0, "running": 0, "completed": 0, "cancelled": 1, "failed": 2}
 

@@ -6,8 +6,9 @@ from msgspec import Struct
 
 from keylane import clock
 from keylane.health import reasons
-from keylane.health.evidence import ATTEMPTED, ENDED, UNKNOWN, VERIFIED, Evidence
+from keylane.health.evidence import ATTEMPTED, UNKNOWN, VERIFIED, Evidence
 from keylane.health.reading import EARLIEST
+from keylane.messages.results import ENDED
 from keylane.messages.verdicts import VerdictName
 
 DEFAULT_STUCK_AFTER = 300.0

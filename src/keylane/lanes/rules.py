@@ -42,7 +42,7 @@ class Lane(Struct, array_like=True, tag="lane", gc=False):
     held: Held | None = None
 
 
-class Waiting(Struct, array_like=True, tag="waiting", gc=False):
+class Queued(Struct, array_like=True, tag="queued", gc=False):
     """An open run behind the active one, between the runs with seq `before` and `after`."""
 
     v: Literal[1]
@@ -59,7 +59,7 @@ class Seen(Struct, frozen=True, array_like=True, tag="seen", gc=False):
     until: int
 
 
-Row = Lane | Waiting | Seen
+Row = Lane | Queued | Seen
 
 
 class Rows(Protocol):
@@ -122,8 +122,8 @@ def finish(rows: Rows, command: Finish) -> Ending | None:
     if command.seq == lane.seq:
         return _pass_key(rows, name, lane) if command.run_id == lane.run_id else None
 
-    waiting = cast("Waiting | None", rows.get(_place(name, command.seq)))
-    if waiting is None or waiting.run_id != command.run_id:
+    queued = cast("Queued | None", rows.get(_place(name, command.seq)))
+    if queued is None or queued.run_id != command.run_id:
         return None
     _unlink(rows, name, lane, command.seq)
     if lane.held and lane.held.seq == command.seq:
@@ -149,7 +149,7 @@ def _pass_key(rows: Rows, name: str, lane: Lane) -> Ending:
     if lane.last == lane.seq:
         rows.delete(name)
         return _PLAIN_ENDING
-    successor = _waiting(rows, name, lane.after)
+    successor = _queued(rows, name, lane.after)
     rows.delete(_place(name, lane.after))
     lane.seq, lane.run_id, lane.after = lane.after, successor.run_id, successor.after
     ending = _PLAIN_ENDING
@@ -182,7 +182,7 @@ def _dismissal(
 
 def _append(rows: Rows, name: str, lane: Lane, run_id: str) -> None:
     seq = lane.next_seq
-    rows.put(_place(name, seq), Waiting(1, run_id, before=lane.last, after=seq + 1))
+    rows.put(_place(name, seq), Queued(1, run_id, before=lane.last, after=seq + 1))
     lane.last, lane.next_seq = seq, seq + 1
 
 
@@ -192,13 +192,13 @@ def _skip_seq(rows: Rows, name: str, lane: Lane) -> None:
 
 
 def _unlink(rows: Rows, name: str, lane: Lane, seq: int) -> None:
-    leaving = _waiting(rows, name, seq)
+    leaving = _queued(rows, name, seq)
     rows.delete(_place(name, seq))
     _point_forward(rows, name, lane, leaving.before, leaving.after)
     if seq == lane.last:
         lane.last = leaving.before
     else:
-        follower = _waiting(rows, name, leaving.after)
+        follower = _queued(rows, name, leaving.after)
         follower.before = leaving.before
         rows.put(_place(name, leaving.after), follower)
 
@@ -207,14 +207,14 @@ def _point_forward(rows: Rows, name: str, lane: Lane, seq: int, after: int) -> N
     if seq == lane.seq:
         lane.after = after
     else:
-        waiting = _waiting(rows, name, seq)
-        waiting.after = after
-        rows.put(_place(name, seq), waiting)
+        queued = _queued(rows, name, seq)
+        queued.after = after
+        rows.put(_place(name, seq), queued)
 
 
-def _waiting(rows: Rows, name: str, seq: int) -> Waiting:
+def _queued(rows: Rows, name: str, seq: int) -> Queued:
     row = rows.get(_place(name, seq))
-    assert isinstance(row, Waiting), f"lane {name} has lost its run at {seq}"
+    assert isinstance(row, Queued), f"lane {name} has lost its run at {seq}"
     return row
 
 

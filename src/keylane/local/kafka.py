@@ -165,8 +165,10 @@ class Kafka(Server):
         self.log.write_bytes(b"")  # it would say that Kafka has started
 
     def stop(self) -> None:
-        # A broker that was stopped while starting had loaded too few classes to be worth keeping.
-        if self._end(self.stop_signal) == CLEAN_EXIT and self._answers():
+        # One that is stopped while starting may not give its partitions up, and has loaded too few
+        # classes for them to be worth keeping.
+        started = self.running and self._answers()
+        if self._end(self.stop_signal) == CLEAN_EXIT and started:
             self._archive.keep()
             with suppress(OSError):  # without it, the next start only takes longer
                 self._stopped_cleanly.touch()

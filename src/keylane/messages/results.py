@@ -1,11 +1,12 @@
 """The record on the `results` topic."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
 Ending = Literal["completed", "failed", "cancelled"]
+ENDED = frozenset(get_args(Ending))
 
 # A header on each result: the inbound message's key, under which outbound connectors write it.
 SOURCE_KEY_HEADER = "keylane-source-key"

@@ -43,7 +43,7 @@ def set_paused(db: Database, agent: str, paused: bool, by: str) -> Report:
 def list_lanes(
     db: Database, *, agent: str | None = None, offset: int = 0, limit: int = 100
 ) -> list[Report]:
-    """Busy keys, those with the most waiting runs first."""
+    """Busy keys, those with the most queued runs first."""
     return [
         {
             "agent_name": row.agent,

@@ -1,7 +1,7 @@
 """What the operations share: reading a run, taking the scheduling lock, and showing values."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -43,16 +43,20 @@ def resolve_ids(db: Database, ids: list[str]) -> dict[str, str]:
     return dict(rows_of(db, "resolve_ids", ids=[id for id in ids if id.isprintable()]))
 
 
-def find(db: Database, run_id: str) -> Found:
-    real = resolve_ids(db, [run_id]).get(run_id)
-    places = rows_of(db, "read_run", run_id=real) if real else []
+def journal_rows(run_id: str, bodies: Iterable[str]) -> list[Row]:
     try:
-        rows = decode_journal(row.body for row in rows_of(db, "read_journal", run_id=real))
+        return decode_journal(bodies)
     except msgspec.DecodeError as error:
         raise Conflict(
             f"The record of run {run_id} cannot be read: {error}. "
             "If a newer Keylane wrote it, use that one."
         ) from None
+
+
+def find(db: Database, run_id: str) -> Found:
+    real = resolve_ids(db, [run_id]).get(run_id)
+    places = rows_of(db, "read_run", run_id=real) if real else []
+    rows = journal_rows(run_id, (row.body for row in rows_of(db, "read_journal", run_id=real)))
     if not (real and places and rows):
         raise NotFound(f"No run has the id {run_id}. See `keylane runs list`.")
     return Found(real, places[0], rows, Record(rows))

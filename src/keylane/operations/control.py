@@ -31,7 +31,10 @@ def _report(run: Found, status: str, **more: object) -> Report:
 
 def _require(run: Found, action: str, *statuses: str) -> None:
     if run.place.status not in statuses:
-        raise Conflict(f"The run {run.run_id} is {run.place.status}, so it cannot be {action}.")
+        raise Conflict(
+            f"The run {run.run_id} is {run.place.status}, so it cannot be {action}. "
+            f"That takes a run that is {' or '.join(statuses)}."
+        )
 
 
 def cancel(db: Database, run_id: str, by: str) -> Report:
@@ -99,9 +102,10 @@ def reopen(db: Database, run_id: str, by: str) -> Report:
     return _link(db, run_id, by, "reopen", "reopened", "completed")
 
 
-def failed_since(db: Database, agent: str, since: int) -> list[str]:
+def failed_since(db: Database, agent: str, since: int, limit: int | None = None) -> list[str]:
     """The agent's failed runs that have not been retried, oldest first."""
-    return [row.run_id for row in rows_of(db, "list_retriable", agent=agent, since=since)]
+    rows = rows_of(db, "list_retriable", agent=agent, since=since, limit=limit)
+    return [row.run_id for row in rows]
 
 
 def _link(db: Database, run_id: str, by: str, action: str, done: str, status: str) -> Report:
@@ -109,9 +113,9 @@ def _link(db: Database, run_id: str, by: str, action: str, done: str, status: st
         run, linked = find(db, run_id), new_run_id()
         _require(run, done, status)
         if not rows_of(db, "mark_retried", run_id=run.run_id, retry=linked):
-            successor = find(db, run.run_id).place.retried_as
-            raise Conflict(f"The run {run.run_id} was already {done}, as {successor}.")
-        note(db, run.run_id, action, by=by, successor=linked)
+            earlier = find(db, run.run_id).place.retried_as
+            raise Conflict(f"The run {run.run_id} was already {done}, as {earlier}.")
+        note(db, run.run_id, action, by=by, retried_as=linked)
         event = structs.replace(run.record.event, run_id=linked, at=now(db), retry_of=run.run_id)
         # The outbox may deliver it twice, and the event id makes that one run.
         submit = Submit(event=event, payload=run.record.admission.payload, event_id=linked)

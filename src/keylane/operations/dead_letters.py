@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 from datetime import datetime
+from operator import attrgetter
 
 import msgspec
-from confluent_kafka import Message
+from confluent_kafka import KafkaException, Message
+from confluent_kafka.admin import AdminClient
 
 from keylane.clock import to_datetime
 from keylane.lanes.payloads import kafka_key_text
 from keylane.messages.events import ENVELOPE_HEADER, Envelope
 from keylane.settings import Settings
-from keylane.streams import clients
+from keylane.streams import clients, topics
 from keylane.streams.output import headers_of
 
 PREVIEW_BYTES = 200
+_AGE = attrgetter("at", "topic", "partition", "offset")
 
 
 class Letter(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,13 +35,57 @@ class Letter(msgspec.Struct, frozen=True, kw_only=True):
     replayed: bool = False
 
 
+class Letters:
+    """The dead letters. Each look reads only what has come since the last."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._topics = [settings.topic("dead-letters"), settings.topic("replays")]
+        self._admin: AdminClient | None = None
+        self._origin: object = None  # the topics' ids and first offsets
+        self._read: dict[clients.Partition, int] = {}
+        self._letters: dict[bytes | None, Letter] = {}
+        self._marks: set[bytes | None] = set()
+        self._sorted: list[Letter] = []
+
+    def all(self) -> list[Letter]:
+        """Oldest first, replayed ones included."""
+        try:
+            self._catch_up()
+        except KafkaException as failure:
+            raise clients.unreachable(self._settings, failure.args[0].str()) from None
+        return self._sorted
+
+    def _catch_up(self) -> None:
+        admin = self._admin = self._admin or clients.admin(self._settings)
+        admin.poll(0)
+        partitions = [each for name in self._topics for each in clients.partitions_of(admin, name)]
+        if not partitions:
+            return
+        described = topics.describe(admin, {name for name, _ in partitions})
+        ids = {name: str(answer.result().topic_id) for name, answer in described.items()}
+        if (origin := (ids, clients.first_offsets(admin, partitions))) != self._origin:
+            self._origin, self._read, self._letters, self._marks = origin, {}, {}, set()
+        if (ends := clients.stable_offsets(admin, partitions)) == self._read:
+            return
+        for batch in clients.read_batches(self._settings, ends, starts=self._read):
+            for message in batch:
+                self._add(message)
+        self._read = ends
+        self._sorted = sorted(self._letters.values(), key=_AGE)
+
+    def _add(self, message: Message) -> None:
+        if message.topic() == self._topics[0]:
+            mark = mark_of(message)
+            self._letters[mark] = read_letter(self._settings, message, replayed=mark in self._marks)
+            return
+        self._marks.add(message.key())
+        if letter := self._letters.get(message.key()):
+            self._letters[message.key()] = msgspec.structs.replace(letter, replayed=True)
+
+
 def list_letters(settings: Settings, *, include_replayed: bool = False) -> list[Letter]:
-    """Oldest first."""
-    letters = (letter for letter, _ in stored_letters(settings))
-    return sorted(
-        (letter for letter in letters if include_replayed or not letter.replayed),
-        key=lambda letter: (letter.at, letter.topic, letter.partition, letter.offset),
-    )
+    return [each for each in Letters(settings).all() if include_replayed or not each.replayed]
 
 
 def stored_letters(settings: Settings) -> Iterator[tuple[Letter, Message]]:

@@ -121,7 +121,7 @@ def standing(db: Database, run_id: str) -> Report:
     """What decides which actions are safe for one of Keylane's runs."""
     if rows := rows_of(db, "read_standings", ids=[run_id]):
         return _standing(rows[0])
-    raise NotFound(f"No run has the id {run_id}.")
+    raise NotFound(f"No run has the id {run_id}. See `keylane runs list`.")
 
 
 def _standing(row: Any) -> Report:

@@ -7,6 +7,7 @@ from msgspec import Raw
 
 from keylane.errors import Conflict, NotFound, UsageError
 from keylane.lanes.payloads import BadEvent, parse
+from keylane.messages.results import ENDED
 from keylane.operations.common import (
     Report,
     apply,
@@ -169,7 +170,7 @@ def _signal_waits(db: Database, run_id: str, name: str, owner: str | None) -> li
     waits = rows_of(db, "lock_signal_wait", run_id=run_id, name=name)
     if owner is not None and not (waits and _is_owner(waits[0], owner)):
         raise NotFound(f"The run {run_id} does not wait for that signal from {owner}.")
-    if status in ("completed", "failed", "cancelled"):
+    if status in ENDED:
         raise Conflict(f"The run {run_id} is {status}, so it takes no signal.")
     return waits
 

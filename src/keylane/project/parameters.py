@@ -102,6 +102,9 @@ class Parameters:
                 f"Wrong arguments for {tool_name}: {'; '.join(faults)}. "
                 f"Its arguments are: {', '.join(self._named) or 'none'}."
             ) from None
+        except Exception as error:  # from a validator: pydantic passes most kinds on
+            cause = f"a validator raised {type(error).__name__}"
+            raise ArgumentError(f"Wrong arguments for {tool_name}: {cause}.") from None
         return bound
 
     def dump(self, bound: dict[str, Any]) -> dict[str, Any]:

@@ -39,6 +39,10 @@ class Call:
         self.on_done = on_done
         self.context = contextvars.Context()
 
+    @property
+    def failed(self) -> bool:
+        return self.error is not None  # an exception that has a length may be false
+
 
 class _Bridge:
     """Carries work to another thread's loop, waking it once for all that is waiting."""
@@ -134,7 +138,7 @@ class Caller:
     def _cancel_task(self, call: Call) -> None:
         if call.task:
             # By then the task has begun, so it reports its own end.
-            self._loop.call_soon(lambda task: call.error or task.cancel(), call.task)
+            self._loop.call_soon(lambda task: call.failed or task.cancel(), call.task)
 
     async def _await(self, call: Call) -> None:
         mark = _current.set(call)
@@ -143,7 +147,7 @@ class Caller:
         except BaseException as error:  # sys.exit() in a tool ends the call, not the worker
             call.error = error
         _current.reset(mark)
-        if call.error and call.jobs:  # its write may be going on in one of them
+        if call.failed and call.jobs:  # its write may be going on in one of them
             await asyncio.gather(*map(asyncio.wrap_future, call.jobs), return_exceptions=True)
         self._tasks.discard(call.task)
         self._home.post(_finish, call)

@@ -24,7 +24,7 @@ async def check(execution: Execution, output: Any, added: dict[str, Any]) -> Non
         answer = Checked(False, "the check did not answer")
     else:
         raised = Checked(False, f"the check raised {type(call.error).__name__}")
-        answer = raised if call.error else _understood(call.value)
+        answer = raised if call.failed else _understood(call.value)
     recorder, name = execution.recorder, agent.spec.health.deliverable
     entry = e.Delivered(recorder.stamp(), name, answer.passed, answer.evidence, answer.confidence)
     recorder.add(entry)

@@ -15,10 +15,10 @@ REMEDIES: dict[Safety, dict[Doubt, Remedy]] = {
 }
 _LEAST_TO_MOST_STRICT = list(REMEDIES)
 
-ADVICE = (
-    "Its effect is unknown, so it was not retried: see `keylane effects list`. To make retries "
-    "safe, declare @tool(read_only=True), @tool(idempotent=True) or @tool(reconcile=...), or raise "
-    "TransientError when nothing happened"
+NOT_RETRIED = "Its effect is unknown, so it was not retried: see `keylane effects list`."
+WHAT_TO_DECLARE = (
+    " To make retries safe, declare @tool(read_only=True), @tool(idempotent=True) or "
+    "@tool(reconcile=...), or raise TransientError when nothing happened."
 )
 
 

@@ -72,6 +72,9 @@ class Execution:
 
     def save(self, move: Move | End | None = None) -> asyncio.Future[None]:
         """Store everything so far."""
+        if type(move) is End:
+            writes = (step.write for step in self.steps.values())
+            assert all(call.done for call in writes if call), "the key is held while a write runs"
         if move or self.recorder.pending or not self._saved:
             self._saved = self.host.commit(self.recorder.take(self.spent(), move))
             if self._wrote:
@@ -82,6 +85,7 @@ class Execution:
 
     async def drive(self, code: Callable[["Execution"], Coroutine[Any, Any, Any]]) -> None:
         """Return when no step needs this worker: they are all finished, or all parked."""
+        assert self._settled is None, "a stay is driven once"
         self._settled = self.loop.create_future()
         self.replay = Replay(self.recorder, self.values, lambda delay: sleep_step(self, delay))
         self.replay.begin(code(self))
@@ -183,6 +187,7 @@ class Execution:
     def review(self) -> None:
         """Give up the slot, and if possible the worker, as soon as no step needs them."""
         assert self._settled
+        assert self.leaving or not self.lingering, "a run without a slot starts nothing"
         if self._advancing or self._settled.done():
             return
         modes = {step.mode for step in self.steps.values()}

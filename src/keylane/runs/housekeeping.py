@@ -5,7 +5,6 @@ import time
 
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import AdminClient
-from psycopg import sql
 
 from keylane import metrics
 from keylane.clock import SECOND
@@ -18,7 +17,7 @@ from keylane.runs.recorder import Recorder
 from keylane.runs.slot_waits import SlotWaits
 from keylane.settings import Settings
 from keylane.store.changes import Change
-from keylane.store.database import OUTAGE, Database, first_line, open_connection, scalar
+from keylane.store.database import OUTAGE, Database, first_line, open_connection, scalar, vacuum
 from keylane.store.sql import SQL
 from keylane.streams import clients, topics
 
@@ -29,7 +28,7 @@ LONGEST_SWEEP_GAP = 30.0
 SWEEP_BATCH = 1000
 
 _GAUGES = {
-    "queued": metrics.WAITING_RUNS,
+    "queued": metrics.QUEUED_RUNS,
     "oldest_wait_seconds": metrics.OLDEST_WAIT,
     "max_concurrent_runs": metrics.SLOTS,
     "running": metrics.SLOTS_USED,
@@ -76,7 +75,8 @@ class Housekeeper:
             if in_charge := in_charge or scalar(db, SQL["try_housekeeping_lock"]):
                 _quarantine_removed(db, self._agents, stop)
                 self._slot_waits.report(db, self._agents)
-                _vacuum(db)
+                for (table,) in db.execute(SQL["bloated_tables"]).fetchall():
+                    vacuum(db, table)
             if in_charge and began > sweep_at:
                 try:
                     self._sweep(db, stop)
@@ -90,10 +90,10 @@ class Housekeeper:
     def _sweep(self, db: Database, stop: threading.Event) -> None:
         before = scalar(db, SQL["now"]) - int(self._retention * SECOND)
         bounds = {"before": before, "created_before": first_id_at(before), "limit": SWEEP_BATCH}
-        db.execute(SQL["delete_duplicates"], bounds)
         expiry = bounds | {"now": scalar(db, SQL["now"])}
-        while db.execute(SQL["delete_expired_sessions"], expiry).rowcount and not stop.is_set():
-            pass
+        for query in ("delete_duplicates", "delete_expired_sessions"):
+            while db.execute(SQL[query], expiry).rowcount and not stop.is_set():
+                pass
         after = ""
         while not stop.is_set():
             rows = db.execute(SQL["expired_runs"], bounds | {"after": after}, prepare=False)
@@ -142,9 +142,3 @@ def _report_quarantine(db: Database, run_id: str) -> None:
     reporter = Recorder(record, lambda: at, None).reporter
     reporter.quarantine("open")
     apply(db, Change(run_id, outgoing=reporter.outgoing))
-
-
-def _vacuum(db: Database) -> None:
-    for (table,) in db.execute(SQL["bloated_tables"]).fetchall():
-        vacuum = sql.SQL("vacuum (skip_locked, truncate false, index_cleanup on) {}")
-        db.execute(vacuum.format(sql.Identifier(table)))

@@ -10,7 +10,6 @@ from typing import Protocol
 
 import psycopg
 import structlog
-from psycopg import sql
 
 from keylane import clock
 from keylane.clock import SECOND
@@ -22,9 +21,9 @@ from keylane.store.database import (
     OUTAGE,
     Database,
     first_line,
+    listen,
     open_connection,
     scalar,
-    schema_name,
 )
 from keylane.store.sql import SQL
 
@@ -139,7 +138,7 @@ class Lease:
 
     def _listen(self, db: Database, selector: selectors.BaseSelector) -> None:
         db.add_notify_handler(lambda notice: self._notified.add(notice.payload))
-        db.execute(sql.SQL("listen {}").format(sql.Identifier(schema_name(self._settings))))
+        listen(db, self._settings)
         db.execute(SQL["limit_lock_wait"], {"milliseconds": str(int(self._interval * 500))})
         next_tick = 0.0
         while not self._ended.is_set():

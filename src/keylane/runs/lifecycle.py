@@ -146,13 +146,15 @@ def _end(
 async def _quarantine(execution: Execution, reasons: list[str]) -> None:
     """Only the note is stored: whatever this stay added to the record is left out."""
     record, host = execution.record, execution.host
-    run_id = record.event.run_id
-    log.warning("run quarantined", agent=record.event.agent, run_id=run_id)
     recorder = Recorder(record, host.now, host.worker)
     recorder.reporter.quarantine("open")
-    note = e.Note(1, recorder.stamp(), "quarantined", {"reasons": reasons})
-    move = Move(run_id, "ready", quarantine=as_text(reasons))
+    change = quarantining(record.event.run_id, recorder.stamp(), reasons)
+    change.outgoing = recorder.reporter.outgoing
     with contextlib.suppress(KeylaneError):
-        await host.commit(
-            Change(run_id, msgspec.json.encode(note), recorder.reporter.outgoing, move=move)
-        )
+        await host.commit(change)
+
+
+def quarantining(run_id: str, at: int, reasons: list[str]) -> Change:
+    log.warning("run quarantined", run_id=run_id)
+    note = msgspec.json.encode(e.Note(1, at, "quarantined", {"reasons": reasons}))
+    return Change(run_id, note, move=Move(run_id, "ready", quarantine=as_text(reasons)))

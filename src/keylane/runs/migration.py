@@ -41,7 +41,7 @@ async def migrate(execution: Execution, reference: str) -> None:
     arguments = given, decode(record.admission.payload)
     try:
         call = await execution.host.caller.answer(function, arguments, TIMEOUT)
-        if call.error:
+        if call.error is not None:
             raise StepFailed(describe(call.error))
         steps = [
             await _stored(execution, number, step, before)

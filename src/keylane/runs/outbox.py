@@ -8,8 +8,9 @@ import msgspec
 import structlog
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
+from keylane.errors import KeylaneError
 from keylane.settings import Settings
-from keylane.store.changes import Parcel
+from keylane.store.changes import Outgoing, Parcel
 from keylane.store.database import OUTAGE, Database, first_line, open_connection, scalar
 from keylane.store.sql import SQL
 from keylane.streams import clients
@@ -89,7 +90,7 @@ class Relay:
             db.execute(SQL["lock_outbox"])
             rows = db.execute(SQL["take_parcels"], binary=True).fetchall()
             for _, parcel in sorted(rows):
-                for topic, key, value in _parcels.decode(parcel).records:
+                for topic, key, value in _records(parcel):
                     producer.produce(self._topics[topic], value, key)
             if producer.flush(DELIVERY_SECONDS) or self._failure:
                 raise KafkaException(self._failure or KafkaError(KafkaError._TIMED_OUT))
@@ -97,3 +98,13 @@ class Relay:
 
     def _failed(self, error: KafkaError | None, _: Message) -> None:
         self._failure = error or self._failure
+
+
+def _records(parcel: bytes) -> list[Outgoing]:
+    try:
+        return _parcels.decode(parcel).records
+    except msgspec.DecodeError as error:
+        raise KeylaneError(
+            f"A row of the outbox cannot be read: {error}. "
+            "If a newer Keylane wrote it, upgrade this node."
+        ) from None

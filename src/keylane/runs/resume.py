@@ -112,10 +112,12 @@ async def _pin_files_again(execution: Execution) -> None:
     execution.recorder.add(e.Rewritten(execution.recorder.stamp(), steps, []))
 
 
-async def _inherit(execution: Execution, ancestor: str) -> None:
-    rows = await execution.host.journal(ancestor)
+async def _inherit(execution: Execution, retry_of: str) -> None:
+    rows = await execution.host.journal(retry_of)
     if not rows:
-        raise Quarantine([f"the run that it retries, {ancestor}, is no longer kept"])
+        raise Quarantine(
+            [f"the run that it is linked from, {retry_of}, is no longer kept: abort it"]
+        )
     earlier = Record(rows)
     calls = [inheritable(call, earlier) for call in earlier.writes()]
     execution.recorder.add(e.Inherited(execution.recorder.stamp(), calls))

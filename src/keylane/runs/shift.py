@@ -21,7 +21,7 @@ from keylane.runs.calls import Caller
 from keylane.runs.execution import Execution
 from keylane.runs.failures import describe
 from keylane.runs.lease import Lease, Mail
-from keylane.runs.lifecycle import attend
+from keylane.runs.lifecycle import attend, quarantining
 from keylane.runs.recheck import recheck
 from keylane.runs.record import Record
 from keylane.runs.recorder import Recorder
@@ -165,7 +165,7 @@ class Shift:
             self.attend(self.execution(rows, claim))
 
     def quarantine(self, run_id: str, reason: str) -> None:
-        self.commit(Change(run_id, move=Move(run_id, "ready", quarantine=as_text([reason]))))
+        self.commit(quarantining(run_id, self.now(), [reason]))
 
     def execution(self, rows: list[e.Row], claim: int) -> Execution:
         record = Record(rows)

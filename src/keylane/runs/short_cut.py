@@ -45,7 +45,7 @@ class ShortCut:
         admission = rows[0]
         assert isinstance(admission, Admit)
         run = self._ahead.get(admission.event.run_id)
-        if not run or rows[1:] != [run.checkpoint]:
+        if not run or rows[1:2] != [run.checkpoint]:
             return False
         self._hold(run, claim, successor)
         run.make_call(attempt_stored=True)

@@ -24,7 +24,7 @@ from keylane.runs import entries as e
 from keylane.runs.calls import Call
 from keylane.runs.lifecycle import durations
 from keylane.runs.recorder import finish_command
-from keylane.runs.reporter import step_mark
+from keylane.runs.reporter import MOST_MILESTONES, step_mark
 from keylane.runs.step import Begun
 from keylane.runs.values import LARGEST_INLINE, arguments_digest, decode, encode
 from keylane.store.changes import Change, End, Outgoing
@@ -123,7 +123,7 @@ class ShortRun:
     def _note_progress(self, milestone: str, value: object) -> None:
         if self._progress:
             self._progress(milestone, value)
-        elif len(self._reported) < 100:
+        elif milestone in self._reported or len(self._reported) < MOST_MILESTONES:
             self._reported[milestone] = value
 
     def _returned(self) -> None:
@@ -137,7 +137,7 @@ class ShortRun:
     def _simple_output(self) -> bytes | None:
         assert self.call
         value, context = self.call.value, self._keywords.get("context")
-        if self.call.error or self._reported or (context and context.changes()):
+        if self.call.failed or self._reported or (context and context.changes()):
             return None
         if not (value is None or type(value) in (dict, list, str, int, float, bool)):
             return None

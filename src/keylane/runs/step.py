@@ -142,7 +142,7 @@ class Step:
             await self._nap(deadline - loop.time() + 0.001 if deadline else None)
         if isinstance(call.error, Exception):
             raise call.error
-        if call.error:
+        if call.failed:
             raise RuntimeError(f"it raised {call.error!r}")
         return call.value
 

@@ -138,10 +138,9 @@ class ToolCall:
         self.recorder.advance(state, "again", not_before=now + int(delay * SECOND))
 
     def unknown(self) -> StepFailed:
-        advice = effects.ADVICE
-        if self.declared.safety != "undeclared":
-            advice = advice.partition(". ")[0]
-        return StepFailed(f"{self.tool.name} failed: {self.state.error}. {advice}.")
+        failed = f"{self.tool.name} failed: {self.state.error}. {effects.NOT_RETRIED}"
+        undeclared = self.declared.safety == "undeclared"
+        return StepFailed(failed + effects.WHAT_TO_DECLARE if undeclared else failed)
 
     def describe(self, error: BaseException) -> str:
         return describe(error, self.spec.secrets)

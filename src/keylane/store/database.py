@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import psycopg
+from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from keylane.errors import KeylaneError, Unreachable, UsageError
@@ -77,7 +78,10 @@ def explained(settings: Settings) -> Iterator[None]:
             "`keylane run` or `keylane dev` once, or check KEYLANE_ENVIRONMENT."
         ) from None
     except psycopg.errors.InsufficientPrivilege as error:
-        raise KeylaneError(f"PostgreSQL refused: {first_line(error)}.") from None
+        raise KeylaneError(
+            f"PostgreSQL refused: {first_line(error)}. "
+            f"Keylane's user must own the schema {schema_name(settings)}."
+        ) from None
 
 
 @contextmanager
@@ -91,3 +95,13 @@ def scalar(db: Database, query: bytes, parameters: Any = None) -> Any:
     """The first column of the first row, or None if there is no row."""
     row = db.execute(query, parameters).fetchone()
     return row[0] if row else None
+
+
+def listen(db: Database, settings: Settings) -> None:
+    """Have this connection told of each `wake_workers`."""
+    db.execute(sql.SQL("listen {}").format(sql.Identifier(schema_name(settings))))
+
+
+def vacuum(db: Database, table: str) -> None:
+    statement = sql.SQL("vacuum (skip_locked, truncate false, index_cleanup on) {}")
+    db.execute(statement.format(sql.Identifier(table)))

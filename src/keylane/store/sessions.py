@@ -35,7 +35,6 @@ class Addition(Struct, frozen=True, kw_only=True):
     body: str | None
     summary: str | None  # replaces the turns up to `summarised`
     summarised: int
-    browser_state: str | None
     prompt_tokens: int
     now: int
     expires_at: int | None

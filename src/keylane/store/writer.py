@@ -119,7 +119,7 @@ class Writer:
                 raise
             change, stored = batch[0]
             self._refused.add(change.run_id)
-            stored.set_exception(NotStored(f"PostgreSQL refused its record: {first_line(error)}"))
+            _refuse(stored, f"PostgreSQL refused its record: {first_line(error)}")
             return
         for _, stored in batch:
             if not stored.done():
@@ -133,7 +133,7 @@ class Writer:
         if getattr(change.move, "quarantine", None):
             self._refused.remove(change.run_id)
             return True
-        stored.set_exception(NotStored("PostgreSQL refused an earlier part of its record"))
+        _refuse(stored, "PostgreSQL refused an earlier part of its record")
         return False
 
     async def _commit(self, changes: list[Change]) -> Claims:
@@ -171,3 +171,8 @@ class Writer:
                 if self._db:
                     await self._db.close()
                 await asyncio.sleep(RETRY_SECONDS)
+
+
+def _refuse(stored: asyncio.Future[None], why: str) -> None:
+    if not stored.done():  # the step that awaited it may have been cancelled
+        stored.set_exception(NotStored(why))

@@ -121,7 +121,9 @@ class Assignment:
     def _drop(self, partitions: set[Partition]) -> None:
         for partition in partitions & self.tasks.keys():
             self.tasks.pop(partition).close()
-        for restoration in self._restorations:
-            restoration.wanted -= partitions
-            if not restoration.wanted:
-                restoration.cancel.set()
+        for restoration in [r for r in self._restorations if r.wanted & partitions]:
+            # It must not go on for a partition that has left: it would fence the new owner.
+            rest, restoration.wanted = restoration.wanted - partitions, set()
+            restoration.cancel.set()
+            if rest:
+                self._start(sorted(rest))

@@ -198,20 +198,24 @@ def once_settled(ask: Callable[[], Answer]) -> Answer:
 
 
 def read_batches(
-    settings: Settings, ends: dict[Partition, int], stop: threading.Event | None = None
+    settings: Settings,
+    ends: dict[Partition, int],
+    stop: threading.Event | None = None,
+    starts: dict[Partition, int] | None = None,
 ) -> Iterator[list[Message]]:
-    """Committed records from the start of each partition, at least as far as its given end.
+    """Committed records from each partition's start, or the one given, at least as far as its end.
 
     It returns early once `stop` is set, and raises KafkaException if Kafka stays silent.
     """
-    left = {partition: end for partition, end in ends.items() if end > 0}
+    starts = starts or {}
+    left = {partition: end for partition, end in ends.items() if end > starts.get(partition, 0)}
     if not left:
         return
     reader = consumer(
         settings, settings.topic("reader"), enable_partition_eof=True, fetch_wait_max_ms=10
     )
     try:
-        _assign_from_start(reader, list(left))
+        _assign(reader, list(left), starts)
         heard = time.monotonic()
         while left and not (stop and stop.is_set()):
             batch = reader.consume(5000, 0.02)
@@ -224,16 +228,23 @@ def read_batches(
             if batch:
                 heard = time.monotonic()
             elif time.monotonic() > heard + _LONGEST_SILENCE:
-                raise KafkaException(KafkaError(KafkaError._TIMED_OUT, "no records arrive"))
+                raise KafkaException(KafkaError(KafkaError._TIMED_OUT, _held_up(min(left))))
     finally:
         reader.close()
 
 
-def _assign_from_start(reader: Consumer, partitions: list[Partition]) -> None:
+def _held_up(partition: Partition) -> str:
+    return (
+        f"no records arrive from {partition[0]} [{partition[1]}]. If it has a leader, a "
+        "transaction may be hanging there: see docs/operations.md"
+    )
+
+
+def _assign(reader: Consumer, partitions: list[Partition], starts: dict[Partition, int]) -> None:
     # A client that does not know the leaders yet would try again only after half a second.
     for topic in {topic for topic, _ in partitions}:
         reader.list_topics(topic, timeout=TIMEOUT)
-    reader.assign([TopicPartition(*partition, OFFSET_BEGINNING) for partition in partitions])
+    reader.assign([TopicPartition(*p, starts.get(p) or OFFSET_BEGINNING) for p in partitions])
 
 
 def _drop_finished(batch: list[Message], left: dict[Partition, int]) -> None:
@@ -286,7 +297,7 @@ def follow(
     """A topic's committed records from its start, and then as they come, until `stop` is set."""
     reader = consumer(settings, settings.topic("reader"))
     try:
-        _assign_from_start(reader, partitions_of(admin(settings), topic))
+        _assign(reader, partitions_of(admin(settings), topic), {})
         while not (stop and stop.is_set()):
             if (message := reader.poll(0.2)) is None:
                 continue

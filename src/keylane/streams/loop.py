@@ -9,7 +9,7 @@ import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
@@ -185,10 +185,12 @@ class Loop:
             for partition, task in self._assignment.tasks.items()
             if partition in inputs or timers.get(partition) == now or task.due() == 0
         }
-        if not tasks and not self._transactions.offsets_due:
+        overdue = self._transactions.overdue()
+        if not (tasks or overdue):
             return True
-        theirs = {topic for topic, _ in tasks if not topic.startswith(self._settings.topic(""))}
-        confirm = self._watcher.confirm({topic: self._subscribed[topic] for topic in theirs})
+        # The broker would hold the transaction up over an offset in a topic that has been deleted.
+        self._confirm(p for p in overdue if p not in tasks)()
+        confirm = self._confirm(tasks)
         batch = Batch(self.name, self._dead_letters, self._dead_letter_limit)
         batch.timers = timers
         positions = {p: task.process(inputs[p], batch, now) for p, task in tasks.items()}
@@ -205,6 +207,11 @@ class Loop:
             action()
         self._watcher.committed(positions)
         return True
+
+    def _confirm(self, partitions: Iterable[Partition]) -> Callable[[], None]:
+        ours = self._settings.topic("")
+        theirs = {topic for topic, _ in partitions if not topic.startswith(ours)}
+        return self._watcher.confirm({topic: self._subscribed[topic] for topic in theirs})
 
     def _timer_time(self, partition: Partition, read: list[Message] | None, now: int) -> int:
         """How far timers may run: in a backlog, only to the time of the last record read."""

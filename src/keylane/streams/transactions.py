@@ -47,10 +47,9 @@ class Transactions:
         self._unsent |= positions
         self._offsets_due_at = 0
 
-    @property
-    def offsets_due(self) -> bool:
-        """Whether a transaction is needed even if there is nothing else to write."""
-        return bool(self._unsent) and clock.uptime() >= self._offsets_due_at
+    def overdue(self) -> list[Partition]:
+        """Those whose offsets need a transaction now, even if there is nothing else to write."""
+        return list(self._unsent) if clock.uptime() >= self._offsets_due_at else []
 
     def commit(
         self,
@@ -61,9 +60,10 @@ class Transactions:
     ) -> bool:
         """Write all of it or none. Returns which; after an exception the outcome is unknown."""
         began, unsent = clock.uptime(), self._unsent | positions
+        offsets = unsent if began >= self._offsets_due_at else positions
         self._producer.begin_transaction()
         try:
-            sent = self._write(batch, partial(self._send_offsets, unsent, generation))
+            sent = self._write(batch, partial(self._send_offsets, offsets, generation))
             last_check()
             self._insist(self._producer.commit_transaction)
         except _Refused as refusal:
@@ -75,10 +75,9 @@ class Transactions:
             self._abort(failure.args[0])
             return False
         self._committed_at = time.monotonic()
-        if sent:
-            self._unsent, self._offsets_due_at = {}, began + _OFFSETS_EVERY
-        else:
-            self._unsent = unsent
+        self._unsent = {p: at for p, at in unsent.items() if not (sent and p in offsets)}
+        if sent and offsets is unsent:
+            self._offsets_due_at = began + _OFFSETS_EVERY
         return True
 
     def close(self) -> None:

@@ -63,6 +63,5 @@ class MemorySessions:
             prompt_tokens=addition.prompt_tokens,
         )
         kept.writers.add(addition.writer)
-        kept.browser_state = addition.browser_state or kept.browser_state
         kept.expires_at = addition.expires_at
         return "saved"

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import psycopg
-from confluent_kafka import KafkaException
-from confluent_kafka.admin import AdminClient
 
 from keylane.errors import Unreachable
-from keylane.operations.dead_letters import Letter, list_letters
+from keylane.operations.dead_letters import Letter, Letters
 from keylane.operations.events import Sender
 from keylane.runs.artifacts import Artifacts
 from keylane.settings import Settings
@@ -25,11 +23,19 @@ class Backend:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.artifacts = Artifacts(settings)
-        self.letters = _Letters(settings)
+        self._letters, self._reading_letters = Letters(settings), threading.Lock()
         self.replaying = threading.Lock()  # a second replay would fence the first
         self._sender: Sender | None = None
         self._idle: list[Database] = []
         self._room = threading.Semaphore(MOST_CONNECTIONS)
+
+    def letters(self) -> list[Letter]:
+        if not self._reading_letters.acquire(timeout=clients.TIMEOUT):
+            raise Unreachable("The dead letters are still being read from Kafka. Try again.")
+        try:
+            return self._letters.all()
+        finally:
+            self._reading_letters.release()
 
     def sender(self) -> Sender:
         self._sender = self._sender or Sender(self.settings)
@@ -73,40 +79,3 @@ def _answers(db: Database) -> bool:
     except OUTAGE:
         return False
     return results == [psycopg.pq.ExecStatus.EMPTY_QUERY]
-
-
-class _Letters:
-    """The dead letters, read from Kafka again only when their topics have grown."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._admin: AdminClient | None = None
-        self._lock = threading.Lock()
-        self._ends: dict[clients.Partition, int] | None = None
-        self._letters: list[Letter] = []
-
-    def all(self) -> list[Letter]:
-        """Oldest first, replayed ones included."""
-        if not self._lock.acquire(timeout=clients.TIMEOUT):
-            raise Unreachable("The dead letters are still being read from Kafka. Try again.")
-        try:
-            if (ends := self._read_ends()) != self._ends:
-                self._letters = list_letters(self._settings, include_replayed=True)
-                self._ends = ends
-            return self._letters
-        finally:
-            self._lock.release()
-
-    def _read_ends(self) -> dict[clients.Partition, int]:
-        if self._admin is None:
-            self._admin = clients.admin(self._settings)
-        self._admin.poll(0)
-        try:
-            partitions = [
-                partition
-                for name in ("dead-letters", "replays")
-                for partition in clients.partitions_of(self._admin, self._settings.topic(name))
-            ]
-            return clients.stable_offsets(self._admin, partitions)
-        except KafkaException as failure:
-            raise clients.unreachable(self._settings, failure.args[0].str()) from None

@@ -55,7 +55,7 @@ def dead_letters_part(
     request: Request, stores: Stores, cursor: str | None = None, brief: bool = False
 ) -> Response:
     """Fetched apart from its page, which must not wait on Kafka."""
-    letters = stores.letters.all()
+    letters = stores.letters()
     page = letters_page(letters, LetterFilter(cursor=cursor, limit=CARDS))
     count = sum(not letter.replayed for letter in letters)
     return render(request, "dead_letters", page=page, count=count, brief=brief)

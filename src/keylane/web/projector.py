@@ -13,6 +13,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Message,
 
 from keylane.clock import from_datetime
 from keylane.messages.receipts import split_key
+from keylane.messages.results import ENDED
 from keylane.messages.verdicts import Verdict
 from keylane.operations.verdicts import PLAIN_ID, row_id
 from keylane.settings import Settings
@@ -26,7 +27,6 @@ BATCH = 10_000
 GATHER_SECONDS = 0.5
 STAND_BACK_SECONDS = 2
 
-_ENDED = ("completed", "failed", "cancelled")
 _plain_key = re.compile(f"({PLAIN_ID})/({PLAIN_ID})".encode()).fullmatch
 _decode = msgspec.json.Decoder(Verdict).decode
 
@@ -127,7 +127,7 @@ def _columns(latest: dict[bytes, bytes | None]) -> tuple[str, ...]:
 def _row(body: bytes) -> tuple[str, str, str, str, bytes]:
     verdict = _decode(body)
     evidence, ended_in = verdict.evidence, 0
-    if evidence.status in _ENDED:
+    if evidence.status in ENDED:
         ended_in = int((evidence.status_at or verdict.at).timestamp()) // 60
     acknowledged = "t" if verdict.acknowledged_by else "f"
     return verdict.verdict, acknowledged, str(from_datetime(verdict.at)), str(ended_in), body

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 CALL_SECONDS = 60  # a page whose script never yields would hold a call for ever
 STATE_SECONDS = 10
 LARGEST_STATE = 5_000_000
+# Journals hold this text, and `approvals` looks for it in a replay, so it is a stored format.
 NO_PAGE = (
     "No page is open, so nothing was done. A page is lost when the run pauses or moves to another "
     "worker. Call web_browser_open, then web_browser_observe for new references."
@@ -43,18 +44,12 @@ class Keeper(Protocol):
 class BrowserTools:
     """The tools run on the worker's tool loop. `tool` and `close` may be called from any thread.
 
-    The `keeper` is asked for the state if none was given, and gets each change before the call
+    The `keeper` is asked for the state at first, and gets each change before the call
     that made it returns. So no stored step is ahead of the stored state.
     """
 
-    def __init__(
-        self,
-        agent: Agent,
-        saved_state: str | None,
-        run_id: str,
-        keeper: Keeper | None = None,
-    ) -> None:
-        self.state = saved_state
+    def __init__(self, agent: Agent, run_id: str, keeper: Keeper | None = None) -> None:
+        self.state: str | None = None
         self._allow_hosts = agent.spec.browser.allow_hosts
         self._run_id = run_id
         self._keeper = keeper

@@ -41,7 +41,7 @@ class _Loop:
         self._conversation = Conversation(steps, session)
         self._instructions = Instructions(steps, steps.agent.output_schema)
         keeper = session if session and session.terms.browser else None
-        self.browser = BrowserTools(steps.agent, None, steps.execution.record.event.run_id, keeper)
+        self.browser = BrowserTools(steps.agent, steps.execution.record.event.run_id, keeper)
         builtin = [(self.browser.tool(name), rule) for name, rule in steps.agent.builtin_tools]
         self._toolbox = Toolbox(steps, [*steps.agent.tools, *builtin])
 
@@ -87,6 +87,4 @@ class _Loop:
         conversation = self._conversation
         conversation.turn += closing
         summary = await conversation.summarise_stored()
-        await self._session.save(
-            conversation.turn, conversation.prompt_tokens, summary, self.browser.state
-        )
+        await self._session.save(conversation.turn, conversation.prompt_tokens, summary)

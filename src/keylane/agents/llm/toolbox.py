@@ -11,11 +11,11 @@ from keylane.agents.steps import Steps
 from keylane.errors import Rejected, StopProcessing
 from keylane.project.conditions import Condition, ConditionError
 from keylane.project.tools import ArgumentError, Tool
-from keylane.runs.effects import ADVICE
+from keylane.runs.effects import NOT_RETRIED, WHAT_TO_DECLARE
 from keylane.runs.values import LARGEST_INLINE, decode, encode
 
 SHOWN_OF_LARGE_RESULT = 16_000  # characters
-_UNKNOWN = "It is not known whether the call took effect. A further call will wait for an operator"
+_UNKNOWN = "It is not known whether the call took effect. A further call will wait for an operator."
 _UNFINISHED = "The run was stopped before this call was answered."
 
 
@@ -54,8 +54,6 @@ class Toolbox:
                 self._tools[call.name].bind(arguments)
         except ArgumentError as error:
             return str(error)
-        except Exception:
-            return None  # the user's own validator failed: the call's step reports that
         return None
 
     async def answer(self, message: Message, refusals: dict[str, str], turn: list[Message]) -> None:
@@ -88,7 +86,8 @@ class Toolbox:
 def shown(result: Any) -> str:
     """A result as the model sees it. One this large is an artifact of the step that gave it."""
     size = len(encode(result, "the result"))
-    text = as_text(result, "the result").replace(ADVICE, _UNKNOWN) or '""'
+    text = as_text(result, "the result") or '""'
+    text = text.replace(NOT_RETRIED, _UNKNOWN).replace(WHAT_TO_DECLARE, "")
     if size <= LARGEST_INLINE or len(text) <= SHOWN_OF_LARGE_RESULT:
         return text
     return (

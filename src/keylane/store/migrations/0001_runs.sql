@@ -108,7 +108,7 @@ create table journal (
 create table waits (
     token text collate "C" primary key,
     run_id text collate "C" not null,
-    waiter text collate "C" not null,  -- the run to wake: a retry waits on its ancestor's effect
+    waiter text collate "C" not null,  -- the run to wake: a linked run waits on an inherited effect
     agent text not null,
     kind text not null,
     name text collate "C" not null,  -- the signal's name, or the effect's operation id

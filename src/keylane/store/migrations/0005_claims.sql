@@ -153,13 +153,14 @@ begin
     return query
         select id, (select string_agg(body, E'\x1e' order by n) from journal where run_id = id),
             case when cardinality(ids) <= 8 then (
-                select body from journal where run_id = (
+                select case when octet_length(body) < 16384 then body end from journal
+                where run_id = (
                     select behind.run_id from live own, lateral (
                         select run_id, state from live where lane = own.lane and seq > own.seq
                         order by seq limit 1
                     ) behind
                     where own.run_id = id and behind.state = 'queued'
-                ) and octet_length(body) < 16384
+                )
                 order by n limit 1
             ) end,
             null::bigint, null::boolean

@@ -34,7 +34,9 @@ with journals as (delete from journal where run_id = any (%(ids)s)),
 delete from ended where run_id = any (%(ids)s);
 
 -- name: delete_duplicates
-delete from duplicates where run_id < %(created_before)s;
+delete from duplicates where run_id = any (array(
+    select run_id from duplicates where run_id < %(created_before)s limit %(limit)s
+));
 
 -- name: try_housekeeping_lock
 select pg_try_advisory_lock(hashtext(current_schema()), 3);

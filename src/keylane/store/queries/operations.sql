@@ -88,7 +88,7 @@ returning run_id;
 -- name: list_retriable
 select run_id from ended
 where status = 'failed' and agent = %(agent)s and ended_at >= %(since)s and retried_as is null
-order by run_id;
+order by run_id limit %(limit)s;
 
 -- name: ask_recheck
 with asked as (insert into rechecks values (%(run_id)s, %(agent)s) on conflict do nothing)

@@ -29,7 +29,6 @@ with saved as (
     set runs = runs + 1, writer = %(writer)s, prompt_tokens = %(prompt_tokens)s,
         summary = coalesce(%(summary)s, summary),
         summarised = greatest(summarised, %(summarised)s),
-        browser_state = coalesce(%(browser_state)s, browser_state),
         active_at = %(now)s, expires_at = %(expires_at)s
     where life = %(life)s and runs = %(runs)s
     returning life, runs

@@ -72,6 +72,8 @@ select definition from deployed_agents where deployment = %(deployment)s and age
 
 -- name: take_rechecks
 -- A check only reads, so one that is lost with its worker can simply be asked for again.
-delete from rechecks
-where agent in (select agent from deployed_agents where deployment = %(deployment)s)
+delete from rechecks where run_id = any (array(
+    select run_id from rechecks
+    where agent in (select agent from deployed_agents where deployment = %(deployment)s) limit 100
+))
 returning run_id;

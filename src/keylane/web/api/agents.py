@@ -43,7 +43,7 @@ def resume_agent(stores: Stores, who: Who, agent: str) -> Response:
 
 @router.get("/lanes", response_model=Listing)
 def list_lanes(stores: Stores, asked: Annotated[LaneFilter, Query()]) -> Response:
-    """Busy keys, those with the most waiting runs first."""
+    """Busy keys, those with the most queued runs first."""
     with stores.database() as db:
         found = agents.list_lanes(db, agent=asked.agent, offset=asked.cursor, limit=asked.limit + 1)
     return reply(page_of(found, asked.limit, lambda _: asked.cursor + asked.limit))

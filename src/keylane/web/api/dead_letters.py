@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from keylane.errors import Conflict, UsageError
 from keylane.operations.dead_letters import Letter
-from keylane.operations.replay import replay_letters
+from keylane.operations.letter_replay import replay_letters
 from keylane.web.api.shapes import Listing, OfAgent, Strict
 from keylane.web.context import OPERATOR_ONLY, Stores
 from keylane.web.replies import Page, page_of, reply
@@ -42,7 +42,7 @@ def letters_page(letters: list[Letter], asked: LetterFilter) -> Page[Letter]:
 @router.get("/dead-letters", response_model=Listing)
 def list_dead_letters(stores: Stores, asked: Annotated[LetterFilter, Query()]) -> Response:
     """With their origin and reason, oldest first."""
-    return reply(letters_page(stores.letters.all(), asked))
+    return reply(letters_page(stores.letters(), asked))
 
 
 @router.post("/dead-letters/{letter_id}/replay")

@@ -152,7 +152,7 @@ def decide_quarantined(
 def retry_failed(stores: Stores, who: Who, agent: str, asked: Since) -> Response:
     """Retry up to 1,000 runs that have failed since a time. `more` says that others are left."""
     with stores.database() as db:
-        failed = control.failed_since(db, agent, from_datetime(asked.since))
+        failed = control.failed_since(db, agent, from_datetime(asked.since), MOST_AT_ONCE + 1)
         return _act_on_each(failed, lambda run_id: control.retry(db, run_id, who.name))
 
 
