@@ -16,7 +16,7 @@ demo: .venv/base.installed
 	@$(BIN)/keylane demo
 
 test: lint
-	$(BIN)/pytest -n 3 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder --durations 10
 
 .PHONY: model test-model
 

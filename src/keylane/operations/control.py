@@ -33,7 +33,7 @@ def _require(run: Found, action: str, *statuses: str) -> None:
     if run.place.status not in statuses:
         raise Conflict(
             f"The run {run.run_id} is {run.place.status}, so it cannot be {action}. "
-            f"That takes a run that is {' or '.join(statuses)}."
+            f"Its status must be one of: {', '.join(statuses)}."
         )
 
 
