@@ -1,5 +1,6 @@
 """A node: one process's roles, each made of services that run in threads of their own."""
 
+import queue
 import threading
 import time
 from collections.abc import Iterable
@@ -40,8 +41,8 @@ class Node:
         self._project = project
         self._stages: list[_Stage] = []
         self._phase: str | None = "starting"
-        self._failed = threading.Event()
-        self._failures: list[BaseException] = []
+        # A stop signal raises in whoever waits on this. That could break an Event's lock.
+        self._failures: queue.SimpleQueue[BaseException] = queue.SimpleQueue()
         self.address = settings.http_address
 
     def __enter__(self) -> Self:
@@ -76,8 +77,12 @@ class Node:
 
     def watch(self, seconds: float) -> None:
         """Wait for that long. A service's exception is raised here, at once."""
-        if self._failed.wait(seconds):
-            raise self._failures[0]
+        try:
+            failure = self._failures.get(timeout=seconds)
+        except queue.Empty:
+            return
+        self._failures.put(failure)
+        raise failure
 
     def wait_ready(self, timeout: float = float("inf")) -> None:
         deadline = time.monotonic() + timeout
@@ -174,8 +179,7 @@ class Node:
         except BaseException as error:
             if stopping.is_set():
                 log.error("service failed while stopping", service=service.name, error=repr(error))
-            self._failures.append(error)
-            self._failed.set()
+            self._failures.put(error)
 
 
 class _Stage:

@@ -95,18 +95,24 @@ def test_wrong_usage_gets_a_short_message(system, arguments, variables, cause):
     assert "Traceback" not in done.stderr
 
 
-def test_a_signal_that_lands_in_a_finaliser_still_stops_the_process():
-    program = """
-import signal, time
+@pytest.mark.parametrize("unlucky", ["Unlucky()", "in_a_wait()"])
+def test_a_signal_that_lands_in_a_finaliser_or_a_lock_still_stops_the_process(unlucky):
+    program = f"""
+import signal, threading, time
 from keylane.cli.run import _until_signalled, typer
 
 class Unlucky:
     def __del__(self):
         signal.raise_signal(signal.SIGTERM)
 
+def in_a_wait():
+    event = threading.Event()
+    event._cond._release_save = lambda: (event._cond.release(), signal.raise_signal(signal.SIGTERM))
+    event.wait()
+
 try:
     with _until_signalled():
-        Unlucky()
+        {unlucky}
         time.sleep(60)
 except typer.Exit:
     print("stopped")

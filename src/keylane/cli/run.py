@@ -134,6 +134,12 @@ def _until_signalled(log_level: int = logging.INFO) -> Iterator[None]:
     except KeylaneError as error:
         status = error.exit_status
         raise
+    except RuntimeError as error:
+        # `threading` answers a signal that lands inside one of its waits with an error of its own.
+        if not isinstance(error.__context__, KeyboardInterrupt):
+            raise
+        status = 0
+        raise typer.Exit from None
     finally:
         # Python waits at exit for every thread, and one of a user's tools may never return.
         timer = threading.Timer(EXIT_SECONDS, os._exit, [status])
