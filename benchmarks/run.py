@@ -19,7 +19,7 @@ SETTINGS = {
     "spread": {"processes": "router,scheduler worker health,api", "slots": 1000},
     "steps": {"processes": "router,scheduler worker worker health,api", "slots": 1000},
     "hot": {"processes": "router,scheduler worker health,api", "slots": 1},
-    "latency": {"processes": "router scheduler worker health,api", "slots": 100},
+    "latency": {"processes": "router,scheduler worker health,api", "slots": 100},
 }
 MOST_VERDICT_LAG = 5  # seconds
 

@@ -1,5 +1,6 @@
 """How long a loop lets its input gather."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,3 +26,10 @@ def test_input_gathers_longer_when_there_is_much_and_not_at_all_in_a_backlog():
         pace.note(records, second)
         pauses.append(pace.pause(second))
     assert pauses == [0.25, 1, 0, 1, 0.25]
+
+
+@pytest.mark.parametrize(("took", "pause"), [(0.008, 0.004), (3, 0.02)])
+def test_the_next_transaction_leaves_time_for_the_last_ones_markers(took, pause):
+    pace = Pace()
+    pace.committed(1000, 1000 + took)
+    assert pace.pause(1000 + took) == pytest.approx(pause)

@@ -196,11 +196,13 @@ class Loop:
         positions = {p: task.process(inputs[p], batch, now) for p, task in tasks.items()}
         # An action may refer to its batch, and a cycle would keep every record in memory.
         actions, batch.actions = batch.actions, []
+        began = time.monotonic()
         if not self._transactions.commit(batch, positions, self._assignment.generation, confirm):
             for task in tasks.values():
                 task.roll_back()
             self._assignment.rewind(tasks)
             return False
+        self._pace.committed(began, time.monotonic())
         for task in tasks.values():
             task.commit()
         for action in actions:

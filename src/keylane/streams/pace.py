@@ -6,6 +6,9 @@ from dataclasses import dataclass
 # start at once.
 _APART = 0.025
 _BURST = 3
+# The broker writes a transaction's markers after it has answered, in about half the time that it
+# took until then. A transaction that starts sooner is retried after a fixed 20 ms.
+_RETRY = 0.02
 _BUSY = 500  # records in a batch
 
 
@@ -16,13 +19,14 @@ class Pace:
     batch: int = 4000  # records in one transaction, at most
     _last: int = 0
     _rested_at: float = 0
+    _settled_at: float = 0
 
     def pause(self, now: float) -> float:
         """Seconds to wait, now that a record has come."""
         if self._last >= self.batch // 2:  # the loop is behind
             return 0
         linger = self.busy_linger if self._last >= _BUSY else 0
-        return max(self.linger, linger, self._rested_at - now)
+        return max(self.linger, linger, self._rested_at - now, self._settled_at - now)
 
     def note(self, records: int, now: float) -> None:
         self._last = records
@@ -30,3 +34,6 @@ class Pace:
             self._rested_at = 0
         elif records:
             self._rested_at = max(self._rested_at, now - _BURST * _APART) + _APART
+
+    def committed(self, began: float, now: float) -> None:
+        self._settled_at = now + min((now - began) / 2, _RETRY)

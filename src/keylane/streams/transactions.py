@@ -1,6 +1,5 @@
 """A loop's transactions, under one transactional id."""
 
-import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -14,8 +13,6 @@ from keylane.streams.clients import TIMEOUT, Partition
 from keylane.streams.output import Batch, Record
 from keylane.streams.watchdog import Watchdog
 
-# For about this long after a commit, the broker may still be writing its markers.
-_SETTLING = 0.015
 # The group's offsets are a third of a transaction's cost, so most transactions leave them out.
 _OFFSETS_EVERY = 2.0
 
@@ -30,7 +27,6 @@ class Transactions:
         self._timeout = transaction_timeout(settings)
         self._name = name
         self._foreign = foreign
-        self._committed_at = 0.0
         self._unsent: dict[Partition, int] = {}  # positions that the group's offsets do not show
         self._offsets_due_at = 0.0
         careful = {
@@ -74,7 +70,6 @@ class Transactions:
                 raise
             self._abort(failure.args[0])
             return False
-        self._committed_at = time.monotonic()
         self._unsent = {p: at for p, at in unsent.items() if not (sent and p in offsets)}
         if sent and offsets is unsent:
             self._offsets_due_at = began + _OFFSETS_EVERY
@@ -87,10 +82,6 @@ class Transactions:
 
     def _write(self, batch: Batch, send_offsets: Callable[[], None]) -> bool:
         """Returns whether the offsets were sent."""
-        # If the broker is still ending the last transaction, records are retried after a fixed
-        # 20 ms, and offsets after 1 ms.
-        if early := time.monotonic() < self._committed_at + _SETTLING:
-            send_offsets()
         self._produce(batch.records)
         if self._foreign:
             # An open transaction holds up the readers of all it wrote, so the state waits until
@@ -99,7 +90,7 @@ class Transactions:
                 raise _Refused(KafkaError(KafkaError._MSG_TIMED_OUT))
             send_offsets()
         self._produce(batch.state)
-        if early or self._foreign:
+        if self._foreign:
             return True
         if due := clock.uptime() >= self._offsets_due_at:
             send_offsets()
