@@ -1,4 +1,4 @@
-"""Migrations and the group commit, against PostgreSQL."""
+"""Migrations, the pool and the group commit, against PostgreSQL."""
 
 import asyncio
 import itertools
@@ -12,6 +12,7 @@ from keylane.errors import UsageError
 from keylane.store.changes import Change, End, Move
 from keylane.store.database import connect, scalar
 from keylane.store.migrate import migrate, migrations
+from keylane.store.pool import Pool
 from keylane.store.sql import SQL
 from keylane.store.writer import Fenced, NotStored, Writer
 
@@ -46,6 +47,20 @@ def test_a_newer_schema_is_refused(settings):
         db.execute("insert into migrations values (9999, now())")
     with pytest.raises(UsageError, match="Upgrade Keylane"):
         migrate(settings)
+
+
+def test_a_query_that_is_cancelled_as_its_pool_closes_ends(settings):
+    async def stop_as_a_worker_does():
+        pool = Pool(settings)
+        await pool.open()
+        query = asyncio.create_task(pool.query("now"))
+        await asyncio.sleep(0)  # it now waits for the pool's first connection
+        await pool.close()
+        query.cancel()
+        await asyncio.wait([query], timeout=10)
+        return query.cancelled()
+
+    assert asyncio.run(stop_as_a_worker_does())
 
 
 @pytest.fixture

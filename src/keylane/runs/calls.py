@@ -116,7 +116,8 @@ class Caller:
         done = asyncio.Event()
         call = self.start(function, arguments, {}, done.set, lambda *_: None)
         try:
-            await asyncio.wait_for(done.wait(), timeout)
+            async with asyncio.timeout(timeout):
+                await done.wait()
         except TimeoutError:
             self.interrupt(call)
             raise

@@ -33,10 +33,18 @@ class Pool:
 
     async def query(self, name: str, **parameters: object) -> list[Any]:
         """The rows of a named statement. Outages are waited out, so it must be safe to repeat."""
+        task = asyncio.current_task()
+        assert task
+        cancels = task.cancelling()
         while True:
             try:
                 async with self._pool.connection() as db:
                     cursor = await db.execute(SQL[name], parameters)
                     return await cursor.fetchall() if cursor.description else []
             except OUTAGE:
-                await asyncio.sleep(RETRY_SECONDS)
+                pass
+            finally:
+                # Under Python 3.11 the pool drops a cancel that comes just as it answers.
+                if task.cancelling() > cancels:
+                    raise asyncio.CancelledError
+            await asyncio.sleep(RETRY_SECONDS)
