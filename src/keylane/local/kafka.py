@@ -62,7 +62,7 @@ JAVA_OPTIONS = (
     "-XX:+IgnoreUnrecognizedVMOptions",  # the next one is Linux's
     "-XX:+UseTransparentHugePages",
     "-XX:+UseSerialGC",
-    # A small young generation keeps a collection's pause to about ten milliseconds.
+    # A small young generation keeps a collection's pause short.
     "-Xms128m",
     "-Xmn32m",
     "-XX:+AlwaysPreTouch",

@@ -58,8 +58,12 @@ def find(db: Database, run_id: str) -> Found:
     places = rows_of(db, "read_run", run_id=real) if real else []
     rows = journal_rows(run_id, (row.body for row in rows_of(db, "read_journal", run_id=real)))
     if not (real and places and rows):
-        raise NotFound(f"No run has the id {run_id}. See `keylane runs list`.")
+        raise no_such_run(run_id)
     return Found(real, places[0], rows, Record(rows))
+
+
+def no_such_run(run_id: str) -> NotFound:
+    return NotFound(f"No run has the id {run_id}. See `keylane runs list`.")
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from keylane.errors import Conflict, NotFound, UsageError
 from keylane.ids import first_id_at
 from keylane.messages.receipts import Acknowledged, receipt_key
 from keylane.messages.verdicts import NEEDS_PERSON, Verdict, VerdictName
-from keylane.operations.common import Report, apply, from_text, now, rows_of
+from keylane.operations.common import Report, apply, from_text, no_such_run, now, rows_of
 from keylane.store.changes import Change
 from keylane.store.database import Database
 
@@ -121,7 +121,7 @@ def standing(db: Database, run_id: str) -> Report:
     """What decides which actions are safe for one of Keylane's runs."""
     if rows := rows_of(db, "read_standings", ids=[run_id]):
         return _standing(rows[0])
-    raise NotFound(f"No run has the id {run_id}. See `keylane runs list`.")
+    raise no_such_run(run_id)
 
 
 def _standing(row: Any) -> Report:

@@ -15,9 +15,13 @@ Restore = Callable[[list[Partition], threading.Event], Mapping[Partition, Task]]
 
 @dataclass
 class _Restoration:
-    wanted: set[Partition]
+    partitions: set[Partition]
     cancel: threading.Event
     result: Future[Mapping[Partition, Task]]
+
+    @property
+    def wanted(self) -> set[Partition]:
+        return set() if self.cancel.is_set() else self.partitions
 
 
 class Assignment:
@@ -55,7 +59,7 @@ class Assignment:
         for restoration in [r for r in self._restorations if r.result.done()]:
             self._restorations.remove(restoration)
             for partition, task in restoration.result.result().items():
-                if partition in restoration.wanted:
+                if restoration.wanted:
                     self.tasks[partition] = task
                     adopted[partition] = task.position
                 else:
@@ -123,7 +127,6 @@ class Assignment:
             self.tasks.pop(partition).close()
         for restoration in [r for r in self._restorations if r.wanted & partitions]:
             # It must not go on for a partition that has left: it would fence the new owner.
-            rest, restoration.wanted = restoration.wanted - partitions, set()
             restoration.cancel.set()
-            if rest:
+            if rest := restoration.partitions - partitions:
                 self._start(sorted(rest))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 # start at once.
 _APART = 0.025
 _BURST = 3
-# The broker writes a transaction's markers after it has answered, in about half the time that it
-# took until then. A transaction that starts sooner is retried after a fixed 20 ms.
+# The broker writes a transaction's markers after it has answered, so it is given half as long
+# again as the commit took. A transaction that starts too soon is retried after a fixed 20 ms.
 _RETRY = 0.02
 _BUSY = 500  # records in a batch
 

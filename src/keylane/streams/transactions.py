@@ -13,7 +13,7 @@ from keylane.streams.clients import TIMEOUT, Partition
 from keylane.streams.output import Batch, Record
 from keylane.streams.watchdog import Watchdog
 
-# The group's offsets are a third of a transaction's cost, so most transactions leave them out.
+# The group's offsets cost a transaction further requests, so most transactions leave them out.
 _OFFSETS_EVERY = 2.0
 
 
@@ -56,10 +56,10 @@ class Transactions:
     ) -> bool:
         """Write all of it or none. Returns which; after an exception the outcome is unknown."""
         began, unsent = clock.uptime(), self._unsent | positions
-        offsets = unsent if began >= self._offsets_due_at else positions
+        with_offsets = self._foreign or began >= self._offsets_due_at
         self._producer.begin_transaction()
         try:
-            sent = self._write(batch, partial(self._send_offsets, offsets, generation))
+            self._write(batch, unsent if with_offsets else {}, generation)
             last_check()
             self._insist(self._producer.commit_transaction)
         except _Refused as refusal:
@@ -70,9 +70,10 @@ class Transactions:
                 raise
             self._abort(failure.args[0])
             return False
-        self._unsent = {p: at for p, at in unsent.items() if not (sent and p in offsets)}
-        if sent and offsets is unsent:
-            self._offsets_due_at = began + _OFFSETS_EVERY
+        if with_offsets:
+            self._unsent, self._offsets_due_at = {}, began + _OFFSETS_EVERY
+        else:
+            self._unsent = unsent
         return True
 
     def close(self) -> None:
@@ -80,21 +81,17 @@ class Transactions:
         if not self._watchdog.gave_up:
             self._producer.purge(blocking=False)
 
-    def _write(self, batch: Batch, send_offsets: Callable[[], None]) -> bool:
-        """Returns whether the offsets were sent."""
+    def _write(self, batch: Batch, offsets: dict[Partition, int], generation: object) -> None:
         self._produce(batch.records)
         if self._foreign:
             # An open transaction holds up the readers of all it wrote, so the state waits until
             # the records are accepted. If one was refused, sending the offsets raises the cause.
             if self._producer.flush(self._timeout):
                 raise _Refused(KafkaError(KafkaError._MSG_TIMED_OUT))
-            send_offsets()
+            self._send_offsets(offsets, generation)
         self._produce(batch.state)
-        if self._foreign:
-            return True
-        if due := clock.uptime() >= self._offsets_due_at:
-            send_offsets()
-        return due
+        if offsets and not self._foreign:
+            self._send_offsets(offsets, generation)
 
     def _send_offsets(self, positions: dict[Partition, int], generation: object) -> None:
         offsets = [TopicPartition(*p, offset, self._name) for p, offset in positions.items()]
