@@ -72,8 +72,11 @@ def running_services(
 
 
 def _on_both(services: EmbeddedServices, action: Callable[[Server], None]) -> None:
+    """Kafka takes longer, so it gets this thread, which Ctrl-C can interrupt."""
     with ThreadPoolExecutor() as pool:
-        list(pool.map(action, services.servers))
+        beside = pool.submit(action, services.postgres)
+        action(services.broker)
+        beside.result()
 
 
 @contextmanager
