@@ -81,11 +81,11 @@ def ensure_topics(settings: Settings) -> int:
         counts = _partition_counts(client, settings)
         if "commands" not in counts:
             # One topic goes first, so that nodes which start together agree on the count.
-            _create(client, settings, ["commands"], settings.partitions or _default_count(client))
-            counts = _partition_counts(client, settings)
+            count = settings.partitions or _default_count(client)
+            counts |= _create(client, settings, ["commands"], count)
         if missing := [name for name in REQUIRED if name not in counts]:
-            _create(client, settings, missing, counts["commands"])
-            counts = _partition_counts(client, settings)
+            counts |= _create(client, settings, missing, counts["commands"])
+        _await_leaders(client, settings)
         _check_counts(settings, counts)
         configs = _own_configs(client, settings)
         _check_configs(settings, configs)
@@ -166,7 +166,10 @@ def _partition_counts(client: AdminClient, settings: Settings) -> dict[str, int]
     return {name: len(t.partitions) for name, t in topics.items() if t and t.partitions}
 
 
-def _create(client: AdminClient, settings: Settings, names: list[str], partitions: int) -> None:
+def _create(
+    client: AdminClient, settings: Settings, names: list[str], partitions: int
+) -> dict[str, int]:
+    """Returns the partition counts as a broker that has heard of these topics gives them."""
     topics = [
         NewTopic(
             settings.topic(name),
@@ -192,10 +195,25 @@ def _create(client: AdminClient, settings: Settings, names: list[str], partition
         if time.monotonic() > deadline:
             raise clients.unreachable(settings, "the topics that were created do not appear")
         time.sleep(0.02)
-    # A partition is listed before its leader takes writes. If that refuses a producer's first batch
-    # and takes its second, librdkafka counts both as delivered. So wait until each leader answers.
-    created = [(settings.topic(name), n) for name in names for n in range(counts[name])]
-    clients.end_offsets(client, created)
+    clients.end_offsets(client, [(settings.topic(n), p) for n in names for p in range(counts[n])])
+    return counts
+
+
+def _await_leaders(client: AdminClient, settings: Settings) -> None:
+    """A new partition is listed before its leader takes writes, whichever process created it.
+
+    If the leader refuses a producer's first batch and takes its second, librdkafka counts both as
+    delivered. A leader that is down is another matter, and is waited out later.
+    """
+    found = client.list_topics(timeout=TIMEOUT).topics
+    led = [
+        (topic, partition.id)
+        for topic in found.keys() & map(settings.topic, REQUIRED)
+        for partition in found[topic].partitions.values()
+        if partition.leader >= 0
+    ]
+    with suppress(KafkaException):
+        clients.end_offsets(client, led)
 
 
 def _own_configs(client: AdminClient, settings: Settings) -> dict[str, Config]:
