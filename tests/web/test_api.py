@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import pytest
+from support.shop import Shop
 from support.waiting import wait_until
 
 
@@ -117,6 +118,18 @@ def test_an_artifact_downloads_as_an_attachment(shop):
     assert download.headers["content-type"] == "application/octet-stream"
     name = "label%20%22%C3%A9%22.html"
     assert download.headers["content-disposition"] == f"attachment; filename*=UTF-8''{name}"
+
+
+def test_a_request_that_waits_gets_its_run_id_when_the_node_stops(shop):
+    second = Shop(shop.system, shop.system.start("api"))
+    request = {"json": {"order": "cut short"}, "params": {"wait": 300}}
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(second.post, "/agents/track/events", **request)
+        [run] = wait_until(lambda: shop.get("/runs", key="cut short")["items"], what="its run")
+        assert second.node.stop() == 0
+
+    assert (answer.result().status_code, answer.result().json()["run_id"]) == (202, run["run_id"])
+    assert "Traceback" not in second.node.log
 
 
 def test_a_paused_agent_starts_nothing_and_a_waiting_run_can_be_cancelled(shop):

@@ -1,5 +1,6 @@
 """The API and the dashboard, as one application."""
 
+import threading
 from importlib.metadata import version
 from typing import Any
 
@@ -37,7 +38,7 @@ PAGE_ROUTERS = (sign_in.router, pages.router, inbox.owners_router, inbox.router)
 _STATUS = {UsageError: 400, NotFound: 404, Conflict: 409, Unreachable: 503}
 
 
-def build_app(settings: Settings) -> ASGIApp:
+def build_app(settings: Settings, stopping: threading.Event) -> ASGIApp:
     app = FastAPI(
         title="Keylane",
         version=version("keylane"),
@@ -48,6 +49,7 @@ def build_app(settings: Settings) -> ASGIApp:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.backend = Backend(settings)
+    app.state.stopping = stopping
     app.state.tokens = Tokens(settings)
     described = [Depends(HTTPBearer(auto_error=False))]  # the gate has already checked it
     refused: dict[int | str, Any] = {

@@ -1,6 +1,7 @@
 """What the api role adds to a node."""
 
 import asyncio
+import threading
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -11,15 +12,16 @@ from keylane.web.server import WebServer
 
 
 def api_services(settings: Settings, web: WebServer) -> list[Service]:
-    web.mount(_OnFirstRequest(settings))
+    web.mount(_OnFirstRequest(settings, web.stopping))
     return [Projector(settings)]
 
 
 class _OnFirstRequest:
     """FastAPI and Jinja are slow to import, and no event should wait for that at a start."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, stopping: threading.Event) -> None:
         self._settings = settings
+        self._stopping = stopping
         self._app: ASGIApp | None = None
         self._building = asyncio.Lock()
 
@@ -31,4 +33,4 @@ class _OnFirstRequest:
     def _build(self) -> ASGIApp:
         from keylane.web.app import build_app
 
-        return build_app(self._settings)
+        return build_app(self._settings, self._stopping)

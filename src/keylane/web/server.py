@@ -39,6 +39,7 @@ class WebServer:
         host = address.rpartition(":")[0] or "0.0.0.0"
         self.address = f"{host}:{self._socket.getsockname()[1]}"
         self.ready = True
+        self.stopping = threading.Event()  # a request that waits for something should answer now
 
     def mount(self, app: ASGIApp) -> None:
         """Give every other path to `app`. Its lifespan events are not run."""
@@ -56,7 +57,7 @@ class WebServer:
             timeout_graceful_shutdown=STOP_SECONDS,
         )
         with self._socket:
-            uvloop.run(_Uvicorn(config, stop).serve([self._socket]))
+            uvloop.run(_Uvicorn(config, stop, self.stopping).serve([self._socket]))
 
     async def _readyz(self, _: Request) -> Response:
         if parts := self._not_ready():
@@ -67,15 +68,18 @@ class WebServer:
 class _Uvicorn(uvicorn.Server):
     """Sleeps until `stop` is set, where uvicorn would wake ten times a second to look."""
 
-    def __init__(self, config: uvicorn.Config, stop: threading.Event) -> None:
+    def __init__(
+        self, config: uvicorn.Config, stop: threading.Event, stopping: threading.Event
+    ) -> None:
         super().__init__(config)
-        self._stop = stop
+        self._stop, self._stopping = stop, stopping
 
     async def main_loop(self) -> None:
         loop, stopped = asyncio.get_running_loop(), asyncio.Event()
 
         def relay() -> None:
             self._stop.wait()
+            self._stopping.set()
             loop.call_soon_threadsafe(stopped.set)
 
         threading.Thread(target=relay, name="http-stop", daemon=True).start()

@@ -52,13 +52,13 @@ async def submit_event(
     if key or wait:
         # The id that was sent also finds the first run of a duplicate, so it is a safe answer.
         admitted = await _poll(
-            stores, lambda db: runs.resolve_ids(db, [sent]), wait or ADMISSION_SECONDS
+            request, stores, lambda db: runs.resolve_ids(db, [sent]), wait or ADMISSION_SECONDS
         )
         run_id = admitted[sent] if admitted else sent
     if wait:
         left = deadline - time.monotonic()
         if ended := await _poll(
-            stores, lambda db: runs.results(db, [run_id], stores.artifacts), left
+            request, stores, lambda db: runs.results(db, [run_id], stores.artifacts), left
         ):
             return reply(ended[run_id])
     return reply({"run_id": run_id, "agent_name": agent}, 202)
@@ -74,7 +74,7 @@ def _require_agent(stores: Backend, agent: str) -> None:
 
 
 async def _poll(
-    stores: Backend, ask: Callable[[Database], Answer], seconds: float
+    request: Request, stores: Backend, ask: Callable[[Database], Answer], seconds: float
 ) -> Answer | None:
     """The first answer that is not empty. No thread or connection is held between tries."""
 
@@ -85,6 +85,8 @@ async def _poll(
     deadline, pause = time.monotonic() + seconds, 0.01
     try:
         while not (answer := await run_in_threadpool(once)) and time.monotonic() < deadline:
+            if request.app.state.stopping.is_set():
+                break
             await asyncio.sleep(pause)
             pause = min(pause * 1.3, 0.5)
     except Unreachable:  # the event is sent, and a 503 would have it sent again
