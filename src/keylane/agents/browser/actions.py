@@ -8,7 +8,7 @@ from playwright.async_api import Error, Locator, Page
 
 from keylane.errors import PermanentError
 
-READY_MS = 3000  # for an element to become visible, still and uncovered
+READY_MS = 10_000  # for an element to become visible, still and uncovered
 # No shortcuts: the clipboard, for one, is shared by every run.
 KEYS = (
     *("Enter", "Tab", "Escape", "Space", "Backspace", "Delete", "Home", "End"),
