@@ -2,6 +2,7 @@
 
 import pytest
 from durable.flows import called, flow
+from support.waiting import wait_until
 from support.world import World
 
 from keylane.operations import control, waits
@@ -80,6 +81,23 @@ def test_a_thawed_worker_advances_nothing_and_settles_only_its_own_doubt(world):
         history = sent.show()["history"]
         lost = [line["event"] for line in history].index("lease_lost")
         assert owner not in [line["worker"] for line in history[lost:]]
+
+
+def test_a_worker_that_is_stopped_after_losing_its_lease_still_reports_its_call(world):
+    world.write(flow("writes", TWO_WRITES))
+    world.start("router", "scheduler", "health", wait=False)
+    frozen = world.start("worker")
+    called(late := world.send("writes"), "first")
+    frozen.freeze()
+    world.start("worker")
+    late.judged("uncertain_effect")
+    frozen.thaw()
+    wait_until(lambda: frozen.log.count("worker started") == 2, "its second lease")
+
+    frozen.process.terminate()
+    wait_until(lambda: world.db.execute("select from workers").rowcount == 1, "its hand-over")
+    assert late.open().result()["output"] == "first"
+    assert (frozen.wait(), len(late.log("first"))) == (0, 1)
 
 
 def test_a_run_that_keeps_killing_workers_is_quarantined(world):

@@ -9,7 +9,6 @@ from keylane.clock import SECOND
 from keylane.errors import AbortTool, Rejected, StepFailed, StopProcessing, WaitTimeout
 from keylane.project.model import Agent
 from keylane.runs import entries as e
-from keylane.runs import late
 from keylane.runs.failures import describe
 from keylane.runs.host import Host
 from keylane.runs.recorder import Recorder
@@ -227,17 +226,18 @@ class Execution:
                 step.interruption = "an operator asked for a recovery"
             step.wake()
 
-    def lose_lease(self) -> None:
-        """Another worker has the run. Only the results of calls already made still matter."""
+    def lose_lease(self) -> list[Step]:
+        """Another worker has the run. Returns the steps whose calls' results may still matter."""
         unstored = [step for saved, steps in self._writes if not saved.done() for step in steps]
         if self.begun:
             unstored.append(first := Step(self, self.record.steps[0], False))
             first.call = self.begun.call
             first.write = first.call if first.state.effect == "attempted" else None
-        for step in (*unstored, *self._wrote, *self.steps.values()):
+        steps = [*unstored, *self._wrote, *self.steps.values()]
+        for step in steps:
             if step.call and step.call is not step.write:
                 self.host.caller.interrupt(step.call)
-            late.offer_result(step)
+        return steps
 
     def forget_steps(self) -> None:
         """They refer back to the execution, and the cycle would keep its values in memory."""

@@ -8,7 +8,7 @@ from keylane.project.model import Project
 from keylane.runs.artifacts import Artifacts
 from keylane.runs.calls import Caller
 from keylane.runs.entries import Decision, Row
-from keylane.store.changes import Change, WaitRow
+from keylane.store.changes import Change
 from keylane.store.sessions import SessionStore
 
 
@@ -31,9 +31,6 @@ class Host(Protocol):
 
     async def decision(self, token: str) -> Decision | None:
         """How a wait was decided. One that is undecided past its deadline expires now."""
-
-    def settle_late(self, wait: WaitRow, target: str) -> None:
-        """Offer the result of a call that returned after the lease was lost."""
 
     async def journal(self, run_id: str) -> list[Row]:
         """Another run's journal. It is empty if that run is no longer kept."""

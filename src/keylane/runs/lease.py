@@ -1,12 +1,14 @@
 """A worker's lease. It has a thread and a connection of its own, so no run can make it lapse."""
 
+import asyncio
 import os
 import selectors
 import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Protocol
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol, TypeVar
 
 import psycopg
 import structlog
@@ -29,6 +31,7 @@ from keylane.store.sql import SQL
 
 log = structlog.get_logger()
 
+T = TypeVar("T")
 Mail = list[tuple[str, int, int, str | None]]  # run id, the commit that claimed it, count, request
 
 
@@ -39,6 +42,12 @@ class Listener(Protocol):
     def mail_arrived(self, mail: Mail) -> None: ...
     def rechecks_arrived(self, run_ids: list[str]) -> None: ...
     def lease_lost(self) -> None: ...
+
+
+async def in_own_thread(work: Callable[[], T]) -> T:
+    """For taking and ending a lease: the loop's few threads may all be waiting for a bucket."""
+    with ThreadPoolExecutor(1) as thread:
+        return await asyncio.wrap_future(thread.submit(work))
 
 
 def register(db: Database, settings: Settings, project: Project) -> int:
@@ -171,7 +180,7 @@ class Lease:
         self._listener.work_may_be_ready(overdue=True)
         self._read_mail(db)
         # After an outage every lease looks expired. The others get a whole lease to come back.
-        if asked - self._connected_since >= self._seconds:
+        if self.held and asked - self._connected_since >= self._seconds:
             db.execute(SQL["take_over_expired"])
 
     def _read_mail(self, db: Database) -> None:

@@ -20,15 +20,15 @@ from keylane.runs.artifacts import Artifacts
 from keylane.runs.calls import Caller
 from keylane.runs.execution import Execution
 from keylane.runs.failures import describe
-from keylane.runs.lease import Lease, Mail
+from keylane.runs.late import LateResults
+from keylane.runs.lease import Lease, Mail, in_own_thread
 from keylane.runs.lifecycle import attend, quarantining
 from keylane.runs.recheck import recheck
 from keylane.runs.record import Record
 from keylane.runs.recorder import Recorder
-from keylane.runs.reporter import effect_receipt
 from keylane.runs.short_cut import ShortCut
 from keylane.settings import Settings
-from keylane.store.changes import SEPARATOR, Change, Move, Parcel, WaitRow, as_text
+from keylane.store.changes import SEPARATOR, Change, Move, as_text
 from keylane.store.pool import Pool
 from keylane.store.sessions import PostgresSessions, SessionStore
 from keylane.store.writer import Claimed, Claims, Fenced, Writer
@@ -75,7 +75,7 @@ class Shift:
         self._draining = False
         self._lost: asyncio.Future[None] = self._loop.create_future()
 
-    async def work(self, stop: asyncio.Future[None]) -> None:
+    async def work(self, stop: asyncio.Future[float], late: LateResults) -> None:
         """Return when the lease is lost, or when the runs have been handed over after `stop`."""
         self.lease.start()
         writing = asyncio.create_task(self._writer.run())
@@ -91,18 +91,18 @@ class Shift:
             if not draining.done():
                 log.warning("another worker has taken over", runs=len(self._holding))
         finally:
-            self._short.lose_lease()
+            late.offer(self._short.lose_lease())
             for task, execution in list(self._attending.items()):
-                execution.lose_lease()
+                late.offer(execution.lose_lease())
                 task.cancel()
             for task in tasks:
                 task.cancel()
             for timer in self._timers.values():
                 timer.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-            await asyncio.to_thread(self.lease.end)
+            await in_own_thread(self.lease.end)
 
-    async def _drain_after(self, stop: asyncio.Future[None]) -> None:
+    async def _drain_after(self, stop: asyncio.Future[float]) -> None:
         await asyncio.shield(stop)
         self._draining = True
         self._errand(self.pool.query("start_draining", worker=self.worker))
@@ -249,12 +249,6 @@ class Shift:
     async def decision(self, token: str) -> e.Decision | None:
         rows = await self.pool.query("read_decision", token=token, expired=as_text(e.EXPIRED))
         return msgspec.json.decode(rows[0][0], type=e.Decision) if rows and rows[0][0] else None
-
-    def settle_late(self, wait: WaitRow, target: str) -> None:
-        fields = {"operation_id": wait.name, "target": target, "evidence": "returned"}
-        receipt = effect_receipt(wait.agent, wait.run_id, self.now(), state="verified", **fields)
-        parcel = msgspec.msgpack.encode(Parcel(1, [receipt]))
-        self._errand(self.pool.query("settle_late", wait=as_text(wait), parcel=parcel))
 
     async def journal(self, run_id: str) -> list[e.Row]:
         return e.decode_journal(

@@ -12,6 +12,7 @@ from keylane.runs.execution import Execution
 from keylane.runs.host import Host
 from keylane.runs.lease import Lease
 from keylane.runs.short_run import ShortRun, may_be_short
+from keylane.runs.step import Step
 from keylane.store.changes import Change
 
 
@@ -93,10 +94,10 @@ class ShortCut:
         for run in [run for run in self.running.values() if run.call and run.began < begun_before]:
             self.detour(run)
 
-    def lose_lease(self) -> None:
+    def lose_lease(self) -> list[Step]:
         unstored = [run for stored, run, _ in self._ending if not stored.done()]
-        for run in (*self.running.values(), *unstored):
-            self._execution(run).lose_lease()
+        runs = *self.running.values(), *unstored
+        return [step for run in runs for step in self._execution(run).lose_lease()]
 
     def _execution(self, run: ShortRun) -> Execution:
         rows, begun = run.leave()

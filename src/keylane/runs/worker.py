@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import structlog
 import uvloop
@@ -10,11 +11,14 @@ from keylane.agents.llm.providers import Providers
 from keylane.project.model import Project
 from keylane.runs.artifacts import Artifacts
 from keylane.runs.calls import Caller
-from keylane.runs.lease import register
+from keylane.runs.late import LateResults
+from keylane.runs.lease import in_own_thread, register
 from keylane.runs.shift import Shift
 from keylane.settings import Settings
 from keylane.store.database import OUTAGE, first_line, open_connection
 from keylane.store.pool import Pool
+
+LATE_SECONDS = 2  # to store the results of calls that have returned, even when the grace is over
 
 log = structlog.get_logger()
 
@@ -39,9 +43,10 @@ class Worker:
     async def _serve(self, stop: threading.Event) -> None:
         stopped = _as_future(stop)
         caller, pool = Caller(), Pool(self._settings)
+        late = LateResults(pool)
         await pool.open()
         try:
-            while worker := await asyncio.to_thread(self._register, stop):
+            while worker := await in_own_thread(lambda: self._register(stop)):
                 log.info("worker started", worker=worker, deployment=self._project.deployment)
                 self._shift = Shift(
                     self._settings,
@@ -52,7 +57,9 @@ class Worker:
                     pool,
                     self._models,
                 )
-                await self._shift.work(stopped)
+                await self._shift.work(stopped, late)
+            grace_left = await stopped + self._settings.grace_seconds - time.monotonic()
+            await late.wait(max(grace_left, LATE_SECONDS))
         finally:
             caller.close()
             await pool.close()
@@ -68,14 +75,15 @@ class Worker:
         return None
 
 
-def _as_future(event: threading.Event) -> asyncio.Future[None]:
+def _as_future(event: threading.Event) -> asyncio.Future[float]:
+    """Its result is when the event was set."""
     loop = asyncio.get_running_loop()
-    future: asyncio.Future[None] = loop.create_future()
+    future: asyncio.Future[float] = loop.create_future()
 
     def wait() -> None:
         event.wait()
         if not loop.is_closed():
-            loop.call_soon_threadsafe(future.set_result, None)
+            loop.call_soon_threadsafe(future.set_result, time.monotonic())
 
     threading.Thread(target=wait, name="worker-stop", daemon=True).start()
     return future

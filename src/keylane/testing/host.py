@@ -17,7 +17,7 @@ from keylane.runs.record import Record
 from keylane.runs.recorder import Recorder
 from keylane.runs.step import Step
 from keylane.settings import Settings
-from keylane.store.changes import Change, End, Move, WaitRow
+from keylane.store.changes import Change, End, Move
 from keylane.testing.memory import Memory
 from keylane.testing.points import Point, Points
 
@@ -139,9 +139,6 @@ class MemoryHost:
     async def decision(self, token: str) -> e.Decision | None:
         await asyncio.sleep(0.001)  # as with a database, other steps move on meanwhile
         return self._memory.decision(token)
-
-    def settle_late(self, wait: WaitRow, target: str) -> None:
-        """A crashed worker has no late results."""
 
     async def journal(self, run_id: str) -> list[e.Row]:
         return self._memory.rows(run_id)
