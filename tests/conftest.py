@@ -7,6 +7,7 @@ import pytest
 from support.services import Services, fresh_variables, provide_services, remove_environment
 from support.system import System
 
+from keylane.local import ports
 from keylane.settings import settings_from
 
 hypothesis.settings.register_profile(
@@ -26,6 +27,13 @@ def _services_of_this_run(config):
         config.add_cleanup(stack.close)
         config.stash[SERVICES] = stack.enter_context(provide_services())
     return config.stash[SERVICES]
+
+
+def pytest_configure(config):
+    """A port stays unbound while its server starts, so each xdist worker has ports of its own."""
+    if worker := getattr(config, "workerinput", None):
+        number = int(worker["workerid"].removeprefix("gw"))
+        ports._PORTS = ports._PORTS[number :: worker["workercount"]]
 
 
 @pytest.hookimpl(optionalhook=True)

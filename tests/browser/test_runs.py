@@ -5,10 +5,14 @@ import re
 
 import psutil
 import psycopg
+from support.nodes import name_of
 from support.provider import Provider, calls, says
 from support.waiting import wait_until
 
 from keylane.agents.browser.tools import NO_PAGE
+from keylane.operations import waits
+from keylane.operations.events import Sender
+from keylane.store.database import connect
 
 AGENT = """
     name: {name}
@@ -42,7 +46,7 @@ def report_account(site):
 
 
 def chromium_of(node):
-    return [p for p in psutil.Process(node.pid).children(recursive=True) if "chrom" in p.name()]
+    return [p for p in psutil.Process(node.pid).children(recursive=True) if "chrom" in name_of(p)]
 
 
 def test_a_login_stays_with_its_session_through_an_approval_and_a_crash(system, site):
@@ -69,16 +73,18 @@ def test_a_login_stays_with_its_session_through_an_approval_and_a_crash(system, 
             [*login, *login, crash, screenshot, report[0], screenshot, says("in"), *report * 2],
         )
         provider.script("forgets", [*login, *report * 2])
-        run_ids = [send(system, "keeps", "a")]
-        [approval] = wait_until(lambda: system.json("approvals", "list"), "the approval")
-        assert "POST /login" not in site.requests
-        wait_until(lambda: not guards_of(first), "the suspended run's context to close")
-        system.json("approvals", "approve", approval["resume_token"])
-        wait_until(lambda: not first.running, "the crash")
+        sender = Sender(system.settings)
+        run_ids = [send(sender, "keeps", "a")]
+        with connect(system.settings) as db:
+            [approval] = wait_until(lambda: waits.list_approvals(db), "the approval", 120)
+            assert "POST /login" not in site.requests
+            wait_until(lambda: not guards_of(first), "the suspended run's context to close")
+            waits.decide_approval(db, approval["resume_token"], True, "ana")
+        wait_until(lambda: not first.running, "the crash", 120)
         system.start()
         for agent, user in [("keeps", "a"), ("keeps", "b"), ("forgets", "a"), ("forgets", "a")]:
             system.results(len(run_ids), timeout=120)
-            run_ids.append(send(system, agent, user))
+            run_ids.append(send(sender, agent, user))
         outputs = {each["run_id"]: each["output"] for each in system.results(5, timeout=120)}
 
     signed_in, anonymous = "user: ana\n\nbasket: full", "user: nobody\n\nbasket: empty"
@@ -107,9 +113,8 @@ def test_a_login_stays_with_its_session_through_an_approval_and_a_crash(system, 
     wait_until(lambda: not guards_of(system.nodes[-1]), "every context to close")
 
 
-def send(system, agent, user):
-    [sent] = system.json("send", agent, json.dumps({"user": user}))
-    return sent["run_id"]
+def send(sender, agent, user):
+    return sender.send(agent, json.dumps({"user": user}).encode())
 
 
 def alive(process):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from durable.flows import approve, called, flow, signal, tokens
 from support.provider import Provider
-from support.system import write_files
+from support.system import LONG_LEASE, write_files
 from support.world import TOOLS, World
 
 from keylane.operations import control
@@ -73,7 +73,7 @@ def agent(name, code=("", ""), tool=("", ""), **fields):
 @pytest.fixture(scope="module")
 def deployed(services, tmp_path_factory):
     folder = tmp_path_factory.mktemp("deploys")
-    with Provider() as provider, World(services, folder, provider.env) as world:
+    with Provider() as provider, World(services, folder, provider.env | LONG_LEASE) as world:
         second = folder / "second"
         write_files(second, {"tools/script.py": TOOLS.read_bytes(), "migrations/m.py": MIGRATIONS})
         for name, change in CHANGES.items():

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 import psutil
 from dotenv import dotenv_values
 from durable.matrix_project import EXAMPLE
-from support.nodes import KEYLANE, Node, environ
+from support.nodes import KEYLANE, Node, environ, name_of
 from support.provider import Provider, says
 from support.topics import Reader
 from support.waiting import wait_until
@@ -25,7 +25,7 @@ from keylane.store.database import open_connection
 def kill_everything(node):
     """All are stopped first, so that none can react to another's end."""
     processes = [psutil.Process(node.pid), *psutil.Process(node.pid).children(recursive=True)]
-    assert {"java", "postgres"} <= {process.name() for process in processes}
+    assert {"java", "postgres"} <= set(map(name_of, processes))
     for act in (psutil.Process.suspend, psutil.Process.kill):
         for process in processes:
             with suppress(psutil.NoSuchProcess):

@@ -8,11 +8,10 @@ import psutil
 import pytest
 from support.waiting import wait_until
 
-from keylane.operations.runs import list_runs
-from keylane.store.database import connect
+from keylane.store.database import connect, scalar
 from keylane.streams import clients
 
-LEASE = 2
+LEASE = 4
 MIB = 2**20
 TOOLS = """
     import asyncio, pathlib
@@ -32,6 +31,7 @@ TOOLS = """
 
 @pytest.fixture
 def source(system):
+    system.env["KEYLANE_LEASE_SECONDS"] = LEASE
     topic = system.topic("source")
     system.write(
         {
@@ -111,7 +111,7 @@ def test_postgres_is_waited_out(own, system, source):
     wait_until(lambda: len(system.verdicts()) == 220, "100 MiB to be admitted")
     outlast_the_lease(workers, since)
     assert growth(workers, before) < 40
-    assert nodes[0].get("/readyz")[0] == 200  # its roles need no database
+    nodes[0].wait_ready()  # its roles need no database
 
     own.postgres.start()
     assert_each_ran_once(system, 220)
@@ -126,14 +126,14 @@ def test_kafka_is_waited_out(own, system, source):
     admin, partition = clients.admin(system.settings), (source, 0)
     end = clients.end_offsets(admin, [partition])
     with connect(system.settings) as db:
-        wait_until(lambda: len(list_runs(db, limit=2000)) == 2000)
+        wait_until(lambda: scalar(db, "select count(*) from live") == 2000)
         before = memory(nodes)
 
         own.broker.kill()
         outlast_the_lease(nodes, time.monotonic())  # while there is nothing to send
         (system.directory / "gate").touch()
         # What was admitted carries on, and 120 MB of results wait in the database.
-        wait_until(lambda: len(list_runs(db, status="completed", limit=2000)) == 2000)
+        wait_until(lambda: scalar(db, "select count(*) from ended") == 2000)
     assert growth(nodes, before) < 80
 
     own.broker.start()

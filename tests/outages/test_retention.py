@@ -10,7 +10,7 @@ from keylane.store.database import connect
 from keylane.streams import clients
 from keylane.streams.topics import topic_config
 
-RETENTION = {"KEYLANE_RETENTION_DAYS": 3 / 86400}
+RETENTION = {"KEYLANE_RETENTION_DAYS": 6 / 86400}
 PROJECT = {
     "agents/job.yaml": """
         {name: job, description: Works., type: workflow, workflow: jobs.job,

@@ -9,6 +9,7 @@ from support.waiting import wait_until
 from support.world import World
 
 from keylane.operations import control, waits
+from keylane.operations.agents import set_paused
 from keylane.store.sql import SQL
 
 FILES = {
@@ -211,10 +212,10 @@ def test_the_short_cut_stores_and_reports_what_the_general_path_does(world, tool
 
 
 def test_a_validator_that_raises_fails_only_its_own_run(world):
-    world.json("agents", "pause", "validated")
+    set_paused(world.db, "validated", True, "ana")
     queue = [world.send("validated", key="one", size=size) for size in "xsxs"]
     queue[-1].reaches("queued")
-    world.json("agents", "resume", "validated")
+    set_paused(world.db, "validated", False, "ana")
     assert [each.result()["output"] for each in queue] == [None, "small", None, "small"]
     assert "a validator raised KeyError" in queue[2].result()["error"]
 
@@ -405,7 +406,7 @@ def test_only_new_progress_counts_and_the_lane_shows_what_waits_behind_a_stuck_r
     advancing = world.send("reporting").started()
     looping = world.send("reporting", value="private words").started()
     behind = world.send("reporting", key=looping.key)
-    assert "progress" in looping.judged("stuck")["reason"]
+    wait_until(lambda: "progress" in looping.judged("stuck")["reason"])
     advancing.judged("working")
     assert behind.judged("queued")["evidence"]["behind"] == looping.run_id
     [lane] = [each for each in world.json("lanes") if each["key"] == looping.key]
@@ -435,9 +436,11 @@ def test_a_recovery_runs_hung_middleware_again(world):
 
 
 def test_a_woken_run_that_has_no_slot_is_waiting_and_goes_first(world):
-    woken = world.send("crowded", "transient", "ok")
-    woken.started()
-    holder, fresh = world.send("crowded", "gate"), world.send("crowded")
+    first = world.send("crowded", "gate").started()
+    (woken := world.send("crowded", "transient", "ok")).reaches("queued")
+    (holder := world.send("crowded", "gate")).reaches("queued")
+    (fresh := world.send("crowded")).reaches("queued")
+    first.open()
     holder.started()
     wait_until(lambda: woken.receipts("wait", slot=True))
     woken.judged("waiting")

@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from itertools import pairwise
 
+from support.system import LONG_LEASE
 from support.waiting import wait_until
 from support.world import Sent, most_at_once
 
@@ -13,6 +14,7 @@ CARRIERS = ("router", "scheduler", "health", "api")
 
 def test_slots_are_agent_wide_and_free_ones_are_used(fresh_world):
     world = fresh_world
+    world.env |= LONG_LEASE
     world.agent("capped", "plain", max_concurrent_runs=2)
     nodes = [world.start(*roles, wait=False) for roles in [(), ("worker",), ("worker",)]]
     for node in nodes:
@@ -44,16 +46,20 @@ def test_a_blocking_call_outlasts_leases_and_a_rebalance(fresh_world):
     world = fresh_world
     world.agent("thread", "plain")
     world.agent("loop", "plain_async")
+    lease = world.env["KEYLANE_LEASE_SECONDS"] = 4
     world.start()
-    blocking = [world.send(agent, 8).started() for agent in ("thread", "loop")]
+    blocking = [world.send(agent, "gate", blocking=True).started() for agent in ("thread", "loop")]
     successors = [
         world.send("thread", key=blocking[0].key),
         world.send("loop", key=blocking[1].key),
     ]
     assert world.send("thread").result()["status"] == "completed"
     world.start()
+    joined = time.monotonic()  # a lease later, it may take over those that have expired
+    wait_until(lambda: time.monotonic() > joined + lease + 2)
+    assert not any(sent.log("end") for sent in blocking)
     for sent, successor in zip(blocking, successors, strict=True):
-        assert sent.result()["status"] == successor.result()["status"] == "completed"
+        assert sent.open().result()["status"] == successor.result()["status"] == "completed"
         assert len(sent.log()) == 1
         assert successor.log()[0]["at"] > sent.log("end")[0]["at"]
         assert "lease_lost" not in [line["event"] for line in sent.show()["history"]]
@@ -120,7 +126,7 @@ def test_after_a_crash_each_call_is_treated_as_it_declared(fresh_world):
 
 def test_the_slot_comes_back_each_time_a_worker_dies_before_its_first_step(fresh_world):
     world = fresh_world
-    world.agent("single", "plain", max_concurrent_runs=1)
+    world.agent("single", "idempotent", max_concurrent_runs=1)
     world.write(
         {
             "middleware/single.py": """
@@ -158,7 +164,8 @@ def test_two_nodes_are_each_killed_under_load(fresh_world):
     world.agent("orders", "idempotent", max_concurrent_runs=cap)
     connector = f"type: kafka\nmode: inbound\nconfig: {{topic: {topic}}}\nagents: [orders]\n"
     world.write({"connectors/orders.yaml": connector})
-    nodes = [world.start(), world.start()]
+    world.env["KEYLANE_LEASE_SECONDS"] = "5"  # so that only a killed node loses its own
+    nodes = [node.wait_ready() for node in [world.start(wait=False) for _ in range(2)]]
     events = [
         {"id": f"{key}-{seq}", "key": key, "do": [0.01]}
         for seq in range(each)
@@ -207,6 +214,7 @@ def _calls_by(world, events, pid):
 
 def test_a_rollback_quarantines_the_runs_of_the_agent_that_it_removes(fresh_world):
     world = fresh_world
+    world.env |= LONG_LEASE
     world.agent("old", "plain")
     first = world.start("worker")
     world.agent("new", "plain")

@@ -168,7 +168,7 @@ def test_a_former_owner_cannot_commit_even_without_offsets(system, monkeypatch):
     first = counting_stage(settings_from(impatient, system.directory))
     with running(first):
         try:
-            wait_until(lambda: first.ready)
+            wait_until(lambda: first.ready and first._transactions._offsets_due_at)
             send(system, range(100))
             assert stalled.wait(60)
             with running(counting_stage(system.settings)):

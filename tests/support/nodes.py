@@ -6,6 +6,7 @@ import sys
 import urllib.error
 import urllib.request
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from keylane.local.process import Tethered
@@ -25,6 +26,14 @@ def environ(variables):
     }
     merged = inherited | variables
     return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def name_of(process):
+    """That of a psutil process, which may have just ended."""
+    try:
+        return process.name()
+    except psutil.NoSuchProcess:
+        return ""
 
 
 class Metrics(dict):

@@ -1,7 +1,8 @@
 """A project's `tools/script.py`: tools that do what each event's `do` says, and log every call.
 
 `do` has one entry per attempt: "ok", "gate" (wait until the test opens it), "raise", "transient",
-"permanent", "stop", "exit", or a number of seconds to block for.
+"permanent", "stop", "exit", or a number of seconds to block for. With `blocking`, an async tool
+blocks its loop at the gate too.
 """
 
 import asyncio
@@ -74,9 +75,12 @@ def _sync(payload, context):
 async def _async(payload, context):
     action = _begin(payload, context)
     while _is_shut(payload, action):
-        await asyncio.sleep(0.02)
+        if payload.get("blocking"):
+            time.sleep(0.02)  # the mistake that must not cost the lease
+        else:
+            await asyncio.sleep(0.02)
     if isinstance(action, int | float):
-        time.sleep(action)  # the mistake that must not cost the lease
+        time.sleep(action)
     return _end(payload, context, action)
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import httpx
 
 from support.provider import Provider, says
-from support.system import System
+from support.system import LONG_LEASE, System
 from support.waiting import wait_until
 
 OWNERS = {"ana": "token-of-ana-7f3a", "on_call": "token-of-on-call-91c2"}
@@ -115,10 +115,17 @@ class Shop:
 
     def client(self, token=None):
         headers = {"authorization": f"Bearer {token}"} if token else {}
-        return httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
+        limits = httpx.Limits(keepalive_expiry=1)  # well before the server closes a connection
+        return httpx.Client(
+            base_url=self.url, headers=headers, timeout=60, limits=limits, trust_env=False
+        )
 
     def get(self, path, **query):
-        response = self.api.get(f"/api/v1{path}", params=query)
+        def answer():
+            response = self.api.get(f"/api/v1{path}", params=query)
+            return response.status_code != 503 and response  # PostgreSQL was too slow
+
+        response = wait_until(answer, what=path)
         assert response.status_code == 200, response.text
         return response.json()
 
@@ -168,8 +175,7 @@ class Shop:
 @contextmanager
 def open_shop(services, folder):
     tokens = {f"KEYLANE_API_TOKEN_{owner.upper()}": token for owner, token in OWNERS.items()}
-    # A lease that a loaded machine cannot lose, as that would move the runs on.
-    env = tokens | {"KEYLANE_LEASE_SECONDS": "15"}
+    env = tokens | LONG_LEASE
     with Provider() as provider, System(services, folder, env | provider.env) as system:
         provider.script("support", lambda _: says("Your parcel left <b>today</b>."))
         system.write(PROJECT)

@@ -27,6 +27,8 @@ from support.topics import Reader
 from support.waiting import wait_until
 
 LOG_LINES_SHOWN = 60
+# For several workers of which none is to be taken over, however busy the machine.
+LONG_LEASE = {"KEYLANE_LEASE_SECONDS": "15"}
 
 
 def write_files(folder, files):

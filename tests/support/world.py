@@ -108,7 +108,8 @@ class Sent:
     def receipts(self, kind=None, slot=False):
         """Those about waiting for a slot only if asked: on a busy machine any run may send one."""
         settings = self._world.settings
-        every = (json.loads(m.value()) for m in read_to_end(settings, settings.topic("health")))
+        sent = read_to_end(settings, settings.topic("health"))
+        every = map(json.loads, dict.fromkeys(m.value() for m in sent))  # the outbox may repeat
         every = (r for r in every if (r.get("wait_id") == "slot") == slot)
         return [r for r in every if r["run_id"] == self.run_id and kind in (None, r["kind"])]
 

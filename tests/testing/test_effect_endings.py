@@ -59,14 +59,21 @@ def test_a_late_result_does_not_overrule_a_failed_verify(sandbox, monkeypatch):
 
 def test_an_interrupted_write_is_waited_for_while_its_thread_goes_on(sandbox, seen):
     code = """
-def blocking():
+import threading
+
+def blocking(cut_off):
     seen.append("begins")
-    time.sleep(0.3)
+    cut_off.wait()
+    time.sleep(0.2)
     seen.append("ends")
 
-@tool(idempotent=True, timeout=0.1, settle=0)
+@tool(idempotent=True, timeout=1, settle=0)
 async def write():
-    await asyncio.to_thread(blocking)
+    cut_off = threading.Event()
+    try:
+        await asyncio.to_thread(blocking, cut_off)
+    finally:
+        cut_off.set()
 """
     run = sandbox(code + CALL, "retry_options: {attempts: 2}").run("flow", {})
     assert (run.status, seen()) == ("failed", ["begins", "ends"] * 2)
