@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import structlog
@@ -183,6 +184,28 @@ def find_leaders(client: AdminClient, topics: Iterable[str]) -> None:
     """An admin client keeps to the leaders that it knows for 15 minutes, whatever they answer."""
     for topic in topics:
         client.list_topics(topic, timeout=TIMEOUT)
+
+
+def await_leaders(client: AdminClient, topics: set[str]) -> None:
+    """A new partition is listed before its leader takes writes, whichever process created it.
+
+    If the leader refuses a producer's first batch and takes its second, librdkafka counts both as
+    delivered. Such a leader says so at once. One that is down is not waited for.
+    """
+
+    def ask() -> None:
+        found = client.list_topics(timeout=TIMEOUT).topics
+        led = {
+            TopicPartition(topic, partition.id): _LATEST
+            for topic in topics & found.keys()
+            for partition in found[topic].partitions.values()
+            if partition.leader >= 0
+        }
+        for answer in client.list_offsets(led, request_timeout=1).values() if led else ():
+            answer.result()
+
+    with suppress(KafkaException):
+        once_settled(ask)
 
 
 def once_settled(ask: Callable[[], Answer]) -> Answer:

@@ -85,7 +85,7 @@ def ensure_topics(settings: Settings) -> int:
             counts |= _create(client, settings, ["commands"], count)
         if missing := [name for name in REQUIRED if name not in counts]:
             counts |= _create(client, settings, missing, counts["commands"])
-        _await_leaders(client, settings)
+        clients.await_leaders(client, set(map(settings.topic, REQUIRED)))
         _check_counts(settings, counts)
         configs = _own_configs(client, settings)
         _check_configs(settings, configs)
@@ -195,25 +195,9 @@ def _create(
         if time.monotonic() > deadline:
             raise clients.unreachable(settings, "the topics that were created do not appear")
         time.sleep(0.02)
+    # A leader that does not answer may not have heard of them, so here it is an error.
     clients.end_offsets(client, [(settings.topic(n), p) for n in names for p in range(counts[n])])
     return counts
-
-
-def _await_leaders(client: AdminClient, settings: Settings) -> None:
-    """A new partition is listed before its leader takes writes, whichever process created it.
-
-    If the leader refuses a producer's first batch and takes its second, librdkafka counts both as
-    delivered. A leader that is down is another matter, and is waited out later.
-    """
-    found = client.list_topics(timeout=TIMEOUT).topics
-    led = [
-        (topic, partition.id)
-        for topic in found.keys() & map(settings.topic, REQUIRED)
-        for partition in found[topic].partitions.values()
-        if partition.leader >= 0
-    ]
-    with suppress(KafkaException):
-        clients.end_offsets(client, led)
 
 
 def _own_configs(client: AdminClient, settings: Settings) -> dict[str, Config]:
