@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import IO, NamedTuple
 
 import msgspec
@@ -157,8 +158,13 @@ def _envelopes(settings: Settings, letter: Letter, message: Message) -> list[Env
 
 def _commit(producer: Producer, plans: list[_Plan], spool: IO[bytes]) -> None:
     producer.begin_transaction()
-    for plan in plans:
-        spool.seek(plan.start)
-        for record in msgspec.msgpack.decode(spool.read(plan.length), type=list[_Record]):
-            produce(producer, record.topic, record.value, record.key, headers=record.headers)
-    producer.commit_transaction(_TIMEOUT)
+    try:
+        for plan in plans:
+            spool.seek(plan.start)
+            for record in msgspec.msgpack.decode(spool.read(plan.length), type=list[_Record]):
+                produce(producer, record.topic, record.value, record.key, headers=record.headers)
+        producer.commit_transaction(_TIMEOUT)
+    except BaseException:
+        with suppress(KafkaException):  # left open, it would hold the router up
+            producer.abort_transaction(clients.TIMEOUT)
+        raise
