@@ -9,7 +9,7 @@ import pytest
 import uvloop
 
 from keylane.agents.browser import BrowserTools, chromium, guard, window
-from keylane.errors import PermanentError
+from keylane.errors import PermanentError, TransientError
 from keylane.project.model import BUILTIN_TOOLS, Agent
 from keylane.project.spec import AgentSpec
 
@@ -221,6 +221,17 @@ def test_a_login_outlasts_a_crash_of_chromium_and_is_never_shown(browse, site):
     with pytest.raises(PermanentError, match="cannot be loaded") as refusal:
         browse(state=browser.kept[-1].replace('"Lax"', '"Wrong"')).open(site.url)
     assert token not in str(refusal.value)
+
+
+def test_a_frozen_chromium_holds_no_call_for_ever(browse, site, monkeypatch):
+    browse().open(site.url)
+    monkeypatch.setattr(window, "CONTEXT_SECONDS", 0.5)
+    (frozen := chromium_process()).suspend()
+    try:
+        with pytest.raises(TransientError, match="does not answer"):
+            browse().open(site.url)
+    finally:
+        frozen.resume()
 
 
 def test_chromium_ends_when_no_run_needs_it(browse, site, runner, monkeypatch):

@@ -16,6 +16,7 @@ from keylane.agents.browser.chromium import shared_chromium
 from keylane.agents.browser.guard import Guard
 from keylane.errors import PermanentError
 
+CONTEXT_SECONDS = 60  # to open or close one, for which Playwright has no limit
 PAGE_MS = 30_000
 QUIET_SECONDS = 0.1  # with no request under way, after which a page counts as loaded
 LONGEST_SETTLING_SECONDS = 3
@@ -46,9 +47,12 @@ class Window:
         proxy: Any = {"server": await self._guard.start(), "bypass": "<-loopback>"}
         try:
             storage = msgspec.json.decode(saved_state, type=_Saved).storage if saved_state else None
-            self._context = await browser.new_context(
-                proxy=proxy, storage_state=storage, accept_downloads=False
-            )
+            async with asyncio.timeout(CONTEXT_SECONDS):
+                self._context = await browser.new_context(
+                    proxy=proxy, storage_state=storage, accept_downloads=False
+                )
+        except TimeoutError:
+            raise Error("Chromium does not answer") from None
         except (Error, msgspec.DecodeError):  # their text may quote a cookie
             if not (saved_state and browser.is_connected()):
                 raise Error("Chromium has stopped") from None
@@ -64,8 +68,9 @@ class Window:
         self._context.on("dialog", self._accept)
 
     async def close(self) -> None:
-        with suppress(Exception):  # Chromium may have crashed
-            await self._held.aclose()
+        with suppress(Exception):  # Chromium may have crashed, or be frozen
+            async with asyncio.timeout(CONTEXT_SECONDS):
+                await self._held.aclose()
 
     @property
     def has_page(self) -> bool:
