@@ -22,11 +22,7 @@ class LateResults:
     def offer(self, steps: list[Step]) -> None:
         """The result of each step's latest attempt to write, now or when it returns."""
         for call, step in {step.write: step for step in steps if step.write}.items():
-            returned = asyncio.Event()
-            call.on_done = returned.set
-            if call.done:
-                returned.set()
-            task = asyncio.create_task(self._offer(step, step.state.attempt_token, call, returned))
+            task = asyncio.create_task(self._offer(step, step.state.attempt_token, call))
             self._offers.add(task)
             task.add_done_callback(self._offers.discard)
 
@@ -35,8 +31,11 @@ class LateResults:
         if self._offers:
             await asyncio.wait(self._offers, timeout=seconds)
 
-    async def _offer(self, step: Step, token: str, call: Call, returned: asyncio.Event) -> None:
-        await returned.wait()
+    async def _offer(self, step: Step, token: str, call: Call) -> None:
+        if not call.done:
+            returned = asyncio.Event()
+            call.on_done = returned.set
+            await returned.wait()
         if call.failed:
             return
         state, now = step.state, step.host.now()
