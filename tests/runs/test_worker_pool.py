@@ -126,7 +126,7 @@ def test_after_a_crash_each_call_is_treated_as_it_declared(fresh_world):
 
 def test_the_slot_comes_back_each_time_a_worker_dies_before_its_first_step(fresh_world):
     world = fresh_world
-    world.agent("single", "idempotent", max_concurrent_runs=1)
+    world.agent("single", "plain", max_concurrent_runs=1)
     world.write(
         {
             "middleware/single.py": """

@@ -121,11 +121,9 @@ class Shop:
         )
 
     def get(self, path, **query):
-        def answer():
+        response = self.api.get(f"/api/v1{path}", params=query)
+        if response.status_code == 503:  # a busy machine may stall PostgreSQL for a moment
             response = self.api.get(f"/api/v1{path}", params=query)
-            return response.status_code != 503 and response  # PostgreSQL was too slow
-
-        response = wait_until(answer, what=path)
         assert response.status_code == 200, response.text
         return response.json()
 
