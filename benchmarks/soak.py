@@ -25,6 +25,8 @@ TOLERANCE = {"memory": 0.05, "storage": 0.10, "server_memory": 0.05}
 # The servers slowly fill the heap and the buffers that they are given, so they are only reported.
 JUDGED = ("memory", "storage")
 PROCESSES = ("router,scheduler", "worker", "health,api")
+# Compaction holds a segment twice for a second, which only some samples would happen to see.
+IN_PASSING = (".cleaned", ".swap", ".deleted")
 # A broker looks for expired segments every five minutes, and compacts its own topics only when a
 # segment is full. Either would hide the trend.
 BROKER = {
@@ -66,7 +68,7 @@ def disk_mib(*folders):
     blocks = 0
     for folder in folders:
         for parent, _, files in os.walk(folder):
-            for name in [".", *files]:
+            for name in [".", *(each for each in files if not each.endswith(IN_PASSING))]:
                 with suppress(FileNotFoundError):
                     blocks += os.stat(os.path.join(parent, name)).st_blocks
     return blocks * 512 / MIB
