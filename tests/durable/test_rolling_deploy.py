@@ -6,6 +6,7 @@ import threading
 from collections import defaultdict
 
 from durable.flows import flow
+from support.system import LONG_LEASE
 from support.waiting import wait_until
 from support.world import World
 
@@ -29,7 +30,7 @@ ROLES = ("router", "scheduler", "worker")
 
 
 def test_keys_stay_held_and_no_effect_becomes_unknown(services, tmp_path):
-    with World(services, tmp_path, {"KEYLANE_LEASE_SECONDS": 15}) as world:
+    with World(services, tmp_path, LONG_LEASE) as world:
         world.write(flow("busy", CODE))
         shutil.copytree(world.directory, second := tmp_path / "second")
         world.write(flow("busy", CODE.replace("0.05", "0.06")), second)
