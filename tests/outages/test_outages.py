@@ -133,7 +133,8 @@ def test_kafka_is_waited_out(own, system, source):
         outlast_the_lease(nodes, time.monotonic())  # while there is nothing to send
         (system.directory / "gate").touch()
         # What was admitted carries on, and 120 MB of results wait in the database.
-        wait_until(lambda: scalar(db, "select count(*) from ended") == 2000)
+        completed = "select count(*) from ended where status = 'completed'"
+        wait_until(lambda: scalar(db, completed) == 2000)
     assert growth(nodes, before) < 80
 
     own.broker.start()
