@@ -20,6 +20,7 @@ from keylane.streams.clients import Partition, offset_of
 from keylane.streams.handler import Output
 from keylane.streams.job import Task, resume_at, unreadable
 from keylane.streams.output import Batch
+from keylane.streams.topic_ids import best_id, same_topic
 
 log = structlog.get_logger()
 
@@ -100,8 +101,11 @@ class ReadingJob:
             topic, number = partition
             topic_id = str(described[topic].result().topic_id)
             saved = stored.get(self.key(partition))
-            offsets = dict(saved.offsets) if saved and saved.topic_id == topic_id else {}
-            if saved and saved.topic_id != topic_id:
+            offsets = dict(saved.offsets) if saved else {}
+            topic_id = best_id(topic_id, saved.topic_id if saved else None)
+            if saved and not same_topic(saved.topic_id, topic_id):
+                # Not left to their starts: one with the zero id would pass for the new topic's.
+                offsets = dict.fromkeys(offsets, 0)
                 event = "The topic was created again; reading it from its beginning"
                 log.warning(event, topic=topic, partition=number)
             for reading in self._readings[topic]:

@@ -17,6 +17,7 @@ from confluent_kafka.admin import AdminClient, TopicDescription  # type: ignore[
 from keylane.settings import Settings
 from keylane.streams import clients, topics
 from keylane.streams.job import unreadable
+from keylane.streams.topic_ids import same_topic
 
 log = structlog.get_logger()
 
@@ -39,8 +40,8 @@ class Start(msgspec.Struct, frozen=True, kw_only=True):
 
     def offset(self, topic_id: str, partition: int) -> int:
         """A partition or topic that was created later is read from its beginning."""
-        known = topic_id == self.topic_id and partition < len(self.offsets)
-        return self.offsets[partition] if known else 0
+        known = self.topic_id is not None and same_topic(self.topic_id, topic_id)
+        return self.offsets[partition] if known and partition < len(self.offsets) else 0
 
 
 _decode = msgspec.json.Decoder(Start).decode

@@ -25,6 +25,7 @@ from keylane.streams.job import Job, Task
 from keylane.streams.membership import Membership
 from keylane.streams.output import Batch
 from keylane.streams.pace import Pace
+from keylane.streams.topic_ids import same_topic
 from keylane.streams.transactions import Transactions
 from keylane.streams.watcher import Reconnect, Watcher
 
@@ -146,7 +147,11 @@ class Loop:
             raise self._watcher.failure
         if (wanted := self._watcher.topics) != self._subscribed:
             if gone := self._subscribed.items() - wanted.items():
-                raise Reconnect(f"the topic {min(gone)[0]} was deleted or created again")
+                topic, known = min(gone)
+                if topic in wanted and same_topic(known, wanted[topic]):
+                    # The positions must learn it, or they could not tell a later topic from this.
+                    raise Reconnect(f"the broker has given the topic {topic} an id")
+                raise Reconnect(f"the topic {topic} was deleted or created again")
             # A new source may have raised it.
             self._dead_letter_limit = topics.record_limit(self._admin, self._dead_letters)
             self._assignment.subscribe(wanted)

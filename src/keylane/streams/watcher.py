@@ -11,6 +11,7 @@ from keylane.errors import Unreachable
 from keylane.streams import topics
 from keylane.streams.clients import Partition, troubles
 from keylane.streams.job import Job
+from keylane.streams.topic_ids import best_id, same_topic
 
 _CHECK_EVERY = 2.0
 _TRIM_EVERY = 30.0
@@ -50,7 +51,7 @@ class Watcher:
 
         def wait() -> None:
             for topic, answer in answers.items():
-                if str(answer.result().topic_id) != expected[topic]:
+                if not same_topic(str(answer.result().topic_id), expected[topic]):
                     raise Reconnect(f"the topic {topic} was created again")
                 self._confirmed[topic] = now
 
@@ -67,7 +68,10 @@ class Watcher:
         while not self._closed.wait(_CHECK_EVERY):
             try:
                 self._admin.poll(0)  # or its errors would pile up during an outage
-                self.topics = self._job.topics(self._admin)
+                self.topics = {
+                    topic: best_id(reported, self.topics.get(topic))
+                    for topic, reported in self._job.topics(self._admin).items()
+                }
                 self.reachable = True
             except (KafkaException, Unreachable) as failure:
                 troubles.report("unreachable", "Waiting for Kafka", cause=str(failure))
