@@ -45,12 +45,12 @@ class Metrics(dict):
 
 
 class Node:
-    def __init__(self, arguments, *, directory, variables, log_path):
+    def __init__(self, arguments, *, directory, variables, log_path, command=KEYLANE):
         self.url = f"http://{variables.get('KEYLANE_HTTP_ADDRESS')}"
         self.log_path = log_path
         with log_path.open("wb") as log:
             self._child = Tethered(
-                [*KEYLANE, *arguments],
+                [*command, *arguments],
                 cwd=directory,
                 env=environ(variables),
                 stdout=log,

@@ -43,6 +43,8 @@ def write_files(folder, files):
 class System:
     # Those now open, whose logs a failing test shows.
     open = []  # noqa: RUF012
+    # What new nodes and commands are run with. `support.commits` gives that of another version.
+    command = KEYLANE
 
     def __init__(self, services, folder, env=None):
         """`folder` gets the project, artifacts and logs. `env` is for every process."""
@@ -101,6 +103,7 @@ class System:
             directory=directory or self.directory,
             variables=self.env | address | (env or {}),
             log_path=self.folder / f"node-{len(self.nodes) + 1}.log",
+            command=self.command,
         )
         self.nodes.append(node)
         return node.wait_ready() if wait else node
@@ -108,7 +111,7 @@ class System:
     def cli(self, *arguments, directory=None, env=None, input=None, timeout=90):
         """Run a command in the project folder, whatever its exit status."""
         return subprocess.run(
-            [*KEYLANE, *map(str, arguments)],
+            [*self.command, *map(str, arguments)],
             cwd=directory or self.directory,
             env=environ(self.env | (env or {})),
             input=input or "",
