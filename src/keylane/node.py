@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Self
 
 import structlog
@@ -25,6 +25,8 @@ NEED_DATABASE = {Role.WORKER, Role.API}
 
 # How long a service may take to hand over, besides the worker's grace for calls in flight.
 HANDOVER_SECONDS = 20
+# While a service is away at the start: the pause between attempts, and between equal log lines.
+RETRY_SECONDS, REMINDER_SECONDS = 1, 30
 
 
 class Node:
@@ -53,13 +55,16 @@ class Node:
         self.stop()
 
     def start(self) -> None:
-        """Set up topics and tables and start every service, without waiting for `ready`."""
+        """Set up topics and tables and start every service, without waiting for `ready`.
+
+        While a store is away, this waits for it. The probes answer meanwhile.
+        """
         self._check_inputs()
         web = WebServer(self._settings.http_address, self.not_ready)
         self.address = web.address
         try:
             self._begin([web])
-            self._prepare_stores()
+            self._retry_until_reachable(self._prepare_stores)
             # Stages stop last to first, so the rest still carry the worker's last results.
             carriers, workers = self._carriers(web), self._workers()
             self._begin(carriers)
@@ -112,9 +117,25 @@ class Node:
 
             require_browser(self._settings, self._project)
 
+    def _retry_until_reachable(self, step: Callable[[], None]) -> None:
+        """Any other failure, such as a wrong password, ends the start."""
+        logged, remind_at = "", 0.0
+        while True:
+            try:
+                return step()
+            except Unreachable as outage:
+                store = str(outage).partition(":")[0]  # the rest varies from attempt to attempt
+                if store != logged or time.monotonic() > remind_at:
+                    log.warning("waiting to start", cause=str(outage))
+                    logged, remind_at = store, time.monotonic() + REMINDER_SECONDS
+                self.watch(RETRY_SECONDS)
+                if self._phase == "stopping":
+                    raise
+
     # A role's modules are imported only where it runs: they cost time and memory.
 
     def _prepare_stores(self) -> None:
+        """It starts over after an outage, so each step must be safe to repeat."""
         from keylane.streams.topics import ensure_topics
 
         ensure_topics(self._settings)

@@ -15,8 +15,6 @@ ROLES = (
     ("router", "scheduler", "api"),
     ("scheduler", "worker", "health"),
 )
-# A node that cannot reach a service as it starts says so and exits, for its supervisor to retry.
-REFUSALS_TO_START = ("keylane: Cannot reach Kafka", "keylane: PostgreSQL is not available")
 
 
 class Member:
@@ -49,8 +47,7 @@ class Member:
         node = self.node
         if node and not node.running:
             last_line = node.log.rstrip().rpartition("\n")[2]
-            if self._started or not any(refusal in node.log for refusal in REFUSALS_TO_START):
-                self._records.crashes.append(f"{node.log_path.name} ended by itself: {last_line}")
+            self._records.crashes.append(f"{node.log_path.name} ended by itself: {last_line}")
             self.kill()
             self.start()
         elif node and not self._started:

@@ -53,18 +53,20 @@ def system(broker, services, tmp_path):
 
 
 def test_a_killed_broker_is_waited_out_and_a_wrong_password_is_named(broker, system):
-    def refusal(**variables):
+    def refusal(kind, **variables):
         settings = settings_from(system.env | variables, system.directory)
-        with pytest.raises(Unreachable) as failure:
+        with pytest.raises(KeylaneError) as failure:
             topics.ensure_topics(settings)
+        assert type(failure.value) is kind
         return str(failure.value)
 
     stage = counting_stage(system.settings)
     with ThreadPoolExecutor() as pool, running(stage) as outcome:
         nobody = f"{LOOPBACK}:{free_port()}"
-        absent = pool.submit(refusal, KEYLANE_KAFKA_BOOTSTRAP_SERVERS=nobody)
+        absent = pool.submit(refusal, Unreachable, KEYLANE_KAFKA_BOOTSTRAP_SERVERS=nobody)
         wrong = pool.submit(
             refusal,
+            KeylaneError,
             KEYLANE_KAFKA_BOOTSTRAP_SERVERS=broker.guarded,
             KEYLANE_KAFKA_SECURITY_PROTOCOL="sasl_plaintext",
             KEYLANE_KAFKA_SASL_MECHANISM="PLAIN",

@@ -18,7 +18,7 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 
 from keylane.errors import KeylaneError, UsageError
 from keylane.settings import Settings
-from keylane.streams import clients
+from keylane.streams import clients, refusals
 from keylane.streams.clients import LARGEST_RECORD, TIMEOUT, Partition
 
 MIB = 2**20
@@ -136,14 +136,7 @@ def _connected(settings: Settings) -> Iterator[AdminClient]:
         yield client
     except KafkaException as failure:
         client.poll(0)
-        # A request only times out. The reason, such as a wrong password, came to the callback.
-        causes = [error for error in errors if error.code() != KafkaError._ALL_BROKERS_DOWN]
-        cause = (causes or failure.args)[-1]
-        if cause.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
-            raise KeylaneError(
-                f"Kafka denies access to the topics {settings.topic('*')}: {cause.str()}"
-            ) from None
-        raise clients.unreachable(settings, cause.str()) from None
+        raise refusals.explain(settings, failure.args[0], errors) from None
 
 
 def _await_answer(client: AdminClient, errors: list[KafkaError]) -> None:
@@ -155,8 +148,7 @@ def _await_answer(client: AdminClient, errors: list[KafkaError]) -> None:
             return
         except KafkaException:
             client.poll(0)
-            refused = any(error.code() == KafkaError._AUTHENTICATION for error in errors)
-            if refused or time.monotonic() > deadline - 1:
+            if any(map(refusals.is_about_credentials, errors)) or time.monotonic() > deadline - 1:
                 raise
 
 
@@ -183,7 +175,7 @@ def _create(
             answer.result()
         except KafkaException as failure:
             error = failure.args[0]
-            if error.code() < KafkaError.UNKNOWN:  # the client's own codes: Kafka did not answer
+            if refusals.may_pass(error):
                 raise
             if error.code() != KafkaError.TOPIC_ALREADY_EXISTS:
                 raise KeylaneError(
@@ -264,7 +256,7 @@ def _make_room(
         try:
             client.incremental_alter_configs([resource], request_timeout=TIMEOUT)[resource].result()
         except KafkaException as failure:
-            if failure.args[0].code() < KafkaError.UNKNOWN:
+            if refusals.may_pass(failure.args[0]):
                 raise
             if int(configs[topic][SIZE]) < 2 * limit:
                 raise KeylaneError(

@@ -5,6 +5,7 @@ verdict.
 """
 
 import asyncio
+import re
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
@@ -30,6 +31,12 @@ _REFUSALS = (
     RPCStatusCode.UNAUTHENTICATED,
     RPCStatusCode.PERMISSION_DENIED,
     RPCStatusCode.NOT_FOUND,
+)
+# A failure to connect has no status, only the text of the client's own error.
+_REFUSED_CONNECTION = re.compile(
+    r'code: (?:Unauthenticated|PermissionDenied)(?:, message: "[^"]*")?'
+    r"|InvalidCertificate\(\w+\)?"
+    r"|AlertReceived\((?:\w*Certificate\w*|UnknownCA|AccessDenied)\)"
 )
 
 Execution = tuple[str, str]  # Temporal's workflow id and run id
@@ -82,9 +89,9 @@ class TemporalAdapter:
         try:
             await work(await self._connected())
         except (RPCError, Unreachable) as error:
-            if isinstance(error, RPCError) and error.status in _REFUSALS and not self._has_worked:
+            if not self._has_worked and (refusal := _refusal(error)):
                 raise UsageError(
-                    f"Temporal at {address} refuses to list the namespace {namespace}: {error} "
+                    f"Temporal at {address} refuses to list the namespace {namespace}: {refusal}. "
                     f"Check the {PREFIX}TEMPORAL_ settings."
                 ) from None
             self._troubles.report("outage", "Cannot watch Temporal", at=address, cause=str(error))
@@ -148,6 +155,16 @@ class TemporalAdapter:
                 self._receipts.send(receipt)
         except UsageError as error:
             self._troubles.report("unusable", "Cannot report a workflow", cause=str(error))
+
+
+def _refusal(error: RPCError | Unreachable) -> str | None:
+    """What was refused, if it is the key, a certificate or the namespace. None for an outage."""
+    if isinstance(error, RPCError):
+        return (
+            (error.message.rstrip(".") or error.status.name) if error.status in _REFUSALS else None
+        )
+    found = _REFUSED_CONNECTION.search(str(error))
+    return found[0] if found else None
 
 
 async def _listed(client: Client, query: str) -> AsyncIterator[Execution]:

@@ -1,0 +1,52 @@
+"""Tells what Kafka refuses, which ends a start, from an outage, which is waited out."""
+
+import re
+from collections.abc import Sequence
+
+from confluent_kafka import KafkaError
+
+from keylane.errors import KeylaneError
+from keylane.settings import PREFIX, Settings
+from keylane.streams import clients
+
+# TLS 1.3 reports a refused client certificate after the handshake, as a broken connection.
+_BAD_CERTIFICATE = re.compile(r"certificate verify failed|alert (\w+ )?certificate|unknown ca")
+_DENIALS = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.CLUSTER_AUTHORIZATION_FAILED)
+# A cluster answers these while its brokers are starting, or while it is busy.
+_PASSING = (
+    KafkaError.REQUEST_TIMED_OUT,
+    KafkaError.NOT_CONTROLLER,
+    KafkaError.BROKER_NOT_AVAILABLE,
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.INVALID_REPLICATION_FACTOR,
+    KafkaError.THROTTLING_QUOTA_EXCEEDED,
+)
+
+
+def may_pass(error: KafkaError) -> bool:
+    """Whether the same request may work later. The client's own codes mean: no answer."""
+    return error.code() < KafkaError.UNKNOWN or error.code() in _PASSING
+
+
+def is_about_credentials(error: KafkaError) -> bool:
+    if error.code() == KafkaError._AUTHENTICATION:
+        # A broker that goes down during a login gets the same code, with one of the client's own.
+        return not re.search(r"Local: (Broker|Timed out)|Disconnected", error.str())
+    return bool(_BAD_CERTIFICATE.search(error.str()))
+
+
+def explain(settings: Settings, failure: KafkaError, heard: Sequence[KafkaError]) -> KeylaneError:
+    """A request only times out. The reason is among the errors that the client's callback heard."""
+    if failure.code() in _DENIALS:
+        return KeylaneError(
+            f"Kafka denies access to the topics {settings.topic('*')}: {failure.str()}"
+        )
+    if failure.code() >= KafkaError.UNKNOWN:  # a broker's own answer
+        return clients.unreachable(settings, failure.str())
+    if refusal := next(filter(is_about_credentials, heard), None):
+        return KeylaneError(
+            f"Cannot log in to Kafka at {settings.kafka_bootstrap_servers}: {refusal.str()}. "
+            f"Check the {PREFIX}KAFKA_ settings."
+        )
+    causes = [error for error in heard if error.code() != KafkaError._ALL_BROKERS_DOWN]
+    return clients.unreachable(settings, (causes or [failure])[-1].str())
