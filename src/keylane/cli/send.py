@@ -68,7 +68,7 @@ def _check_agent(settings: "Settings", agent: str, need_database: bool) -> None:
     """An agent is known if a worker has introduced it, or this folder is about to."""
     from keylane.operations.events import check_agent
     from keylane.operations.runs import agent_names
-    from keylane.store.database import connect
+    from keylane.store.database import DatabaseRefused, connect
 
     known: list[str] = []
     try:
@@ -76,7 +76,7 @@ def _check_agent(settings: "Settings", agent: str, need_database: bool) -> None:
             known = agent_names(db)
     except KeylaneError as error:
         # Sending needs Kafka alone, and a database that is not set up yet soon may be.
-        if need_database and isinstance(error, UsageError | Unreachable):
+        if need_database and isinstance(error, UsageError | Unreachable | DatabaseRefused):
             raise
     if agent not in known:
         from keylane.project.loader import load_project

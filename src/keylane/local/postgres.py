@@ -36,9 +36,14 @@ class Postgres(Server):
     orphan_signal = signal.SIGQUIT  # "immediate", but frees its shared memory
 
     def __init__(
-        self, folder: Path, port: int | None = None, parameters: Mapping[str, str] | None = None
+        self,
+        folder: Path,
+        port: int | None = None,
+        parameters: Mapping[str, str] | None = None,
+        major: int | None = None,
     ) -> None:
         super().__init__(folder)
+        self._major = major  # of new data
         self.port = port or free_port()
         self._parameters = {**PARAMETERS, "port": str(self.port), **(parameters or {})}
         # All that the server's account owns. The folder above stays ours, and closed.
@@ -55,7 +60,7 @@ class Postgres(Server):
     def _launch(self) -> None:
         self._home.mkdir(mode=0o700, exist_ok=True)
         version = self._data / "PG_VERSION"
-        major = int(version.read_text()) if version.exists() else None
+        major = int(version.read_text()) if version.exists() else self._major
         with self._as_server_account() as (home, options):
             programs = find_postgres(major, options.get("user"))
             if not self._data.exists():

@@ -27,6 +27,12 @@ def migrate(settings: Settings) -> None:
             db.execute(sql.SQL("create schema {}").format(sql.Identifier(schema["schema"])))
         db.execute(SQL["create_migrations"])
         current = scalar(db, SQL["schema_version"])
+        if not current and (elsewhere := scalar(db, SQL["misplaced_tables"])):
+            raise UsageError(
+                f"Keylane's tables are in the schema {elsewhere}, not in {schema['schema']}. An "
+                "earlier release made them there, behind a pooler that ignored `options`. Stop "
+                'every node and move them: see "Tables in public" in docs/postgresql.md.'
+            )
         if current > max(known):
             raise UsageError(
                 f"The database has schema version {current}, and this Keylane knows only "

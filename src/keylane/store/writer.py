@@ -10,7 +10,8 @@ import structlog
 from keylane.errors import KeylaneError
 from keylane.settings import Settings
 from keylane.store.changes import Change, parameters, successor_parameters
-from keylane.store.database import OUTAGE, conninfo, first_line, schema_name
+from keylane.store.database import conninfo, first_line, schema_name, set_up
+from keylane.store.failures import transient
 from keylane.store.sql import SQL
 
 MOST_CLAIMS = 250
@@ -54,6 +55,7 @@ class Writer:
         committed: Callable[[Claims], None],
     ) -> None:
         self._conninfo = conninfo(settings, application_name=f"{schema_name(settings)}:{worker}")
+        self._settings = settings
         self._worker = worker
         self._room = room
         self._committed = committed
@@ -158,12 +160,13 @@ class Writer:
                     self._db = await psycopg.AsyncConnection.connect(
                         self._conninfo, autocommit=True, prepare_threshold=0
                     )
+                    await set_up(self._settings, self._db)
                 cursor = await self._db.execute(SQL["commit_batch"], arguments, binary=True)
                 return await cursor.fetchall()
             except psycopg.Error as error:
                 if error.sqlstate == _FENCED:
                     raise Fenced from None
-                if not isinstance(error, OUTAGE):
+                if not transient(error):
                     raise
                 if not warned:
                     log.warning("commits wait for PostgreSQL", cause=first_line(error))

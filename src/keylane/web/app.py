@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 
 from keylane.errors import Conflict, KeylaneError, NotFound, Unreachable, UsageError
 from keylane.settings import Settings
+from keylane.store.database import DatabaseRefused
 from keylane.web import inbox, pages, sign_in
 from keylane.web.api import agents, dead_letters, events, runs, sessions, verdicts, waits
 from keylane.web.api.shapes import Refusal
@@ -35,7 +36,7 @@ API_ROUTERS = (
 )
 PAGE_ROUTERS = (sign_in.router, pages.router, inbox.owners_router, inbox.router)
 
-_STATUS = {UsageError: 400, NotFound: 404, Conflict: 409, Unreachable: 503}
+_STATUS = {UsageError: 400, NotFound: 404, Conflict: 409, Unreachable: 503, DatabaseRefused: 503}
 
 
 def build_app(settings: Settings, stopping: threading.Event) -> ASGIApp:

@@ -12,7 +12,7 @@ from keylane.operations.dead_letters import Letter, Letters
 from keylane.operations.events import Sender
 from keylane.runs.artifacts import Artifacts
 from keylane.settings import Settings
-from keylane.store.database import OUTAGE, Database, conninfo, explained
+from keylane.store.database import OUTAGE, Database, explained, open_connection, reported_read_only
 from keylane.streams import clients
 
 MOST_CONNECTIONS = 8
@@ -58,13 +58,13 @@ class Backend:
 
     def _connection(self) -> Database:
         with suppress(IndexError):
-            if _answers(db := self._idle.pop()):
+            # A read-only server can be read, but the address may lead to a new primary by now.
+            if _answers(db := self._idle.pop()) and not reported_read_only(db):
                 return db
             db.close()
             while True:  # the others are no better
                 self._idle.pop().close()
-        address = conninfo(self.settings, connect_timeout=str(PATIENCE))
-        return psycopg.connect(address, autocommit=True)
+        return open_connection(self.settings, writable=False, connect_timeout=str(PATIENCE))
 
 
 def _answers(db: Database) -> bool:

@@ -12,3 +12,10 @@ select coalesce(max(version), 0) from migrations;
 
 -- name: record_migration
 insert into migrations values (%(version)s, now());
+
+-- name: misplaced_tables
+-- Behind a pooler that dropped `options`, the first release made its tables in the default schema.
+select nspname from pg_class c join pg_namespace n on n.oid = c.relnamespace
+where relname in ('migrations', 'journal', 'dispatch_positions', 'deployed_agents')
+    and nspname not like 'keylane\_%' and pg_has_role(c.relowner, 'usage')
+group by nspname having count(*) = 4;
