@@ -2,11 +2,16 @@
 
 from typing import Any
 
+from keylane.scrubbing import scrub
+
 
 class KeylaneError(Exception):
     """A failure with a known cause. Its text says what happened, where, and what to do next."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return scrub(super().__str__())
 
 
 class UsageError(KeylaneError):

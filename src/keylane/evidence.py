@@ -23,8 +23,8 @@ def progress(milestone: str, value: object) -> None:
 class Checked:
     """What a deliverable check may return in place of a bool.
 
-    `evidence` is a digest, id or version, and is published as it is. Give `confidence`, from 0 to
-    1, only for a model's judgement: it labels the check as one.
+    `evidence` is a digest, id or version, and is published, less any secret. Give `confidence`,
+    from 0 to 1, only for a model's judgement: it labels the check as one.
     """
 
     passed: bool

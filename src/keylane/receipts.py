@@ -33,6 +33,7 @@ from keylane.messages.receipts import (
     receipt_key,
 )
 from keylane.messages.verdicts import EffectState, Method, VerdictName
+from keylane.scrubbing import scrub
 from keylane.settings import Settings, load_settings
 from keylane.streams import clients
 
@@ -184,6 +185,9 @@ class Reporter:
 
     def _send(self, kind: type[Receipt], **fields: Any) -> None:
         at = self._receipts.now()
+        for name in ("evidence", "milestone", "value"):
+            if isinstance(text := fields.get(name), str):
+                fields[name] = scrub(text)
         self._receipts.send(
             kind(v=1, workflow_id=self.workflow_id, run_id=self.run_id, at=at, **fields)
         )

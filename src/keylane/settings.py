@@ -9,6 +9,7 @@ from pydantic import Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from keylane.errors import UsageError
+from keylane.scrubbing import remember
 
 PREFIX = "KEYLANE_"
 ENV_FILE = Path(".keylane", "env")
@@ -83,10 +84,12 @@ def load_settings(directory: Path = Path()) -> Settings:
         for name, value in source.items()
         if name.startswith(PREFIX) and value
     }
+    remember(os.environ)  # a project's code may take a secret out once it has read it
     return settings_from(variables, directory)
 
 
 def settings_from(variables: dict[str, str], directory: Path) -> Settings:
+    remember(variables)
     fields = {name.removeprefix(PREFIX).lower(): value for name, value in variables.items()}
     try:
         return Settings(**fields | {"directory": directory.resolve(), "variables": variables})  # type: ignore[arg-type]

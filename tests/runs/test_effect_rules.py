@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from keylane.runs.effects import REMEDIES, backoff, stricter
 from keylane.runs.failures import LONGEST_MESSAGE, describe
+from keylane.scrubbing import declare
 
 declarations = st.sampled_from(list(REMEDIES))
 seconds = st.floats(0, 10_000)
@@ -36,5 +37,6 @@ def test_any_message_becomes_text_that_can_be_stored(message, times):
 def test_an_error_does_not_show_secrets(monkeypatch):
     monkeypatch.setenv("SHOP_API_KEY", "key-0123456789")
     monkeypatch.setenv("DOOR_CODE", "open-sesame")
+    declare(["DOOR_CODE"])
     error = OSError("GET /?key=key-0123456789&code=open-sesame")
-    assert describe(error, ["DOOR_CODE"]) == "OSError: GET /?key=[SHOP_API_KEY]&code=[DOOR_CODE]"
+    assert describe(error) == "OSError: GET /?key=[SHOP_API_KEY]&code=[DOOR_CODE]"

@@ -91,8 +91,7 @@ class Steps:
         except Exception as error:
             if isinstance(error, AbortTool) and kind == "before_tool":
                 raise
-            cause = describe(error, self.agent.spec.secrets)
-            raise StepFailed(f"{_HOOK_NAMES[kind]} failed: {cause}") from None
+            raise StepFailed(f"{_HOOK_NAMES[kind]} failed: {describe(error)}") from None
 
     async def rerun_middleware(self, step: Step, context: Context | None) -> None:
         """Before a retry. It can renew the context, but the call keeps its arguments."""

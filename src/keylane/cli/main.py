@@ -6,6 +6,7 @@ import typer
 
 from keylane.cli import agents, dead_letters, health, project, run, runs, send, sessions, waits
 from keylane.errors import KeylaneError
+from keylane.scrubbing import ScrubbedStream
 
 app = typer.Typer(
     help="Run agents and plain functions on Kafka events.",
@@ -32,6 +33,7 @@ app.command()(health.health)
 
 
 def main() -> None:
+    sys.stderr = ScrubbedStream(sys.stderr)  # also for the traceback of a crash
     try:
         app()
     except KeylaneError as error:

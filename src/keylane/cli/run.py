@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -17,6 +17,7 @@ from keylane.cli.output import DirectoryArgument, emit_line
 from keylane.errors import KeylaneError
 from keylane.garbage import Collector
 from keylane.roles import Role
+from keylane.scrubbing import unscrubbed
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 EXIT_SECONDS = 3
@@ -77,7 +78,8 @@ def dev(
         emit_line(f"Kafka     {services.kafka}")
         emit_line(f"Settings  {directory / ENV_FILE}")
         if node:
-            emit_line(f"Sign in   {_sign_in_link(node.address, settings.variables)}")
+            with redirect_stdout(unscrubbed(sys.stdout)):
+                emit_line(f"Sign in   {_sign_in_link(node.address, settings.variables)}")
         emit_line("Ready. Press Ctrl-C to stop.")
         while True:
             (node.watch if node else time.sleep)(WAKE_SECONDS)

@@ -17,6 +17,7 @@ from keylane.project.problems import InvalidProject, Place, Problem, Refused, su
 from keylane.project.sources import deployment_of, read_sources
 from keylane.project.spec import AgentSpec
 from keylane.project.validation import validate
+from keylane.scrubbing import declare
 
 _IDENTITY = ("name", "description")
 
@@ -102,6 +103,7 @@ class _Loader:
         if spec is None:
             self.names.add(str(node.plain().get("name") or stem))
             return
+        declare(spec.secrets)
         if spec.name in self.agents:
             cause = f"the name {spec.name!r} is taken by {self.nodes[spec.name].at('name')}"
             self.problems.append(Problem(node.at("name"), cause))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from keylane.errors import UsageError
 from keylane.printable import printable
+from keylane.scrubbing import scrub
 
 _LONGEST_CAUSE = 500
 
@@ -24,7 +25,7 @@ class Problem(NamedTuple):
 
     def __str__(self) -> str:
         """One line that is safe to print: the cause may quote the user's text."""
-        cause = self.cause
+        cause = scrub(self.cause)
         if len(cause) > _LONGEST_CAUSE:
             cause = f"{cause[: _LONGEST_CAUSE // 2]} ... {cause[-_LONGEST_CAUSE // 2 :]}"
         return printable(f"{self.place}: {cause}")

@@ -7,6 +7,7 @@ from keylane.errors import PermanentError, StepFailed, StopProcessing, Transient
 from keylane.messages.receipts import EffectState
 from keylane.runs import entries as e
 from keylane.runs.calls import Call
+from keylane.runs.failures import describe
 from keylane.runs.recovery import recover
 from keylane.runs.step import Abandoned, CutOff, Purpose
 from keylane.runs.tool_call import ToolCall
@@ -87,7 +88,7 @@ async def _see_through(
     except (TransientError, PermanentError) as error:
         call.nothing_happened(error, before)
     except Exception as error:
-        call.doubt("raised", call.describe(error))
+        call.doubt("raised", describe(error))
     else:
         await _returned(call, value, keywords)
     call.took = (host.now() - began) / SECOND
@@ -135,7 +136,7 @@ async def _verify(call: ToolCall) -> None:
         passed = await call.ask(verify, arguments, {})
         error = "its verify function says that the effect is not there"
     except Exception as problem:
-        passed, error = False, f"its verify function failed: {call.describe(problem)}"
+        passed, error = False, f"its verify function failed: {describe(problem)}"
     if passed:
         call.verified(evidence, state.result)
     elif evidence == "reconciled":

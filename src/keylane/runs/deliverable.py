@@ -7,6 +7,7 @@ from keylane.evidence import Checked
 from keylane.runs import entries as e
 from keylane.runs.execution import Execution
 from keylane.runs.values import decode, digest
+from keylane.scrubbing import scrub
 
 LONGEST_EVIDENCE = 200
 
@@ -44,7 +45,7 @@ def _understood(answer: object) -> Checked:
         isinstance(confidence, int | float) and 0 <= confidence <= 1
     ):
         return Checked(False, "the check's confidence is not between 0 and 1")
-    evidence = None if answer.evidence is None else str(answer.evidence)
+    evidence = None if answer.evidence is None else scrub(str(answer.evidence))
     if evidence and not (len(evidence) <= LONGEST_EVIDENCE and evidence.isprintable()):
         evidence = digest(evidence.encode(errors="backslashreplace"))
     return Checked(bool(answer.passed), evidence or None, confidence)

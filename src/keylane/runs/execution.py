@@ -138,7 +138,7 @@ class Execution:
                 result, failure, error = await self._outcome(step, perform)
             except (StepFailed, Rejected, WaitTimeout, Abandoned, CutOff) as problem:
                 failure = _FAILURES.get(type(problem), "failed")
-                result, error = e.NOTHING, describe(problem, self.agent.spec.secrets)
+                result, error = e.NOTHING, describe(problem)
                 self.recorder.give_up(step.state, error)
             self._finish(step, result, failure, error)
         except asyncio.CancelledError:

@@ -1,30 +1,24 @@
 """Exceptions as text that can be stored and shown."""
 
-import os
-import re
-from collections.abc import Iterable
-
 from keylane.errors import KeylaneError, Rejected, StepFailed, WaitTimeout
+from keylane.scrubbing import scrub
 
 LONGEST_MESSAGE = 4000
-_SECRET_NAME = re.compile("KEY$|TOKEN|SECRET|PASSWORD|DATABASE_URL")
-_SHORTEST_SECRET = 8  # shorter values would blank out ordinary words
+_MAX_SEARCHED = 16 * LONGEST_MESSAGE  # well past the cut, so that it halves no secret
 _EXPLAINED = (StepFailed, Rejected, WaitTimeout, KeylaneError)
 
 
-def describe(error: BaseException, secrets: Iterable[str] = ()) -> str:
-    """The error's type and message, without the values of secret environment variables."""
+def describe(error: BaseException) -> str:
+    """The error's type and message, without secrets."""
     try:
         message = str(error)
     except Exception:
         message = ""
     if isinstance(error, BaseExceptionGroup):
-        return describe(error.exceptions[0], secrets)
+        return describe(error.exceptions[0])
     if not (message and isinstance(error, _EXPLAINED)):
         message = f"{type(error).__name__}: {message}".removesuffix(": ")
-    for name in {*secrets, *filter(_SECRET_NAME.search, os.environ)}:
-        if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
-            message = message.replace(value, f"[{name}]")
+    message = scrub(message[:_MAX_SEARCHED])
     if len(message) > LONGEST_MESSAGE:
         message = message[:LONGEST_MESSAGE] + "…"
     return message.encode(errors="backslashreplace").decode()

@@ -75,7 +75,7 @@ async def _execute(execution: Execution, code: Code) -> Move | End:
     except BaseException as error:
         if isinstance(error, asyncio.CancelledError) and not replay.main.cancelled():
             raise
-        return _end(execution, "failed", describe(error, execution.agent.spec.secrets))
+        return _end(execution, "failed", describe(error))
     if execution.agent.deliverable:
         await deliverable.check(execution, decode(output), replay.added)
     published = output if len(output) <= LARGEST_PUBLISHED else encode(stored.artifact, "")

@@ -11,6 +11,7 @@ from keylane.messages import receipts
 from keylane.runs import entries as e
 from keylane.runs.record import Record
 from keylane.runs.values import digest
+from keylane.scrubbing import scrub
 from keylane.store.changes import Outgoing
 
 # A timer's wait is reported as ending this much later, so that waking from it is not overdue.
@@ -154,7 +155,7 @@ class Reporter:
             return
         for milestone in list(self._reported):
             value = self._reported.pop(milestone)
-            name = milestone if _is_name(milestone) else ascii(milestone)[:100]
+            name = scrub(milestone if _is_name(milestone) else ascii(milestone))[:100]
             shown = (
                 value if _is_number(value) else _salted(self._record.seed, ascii(value).encode())
             )

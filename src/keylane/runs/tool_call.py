@@ -75,7 +75,7 @@ class ToolCall:
             self.state,
             "refused" if isinstance(error, TransientError) else "denied",
             state=before if self.writes else None,
-            error=self.describe(error),
+            error=describe(error),
             not_before=self.step.host.now() + int(wait * SECOND),
             counts=True,
         )
@@ -141,6 +141,3 @@ class ToolCall:
         failed = f"{self.tool.name} failed: {self.state.error}. {effects.NOT_RETRIED}"
         undeclared = self.declared.safety == "undeclared"
         return StepFailed(failed + effects.WHAT_TO_DECLARE if undeclared else failed)
-
-    def describe(self, error: BaseException) -> str:
-        return describe(error, self.spec.secrets)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from confluent_kafka import Message
 
 from keylane import metrics
+from keylane.scrubbing import scrub
 from keylane.streams.handler import Action, Headers
 
 ANY_PARTITION = -1
@@ -37,7 +38,7 @@ class Batch:
 
     def dead_letter(self, message: Message, reason: str, headers: Headers | None = None) -> None:
         origin = {
-            "keylane-reason": reason[:1000],
+            "keylane-reason": scrub(reason[:10_000])[:1000],
             "keylane-topic": message.topic(),
             "keylane-partition": message.partition(),
             "keylane-offset": message.offset(),
