@@ -1,5 +1,6 @@
 """Keylane as it was at another commit, built from git into a virtual environment of its own."""
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -18,19 +19,26 @@ def build(commit):
         sys.exit(f"This clone has no commit {commit}. If it is shallow, `git fetch --unshallow`.")
     digest = named.stdout.decode().strip()
     folder = CACHE / digest
-    if not (built := folder / ".venv/built").exists():
-        print(f"Building {commit} in {folder}", file=sys.stderr)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        subprocess.run(["tar", "-xC", folder], input=_git("archive", digest).stdout, check=True)
-        uv = shutil.which("uv") or Path(sys.executable).with_name("uv")
-        for arguments in (
-            ["venv", "--python", sys.executable, ".venv"],
-            ["pip", "install", "--python", ".venv/bin/python", "--compile-bytecode", "."],
-        ):
-            subprocess.run([uv, "--quiet", *arguments], cwd=folder, check=True)
-        built.touch()
+    CACHE.mkdir(exist_ok=True)
+    with (CACHE / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (built := folder / ".venv/built").exists():
+            print(f"Building {commit} in {folder}", file=sys.stderr)
+            _install(digest, folder)
+            built.touch()
     return folder
+
+
+def _install(digest, folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    subprocess.run(["tar", "-xC", folder], input=_git("archive", digest).stdout, check=True)
+    uv = shutil.which("uv") or Path(sys.executable).with_name("uv")
+    for arguments in (
+        ["venv", "--python", sys.executable, ".venv"],
+        ["pip", "install", "--python", ".venv/bin/python", "--compile-bytecode", "."],
+    ):
+        subprocess.run([uv, "--quiet", *arguments], cwd=folder, check=True)
 
 
 def command_of(commit):

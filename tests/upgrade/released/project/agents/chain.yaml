@@ -1,0 +1,4 @@
+name: chain
+description: A sequence.
+type: sequential
+agents: [first, second]

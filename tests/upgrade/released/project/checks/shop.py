@@ -1,0 +1,2 @@
+def is_written(output, context):
+    return output["id"] == context["payload"]["id"]

@@ -1,0 +1,5 @@
+type: kafka
+mode: outbound
+config:
+  topic: shipments-golden
+agents: [plain]
