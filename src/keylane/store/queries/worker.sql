@@ -42,6 +42,9 @@ select * from commit_batch(
     %s, %s, %b::bytea[]
 );
 
+-- name: quarantine_unclaimable
+select quarantine_unclaimable(%s::bigint, %s::text[]);
+
 -- name: apply_changes
 select apply_changes(%s, %s, %s::json, %s::json, %s::json, %s::json, %b), wake_workers();
 
