@@ -1,4 +1,4 @@
-"""A broker that reports the zero topic id at times. Only that one field of its answers is masked."""
+"""A broker that reports the zero topic id at times. Only that field of its answers is masked."""
 
 import json
 from concurrent.futures import Future

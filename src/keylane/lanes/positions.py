@@ -2,30 +2,39 @@
 
 A partition's owner moves the positions of the agents that it knows and carries the others along
 unchanged. So routers with different connectors can take turns, and neither skip nor repeat.
+Agents that have taken each other's place move together: see `sharing`.
 """
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import Literal, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
-import msgspec
 import structlog
 from confluent_kafka import KafkaError, KafkaException, Message
 from confluent_kafka.admin import AdminClient
+from msgspec import structs
 
-from keylane.lanes.starts import Reading, Starts
+from keylane.lanes.position_records import (
+    Position,
+    PositionKey,
+    Reading,
+    position_record,
+    read_positions,
+    roster_key,
+)
+from keylane.lanes.starts import Readers, Starts
 from keylane.settings import Settings
 from keylane.streams import clients, topics
 from keylane.streams.clients import Partition, offset_of
 from keylane.streams.handler import Output
-from keylane.streams.job import Task, resume_at, unreadable
+from keylane.streams.job import Task, resume_at
 from keylane.streams.output import Batch
 from keylane.streams.topic_ids import best_id, same_topic
+from keylane.streams.watcher import Reconnect
 
 log = structlog.get_logger()
 
 Deliver = Callable[[Message, Sequence[str], Output, int], None]
-_PARTITION = 1
 
 
 class Destination(Protocol):
@@ -36,34 +45,31 @@ class Destination(Protocol):
         """What takes a record of this topic, with the agents that have yet to see it."""
 
 
-class Position(msgspec.Struct, frozen=True, gc=False):
-    """A partition's record on `positions`: the offset of each agent's next record."""
-
-    v: Literal[1]
-    topic_id: str
-    offsets: dict[str, int]
-
-
-_decode = msgspec.json.Decoder(Position).decode
-
-
 class ReadingJob:
+    destination: Destination
+
     def __init__(
         self,
         settings: Settings,
-        readings: Sequence[Reading],
+        role: str,
         starts: Starts,
-        destination: Destination,
+        destination_for: Callable[[Readers], Destination],
     ) -> None:
-        self.role = readings[0].role
+        self.role = role
         self.consumed: str | None = settings.topic("events")
         self.positions = settings.topic("positions")
-        self.destination = destination
         self._settings = settings
         self._starts = starts
-        self._readings: dict[str, list[Reading]] = {}
-        for reading in readings:
-            self._readings.setdefault(reading.topic, []).append(reading)
+        self._destination_for = destination_for
+        self._in_use = False  # whether tasks may have been made for the present readers
+        self._read_for(starts.readers(role))
+
+    def _read_for(self, readers: Readers) -> None:
+        readings: dict[str, list[Reading]] = {}
+        for reading in readers.readings:
+            readings.setdefault(reading.topic, []).append(reading)
+        self._readers, self._readings = readers, readings
+        self.destination = self._destination_for(readers)
         self._known: dict[str, str] = {}
 
     @property
@@ -72,6 +78,12 @@ class ReadingJob:
 
     def topics(self, admin: AdminClient) -> dict[str, str]:
         self._starts.fix(admin)
+        if (readers := self._starts.readers(self.role)) != self._readers:
+            if self._in_use:
+                self._in_use = False
+                raise Reconnect("another router has renamed or replaced an agent")
+            self._read_for(readers)
+        self._in_use = True
         found = {}
         for topic, answer in topics.describe(admin, filter(self._started, self._readings)).items():
             try:
@@ -90,7 +102,8 @@ class ReadingJob:
     def restore(
         self, admin: AdminClient, partitions: list[Partition], cancel: threading.Event
     ) -> dict[Partition, Task]:
-        stored = self._read(admin, {self.key(partition) for partition in partitions}, cancel)
+        keys = {partition: PositionKey(self.role, *partition) for partition in partitions}
+        stored = read_positions(self._settings, admin, keys.values(), cancel)
         if cancel.is_set():
             return {}
         described = topics.describe(admin, {topic for topic, _ in partitions})
@@ -100,7 +113,7 @@ class ReadingJob:
         for partition in partitions:
             topic, number = partition
             topic_id = str(described[topic].result().topic_id)
-            saved = stored.get(self.key(partition))
+            saved = stored.get(key := keys[partition])
             offsets = dict(saved.offsets) if saved else {}
             topic_id = best_id(topic_id, saved.topic_id if saved else None)
             if saved and not same_topic(saved.topic_id, topic_id):
@@ -108,55 +121,44 @@ class ReadingJob:
                 offsets = dict.fromkeys(offsets, 0)
                 event = "The topic was created again; reading it from its beginning"
                 log.warning(event, topic=topic, partition=number)
+            followers = {
+                each.agent: self._readers.followers(each) for each in self._readings[topic]
+            }
             for reading in self._readings[topic]:
-                offset = offsets.get(reading.agent, self._starts[reading].offset(topic_id, number))
+                sharers = offsets.keys() & {reading.agent, *followers[reading.agent]}
+                start = self._starts[reading].offset(topic_id, number)
+                offset = max((offsets[name] for name in sharers), default=start)
                 offsets[reading.agent] = resume_at(
                     partition, offset, first[partition], ends[partition], agent=reading.agent
                 )
-            agents = [reading.agent for reading in self._readings[topic]]
-            position = Position(1, topic_id, offsets)
-            tasks[partition] = _ReadingTask(self, partition, agents, position, position != saved)
+            roster = self._starts.roster if key == roster_key(self._settings) else None
+            position = Position(1, topic_id, _followed(offsets, followers), roster)
+            tasks[partition] = _ReadingTask(self, key, followers, position, position != saved)
         return tasks
-
-    def key(self, partition: Partition) -> bytes:
-        return f"{self.role}/{partition[0]}/{partition[1]}".encode()
 
     def _started(self, topic: str) -> bool:
         return all(reading in self._starts for reading in self._readings[topic])
 
-    def _read(
-        self, admin: AdminClient, keys: set[bytes], cancel: threading.Event
-    ) -> dict[bytes, Position]:
-        ends = clients.end_offsets(admin, [(self.positions, _PARTITION)])
-        latest = {
-            key: message
-            for batch in clients.read_batches(self._settings, ends, cancel)
-            for message in batch
-            if (key := message.key()) and key in keys
-        }
-        return {key: _position(message) for key, message in latest.items()}
 
-
-def _position(message: Message) -> Position:
-    try:
-        return _decode(message.value() or b"")
-    except msgspec.DecodeError:
-        raise unreadable(message) from None
+def _followed(offsets: dict[str, int], followers: Mapping[str, frozenset[str]]) -> dict[str, int]:
+    """With each follower at its agent's offset, or at the lowest if it follows several."""
+    furthest_first = sorted(followers, key=offsets.__getitem__, reverse=True)
+    return offsets | {name: offsets[agent] for agent in furthest_first for name in followers[agent]}
 
 
 class _ReadingTask:
     def __init__(
         self,
         job: ReadingJob,
-        partition: Partition,
-        agents: list[str],
+        key: PositionKey,
+        followers: Mapping[str, frozenset[str]],
         position: Position,
         unsaved: bool,
     ) -> None:
         self._job = job
-        self._topic = partition[0]
-        self._key = job.key(partition)
-        self._agents = agents
+        self._key = key
+        self._agents = list(followers)
+        self._followers = followers
         self._committed = self._reached = position
         self._unsaved = unsaved
 
@@ -168,7 +170,7 @@ class _ReadingTask:
         return 0 if self._unsaved else None
 
     def process(self, messages: Sequence[Message], out: Batch, now: int) -> int:
-        deliver = self._job.destination.deliver_from(self._topic)
+        deliver = self._job.destination.deliver_from(self._key.topic)
         agents, offsets = self._agents, self._committed.offsets
         furthest = max(offsets[agent] for agent in agents)
         for message in messages:
@@ -178,8 +180,10 @@ class _ReadingTask:
                 deliver(message, [agent for agent in agents if offsets[agent] <= offset], out, now)
         reached = offset_of(messages[-1]) + 1 if messages else self.position
         moved = {agent: max(offsets[agent], reached) for agent in agents}
-        self._reached = Position(1, self._committed.topic_id, offsets | moved)
-        out.store(self._job.positions, _PARTITION, self._key, msgspec.json.encode(self._reached))
+        offsets = _followed(offsets | moved, self._followers)
+        self._reached = structs.replace(self._committed, offsets=offsets)
+        key, value, partition = position_record(self._key, self._reached)
+        out.store(self._job.positions, partition, key, value)
         return reached
 
     def commit(self) -> None:

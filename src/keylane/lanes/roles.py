@@ -1,28 +1,31 @@
 """The router's services: one loop for all that comes in, and one for each outbound topic."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from confluent_kafka import Message
 
 from keylane.lanes.outbound import Outbound
-from keylane.lanes.positions import Deliver, ReadingJob
+from keylane.lanes.position_records import ROUTER, Connection, Reading, Roster
+from keylane.lanes.positions import Deliver, Destination, ReadingJob
 from keylane.lanes.routing import Routes
-from keylane.lanes.starts import Reading, Starts
+from keylane.lanes.starts import Readers, Starts
 from keylane.project.model import Project
+from keylane.project.renames import Names
 from keylane.service import Service
 from keylane.settings import Settings
 from keylane.streams.handler import Output
 from keylane.streams.loop import Loop
 from keylane.streams.topics import DEFAULT_EVENT_LIMIT, event_limit
 
-ROUTER = "router"
 _ANY_AGENT = ""  # a record of `events` names its own
 
 
 def router_services(settings: Settings, project: Project) -> list[Service]:
     from_earliest = {Reading(ROUTER, settings.topic("events"), _ANY_AGENT): True}
     outbound: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    connections = []
     for connector in project.connectors:
         spec, topic = connector.spec, connector.spec.config.topic
         for agent in spec.agents:
@@ -32,18 +35,26 @@ def router_services(settings: Settings, project: Project) -> list[Service]:
                 # History goes to an agent only if all its connectors on that topic ask for it.
                 from_earliest[reading] = earliest and from_earliest.get(reading, True)
             else:
-                from_earliest[Reading(_outbound(topic), settings.topic("results"), agent)] = False
+                reading = Reading(_outbound(topic), settings.topic("results"), agent)
+                from_earliest[reading] = False
                 outbound[topic][agent].update(spec.statuses)
-    starts = Starts(settings, from_earliest)
+            connections.append(Connection(reading.role, reading.topic, agent, spec.name))
+    starts = Starts(settings, project, Roster(list(project.agents), connections), from_earliest)
 
-    def loop(role: str, destination: _Inbound | Outbound) -> Loop:
-        readings = [reading for reading in from_earliest if reading.role == role]
-        job = ReadingJob(settings, readings, starts, destination)
+    def loop(role: str, destination_for: Callable[[Readers], Destination]) -> Loop:
+        job = ReadingJob(settings, role, starts, destination_for)
         return Loop(settings, role, job, foreign=role != ROUTER)
 
+    def to_topic(topic: str, readers: Readers) -> Outbound:
+        statuses: dict[str, set[str]] = defaultdict(set)
+        for reading, others in readers.others.items():
+            for name in (reading.agent, *others):
+                statuses[name] |= outbound[topic][reading.agent]
+        return Outbound(topic, statuses)
+
     return [
-        loop(ROUTER, _Inbound(settings, project)),
-        *(loop(_outbound(topic), Outbound(topic, wanted)) for topic, wanted in outbound.items()),
+        loop(ROUTER, lambda readers: _Inbound(settings, project, readers.names)),
+        *(loop(_outbound(topic), partial(to_topic, topic)) for topic in outbound),
     ]
 
 
@@ -52,9 +63,9 @@ def _outbound(topic: str) -> str:
 
 
 class _Inbound:
-    def __init__(self, settings: Settings, project: Project) -> None:
+    def __init__(self, settings: Settings, project: Project, names: Names) -> None:
         self._settings = settings
-        self._routes = Routes(settings, project, DEFAULT_EVENT_LIMIT)
+        self._routes = Routes(settings, project, names, DEFAULT_EVENT_LIMIT)
         self._events = settings.topic("events")
 
     def prepare(self, sources: Sequence[str]) -> None:

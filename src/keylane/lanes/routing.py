@@ -16,6 +16,7 @@ from keylane.messages.events import ENVELOPE_HEADER, EVENT_ID_HEADER, Envelope, 
 from keylane.messages.results import Source
 from keylane.project.conditions import Condition, ConditionError
 from keylane.project.model import Agent, Connector, Project
+from keylane.project.renames import Names
 from keylane.settings import Settings
 from keylane.streams.handler import Headers, Output
 from keylane.streams.output import headers_of
@@ -30,6 +31,7 @@ class _Route:
     """One way to an agent: through a connector, or directly."""
 
     agent: str
+    original: str  # the name that its lanes are named after
     key: keys.DotPath | None
     on_conflict: OnConflict
     connector: str | None = None
@@ -38,27 +40,30 @@ class _Route:
     dedupe_for: float = 86400
 
 
-def _route(agent: Agent, connector: Connector | None = None) -> _Route:
+def _route(agent: Agent, names: Names, connector: Connector | None = None) -> _Route:
+    original = names.original(agent.name)
     rule = agent.spec.concurrency
     key = keys.DotPath(rule.key) if rule else None
     on_conflict = rule.on_conflict if rule else "queue"
     if connector is None:
-        return _Route(agent.name, key, on_conflict)
+        return _Route(agent.name, original, key, on_conflict)
     spec = connector.spec
     event_id = keys.DotPath(spec.event_id) if spec.event_id else None
     return _Route(
-        agent.name, key, on_conflict, spec.name, connector.when, event_id, spec.dedupe_for
+        agent.name, original, key, on_conflict, spec.name, connector.when, event_id, spec.dedupe_for
     )
 
 
 class Routes:
-    def __init__(self, settings: Settings, project: Project, event_limit: int) -> None:
+    def __init__(
+        self, settings: Settings, project: Project, names: Names, event_limit: int
+    ) -> None:
         self.event_limit = event_limit
         self._commands = settings.topic("commands")
-        self._direct = {name: _route(agent) for name, agent in project.agents.items()}
+        self._direct = {name: _route(agent, names) for name, agent in names.agents(project).items()}
         # The loader lets only one connector join a topic and an agent.
         self._inbound = {
-            (connector.spec.config.topic, name): _route(project.agents[name], connector)
+            (connector.spec.config.topic, name): _route(project.agents[name], names, connector)
             for connector in project.connectors
             if connector.spec.mode == "inbound"
             for name in connector.spec.agents
@@ -99,6 +104,7 @@ class Routes:
         try:
             if agent not in self._direct:
                 raise BadEvent(f"the project has no agent named {agent[:100]!r}")
+            agent = self._direct[agent].agent  # the sender may have used another of its names
             payload = self._payload(message.value() or b"", origin)
             route = self._inbound.get((origin.topic, agent)) or self._direct[agent]
             self._submit(route, payload, origin, envelope.event_id, envelope.run_id, out, now)
@@ -134,9 +140,11 @@ class Routes:
         digest = keys.event_id_digest(event_id) if event_id else None
         key = payload.key_at(route.key) if route.key else None
         if key is not None:
-            lane = keys.lane_id(agent, key)
+            lane = keys.lane_id(route.original, key)
+        elif digest:
+            lane = keys.event_lane_id(route.original, digest)
         else:
-            lane = keys.event_lane_id(agent, digest) if digest else keys.lone_lane_id(agent, run_id)
+            lane = keys.lone_lane_id(route.original, run_id)
         event = Event(
             run_id=run_id,
             agent=agent,

@@ -53,6 +53,10 @@ def _switch(value: Any) -> Any:
     return {} if word in _ON else None if word in _OFF else value
 
 
+def _one_or_more(value: Any) -> Any:
+    return value if isinstance(value, list | tuple | dict) else [value]
+
+
 def _unless(is_off: Callable[[Any], bool]) -> AfterValidator:
     return AfterValidator(lambda section: None if section is None or is_off(section) else section)
 
@@ -166,6 +170,7 @@ class Browser(Section):
 class AgentSpec(Section):
     version: str = "1.0"
     name: AgentName
+    renamed_from: Annotated[tuple[AgentName, ...], BeforeValidator(_one_or_more)] = ()
     description: str
     type: Literal["llm", "tool", "sequential", "workflow"] = "llm"
     tool_name: str | None = None
