@@ -88,7 +88,7 @@ def secure_postgres(postgres, certificate, environment):
 def prepare_kafka(system):
     scram = kafka.ScramCredentialInfo(kafka.ScramMechanism.SCRAM_SHA_512, 4096)
     user = kafka.UserScramCredentialUpsertion("keylane", scram, PASSWORDS["kafka"].encode())
-    size = {"max.message.bytes": 8388704}
+    size = {"max.message.bytes": 8388608}
     topics = [
         kafka.NewTopic(
             system.settings.topic(name), 2, config=must | (size if name in LARGE else {})

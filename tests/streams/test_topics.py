@@ -57,6 +57,13 @@ def test_topics_that_would_lose_records_are_refused(system):
     assert "lanes has cleanup.policy=compact,delete" in str(refusal.value)
 
 
+def test_topics_as_the_first_release_made_them_are_left_as_they_are(system):
+    create(system, "commands", **{"max.message.bytes": "8388704"})
+    topics.ensure_topics(system.settings)
+    assert topics.event_limit(system.settings) == topics.DEFAULT_EVENT_LIMIT
+    assert topics.record_limit(system.admin, system.settings.topic("commands")) == 8388704
+
+
 def test_a_source_with_a_higher_limit_raises_keylanes(system):
     topics.ensure_topics(system.settings)
     large = system.topic("large", config={"max.message.bytes": "9000000"})

@@ -125,7 +125,7 @@ class Kafka(Server):
 
     def _launch(self) -> None:
         config = self._write("server.properties", self.properties)
-        jars, program = kafka_jars(), find_java()
+        jars, program = self._jars(), find_java()
         self._archive = ClassArchive(program, jars, self.folder / "classes.jsa")
         classes = os.pathsep.join(map(str, jars))
         java = [str(program), *JAVA_OPTIONS, f"-Xmx{self._heap}", "-cp", classes]
@@ -138,6 +138,9 @@ class Kafka(Server):
         self._stopped_cleanly.unlink(missing_ok=True)
         broker = [*java, *self._archive.reading_or_writing(), "kafka.Kafka"]
         self._spawn([*broker, config], cwd=self.folder)
+
+    def _jars(self) -> list[Path]:
+        return kafka_jars()
 
     @property
     def _alone(self) -> bool:

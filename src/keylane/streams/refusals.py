@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
 
-from confluent_kafka import KafkaError
+from confluent_kafka import KafkaError, KafkaException
 
 from keylane.errors import KeylaneError
 from keylane.settings import PREFIX, Settings
@@ -12,6 +14,7 @@ from keylane.streams import clients
 # TLS 1.3 reports a refused client certificate after the handshake, as a broken connection.
 _BAD_CERTIFICATE = re.compile(r"certificate verify failed|alert (\w+ )?certificate|unknown ca")
 _DENIALS = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.CLUSTER_AUTHORIZATION_FAILED)
+_BAD_SETTINGS = (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG, KafkaError.INVALID_REQUEST)
 # A cluster answers these while its brokers are starting, or while it is busy.
 _PASSING = (
     KafkaError.REQUEST_TIMED_OUT,
@@ -23,9 +26,20 @@ _PASSING = (
 )
 
 
-def may_pass(error: KafkaError) -> bool:
-    """Whether the same request may work later. The client's own codes mean: no answer."""
-    return error.code() < KafkaError.UNKNOWN or error.code() in _PASSING
+def refusal_in(answer: Future[Any]) -> KafkaError | None:
+    """Wait for an answer. A failure that may pass, as any of the client's own may, is raised."""
+    try:
+        answer.result()
+    except KafkaException as failure:
+        error: KafkaError = failure.args[0]
+        if error.code() < KafkaError.UNKNOWN or error.code() in _PASSING:
+            raise
+        return error
+    return None
+
+
+def is_about_settings(error: KafkaError) -> bool:
+    return error.code() in _BAD_SETTINGS
 
 
 def is_about_credentials(error: KafkaError) -> bool:

@@ -30,6 +30,11 @@ POSITIONS_PARTITIONS = 2  # where connectors start, and how far they are
 # A wrapped event holds its key again, as JSON text and as base64, beside Keylane's own fields.
 WRAPPING_FACTOR = 8
 SIZE = "max.message.bytes"
+# Confluent Cloud and MSK Serverless allow no larger records, and the first no smaller segments.
+DEFAULT_RECORD_LIMIT = WRAPPING_FACTOR * MIB
+_MANAGED_MINIMUMS = {"segment.bytes": 50 * MIB, "segment.ms": 240 * _MINUTE}
+# These only make restores quick and disks small. Some services let no one set them.
+_TUNING = ("segment.bytes", "segment.ms", "delete.retention.ms")
 
 Config = dict[str, str]
 _KEPT = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
@@ -71,8 +76,15 @@ def topic_config(settings: Settings, name: str) -> Config:
     if name == "dead-letters":
         config |= _KEPT
     if name in (*_CARRY_EVENTS, "lanes", "evidence"):
-        config[SIZE] = str(DEFAULT_EVENT_LIMIT * WRAPPING_FACTOR)
+        config[SIZE] = str(DEFAULT_RECORD_LIMIT)
     return config
+
+
+def _configs_to_try(settings: Settings, name: str) -> list[Config]:
+    """The best settings, and then those for clusters with ever stricter policies."""
+    best = topic_config(settings, name)
+    larger = {key: str(max(int(best[key]), least)) for key, least in _MANAGED_MINIMUMS.items()}
+    return [best, best | larger, {key: best[key] for key in best if key not in _TUNING}]
 
 
 def ensure_topics(settings: Settings) -> int:
@@ -99,14 +111,22 @@ def _default_count(client: AdminClient) -> int:
 
 
 def event_limit(settings: Settings, sources: Sequence[str] = ()) -> int:
-    """The largest event, in bytes: 1 MB, or more if the broker or a source topic carries more."""
+    """The largest event, in bytes: 1 MB, or more if the broker or a source topic carries more.
+
+    It is less than they carry where Keylane's own topics cannot be made to hold that much.
+    """
     with _connected(settings) as client:
         configs = _own_configs(client, settings)
         for source in sources:
             # A source may not exist yet, and Keylane needs no right to see its settings.
             with suppress(KafkaException):
                 configs |= _configs(client, [source])
-        return _make_room(client, settings, configs, _wanted_limit(settings, configs, sources))
+        limit = _make_room(client, settings, configs, _wanted_limit(settings, configs, sources))
+    for source in sources:
+        if source in configs and int(configs[source][SIZE]) > limit:
+            event = "A source allows events larger than Keylane's topics can carry"
+            clients.troubles.report((event, source), event, topic=source, dead_letters_above=limit)
+    return limit
 
 
 def describe(client: AdminClient, names: Iterable[str]) -> dict[str, Future[TopicDescription]]:
@@ -162,26 +182,18 @@ def _create(
     client: AdminClient, settings: Settings, names: list[str], partitions: int
 ) -> dict[str, int]:
     """Returns the partition counts as a broker that has heard of these topics gives them."""
-    topics = [
-        NewTopic(
-            settings.topic(name),
-            POSITIONS_PARTITIONS if name == "positions" else partitions,
-            config=topic_config(settings, name),
-        )
-        for name in names
-    ]
-    for topic, answer in client.create_topics(topics, request_timeout=3 * TIMEOUT).items():
-        try:
-            answer.result()
-        except KafkaException as failure:
-            error = failure.args[0]
-            if refusals.may_pass(error):
-                raise
-            if error.code() != KafkaError.TOPIC_ALREADY_EXISTS:
+    untried = {name: _configs_to_try(settings, name) for name in names}
+    while untried:
+        configs = {name: left.pop(0) for name, left in untried.items()}
+        refused = _request_topics(client, settings, configs, partitions)
+        untried = {name: untried[name] for name in refused}
+        for name, error in refused.items():
+            if not (refusals.is_about_settings(error) and untried[name]):
                 raise KeylaneError(
-                    f"Kafka refuses to create the topic {topic}: {error.str()} "
+                    f"Kafka refuses to create the topic {settings.topic(name)}: "
+                    f"{error.str().rstrip('.')}. "
                     "Allow it, or create the topics as docs/topics.md describes."
-                ) from None
+                )
     deadline = time.monotonic() + TIMEOUT
     while not (counts := _partition_counts(client, settings)).keys() >= set(names):
         if time.monotonic() > deadline:
@@ -190,6 +202,27 @@ def _create(
     # A leader that does not answer may not have heard of them, so here it is an error.
     clients.end_offsets(client, [(settings.topic(n), p) for n in names for p in range(counts[n])])
     return counts
+
+
+def _request_topics(
+    client: AdminClient, settings: Settings, configs: dict[str, Config], partitions: int
+) -> dict[str, KafkaError]:
+    """Returns why each of those that Kafka refused was refused."""
+    topics = [
+        NewTopic(
+            settings.topic(name),
+            POSITIONS_PARTITIONS if name == "positions" else partitions,
+            config=config,
+        )
+        for name, config in configs.items()
+    ]
+    answers = client.create_topics(topics, request_timeout=3 * TIMEOUT)
+    errors = {name: refusals.refusal_in(answers[settings.topic(name)]) for name in configs}
+    return {
+        name: error
+        for name, error in errors.items()
+        if error and error.code() != KafkaError.TOPIC_ALREADY_EXISTS
+    }
 
 
 def _own_configs(client: AdminClient, settings: Settings) -> dict[str, Config]:
@@ -246,21 +279,26 @@ def _wanted_limit(settings: Settings, configs: dict[str, Config], sources: Seque
 def _make_room(
     client: AdminClient, settings: Settings, configs: dict[str, Config], limit: int
 ) -> int:
-    """Raise the size limits of the topics that carry events, so that one of `limit` bytes fits."""
-    size = min(limit * WRAPPING_FACTOR, LARGEST_RECORD)
-    entry = ConfigEntry(SIZE, str(size), incremental_operation=AlterConfigOpType.SET)
-    for topic in map(settings.topic, _CARRY_EVENTS):
-        if int(configs[topic][SIZE]) >= size:
-            continue
-        resource = ConfigResource(ResourceType.TOPIC, topic, incremental_configs=[entry])
-        try:
-            client.incremental_alter_configs([resource], request_timeout=TIMEOUT)[resource].result()
-        except KafkaException as failure:
-            if refusals.may_pass(failure.args[0]):
-                raise
-            if int(configs[topic][SIZE]) < 2 * limit:
-                raise KeylaneError(
-                    f"{topic} has {SIZE}={configs[topic][SIZE]}, too little for an event of "
-                    f"{limit} bytes once it is wrapped. Set it to {size}."
-                ) from None
-    return limit
+    """Raise the size limits of the topics that carry events, so that one of `limit` bytes fits.
+
+    Returns the size of event that does fit, which is less if the cluster refuses.
+    """
+    sizes = {topic: int(configs[topic][SIZE]) for topic in map(settings.topic, _CARRY_EVENTS)}
+    ample = min(limit * WRAPPING_FACTOR, LARGEST_RECORD) if limit > DEFAULT_EVENT_LIMIT else 0
+    for size in sorted({ample, 2 * limit, DEFAULT_RECORD_LIMIT}, reverse=True):
+        entry = ConfigEntry(SIZE, str(size), incremental_operation=AlterConfigOpType.SET)
+        small = [
+            ConfigResource(ResourceType.TOPIC, topic, incremental_configs=[entry])
+            for topic in sizes
+            if sizes[topic] < size
+        ]
+        if small:
+            answers = client.incremental_alter_configs(small, request_timeout=TIMEOUT)
+            sizes |= {each.name: size for each in small if not refusals.refusal_in(answers[each])}
+    smallest = min(sizes, key=sizes.__getitem__)
+    if sizes[smallest] < 2 * MIB:
+        raise KeylaneError(
+            f"{smallest} has {SIZE}={sizes[smallest]}, too little for an event of 1 MB once it is "
+            f"wrapped. Set it to {DEFAULT_RECORD_LIMIT}."
+        )
+    return min(limit, sizes[smallest] // 2)
