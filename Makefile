@@ -3,6 +3,7 @@
 PYTHON ?= python3
 WORKLOAD ?= spread
 PEER ?= restate
+BASE ?= HEAD
 BIN := .venv/bin
 UV := $(or $(shell command -v uv),$(BIN)/uv)
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --editable .
@@ -10,7 +11,7 @@ MAKEFLAGS += --no-print-directory
 # Tests start hundreds of processes. Without cached bytecode each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench peer
+.PHONY: demo test lint bench peer compare
 
 demo: .venv/base.installed
 	@$(BIN)/keylane demo
@@ -40,7 +41,18 @@ bench: .venv/all.installed
 	@PYTHONPATH=tests $(BIN)/python -m benchmarks.run $(WORKLOAD) $(OPTIONS)
 
 peer:
-	@PYTHONPATH=$(CURDIR)/benchmarks $(PYTHON) benchmarks/peers/run.py $(PEER) $(WORKLOAD)
+	@PYTHONPATH=$(CURDIR)/benchmarks $(PYTHON) benchmarks/peers/run.py $(PEER) $(WORKLOAD) $(OPTIONS)
+
+compare: .venv/all.installed
+	@PYTHONPATH=tests $(BIN)/python -m benchmarks.compare $(BASE) $(WORKLOAD) $(OPTIONS)
+
+.PHONY: upgrade-test samples
+
+upgrade-test: .venv/all.installed
+	$(BIN)/pytest --capture=no --timeout=1200 tests/upgrade/rolling.py
+
+samples: .venv/all.installed
+	@PYTHONPATH=tests $(BIN)/python -m upgrade.write_samples
 
 .PHONY: chaos
 

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from confluent_kafka import Producer
+from support import commits
+from support.nodes import KEYLANE
 from support.waiting import wait_until
 
 from benchmarks import steady, workload
@@ -47,7 +49,8 @@ WORKFLOWS = """
 @contextmanager
 def fresh_system():
     """A new broker and database, both with fsync, and Keylane's default settings."""
-    with steady.fresh_system({"PYTHONPATH": Path(__file__).resolve().parents[1]}) as (system, own):
+    with steady.fresh_system() as (system, own):
+        system.write({"benchmarks/workload.py": Path(workload.__file__).read_bytes()})
         system.handler_logs = system.env[workload.LOG_DIR_VARIABLE] = system.folder / "logs"
         system.handler_logs.mkdir()
         system.server_pids = [server.pid for server in own.servers]
@@ -106,8 +109,10 @@ def kept_up(system, count):
     return {"ok": lag <= MOST_VERDICT_LAG, "verdict_lag_s": round(lag, 2)}
 
 
-def measure(spec, processes, slots):
+def measure(spec, commit, processes, slots):
+    command = commits.command_of(commit) if commit else KEYLANE
     with fresh_system() as system:
+        system.command = command
         send = add_agent(system, "bench", slots, spec.steps)
         pids = [*system.server_pids, *(node.pid for node in start(system, processes))]
         outcome = workload.measure(spec, send, system.handler_logs, pids)
@@ -128,14 +133,16 @@ def main():
     parser.add_argument("workload", choices=workload.WORKLOADS)
     parser.add_argument("--processes", help="such as 'router,scheduler worker health,api'")
     parser.add_argument("--slots", type=int, help="the agent's max_concurrent_runs")
-    parser.add_argument("--scale", type=int, default=1, help="times the events and the keys")
+    parser.add_argument("--commit", help="measure this commit in place of the working tree")
+    workload.add_scale_option(parser)
     arguments = parser.parse_args()
-    spec = workload.WORKLOADS[arguments.workload]
-    spec = spec._replace(events=spec.events * arguments.scale, keys=spec.keys * arguments.scale)
+    spec = workload.WORKLOADS[arguments.workload].scaled(arguments.scale)
     settings = {
         name: getattr(arguments, name) or chosen for name, chosen in SETTINGS[spec.name].items()
     }
-    outcome = measure(spec, **settings)
+    outcome = measure(spec, arguments.commit, **settings)
+    if arguments.commit:
+        outcome["commit"] = arguments.commit
     print(workload.result_line("keylane", spec, outcome, settings=settings, machine=machine()))
     return 0 if outcome["ok"] else 1
 

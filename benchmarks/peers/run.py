@@ -46,10 +46,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=peers)
     parser.add_argument("workload", choices=workload.WORKLOADS)
+    workload.add_scale_option(parser)
     args = parser.parse_args()
     for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that children are stopped
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    spec = workload.WORKLOADS[args.workload]
+    spec = workload.WORKLOADS[args.workload].scaled(args.scale)
     try:
         outcome = measure(importlib.import_module(f"peer_{args.peer}"), spec)
     except Exception as error:

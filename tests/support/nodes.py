@@ -67,10 +67,12 @@ class Node:
     def running(self):
         return self.process.poll() is None
 
-    def get(self, path):
+    def get(self, path, token=None):
         """The status and text of the answer; (None, "") if nothing listens."""
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        request = urllib.request.Request(self.url + path, headers=headers)
         try:
-            with _direct.open(self.url + path, timeout=30) as response:
+            with _direct.open(request, timeout=30) as response:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
