@@ -16,7 +16,7 @@ from keylane.runs import entries as e
 from keylane.runs.artifacts import Artifact, ArtifactError
 from keylane.runs.record import payload_argument
 from keylane.runs.step import Step
-from keylane.runs.values import decode, patiently
+from keylane.runs.values import decode
 
 if TYPE_CHECKING:
     from keylane.agents.steps import Steps
@@ -77,7 +77,7 @@ class Arguments:
             path = self._folder / name / (Path(artifact.name or "").name.strip(".") or "file")
             path.parent.mkdir(exist_ok=True)
             try:
-                await patiently(step.host.artifacts.copy_to, artifact, path)
+                await step.execution.values.copy_to(artifact, path)
             except ArtifactError as error:
                 raise StepFailed(str(error)) from None
             arguments[name] = str(path)

@@ -69,6 +69,11 @@ class Execution:
         timeout = self.agent.spec.timeout
         return None if timeout is None else timeout - self.spent() / SECOND
 
+    def limit_store_waits(self) -> None:
+        """A moment past the timeout, so that the run knows of that first."""
+        if (left := self.time_left()) is not None:
+            self.values.deadline = self.loop.time() + left + 0.01
+
     def save(self, move: Move | End | None = None) -> asyncio.Future[None]:
         """Store everything so far."""
         if type(move) is End:
@@ -90,6 +95,7 @@ class Execution:
         self.replay.begin(code(self))
         left = self.time_left()
         timer = None if left is None else self.loop.call_later(max(left, 0), self._time_out)
+        self.limit_store_waits()
         self._advance_soon()
         try:
             await self._settled
@@ -213,6 +219,7 @@ class Execution:
             self._close(why)
 
     def deliver_mail(self, count: int, request: str | None) -> None:
+        self.values.cancelled |= request == "cancel"  # it may yet have to store its output
         if count <= self.mail or (self._settled and self._settled.done()):
             return  # a run that is about to be suspended is woken by the mail it has not seen
         self.mail = count

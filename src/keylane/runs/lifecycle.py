@@ -20,7 +20,7 @@ from keylane.runs.execution import Execution
 from keylane.runs.failures import describe
 from keylane.runs.recorder import Recorder
 from keylane.runs.reporter import SLOT_NOTICE
-from keylane.runs.values import LARGEST_INLINE, LARGEST_PUBLISHED, decode, encode
+from keylane.runs.values import LARGEST_INLINE, LARGEST_PUBLISHED, StoreWaitEnded, decode, encode
 from keylane.store.changes import Change, End, Move, as_text
 
 Code = Callable[[Execution], Coroutine[Any, Any, Any]]
@@ -55,7 +55,13 @@ async def _execute(execution: Execution, code: Code) -> Move | End:
     if record.cancel:
         return _end(execution, "cancelled")
     if not execution.begun:
-        await resume.prepare(execution)
+        execution.limit_store_waits()
+        try:
+            await resume.prepare(execution)
+        except StoreWaitEnded as ended:
+            if record.choice and not execution.values.cancelled:  # leave it to the operator again
+                raise resume.Quarantine([str(ended)]) from None
+            return _end_waiting_for_store(execution)
         _start(execution)
     await execution.drive(code)
     replay = execution.replay
@@ -72,6 +78,8 @@ async def _execute(execution: Execution, code: Code) -> Move | End:
         stored = e.Stored(msgspec.Raw(output))
         if len(output) > LARGEST_INLINE:
             stored = await execution.values.store_json(output, "the run's output", keep=False)
+    except StoreWaitEnded:
+        return _end_waiting_for_store(execution)
     except BaseException as error:
         if isinstance(error, asyncio.CancelledError) and not replay.main.cancelled():
             raise
@@ -80,6 +88,15 @@ async def _execute(execution: Execution, code: Code) -> Move | End:
         await deliverable.check(execution, decode(output), replay.added)
     published = output if len(output) <= LARGEST_PUBLISHED else encode(stored.artifact, "")
     return _end(execution, "completed", None, stored, published)
+
+
+def _end_waiting_for_store(execution: Execution) -> End:
+    if execution.values.cancelled:
+        return _end(execution, "cancelled")
+    seconds = execution.agent.spec.timeout or 0
+    if not execution.record.timed_out:
+        execution.recorder.add(e.TimedOut(execution.recorder.stamp(), seconds))
+    return _end(execution, "failed", f"timed out after {seconds:g} s")
 
 
 def _start(execution: Execution) -> None:

@@ -11,7 +11,7 @@ from keylane.runs.artifacts import ArtifactError
 from keylane.runs.execution import Execution
 from keylane.runs.failures import describe
 from keylane.runs.ledger import inheritable
-from keylane.runs.values import decode, encode, request_digest, shown
+from keylane.runs.values import StoreWaitEnded, decode, encode, request_digest, shown
 
 TIMEOUT = 60
 
@@ -49,6 +49,8 @@ async def migrate(execution: Execution, reference: str) -> None:
         ]
     except TimeoutError:
         raise KeylaneError(f"the migration {reference} took over {TIMEOUT} s") from None
+    except StoreWaitEnded:
+        raise
     except StepFailed as error:
         raise KeylaneError(f"the migration {reference} failed: {error}") from None
     rewrite(execution, steps)

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import math
 from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
@@ -17,6 +18,11 @@ from keylane.runs.entries import NOTHING, Stored
 LARGEST_INLINE = 64 * 1024
 # A larger output is published as a reference to its artifact, so that the result fits a record.
 LARGEST_PUBLISHED = 900_000
+
+RETRY_SECONDS = 2
+LOOK_SECONDS = 0.25  # how often a run that waits for the store looks whether it still may
+# A run that must end gives a transfer this long, so that a store that works loses no result.
+MIN_TRANSFER_SECONDS, MIN_BYTES_A_SECOND = 5, 5_000_000
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -56,18 +62,16 @@ def arguments_digest(arguments: Any) -> str:
     return digest(_encode_sorted(arguments))
 
 
-async def patiently(operation: Callable[..., T], *arguments: Any) -> T:
-    """Use the artifact store off the event loop, waiting out an outage."""
-    while True:
-        try:
-            return await asyncio.to_thread(operation, *arguments)
-        except Unreachable as error:
-            log.warning("waiting for the artifact store", cause=str(error))
-            await asyncio.sleep(2)
+class StoreWaitEnded(StepFailed):
+    """The run was cancelled, or its time ran out, while it waited for the artifact store."""
 
 
 class Values:
     """One run's values. A large one must be `fetch`ed, or just stored, before it is `load`ed."""
+
+    # An outage of the store is waited out until the run is cancelled, or until the loop's time.
+    cancelled = False
+    deadline = math.inf
 
     def __init__(self, run_id: str, artifacts: Artifacts) -> None:
         self._run_id = run_id
@@ -79,33 +83,65 @@ class Values:
         if value is None:
             return NOTHING
         if isinstance(value, Path):
-            return Stored(file=await self._put(self._artifacts.put_file, value, what))
+            return Stored(file=await self._put(self._artifacts.put_file, value, _size(value), what))
         return await self.store_json(encode(value, what), what)
 
     async def store_json(self, data: bytes, what: str, *, keep: bool = True) -> Stored:
         if len(data) <= LARGEST_INLINE:
             return Stored(Raw(data))
-        artifact = await self._put(self._artifacts.put_bytes, data, what)
+        artifact = await self._put(self._artifacts.put_bytes, data, len(data), what)
         if keep:
             self._at_hand[artifact.sha256] = data
         return Stored(artifact=artifact)
 
-    async def _put(self, put: Callable[[str, T], Artifact], content: T, what: str) -> Artifact:
+    async def _put(
+        self, put: Callable[[str, T], Artifact], content: T, size: int, what: str
+    ) -> Artifact:
         try:
-            return await patiently(put, self._run_id, content)
+            return await self._transfer(size, put, self._run_id, content)
         except ArtifactError as error:
             raise StepFailed(f"{what} cannot be stored: {error}") from None
 
     async def fetch(self, value: Stored) -> Stored:
         if value.artifact and value.artifact.sha256 not in self._at_hand:
-            data = await patiently(self._artifacts.read_bytes, value.artifact)
+            data = await self._transfer(
+                value.artifact.size, self._artifacts.read_bytes, value.artifact
+            )
             self._at_hand[value.artifact.sha256] = data
         return value
 
     async def verify(self, file: Artifact) -> None:
         if file.sha256 not in self._verified:
-            await patiently(self._artifacts.verify, file)
+            await self._transfer(file.size, self._artifacts.verify, file)
             self._verified.add(file.sha256)
+
+    async def copy_to(self, file: Artifact, path: Path) -> None:
+        await self._transfer(file.size, self._artifacts.copy_to, file, path)
+
+    async def _transfer(self, size: int, operation: Callable[..., T], *arguments: Any) -> T:
+        """Use the artifact store off the event loop, waiting out an outage while the run may."""
+        loop = asyncio.get_running_loop()
+        while True:
+            hung_at = loop.time() + MIN_TRANSFER_SECONDS + size / MIN_BYTES_A_SECOND
+            attempt = loop.run_in_executor(None, operation, *arguments)
+            try:
+                while not (await asyncio.wait([attempt], timeout=LOOK_SECONDS))[0]:
+                    if loop.time() > hung_at:
+                        self._require_time("it does not answer")
+                return attempt.result()
+            except Unreachable as outage:
+                cause = str(outage)
+            finally:
+                attempt.cancel()
+            log.warning("waiting for the artifact store", run_id=self._run_id, cause=cause)
+            for _ in range(int(RETRY_SECONDS / LOOK_SECONDS)):
+                self._require_time(cause)
+                await asyncio.sleep(LOOK_SECONDS)
+
+    def _require_time(self, cause: str) -> None:
+        if self.cancelled or asyncio.get_running_loop().time() > self.deadline:
+            how = "was cancelled" if self.cancelled else "timed out"
+            raise StoreWaitEnded(f"the run {how} while it waited for the artifact store: {cause}")
 
     def json(self, value: Stored) -> bytes | Raw:
         if value.artifact:
@@ -114,6 +150,13 @@ class Values:
 
     def load(self, value: Stored) -> Any:
         return decode(self.json(value))
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except (OSError, ValueError):  # storing it will say why
+        return 0
 
 
 def shown(value: Stored) -> Any:
