@@ -55,6 +55,25 @@ class Artifacts:
     def __init__(self, settings: Settings) -> None:
         self._blobs = _open(settings)
         self._prefix = f"{settings.environment}/v1"
+        self._marks = f"{settings.environment}/marks-v1"
+        self.place = self._blobs.locate("").rstrip("/")
+
+    def check(self) -> None:
+        """Raises `StoreRefused` if the store answers that it cannot be used."""
+        self._blobs.check(self._marks)
+
+    def put_mark(self, name: str) -> None:
+        """Marks tell one store from another: see `shared_store`."""
+        self._blobs.write(f"{self._marks}/{name}", [name.encode()], len(name))
+
+    def has_mark(self, name: str) -> bool:
+        return self._blobs.exists(f"{self._marks}/{name}")
+
+    def delete_mark(self, name: str) -> None:
+        self._blobs.delete(f"{self._marks}/{name}")
+
+    def has(self, run_id: str, sha256: str) -> bool:
+        return self._blobs.exists(self._key(Artifact(run_id=run_id, sha256=sha256, size=0)))
 
     def put_bytes(self, run_id: str, data: bytes) -> Artifact:
         artifact = Artifact(run_id=run_id, sha256=hashlib.sha256(data).hexdigest(), size=len(data))

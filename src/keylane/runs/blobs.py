@@ -1,5 +1,6 @@
 """Where artifacts' bytes are kept: what any such place must do, and a folder that does it."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -11,13 +12,25 @@ from typing import Protocol
 from keylane.errors import KeylaneError, Unreachable
 
 CHUNK = 1 << 20
+_REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 
 class ArtifactError(KeylaneError):
     """An artifact is missing or altered, or a file cannot become one."""
 
 
+class StoreRefused(Unreachable):
+    """The store answers, and says no. That ends a start, but a run in progress waits for a fix."""
+
+
 class Blobs(Protocol):
+    def check(self, prefix: str) -> None:
+        """Raise if the place itself is wrong, which `exists` would take for a missing key."""
+
+    def exists(self, key: str) -> bool: ...
+
+    def delete(self, key: str) -> None: ...
+
     def write(self, key: str, chunks: Iterable[bytes], size: int) -> None:
         """Store durably. If `chunks` raises, nothing is stored."""
 
@@ -33,6 +46,24 @@ class Folder:
     def __init__(self, root: Path) -> None:
         self._root = root
 
+    def check(self, prefix: str) -> None:
+        self.exists(prefix)  # a folder that is not there is made by the first write
+
+    def exists(self, key: str) -> bool:
+        try:
+            (self._root / key).stat()
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise self._outage(error) from None
+        return True
+
+    def delete(self, key: str) -> None:
+        try:
+            (self._root / key).unlink(missing_ok=True)
+        except OSError as error:
+            raise self._outage(error) from None
+
     def write(self, key: str, chunks: Iterable[bytes], size: int) -> None:
         path = self._root / key
         try:
@@ -46,8 +77,8 @@ class Folder:
             yield from read_chunks(self._root / key)
         except FileNotFoundError:
             raise ArtifactError(
-                f"the artifact {self.locate(key)} is missing. If Keylane runs on several "
-                "machines, KEYLANE_ARTIFACTS must name a place that they share."
+                f"the artifact {self.locate(key)} is missing. Restore it, or check that "
+                "KEYLANE_ARTIFACTS names the workers' store."
             ) from None
         except OSError as error:
             raise self._outage(error) from None
@@ -63,7 +94,8 @@ class Folder:
         return str(self._root / key)
 
     def _outage(self, error: OSError) -> Unreachable:
-        return Unreachable(f"cannot use the artifact folder {self._root}: {error.strerror}")
+        kind = StoreRefused if error.errno in _REFUSALS else Unreachable
+        return kind(f"cannot use the artifact folder {self._root}: {error.strerror}")
 
 
 def read_chunks(path: Path) -> Iterator[bytes]:

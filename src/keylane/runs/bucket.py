@@ -1,17 +1,27 @@
 """Artifacts' bytes in S3. The endpoint and credentials come from the usual `AWS_*` variables."""
 
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import S3Store
 
 from keylane.errors import Unreachable, UsageError
-from keylane.runs.blobs import ArtifactError
+from keylane.runs.blobs import ArtifactError, StoreRefused
 
 _PART = 5 << 20  # the least that S3 allows
 _MOST_PARTS = 10_000
+
+# obstore gives most of S3's answers only as text.
+_STATUS = re.compile(r"(?:status code:|with status) (\d{3})")
+_CODE = re.compile(r"<Code>(\w+)</Code>")
+_PASSING = re.compile("RequestTimeout|OperationAborted|SlowDown")
+_WRONG_REGION = re.compile(
+    "redirect without LOCATION|PermanentRedirect|AuthorizationHeaderMalformed|IllegalLocation"
+)
+_ACCESS = "Check the AWS_* variables and the bucket's policy."
 
 
 class Bucket:
@@ -27,6 +37,21 @@ class Bucket:
             )
         except (BaseError, ValueError) as error:
             raise UsageError(f"KEYLANE_ARTIFACTS: {_first_line(error)}") from None
+
+    def check(self, prefix: str) -> None:
+        # Unlike the answer about one key, the answer to a listing says what is wrong.
+        with self._reaching(prefix):
+            self._store.list_with_delimiter(prefix)
+
+    def exists(self, key: str) -> bool:
+        with self._reaching(key), suppress(FileNotFoundError):
+            self._store.head(key)
+            return True
+        return False
+
+    def delete(self, key: str) -> None:
+        with self._reaching(key), suppress(FileNotFoundError):
+            self._store.delete(key)
 
     def write(self, key: str, chunks: Iterable[bytes], size: int) -> None:
         if size <= _PART:
@@ -69,16 +94,32 @@ class Bucket:
     def _reaching(self, key: str) -> Iterator[None]:
         try:
             yield
-        except FileNotFoundError:
-            raise ArtifactError(
-                f"the artifact {self.locate(key)} is missing, or its bucket is"
-            ) from None
-        except (PermissionDeniedError, UnauthenticatedError):
-            raise Unreachable(
-                f"{self._url} refused access. Check the AWS_* variables and the bucket's policy."
-            ) from None
         except (BaseError, OSError) as error:
+            if refusal := _refusal(error):
+                raise StoreRefused(f"{self._url} {refusal}") from None
+            if isinstance(error, FileNotFoundError):
+                raise ArtifactError(
+                    f"the artifact {self.locate(key)} is missing, or its bucket is"
+                ) from None
             raise Unreachable(f"cannot reach {self._url}: {_first_line(error)}") from None
+
+
+def _refusal(error: Exception) -> str | None:
+    """What is wrong, if waiting alone will not put it right."""
+    text = str(error)
+    status = int(found[1]) if (found := _STATUS.search(text)) else 0
+    code = f" ({found[1]})" if (found := _CODE.search(text)) else ""
+    if "NoSuchBucket" in code:
+        return "does not exist. Create the bucket, or correct its name."
+    if _WRONG_REGION.search(text):
+        return "is in another region. Set AWS_REGION to the bucket's."
+    if isinstance(error, PermissionDeniedError | UnauthenticatedError) or status in (401, 403):
+        return f"refused access{code}. {_ACCESS}"
+    if "InvalidCertificate" in text:
+        return "has a certificate that is not trusted. Check AWS_ENDPOINT_URL and SSL_CERT_FILE."
+    if isinstance(error, FileNotFoundError) or status in (408, 409, 429) or _PASSING.search(code):
+        return None
+    return f"answered {status}{code}. {_ACCESS}" if 300 <= status < 500 else None
 
 
 def _first_line(error: Exception) -> str:
