@@ -19,6 +19,28 @@ demo: .venv/base.installed
 test: lint
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder --durations 10
 
+.PHONY: test-lower-bounds
+
+# Between them these use every direct dependency.
+LOW := .venv/lower-bounds
+LOW_TESTS := tests/project tests/node tests/web/test_api.py tests/web/test_access.py \
+	tests/runs/test_store.py tests/runs/test_artifacts.py tests/durable/test_shared_store.py \
+	tests/durable/test_waits.py tests/llm/test_providers.py tests/security/test_leaks.py \
+	tests/local/test_jars.py tests/health/test_schemas.py tests/health/test_temporal.py \
+	tests/browser/test_runs.py
+
+test-lower-bounds: $(LOW)/installed
+	$(LOW)/bin/pytest $(LOW_TESTS)
+
+# The test tools stay at their newest, but may not pull anything else up with them.
+$(LOW)/installed: pyproject.toml | $(BIN)/python $(UV)
+	$(PYTHON) -m venv --clear --without-pip $(LOW)
+	$(UV) pip compile --quiet --python $(LOW)/bin/python --resolution lowest-direct pyproject.toml \
+		--extra browser --extra faust --extra temporal > $(LOW)/versions.txt
+	$(UV) pip install --quiet --python $(LOW)/bin/python --editable . \
+		--requirements pyproject.toml --all-extras --overrides $(LOW)/versions.txt
+	@touch $@
+
 .PHONY: model test-model
 
 model: .venv/model.installed
