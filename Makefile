@@ -32,13 +32,14 @@ LOW_TESTS := tests/project tests/node tests/web/test_api.py tests/web/test_acces
 test-lower-bounds: $(LOW)/installed
 	$(LOW)/bin/pytest $(LOW_TESTS)
 
-# The test tools stay at their newest, but may not pull anything else up with them.
+# The test tools come first, so that they cannot hold anything else above its lowest version.
 $(LOW)/installed: pyproject.toml | $(BIN)/python $(UV)
 	$(PYTHON) -m venv --clear --without-pip $(LOW)
 	$(UV) pip compile --quiet --python $(LOW)/bin/python --resolution lowest-direct pyproject.toml \
 		--extra browser --extra faust --extra temporal > $(LOW)/versions.txt
 	$(UV) pip install --quiet --python $(LOW)/bin/python --editable . \
-		--requirements pyproject.toml --all-extras --overrides $(LOW)/versions.txt
+		--requirements pyproject.toml --all-extras
+	$(UV) pip install --quiet --python $(LOW)/bin/python --requirements $(LOW)/versions.txt
 	@touch $@
 
 .PHONY: model test-model
