@@ -28,6 +28,7 @@ class Settings(BaseSettings):
     grace_seconds: Annotated[float, Field(ge=0, le=86400)] = 60
     retention_days: Annotated[float, Field(gt=0, le=36500)] = 30
     worker_capacity: Annotated[int, Field(ge=1)] = 1000
+    max_journal_mb: Annotated[int, Field(ge=1, le=512)] = 64
     artifacts: str | None = None
     chromium: str | None = None
     browser_sandbox: bool = True

@@ -158,6 +158,8 @@ class Execution:
         self, step: Step, perform: Perform
     ) -> tuple[e.Stored, e.Failure | None, str | None]:
         failure: e.Failure | None = None
+        if step.journal_is_full and not self.begun:  # a sleep has no boundary of its own
+            await step.boundary()
         try:
             value = await perform(step)
         except StopProcessing as stop:

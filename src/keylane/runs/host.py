@@ -16,6 +16,7 @@ class Host(Protocol):
     worker: int  # the lease owner
     project: Project
     lease_seconds: float
+    max_journal_bytes: int
     artifacts: Artifacts
     caller: Caller
     models: Models

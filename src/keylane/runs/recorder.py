@@ -30,6 +30,7 @@ class Recorder:
         self.record = record
         self.stamp = partial(_stamp, record, now)  # a method would make a cycle with the reporter
         self.reporter = Reporter(record, self.stamp)
+        self.journal_bytes = 0  # whoever has read the journal sets it
         self._worker = worker
         self._entries: list[e.Entry] = []
         self._opened: list[WaitRow] = []
@@ -129,6 +130,7 @@ class Recorder:
                     1, record.version, self._worker, spent, record.advancing, self._entries
                 )
             )
+            self.journal_bytes += len(checkpoint)
         change = Change(
             record.event.run_id,
             checkpoint,

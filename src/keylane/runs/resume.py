@@ -40,6 +40,11 @@ async def prepare(execution: Execution) -> None:
     ]
     if record.losses >= MOST_LOSSES:
         reasons.append(f"it lost its worker {record.losses} times without finishing a step")
+    if record.seed and execution.recorder.journal_bytes > execution.host.max_journal_bytes:
+        reasons.append(
+            f"its journal is larger than {execution.host.max_journal_bytes // 2**20} MiB: abort "
+            "it, or raise KEYLANE_MAX_JOURNAL_MB and migrate it"
+        )
     if record.seed and not record.choice:
         reasons += await _changed_definition(execution)
         reasons += await _changed_files(record)

@@ -57,6 +57,7 @@ class Shift:
         self.worker = worker
         self.project = project
         self.lease_seconds = settings.lease_seconds
+        self.max_journal_bytes = settings.max_journal_mb * 2**20
         self.caller = caller
         self.artifacts = artifacts
         self.pool = pool
@@ -156,13 +157,17 @@ class Shift:
         run_id, journal, successor = claimed
         try:
             rows = e.decode_journal(journal.split(SEPARATOR))
-        except (msgspec.DecodeError, RecursionError) as error:
+            if self._short.take_begun(rows, claim, successor):
+                return
+            if not self._draining and self._short.take(rows, claim, successor):
+                return
+            execution = self.execution(rows, claim)
+        except Exception as error:  # it does not decode, or its entries do not follow each other
+            self._short.running.pop(run_id, None)
             self.quarantine(run_id, f"this Keylane cannot read its record: {describe(error)}")
             return
-        if self._short.take_begun(rows, claim, successor):
-            return
-        if self._draining or not self._short.take(rows, claim, successor):
-            self.attend(self.execution(rows, claim))
+        execution.recorder.journal_bytes = len(journal.encode())
+        self.attend(execution)
 
     def quarantine(self, run_id: str, reason: str) -> None:
         self.commit(quarantining(run_id, self.now(), [reason]))

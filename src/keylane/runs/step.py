@@ -90,12 +90,17 @@ class Step:
         self.execution.review()
         await self._nap((until - self.host.now()) / SECOND if until and timer else None)
 
+    @property
+    def journal_is_full(self) -> bool:
+        """Then the run is handed over, and its next claim quarantines it."""
+        return self.recorder.journal_bytes > self.host.max_journal_bytes
+
     async def boundary(self, *, even_if_abandoned: bool = False) -> None:
         """Pass before any new action. A run that is being handed over stops here."""
         while True:
             if self.abandoned and not even_if_abandoned:
                 raise Abandoned
-            if not self.execution.leaving:
+            if not (self.execution.leaving or self.journal_is_full):
                 return
             await self._park(self.host.now(), timer=False)
 

@@ -50,7 +50,7 @@ class Pool:
             except psycopg.Error as error:
                 if not transient(error):
                     raise DatabaseRefused(f"PostgreSQL refused: {first_line(error)}") from None
-                if not self._warned:
+                if not (self._warned or self._pool.closed):
                     log.warning("queries wait for PostgreSQL", cause=first_line(error))
                 self._warned = True
             finally:

@@ -64,6 +64,7 @@ class MemoryHost:
         self.models = models
         self.sessions = memory.sessions
         self.lease_seconds = settings.lease_seconds
+        self.max_journal_bytes = settings.max_journal_mb * 2**20
         self.artifacts = Artifacts(settings)
         self._memory = memory
         self._trial = trial
@@ -85,6 +86,8 @@ class MemoryHost:
         record = Record(self._memory.rows(run_id))
         agent = self.project.agents[record.event.agent]
         self.execution = Execution(self, agent, Recorder(record, self.now, self.worker))
+        journal = self._memory.journals[run_id]
+        self.execution.recorder.journal_bytes = sum(len(body.encode()) for body in journal)
         self._task = asyncio.create_task(attend(self.execution, run_agent, lambda: None))
         await asyncio.wait([self._task])
         if self._crashed:
