@@ -6,6 +6,7 @@ from keylane.clock import SECOND
 from keylane.errors import PermanentError, StepFailed, StopProcessing, TransientError
 from keylane.messages.receipts import EffectState
 from keylane.runs import entries as e
+from keylane.runs import restored
 from keylane.runs.calls import Call
 from keylane.runs.failures import describe
 from keylane.runs.recovery import recover
@@ -14,7 +15,7 @@ from keylane.runs.tool_call import ToolCall
 
 
 async def perform(call: ToolCall) -> e.Stored:
-    state = call.state
+    state, record = call.state, call.recorder.record
     try:
         if begun := call.step.execution.begun:
             call.step.execution.begun = None
@@ -25,6 +26,8 @@ async def perform(call: ToolCall) -> e.Stored:
             match state.phase:
                 case "again" if state.effect == "unknown" and not call.may_repeat():
                     call.doubt("cut_off", "a deploy made its declaration stricter")
+                case "new" | "again" if call.writes and restored.in_doubt(record, state):
+                    await _presume_attempt(call)
                 case "new" | "again":
                     await _attempt(call)
                 case "returned":
@@ -68,6 +71,21 @@ async def _attempt(call: ToolCall) -> None:
     )
     step.write = None
     await _see_through(call, keywords, before)
+
+
+async def _presume_attempt(call: ToolCall) -> None:
+    """Record the attempt that a restore may have forgotten. It is never just made again."""
+    step, state, recorder = call.step, call.state, call.recorder
+    await step.boundary()
+    await call.inputs.keywords(step, call.tool.function)  # one that does not fit was never made
+    request = None if state.attempts else await call.inputs.request(step)
+    if state.origin and state.effect == "unknown":
+        recorder.close_doubt(state.effect_token, e.WITHDRAWN)
+    safety = "reconcile" if call.declared.reconcile else "undeclared"
+    recorder.advance(
+        state, "attempted", safety=safety, settle=call.declared.settle, request=request
+    )
+    call.doubt("cut_off", restored.FORGOTTEN, recorder.record.restores[-1])
 
 
 async def _see_through(

@@ -106,6 +106,7 @@ class Advanced(_Entry, frozen=True, tag="advanced"):
     refuted: bool = False  # the call returned, but `verify` did not find its effect
     failure: Failure | None = None  # it took effect, yet stopped the run or failed its step
     context: Stored | None = None  # what the call set, in case the step's outcome is not stored
+    cleared_at: int | None = None  # when an operator or `reconcile` found that it had not happened
 
 
 class Opened(_Entry, frozen=True, tag="opened"):
@@ -180,6 +181,7 @@ class StepState(Struct, omit_defaults=True):
     refuted: bool = False
     failure: Failure | None = None
     origin: str | None = None  # the earlier run that made the call, if this one inherited it
+    cleared_at: int | None = None
 
     @property
     def attempt_token(self) -> str:

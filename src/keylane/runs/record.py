@@ -39,6 +39,7 @@ class Record:
     choice: e.Note | None = None  # an operator's migrate or replan, not yet carried out
     cancel: e.Note | None = None
     recovered = False
+    restores: tuple[int, ...] = ()  # the recoveries before which it may have made unrecorded calls
     suspended: e.Suspended | None = None
     ended: e.Ended | None = None
     dismissed: Dismiss | None = None
@@ -49,6 +50,8 @@ class Record:
         assert isinstance(admission, Admit)
         self.admission = admission
         self.event = admission.event
+        if self.event.restored_at:
+            self.restores = (self.event.restored_at,)
         self.last_at = self._checkpoint_at = admission.at
         self.steps: list[e.StepState] = []
         self.outcomes: list[e.Finished] = []
@@ -88,6 +91,10 @@ class Record:
                 self.cancel = note
             case "recover":
                 self.recovered = True
+            case "restored":
+                self.restores += (note.at,)
+            case "renumbered":
+                self.admission = structs.replace(self.admission, seq=note.detail["seq"])
 
     def apply(self, entry: e.Entry) -> None:
         self.last_at = max(self.last_at, entry.at)
@@ -122,6 +129,7 @@ class Record:
         step.not_before = entry.not_before
         step.failures += entry.counts
         step.failure = entry.failure
+        step.cleared_at = entry.cleared_at or step.cleared_at
         step.refuted = entry.refuted or (step.refuted and entry.phase != "attempted")
         if entry.phase == "attempted":
             step.attempts += 1

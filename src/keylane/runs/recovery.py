@@ -3,7 +3,7 @@
 import structlog
 
 from keylane.project.tools import Happened, NotHappened
-from keylane.runs import effects
+from keylane.runs import effects, restored
 from keylane.runs import entries as e
 from keylane.runs.step import Abandoned
 from keylane.runs.tool_call import ToolCall
@@ -57,7 +57,9 @@ def _settle(call: ToolCall, decision: e.Decision) -> None:
     if decision.outcome == "returned" and state.phase == "cut_off":
         call.took_effect("returned", decision.value)
     elif decision.outcome == "not_happened":
-        call.recorder.advance(state, "again", state="none", evidence="operator")
+        call.recorder.advance(
+            state, "again", state="none", evidence="operator", cleared_at=decision.at
+        )
     else:
         call.verified("operator", decision.value)
 
@@ -68,10 +70,15 @@ async def _reconcile(call: ToolCall) -> bool:
     assert reconcile
     await step.boundary(even_if_abandoned=True)
     keywords = await call.inputs.keywords(step, reconcile)
+    watched = None
+    if "context" in keywords and restored.may_have_other_ids(call.recorder.record, state):
+        watched = keywords["context"] = restored.WatchedContext(keywords["context"])
     try:
         answer = await call.ask(reconcile, (), keywords)
     except Exception as error:
         log.warning("reconcile failed", tool=call.tool.name, error=type(error).__name__)
+        return False
+    if isinstance(answer, NotHappened) and watched is not None and watched.used_ids:
         return False
     if isinstance(answer, Happened):
         result = await call.keep(answer.result, "reconciled")
@@ -81,5 +88,8 @@ async def _reconcile(call: ToolCall) -> bool:
     elif isinstance(answer, NotHappened):
         settled = e.Decision(v=1, outcome="not_happened", by="reconcile")
         call.recorder.close_doubt(state.effect_token, settled)
-        call.recorder.advance(state, "refused", state="none", evidence="reconciled")
+        cleared_at = call.recorder.stamp()
+        call.recorder.advance(
+            state, "refused", state="none", evidence="reconciled", cleared_at=cleared_at
+        )
     return isinstance(answer, Happened | NotHappened)

@@ -55,7 +55,7 @@ class ShortCut:
     def _short_run(self, admission: Row) -> ShortRun | None:
         assert isinstance(admission, Admit)
         event = admission.event
-        if event.retry_of or event.agent not in self._agents:
+        if event.retry_of or event.restored_at or event.agent not in self._agents:
             return None
         return ShortRun(self, self.host.project.agents[event.agent], admission)
 
