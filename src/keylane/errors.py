@@ -24,6 +24,16 @@ class Unreachable(KeylaneError):
     """Kafka, PostgreSQL or the artifact store does not answer."""
 
 
+class Mismatch(KeylaneError):
+    """The environment's stores do not belong together, so nothing may act on them."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"{reason} Check this process's addresses and KEYLANE_ENVIRONMENT. After a restore or "
+            "a loss, stop every process and run `keylane recover`."
+        )
+
+
 class NotFound(KeylaneError):
     """No run, token, agent or other record has that name."""
 

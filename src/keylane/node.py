@@ -4,6 +4,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from typing import TYPE_CHECKING, Self
 
 import structlog
@@ -42,6 +43,7 @@ class Node:
         self._roles = set(roles)
         self._project = project
         self._stages: list[_Stage] = []
+        self._guards: list[Service] = []  # what checked the stores at the start, and goes on
         self._phase: str | None = "starting"
         # A stop signal raises in whoever waits on this. That could break an Event's lock.
         self._failures: queue.SimpleQueue[BaseException] = queue.SimpleQueue()
@@ -67,7 +69,7 @@ class Node:
             self._retry_until_reachable(self._prepare_stores)
             # Stages stop last to first, so the rest still carry the worker's last results.
             carriers, workers = self._carriers(web), self._workers()
-            self._begin(carriers)
+            self._begin([*self._guards, *carriers])
             self._begin(workers, self._settings.grace_seconds)
         except BaseException:
             self.stop()
@@ -136,13 +138,20 @@ class Node:
 
     def _prepare_stores(self) -> None:
         """It starts over after an outage, so each step must be safe to repeat."""
+        from keylane.identity.guard import Guard
         from keylane.streams.topics import ensure_topics
 
         ensure_topics(self._settings)
+        schema = None
         if self._roles & NEED_DATABASE:
+            from keylane.identity.database import SchemaCheck
             from keylane.store.migrate import migrate
 
             migrate(self._settings)
+            schema = SchemaCheck(self._settings)
+        with closing(Guard(self._settings, schema)) as guard:
+            guard.verify()
+        self._guards = [guard]
 
     def _carriers(self, web: WebServer) -> list[Service]:
         """Every service but the worker. A role with pages of its own mounts them on `web`."""

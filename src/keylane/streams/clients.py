@@ -165,6 +165,13 @@ def stable_offsets(client: AdminClient, partitions: Iterable[Partition]) -> dict
     return _offsets(client, partitions, _LATEST, IsolationLevel.READ_COMMITTED)
 
 
+def offsets_at(client: AdminClient, ends: dict[Partition, int], at: int) -> dict[Partition, int]:
+    """Each partition's first record from that time (microseconds) on, but at most this offset."""
+    spec = OffsetSpec.for_timestamp(at // 1000)
+    found = _offsets(client, ends, spec, IsolationLevel.READ_UNCOMMITTED)
+    return {p: min(end, found[p]) if found[p] >= 0 else end for p, end in ends.items()}
+
+
 def _offsets(
     client: AdminClient, partitions: Iterable[Partition], spec: Any, isolation: IsolationLevel
 ) -> dict[Partition, int]:

@@ -21,6 +21,7 @@ from keylane.streams.loop import Loop
 from keylane.streams.output import Batch
 from keylane.streams.pace import Pace
 from keylane.streams.rows import VERSION, Rows
+from keylane.streams.stamps import lasting_refusal
 from keylane.streams.table import ChangelogTable
 
 MEMORY_LIMIT = 160 * 2**20  # for the rows of all partitions together
@@ -102,10 +103,24 @@ class _TableJob(Generic[Row]):
         for partition in partitions:
             number = partition[1]
             rows[number].replayed()
+            if (
+                self.consumed
+                and not first[partition] <= positions.get(number, 0) <= ends[partition]
+            ):
+                raise self._refusal(partition, positions.get(number))
             stored = positions.get(number, first[partition])
             position = resume_at(partition, stored, first[partition], ends[partition])
             tasks[partition] = _TableTask(self, number, rows[number], position, position != stored)
         return tasks
+
+    def _refusal(self, partition: Partition, position: int | None) -> KeylaneError:
+        """Nothing but this stage removes its input, so state or records have been lost."""
+        if position is None:
+            lost, reason = self.changelog, f"The topic {self.changelog} has lost its records."
+        else:
+            lost = self.source
+            reason = f"The topic {lost} [{partition[1]}] no longer has the offset {position}."
+        return lasting_refusal(self.settings, reason, lost.removeprefix(self.settings.topic("")))
 
     def _replay(
         self, admin: AdminClient, rows: dict[int, Rows], cancel: threading.Event
@@ -128,10 +143,7 @@ class _TableJob(Generic[Row]):
         return positions
 
     def _position(self, message: Message) -> int:
-        try:
-            position = _decode_position(message.value() or b"")
-        except msgspec.DecodeError:
-            raise unreadable(message) from None
+        position = _read_position(message)
         self._check_count(self.partitions, position.partitions)
         return position.offset
 
@@ -144,6 +156,35 @@ class _TableJob(Generic[Row]):
 
 
 _decode_position = msgspec.json.Decoder(_Position).decode
+
+
+def _read_position(message: Message) -> _Position:
+    try:
+        return _decode_position(message.value() or b"")
+    except msgspec.DecodeError:
+        raise unreadable(message) from None
+
+
+def position_record(offset: int, partitions: int) -> tuple[bytes, bytes]:
+    """The key and value, in a changelog's partition, that say where its stage reads on."""
+    return _POSITION_KEY, msgspec.json.encode(_Position(1, offset, partitions))
+
+
+def read_changelog(
+    admin: AdminClient,
+    settings: Settings,
+    partitions: list[Partition],
+    on_row: Callable[[Message], object] = lambda _: None,
+) -> dict[int, int]:
+    """For readers other than the stage. Returns the positions, by partition number."""
+    positions = {}
+    for batch in clients.read_batches(settings, clients.end_offsets(admin, partitions)):
+        for message in batch:
+            if message.key() == _POSITION_KEY:
+                positions[message.partition() or 0] = _read_position(message).offset
+            else:
+                on_row(message)
+    return positions
 
 
 class _TableTask(Generic[Row]):
@@ -177,8 +218,7 @@ class _TableTask(Generic[Row]):
             job.handler.wake(keys, table, out, now)
         for key, value, _ in table.changes():
             out.store(job.changelog, self._number, key, value)
-        position = msgspec.json.encode(_Position(1, self._reached, job.partitions))
-        out.store(job.changelog, self._number, _POSITION_KEY, position)
+        out.store(job.changelog, self._number, *position_record(self._reached, job.partitions))
         return self._reached
 
     def commit(self) -> None:

@@ -1,0 +1,1 @@
+"""Whether an environment's topics and its schema belong together."""

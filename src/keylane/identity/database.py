@@ -1,0 +1,190 @@
+"""Whether the schema belongs with the topics, and the beats by which either can tell."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple, cast
+
+import msgspec
+import psycopg
+from confluent_kafka.admin import AdminClient
+
+from keylane import clock
+from keylane.errors import Mismatch
+from keylane.identity.kafka import Found
+from keylane.messages.dispatch import Admit, Dispatch
+from keylane.settings import Settings
+from keylane.store.database import Database, explained, open_connection, scalar
+from keylane.store.sql import SQL
+from keylane.streams import clients
+from keylane.streams.stamps import Beat, Stamp, StampLog
+
+_LOOK_BACK = 100  # offsets before a released schema's position, in which to find a run
+_decode: msgspec.json.Decoder[Dispatch] = msgspec.json.Decoder(Dispatch)
+
+
+class Identity(NamedTuple):
+    """The row of the `environment` table."""
+
+    id: str
+    beat: int
+    confirmed: int  # the highest beat that Kafka is known to have
+    restored: bool  # the table is not the one in which the row was written
+    checked: bool  # since PostgreSQL last started
+    written: bool  # runs have stored something since the last beat
+
+
+class Finding(NamedTuple):
+    reason: str
+    lasting: bool = True  # whether to store it, for it might be hidden later
+
+
+def read_identity(db: Database) -> Identity | None:
+    row = db.execute(SQL["read_identity"]).fetchone()
+    return Identity(*row) if row else None
+
+
+def compare(
+    before: Identity | None, stamp: Stamp, beat: int, after: Identity | None
+) -> Finding | None:
+    """`beat` is Kafka's highest. Others go on beating, so the row is read before and after it."""
+    if after is None:
+        reason = "PostgreSQL has no record of this environment, but Kafka's topics had one."
+        return Finding(reason, lasting=False) if beat else None
+    if after.id != stamp.id:
+        reason = (
+            f"PostgreSQL belongs to the environment {after.id}, and Kafka's topics to {stamp.id}: "
+            "one of them was replaced."
+        )
+        return Finding(reason, lasting=False)
+    if after.restored:
+        return Finding("PostgreSQL was restored from a dump.")
+    if beat > after.beat:
+        return Finding("PostgreSQL is older than Kafka's topics.")
+    if before and beat < before.confirmed:
+        return Finding("Kafka's topics are older than PostgreSQL.")
+    return None
+
+
+def examine(
+    db: Database,
+    settings: Settings,
+    log: StampLog,
+    stamp: Stamp,
+    dispatch: Found | None,
+    before: Identity | None,
+) -> Finding | None:
+    """What speaks against using the schema with these topics. `before` was read before the log."""
+    after = read_identity(db)
+    finding = compare(before, stamp, log.beat.number if log.beat else 0, after)
+    if not finding and dispatch:
+        finding = _check_positions(db, log.admin, dispatch.partitions)
+    if not finding and after is None:
+        oldest = scalar(db, SQL["oldest_run"])
+        if stamp.born_empty and oldest is not None and oldest < stamp.at:
+            return Finding("PostgreSQL has runs that are older than Kafka's topics.")
+        return dispatch and _check_last_read(db, log.admin, settings)
+    return finding
+
+
+def _check_positions(
+    db: Database, admin: AdminClient, partitions: list[clients.Partition]
+) -> Finding | None:
+    # In this order, because all three only grow.
+    first = clients.first_offsets(admin, partitions)
+    stored = dict(db.execute(SQL["read_positions"]).fetchall())
+    ends = clients.end_offsets(admin, partitions)
+    topic = partitions[0][0]
+    for number in sorted({number for _, number in partitions} | stored.keys()):
+        position, lowest = stored.get(number, 0), first.get((topic, number), 0)
+        if not lowest <= position <= (end := ends.get((topic, number), 0)):
+            return Finding(
+                f"PostgreSQL has read {topic} [{number}] up to offset {position}, but Kafka has "
+                f"offsets {lowest} to {end}."
+            )
+    return None
+
+
+def _check_last_read(db: Database, admin: AdminClient, settings: Settings) -> Finding | None:
+    """For a schema without an identity. A new topic may have grown past its positions."""
+    topic = settings.topic("dispatch")
+    ends = {(topic, number): end for number, end in db.execute(SQL["read_positions"])}
+    first = clients.first_offsets(admin, ends)
+    ends = {partition: end for partition, end in ends.items() if end > first[partition]}
+    starts = {p: max(first[p], end - _LOOK_BACK) for p, end in ends.items()}
+    latest = {}
+    for batch in clients.read_batches(settings, ends, starts=starts):
+        for message in batch:
+            partition = clients.partition_of(message)
+            if clients.offset_of(message) < ends[partition]:
+                decision = _decode.decode(message.value() or b"")
+                if isinstance(decision, Admit):
+                    latest[partition] = decision.event.run_id
+    if latest and not db.execute(SQL["known_runs"], {"ids": list(latest.values())}).fetchall():
+        return Finding(f"PostgreSQL has read another topic than today's {topic}.")
+    return None
+
+
+def stored_refusal(db: Database, stamp_id: str) -> str | None:
+    return cast("str | None", scalar(db, SQL["read_refusal"], {"id": stamp_id}))
+
+
+def store_refusal(db: Database, stamp_id: str, reason: str) -> None:
+    """It holds for these topics alone, so a process with a wrong address stops only itself."""
+    db.execute(SQL["store_refusal"], {"id": stamp_id, "reason": reason})
+
+
+class SchemaCheck:
+    """The guard's part for the roles that use PostgreSQL."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._db: Database | None = None
+
+    def close(self) -> None:
+        db, self._db = self._db, None
+        if db:
+            db.close()
+
+    def check(
+        self, log: StampLog, stamp: Stamp, dispatch: Found
+    ) -> tuple[str | None, Callable[[], None] | None]:
+        """The reason to refuse, if any, and how to make it last. If there is none, it beats."""
+        with self._connected() as db:
+            if reason := stored_refusal(db, stamp.id):
+                raise Mismatch(reason)
+            identity = read_identity(db)
+            log.catch_up()
+            if finding := examine(db, self._settings, log, stamp, dispatch, identity):
+                store = partial(self._store, stamp.id, finding.reason)
+                return finding.reason, store if finding.lasting else None
+            if identity is None:
+                db.execute(SQL["adopt_identity"], {"id": stamp.id})
+                return self.check(log, stamp, dispatch)
+            if identity.written:
+                _beat(db, log, identity)
+            if not identity.checked:
+                db.execute(SQL["mark_checked"], {"id": identity.id})
+        return None, None
+
+    def _store(self, stamp_id: str, reason: str) -> None:
+        with self._connected() as db:
+            store_refusal(db, stamp_id, reason)
+
+    @contextmanager
+    def _connected(self) -> Iterator[Database]:
+        with explained(self._settings):
+            try:
+                self._db = self._db or open_connection(self._settings)
+                yield self._db
+            except psycopg.Error:
+                self.close()
+                raise
+
+
+def _beat(db: Database, log: StampLog, identity: Identity) -> None:
+    """Count on from a row that has just been checked, unless another process has."""
+    fields = {"id": identity.id, "beat": identity.beat}
+    if (number := scalar(db, SQL["next_beat"], fields)) is not None:
+        log.add_beat(Beat(1, identity.id, number, clock.now()))
+        db.execute(SQL["confirm_beat"], fields | {"beat": number})

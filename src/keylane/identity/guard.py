@@ -1,0 +1,111 @@
+"""Checks a node's stores before its roles start, and then every two seconds."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from confluent_kafka import KafkaException
+
+from keylane.errors import Mismatch, Unreachable
+from keylane.identity import kafka
+from keylane.settings import Settings
+from keylane.streams import clients
+from keylane.streams.stamps import StampLog
+
+if TYPE_CHECKING:
+    from keylane.identity.database import SchemaCheck
+
+CHECK_SECONDS = 2
+RETRY_SECONDS = 0.25  # after PostgreSQL restarts, workers wait for the next check
+# A broker that has just started may give an old answer, so a finding must hold for this long.
+CONFIRM_SECONDS = 2
+
+
+class Guard:
+    """A `Service`. A mismatch ends the node."""
+
+    name = "identity"
+    ready = True  # runs go on while a store is away, and the roles that need it say so
+
+    def __init__(self, settings: Settings, schema: "SchemaCheck | None") -> None:
+        self._settings = settings
+        self._schema = schema
+        self._id: str | None = None  # the identity under which the node's roles began
+        self._log: StampLog | None = None
+
+    def verify(self) -> None:
+        """Return if the stores belong together. Those without an identity are given one."""
+        deadline = None
+        while self._look(final=deadline is not None and time.monotonic() > deadline):
+            deadline = deadline or time.monotonic() + CONFIRM_SECONDS
+            self._forget_kafka()
+            time.sleep(RETRY_SECONDS)
+
+    def run(self, stop: threading.Event) -> None:
+        pause: float = CHECK_SECONDS
+        try:
+            while not stop.wait(pause):
+                try:
+                    self.verify()
+                    pause = CHECK_SECONDS
+                except Unreachable as outage:
+                    event = "The stores cannot be compared now"
+                    clients.troubles.report(self.name, event, cause=str(outage))
+                    pause = RETRY_SECONDS
+            if self._schema and pause == CHECK_SECONDS:
+                with suppress(Unreachable):
+                    self._look(final=False)  # a last beat, after the worker's last commit
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._forget_kafka()
+        if self._schema:
+            self._schema.close()
+
+    def _forget_kafka(self) -> None:
+        log, self._log = self._log, None
+        if log:
+            log.close()
+
+    def _look(self, *, final: bool) -> bool:
+        """Says whether anything is amiss. If that is `final`, it is raised instead."""
+        log = self._log = self._log or StampLog(self._settings)
+        try:
+            log.admin.poll(0)
+            found = kafka.find_topics(log.admin, self._settings)
+            reason, make_last = self._check_topics(log, found)
+            if not reason and self._schema and log.stamp:
+                reason, make_last = self._schema.check(log, log.stamp, found["dispatch"])
+            if reason and final:
+                if make_last:
+                    make_last()
+                raise Mismatch(reason)
+        except KafkaException as failure:
+            self._forget_kafka()
+            raise clients.unreachable(self._settings, failure.args[0].str()) from None
+        return bool(reason)
+
+    def _check_topics(
+        self, log: StampLog, found: dict[str, kafka.Found]
+    ) -> tuple[str | None, Callable[[], None] | None]:
+        settings = self._settings
+        if missing := kafka.lost_topics(None, found):
+            return kafka.describe_lost(settings, missing), None
+        log.catch_up()
+        if not (log.stamp or self._id):
+            log.propose(kafka.first_stamp(log.admin, settings, found))
+        stamp = log.stamp
+        if stamp is None or self._id not in (None, stamp.id):
+            return "Kafka's topics were replaced or recovered while this process ran.", None
+        if stamp.refusal:
+            raise Mismatch(stamp.refusal)
+        if lost := kafka.lost_topics(stamp, found):
+            reason = kafka.describe_lost(settings, lost)
+            return reason, lambda: log.refuse(reason, lost)
+        if (amended := kafka.amended(stamp, found)) != stamp:
+            log.propose(amended)
+        self._id = stamp.id
+        return None, None

@@ -1,0 +1,154 @@
+"""The environment's identity in Kafka: stamps and beats, on partition 0 of `replays`.
+
+That topic is compacted and never trimmed, and its readers pass over keys that they do not know.
+These records are written outside transactions, so a dead process never holds them up.
+"""
+
+import time
+import uuid
+from collections.abc import Callable, Collection
+from contextlib import closing
+from typing import Literal
+
+import msgspec
+from confluent_kafka import OFFSET_BEGINNING, KafkaError, KafkaException, Message, TopicPartition
+from msgspec import Struct, structs
+
+from keylane.errors import Mismatch
+from keylane.settings import Settings
+from keylane.streams import clients
+from keylane.streams.job import unreadable
+
+_PREFIX = b"identity/"
+# Compaction keeps a key's last record, and a slow beat may land after its successors.
+_BEAT_KEYS = 64
+_DELIVERY_SECONDS = 4
+
+
+class Stamp(Struct, frozen=True, kw_only=True, tag="stamp"):
+    """Which topics make up the environment. The first of the highest generation stands."""
+
+    v: Literal[1] = 1
+    generation: int = 0
+    id: str
+    at: int  # when it got this id
+    born_empty: bool  # no run had passed through the topics by then
+    topics: dict[str, str]  # their ids, by short name
+    floors: dict[str, int] = {}  # for those with the zero id: a size that they have reached
+    refusal: str | None = None  # only `keylane recover` lifts it
+
+    def refused(self, reason: str, lost: Collection[str]) -> "Stamp":
+        kept = {name: id for name, id in self.topics.items() if name not in lost}
+        return structs.replace(self, topics=kept, refusal=self.refusal or reason)
+
+
+class Beat(Struct, frozen=True, tag="beat"):
+    """Says that PostgreSQL had counted this far. The store that is restored alone falls behind."""
+
+    v: Literal[1]
+    id: str
+    number: int
+    at: int
+
+
+_decode: Callable[[bytes], Stamp | Beat] = msgspec.json.Decoder(Stamp | Beat).decode
+
+
+class StampLog:
+    """Reads and writes those records. Its methods raise KafkaException if Kafka is away."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.admin = clients.admin(settings)
+        self.stamp: Stamp | None = None
+        self._beats: dict[str, Beat] = {}
+        self._partition = settings.topic("replays"), 0
+        self._read_to = 0
+        self._producer = clients.producer(settings, message_timeout_ms=_DELIVERY_SECONDS * 1000)
+        self._reader = clients.consumer(
+            settings,
+            settings.topic("reader"),
+            isolation_level="read_uncommitted",
+            enable_partition_eof=True,
+        )
+
+    def close(self) -> None:
+        self._reader.close()
+
+    @property
+    def beat(self) -> Beat | None:
+        """The highest of the identity that stands."""
+        return self._beats.get(self.stamp.id) if self.stamp else None
+
+    def catch_up(self) -> None:
+        end = clients.end_offsets(self.admin, [self._partition])[self._partition]
+        if end < self._read_to:  # it is no longer the log that was read
+            self.stamp, self._beats, self._read_to = None, {}, 0
+            self._reader.unassign()
+        if end > self._read_to and not self._reader.assignment():
+            self._reader.list_topics(self._partition[0], timeout=clients.TIMEOUT)
+            self._reader.assign([TopicPartition(*self._partition, OFFSET_BEGINNING)])
+        while self._read_to < end:
+            if (message := self._reader.poll(clients.TIMEOUT)) is None:
+                raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
+            if (error := message.error()) is None:
+                self._note(message)
+                self._read_to = clients.offset_of(message) + 1
+            elif error.code() == KafkaError._PARTITION_EOF:
+                self._read_to = clients.offset_of(message)
+            else:
+                raise KafkaException(error)
+
+    def _note(self, message: Message) -> None:
+        if not (message.key() or b"").startswith(_PREFIX):
+            return
+        try:
+            record = _decode(message.value() or b"")
+        except msgspec.DecodeError:
+            raise unreadable(message) from None
+        if isinstance(record, Beat):
+            if record.number > self._beats.setdefault(record.id, record).number:
+                self._beats[record.id] = record
+        elif self.stamp is None or record.generation > self.stamp.generation:
+            self.stamp = record
+
+    def propose(self, stamp: Stamp) -> Stamp:
+        """Offer a successor to the stamp that was read last. Returns the one that then stands."""
+        generation = self.stamp.generation + 1 if self.stamp else 0
+        self._write(uuid.uuid4().hex, structs.replace(stamp, generation=generation))
+        self.catch_up()
+        if self.stamp is None:  # the topic was replaced meanwhile
+            raise KafkaException(KafkaError(KafkaError._UNKNOWN_TOPIC))
+        return self.stamp
+
+    def refuse(self, reason: str, lost: Collection[str] = ()) -> None:
+        """Make a refusal last, and disown the topics that are `lost`. An earlier reason stays."""
+        self.catch_up()
+        while self.stamp and (refused := self.stamp.refused(reason, lost)) != self.stamp:
+            self.propose(refused)
+
+    def add_beat(self, beat: Beat) -> None:
+        self._write(f"{beat.id}/{beat.number % _BEAT_KEYS}", beat)
+
+    def _write(self, key: str, record: Stamp | Beat) -> None:
+        topic, partition = self._partition
+        outcomes: list[KafkaError | None] = []
+        self._producer.list_topics(topic, timeout=_DELIVERY_SECONDS)
+        self._producer.produce(
+            topic,
+            msgspec.json.encode(record),
+            _PREFIX + key.encode(),
+            partition,
+            on_delivery=lambda error, _: outcomes.append(error),
+        )
+        deadline = time.monotonic() + 2 * _DELIVERY_SECONDS
+        while not outcomes and time.monotonic() < deadline:
+            self._producer.flush(1)
+        if outcomes != [None]:
+            raise KafkaException(outcomes[0] if outcomes else KafkaError(KafkaError._MSG_TIMED_OUT))
+
+
+def lasting_refusal(settings: Settings, reason: str, lost: str) -> Mismatch:
+    """For a mismatch of offsets, which would be hidden once the topic has grown."""
+    with closing(StampLog(settings)) as log:
+        log.refuse(reason, [lost])
+    return Mismatch(reason)
