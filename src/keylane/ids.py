@@ -16,6 +16,10 @@ def first_id_at(at: int) -> str:
     return f"{max(at, 0):014x}"
 
 
+def time_of(run_id: str) -> int:
+    return int(run_id[:14], 16)
+
+
 def new_run_id() -> str:
     """32 hex digits that sort by creation time, so one index finds a run and lists the newest."""
     return f"{time.time_ns() // 1000:014x}{_random.getrandbits(72):018x}"

@@ -11,7 +11,7 @@ from confluent_kafka import KafkaException
 from keylane.errors import Mismatch, Unreachable
 from keylane.identity import kafka
 from keylane.settings import Settings
-from keylane.streams import clients
+from keylane.streams import clients, topics
 from keylane.streams.stamps import StampLog
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ class Guard:
     ) -> tuple[str | None, Callable[[], None] | None]:
         settings = self._settings
         if missing := kafka.lost_topics(None, found):
-            return kafka.describe_lost(settings, missing), None
+            return topics.describe_lost(settings, missing), None
         log.catch_up()
         if not (log.stamp or self._id):
             log.propose(kafka.first_stamp(log.admin, settings, found))
@@ -103,7 +103,7 @@ class Guard:
         if stamp.refusal:
             raise Mismatch(stamp.refusal)
         if lost := kafka.lost_topics(stamp, found):
-            reason = kafka.describe_lost(settings, lost)
+            reason = topics.describe_lost(settings, lost)
             return reason, lambda: log.refuse(reason, lost)
         if (amended := kafka.amended(stamp, found)) != stamp:
             log.propose(amended)

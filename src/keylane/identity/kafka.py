@@ -56,12 +56,6 @@ def lost_topics(stamp: Stamp | None, found: dict[str, Found]) -> dict[str, str]:
     return lost
 
 
-def describe_lost(settings: Settings, lost: dict[str, str]) -> str:
-    if len(lost) == len(topics.REQUIRED):
-        return f"All the topics {settings.topic('*')} were deleted."
-    return " ".join(f"The topic {settings.topic(name)} {how}." for name, how in lost.items())
-
-
 def amended(stamp: Stamp, found: dict[str, Found]) -> Stamp:
     """With the ids that an upgraded broker has given, and a floor at each doubling of a size."""
     floors = {
@@ -85,7 +79,7 @@ def first_stamp(admin: AdminClient, settings: Settings, found: dict[str, Found])
         return new_stamp(found, born_empty=True)
     stamp = new_stamp(found)
     if lost := lost_topics(None, found) or _out_of_step(admin, settings, found):
-        return stamp.refused(describe_lost(settings, lost), lost)
+        return stamp.refused(topics.describe_lost(settings, lost), lost)
     return stamp
 
 

@@ -59,7 +59,7 @@ class ReadingJob:
         self.consumed: str | None = settings.topic("events")
         self.positions = settings.topic("positions")
         self._settings = settings
-        self._starts = starts
+        self.starts = starts
         self._destination_for = destination_for
         self._in_use = False  # whether tasks may have been made for the present readers
         self._read_for(starts.readers(role))
@@ -77,8 +77,8 @@ class ReadingJob:
         return all(map(self._started, self._readings))
 
     def topics(self, admin: AdminClient) -> dict[str, str]:
-        self._starts.fix(admin)
-        if (readers := self._starts.readers(self.role)) != self._readers:
+        self.starts.fix(admin)
+        if (readers := self.starts.readers(self.role)) != self._readers:
             if self._in_use:
                 self._in_use = False
                 raise Reconnect("another router has renamed or replaced an agent")
@@ -126,18 +126,18 @@ class ReadingJob:
             }
             for reading in self._readings[topic]:
                 sharers = offsets.keys() & {reading.agent, *followers[reading.agent]}
-                start = self._starts[reading].offset(topic_id, number)
+                start = self.starts[reading].offset(topic_id, number)
                 offset = max((offsets[name] for name in sharers), default=start)
                 offsets[reading.agent] = resume_at(
                     partition, offset, first[partition], ends[partition], agent=reading.agent
                 )
-            roster = self._starts.roster if key == roster_key(self._settings) else None
+            roster = self.starts.roster if key == roster_key(self._settings) else None
             position = Position(1, topic_id, _followed(offsets, followers), roster)
-            tasks[partition] = _ReadingTask(self, key, followers, position, position != saved)
+            tasks[partition] = ReadingTask(self, key, followers, position, position != saved)
         return tasks
 
     def _started(self, topic: str) -> bool:
-        return all(reading in self._starts for reading in self._readings[topic])
+        return all(reading in self.starts for reading in self._readings[topic])
 
 
 def _followed(offsets: dict[str, int], followers: Mapping[str, frozenset[str]]) -> dict[str, int]:
@@ -146,7 +146,7 @@ def _followed(offsets: dict[str, int], followers: Mapping[str, frozenset[str]]) 
     return offsets | {name: offsets[agent] for agent in furthest_first for name in followers[agent]}
 
 
-class _ReadingTask:
+class ReadingTask:
     def __init__(
         self,
         job: ReadingJob,
@@ -165,6 +165,14 @@ class _ReadingTask:
     @property
     def position(self) -> int:
         return min(self._committed.offsets[agent] for agent in self._agents)
+
+    @property
+    def offsets(self) -> dict[str, int]:
+        return {agent: self._committed.offsets[agent] for agent in self._agents}
+
+    @property
+    def topic_id(self) -> str:
+        return self._committed.topic_id
 
     def due(self) -> int | None:
         return 0 if self._unsaved else None

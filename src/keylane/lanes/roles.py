@@ -23,6 +23,12 @@ _ANY_AGENT = ""  # a record of `events` names its own
 
 
 def router_services(settings: Settings, project: Project) -> list[Service]:
+    jobs = reading_jobs(settings, project)
+    return [Loop(settings, job.role, job, foreign=job.role != ROUTER) for job in jobs]
+
+
+def reading_jobs(settings: Settings, project: Project) -> list[ReadingJob]:
+    """The one for all that comes in is the first."""
     from_earliest = {Reading(ROUTER, settings.topic("events"), _ANY_AGENT): True}
     outbound: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     connections = []
@@ -41,9 +47,8 @@ def router_services(settings: Settings, project: Project) -> list[Service]:
             connections.append(Connection(reading.role, reading.topic, agent, spec.name))
     starts = Starts(settings, project, Roster(list(project.agents), connections), from_earliest)
 
-    def loop(role: str, destination_for: Callable[[Readers], Destination]) -> Loop:
-        job = ReadingJob(settings, role, starts, destination_for)
-        return Loop(settings, role, job, foreign=role != ROUTER)
+    def job(role: str, destination_for: Callable[[Readers], Destination]) -> ReadingJob:
+        return ReadingJob(settings, role, starts, destination_for)
 
     def to_topic(topic: str, readers: Readers) -> Outbound:
         statuses: dict[str, set[str]] = defaultdict(set)
@@ -53,8 +58,8 @@ def router_services(settings: Settings, project: Project) -> list[Service]:
         return Outbound(topic, statuses)
 
     return [
-        loop(ROUTER, lambda readers: _Inbound(settings, project, readers.names)),
-        *(loop(_outbound(topic), partial(to_topic, topic)) for topic in outbound),
+        job(ROUTER, lambda readers: _Inbound(settings, project, readers.names)),
+        *(job(_outbound(topic), partial(to_topic, topic)) for topic in outbound),
     ]
 
 

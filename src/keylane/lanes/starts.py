@@ -75,7 +75,7 @@ class Starts:
         self.roster = roster
         self._settings = settings
         self._project = project
-        self._from_earliest = from_earliest
+        self.from_earliest = from_earliest
         self._partition = settings.topic("positions"), STARTS_PARTITION
         self._fixed: dict[Reading, Start] = {}
         self._shares: dict[Reading, frozenset[str]] = {}
@@ -93,7 +93,7 @@ class Starts:
 
     def readers(self, role: str) -> Readers:
         with self._lock:
-            readings = [reading for reading in self._from_earliest if reading.role == role]
+            readings = [reading for reading in self.from_earliest if reading.role == role]
             return Readers({reading: self._others(reading) for reading in readings}, self._names)
 
     def _others(self, reading: Reading) -> frozenset[str]:
@@ -105,7 +105,7 @@ class Starts:
         return frozenset(
             name
             for name in names
-            if Reading(reading.role, reading.topic, name) not in self._from_earliest
+            if Reading(reading.role, reading.topic, name) not in self.from_earliest
         )
 
     def fix(self, admin: AdminClient) -> None:
@@ -116,10 +116,10 @@ class Starts:
             else:
                 topics.ensure_topics(self._settings)
                 self._introduce(admin)
-            roles = dict.fromkeys(reading.role for reading in self._from_earliest)
+            roles = dict.fromkeys(reading.role for reading in self.from_earliest)
             new = [r for role in roles for r in self.readers(role).readings if r not in self._fixed]
             if new and (proposals := self._propose(admin, new)):
-                self._write(proposals)
+                self.write(proposals)
                 self._load(admin)
                 for proposal in proposals:
                     self._announce(self._fixed[proposal.reading])
@@ -134,7 +134,7 @@ class Starts:
         last = last or sharing.likely_roster(self._fixed, positions, self.roster)
         names = self._names.after(self._project, [last.agents])
         if changes := [*self._renames(names), *self._replacements(last, names, positions)]:
-            self._write(changes)
+            self.write(changes)
             self._load(admin)
         self._introduced = True
 
@@ -215,12 +215,12 @@ class Starts:
     def _start(self, admin: AdminClient, reading: Reading, topic: TopicDescription) -> Start:
         partitions = [(reading.topic, number) for number in range(len(topic.partitions))]
         # The stable end, because a transaction that is still open commits after this moment.
-        find = clients.first_offsets if self._from_earliest.get(reading) else clients.stable_offsets
+        find = clients.first_offsets if self.from_earliest.get(reading) else clients.stable_offsets
         found = find(admin, partitions)
         offsets = [found[partition] for partition in partitions]
         return Start(reading=reading, topic_id=str(topic.topic_id), offsets=offsets)
 
-    def _write(self, proposals: list[Start]) -> None:
+    def write(self, proposals: list[Start]) -> None:
         producer = clients.producer(self._settings)
         producer.list_topics(self._partition[0], timeout=clients.TIMEOUT)
         outcomes: list[KafkaError | None] = []
@@ -242,11 +242,11 @@ class Starts:
 
     def _announce(self, start: Start) -> None:
         reading = start.reading
-        if not reading.agent or reading not in self._from_earliest:
+        if not reading.agent or reading not in self.from_earliest:
             return
         if start.topic_id is None:
             where = "the beginning of its topic, which does not exist yet"
-        elif self._from_earliest[reading]:
+        elif self.from_earliest[reading]:
             where = "the earliest record of its topic"
         else:
             where = "the end of its topic, and skips the history"

@@ -16,7 +16,7 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
     TopicDescription,
 )
 
-from keylane.errors import KeylaneError, UsageError
+from keylane.errors import KeylaneError, Mismatch, UsageError
 from keylane.settings import Settings
 from keylane.streams import clients, refusals
 from keylane.streams.clients import LARGEST_RECORD, TIMEOUT, Partition
@@ -35,6 +35,7 @@ DEFAULT_RECORD_LIMIT = WRAPPING_FACTOR * MIB
 _MANAGED_MINIMUMS = {"segment.bytes": 50 * MIB, "segment.ms": 240 * _MINUTE}
 # These only make restores quick and disks small. Some services let no one set them.
 _TUNING = ("segment.bytes", "segment.ms", "delete.retention.ms")
+_SPREADING_SECONDS = 2  # for every broker to hear of a new topic
 
 Config = dict[str, str]
 _KEPT = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
@@ -87,13 +88,16 @@ def _configs_to_try(settings: Settings, name: str) -> list[Config]:
     return [best, best | larger, {key: best[key] for key in best if key not in _TUNING}]
 
 
-def ensure_topics(settings: Settings) -> int:
-    """Create the topics that are missing and check the others. Returns their partition count."""
-    with _connected(settings) as client:
+def ensure_topics(settings: Settings, *, replace_lost: bool = False) -> int:
+    """Create a new environment's topics, or check the others. Returns their partition count."""
+    with connected(settings) as client:
         counts = _partition_counts(client, settings)
+        if counts.keys() != REQUIRED.keys() and not replace_lost:
+            counts = _unless_lost(client, settings, counts)
         if "commands" not in counts:
             # One topic goes first, so that nodes which start together agree on the count.
-            count = settings.partitions or _default_count(client)
+            siblings = (counts[name] for name in _CO_PARTITIONED if name in counts)
+            count = settings.partitions or next(siblings, 0) or _default_count(client)
             counts |= _create(client, settings, ["commands"], count)
         if missing := [name for name in REQUIRED if name not in counts]:
             counts |= _create(client, settings, missing, counts["commands"])
@@ -103,6 +107,27 @@ def ensure_topics(settings: Settings) -> int:
         _check_configs(settings, configs)
         _make_room(client, settings, configs, _wanted_limit(settings, configs, ()))
         return counts["commands"]
+
+
+def _unless_lost(client: AdminClient, settings: Settings, counts: dict[str, int]) -> dict[str, int]:
+    """Once any topic has been written to, a missing one has been lost. Anyone writes `health`."""
+    used = [(settings.topic(n), p) for n in counts.keys() - {"health"} for p in range(counts[n])]
+    if not any(clients.end_offsets(client, used).values()):
+        return counts
+    # Another process may just have created them all, and begun.
+    deadline = time.monotonic() + _SPREADING_SECONDS
+    while missing := REQUIRED.keys() - (counts := _partition_counts(client, settings)).keys():
+        if time.monotonic() > deadline:
+            raise Mismatch(describe_lost(settings, dict.fromkeys(sorted(missing), "is missing")))
+        time.sleep(0.1)
+    return counts
+
+
+def describe_lost(settings: Settings, lost: dict[str, str]) -> str:
+    """`lost` says what became of each topic, by its short name."""
+    if len(lost) == len(REQUIRED):
+        return f"All the topics {settings.topic('*')} were deleted."
+    return " ".join(f"The topic {settings.topic(name)} {how}." for name, how in lost.items())
 
 
 def _default_count(client: AdminClient) -> int:
@@ -115,7 +140,7 @@ def event_limit(settings: Settings, sources: Sequence[str] = ()) -> int:
 
     It is less than they carry where Keylane's own topics cannot be made to hold that much.
     """
-    with _connected(settings) as client:
+    with connected(settings) as client:
         configs = _own_configs(client, settings)
         for source in sources:
             # A source may not exist yet, and Keylane needs no right to see its settings.
@@ -148,7 +173,7 @@ def trim(client: AdminClient, positions: dict[Partition, int]) -> None:
 
 
 @contextmanager
-def _connected(settings: Settings) -> Iterator[AdminClient]:
+def connected(settings: Settings) -> Iterator[AdminClient]:
     errors: list[KafkaError] = []
     client = clients.admin(settings, error_cb=errors.append)
     try:
