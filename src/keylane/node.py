@@ -152,6 +152,10 @@ class Node:
         with closing(Guard(self._settings, schema)) as guard:
             guard.verify()
         self._guards = [guard]
+        if self._roles & NEED_DATABASE:
+            from keylane.runs.shared_store import join_artifact_store
+
+            join_artifact_store(self._settings, worker=Role.WORKER in self._roles)
 
     def _carriers(self, web: WebServer) -> list[Service]:
         """Every service but the worker. A role with pages of its own mounts them on `web`."""
