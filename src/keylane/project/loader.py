@@ -14,12 +14,13 @@ from keylane.project.documents import Node, merged, read_document
 from keylane.project.linking import Linker
 from keylane.project.model import Agent, Project
 from keylane.project.problems import InvalidProject, Place, Problem, Refused, suggestion
+from keylane.project.renames import rename_problems
 from keylane.project.sources import deployment_of, read_sources
 from keylane.project.spec import AgentSpec
 from keylane.project.validation import validate
 from keylane.scrubbing import declare
 
-_IDENTITY = ("name", "description")
+_IDENTITY = ("name", "description", "renamed_from")
 
 
 def load_project(directory: str | os.PathLike[str]) -> Project:
@@ -45,6 +46,7 @@ class _Loader:
         self.code.activate()
         self._load_agents()
         self.problems.extend(_link_members(self.agents, self.nodes, self.names))
+        self.problems.extend(rename_problems(self.agents, self.nodes, self.names))
         self.problems.extend(_orphans(self.code, self.names))
         connectors = load_connectors(self._documents("connectors"), self.names, self.problems)
         if not self.agents and not self.problems:

@@ -1,14 +1,17 @@
 """What a started run relies on in its agent's definition, and what a deploy changed of that."""
 
 import ast
+import re
 
 from keylane.project.conditions import Condition
 from keylane.project.digests import digest_of
 from keylane.project.model import Agent
+from keylane.project.renames import Names
 from keylane.project.tools import Tool
 
 # The values of these are names that mean something to a reader. The others are digests.
 _NAMES = ("type", "tool", "model", "fallback model", "members")
+_MEMBER = re.compile(r"(?<=member )[a-z0-9-]+(?=: )")
 
 
 def plan(agent: Agent) -> dict[str, str]:
@@ -44,6 +47,16 @@ def changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
         for aspect in old | new
         if old.get(aspect) != new.get(aspect)
     ]
+
+
+def by_original_names(aspects: dict[str, str], names: Names) -> dict[str, str]:
+    """The plan with each member of a sequence under its original name: a rename changes nothing."""
+    named = {}
+    for aspect, value in aspects.items():
+        if aspect.rpartition(": ")[2] == "members":
+            value = ", ".join(map(names.original, value.split(", ")))
+        named[_MEMBER.sub(lambda found: names.original(found[0]), aspect)] = value
+    return named
 
 
 def _change(aspect: str, old: str | None, new: str | None) -> str:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import structs
 
 from keylane import clock
+from keylane.project.renames import Names
 from keylane.runs import entries as e
 from keylane.store.changes import Change, WaitRow, as_text
 from keylane.store.sessions import SessionStore
@@ -23,6 +24,8 @@ class Memory:
         self.sessions: SessionStore = MemorySessions()
         self.receipts: list[dict[str, Any]] = []
         self.plans: dict[tuple[str, str], dict[str, str]] = {}  # by deployment and agent
+        self.deployed: list[list[str]] = []  # each deployment's agents, the latest first
+        self.names = Names()
 
     def now(self) -> int:
         return self._offset + time.monotonic_ns() // 1000

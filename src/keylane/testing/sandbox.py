@@ -43,7 +43,10 @@ class Sandbox:
 
     def deploy(self, directory: str | os.PathLike[str]) -> None:
         """Replace the project. A suspended run is checked against it when it is next woken."""
-        self.project = project = load_project(directory)
+        project = load_project(directory)
+        self.memory.names = self.memory.names.after(project, self.memory.deployed)
+        self.memory.deployed.insert(0, list(project.agents))
+        self.project = project
         for name, agent in project.agents.items():
             self.memory.plans[project.deployment, name] = plan(agent)
         variables = {name: value for name, value in os.environ.items() if name.startswith(PREFIX)}
@@ -100,19 +103,19 @@ class Sandbox:
         return report
 
     def start(self, agent: str, payload: Any, script: Script, trial: Trial) -> SandboxRun:
-        if agent not in self.project.agents:
+        if not (found := self.memory.names.agents(self.project).get(agent)):
             hint = suggestion(agent, self.project.agents)
             raise NotFound(f"{self.project.directory} has no agent {agent!r}{hint}")
         if not isinstance(payload, dict):
             payload = {} if payload is None else {"message": payload}
-        event = Event(run_id=new_run_id(), agent=agent, lane=agent, at=self.memory.now())
+        event = Event(run_id=new_run_id(), agent=found.name, lane=agent, at=self.memory.now())
         return SandboxRun(self, event, encode(payload, "the payload"), script, trial).go_on()
 
     def host(self, agent: str, trial: Trial, worker: int) -> MemoryHost:
         if self.project.code:
             self.project.code.activate()  # another sandbox may have been used since
         if agent not in self._providers:  # another agent's missing key is no obstacle
-            needed = [self.project.agents[agent]]
+            needed = [self.memory.names.agents(self.project)[agent]]
             for each in needed:
                 needed += each.members
             part = replace(self.project, agents={each.name: each for each in needed})

@@ -14,7 +14,8 @@ begin
     )];
 end $$;
 
--- As before, but a claim is bounded by bytes too.
+-- As before, but a claim is bounded by bytes too, and an agent's runs may bear any of its names.
+-- Its slots and its pause cover them all.
 create or replace function claim(me workers, room integer, greedy boolean, out ids text[], out left_over boolean)
 language plpgsql as $$
 declare
@@ -34,20 +35,33 @@ begin
     left_over := false;
     -- `offset 0` keeps each `exists` a probe for one agent, never a scan for all of them.
     for a in
-        select mine.agent, used.*,
-            coalesce(
-                (select slots from deployed_agents where deployment = manned[1] and agent = mine.agent),
-                mine.slots
-            ) as slots,
-            exists (select from woken_runs where agent = mine.agent offset 0) as any_woken,
-            exists (select from paused_agents where agent = mine.agent) as paused
+        select known.*, used.*,
+            coalesce((
+                select slots from deployed_agents
+                where deployment = manned[1] and agent = any (known.names)
+            ), mine.slots) as slots,
+            exists (select from woken_runs where agent = any (known.runnable) offset 0) as any_woken,
+            exists (select from paused_agents where agent = any (known.names)) as paused
         from deployed_agents mine, lateral (
+            select names, case
+                when cardinality(names) = 1
+                    or exists (select from workers_following_renames where worker = me.id)
+                then names else array[mine.agent]
+            end as runnable
+            from (
+                select case
+                    when exists (select from renamed_agents) then names_of(mine.agent)
+                    else array[mine.agent]
+                end as names offset 0
+            ) own
+            offset 0
+        ) known, lateral (
             select count(*) as used, count(*) filter (where owner = me.id) as used_here
-            from live where agent = mine.agent and state = 'running' and owner is not null
+            from live where agent = any (known.names) and state = 'running' and owner is not null
         ) used
         where mine.deployment = me.deployment and exists (
-            select from live where agent = mine.agent and state = 'ready' and quarantine is null
-            offset 0
+            select from live
+            where agent = any (known.runnable) and state = 'ready' and quarantine is null offset 0
         )
         order by random()
     loop
@@ -67,12 +81,19 @@ begin
             ), '{}'), free - count(*)
             into taken, free
             from (
-                select * from woken_runs where agent = a.agent order by due, run_id limit free
+                select woken.* from unnest(a.runnable) name, lateral (
+                    select run_id, due, deployment from woken_runs where agent = name
+                    order by due, run_id limit free
+                ) woken
+                order by due, run_id limit free
             ) first;
         end if;
         if active and not a.paused then
             taken := taken || array(
-                select run_id from fresh_runs where agent = a.agent
+                select run_id from unnest(a.runnable) name, lateral (
+                    select run_id, due from fresh_runs where agent = name
+                    order by due, run_id limit least(free, quota + 1)
+                ) fresh
                 order by due, run_id limit least(free, quota + 1)
             );
         end if;
@@ -103,10 +124,11 @@ declare
 begin
     perform lock_scheduling();
     for run in
-        select next.run_id from workers w join deployed_agents a using (deployment), lateral (
-            (select run_id from woken_runs where agent = a.agent order by due, run_id limit 1000)
+        select next.run_id from workers w join deployed_agents a using (deployment),
+        unnest(names_of(a.agent)) name, lateral (
+            (select run_id from woken_runs where agent = name order by due, run_id limit 1000)
             union all
-            (select run_id from fresh_runs where agent = a.agent order by due, run_id limit 250)
+            (select run_id from fresh_runs where agent = name order by due, run_id limit 250)
         ) next
         where w.id = worker
     loop

@@ -6,7 +6,8 @@ where session_id = %(session_id)s and expires_at <= %(now)s and session_is_idle(
 insert into sessions (session_id, agent, key, opened_by, created_at, active_at, expires_at)
 values (%(session_id)s, %(agent)s, %(key)s, %(run_id)s, %(now)s, %(now)s, %(expires_at)s)
 on conflict (session_id) do update
-set opened_by = excluded.opened_by, active_at = excluded.active_at, expires_at = excluded.expires_at
+set agent = excluded.agent, opened_by = excluded.opened_by, active_at = excluded.active_at,
+    expires_at = excluded.expires_at
 returning life, runs, summarised, prompt_tokens;
 
 -- name: read_history
@@ -57,7 +58,7 @@ select life, session_id, agent, key, runs, summarised, created_at, active_at, ex
 from sessions s
 where (runs > 0 or browser_state is not null)
     and (expires_at is null or expires_at > %(now)s or not session_is_idle(s))
-    and (%(agent)s::text is null or agent = %(agent)s)
+    and (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
     and (%(session_id)s::text is null or session_id = %(session_id)s)
     and (%(after)s::text is null or session_id > %(after)s)
 order by session_id limit %(limit)s;

@@ -10,9 +10,12 @@ select id, a.* from introduced,
     json_to_recordset(%(agents)s::json) a(agent text, slots integer, definition text);
 
 -- name: register_worker
-insert into workers (deployment, name, renewed_at, expires_at)
-values (%(deployment)s, %(name)s, now_us(), now_us() + %(lease)s)
-returning id;
+with registered as (
+    insert into workers (deployment, name, renewed_at, expires_at)
+    values (%(deployment)s, %(name)s, now_us(), now_us() + %(lease)s)
+    returning id
+)
+insert into workers_following_renames select id from registered returning worker;
 
 -- name: renew_lease
 -- No row means that another worker has taken this one's runs.
@@ -71,12 +74,16 @@ select deliver_mail(waiter) from settled;
 select body from journal where run_id = %(run_id)s order by n;
 
 -- name: read_definition
-select definition from deployed_agents where deployment = %(deployment)s and agent = %(agent)s;
+select definition from deployed_agents
+where deployment = %(deployment)s and agent = any (names_of(%(agent)s));
 
 -- name: take_rechecks
 -- A check only reads, so one that is lost with its worker can simply be asked for again.
 delete from rechecks where run_id = any (array(
     select run_id from rechecks
-    where agent in (select agent from deployed_agents where deployment = %(deployment)s) limit 100
+    where agent in (
+        select unnest(names_of(agent)) from deployed_agents where deployment = %(deployment)s
+    )
+    limit 100
 ))
 returning run_id;

@@ -1,0 +1,65 @@
+"""`renamed_from` in an agent's file, and the names that an environment keeps."""
+
+import pytest
+
+from keylane.errors import UsageError
+from keylane.project.renames import Names
+
+
+def agent(name, more=""):
+    return {f"agents/{name}.yaml": f"name: {name}\ndescription: x\nmodel: openai/gpt\n{more}\n"}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("old", ("old",)), ("[a, b]", ("a", "b")), ("007", ("007",)), ("", ()), ("[]", ())],
+)
+def test_it_takes_one_name_or_a_list(load, text, expected):
+    assert load(agent("new", f"renamed_from: {text}")).agents["new"].spec.renamed_from == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (agent("b", "renamed_from: b"), "b.yaml:4: renamed_from: b is this agent's own name"),
+        (agent("b", "renamed_from: a") | agent("a"), "b.yaml:4: renamed_from: a is still an agent"),
+        (agent("b", "renamed_from:\n- a\n- a"), "b.yaml:6: renamed_from: a is listed twice"),
+        (
+            agent("b", "renamed_from: a") | agent("c", "renamed_from: [x, a]"),
+            "c.yaml:4: renamed_from: a was already renamed to b",
+        ),
+        (agent("b", "renamed_from: a, c"), "b.yaml:4: renamed_from: 'a, c' is not a name"),
+        (agent("b", "renamed_from: {a: c}"), "b.yaml:4: renamed_from: expected a list"),
+        (
+            agent("b") | {"agents/_defaults.yaml": "renamed_from: a"},
+            "_defaults.yaml:1: 'renamed_from' belongs in each agent's own file",
+        ),
+    ],
+)
+def test_what_is_ambiguous_is_refused(problems, files, expected):
+    [problem] = problems(files)
+    assert expected in problem
+
+
+def test_the_original_name_is_the_one_under_which_the_environment_has_the_agent(load):
+    project = load(agent("c", "renamed_from: [a, b]"))
+    assert Names().after(project, []).original("c") == "a"
+    assert Names().after(project, [["b"], ["a"]]).original("c") == "b"
+    names = Names({"x": "x", "b": "x"}).after(project, [["b"]])
+    assert (names.original("c"), names.others("c")) == ("x", ["a", "b", "x"])
+    assert names.after(project, [["c"]]) == names == names.after(load(agent("c")), [["c"]])
+
+
+def test_a_misspelt_name_can_be_corrected_and_a_rename_undone(load):
+    names = Names().after(load(agent("b", "renamed_from: shpi")), [["ship"]])
+    names = names.after(load(agent("b", "renamed_from: ship")), [["b"], ["ship"]])
+    assert names.original("b") == "ship"
+    assert names.after(load(agent("ship", "renamed_from: b")), [["b"]]) == names
+
+
+def test_two_agents_never_become_one(load):
+    renamed = load(agent("b", "renamed_from: a"))
+    with pytest.raises(UsageError, match="one agent of a and b, but they were deployed side by"):
+        Names().after(renamed, [["b"], ["a", "b"]])
+    with pytest.raises(UsageError, match="a and b are names of one agent"):
+        Names().after(renamed, []).after(load(agent("a") | agent("b")), [])
