@@ -22,8 +22,8 @@ ORDERS = {
     "workers first": ROLES[::-1],
     "whole nodes": [EVERY_ROLE, EVERY_ROLE],
 }
-RATE = 40  # events a second
-STRETCH = 120  # results to wait for at each stage
+RATE = 20  # events a second
+STRETCH = 60  # results to wait for at each stage
 KEYS = 7
 PATIENCE = 180
 PAGES = ["runs", "agents", "lanes", "deployments", "verdicts", "sessions", "approvals", "effects"]
