@@ -45,7 +45,7 @@ class Run:
     def uuid(self) -> uuid.UUID:
         """A new random id, and the same one on every replay."""
         self._uuids += 1
-        name = f"{self._execution.record.seed}/uuid/{self._steps.agent.name}/{self._uuids}"
+        name = f"{self._execution.record.seed}/uuid/{self._steps.name}/{self._uuids}"
         return uuid.UUID(bytes=hashlib.sha256(name.encode()).digest()[:16], version=4)
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

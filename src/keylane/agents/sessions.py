@@ -43,7 +43,7 @@ async def open_session(steps: Steps) -> "Session | None":
             return None
         key, agent, now = key_text(value) if terms.key else None, steps.agent.name, step.host.now()
         opening = Opening(
-            session_id=session_id(agent, key),
+            session_id=session_id(step.host.names.original(agent), key),
             agent=agent,
             key=None if key is None else as_text(shown(key)),
             run_id=step.recorder.record.event.run_id,

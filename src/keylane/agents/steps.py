@@ -37,6 +37,10 @@ class Steps:
         self.replay = execution.replay
         self.agent = agent
         self.payload = payload  # as JSON, before middleware
+        # What its steps and ids are named after. No rename changes it while a run is going on.
+        own, admitted_as = agent is execution.agent, execution.record.event.agent
+        self.name = admitted_as if own else execution.host.names.original(agent.name)
+        self._context_name = admitted_as if own else agent.name
 
     @cached_property
     def _standing(self) -> StandingApprovals:
@@ -44,7 +48,7 @@ class Steps:
 
     def context(self) -> Context:
         return Context(
-            self.execution.record.event, self.replay.added, self.agent.name, self.payload
+            self.execution.record.event, self.replay.added, self._context_name, self.payload
         )
 
     def content(self) -> dict[str, Any]:
@@ -58,7 +62,7 @@ class Steps:
         if not (stored := self.replay.upcoming()):
             return bool(wanted)
         # A sequence and its members each have middleware, so the kind alone is not enough.
-        mine = kind not in _HOOK_NAMES or stored.asked.name == self.agent.name
+        mine = kind not in _HOOK_NAMES or stored.asked.name == self.name
         return stored.asked.kind == kind and mine
 
     def hook(self, kind: str, function: Function | None, *arguments: Any) -> asyncio.Future[Any]:
@@ -74,7 +78,7 @@ class Steps:
             # `before` middleware may change the content in place, and return nothing.
             return values[0] if result is None and kind == "before" else result
 
-        return self.replay.ask(kind, self.agent.name, perform)
+        return self.replay.ask(kind, self.name, perform)
 
     async def _invoke(
         self, step: Step, kind: str, function: Function | None, arguments: tuple[Any, ...]

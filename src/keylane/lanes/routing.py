@@ -154,6 +154,7 @@ class Routes:
             source=Source(origin.topic, origin.partition, origin.offset),
             source_key=origin.key,
             connector_id=route.connector,
+            original=None if route.original == agent else route.original,
         )
         command = _encode(
             Submit(

@@ -22,6 +22,7 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     source_key: bytes | None = None
     connector_id: str | None = None
     retry_of: str | None = None  # the run whose ledger this one inherits
+    original: str | None = None  # the name that its agent first had, if that is another
     restored_at: int | None = None  # a restore then may have forgotten an earlier run of it
 
     def context(self) -> dict[str, Any]:

@@ -4,7 +4,8 @@ import asyncio
 from typing import Protocol
 
 from keylane.agents.llm.messages import Models
-from keylane.project.model import Project
+from keylane.project.model import Agent, Project
+from keylane.project.renames import Names
 from keylane.runs.artifacts import Artifacts
 from keylane.runs.calls import Caller
 from keylane.runs.entries import Decision, Row
@@ -15,6 +16,7 @@ from keylane.store.sessions import SessionStore
 class Host(Protocol):
     worker: int  # the lease owner
     project: Project
+    names: Names
     lease_seconds: float
     max_journal_bytes: int
     artifacts: Artifacts
@@ -35,6 +37,9 @@ class Host(Protocol):
 
     async def journal(self, run_id: str) -> list[Row]:
         """Another run's journal. It is empty if that run is no longer kept."""
+
+    async def agent_named(self, name: str) -> Agent | None:
+        """The project's agent that has, had or was later given this name."""
 
     async def plan(self, deployment: str, agent: str) -> dict[str, str]:
         """What an agent was in another deployment: see `project.plan`."""

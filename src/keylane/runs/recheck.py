@@ -18,7 +18,9 @@ async def recheck(host: Host, run_id: str) -> None:
     if not (rows := await host.journal(run_id)):
         return
     record = Record(rows)
-    agent = host.project.agents[record.event.agent]
+    if not (agent := await host.agent_named(record.event.agent)):
+        log.warning("the project no longer has the agent", agent=record.event.agent, run_id=run_id)
+        return
     if not (agent.deliverable and record.ended):
         log.warning("the agent has no deliverable check", agent=agent.name, run_id=run_id)
         return

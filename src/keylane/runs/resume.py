@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Raw, structs
 
-from keylane.project.plan import changes, plan
+from keylane.project.plan import by_original_names, changes, plan
 from keylane.runs import entries as e
 from keylane.runs import migration
 from keylane.runs.artifacts import ArtifactError
@@ -73,7 +73,8 @@ async def _changed_definition(execution: Execution) -> list[str]:
     host, record = execution.host, execution.record
     if not record.deployment or record.deployment == host.project.deployment:
         return []
-    return changes(await host.plan(record.deployment, record.event.agent), plan_of(execution.agent))
+    plans = await host.plan(record.deployment, record.event.agent), plan_of(execution.agent)
+    return changes(*(by_original_names(each, host.names) for each in plans))
 
 
 def file_digest(path: str) -> str:

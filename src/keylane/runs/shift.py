@@ -13,7 +13,9 @@ import structlog
 from keylane.agents.code import run_agent
 from keylane.agents.llm.messages import Models
 from keylane.clock import SECOND
-from keylane.project.model import Project
+from keylane.messages.dispatch import Admit
+from keylane.project.model import Agent, Project
+from keylane.project.renames import Names
 from keylane.runs import entries as e
 from keylane.runs import outbox
 from keylane.runs.artifacts import Artifacts
@@ -53,9 +55,11 @@ class Shift:
         artifacts: Artifacts,
         pool: Pool,
         models: Models,
+        names: Names,
     ) -> None:
         self.worker = worker
         self.project = project
+        self.names = names
         self.lease_seconds = settings.lease_seconds
         self.max_journal_bytes = settings.max_journal_mb * 2**20
         self.caller = caller
@@ -65,10 +69,12 @@ class Shift:
         self.sessions: SessionStore = PostgresSessions(pool)
         self.lease = Lease(settings, project.deployment, worker, self)
         self._settings = settings
+        self._agents = names.agents(project)
         self._loop = asyncio.get_running_loop()
         self._writer = Writer(settings, worker, self._room, self._committed)
         self._holding: dict[str, Execution] = {}  # the runs that are this worker's
         self._short = ShortCut(self)  # and those on the short cut
+        self._naming: set[asyncio.Task[None]] = set()  # and those whose agent is being looked up
         self._lingering: set[str] = set()
         self._attending: dict[asyncio.Task[None], Execution] = {}  # until the last commit is in
         self._errands: set[asyncio.Task[Any]] = set()
@@ -96,7 +102,7 @@ class Shift:
             for task, execution in list(self._attending.items()):
                 late.offer(execution.lose_lease())
                 task.cancel()
-            for task in tasks:
+            for task in (*tasks, *self._naming):
                 task.cancel()
             for timer in self._timers.values():
                 timer.cancel()
@@ -115,8 +121,8 @@ class Shift:
                 while True:
                     await self._writer.settled()  # a claim may be on its way
                     self._short.detour_slow(self.now())
-                    if self._attending:
-                        await asyncio.wait(self._attending)
+                    if busy := {*self._attending, *self._naming}:
+                        await asyncio.wait(busy)
                     elif not self._short.running:
                         await self._writer.settled()
                         return
@@ -127,7 +133,7 @@ class Shift:
         if self._draining:
             return 0
         executing = len(self._holding) + len(self._short.running) - len(self._lingering)
-        return max(0, self._settings.worker_capacity - executing)
+        return max(0, self._settings.worker_capacity - executing - len(self._naming))
 
     def _committed(self, claims: Claims) -> None:
         outbox.stirred.set()
@@ -157,6 +163,11 @@ class Shift:
         run_id, journal, successor = claimed
         try:
             rows = e.decode_journal(journal.split(SEPARATOR))
+            if isinstance(rows[0], Admit) and (name := rows[0].event.agent) not in self._agents:
+                task = self._loop.create_task(self._take_up_renamed(name, claimed, claim))
+                self._naming.add(task)
+                task.add_done_callback(self._naming.discard)
+                return
             if self._short.take_begun(rows, claim, successor):
                 return
             if not self._draining and self._short.take(rows, claim, successor):
@@ -169,12 +180,19 @@ class Shift:
         execution.recorder.journal_bytes = len(journal.encode())
         self.attend(execution)
 
+    async def _take_up_renamed(self, name: str, claimed: Claimed, claim: int) -> None:
+        """For a name that was given after this worker started."""
+        if await self.agent_named(name):
+            self._take_up(claimed, claim)
+        else:
+            self.quarantine(claimed[0], "its agent was removed")
+
     def quarantine(self, run_id: str, reason: str) -> None:
         self.commit(quarantining(run_id, self.now(), [reason]))
 
     def execution(self, rows: list[e.Row], claim: int) -> Execution:
         record = Record(rows)
-        agent = self.project.agents[record.event.agent]
+        agent = self._agents[record.event.agent]
         execution = Execution(self, agent, Recorder(record, self.now, self.worker))
         execution.leaving, execution.claim = self._draining, claim
         return execution
@@ -260,6 +278,16 @@ class Shift:
             row[0] for row in await self.pool.query("read_journal", run_id=run_id)
         )
 
+    async def agent_named(self, name: str) -> Agent | None:
+        if name not in self._agents:
+            await self._read_names()
+        return self._agents.get(name)
+
+    async def _read_names(self) -> None:
+        self.names = Names(dict(await self.pool.query("read_renames")))
+        self._agents |= self.names.agents(self.project)
+
     async def plan(self, deployment: str, agent: str) -> dict[str, str]:
+        await self._read_names()  # that deployment may have renamed a sequence's member
         rows = await self.pool.query("read_definition", deployment=deployment, agent=agent)
         return dict(msgspec.json.decode(rows[0][0])["plan"]) if rows else {}

@@ -9,6 +9,7 @@ import uvloop
 
 from keylane.agents.llm.providers import Providers
 from keylane.project.model import Project
+from keylane.project.renames import Names
 from keylane.runs.artifacts import Artifacts
 from keylane.runs.calls import Caller
 from keylane.runs.late import LateResults
@@ -17,6 +18,7 @@ from keylane.runs.shift import Shift
 from keylane.settings import Settings
 from keylane.store.database import OUTAGE, first_line, open_connection
 from keylane.store.pool import Pool
+from keylane.store.renames import record_deployed_renames, record_renames
 
 LATE_SECONDS = 2  # to store the results of calls that have returned, even when the grace is over
 
@@ -31,6 +33,7 @@ class Worker:
         self._project = project
         self._artifacts = Artifacts(settings)
         self._models = Providers(settings, project)
+        self._names = Names()
         self._shift: Shift | None = None
 
     @property
@@ -56,6 +59,7 @@ class Worker:
                     self._artifacts,
                     pool,
                     self._models,
+                    self._names,
                 )
                 await self._shift.work(stopped, late)
             grace_left = await stopped + self._settings.grace_seconds - time.monotonic()
@@ -68,7 +72,10 @@ class Worker:
         while not stop.is_set():
             try:
                 with open_connection(self._settings) as db:
-                    return register(db, self._settings, self._project)
+                    self._names = record_renames(db, self._project)
+                    worker = register(db, self._settings, self._project)
+                    record_deployed_renames(db, self._project)
+                    return worker
             except OUTAGE as error:
                 log.warning("the worker waits for PostgreSQL", cause=first_line(error))
                 stop.wait(1)

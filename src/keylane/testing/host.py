@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from keylane.agents.code import run_agent
 from keylane.agents.llm.messages import Models
-from keylane.project.model import Project
+from keylane.project.model import Agent, Project
 from keylane.runs import entries as e
 from keylane.runs.artifacts import Artifacts
 from keylane.runs.calls import Call, Caller
@@ -61,6 +61,7 @@ class MemoryHost:
         self.settings = settings
         self.worker = worker
         self.project = project
+        self.names = memory.names
         self.models = models
         self.sessions = memory.sessions
         self.lease_seconds = settings.lease_seconds
@@ -84,7 +85,7 @@ class MemoryHost:
 
     async def _stay(self, run_id: str) -> None:
         record = Record(self._memory.rows(run_id))
-        agent = self.project.agents[record.event.agent]
+        agent = self.names.agents(self.project)[record.event.agent]
         self.execution = Execution(self, agent, Recorder(record, self.now, self.worker))
         journal = self._memory.journals[run_id]
         self.execution.recorder.journal_bytes = sum(len(body.encode()) for body in journal)
@@ -146,5 +147,11 @@ class MemoryHost:
     async def journal(self, run_id: str) -> list[e.Row]:
         return self._memory.rows(run_id)
 
+    async def agent_named(self, name: str) -> Agent | None:
+        return self.names.agents(self.project).get(name)
+
     async def plan(self, deployment: str, agent: str) -> dict[str, str]:
-        return self._memory.plans.get((deployment, agent), {})
+        plans = (
+            self._memory.plans.get((deployment, n)) for n in (agent, *self.names.others(agent))
+        )
+        return next(filter(None, plans), {})
