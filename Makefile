@@ -19,6 +19,12 @@ demo: .venv/base.installed
 test: lint
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder --durations 10
 
+.PHONY: test-postgres
+
+POSTGRES ?= 14 15 16 17 18
+test-postgres: .venv/all.installed
+	@PYTHONPATH=tests $(BIN)/python -m postgres.versions $(POSTGRES)
+
 .PHONY: test-lower-bounds
 
 # Between them these use every direct dependency.

@@ -73,7 +73,7 @@ class ShortCut:
     def _successor_of(self, run: ShortRun) -> ShortRun | None:
         try:
             return self._short_run(*decode_journal([run.successor])) if run.successor else None
-        except (msgspec.DecodeError, RecursionError):  # its own claim will quarantine it
+        except (msgspec.DecodeError, RecursionError, AssertionError):  # its claim quarantines it
             return None
 
     def forget_stored(self) -> None:
