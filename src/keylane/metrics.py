@@ -9,6 +9,9 @@ EVENTS = Counter("keylane_events", "Events read, by what became of them.", ["age
 DEAD_LETTERS = Counter("keylane_dead_letters", "Records set aside as unusable.", ["role"])
 LOST_RECORDS = Counter("keylane_lost_records", "Records that expired unread.", ["topic"])
 CONSUMER_LAG = Gauge("keylane_consumer_lag", "Records not yet handled.", ["role", "topic"])
+TOPIC_BLOCKED = Gauge(
+    "keylane_topic_blocked", "1 while a topic takes no records.", ["role", "topic"]
+)
 
 # Scheduler
 RUNS = Counter("keylane_runs", "Runs that ended, by outcome.", ["agent", "outcome"])

@@ -3,7 +3,7 @@
 import json
 
 from confluent_kafka import TopicPartition
-from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, NewPartitions
+from confluent_kafka.admin import NewPartitions
 from support.waiting import wait_until
 
 from keylane.messages.results import SOURCE_KEY_HEADER
@@ -134,9 +134,8 @@ def test_outbound_topics_get_each_result_once_and_hold_up_nothing_else(system):
     assert json.loads(message.value())["output"] == "x" * 5000
 
     wait_until(lambda: "too large" in node.log and "Unknown topic" in node.log)
-    for topic in (small, missing):
-        role = f"outbound.{topic}"
-        wait_until(lambda role=role: node.metrics().value("keylane_consumer_lag", role=role))
+    wait_until(lambda: node.metrics().value("keylane_consumer_lag", role=f"outbound.{missing}"))
+    assert received("dead-letters", 1) == ["large"]
     node.kill()
     node = system.start("router")
     report("last")
@@ -145,8 +144,5 @@ def test_outbound_topics_get_each_result_once_and_hold_up_nothing_else(system):
     assert received(shipped, 2) == ["large", "last"]
 
     system.topic("missing")
-    entry = ConfigEntry("max.message.bytes", "99999", incremental_operation=AlterConfigOpType.SET)
-    resource = ConfigResource("topic", small, incremental_configs=[entry])
-    system.admin.incremental_alter_configs([resource])[resource].result()
     assert received(missing, 2) == ["failed", "other"]
-    assert received(small, 2) == ["large", "last"]
+    assert received(small, 1) == ["last"]

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from keylane.cli.output import emit_rows
-from keylane.errors import Conflict, NotFound
 from keylane.printable import printable
 
 if TYPE_CHECKING:
@@ -77,14 +76,15 @@ def act_on_each(
     as_json: bool,
 ) -> None:
     """One run that cannot be acted on does not stop the others, but the command then fails."""
-    reports, refused = [], False
-    for run_id in run_ids:
-        try:
-            await_arrival(db, run_id)
-            reports.append(act(run_id))
-        except (NotFound, Conflict) as error:
-            refused = True
-            print(f"keylane: {printable(str(error))}", file=sys.stderr)
+    from keylane.operations.endings import act_on_runs
+
+    def once_arrived(run_id: str) -> Report:
+        await_arrival(db, run_id)
+        return act(run_id)
+
+    reports, refused = act_on_runs(db, run_ids, once_arrived)
+    for _, error in refused:
+        print(f"keylane: {printable(str(error))}", file=sys.stderr)
     if reports or not refused:
         emit_rows(reports, columns, as_json, empty="No runs.")
     if refused:

@@ -1,6 +1,8 @@
 """`keylane runs`."""
 
+import re
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from itertools import islice
@@ -21,7 +23,7 @@ from keylane.cli.operator import (
     user,
 )
 from keylane.cli.output import JsonOption, emit_one, emit_rows
-from keylane.errors import UsageError
+from keylane.errors import KeylaneError, NotFound, UsageError
 
 app = typer.Typer(help="See runs, and act on them.", no_args_is_help=True)
 
@@ -66,7 +68,20 @@ def show(run_id: Annotated[str, typer.Argument(metavar="ID")], as_json: JsonOpti
 
     with database() as db:
         await_arrival(db, run_id)
-        emit_one(show_run(db, run_id), as_json)
+        try:
+            emit_one(show_run(db, run_id), as_json)
+        except NotFound as error:
+            raise NotFound(_set_aside_event(run_id) or str(error)) from None
+
+
+def _set_aside_event(run_id: str) -> str | None:
+    from keylane.operations.dead_letters import list_letters, set_aside_event
+    from keylane.settings import load_settings
+
+    with suppress(KeylaneError):  # showing a run needs no Kafka
+        if re.fullmatch("[0-9a-f]{32}", run_id):
+            return set_aside_event(list_letters(load_settings()), run_id)
+    return None
 
 
 @app.command()

@@ -43,7 +43,7 @@ def send(
         raise UsageError("Give one event or --file, not both.")
     settings = load_settings()
     settings.kafka_client()
-    _check_agent(settings, agent, need_database=wait)
+    doubtful = _check_agent(settings, agent, need_database=wait)
     sender = Sender(settings)
 
     def batches() -> Iterator[list[str]]:
@@ -59,31 +59,40 @@ def send(
                 _print_results(follower, run_ids, as_json)
             else:
                 _print_ids(agent, [_real_id(follower, run_id) for run_id in run_ids], as_json)
+    elif doubtful:
+        with closing(Follower(settings, _note)) as follower:
+            run_ids = [run_id for batch in batches() for run_id in batch]
+            if run_ids:
+                _real_id(follower, run_ids[0], "become a dead letter")
+            _print_ids(agent, run_ids, as_json)
     else:
         # Printed last: if the reader is `head`, its leaving must not cut the sending short.
         _print_ids(agent, [run_id for batch in batches() for run_id in batch], as_json)
 
 
-def _check_agent(settings: "Settings", agent: str, need_database: bool) -> None:
-    """An agent is known if a worker has introduced it, or this folder is about to."""
-    from keylane.operations.events import check_agent
-    from keylane.operations.runs import agent_names
+def _check_agent(settings: "Settings", agent: str, need_database: bool) -> bool:
+    """An agent is known if it is deployed, or this folder is about to deploy it.
+
+    Returns whether workers run without it, for then the router may lack it too.
+    """
+    from keylane.operations.recipients import Recipients, recipients
     from keylane.store.database import DatabaseRefused, connect
 
-    known: list[str] = []
+    known, in_folder = Recipients(), list[str]()
     try:
         with connect(settings) as db:
-            known = agent_names(db)
+            known = recipients(db)
     except KeylaneError as error:
         # Sending needs Kafka alone, and a database that is not set up yet soon may be.
         if need_database and isinstance(error, UsageError | Unreachable | DatabaseRefused):
             raise
-    if agent not in known:
+    if agent not in known.current:
         from keylane.project.loader import load_project
 
         with suppress(KeylaneError):
-            known = [*known, *load_project(settings.directory).agents]
-    check_agent(agent, known)
+            in_folder += load_project(settings.directory).agents
+    known.check(agent, in_folder)
+    return known.running and agent not in known.current
 
 
 def _counted(batches: Iterable[list[str]]) -> Iterator[list[str]]:
@@ -100,12 +109,12 @@ def _counted(batches: Iterable[list[str]]) -> Iterator[list[str]]:
         _note("The file holds no events.")
 
 
-def _real_id(follower: "Follower", run_id: str) -> str:
+def _real_id(follower: "Follower", run_id: str, doubt: str = "prove to be a duplicate") -> str:
     found = follower.real_id(run_id)
     if isinstance(found, tuple):
         raise KeylaneError(f"The event became a dead letter: {printable(found.reason)}")
     if found is None:
-        _note("The event is sent but not admitted yet, so it may still prove to be a duplicate.")
+        _note(f"The event is sent but not admitted yet, so it may still {doubt}.")
     return found or run_id
 
 

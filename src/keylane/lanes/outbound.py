@@ -41,6 +41,17 @@ class Outbound:
             troubles.report(event, event, offset=message.offset(), cause=str(error))
             return
         if outcome.agent_name in agents and outcome.status in self._statuses[outcome.agent_name]:
-            # Without an inbound key it keeps its own, the run id: a compacted topic needs one.
-            key = dict(headers_of(message)).get(SOURCE_KEY_HEADER, message.key())
-            out.send(self._topic, key, value)
+            key = outbound_key(message)
+            if cause := out.rejection(self._topic, key, value):
+                size = len(key or b"") + len(value or b"")
+                reason = (
+                    f"{self._topic} rejects the result, of {size:,} bytes with its key: {cause}"
+                )
+                out.dead_letter(message, reason, [("keylane-agent", outcome.agent_name.encode())])
+            else:
+                out.send(self._topic, key, value)
+
+
+def outbound_key(result: Message) -> bytes | None:
+    """Without an inbound key it keeps its own, the run id: a compacted topic needs one."""
+    return dict(headers_of(result)).get(SOURCE_KEY_HEADER, result.key())

@@ -10,6 +10,7 @@ from confluent_kafka import Message
 from keylane import metrics
 from keylane.clock import to_datetime
 from keylane.lanes import rules
+from keylane.lanes.receipt_sender import ReceiptSender
 from keylane.messages.commands import Command, Event, Finish, Submit
 from keylane.messages.dispatch import Duplicate
 from keylane.messages.receipts import Status, receipt_key
@@ -33,7 +34,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def scheduler_service(settings: Settings) -> Service:
-    return Stage(
+    stage: Stage[rules.Row] = Stage(
         settings,
         "scheduler",
         source="commands",
@@ -41,6 +42,8 @@ def scheduler_service(settings: Settings) -> Service:
         row_type=rules.Row,
         handler=Scheduler(settings),
     )
+    stage.before_commit = ReceiptSender(settings)
+    return stage
 
 
 class Scheduler:

@@ -10,6 +10,9 @@ from msgspec import Raw, Struct
 
 from keylane.messages.commands import Event
 
+# A header on a decision: a receipt that `health` did not take, as its key, a space and its value.
+RECEIPT_HEADER = "keylane-receipt"
+
 
 class Admit(Struct, frozen=True, kw_only=True, tag="admit", gc=False):
     """A new run.

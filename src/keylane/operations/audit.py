@@ -9,6 +9,7 @@ from msgspec import structs
 from keylane.errors import NotFound
 from keylane.messages.dispatch import Admit, Dismiss
 from keylane.operations.common import Report, find, from_text, moment, rows_of
+from keylane.operations.endings import as_told
 from keylane.runs import entries as e
 from keylane.runs.artifacts import Artifact
 from keylane.runs.record import Record, WaitState
@@ -22,7 +23,9 @@ _RESOLVED = {"happened": "verified", "returned": "verified", "not_happened": "no
 
 
 def show_run(db: Database, run_id: str) -> Report:
-    run_id, place, rows, record = find(db, run_id)
+    run = find(db, run_id)
+    run_id, place = run.run_id, run.place
+    status, rows, record = as_told(db, run)
     event, ended, dismissed = record.event, record.ended, record.dismissed
     outside = {
         row.token: row
@@ -32,7 +35,7 @@ def show_run(db: Database, run_id: str) -> Report:
     return {
         "run_id": run_id,
         "agent_name": event.agent,
-        "status": place.status,
+        "status": status,
         "key": event.key,
         "behind": place.behind,
         "created_at": moment(event.at),

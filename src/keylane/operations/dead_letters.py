@@ -1,6 +1,6 @@
 """Dead letters as an operator sees them. This needs Kafka alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from operator import attrgetter
 
@@ -9,6 +9,7 @@ from confluent_kafka import KafkaException, Message
 from confluent_kafka.admin import AdminClient
 
 from keylane.clock import to_datetime
+from keylane.lanes.outbound import outbound_key
 from keylane.lanes.payloads import kafka_key_text
 from keylane.messages.events import ENVELOPE_HEADER, Envelope
 from keylane.settings import Settings
@@ -33,6 +34,13 @@ class Letter(msgspec.Struct, frozen=True, kw_only=True):
     preview: str
     size: int
     replayed: bool = False
+    run_id: str | None = None  # the one that its sender was given, or that of a result
+
+    @property
+    def outbound_topic(self) -> str | None:
+        """The topic that rejected it, if it is a result."""
+        kind, _, topic = self.role.partition(".")
+        return topic if kind == "outbound" else None
 
 
 class Letters:
@@ -46,7 +54,7 @@ class Letters:
         self._read: dict[clients.Partition, int] = {}
         self._letters: dict[bytes | None, Letter] = {}
         self._marks: set[bytes | None] = set()
-        self._sorted: list[Letter] = []
+        self.known: list[Letter] = []  # as of the last look
 
     def all(self) -> list[Letter]:
         """Oldest first, replayed ones included."""
@@ -54,7 +62,7 @@ class Letters:
             self._catch_up()
         except KafkaException as failure:
             raise clients.unreachable(self._settings, failure.args[0].str()) from None
-        return self._sorted
+        return self.known
 
     def _catch_up(self) -> None:
         admin = self._admin = self._admin or clients.admin(self._settings)
@@ -72,7 +80,7 @@ class Letters:
             for message in batch:
                 self._add(message)
         self._read = ends
-        self._sorted = sorted(self._letters.values(), key=_AGE)
+        self.known = sorted(self._letters.values(), key=_AGE)
 
     def _add(self, message: Message) -> None:
         if message.topic() == self._topics[0]:
@@ -107,6 +115,9 @@ def read_letter(settings: Settings, message: Message, *, replayed: bool = False)
         key = None
         if origin := envelope.origin:  # set aside again after a replay
             place, key = (origin.topic, origin.partition, origin.offset), origin.key
+    run_id = envelope.run_id if envelope else None
+    if place[0] == settings.topic("results"):
+        run_id, key = kafka_key_text(key), outbound_key(message)
     shown_key = kafka_key_text(key)
     return Letter(
         letter_id=f"{message.partition()}-{message.offset()}",
@@ -122,7 +133,19 @@ def read_letter(settings: Settings, message: Message, *, replayed: bool = False)
         preview=value[:PREVIEW_BYTES].decode(errors="backslashreplace"),
         size=len(value),
         replayed=replayed,
+        run_id=run_id and run_id[:PREVIEW_BYTES],
     )
+
+
+def set_aside_event(letters: Iterable[Letter], run_id: str) -> str | None:
+    """Why an id that a sender was given names no run, if an open letter explains that."""
+    for letter in letters:
+        if letter.run_id == run_id and not (letter.replayed or letter.outbound_topic):
+            return (
+                f"The event {run_id} became the dead letter {letter.letter_id}: {letter.reason}. "
+                "It has no run unless that letter is replayed."
+            )
+    return None
 
 
 def envelope_of(settings: Settings, message: Message) -> Envelope | None:

@@ -11,6 +11,7 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from keylane import clock
 from keylane.errors import Conflict, NotFound
 from keylane.ids import new_run_id
+from keylane.lanes.outbound import outbound_key
 from keylane.messages.events import ENVELOPE_HEADER, EVENT_ID_HEADER, Envelope, Origin
 from keylane.messages.receipts import MAX_RECEIPT_BYTES
 from keylane.operations.dead_letters import (
@@ -25,9 +26,16 @@ from keylane.operations.events import produce
 from keylane.settings import Settings
 from keylane.streams import clients, topics
 from keylane.streams.output import headers_of
+from keylane.streams.rejections import is_rejection
 
 _PER_TRANSACTION = 200
 _TIMEOUT = 30
+_NO_SUCH_DESTINATION = (
+    KafkaError._UNKNOWN_TOPIC,
+    KafkaError._UNKNOWN_PARTITION,
+    KafkaError.UNKNOWN_TOPIC_OR_PART,
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+)
 
 
 class Replayed(msgspec.Struct, frozen=True):
@@ -50,6 +58,7 @@ class _Plan(NamedTuple):
     replay: Replayed
     start: int  # of its records, in the spool
     length: int
+    outbound_topic: str | None
 
 
 def replay_letters(
@@ -61,6 +70,7 @@ def replay_letters(
         settings,
         transactional_id=settings.topic("replay"),
         transaction_timeout_ms=_TIMEOUT * 1000,
+        topic_metadata_propagation_max_ms=3000,  # an outbound topic may be gone
     )
     try:
         # First, because it fences any other replay: the marks that are read next are then final.
@@ -72,14 +82,16 @@ def replay_letters(
                 (_plan(settings, letter, message, spool) for letter, message in chosen),
                 key=lambda plan: plan.order,
             )
-            for start in range(0, len(plans), _PER_TRANSACTION):
-                _commit(producer, plans[start : start + _PER_TRANSACTION], spool)
+            own = [plan for plan in plans if not plan.outbound_topic]
+            for start in range(0, len(own), _PER_TRANSACTION):
+                _commit(producer, own[start : start + _PER_TRANSACTION], spool)
+            left = dict(_commit_results(producer, plans, spool))
     except KafkaException as failure:
         error = failure.args[0]
         if error.code() in (KafkaError._FENCED, KafkaError.INVALID_PRODUCER_EPOCH):
             raise Conflict("Another replay has started. Try again for what it leaves.") from None
         raise clients.unreachable(settings, error.str()) from None
-    return [plan.replay for plan in plans]
+    return [left.get(plan.replay.letter_id, plan.replay) for plan in plans]
 
 
 def _choose(
@@ -113,16 +125,21 @@ def _plan(settings: Settings, letter: Letter, message: Message, spool: IO[bytes]
     ]
     if letter.topic in (settings.topic("health"), settings.topic("commands")):
         records = [_Record(letter.topic, message.value(), message.key(), {})]
+    run_ids = [envelope.run_id for envelope in envelopes]
+    if letter.outbound_topic:
+        records = [_Record(letter.outbound_topic, message.value(), outbound_key(message), {})]
+        run_ids = [letter.run_id] if letter.run_id else []
 
     if obstacle := _obstacle(settings, letter, message, records):
         replay, records = Replayed(letter.letter_id, [], obstacle), []
     else:
-        replay = Replayed(letter.letter_id, [envelope.run_id for envelope in envelopes])
+        replay = Replayed(letter.letter_id, run_ids)
         mark = msgspec.json.encode({"v": 1, "at": clock.now()})
         records.append(_Record(settings.topic("replays"), mark, mark_of(message), {}))
     start = spool.tell()
     length = spool.write(msgspec.msgpack.encode(records))
-    return _Plan((letter.topic, letter.partition, letter.offset), replay, start, length)
+    order = letter.topic, letter.partition, letter.offset
+    return _Plan(order, replay, start, length, letter.outbound_topic)
 
 
 def _obstacle(
@@ -132,7 +149,7 @@ def _obstacle(
         return "it was too large to be kept whole"
     if letter.topic == settings.topic("health") and letter.size > MAX_RECEIPT_BYTES:
         return "it is too large for a receipt"
-    return None if records else "it is not an agent's event or a receipt"
+    return None if records else "it is not an agent's event, a receipt or a result"
 
 
 def _envelopes(settings: Settings, letter: Letter, message: Message) -> list[Envelope]:
@@ -154,6 +171,34 @@ def _envelopes(settings: Settings, letter: Letter, message: Message) -> list[Env
         Envelope(v=1, agent=agent, run_id=new_run_id(), event_id=event_id, origin=origin)
         for agent in letter.agents
     ]
+
+
+def _commit_results(
+    producer: Producer, plans: list[_Plan], spool: IO[bytes]
+) -> Iterator[tuple[str, Replayed]]:
+    """Each has a transaction to itself, as its topic may refuse it again. Yields those it does."""
+    closed: dict[str, str] = {}  # the topics that take nothing, and why
+    for plan in plans:
+        if not (topic := plan.outbound_topic):
+            continue
+        if not (cause := closed.get(topic)):
+            try:
+                _commit(producer, [plan], spool)
+                continue
+            except KafkaException as failure:
+                error = failure.args[0]
+                if not (is_rejection(error) or error.code() in _NO_SUCH_DESTINATION):
+                    raise
+                cause = _refusal(topic, error)
+                if not is_rejection(error):
+                    closed[topic] = cause
+        yield plan.replay.letter_id, Replayed(plan.replay.letter_id, [], cause)
+
+
+def _refusal(topic: str, error: KafkaError) -> str:
+    if error.code() == KafkaError.MSG_SIZE_TOO_LARGE:
+        return f"it is still too large for {topic}. Raise that topic's max.message.bytes"
+    return f"{topic} does not take it: {KafkaError(error.code()).str()}"
 
 
 def _commit(producer: Producer, plans: list[_Plan], spool: IO[bytes]) -> None:

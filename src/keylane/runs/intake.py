@@ -10,13 +10,15 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Topic
 
 from keylane import metrics
 from keylane.errors import KeylaneError
-from keylane.messages.dispatch import Admit, Dismiss, Dispatch, Duplicate
+from keylane.messages.dispatch import RECEIPT_HEADER, Admit, Dismiss, Dispatch, Duplicate
+from keylane.operations.common import apply
 from keylane.settings import Settings
-from keylane.store.changes import SEPARATOR, End, as_text, json_or_null
+from keylane.store.changes import SEPARATOR, Change, End, Outgoing, as_text, json_or_null
 from keylane.store.database import OUTAGE, Database, first_line, open_connection, scalar
 from keylane.store.sql import SQL
 from keylane.streams import clients
 from keylane.streams.membership import Membership
+from keylane.streams.output import headers_of
 
 BATCH = 1000
 _decisions: msgspec.json.Decoder[Dispatch] = msgspec.json.Decoder(Dispatch)
@@ -91,6 +93,8 @@ class Intake:
                 ends[partition] = offset + 1
         if not messages:
             return
+        if receipts := _receipts(messages):  # before the position moves past them
+            apply(db, Change("", outgoing=receipts))
         positions = [
             {"partition": partition, "expected": self._positions[partition], "next_offset": end}
             for partition, end in ends.items()
@@ -131,6 +135,17 @@ class Intake:
         held = {(p.topic, p.partition): self._positions[p.partition] for p in reader.assignment()}
         lag = clients.lag(reader, held)[self._topic]
         metrics.CONSUMER_LAG.labels(self.name, self._topic).set(lag)
+
+
+def _receipts(messages: Sequence[Message]) -> list[Outgoing]:
+    """Those that the scheduler could not send itself."""
+    return [
+        ("health", key, receipt)
+        for message in messages
+        for name, value in headers_of(message)
+        if name == RECEIPT_HEADER and value
+        for key, receipt in [value.split(b" ", 1)]
+    ]
 
 
 def _arguments(messages: Sequence[Message]) -> tuple[Any, ...]:

@@ -1,12 +1,17 @@
-"""Carries the outbox to Kafka, at least once. The scheduler and the aggregator ignore repeats."""
+"""Carries the outbox to Kafka, at least once. The scheduler and the aggregator ignore repeats.
+
+Each topic is served at its own pace, so one that takes no records holds back only its own.
+"""
 
 import random
 import threading
 import time
+from collections.abc import Sequence
+from contextlib import closing
+from typing import NamedTuple
 
 import msgspec
-import structlog
-from confluent_kafka import KafkaError, KafkaException, Message, Producer
+from confluent_kafka import KafkaException
 
 from keylane.errors import KeylaneError
 from keylane.settings import Settings
@@ -14,6 +19,7 @@ from keylane.store.changes import Outgoing, Parcel
 from keylane.store.database import OUTAGE, Database, first_line, open_connection, scalar
 from keylane.store.sql import SQL
 from keylane.streams import clients
+from keylane.streams.outlet import Outlet
 
 POLL_SECONDS = 0.5  # for parcels that other processes have left
 # Each round costs the scheduler a transaction. So a round waits for a quick run's end to join its
@@ -21,12 +27,55 @@ POLL_SECONDS = 0.5  # for parcels that other processes have left
 GATHER_SECONDS = 0.01
 PACE_SECONDS = 0.1
 PROBE_SECONDS = 3  # with nothing to send, this is how an outage of Kafka is noticed
-DELIVERY_SECONDS = 4  # less than a transaction may stay idle
+PROBE_TIMEOUT = 4
+DELIVERY_SECONDS = 2  # for each topic: together, less than a transaction may stay idle
 
 stirred = threading.Event()  # set by this process's worker after each commit
 
-log = structlog.get_logger()
 _parcels = msgspec.msgpack.Decoder(Parcel)
+
+
+class _Row(NamedTuple):
+    id: int
+    records: list[Outgoing]
+    finishes: list[str] | None  # the runs whose end is not told until `commands` has the parcel
+    topics: list[str]  # those that are to get it in this round
+
+    def records_for(self, topic: str) -> list[tuple[bytes, bytes]]:
+        return [(key, value) for name, key, value in self.records if name == topic]
+
+
+class _Channel:
+    """One topic's outlet, with the parcels of the batch that it has yet to confirm."""
+
+    def __init__(self, settings: Settings, topic: str) -> None:
+        self.topic = topic
+        self.outlet = Outlet(settings, Relay.name, topic)
+        self._batch: set[int] = set()
+        self._in_part: set[int] = set()
+
+    def carry(self, rows: Sequence[_Row], withheld: set[bytes]) -> tuple[set[int], set[int]]:
+        """The parcels that the topic now has whole, and those that it has but for `withheld` runs.
+
+        They may be those of an earlier round.
+        """
+        records, needless, batch, in_part = [], set(), set(), set()
+        for row in rows:
+            if not (own := row.records_for(self.topic)):
+                needless.add(row.id)
+            elif self.topic in row.topics:
+                kept = _without(own, withheld) if withheld and row.finishes else own
+                (batch if len(kept) == len(own) else in_part).add(row.id)
+                records += kept
+        if batch or in_part:
+            self._batch, self._in_part = batch, in_part
+            self.outlet.send(records)
+        if self.outlet.confirm(DELIVERY_SECONDS):
+            return needless | self._batch, self._in_part
+        return needless, set()
+
+    def close(self) -> None:
+        self.outlet.close()
 
 
 class Relay:
@@ -35,69 +84,77 @@ class Relay:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._topics = {name: settings.topic(name) for name in ("commands", "health")}
-        self._failure: KafkaError | None = None
 
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
-            producer = clients.producer(
-                self._settings,
-                on_delivery=self._failed,
-                delivery_report_only_error=True,
-                queue_buffering_max_messages=0,
-                linger_ms=20,  # a flush sends at once
-            )
             try:
-                with open_connection(self._settings) as db:
-                    self._carry(db, producer, stop)
-            except (*OUTAGE, KafkaException, BufferError) as error:
+                with (
+                    closing(_Channel(self._settings, "commands")) as self._commands,
+                    closing(_Channel(self._settings, "health")) as self._health,
+                    open_connection(self._settings) as db,
+                ):
+                    self._carry(db, stop)
+            except (*OUTAGE, KafkaException) as error:
                 self.ready = False
                 clients.troubles.report("outbox", "the outbox waits", cause=first_line(error))
-                producer.purge()
                 stop.wait(POLL_SECONDS)
 
-    def _carry(self, db: Database, producer: Producer, stop: threading.Event) -> None:
-        self._failure = None
-        heard = self._probe(producer)  # or the first round would wait for the metadata
+    def _carry(self, db: Database, stop: threading.Event) -> None:
+        self._probe()  # or the first round would wait for the metadata
         while True:
             stirred.clear()
             began, stopping = time.monotonic(), stop.is_set()
             rested = scalar(db, SQL["since_last_round"])
+            if rested is None:  # another relay has delivered whatever this one could not
+                self._commands.outlet.unblock()
+                self._health.outlet.unblock()
+            self._note_readiness()
             if rested is not None and rested < PACE_SECONDS and not stopping:
-                self.ready = True
                 time.sleep(PACE_SECONDS - rested + random.random() * GATHER_SECONDS)
                 continue
-            carried = rested is not None and self._round(db, producer)
-            self.ready = True
+            carried = rested is not None and self._round(db)
+            self._note_readiness()
             if stopping and not (carried and stirred.is_set()):
                 return
-            if carried:
-                heard = began
+            heard = max(self._commands.outlet.heard_at, self._health.outlet.heard_at)
+            if began > heard + PROBE_SECONDS:
+                self._probe()
+            elif carried:
                 time.sleep(max(0, began + PACE_SECONDS - time.monotonic()))
-            elif began > heard + PROBE_SECONDS:
-                heard = self._probe(producer)
             elif stirred.wait(POLL_SECONDS):
                 time.sleep(GATHER_SECONDS)
 
-    def _probe(self, producer: Producer) -> float:
-        for topic in self._topics.values():
-            producer.list_topics(topic, timeout=DELIVERY_SECONDS)
-        return time.monotonic()
+    def _note_readiness(self) -> None:
+        """Without `health` a node still does its work, so it must stay in service."""
+        self.ready = not self._commands.outlet.blocked
 
-    def _round(self, db: Database, producer: Producer) -> bool:
-        """The rows are deleted only if Kafka has taken every record in them."""
+    def _probe(self) -> None:
+        for channel in (self._commands, self._health):
+            channel.outlet.probe(PROBE_TIMEOUT)
+
+    def _round(self, db: Database) -> bool:
+        """A row is deleted only when Kafka has taken every record in it."""
+        free = [channel.topic for channel in (self._commands, self._health) if channel.outlet.free]
         with db.transaction():
             db.execute(SQL["lock_outbox"])
-            rows = db.execute(SQL["take_parcels"], binary=True).fetchall()
-            for _, parcel in sorted(rows):
-                for topic, key, value in _records(parcel):
-                    producer.produce(self._topics[topic], value, key)
-            if producer.flush(DELIVERY_SECONDS) or self._failure:
-                raise KafkaException(self._failure or KafkaError(KafkaError._TIMED_OUT))
-        return bool(rows)
+            found = db.execute(SQL["oldest_parcels"], [free], binary=True)
+            rows = [_Row(number, _records(parcel), *more) for number, parcel, *more in found]
+            commands, _ = self._commands.carry(rows, set())
+            # A verdict tells of an end too, so those runs' last receipts follow their `finish`.
+            untold = {
+                run_id.encode()
+                for row in rows
+                if row.id not in commands
+                for run_id in row.finishes or ()
+            }
+            health, in_part = self._health.carry(rows, untold)
+            if carried := bool(commands or health or in_part):
+                db.execute(SQL["settle_parcels"], [[*commands], [*health], [*in_part]])
+        return carried
 
-    def _failed(self, error: KafkaError | None, _: Message) -> None:
-        self._failure = error or self._failure
+
+def _without(receipts: list[tuple[bytes, bytes]], runs: set[bytes]) -> list[tuple[bytes, bytes]]:
+    return [(key, value) for key, value in receipts if key.partition(b"/")[2] not in runs]
 
 
 def _records(parcel: bytes) -> list[Outgoing]:

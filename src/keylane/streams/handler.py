@@ -33,6 +33,9 @@ class Output(Protocol):
     ) -> None:
         """Write to a topic, by its full name, in the partition that the key hashes to."""
 
+    def rejection(self, topic: str, key: bytes | None, value: bytes | None) -> str | None:
+        """Why a user's topic will not take this record, if an earlier try has shown that."""
+
     def dead_letter(self, message: Message, reason: str, headers: Headers | None = None) -> None:
         """Set a record aside with its bytes, origin and reason, and these further headers."""
 

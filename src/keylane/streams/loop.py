@@ -25,6 +25,7 @@ from keylane.streams.job import Job, Task
 from keylane.streams.membership import Membership
 from keylane.streams.output import Batch
 from keylane.streams.pace import Pace
+from keylane.streams.rejections import SIFTING_BATCH
 from keylane.streams.topic_ids import same_topic
 from keylane.streams.transactions import Transactions
 from keylane.streams.watcher import Reconnect, Watcher
@@ -47,6 +48,7 @@ class Loop:
         foreign: bool = False,
     ) -> None:
         self.name = name
+        self.before_commit: Callable[[Batch], None] | None = None  # may change what is written
         self._settings = settings
         self._job = job
         self._pace = pace or Pace()
@@ -175,7 +177,8 @@ class Loop:
             return []
         if pause := self._pace.pause(time.monotonic()):
             stop.wait(pause)
-        return [first, *self._consumer.consume(self._pace.batch - 1, 0)]
+        most = SIFTING_BATCH if self._transactions.rejections.sifting else self._pace.batch
+        return [first, *self._consumer.consume(most - 1, 0)]
 
     def _transact(self, messages: list[Message]) -> bool:
         inputs = self._by_partition(messages)
@@ -198,13 +201,19 @@ class Loop:
         confirm = self._confirm(tasks)
         batch = Batch(self.name, self._dead_letters, self._dead_letter_limit)
         batch.timers = timers
+        batch.rejected = self._transactions.rejections.causes
+        known_rejections = len(batch.rejected)
         positions = {p: task.process(inputs[p], batch, now) for p, task in tasks.items()}
         # An action may refer to its batch, and a cycle would keep every record in memory.
         actions, batch.actions = batch.actions, []
+        if self.before_commit:
+            self.before_commit(batch)
         began = time.monotonic()
         if not self._transactions.commit(batch, positions, self._assignment.generation, confirm):
             for task in tasks.values():
                 task.roll_back()
+            if len(batch.rejected) > known_rejections:  # its task can now set that record aside
+                return self._transact([message for each in inputs.values() for message in each])
             self._assignment.rewind(tasks)
             return False
         self._pace.committed(began, time.monotonic())

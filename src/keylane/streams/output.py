@@ -1,6 +1,7 @@
 """What one transaction writes, gathered in memory until the loop sends it."""
 
 import struct
+from collections.abc import Mapping
 from functools import lru_cache
 
 from confluent_kafka import Message
@@ -24,6 +25,7 @@ class Batch:
         self.partition = 0  # the input partition being handled, of `partitions`
         self.partitions = 1
         self.timers: dict[tuple[str, int], int] = {}  # how far each partition's timers may run
+        self.rejected: Mapping[tuple[str, bytes | None, bytes | None], str] = {}
         self._role = role
         self._dead_letters = dead_letters
         self._dead_letter_limit = dead_letter_limit
@@ -32,6 +34,9 @@ class Batch:
         self, topic: str, key: bytes | None, value: bytes | None, headers: Headers | None = None
     ) -> None:
         self.records.append((topic, value, key, ANY_PARTITION, headers))
+
+    def rejection(self, topic: str, key: bytes | None, value: bytes | None) -> str | None:
+        return self.rejected.get((topic, key, value)) if self.rejected else None
 
     def store(self, topic: str, partition: int, key: bytes, value: bytes | None) -> None:
         self.state.append((topic, value, key, partition, None))

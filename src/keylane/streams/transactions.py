@@ -11,6 +11,7 @@ from keylane.settings import Settings
 from keylane.streams import clients
 from keylane.streams.clients import TIMEOUT, Partition
 from keylane.streams.output import Batch, Record
+from keylane.streams.rejections import Rejections, is_rejection
 from keylane.streams.watchdog import Watchdog
 
 # The group's offsets cost a transaction further requests, so most transactions leave them out.
@@ -29,7 +30,12 @@ class Transactions:
         self._foreign = foreign
         self._unsent: dict[Partition, int] = {}  # positions that the group's offsets do not show
         self._offsets_due_at = 0.0
-        careful = {
+        self.rejections = Rejections()
+        errors: list[KafkaError] = []
+        self._errors = errors  # of this transaction's records, if they are foreign
+        careful: dict[str, Any] = {
+            "on_delivery": lambda error, _: errors.append(error),
+            "delivery_report_only_error": True,
             "topic_metadata_propagation_max_ms": 500,
             "topic_metadata_refresh_interval_ms": 2000,
             "batch_size": 2**14,  # a topic's size limit applies to whole batches
@@ -57,19 +63,21 @@ class Transactions:
         """Write all of it or none. Returns which; after an exception the outcome is unknown."""
         began, unsent = clock.uptime(), self._unsent | positions
         with_offsets = self._foreign or began >= self._offsets_due_at
+        self._errors.clear()
         self._producer.begin_transaction()
         try:
             self._write(batch, unsent if with_offsets else {}, generation)
             last_check()
             self._insist(self._producer.commit_transaction)
         except _Refused as refusal:
-            self._abort(refusal.args[0])
+            self._abort(refusal.args[0], batch)
             return False
         except KafkaException as failure:
             if not failure.args[0].txn_requires_abort():
                 raise
-            self._abort(failure.args[0])
+            self._abort(failure.args[0], batch)
             return False
+        self.rejections.committed(len(batch.records))
         if with_offsets:
             self._unsent, self._offsets_due_at = {}, began + _OFFSETS_EVERY
         else:
@@ -82,7 +90,10 @@ class Transactions:
             self._producer.purge(blocking=False)
 
     def _write(self, batch: Batch, offsets: dict[Partition, int], generation: object) -> None:
-        self._produce(batch.records)
+        if self.rejections.sifting:
+            self._sift(batch.records)
+        else:
+            self._produce(batch.records)
         if self._foreign:
             # An open transaction holds up the readers of all it wrote, so the state waits until
             # the records are accepted. If one was refused, sending the offsets raises the cause.
@@ -92,6 +103,20 @@ class Transactions:
         self._produce(batch.state)
         if offsets and not self._foreign:
             self._send_offsets(offsets, generation)
+
+    def _sift(self, records: Iterable[Record]) -> None:
+        deadline = clock.uptime() + self._timeout
+        for record in records:
+            try:
+                self._produce([record])
+                if self._producer.flush(max(0, deadline - clock.uptime())):
+                    raise _Refused(KafkaError(KafkaError._MSG_TIMED_OUT))
+                if self._errors:
+                    raise _Refused(self._errors[0])
+            except _Refused as refusal:
+                if is_rejection(refusal.args[0]):
+                    self.rejections.add(record, refusal.args[0])
+                raise
 
     def _send_offsets(self, positions: dict[Partition, int], generation: object) -> None:
         offsets = [TopicPartition(*p, offset, self._name) for p, offset in positions.items()]
@@ -122,7 +147,9 @@ class Transactions:
                 raise
             call(self._timeout)
 
-    def _abort(self, cause: KafkaError) -> None:
+    def _abort(self, cause: KafkaError, batch: Batch) -> None:
+        if self._foreign and any(map(is_rejection, [cause, *self._errors])):
+            self.rejections.suspect(len(batch.records))
         self._offsets_due_at = 0  # an abort may renew the id, so the group must vouch for it again
         if cause.code() not in (KafkaError.ILLEGAL_GENERATION, KafkaError.REBALANCE_IN_PROGRESS):
             event = "A transaction was aborted and will be tried again"

@@ -2,13 +2,14 @@
 
 import selectors
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import psycopg
 
 from keylane.errors import Unreachable
-from keylane.operations.dead_letters import Letter, Letters
+from keylane.operations.dead_letters import Letter, Letters, set_aside_event
 from keylane.operations.events import Sender
 from keylane.runs.artifacts import Artifacts
 from keylane.settings import Settings
@@ -16,6 +17,7 @@ from keylane.store.database import OUTAGE, Database, explained, open_connection,
 from keylane.streams import clients
 
 MOST_CONNECTIONS = 8
+REST_SECONDS = 60
 PATIENCE = 2  # seconds for a free connection, for its answer, and for a new one
 
 
@@ -24,6 +26,7 @@ class Backend:
         self.settings = settings
         self.artifacts = Artifacts(settings)
         self._letters, self._reading_letters = Letters(settings), threading.Lock()
+        self._look_for_letters_at = 0.0
         self.replaying = threading.Lock()  # a second replay would fence the first
         self._sender: Sender | None = None
         self._idle: list[Database] = []
@@ -36,6 +39,22 @@ class Backend:
             return self._letters.all()
         finally:
             self._reading_letters.release()
+
+    def set_aside_event(self, run_id: str) -> str | None:
+        """Why this id names no run, if its event is a dead letter.
+
+        It only adds to an answer, so it waits for no other reader, and rests while Kafka is away.
+        """
+        if not self._reading_letters.acquire(blocking=False):
+            return set_aside_event(self._letters.known, run_id)
+        try:
+            if time.monotonic() >= self._look_for_letters_at:
+                self._letters.all()
+        except Unreachable:
+            self._look_for_letters_at = time.monotonic() + REST_SECONDS
+        finally:
+            self._reading_letters.release()
+        return set_aside_event(self._letters.known, run_id)
 
     def sender(self) -> Sender:
         self._sender = self._sender or Sender(self.settings)

@@ -12,12 +12,8 @@ select abs(now_us() - last_value) / 1e6::float from outbox_clock where exists (s
 -- One relay at a time, so that a run's receipts leave in order.
 select pg_advisory_xact_lock(hashtext(current_schema()), 2), setval('outbox_clock', now_us());
 
--- name: take_parcels
-delete from outbox where id = any (array(
-    select id from (
-        select id, sum(octet_length(parcel)) over (order by id) - octet_length(parcel) as before
-        from (select id, parcel from outbox order by id limit 1000) oldest
-    ) sized
-    where before < 8000000
-))
-returning id, parcel;
+-- name: oldest_parcels
+select * from oldest_parcels(%s::text[]);
+
+-- name: settle_parcels
+select settle_parcels(%s::bigint[], %s::bigint[], %s::bigint[]);

@@ -9,9 +9,10 @@ from fastapi import APIRouter, Header, Query, Request
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
-from keylane.errors import NotFound, Unreachable, UsageError
+from keylane.errors import Conflict, NotFound, Unreachable, UsageError
 from keylane.operations import runs
-from keylane.operations.events import LONGEST_EVENT_ID, check_agent
+from keylane.operations.events import LONGEST_EVENT_ID
+from keylane.operations.recipients import recipients
 from keylane.store.database import Database
 from keylane.web.api.shapes import any_json
 from keylane.web.backend import Backend
@@ -22,6 +23,7 @@ router = APIRouter(tags=["Events"], dependencies=OPERATOR_ONLY)
 
 Answer = TypeVar("Answer")
 ADMISSION_SECONDS = 10
+LETTERS_EVERY = 1.0  # seconds between looks for an event among the dead letters
 
 
 @router.post(
@@ -51,10 +53,7 @@ async def submit_event(
     deadline, run_id = time.monotonic() + wait, sent
     if key or wait:
         # The id that was sent also finds the first run of a duplicate, so it is a safe answer.
-        admitted = await _poll(
-            request, stores, lambda db: runs.resolve_ids(db, [sent]), wait or ADMISSION_SECONDS
-        )
-        run_id = admitted[sent] if admitted else sent
+        run_id = await _admitted(request, stores, sent, wait or ADMISSION_SECONDS) or sent
     if wait:
         left = deadline - time.monotonic()
         if ended := await _poll(
@@ -66,11 +65,25 @@ async def submit_event(
 
 def _require_agent(stores: Backend, agent: str) -> None:
     with stores.database() as db:
-        known = runs.agent_names(db)
+        known = recipients(db)
     try:
-        check_agent(agent, known)
+        known.check(agent)
     except UsageError as error:
         raise NotFound(str(error)) from None
+
+
+async def _admitted(request: Request, stores: Backend, sent: str, seconds: float) -> str | None:
+    """The run that an event made or was a duplicate of, if that is known in time."""
+    deadline = time.monotonic() + seconds
+    while True:
+        left = min(deadline - time.monotonic(), LETTERS_EVERY)
+        found = await _poll(request, stores, lambda db: runs.resolve_ids(db, [sent]), left)
+        if found:
+            return found[sent]
+        if found is None or time.monotonic() >= deadline or request.app.state.stopping.is_set():
+            return None
+        if cause := await run_in_threadpool(stores.set_aside_event, sent):
+            raise Conflict(cause)
 
 
 async def _poll(

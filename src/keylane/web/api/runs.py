@@ -11,9 +11,10 @@ from pydantic import AwareDatetime, Field
 from starlette.responses import Response, StreamingResponse
 
 from keylane.clock import from_datetime
-from keylane.errors import Conflict, NotFound
+from keylane.errors import NotFound
 from keylane.operations import audit, control, runs
 from keylane.operations.common import Report
+from keylane.operations.endings import act_on_runs
 from keylane.store.database import Database
 from keylane.web.api.shapes import MOST_AT_ONCE, Listing, OfAgent, Strict
 from keylane.web.backend import Backend
@@ -50,8 +51,11 @@ def list_runs(stores: Stores, asked: Annotated[RunFilter, Query()]) -> Response:
 @router.get("/runs/{run_id}")
 def show_run(stores: Stores, run_id: str) -> Response:
     """A run with its context, steps, effects, waits, artifacts and audit history."""
-    with stores.database() as db:
-        return reply(audit.show_run(db, run_id))
+    try:
+        with stores.database() as db:
+            return reply(audit.show_run(db, run_id))
+    except NotFound as error:
+        raise NotFound(stores.set_aside_event(run_id) or str(error)) from None
 
 
 @router.get("/runs/{run_id}/artifacts/{sha256}", response_class=StreamingResponse)
@@ -72,31 +76,31 @@ def download_artifact(stores: Stores, run_id: str, sha256: str) -> Response:
 @router.post("/runs/{run_id}/cancel")
 def cancel_run(stores: Stores, who: Who, run_id: str) -> Response:
     """A run that is executing ends once its calls have stopped."""
-    return _act(stores, lambda db: control.cancel(db, run_id, who.name))
+    return _act(stores, run_id, lambda db: control.cancel(db, run_id, who.name))
 
 
 @router.post("/runs/{run_id}/retry")
 def retry_run(stores: Stores, who: Who, run_id: str) -> Response:
     """Retry a failed run, as a linked run that repeats no verified effect."""
-    return _act(stores, lambda db: control.retry(db, run_id, who.name))
+    return _act(stores, run_id, lambda db: control.retry(db, run_id, who.name))
 
 
 @router.post("/runs/{run_id}/reopen")
 def reopen_run(stores: Stores, who: Who, run_id: str) -> Response:
     """Run a completed run that did not deliver again, as a linked run."""
-    return _act(stores, lambda db: control.reopen(db, run_id, who.name))
+    return _act(stores, run_id, lambda db: control.reopen(db, run_id, who.name))
 
 
 @router.post("/runs/{run_id}/recheck")
 def recheck_run(stores: Stores, who: Who, run_id: str) -> Response:
     """Run a completed run's deliverable check again."""
-    return _act(stores, lambda db: control.recheck(db, run_id, who.name))
+    return _act(stores, run_id, lambda db: control.recheck(db, run_id, who.name))
 
 
 @router.post("/runs/{run_id}/recover")
 def recover_run(stores: Stores, who: Who, run_id: str) -> Response:
     """Cut off a stuck run's calls and resume it from its record. Once per run."""
-    return _act(stores, lambda db: control.recover(db, run_id, who.name))
+    return _act(stores, run_id, lambda db: control.recover(db, run_id, who.name))
 
 
 @router.post("/runs/{run_id}/migrate")
@@ -104,20 +108,24 @@ def migrate_run(stores: Stores, who: Who, run_id: str, how: Migration | None = N
     """Let a quarantined run carry on under the new definition."""
     function = how.function if how else None
     return _act(
-        stores, lambda db: control.decide_quarantine(db, run_id, "migrate", who.name, function)
+        stores,
+        run_id,
+        lambda db: control.decide_quarantine(db, run_id, "migrate", who.name, function),
     )
 
 
 @router.post("/runs/{run_id}/replan")
 def replan_run(stores: Stores, who: Who, run_id: str) -> Response:
     """Start a quarantined run over from its input. It keeps its ledger."""
-    return _act(stores, lambda db: control.decide_quarantine(db, run_id, "replan", who.name))
+    return _act(
+        stores, run_id, lambda db: control.decide_quarantine(db, run_id, "replan", who.name)
+    )
 
 
 @router.post("/runs/{run_id}/abort")
 def abort_run(stores: Stores, who: Who, run_id: str) -> Response:
     """End a quarantined run as cancelled."""
-    return _act(stores, lambda db: control.decide_quarantine(db, run_id, "abort", who.name))
+    return _act(stores, run_id, lambda db: control.decide_quarantine(db, run_id, "abort", who.name))
 
 
 @router.get("/quarantined", response_model=Listing)
@@ -143,6 +151,7 @@ def decide_quarantined(
     with stores.database() as db:
         found = control.list_quarantined(db, agent=agent, limit=MOST_AT_ONCE + 1)
         return _act_on_each(
+            db,
             sorted(run["run_id"] for run in found),
             lambda run_id: control.decide_quarantine(db, run_id, choice, who.name, function),
         )
@@ -153,19 +162,18 @@ def retry_failed(stores: Stores, who: Who, agent: str, asked: Since) -> Response
     """Retry up to 1,000 runs that have failed since a time. `more` says that others are left."""
     with stores.database() as db:
         failed = control.failed_since(db, agent, from_datetime(asked.since), MOST_AT_ONCE + 1)
-        return _act_on_each(failed, lambda run_id: control.retry(db, run_id, who.name))
+        return _act_on_each(db, failed, lambda run_id: control.retry(db, run_id, who.name))
 
 
-def _act(stores: Backend, action: Callable[[Database], Report]) -> Response:
+def _act(stores: Backend, run_id: str, action: Callable[[Database], Report]) -> Response:
     with stores.database() as db:
-        return reply(action(db))
+        done, refusals = act_on_runs(db, [run_id], lambda _: action(db))
+    if refusals:
+        raise refusals[0][1]
+    return reply(done[0])
 
 
-def _act_on_each(run_ids: Sequence[str], action: Callable[[str], Report]) -> Response:
-    done, refused = [], []
-    for run_id in run_ids[:MOST_AT_ONCE]:
-        try:
-            done.append(action(run_id))
-        except (NotFound, Conflict) as error:
-            refused.append({"run_id": run_id, "error": str(error)})
+def _act_on_each(db: Database, run_ids: Sequence[str], action: Callable[[str], Report]) -> Response:
+    done, refusals = act_on_runs(db, run_ids[:MOST_AT_ONCE], action)
+    refused = [{"run_id": run_id, "error": str(error)} for run_id, error in refusals]
     return reply({"items": done, "refused": refused, "more": len(run_ids) > MOST_AT_ONCE})
