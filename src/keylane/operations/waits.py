@@ -22,6 +22,7 @@ from keylane.operations.common import (
 from keylane.runs.artifacts import Artifacts
 from keylane.runs.entries import NOTHING, Decision, Stored
 from keylane.runs.reporter import effect_receipt
+from keylane.runs.shared_store import require_shared_store
 from keylane.runs.values import LARGEST_INLINE
 from keylane.runs.waits import check_name
 from keylane.store.changes import Change, as_text
@@ -153,7 +154,7 @@ def signal(
         raise UsageError(f"{error}.") from None
     run_id = find(db, run_id).run_id
     _signal_waits(db, run_id, name, owner)  # a signal that is refused stores nothing
-    stored = _stored(artifacts, run_id, value)
+    stored = _stored(db, artifacts, run_id, value)
     with scheduling(db):
         waits = _signal_waits(db, run_id, name, owner)
         decision = Decision(v=1, outcome="signalled", by=by, at=now(db), value=stored)
@@ -184,7 +185,7 @@ def resolve_effect(
     by: str,
 ) -> Report:
     """`result` is JSON: what the tool would have returned, if the effect happened."""
-    stored = _stored(artifacts, _effect(db, operation_id).waiter, result)
+    stored = _stored(db, artifacts, _effect(db, operation_id).waiter, result)
     with scheduling(db):
         wait, at = _effect(db, operation_id), now(db)
         _require_open(wait, "The effect", at)
@@ -235,7 +236,7 @@ def _decide(db: Database, wait: Any, decision: Decision) -> None:
     note(db, wait.waiter, decision.outcome, by=decision.by, token=wait.token, **reason)
 
 
-def _stored(artifacts: Artifacts, run_id: str, value: bytes | None) -> Stored:
+def _stored(db: Database, artifacts: Artifacts, run_id: str, value: bytes | None) -> Stored:
     if value is None:
         return NOTHING
     try:
@@ -243,5 +244,6 @@ def _stored(artifacts: Artifacts, run_id: str, value: bytes | None) -> Stored:
     except BadEvent as error:
         raise UsageError(f"{error}.".replace("the event", "The value", 1)) from None
     if len(value) > LARGEST_INLINE:
+        require_shared_store(db, artifacts)
         return Stored(artifact=artifacts.put_bytes(run_id, value))
     return Stored(Raw(value))
