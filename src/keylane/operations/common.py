@@ -11,8 +11,10 @@ from psycopg.rows import namedtuple_row
 
 from keylane.clock import to_datetime
 from keylane.errors import Conflict, NotFound, UsageError
+from keylane.messages.dispatch import Admit
 from keylane.runs.entries import Row, decode_journal
 from keylane.runs.record import Record
+from keylane.runs.salvage import SalvagedRecord
 from keylane.store.changes import Change, as_text, parameters
 from keylane.store.database import Database, scalar
 from keylane.store.sql import SQL
@@ -59,7 +61,9 @@ def find(db: Database, run_id: str) -> Found:
     rows = journal_rows(run_id, (row.body for row in rows_of(db, "read_journal", run_id=real)))
     if not (real and places and rows):
         raise no_such_run(run_id)
-    return Found(real, places[0], rows, Record(rows))
+    if not isinstance(rows[0], Admit):
+        raise Conflict(f"The record of run {run_id} cannot be read: it has lost its event.")
+    return Found(real, places[0], rows, SalvagedRecord(rows))
 
 
 def no_such_run(run_id: str) -> NotFound:

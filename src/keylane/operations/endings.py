@@ -16,6 +16,7 @@ from keylane.messages.results import ENDED
 from keylane.operations.common import Found, Report, resolve_ids, rows_of
 from keylane.runs import entries as e
 from keylane.runs.record import Record
+from keylane.runs.salvage import SalvagedRecord
 from keylane.store.database import Database
 
 FINISH_SECONDS = 3  # an action waits this long for the outbox
@@ -42,7 +43,7 @@ def as_told(db: Database, run: Found) -> tuple[str, list[e.Row], Record]:
             )
             break
         rows.append(row)
-    return status, rows, Record(rows)
+    return status, rows, SalvagedRecord(rows)
 
 
 def act_on_runs(

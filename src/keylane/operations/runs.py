@@ -6,8 +6,8 @@ from keylane.lanes.keys import lane_id
 from keylane.messages.results import Result
 from keylane.operations.common import Report, from_text, journal_rows, moment, resolve_ids, rows_of
 from keylane.runs.artifacts import Artifacts
-from keylane.runs.record import Record
 from keylane.runs.recorder import result_of
+from keylane.runs.salvage import SalvagedRecord
 from keylane.runs.values import LARGEST_PUBLISHED, decode, shown
 from keylane.store.database import Database
 
@@ -57,7 +57,7 @@ def results(db: Database, ids: list[str], artifacts: Artifacts) -> dict[str, Res
     """Of those runs that have ended, as the results topic has them."""
     found = {}
     for run_id, bodies in rows_of(db, "read_ended_journals", ids=ids):
-        record = Record(journal_rows(run_id, bodies))
+        record = SalvagedRecord(journal_rows(run_id, bodies))
         output = None
         if record.ended:
             artifact = record.ended.output.artifact

@@ -15,6 +15,7 @@ from keylane.runs.artifacts import ArtifactError
 from keylane.runs.execution import Execution
 from keylane.runs.ledger import inheritable
 from keylane.runs.record import Record
+from keylane.runs.salvage import DOES_NOT_FOLD
 from keylane.runs.values import decode, encode
 
 MOST_LOSSES = 5
@@ -124,7 +125,12 @@ async def _inherit(execution: Execution, retry_of: str) -> None:
         raise Quarantine(
             [f"the run that it is linked from, {retry_of}, is no longer kept: abort it"]
         )
-    earlier = Record(rows)
+    try:
+        earlier = Record(rows)
+    except DOES_NOT_FOLD:  # a salvaged ledger might lack a write, which would then be made again
+        raise Quarantine(
+            [f"the run that it is linked from, {retry_of}, has a damaged journal: abort it"]
+        ) from None
     calls = [inheritable(call, earlier) for call in earlier.writes()]
     execution.recorder.add(e.Inherited(execution.recorder.stamp(), calls))
 
