@@ -4,7 +4,18 @@ import sys
 
 import typer
 
-from keylane.cli import agents, dead_letters, health, project, run, runs, send, sessions, waits
+from keylane.cli import (
+    agents,
+    dead_letters,
+    health,
+    project,
+    recover,
+    run,
+    runs,
+    send,
+    sessions,
+    waits,
+)
 from keylane.errors import KeylaneError
 from keylane.scrubbing import ScrubbedStream
 
@@ -30,6 +41,7 @@ app.add_typer(waits.effects, name="effects")
 app.add_typer(sessions.app, name="sessions")
 app.add_typer(dead_letters.app, name="dead-letters")
 app.command()(health.health)
+app.command()(recover.recover)
 
 
 def main() -> None:

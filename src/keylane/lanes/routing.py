@@ -107,7 +107,7 @@ class Routes:
             agent = self._direct[agent].agent  # the sender may have used another of its names
             payload = self._payload(message.value() or b"", origin)
             route = self._inbound.get((origin.topic, agent)) or self._direct[agent]
-            self._submit(route, payload, origin, envelope.event_id, envelope.run_id, out, now)
+            self._submit(route, payload, origin, envelope.event_id, envelope, out, now)
         except BadEvent as fault:
             self._set_aside(message, [agent], str(fault), out)
 
@@ -127,14 +127,14 @@ class Routes:
         payload: Payload,
         origin: Origin,
         event_id: bytes | None,
-        announced_id: str | None,
+        envelope: Envelope | None,
         out: Output,
         now: int,
     ) -> None:
         if route.when and not _holds(route.when, payload):
             self._count(out, route.agent, "filtered")
             return
-        agent, run_id = route.agent, announced_id or new_run_id()
+        agent, run_id = route.agent, envelope.run_id if envelope else new_run_id()
         if route.event_id:
             event_id = (payload.key_at(route.event_id) or "").encode()
         digest = keys.event_id_digest(event_id) if event_id else None
@@ -155,6 +155,7 @@ class Routes:
             source_key=origin.key,
             connector_id=route.connector,
             original=None if route.original == agent else route.original,
+            restored_at=envelope.restored_at if envelope else None,
         )
         command = _encode(
             Submit(
@@ -163,7 +164,7 @@ class Routes:
                 on_conflict="queue" if key is None else route.on_conflict,
                 event_id=digest,
                 dedupe_for=route.dedupe_for,
-                announced=announced_id is not None,
+                announced=envelope is not None,
             )
         )
         # Keylane's topics carry at least twice the limit. The rest is for the wrapping to come.

@@ -13,7 +13,7 @@ own. The last one's `after` is the seq that the next run will get, so joining re
 
 from typing import Any, Literal, Protocol, cast
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
 from keylane.clock import SECOND
 from keylane.messages.commands import Event, Finish, Submit
@@ -97,7 +97,7 @@ def submit(rows: Rows, command: Submit, now: int) -> Admission | Duplicate:
     lane = cast("Lane | None", rows.get(event.lane))
     if lane is None:
         rows.put(event.lane, Lane(1, seq=0, run_id=event.run_id, after=1, last=0, next_seq=1))
-        return Admission(Admit(event=event, payload=command.payload, seq=0, state="ready", at=now))
+        return Admission(_admit(command, 0, "ready", now))
 
     seq, dismissal = lane.next_seq, None
     if command.on_conflict == "drop":
@@ -109,8 +109,13 @@ def submit(rows: Rows, command: Submit, now: int) -> Admission | Duplicate:
         _append(rows, event.lane, lane, event.run_id)
     rows.put(event.lane, lane)
     state: Literal["queued", "held"] = "queued" if command.on_conflict == "queue" else "held"
-    admit = Admit(event=event, payload=command.payload, seq=seq, state=state, at=now)
-    return Admission(admit, lane.run_id, dismissal)
+    return Admission(_admit(command, seq, state, now), lane.run_id, dismissal)
+
+
+def _admit(command: Submit, seq: int, state: Literal["ready", "queued", "held"], now: int) -> Admit:
+    event, event_id = command.event, command.event_id
+    seen = UNSET if event_id is None else (event_id, event.at + dedupe_span(command))
+    return Admit(event=event, payload=command.payload, seq=seq, state=state, at=now, seen=seen)
 
 
 def finish(rows: Rows, command: Finish) -> Ending | None:
@@ -135,12 +140,12 @@ def finish(rows: Rows, command: Finish) -> Ending | None:
 def _first_run(rows: Rows, command: Submit, now: int) -> str | None:
     """The run that this event id has already made. If there is none, this one is remembered."""
     event = command.event
-    key = f"{event.lane}#{command.event_id}"
+    key = seen_key(event.lane, command.event_id or "")
     seen = cast("Seen | None", rows.get(key))
     # By the time of routing, so that a backlog of commands does not change the answer.
     if seen and event.at < seen.until:
         return seen.run_id
-    span = int(min(command.dedupe_for, _LONGEST_DEDUPE) * SECOND)
+    span = dedupe_span(command)
     rows.put(key, Seen(1, event.run_id, event.at + span), due=max(now, event.at) + span)
     return None
 
@@ -220,3 +225,16 @@ def _queued(rows: Rows, name: str, seq: int) -> Queued:
 
 def _place(name: str, seq: int) -> str:
     return f"{name}:{seq}"
+
+
+def seen_key(name: str, event_id: str) -> str:
+    return f"{name}#{event_id}"
+
+
+def lane_of(key: str) -> str:
+    """The lane that a row belongs to, and so its partition."""
+    return key.partition(":")[0].partition("#")[0]
+
+
+def dedupe_span(command: Submit) -> int:
+    return int(min(command.dedupe_for, _LONGEST_DEDUPE) * SECOND)

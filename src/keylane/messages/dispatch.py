@@ -6,7 +6,7 @@ no earlier one of its lane is left, so a busy key pays no trip through Kafka bet
 
 from typing import Any, Literal
 
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 
 from keylane.messages.commands import Event
 
@@ -27,6 +27,7 @@ class Admit(Struct, frozen=True, kw_only=True, tag="admit", gc=False):
     seq: int
     state: Literal["ready", "queued", "held"]
     at: int  # also the time of its `queued` receipt
+    seen: tuple[str, int] | UnsetType = UNSET  # its event id, and until when, for a recovery
 
 
 class Release(Struct, frozen=True, kw_only=True, tag="release", gc=False):

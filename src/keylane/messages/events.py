@@ -29,3 +29,4 @@ class Envelope(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     run_id: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
     event_id: bytes | None = None
     origin: Origin | None = None  # of an event that is replayed from a source topic
+    restored_at: int | None = None  # a restore then may have forgotten an earlier replay

@@ -16,7 +16,7 @@ from keylane.runs.record import Record, WaitState
 from keylane.runs.values import decode, shown
 from keylane.store.database import Database
 
-_TIMES = ("at", "deadline", "until", "counted_until", "not_before", "last_seen")
+_TIMES = ("at", "deadline", "until", "counted_until", "not_before", "last_seen", "cleared_at")
 # The steps show these, and the seed would let a reader of receipts test guesses at their digests.
 _NOT_IN_HISTORY = ("seed", "digest", "mark", "request", "result", "context", "output", "value")
 _RESOLVED = {"happened": "verified", "returned": "verified", "not_happened": "none"}

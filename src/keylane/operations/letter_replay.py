@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import IO, NamedTuple
 
 import msgspec
@@ -27,6 +27,7 @@ from keylane.settings import Settings
 from keylane.streams import clients, topics
 from keylane.streams.output import headers_of
 from keylane.streams.rejections import is_rejection
+from keylane.streams.stamps import StampLog
 
 _PER_TRANSACTION = 200
 _TIMEOUT = 30
@@ -77,9 +78,9 @@ def replay_letters(
         producer.init_transactions(clients.TIMEOUT)
         # Letters lie in several partitions. They wait on disk to go out in their first order.
         with tempfile.TemporaryFile() as spool:
-            chosen = _choose(settings, letter_ids, agent)
+            chosen, restored_at = _choose(settings, letter_ids, agent), _last_restore(settings)
             plans = sorted(
-                (_plan(settings, letter, message, spool) for letter, message in chosen),
+                (_plan(settings, *each, restored_at, spool) for each in chosen),
                 key=lambda plan: plan.order,
             )
             own = [plan for plan in plans if not plan.outbound_topic]
@@ -112,8 +113,18 @@ def _choose(
         )
 
 
-def _plan(settings: Settings, letter: Letter, message: Message, spool: IO[bytes]) -> _Plan:
+def _last_restore(settings: Settings) -> int | None:
+    with closing(StampLog(settings)) as log:
+        log.catch_up()
+        return log.stamp.restored_at if log.stamp else None
+
+
+def _plan(
+    settings: Settings, letter: Letter, message: Message, restored_at: int | None, spool: IO[bytes]
+) -> _Plan:
     envelopes = _envelopes(settings, letter, message)
+    if restored_at and message.timestamp()[1] * 1000 <= restored_at:
+        envelopes = [msgspec.structs.replace(each, restored_at=restored_at) for each in envelopes]
     records = [
         _Record(
             settings.topic("events"),

@@ -26,6 +26,7 @@ MOST_OF_THE_TIME = 0.05  # counting a huge backlog must not keep the database bu
 LONGEST_MEASURING_GAP = 60.0  # a count may have been slow only because it waited
 LONGEST_SWEEP_GAP = 30.0
 SWEEP_BATCH = 1000
+CLOCK_SLACK = 60 * SECOND  # between a router's clock and a scheduler's
 
 _GAUGES = {
     "queued": metrics.QUEUED_RUNS,
@@ -107,8 +108,12 @@ class Housekeeper:
             after = max(expired)
 
     def _trim(self, db: Database, admin: AdminClient) -> None:
+        """An open run's admission stays in Kafka, from where a recovery can get it again."""
         topic = self._settings.topic("dispatch")
         copied = {(topic, number): end for number, end in db.execute(SQL["read_positions"])}
+        if copied and (oldest := scalar(db, SQL["oldest_open_run"])):
+            kept = max(oldest - CLOCK_SLACK, now(db) - int(self._retention * SECOND))
+            copied = clients.offsets_at(admin, copied, kept)
         topics.trim(admin, dict(copied.items() - self._trimmed.items()))
         self._trimmed = copied
 

@@ -2,14 +2,15 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from keylane import metrics
-from keylane.errors import KeylaneError
+from keylane.errors import KeylaneError, Mismatch
+from keylane.identity.database import read_identity, store_refusal
 from keylane.messages.dispatch import RECEIPT_HEADER, Admit, Dismiss, Dispatch, Duplicate
 from keylane.operations.common import apply
 from keylane.settings import Settings
@@ -99,7 +100,8 @@ class Intake:
             {"partition": partition, "expected": self._positions[partition], "next_offset": end}
             for partition, end in ends.items()
         ]
-        if scalar(db, SQL["admit"], (as_text(positions), *_arguments(messages))):
+        arguments = admit_arguments(map(_decoded, messages))
+        if scalar(db, SQL["admit"], (as_text(positions), *arguments)):
             self._positions |= ends
             return
         # The partition's previous reader stored a last batch after this one had been located.
@@ -124,11 +126,14 @@ class Intake:
         with open_connection(self._settings) as db:
             stored = dict(db.execute(SQL["read_positions"]).fetchall()).get(partition.partition, 0)
         if not first <= stored <= end:
-            raise KeylaneError(
+            reason = (
                 f"PostgreSQL has read {self._topic} [{partition.partition}] up to offset {stored}, "
-                f"but Kafka has offsets {first} to {end}. One of them was replaced or restored "
-                "alone. Restore both to the same moment, or use a new KEYLANE_ENVIRONMENT."
+                f"but Kafka has offsets {first} to {end}."
             )
+            with open_connection(self._settings) as db:
+                if identity := read_identity(db):  # the offsets may grow until it no longer shows
+                    store_refusal(db, identity.id, reason)
+            raise Mismatch(reason)
         raise KafkaException(KafkaError(KafkaError._AUTO_OFFSET_RESET))  # so read from there
 
     def _measure_lag(self, reader: Consumer) -> None:
@@ -148,18 +153,22 @@ def _receipts(messages: Sequence[Message]) -> list[Outgoing]:
     ]
 
 
-def _arguments(messages: Sequence[Message]) -> tuple[Any, ...]:
+def _decoded(message: Message) -> tuple[Dispatch, bytes]:
+    body = message.value() or b""
+    try:
+        return _decisions.decode(body), body
+    except msgspec.DecodeError as error:
+        raise KeylaneError(
+            f"Record {message.offset()} of {message.topic()} [{message.partition()}] cannot be "
+            f"read: {error}. If a newer Keylane wrote it, upgrade this node."
+        ) from None
+
+
+def admit_arguments(decisions: Iterable[tuple[Dispatch, bytes]]) -> tuple[Any, ...]:
+    """Those of the `admit` query, after the positions. Each decision comes with its JSON."""
     run_ids, bodies = [], []
     admitted, released, dismissed, duplicates = [], [], [], []
-    for message in messages:
-        body = message.value() or b""
-        try:
-            decision = _decisions.decode(body)
-        except msgspec.DecodeError as error:
-            raise KeylaneError(
-                f"Record {message.offset()} of {message.topic()} [{message.partition()}] cannot be "
-                f"read: {error}. If a newer Keylane wrote it, upgrade this node."
-            ) from None
+    for decision, body in decisions:
         if isinstance(decision, Admit):
             event = decision.event
             key = None if event.key is None else as_text(event.key)

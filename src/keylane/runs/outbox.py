@@ -138,7 +138,7 @@ class Relay:
         with db.transaction():
             db.execute(SQL["lock_outbox"])
             found = db.execute(SQL["oldest_parcels"], [free], binary=True)
-            rows = [_Row(number, _records(parcel), *more) for number, parcel, *more in found]
+            rows = [_Row(number, parcel_records(parcel), *more) for number, parcel, *more in found]
             commands, _ = self._commands.carry(rows, set())
             # A verdict tells of an end too, so those runs' last receipts follow their `finish`.
             untold = {
@@ -157,7 +157,7 @@ def _without(receipts: list[tuple[bytes, bytes]], runs: set[bytes]) -> list[tupl
     return [(key, value) for key, value in receipts if key.partition(b"/")[2] not in runs]
 
 
-def _records(parcel: bytes) -> list[Outgoing]:
+def parcel_records(parcel: bytes) -> list[Outgoing]:
     try:
         return _parcels.decode(parcel).records
     except msgspec.DecodeError as error:

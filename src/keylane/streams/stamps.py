@@ -36,6 +36,7 @@ class Stamp(Struct, frozen=True, kw_only=True, tag="stamp"):
     topics: dict[str, str]  # their ids, by short name
     floors: dict[str, int] = {}  # for those with the zero id: a size that they have reached
     refusal: str | None = None  # only `keylane recover` lifts it
+    restored_at: int | None = None  # when that last took calls to have been forgotten
 
     def refused(self, reason: str, lost: Collection[str]) -> "Stamp":
         kept = {name: id for name, id in self.topics.items() if name not in lost}

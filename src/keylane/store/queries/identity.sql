@@ -24,6 +24,9 @@ select reason from refusals where id = %(id)s;
 -- name: store_refusal
 insert into refusals values (%(id)s, %(reason)s) on conflict do nothing;
 
+-- name: oldest_open_run
+select created_at from live order by run_id limit 1;
+
 -- name: oldest_run
 select min(created_at) from (
     (select created_at from live order by run_id limit 1)

@@ -1,0 +1,38 @@
+"""`keylane recover`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keylane.cli.operator import user
+from keylane.cli.output import DirectoryArgument, JsonOption, emit_one
+
+RestoredOption = Annotated[
+    bool | None,
+    typer.Option(
+        "--restored/--not-restored",
+        help="Whether PostgreSQL may have forgotten calls that were made. By default it may, "
+        "unless all that is found is a lost topic.",
+        show_default=False,
+    ),
+]
+DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Only report what each store knows.")]
+
+
+def recover(
+    directory: DirectoryArgument = Path(),
+    restored: RestoredOption = None,
+    dry_run: DryRunOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Bring Kafka and PostgreSQL together again after a restore or a loss. Stop all nodes first."""
+    from keylane.project.loader import load_project
+    from keylane.recovery import procedure
+    from keylane.settings import load_settings
+
+    settings = load_settings(directory)
+    if dry_run:
+        emit_one(procedure.inspect(settings, restored), as_json)
+    else:
+        emit_one(procedure.recover(settings, load_project(directory), restored, user()), as_json)

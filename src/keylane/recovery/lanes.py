@@ -1,0 +1,92 @@
+"""The scheduler's rows, made anew from PostgreSQL's open runs, and then used in its place."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import msgspec
+from msgspec import Raw, structs
+
+from keylane.lanes import rules
+from keylane.messages.commands import Event, OnConflict, Submit
+from keylane.messages.dispatch import Admit, Dispatch, Duplicate
+from keylane.operations.common import rows_of
+from keylane.recovery.survivors import StoredRow
+from keylane.store.changes import as_text
+from keylane.store.database import Database
+from keylane.store.sql import SQL
+from keylane.streams.output import key_hash
+from keylane.streams.rows import Rows
+from keylane.streams.table import ChangelogTable
+
+_NO_PAYLOAD = Raw(b"{}")
+
+
+class Lanes(ChangelogTable[rules.Row]):
+    """Of the rows that survive, only the event ids count."""
+
+    def __init__(self, surviving: dict[str, StoredRow], now: int, oldest: int) -> None:
+        """`oldest`: when the oldest event that is yet to be scheduled was routed."""
+        super().__init__(Rows(0), rules.Row)
+        self._surviving = surviving
+        self._now, self._oldest = now, oldest
+        self._ever_seen: dict[str, int] = {}
+
+    def get(self, key: str) -> rules.Row | None:
+        if (row := super().get(key)) is None and (stored := self._surviving.get(key)):
+            return stored.row if isinstance(stored.row, rules.Seen) else None
+        return row
+
+    def remember(self, lane: str, event_id: str, run_id: str, until: int) -> None:
+        key = rules.seen_key(lane, event_id)
+        self._ever_seen[key] = until = max(until, self._ever_seen.get(key, 0))
+        if until > self._oldest and self.get(key) != (seen := rules.Seen(1, run_id, until)):
+            self.put(key, seen, due=until)
+
+    def seen_until(self, submit: Submit) -> int:
+        """Until when its event id was taken, however long ago. Zero if it has made no run."""
+        key = rules.seen_key(submit.event.lane, submit.event_id or "")
+        row = self.get(key)
+        return row.until if isinstance(row, rules.Seen) else self._ever_seen.get(key, 0)
+
+    def rebuild(self, db: Database) -> None:
+        """Number each lane's runs from zero, in both stores."""
+        moves = []
+        for lane, group in groupby(rows_of(db, "open_runs"), key=lambda run: run.lane):
+            runs = list(group)
+            replaceable = [run for run in runs[1:] if run.state == "held"][-1:]
+            for seq, run in enumerate(runs):
+                rule: OnConflict = "coalesce" if run in replaceable else "queue"
+                event = Event(run_id=run.run_id, agent=run.agent, lane=lane, at=run.created_at)
+                if rule == "coalesce":  # its result is made from its event, if it is replaced
+                    event = _admission(db, run.run_id).event
+                submit = Submit(event=event, payload=_NO_PAYLOAD, on_conflict=rule)
+                admission = rules.submit(self, submit, self._now)
+                assert isinstance(admission, rules.Admission)
+                state = run.state if run.started_at else admission.admit.state
+                if (seq, state) != (run.seq, run.state):
+                    moves.append({"run_id": run.run_id, "seq": seq, "state": state})
+        db.execute(SQL["renumber_runs"], {"moves": as_text(moves)})
+
+    def schedule(self, submit: Submit, restored_at: int | None) -> list[Dispatch]:
+        """What the scheduler would decide."""
+        if restored_at:
+            event = structs.replace(submit.event, restored_at=restored_at)
+            submit = structs.replace(submit, event=event)
+        decision = rules.submit(self, submit, self._now)
+        if isinstance(decision, Duplicate):
+            return [decision] if submit.announced and decision.of != decision.run_id else []
+        return [decision.admit, *([decision.dismissal.dismiss] if decision.dismissal else [])]
+
+    def records(self, partitions: int) -> Iterator[tuple[bytes, bytes | None, int]]:
+        """The keys, values and partitions that turn the surviving changelog into this table."""
+        written = set()
+        for key, value, _ in self.changes():
+            written.add(key.decode())
+            yield key, value, key_hash(rules.lane_of(key.decode()).encode()) % partitions
+        for name, (partition, row) in self._surviving.items():
+            if name not in written and not isinstance(row, rules.Seen):
+                yield name.encode(), None, partition
+
+
+def _admission(db: Database, run_id: str) -> Admit:
+    return msgspec.json.decode(rows_of(db, "read_journal", run_id=run_id)[0].body, type=Admit)

@@ -1,0 +1,315 @@
+"""Merges what Kafka has kept into PostgreSQL, and works out what Kafka must then be told.
+
+All of it happens in one transaction of PostgreSQL's. If the process dies before Kafka has its
+part, the next merge finds this one's runs among those that are known.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, count
+
+import msgspec
+from confluent_kafka.admin import AdminClient
+from msgspec import UNSET, Raw, structs
+
+from keylane.clock import SECOND, from_datetime
+from keylane.ids import time_of
+from keylane.lanes import rules
+from keylane.lanes.positions import ReadingJob
+from keylane.messages.commands import Event, Finish, Submit
+from keylane.messages.dispatch import Admit, Dismiss, Dispatch
+from keylane.messages.results import SOURCE_KEY_HEADER
+from keylane.operations.common import now, rows_of
+from keylane.recovery import reports
+from keylane.recovery.accounted import Accounted
+from keylane.recovery.lanes import Lanes
+from keylane.recovery.runs import Runs, batches, timestamp_of
+from keylane.recovery.sources import Routed, Sources
+from keylane.recovery.survey import SLACK, Survey
+from keylane.recovery.survivors import Outcome, Receipts, Survivors, decode_outcome
+from keylane.runs.artifacts import ArtifactError, Artifacts
+from keylane.runs.record import Record
+from keylane.runs.recorder import result_of
+from keylane.runs.values import LARGEST_PUBLISHED
+from keylane.settings import Settings
+from keylane.store.changes import Change, as_text
+from keylane.store.database import Database
+from keylane.store.sql import SQL
+from keylane.streams.handler import Headers
+from keylane.streams.output import ANY_PARTITION
+from keylane.streams.output import Record as KafkaRecord
+from keylane.streams.stage import position_record
+
+_AFTER_ALL = 2**48  # a place in a lane behind PostgreSQL's own runs, until all are renumbered
+
+
+class Merge:
+    def __init__(
+        self, settings: Settings, db: Database, admin: AdminClient, found: Survey, restored: bool
+    ) -> None:
+        """`restored`: PostgreSQL may have forgotten calls."""
+        self.counts: Counter[str] = Counter()
+        self.lost_runs: list[str] = []
+        self.records: list[KafkaRecord] = []
+        self.now = now(db)
+        self._settings, self._db, self._admin = settings, db, admin
+        self._found, self._restored = found, restored
+        self._kept_since = self.now - int(settings.retention_days * 86400 * SECOND)
+        self._runs, self._kafka = Runs(db), Survivors(settings, admin)
+        self._outcomes: dict[str, Outcome] = {}  # of the runs that PostgreSQL has open
+        self._published: set[str] = set()
+        self._abandoned: list[Event] = []  # made by routers that did not know the event had a run
+
+    def run(self, router: ReadingJob, by: str) -> None:
+        self._db.execute(SQL["release_all_workers"])
+        self._read_scheduler()
+        self._index_runs()
+        self._catch_up()
+        self._read_results()
+        receipts = self._end_runs()
+        if self._restored:
+            rows_of(self._db, "note_restore", detail=as_text({"by": by}))
+        self._lanes.rebuild(self._db)
+        self._schedule(router)
+        self._report(receipts)
+        self._set_positions()
+
+    def _read_scheduler(self) -> None:
+        found = self._found
+        rows, positions = self._kafka.lanes()
+        known_place = not found.lost.keys() & {"lanes", "commands"}
+        commands = [*self._kafka.commands(positions if known_place else {})]
+        commands += self._runs.take_commands()
+        self._submits = [each for each in commands if isinstance(each, Submit)]
+        self._finishes = {each.run_id: each for each in commands if isinstance(each, Finish)}
+        self._open_in_kafka = {r.run_id for _, r in rows.values() if not isinstance(r, rules.Seen)}
+        oldest = min([self.now, *(submit.event.at for submit in self._submits)])
+        self._lanes = Lanes(rows, self.now, oldest)
+        admitted = (d.event.run_id for d in self._kafka.decisions() if isinstance(d, Admit))
+        unknown = self._open_in_kafka.difference(admitted, self._finishes)
+        self._without_record = unknown - self._runs.known(unknown)
+
+    def _index_runs(self) -> None:
+        """The events and event ids that PostgreSQL has runs for, as far back as Kafka may not."""
+        found = self._found
+        in_transit = (
+            found.is_lost("commands", "dispatch")
+            or bool(self._without_record)
+            or (self._restored and found.is_lost("lanes"))
+        )
+        self._since = 0 if in_transit else found.kafka_complete_until
+        self._accounted = Accounted(lost_in_transit=in_transit, kept_since=self._kept_since // 1000)
+        [self._span] = rows_of(self._db, "count_runs")
+        for admit in self._runs.admissions(self._since):
+            self._index(admit)
+
+    def _index(self, admit: Admit) -> None:
+        event = admit.event
+        if event.source and not event.retry_of:
+            timestamp = timestamp_of(admit.payload)
+            self._accounted.add(event.run_id, event.agent, event.source, timestamp)
+        if admit.seen is not UNSET:
+            event_id, until = admit.seen
+            self._lanes.remember(event.lane, event_id, event.run_id, until)
+
+    def _has_other_run(self, event: Event, payload: Raw) -> bool:
+        if event.retry_of or not event.source:
+            return False
+        return event.agent in self._accounted.runs(event.source, timestamp_of(payload))
+
+    def _catch_up(self) -> None:
+        """Copy what the intake would, but for the runs that PostgreSQL has, under any id."""
+        places, remembered_since = count(_AFTER_ALL), self._kept_since
+        if not self._found.is_lost("lanes"):
+            remembered_since = max(remembered_since, self._kafka.results_complete_since())
+        for batch in batches(self._kafka.decisions()):
+            admits = [each for each in batch if isinstance(each, Admit)]
+            known = self._runs.known(admit.event.run_id for admit in admits)
+            unknown = (admit for admit in admits if admit.event.run_id not in known)
+            missed = (admit for admit in unknown if self._is_wanted(admit, remembered_since))
+            self._runs.admit(structs.replace(admit, seq=next(places)) for admit in missed)
+            dismissals = [each.run_id for each in batch if isinstance(each, Dismiss)]
+            held = self._runs.ids("held_runs", ids=dismissals)
+            self._runs.admit(
+                each
+                for each in batch
+                if not isinstance(each, Admit)
+                and (each.run_id in held or not isinstance(each, Dismiss))
+            )
+
+    def _is_wanted(self, admit: Admit, remembered_since: int) -> bool:
+        if admit.at < remembered_since and admit.event.run_id not in self._open_in_kafka:
+            return False  # it has ended, and retention has removed the run or its result
+        if self._has_other_run(admit.event, admit.payload):
+            self._abandoned.append(admit.event)
+            return False
+        self._index(admit)
+        self.counts["runs_added"] += 1
+        return True
+
+    def _read_results(self) -> None:
+        """From the moment on at which either store may have stopped hearing of the other."""
+        self._open = self._runs.ids("open_runs")
+        times = [self._span.latest or 0, *map(time_of, self._open | self._open_in_kafka)]
+        self._heard_since = min(self._since, min(times) - SLACK)
+        for outcome in self._kafka.results(self._heard_since):
+            self._published.add(outcome.run_id)
+            self._note_outcome(outcome)
+        for finish in self._finishes.values():
+            self._note_outcome(decode_outcome(finish.result))
+        self.lost_runs = sorted(self._without_record - self._published)
+
+    def _note_outcome(self, outcome: Outcome) -> None:
+        if outcome.run_id in self._open:
+            self._outcomes.setdefault(outcome.run_id, outcome)
+        elif self._restored and outcome.source and self._since == 0:
+            latest = from_datetime(outcome.ended_at) // 1000
+            run_id, agent = outcome.run_id, outcome.agent_name
+            self._accounted.add(run_id, agent, outcome.source, latest, exact=False)
+
+    def _owed_results(self) -> set[str]:
+        """The runs that have ended in PostgreSQL, and that `results` has never been told of.
+
+        A result that was written and then lost is not written again: it may have been acted on.
+        """
+        found, pending = self._found, set(self._open_in_kafka)
+        if found.is_lost("lanes"):
+            pending.update(self._finishes)
+        if found.reborn:
+            since = min(found.stamp.at, self.now)
+        elif "results" in found.lost:
+            since = self.now
+        else:
+            since = max(self._since, self._kafka.results_complete_since())
+        ended = self._runs.ids("ended_runs", since=since, ids=list(pending))
+        return (ended | (pending & self._finishes.keys())) - self._published
+
+    def _end_runs(self) -> dict[str, Receipts]:
+        """End the runs that had ended. Returns the receipts of those that concern a recovery."""
+        in_full = self._open.union(self._owed_results(), self.lost_runs)
+        forgotten = self._published if self._restored else ()
+        receipts = self._kafka.receipts(self._heard_since, in_full, forgotten)
+        self._runs.apply(self._endings(receipts))
+        if self._restored:
+            gone = receipts.keys() - self._runs.known(receipts)
+            self._runs.apply(
+                reports.forgotten_doubts(id, None, receipts[id], self.now) for id in gone
+            )
+        return receipts
+
+    def _endings(self, receipts: dict[str, Receipts]) -> Iterator[Change]:
+        for run_id, rows in self._runs.journals(self._open & {*receipts, *self._outcomes}):
+            record, reported = Record(rows), receipts.get(run_id) or Receipts()
+            if self._restored:
+                yield reports.forgotten_doubts(run_id, record, reported, self.now)
+            # A receipt has no output. While the result is still owed, the run makes it again.
+            told = None if run_id in self._open_in_kafka else reports.outcome_in(reported)
+            if outcome := self._outcomes.get(run_id) or told:
+                self.counts["runs_ended"] += 1
+                yield reports.ending(record, outcome, reported)
+                if outcome.status == "completed" and not reported.end:  # nor its check, then
+                    rows_of(self._db, "recheck_recovered", run_id=run_id, agent=record.event.agent)
+
+    def _schedule(self, router: ReadingJob) -> None:
+        """Give a run to each event that has none: those in the backlog, and those not routed."""
+        deployed_at = {agent: at // 1000 for agent, at in rows_of(self._db, "first_deployments")}
+        sources = Sources(
+            self._settings, self._admin, router, self._found, self._accounted, deployed_at
+        )
+        early: list[Routed] = []
+        late: list[Routed] = []  # they are read again, in their order among those that were lost
+        for submit in self._submits:
+            read_again = self._accounted.lost_in_transit and not (
+                submit.announced or submit.event.retry_of
+            )
+            (late if read_again else early).append(Routed(submit, None, None))
+        for batch in batches(chain(early, sources.route(self.now), late)):
+            known = self._runs.known(each.submit.event.run_id for each in batch)
+            self._runs.admit(d for each in batch for d in self._decide(each, known))
+        self.records += sources.records
+
+    def _decide(self, routed: Routed, known: set[str]) -> list[Dispatch]:
+        submit, timestamp, reader = routed
+        event, accounted, in_doubt = submit.event, self._accounted, self._restored
+        if reader and event.source:
+            if earlier := accounted.run_of(event.source, timestamp, reader):
+                self._remember(submit, earlier, (timestamp or 0) * 1000)
+            if not accounted.needs_run(event.source, timestamp, reader):
+                return []
+            if until := self._lanes.seen_until(submit):
+                passed = accounted.was_passed(event.source, timestamp, reader)
+                if passed or (timestamp or 0) * 1000 < until:
+                    return []
+            in_doubt |= not accounted.is_placed(event.source, reader)
+        elif event.run_id in known or event.run_id in self._published:
+            self._remember(submit, event.run_id, event.at)
+            return []
+        elif self._has_other_run(event, submit.payload):
+            return []
+        known.add(event.run_id)  # the outbox may have sent it twice
+        decisions = self._lanes.schedule(submit, self.now if in_doubt else None)
+        for admit in (each for each in decisions if isinstance(each, Admit)):
+            self._index(admit)
+            self.counts["runs_added"] += 1
+        return decisions
+
+    def _remember(self, submit: Submit, run_id: str, at: int) -> None:
+        """For the runs of 0.1.0, whose admission has no event id."""
+        if submit.event_id and not self._lanes.seen_until(submit):
+            until = at + rules.dedupe_span(submit)
+            self._lanes.remember(submit.event.lane, submit.event_id, run_id, until)
+
+    def _report(self, receipts: dict[str, Receipts]) -> None:
+        owed, self._open = self._owed_results(), self._runs.ids("open_runs")
+        self.counts["runs_open"] = len(self._open)
+        told = self._open | owed | self._runs.ids("runs_with_unknown_effects")
+        self._runs.apply(self._restate(told, owed, receipts))
+        for run_id in owed & self._finishes.keys():
+            finish = self._finishes[run_id]
+            self._publish(run_id, finish.result, finish.source_key)
+        ends = [reports.status(e.agent, e.run_id, "cancelled", self.now) for e in self._abandoned]
+        for run_id in filter(receipts.__contains__, self.lost_runs):
+            agent = receipts[run_id].agent
+            self._publish(run_id, reports.lost_result(agent, run_id, self.now), None)
+            ends.append(reports.status(agent, run_id, "failed", self.now))
+        self._runs.apply(Change("", outgoing=[end]) for end in ends)
+
+    def _restate(
+        self, ids: set[str], owed: set[str], receipts: dict[str, Receipts]
+    ) -> Iterator[Change]:
+        decided, artifacts = self._runs.decisions(), Artifacts(self._settings)
+        for run_id, rows in self._runs.journals(ids):
+            reported = receipts.get(run_id) or Receipts()
+            yield Change(run_id, outgoing=reports.restated(rows, decided, reported, self.now))
+            if run_id in owed and run_id not in self._finishes:
+                record = Record(rows)
+                result = msgspec.json.encode(result_of(record, _output(record, artifacts)))
+                self._publish(run_id, Raw(result), record.event.source_key)
+
+    def _publish(self, run_id: str, result: Raw, source_key: bytes | None) -> None:
+        headers: Headers | None = None if source_key is None else [(SOURCE_KEY_HEADER, source_key)]
+        topic = self._settings.topic("results")
+        self.records.append((topic, bytes(result), run_id.encode(), ANY_PARTITION, headers))
+        self.counts["results_written"] += 1
+
+    def _set_positions(self) -> None:
+        changelog, ends = self._settings.topic("lanes"), self._kafka.ends("commands")
+        for key, value, number in self._lanes.records(len(ends)):
+            self.records.append((changelog, value, key, number, None))
+        for number, end in ends.items():
+            key, value = position_record(end, len(ends))
+            self.records.append((changelog, value, key, number, None))
+        copied = self._kafka.ends("dispatch")
+        rows_of(self._db, "set_positions", partitions=list(copied), offsets=list(copied.values()))
+
+
+def _output(record: Record, artifacts: Artifacts) -> object:
+    """As a result carries it. An artifact that is too large, or is lost, is referred to."""
+    if not record.ended:
+        return None
+    output = record.ended.output
+    if output.artifact and output.artifact.size <= LARGEST_PUBLISHED:
+        with suppress(ArtifactError):
+            return Raw(artifacts.read_bytes(output.artifact))
+    return output.artifact or output.json

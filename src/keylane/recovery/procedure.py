@@ -1,0 +1,104 @@
+"""The steps of a recovery, in their order. It may be cut off anywhere, and begun again."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from confluent_kafka.admin import AdminClient
+from msgspec import structs
+
+from keylane.errors import Conflict
+from keylane.identity import kafka
+from keylane.lanes.roles import reading_jobs
+from keylane.operations.common import Report, now, rows_of
+from keylane.operations.events import produce
+from keylane.project.model import Project
+from keylane.recovery import standstill
+from keylane.recovery.derived import rederive_verdicts, restore_starts
+from keylane.recovery.merge import Merge
+from keylane.recovery.survey import Survey, survey
+from keylane.runs.shared_store import accept_artifact_store
+from keylane.settings import Settings
+from keylane.store.database import Database, connect, scalar
+from keylane.store.migrate import migrate
+from keylane.store.sql import SQL
+from keylane.streams import clients, topics
+from keylane.streams.stamps import StampLog
+from keylane.streams.transactions import transactional_producer
+
+_TRANSACTION_SECONDS = 600  # a broker allows 900 by default
+_COUNTS = ("runs_added", "runs_ended", "runs_open", "results_written")
+
+
+def inspect(settings: Settings, restored: bool | None) -> Report:
+    """What each store knows, and whether a recovery would take PostgreSQL to be restored."""
+    with _connected(settings) as db:
+        found = survey(settings, db)
+        return found.facts | {"restored": _was_restored(found, restored)}
+
+
+def recover(settings: Settings, project: Project, restored: bool | None, by: str) -> Report:
+    """`restored`: whether PostgreSQL may have forgotten calls. With None, the stores are asked."""
+    migrate(settings)
+    with _connected(settings) as db:
+        found = survey(settings, db)
+        restored = _was_restored(found, restored)
+        topics.ensure_topics(settings, replace_lost=True)
+        standstill.require_stopped(settings, db)
+        accept_artifact_store(settings)
+        standstill.close_stores(settings, db, found)
+        # Before anything is read, because it ends the transaction of an attempt that was cut off.
+        name = settings.topic("recovery")
+        producer = transactional_producer(settings, name, _TRANSACTION_SECONDS)
+
+        admin, jobs = clients.admin(settings), reading_jobs(settings, project)
+        restore_starts(settings, db, admin, jobs[0].starts, found)
+        standstill.fence_stages(settings, admin, jobs)
+        with db.transaction():
+            db.execute(SQL["allow_idle_transaction"])
+            merge = Merge(settings, db, admin, found, restored)
+            merge.run(jobs[0], by)
+            records = [*merge.records, *rederive_verdicts(settings, db, admin, found)]
+
+        producer.begin_transaction()
+        for topic, value, key, partition, headers in records:
+            produce(producer, topic, value, key, partition, headers=headers or [])
+        producer.commit_transaction(_TRANSACTION_SECONDS)
+
+        identity = _open_stores(settings, db, admin, restored, found.is_lost("replays"))
+        return found.facts | {
+            "restored": restored,
+            "new_identity": identity,
+            **{name: merge.counts[name] for name in _COUNTS},
+            "lost_runs": [{"run_id": run_id} for run_id in merge.lost_runs],
+        }
+
+
+@contextmanager
+def _connected(settings: Settings) -> Iterator[Database]:
+    with topics.connected(settings), connect(settings) as db:
+        yield db
+
+
+def _was_restored(found: Survey, stated: bool | None) -> bool:
+    """Two stores that were put back to the same moment look whole, so the default is yes."""
+    if stated is False and found.database_is_behind:
+        raise Conflict(
+            "Kafka has seen a later state of PostgreSQL than this one, so calls have been "
+            "forgotten. Leave out --not-restored."
+        )
+    return not found.only_topics_are_lost if stated is None else stated
+
+
+def _open_stores(
+    settings: Settings, db: Database, admin: AdminClient, restored: bool, lost_replays: bool
+) -> str:
+    """Under a new identity, so that no earlier copy of either store fits the other."""
+    restored_at = now(db) if restored else scalar(db, SQL["last_restore"])
+    stamp = kafka.new_stamp(kafka.find_topics(admin, settings))
+    stamp = structs.replace(stamp, restored_at=stamp.at if lost_replays else restored_at)
+    with closing(StampLog(settings)) as log:
+        log.catch_up()
+        while log.propose(stamp).id != stamp.id:  # a node that was ending has added a refusal
+            pass
+    rows_of(db, "renew_identity", id=stamp.id, restored_at=restored_at)
+    return stamp.id

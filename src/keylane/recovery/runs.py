@@ -1,0 +1,100 @@
+"""PostgreSQL's runs, read and changed in batches."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import TypeVar
+
+import msgspec
+from msgspec import Raw, Struct, field
+
+from keylane.errors import Conflict
+from keylane.messages.commands import Command
+from keylane.messages.dispatch import Admit, Dispatch
+from keylane.operations.common import journal_rows, rows_of
+from keylane.runs import entries as e
+from keylane.runs.intake import admit_arguments
+from keylane.runs.outbox import parcel_records
+from keylane.store.changes import Change, parameters
+from keylane.store.database import Database
+from keylane.store.sql import SQL
+
+T = TypeVar("T")
+_BATCH = 100  # an event may have many megabytes
+
+_decode_admit = msgspec.json.Decoder(Admit).decode
+_decode_command = msgspec.json.Decoder(Command).decode
+
+
+class _Origin(Struct):
+    timestamp: int | None = None
+
+
+class _Payload(Struct):
+    kafka: _Origin = field(default_factory=_Origin, name="_kafka")
+
+
+_decode_payload = msgspec.json.Decoder(_Payload).decode
+
+
+def timestamp_of(payload: Raw) -> int | None:
+    """That of the record which carried the event."""
+    return _decode_payload(payload).kafka.timestamp
+
+
+def batches(items: Iterable[T]) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, _BATCH)):
+        yield batch
+
+
+class Runs:
+    """A record that this version cannot read is left as it is, for a worker to quarantine."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def ids(self, query: str, **arguments: object) -> set[str]:
+        return {row[0] for row in rows_of(self._db, query, **arguments)}
+
+    def known(self, ids: Iterable[str]) -> set[str]:
+        return {id for batch in batches(ids) for id in self.ids("known_runs", ids=batch)}
+
+    def admissions(self, since: int) -> Iterator[Admit]:
+        with self._db.cursor("admissions") as cursor:
+            for (body,) in cursor.execute(SQL["admissions_since"], {"since": since}):
+                with suppress(msgspec.DecodeError):
+                    yield _decode_admit(body)
+
+    def journals(self, ids: Iterable[str]) -> Iterator[tuple[str, list[e.Row]]]:
+        for batch in batches(sorted(ids)):
+            for run_id, bodies in rows_of(self._db, "read_journals", ids=batch):
+                with suppress(Conflict):
+                    yield run_id, journal_rows(run_id, bodies)
+
+    def decisions(self) -> dict[str, e.Decision]:
+        """About unknown effects. A run that had ended, or was not yet woken, has not read its."""
+        rows = rows_of(self._db, "decided_effects")
+        return {token: msgspec.json.decode(decision, type=e.Decision) for token, decision in rows}
+
+    def admit(self, decisions: Iterable[Dispatch]) -> None:
+        for batch in batches(decisions):
+            bodies = [(decision, msgspec.json.encode(decision)) for decision in batch]
+            self._db.execute(SQL["admit"], ("[]", *admit_arguments(bodies)))
+            retries = [each.event for each in batch if isinstance(each, Admit)]
+            for event in (event for event in retries if event.retry_of):
+                rows_of(self._db, "link_recovered", run_id=event.retry_of, retry=event.run_id)
+
+    def apply(self, changes: Iterable[Change]) -> None:
+        for batch in batches(changes):
+            self._db.execute(SQL["apply_changes"], parameters(batch))
+
+    def take_commands(self) -> list[Command]:
+        """Those that the outbox has yet to send. Its receipts stay."""
+        commands, receipts = [], []
+        for _, parcel in sorted(self._db.execute(SQL["empty_outbox"], binary=True)):
+            records = parcel_records(parcel)
+            commands += [_decode_command(value) for to, _, value in records if to == "commands"]
+            receipts.append(Change("", outgoing=[each for each in records if each[0] == "health"]))
+        self.apply(receipts)
+        return commands

@@ -1,0 +1,111 @@
+"""Topics that were deleted: a refusal that lasts, and a recovery that loses and repeats nothing."""
+
+import pytest
+from confluent_kafka.admin import NewTopic
+from recovery.bank import Bank, last_line, names
+from support.backups import delete_topics
+from support.waiting import wait_until
+
+from keylane.recovery.reports import RUN_LOST
+from keylane.streams.topics import topic_config
+
+
+def create_by_hand(bank, name):
+    topic = NewTopic(bank.settings.topic(name), 2, config=topic_config(bank.settings, name))
+    bank.admin.create_topics([topic])[topic.topic].result()
+
+
+def leave_work_everywhere(bank):
+    """Ended, queued, held, not yet scheduled and not yet routed. Returns the names in one lane."""
+    bank.order("pay", "history")
+    node = bank.start()
+    lane = bank.order("pay", *names("a", 5), key="k")
+    bank.ended(5, bank.receipts)
+    bank.pause("pay", "latest")
+    lane += bank.order("pay", *names("b", 5), key="k")
+    bank.order("latest", "first", "replaced", "held", key="k")
+    bank.runs("queued", 7)
+    bank.ended(6)
+    node.stop()
+    router = bank.start("router")
+    lane += bank.order("pay", *names("c", 5), key="k")
+    wait_until(lambda: "c004" in str(bank.stored("commands")), what="the router")
+    router.stop()
+    return lane + bank.order("pay", *names("d", 5), key="k")
+
+
+@pytest.mark.parametrize(
+    "lost", [["lanes"], ["positions"], ["commands", "events"], ["health", "evidence", "verdicts"]]
+)
+def test_a_lost_topic_is_named_and_rebuilt(bank, lost):
+    lane = leave_work_everywhere(bank)
+    delete_topics(bank, *lost)
+    topic = bank.settings.topic(lost[0])
+    assert f"{topic} is missing" in bank.refusal()
+    if len(lost) == 1:
+        create_by_hand(bank, *lost)
+        assert f"{topic} was deleted and created again" in bank.refusal("scheduler")
+
+    report = bank.recover()
+    assert (report["restored"], report["runs_added"], report["runs_open"]) == (False, 10, 17)
+    bank.start()
+    bank.order("pay", "a000", "b000", "c000", "d000", key="k")  # their ids are remembered
+    lane += bank.order("pay", "after", key="k")
+    bank.order("latest", "newest", key="k")
+    bank.ended(7)
+    bank.pause("pay", "latest", paused=False)
+    results = bank.ended(25)
+    assert [name for name in bank.effects() if name in lane] == lane
+    assert [name for name in bank.effects() if name not in lane] == ["first", "newest"]
+    assert sorted(each["output"] for each in bank.ended(21, bank.receipts)) == sorted(lane)
+    assert len(results) == 25
+    gone = "health" in lost  # with the receipts of the runs that had ended
+    bank.judged({"unverified": 23 - 5 * gone, "cancelled": 2 - gone})
+
+
+def test_a_lost_dispatch_topic_gives_its_runs_an_end_and_their_events_another_run(bank):
+    bank.start().stop()
+    node = bank.start("router", "scheduler")
+    lane = bank.order("pay", *names("a", 3), key="k")
+    bank.cli("send", "pay", '{"id": "sent", "key": "s"}')
+    wait_until(lambda: len(bank.stored("health")) == 4, what="the scheduler")
+    delete_topics(bank, "dispatch")
+    assert node.wait() == 1
+    assert "dispatch is missing" in last_line(node)
+
+    lost = {each["run_id"] for each in bank.recover()["lost_runs"]}
+    bank.start()
+    results = bank.ended(len(lost) + 3)
+    assert {each["run_id"] for each in results if each["error"] == RUN_LOST} == lost
+    assert len(lost) >= 3
+    assert [name for name in bank.effects() if name != "sent"] == lane
+
+
+@pytest.mark.parametrize("start_at", ["latest", "earliest"])
+def test_a_wiped_kafka_is_refused_however_far_its_offsets_grow(services, tmp_path, start_at):
+    with Bank(services, tmp_path, start_at) as bank:
+        node = bank.start()
+        done = bank.order("book", *names("a", 20))
+        bank.ended(20)
+        bank.pause("book")
+        waiting = bank.order("book", *names("b", 10))
+        bank.runs("queued", 10)
+        delete_topics(bank)
+        assert node.wait() == 1
+        last_line(node)
+
+        unseen = bank.order("book", *names("c", 10))
+        node = bank.start("router", "scheduler", "health")
+        assert "one of them was replaced" in bank.refusal("worker")
+        later = bank.order("book", *names("d", 60))
+        wait_until(lambda: "d059" in str(bank.stored("dispatch")), what="the scheduler")
+        assert "one of them was replaced" in bank.refusal("api")
+        node.stop()
+
+        assert bank.recover()["runs_open"] == 80
+        bank.pause("book", paused=False)
+        bank.start()
+        assert len(bank.ended(80)) == 80
+        assert sorted(bank.effects()) == done + waiting + unseen + later
+        repeats = 30 if start_at == "earliest" else 0
+        bank.judged({"unverified": 80} | ({"cancelled": repeats} if repeats else {}))
