@@ -11,7 +11,7 @@ from keylane.runs.salvage import SalvagedRecord
 from keylane.runs.values import LARGEST_PUBLISHED, decode, shown
 from keylane.store.database import Database
 
-__all__ = ["ListedStatus", "agent_names", "list_runs", "resolve_ids", "results"]
+__all__ = ["ListedStatus", "agent_names", "ends", "list_runs", "resolve_ids", "results"]
 
 ListedStatus = Literal[
     "queued", "running", "waiting", "quarantined", "completed", "failed", "cancelled"
@@ -54,9 +54,17 @@ def list_runs(
 
 
 def results(db: Database, ids: list[str], artifacts: Artifacts) -> dict[str, Result]:
-    """Of those runs that have ended, as the results topic has them."""
-    found = {}
+    """Of those runs whose end may be told, as the results topic has them."""
+    return {run_id: result for run_id, result in ends(db, ids, artifacts).items() if result}
+
+
+def ends(db: Database, ids: list[str], artifacts: Artifacts) -> dict[str, Result | None]:
+    """The result of each run that has ended, or None if its end may not be told yet."""
+    found: dict[str, Result | None] = {}
     for run_id, bodies in rows_of(db, "read_ended_journals", ids=ids):
+        if bodies is None:
+            found[run_id] = None
+            continue
         record = SalvagedRecord(journal_rows(run_id, bodies))
         output = None
         if record.ended:

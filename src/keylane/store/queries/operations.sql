@@ -26,8 +26,16 @@ with candidates as not materialized (
     where coalesce(%(status)s, 'quarantined') = 'quarantined' and quarantine is not null
     order by run_id desc limit %(limit)s
 ) union all (
+    select run_id, agent, key, status, created_at, started_at, null, null from ending_runs
+    where (%(status)s::text is null or status = %(status)s)
+        and (%(agent)s::text is null or agent = %(agent)s)
+        and (%(lanes)s::text[] is null or lane = any (%(lanes)s))
+        and (%(before)s::text is null or run_id < %(before)s)
+    order by run_id || '' desc limit %(limit)s
+) union all (
     select run_id, agent, key, status, created_at, started_at, ended_at, error from ended
     where (%(status)s::text is null or status = %(status)s)
+        and run_id not in (select run_id from pending_finishes)
         and (%(agent)s::text is null or agent = %(agent)s)
         and (%(lanes)s::text[] is null or lane = any (%(lanes)s))
         and (%(before)s::text is null or run_id < %(before)s)
@@ -48,7 +56,9 @@ from runs r left join live l using (run_id) left join ended e using (run_id)
 where r.run_id = %(run_id)s;
 
 -- name: read_ended_journals
-select run_id, array(select body from journal j where j.run_id = e.run_id order by n)
+-- Null for a run whose end may not be told yet.
+select run_id, case when run_id not in (select run_id from pending_finishes)
+    then array(select body from journal j where j.run_id = e.run_id order by n) end
 from ended e where run_id = any (%(ids)s);
 
 -- name: read_decisions
@@ -156,17 +166,29 @@ insert into paused_agents values (%(agent)s, %(by)s, now_us()) on conflict do no
 with resumed as (delete from paused_agents where agent = %(agent)s) select wake_workers();
 
 -- name: list_lanes
+-- A lane with no open run is still busy while its last run's end may not be told.
 with busy as (
     select lane, count(*) - 1 as waiting from live
     where key is not null and (%(agent)s::text is null or agent = %(agent)s)
-    group by lane order by waiting desc, lane limit %(limit)s offset %(offset)s
-)
-select head.agent, head.key, head.run_id, (select status from runs where run_id = head.run_id),
+    group by lane
+    union all
+    select distinct lane, 0 from ending_runs e
+    where (%(agent)s::text is null or agent = %(agent)s)
+        and not exists (select from live where lane = e.lane)
+    order by waiting desc, lane limit %(limit)s offset %(offset)s
+), ending as materialized (select * from ending_runs)
+select head.agent, head.key, head.run_id,
+    coalesce(head.status, (select status from runs where run_id = head.run_id)) as status,
     busy.waiting, now_us() - (
         select created_at from live where lane = busy.lane order by seq offset 1 limit 1
     ) as oldest_wait,
     array(select run_id from live where lane = busy.lane order by seq offset 1 limit 5) as next
-from busy, lateral (select * from live where lane = busy.lane order by seq limit 1) head
+from busy, lateral (
+    (select agent, key, run_id, null as status from live where lane = busy.lane order by seq limit 1)
+    union all
+    select agent, key, run_id, status from ending where lane = busy.lane
+    order by status nulls first limit 1
+) head
 order by busy.waiting desc, busy.lane;
 
 -- name: list_deployments
