@@ -13,6 +13,7 @@ from keylane.errors import Unreachable
 from keylane.roles import Role
 from keylane.service import Service
 from keylane.settings import Settings
+from keylane.streams.replication import ReplicationWatch
 from keylane.web.server import WebServer
 from keylane.web.tokens import Tokens
 
@@ -65,7 +66,7 @@ class Node:
         web = WebServer(self._settings.http_address, self.not_ready)
         self.address = web.address
         try:
-            self._begin([web])
+            self._begin([web, ReplicationWatch(self._settings, self.not_ready)])
             self._retry_until_reachable(self._prepare_stores)
             # Stages stop last to first, so the rest still carry the worker's last results.
             carriers, workers = self._carriers(web), self._workers()

@@ -24,7 +24,7 @@ from keylane.operations.dead_letters import (
 )
 from keylane.operations.events import produce
 from keylane.settings import Settings
-from keylane.streams import clients, topics
+from keylane.streams import clients, replication, topics
 from keylane.streams.output import headers_of
 from keylane.streams.rejections import is_rejection
 from keylane.streams.stamps import StampLog
@@ -91,7 +91,7 @@ def replay_letters(
         error = failure.args[0]
         if error.code() in (KafkaError._FENCED, KafkaError.INVALID_PRODUCER_EPOCH):
             raise Conflict("Another replay has started. Try again for what it leaves.") from None
-        raise clients.unreachable(settings, error.str()) from None
+        raise replication.explain(settings, error) from None
     return [left.get(plan.replay.letter_id, plan.replay) for plan in plans]
 
 

@@ -85,9 +85,10 @@ class Troubles:
 
     def __init__(self) -> None:
         self._logged: dict[object, float] = {}
+        self.last_at = float("-inf")
 
     def report(self, kind: object, event: str, **fields: object) -> None:
-        now = time.monotonic()
+        self.last_at = now = time.monotonic()
         if now >= self._logged.get(kind, now):
             self._logged[kind] = now + 30
             log.warning(event, **fields)
