@@ -2,7 +2,7 @@
 
 from keylane.clock import SECOND
 from keylane.errors import NotFound
-from keylane.operations.common import Report, from_text, moment, rows_of, scheduling
+from keylane.operations.common import Report, from_text, moment, rows_of
 from keylane.operations.runs import agent_names
 from keylane.project.problems import suggestion
 from keylane.store.database import Database
@@ -35,8 +35,7 @@ def set_paused(db: Database, agent: str, paused: bool, by: str) -> Report:
     """A paused agent's events are still admitted, and the runs that have started go on."""
     if agent not in (known := agent_names(db)):
         raise NotFound(f"No worker has had an agent named {agent!r}{suggestion(agent, known)}")
-    with scheduling(db):
-        rows_of(db, "pause_agent" if paused else "resume_agent", agent=agent, by=by)
+    rows_of(db, "pause_agent" if paused else "resume_agent", agent=agent, by=by)
     return {"agent_name": agent, "paused": paused}
 
 

@@ -1,10 +1,10 @@
-"""What the operations share: reading a run, taking the scheduling lock, and showing values."""
+"""What the operations share: reading a run, changing it, and showing values."""
 
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import Any, NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import msgspec
 from psycopg.rows import namedtuple_row
@@ -15,11 +15,15 @@ from keylane.messages.dispatch import Admit
 from keylane.runs.entries import Row, decode_journal
 from keylane.runs.record import Record
 from keylane.runs.salvage import SalvagedRecord
-from keylane.store.changes import Change, as_text, parameters
+from keylane.store.changes import Change, Outgoing, parameters
 from keylane.store.database import Database, scalar
 from keylane.store.sql import SQL
 
 Report = dict[str, Any]
+MOST_TRIES = 20
+
+P = ParamSpec("P")
+T = TypeVar("T")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -70,20 +74,45 @@ def no_such_run(run_id: str) -> NotFound:
     return NotFound(f"No run has the id {run_id}. See `keylane runs list`.")
 
 
-@contextmanager
-def scheduling(db: Database) -> Iterator[None]:
-    """A transaction during which no run is claimed, suspended or ended by anyone else."""
-    with db.transaction():
-        db.execute(SQL["lock_scheduling"])
-        yield
+class OutOfDate(Exception):
+    """What a command had read was changed before it could act, so nothing was stored."""
+
+
+def optimistic(command: Callable[P, T]) -> Callable[P, T]:
+    """For a command that reads, decides, and then stores everything with one `act`.
+
+    It starts over when that is `OutOfDate`. A transaction would keep its locks for as long as its
+    client was suspended or cut off, and the scheduling lock stalls every claim.
+    """
+
+    @wraps(command)
+    def repeat(*arguments: P.args, **options: P.kwargs) -> T:
+        for _ in range(MOST_TRIES):
+            try:
+                return command(*arguments, **options)
+            except OutOfDate:
+                continue
+        raise Conflict(
+            "It kept changing while the command read it, so nothing was done. Try again."
+        )
+
+    return repeat
+
+
+def act(db: Database, query: str, **arguments: object) -> None:
+    """Send a statement that answers true, unless what was read for it is `OutOfDate`."""
+    rows = rows_of(db, query, **arguments)
+    if not (rows and rows[0][0]):
+        raise OutOfDate
 
 
 def now(db: Database) -> int:
     return int(scalar(db, SQL["now"]))
 
 
-def note(db: Database, run_id: str, action: str, **detail: object) -> None:
-    rows_of(db, "add_note", run_id=run_id, action=action, detail=as_text(detail))
+def parcel_of(records: list[Outgoing]) -> str | bytes | None:
+    """These records as a row of the outbox."""
+    return parameters([Change("", outgoing=records)])[-1]
 
 
 def apply(db: Database, change: Change) -> None:

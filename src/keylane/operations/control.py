@@ -10,19 +10,22 @@ from keylane.ids import new_run_id
 from keylane.messages.commands import Submit
 from keylane.operations.common import (
     Found,
+    OutOfDate,
     Report,
-    apply,
+    act,
     find,
     from_text,
     moment,
-    note,
     now,
+    optimistic,
+    parcel_of,
     rows_of,
-    scheduling,
 )
+from keylane.runs.entries import Note
 from keylane.runs.recorder import Recorder
-from keylane.store.changes import Change
-from keylane.store.database import Database
+from keylane.store.changes import Change, as_text, parameters
+from keylane.store.database import Database, scalar
+from keylane.store.sql import SQL
 
 
 def _report(run: Found, status: str, **more: object) -> Report:
@@ -37,25 +40,36 @@ def _require(run: Found, action: str, *statuses: str) -> None:
         )
 
 
+@optimistic
 def cancel(db: Database, run_id: str, by: str) -> Report:
     """A run that is executing ends when its worker has stopped it; any other ends now."""
-    with scheduling(db):
-        run = find(db, run_id)
-        _require(run, "cancelled", "queued", "running", "waiting", "quarantined")
-        note(db, run.run_id, "cancel", by=by)
-        if run.place.owner is None:
-            return _end_now(db, run)
-        rows_of(db, "request", run_id=run.run_id, request="cancel")
-        return _report(run, run.place.status, cancel_requested=True)
+    run = find(db, run_id)
+    _require(run, "cancelled", "queued", "running", "waiting", "quarantined")
+    if run.place.owner is None:
+        try:
+            return _end_now(db, run, "cancel", {"by": by})
+        except OutOfDate:
+            # A run that workers keep taking up could outpace every try, so they are asked instead.
+            if find(db, run_id).record.version == run.record.version:
+                raise
+    act(db, "request", run_id=run.run_id, action="cancel", detail=as_text({"by": by}))
+    return _report(run, run.place.status, cancel_requested=True)
 
 
-def _end_now(db: Database, run: Found) -> Report:
+def _end_now(db: Database, run: Found, action: str, detail: dict[str, str]) -> Report:
+    if run.record.ended or run.record.dismissed:  # since its status was read
+        raise OutOfDate
     at = now(db)
-    recorder = Recorder(run.record, lambda: at, None)
-    apply(db, recorder.take(run.record.spent, recorder.end("cancelled")))
+    noted = Change(run.run_id, msgspec.json.encode(Note(1, at, action, detail)))
+    recorder = Recorder(run.record, lambda: at + 1, None)
+    ended = recorder.take(run.record.spent, recorder.end("cancelled"))
+    seen = run.run_id, run.place.status, len(run.rows)
+    if not scalar(db, SQL["end_idle_run"], (*seen, *parameters([noted, ended]))):
+        raise OutOfDate
     return _report(run, "cancelled")
 
 
+@optimistic
 def decide_quarantine(
     db: Database,
     run_id: str,
@@ -66,15 +80,15 @@ def decide_quarantine(
     """`function` names a migration in the project's `migrations/` folder."""
     if function is not None and not all(part.isidentifier() for part in function.split(".")):
         raise UsageError(f"{function!r} is not a reference such as archive.to_v2.")
-    with scheduling(db):
-        run = find(db, run_id)
-        if run.place.status != "quarantined":
-            raise Conflict(f"The run {run.run_id} is {run.place.status}, not quarantined.")
-        note(db, run.run_id, choice, by=by, **({"function": function} if function else {}))
-        if choice == "abort":
-            return _end_now(db, run)
-        rows_of(db, "release_quarantine", run_id=run.run_id)
-        return _report(run, "waiting" if run.record.started_at else "queued")
+    run = find(db, run_id)
+    if run.place.status != "quarantined":
+        raise Conflict(f"The run {run.run_id} is {run.place.status}, not quarantined.")
+    detail = {"by": by, **({"function": function} if function else {})}
+    if choice == "abort":
+        return _end_now(db, run, choice, detail)
+    seen = {"run_id": run.run_id, "rows": len(run.rows)}
+    act(db, "release_quarantine", **seen, action=choice, detail=as_text(detail))
+    return _report(run, "waiting" if run.record.started_at else "queued")
 
 
 def list_quarantined(
@@ -108,39 +122,38 @@ def failed_since(db: Database, agent: str, since: int, limit: int | None = None)
     return [row.run_id for row in rows]
 
 
+@optimistic
 def _link(db: Database, run_id: str, by: str, action: str, done: str, status: str) -> Report:
-    with db.transaction():
-        run, linked = find(db, run_id), new_run_id()
-        _require(run, done, status)
-        if not rows_of(db, "mark_retried", run_id=run.run_id, retry=linked):
-            earlier = find(db, run.run_id).place.retried_as
-            raise Conflict(f"The run {run.run_id} was already {done}, as {earlier}.")
-        note(db, run.run_id, action, by=by, retried_as=linked)
-        event = structs.replace(run.record.event, run_id=linked, at=now(db), retry_of=run.run_id)
-        # The outbox may deliver it twice, and the event id makes that one run.
-        submit = Submit(event=event, payload=run.record.admission.payload, event_id=linked)
-        record = "commands", event.lane.encode(), msgspec.json.encode(submit)
-        apply(db, Change(run.run_id, outgoing=[record]))
+    run, linked = find(db, run_id), new_run_id()
+    _require(run, done, status)
+    if earlier := run.place.retried_as:
+        raise Conflict(f"The run {run.run_id} was already {done}, as {earlier}.")
+    event = structs.replace(run.record.event, run_id=linked, at=now(db), retry_of=run.run_id)
+    # The outbox may deliver it twice, and the event id makes that one run.
+    submit = Submit(event=event, payload=run.record.admission.payload, event_id=linked)
+    parcel = parcel_of([("commands", event.lane.encode(), msgspec.json.encode(submit))])
+    detail = as_text({"by": by, "retried_as": linked})
+    act(
+        db, "link_run", run_id=run.run_id, retry=linked, action=action, detail=detail, parcel=parcel
+    )
     return {"run_id": linked, "agent_name": event.agent, "status": "queued", "retry_of": run.run_id}
 
 
+@optimistic
 def recover(db: Database, run_id: str, by: str) -> Report:
     """Once per run: cut off its calls, as a timeout would, and resume it from its record."""
-    with scheduling(db):
-        run = find(db, run_id)
-        _require(run, "recovered", "running", "waiting")
-        if run.record.recovered:
-            raise Conflict(f"The run {run.run_id} has had its one recovery. Cancel it instead.")
-        note(db, run.run_id, "recover", by=by)
-        rows_of(db, "request", run_id=run.run_id, request="recover")
-        return _report(run, run.place.status)
+    run = find(db, run_id)
+    _require(run, "recovered", "running", "waiting")
+    if run.record.recovered:
+        raise Conflict(f"The run {run.run_id} has had its one recovery. Cancel it instead.")
+    act(db, "request", run_id=run.run_id, action="recover", detail=as_text({"by": by}))
+    return _report(run, run.place.status)
 
 
+@optimistic
 def recheck(db: Database, run_id: str, by: str) -> Report:
     """Have a worker run a completed run's deliverable check again."""
-    with db.transaction():
-        run = find(db, run_id)
-        _require(run, "checked again", "completed")
-        note(db, run.run_id, "recheck", by=by)
-        rows_of(db, "ask_recheck", run_id=run.run_id, agent=run.record.event.agent)
-        return _report(run, run.place.status)
+    run = find(db, run_id)
+    _require(run, "checked again", "completed")
+    act(db, "ask_recheck", run_id=run.run_id, detail=as_text({"by": by}))
+    return _report(run, run.place.status)

@@ -14,8 +14,16 @@ from keylane.errors import Conflict, NotFound, UsageError
 from keylane.ids import first_id_at
 from keylane.messages.receipts import Acknowledged, receipt_key
 from keylane.messages.verdicts import NEEDS_PERSON, Verdict, VerdictName
-from keylane.operations.common import Report, apply, from_text, no_such_run, now, rows_of
-from keylane.store.changes import Change
+from keylane.operations.common import (
+    Report,
+    act,
+    from_text,
+    no_such_run,
+    now,
+    optimistic,
+    parcel_of,
+    rows_of,
+)
 from keylane.store.database import Database
 
 MINUTE = 60 * SECOND
@@ -138,26 +146,21 @@ def _standing(row: Any) -> Report:
     }
 
 
+@optimistic
 def acknowledge(db: Database, workflow_id: str, run_id: str, seen: VerdictName, by: str) -> Report:
     """Say that a person has seen this verdict. The aggregator then marks it."""
     id = row_id(workflow_id, run_id)
-    with db.transaction():
-        # The projector replaces a row by deleting it, which a lock that waited takes for its end.
-        rows = rows_of(db, "lock_verdict", id=id) or rows_of(db, "lock_verdict", id=id)
-        if not rows:
-            raise NotFound("There is no verdict for that workflow id and run id.")
-        verdict = _decode(rows[0].body)
-        if verdict.verdict != seen:
-            raise Conflict(f"The run's verdict is now {verdict.verdict}, not {seen}.")
-        if seen not in NEEDS_PERSON:
-            raise Conflict(f"The run's verdict is {seen}, which needs no person.")
-        if earlier := verdict.acknowledged_by or rows[0].claimed_by:
-            raise Conflict(f"The verdict was already acknowledged, by {earlier}.")
-        rows_of(db, "claim_verdict", id=id, by=by)
-        at = max(to_datetime(now(db)), verdict.at)
-        receipt = Acknowledged(
-            v=1, workflow_id=workflow_id, run_id=run_id, at=at, verdict=seen, by=by
-        )
-        record = "health", receipt_key(workflow_id, run_id), msgspec.json.encode(receipt)
-        apply(db, Change(run_id, outgoing=[record]))
+    if not (rows := rows_of(db, "read_verdict_claim", id=id)):
+        raise NotFound("There is no verdict for that workflow id and run id.")
+    verdict = _decode(rows[0].body)
+    if verdict.verdict != seen:
+        raise Conflict(f"The run's verdict is now {verdict.verdict}, not {seen}.")
+    if seen not in NEEDS_PERSON:
+        raise Conflict(f"The run's verdict is {seen}, which needs no person.")
+    if earlier := verdict.acknowledged_by or rows[0].claimed_by:
+        raise Conflict(f"The verdict was already acknowledged, by {earlier}.")
+    at = max(to_datetime(now(db)), verdict.at)
+    receipt = Acknowledged(v=1, workflow_id=workflow_id, run_id=run_id, at=at, verdict=seen, by=by)
+    record = "health", receipt_key(workflow_id, run_id), msgspec.json.encode(receipt)
+    act(db, "claim_verdict", id=id, by=by, body=rows[0].body, parcel=parcel_of([record]))
     return {"workflow_id": workflow_id, "run_id": run_id, "verdict": seen, "acknowledged_by": by}

@@ -10,14 +10,14 @@ from keylane.lanes.payloads import BadEvent, parse
 from keylane.messages.results import ENDED
 from keylane.operations.common import (
     Report,
-    apply,
+    act,
     find,
     from_text,
     moment,
-    note,
     now,
+    optimistic,
+    parcel_of,
     rows_of,
-    scheduling,
 )
 from keylane.runs.artifacts import Artifacts
 from keylane.runs.entries import NOTHING, Decision, Stored
@@ -25,7 +25,7 @@ from keylane.runs.reporter import effect_receipt
 from keylane.runs.shared_store import require_shared_store
 from keylane.runs.values import LARGEST_INLINE
 from keylane.runs.waits import check_name
-from keylane.store.changes import Change, as_text
+from keylane.store.changes import Outgoing, as_text
 from keylane.store.database import Database
 
 LARGEST_VALUE = 1_000_000
@@ -110,6 +110,7 @@ def _wait(row: Any) -> Report:
     }
 
 
+@optimistic
 def decide_approval(
     db: Database,
     token: str,
@@ -123,14 +124,13 @@ def decide_approval(
     if reason and len(reason) > LONGEST_REASON:
         raise UsageError(f"The reason is longer than {LONGEST_REASON} characters.")
     reason = reason and reason.encode(errors="backslashreplace").decode()
-    with scheduling(db):
-        rows = rows_of(db, "lock_wait", token=token)
-        if not rows or rows[0].kind != "approval" or not _is_owner(rows[0], owner):
-            raise NotFound(f"No approval has the token {token}. See `keylane approvals list`.")
-        wait, at = rows[0], now(db)
-        _require_open(wait, "The approval", at)
-        outcome: Any = "approved" if approved else "rejected"
-        _decide(db, wait, Decision(v=1, outcome=outcome, by=by, at=at, reason=reason))
+    rows = rows_of(db, "read_wait", token=token)
+    if not rows or rows[0].kind != "approval" or not _is_owner(rows[0], owner):
+        raise NotFound(f"No approval has the token {token}. See `keylane approvals list`.")
+    wait, at = rows[0], now(db)
+    _require_open(wait, "The approval", at)
+    outcome: Any = "approved" if approved else "rejected"
+    _decide(db, wait, Decision(v=1, outcome=outcome, by=by, at=at, reason=reason), [])
     return _wait(wait) | {"outcome": outcome}
 
 
@@ -154,21 +154,26 @@ def signal(
         raise UsageError(f"{error}.") from None
     run_id = find(db, run_id).run_id
     _signal_waits(db, run_id, name, owner)  # a signal that is refused stores nothing
-    stored = _stored(db, artifacts, run_id, value)
-    with scheduling(db):
-        waits = _signal_waits(db, run_id, name, owner)
-        decision = Decision(v=1, outcome="signalled", by=by, at=now(db), value=stored)
-        if waits:
-            _decide(db, waits[0], decision)
-        else:
-            rows_of(db, "keep_signal", run_id=run_id, name=name, decision=as_text(decision))
-            note(db, run_id, "signalled", by=by, name=name)
+    return _signal(db, run_id, name, _stored(db, artifacts, run_id, value), by, owner)
+
+
+@optimistic
+def _signal(
+    db: Database, run_id: str, name: str, value: Stored, by: str, owner: str | None
+) -> Report:
+    waits = _signal_waits(db, run_id, name, owner)
+    decision = Decision(v=1, outcome="signalled", by=by, at=now(db), value=value)
+    if waits:
+        _decide(db, waits[0], decision, [])
+    else:
+        detail = as_text({"by": by, "name": name})
+        act(db, "keep_signal", run_id=run_id, name=name, decision=as_text(decision), detail=detail)
     return {"run_id": run_id, "name": name, "awaited": bool(waits)}
 
 
 def _signal_waits(db: Database, run_id: str, name: str, owner: str | None) -> list[Any]:
     status = rows_of(db, "read_run", run_id=run_id)[0].status
-    waits = rows_of(db, "lock_signal_wait", run_id=run_id, name=name)
+    waits = rows_of(db, "read_signal_wait", run_id=run_id, name=name)
     if owner is not None and not (waits and _is_owner(waits[0], owner)):
         raise NotFound(f"The run {run_id} does not wait for that signal from {owner}.")
     if status in ENDED:
@@ -176,6 +181,7 @@ def _signal_waits(db: Database, run_id: str, name: str, owner: str | None) -> li
     return waits
 
 
+@optimistic
 def resolve_effect(
     db: Database,
     artifacts: Artifacts,
@@ -185,26 +191,24 @@ def resolve_effect(
     by: str,
 ) -> Report:
     """`result` is JSON: what the tool would have returned, if the effect happened."""
-    stored = _stored(db, artifacts, _effect(db, operation_id).waiter, result)
-    with scheduling(db):
-        wait, at = _effect(db, operation_id), now(db)
-        _require_open(wait, "The effect", at)
-        outcome: Any = "happened" if happened else "not_happened"
-        _decide(db, wait, Decision(v=1, outcome=outcome, by=by, at=at, value=stored))
-        state = "verified" if happened else "none"
-        fields = {"operation_id": operation_id, "state": state, "evidence": "operator"}
-        fields["target"] = from_text(wait.detail)["target"]
-        # The run may have ended, and then nobody else would correct its verdict.
-        receipts = [
-            effect_receipt(wait.agent, run, max(at, wait.opened_at + 1), **fields)
-            for run in {wait.run_id, wait.waiter}
-        ]
-        apply(db, Change(wait.run_id, outgoing=receipts))
+    wait, at = _effect(db, operation_id), now(db)
+    _require_open(wait, "The effect", at)
+    stored = _stored(db, artifacts, wait.waiter, result)
+    outcome: Any = "happened" if happened else "not_happened"
+    state = "verified" if happened else "none"
+    fields = {"operation_id": operation_id, "state": state, "evidence": "operator"}
+    fields["target"] = from_text(wait.detail)["target"]
+    # The run may have ended, and then nobody else would correct its verdict.
+    receipts = [
+        effect_receipt(wait.agent, run, max(at, wait.opened_at + 1), **fields)
+        for run in {wait.run_id, wait.waiter}
+    ]
+    _decide(db, wait, Decision(v=1, outcome=outcome, by=by, at=at, value=stored), receipts)
     return {"run_id": wait.run_id, "agent_name": wait.agent, **fields}
 
 
 def _effect(db: Database, operation_id: str) -> Any:
-    if rows := rows_of(db, "lock_effect", operation_id=operation_id):
+    if rows := rows_of(db, "read_effect", operation_id=operation_id):
         return rows[0]
     raise NotFound(
         f"No unknown effect has the operation id {operation_id}. See `keylane effects list`."
@@ -230,10 +234,18 @@ def _require_open(wait: Any, subject: str, at: int) -> None:
         raise Conflict(f"{subject} expired at {moment(wait.deadline):%Y-%m-%d %H:%M:%S} UTC.")
 
 
-def _decide(db: Database, wait: Any, decision: Decision) -> None:
-    rows_of(db, "decide", token=wait.token, decision=as_text(decision))
+def _decide(db: Database, wait: Any, decision: Decision, receipts: list[Outgoing]) -> None:
     reason = {"reason": decision.reason} if decision.reason else {}
-    note(db, wait.waiter, decision.outcome, by=decision.by, token=wait.token, **reason)
+    act(
+        db,
+        "decide",
+        token=wait.token,
+        waiter=wait.waiter,
+        decision=as_text(decision),
+        action=decision.outcome,
+        detail=as_text({"by": decision.by, "token": wait.token, **reason}),
+        parcel=parcel_of(receipts),
+    )
 
 
 def _stored(db: Database, artifacts: Artifacts, run_id: str, value: bytes | None) -> Stored:

@@ -8,15 +8,15 @@ from confluent_kafka.admin import AdminClient
 
 from keylane import metrics
 from keylane.clock import SECOND
-from keylane.errors import Conflict, KeylaneError
+from keylane.errors import Conflict, KeylaneError, NotFound
 from keylane.ids import first_id_at
 from keylane.operations.agents import list_agents
-from keylane.operations.common import Report, apply, find, now
+from keylane.operations.common import Report, find, now, parcel_of
 from keylane.runs.artifacts import Artifacts
 from keylane.runs.recorder import Recorder
 from keylane.runs.slot_waits import SlotWaits
 from keylane.settings import Settings
-from keylane.store.changes import Change
+from keylane.store.changes import Outgoing
 from keylane.store.database import OUTAGE, Database, first_line, open_connection, scalar, vacuum
 from keylane.store.sql import SQL
 from keylane.streams import clients, topics
@@ -130,20 +130,21 @@ def _publish(agents: list[Report], before: list[Report]) -> None:
 def _quarantine_removed(db: Database, agents: list[Report], stop: threading.Event) -> None:
     """An agent that no worker has had yet is not listed: its router may just be ahead."""
     removed = [a["agent_name"] for a in agents if not a["deployed"] and a["queued"] + a["waiting"]]
-    while removed and not stop.is_set():
-        with db.transaction():
-            if not (taken := db.execute(SQL["quarantine_removed"], {"agents": removed}).fetchall()):
-                return
-            for run_id, started in taken:
-                if started:  # one that has not is rightly still `queued`
-                    _report_quarantine(db, run_id)
+    while not stop.is_set():
+        taken = removed and scalar(db, SQL["quarantine_removed"], {"agents": removed})
+        unreported = db.execute(SQL["unreported_quarantines"]).fetchall()
+        for (run_id,) in unreported:
+            parcel = parcel_of(_quarantine_receipts(db, run_id))
+            db.execute(SQL["report_quarantine"], {"run_id": run_id, "parcel": parcel})
+        if not (taken or unreported):
+            return
 
 
-def _report_quarantine(db: Database, run_id: str) -> None:
+def _quarantine_receipts(db: Database, run_id: str) -> list[Outgoing]:
     try:
         record, at = find(db, run_id).record, now(db)
-    except Conflict:  # a record that this version cannot read
-        return
+    except (Conflict, NotFound):  # this version cannot read its record, or it is gone
+        return []
     reporter = Recorder(record, lambda: at, None).reporter
     reporter.quarantine("open")
-    apply(db, Change(run_id, outgoing=reporter.outgoing))
+    return reporter.outgoing

@@ -74,9 +74,8 @@ def register(db: Database, settings: Settings, project: Project) -> int:
         "name": f"{socket.gethostname()}:{os.getpid()}",
         "lease": int(settings.lease_seconds * SECOND),
     }
-    with db.transaction():
-        db.execute(SQL["introduce_deployment"], parameters)
-        return int(scalar(db, SQL["register_worker"], parameters))
+    db.execute(SQL["introduce_deployment"], parameters)
+    return int(scalar(db, SQL["register_worker"], parameters))
 
 
 class Lease:

@@ -42,8 +42,22 @@ delete from duplicates where run_id = any (array(
 select pg_try_advisory_lock(hashtext(current_schema()), 3);
 
 -- name: quarantine_removed
-select id, (select started_at is not null from live where run_id = id)
-from quarantine_removed(%(agents)s::text[]) id;
+with taken as (select id from quarantine_removed(%(agents)s::text[]) id), noted as (
+    -- One that has not started is rightly still `queued`.
+    insert into unreported_quarantines
+    select run_id from live where run_id in (select id from taken) and started_at is not null
+    on conflict do nothing
+)
+select count(*) from taken;
+
+-- name: unreported_quarantines
+select run_id from unreported_quarantines limit 1000;
+
+-- name: report_quarantine
+with reported as (delete from unreported_quarantines where run_id = %(run_id)s returning run_id)
+insert into outbox (parcel)
+select %(parcel)b::bytea from reported join live using (run_id)
+where quarantine is not null and %(parcel)b::bytea is not null;
 
 -- name: awaiting_slots
 select agent, run_id, due from woken_runs where agent = any (%(agents)s) and due < %(before)s;

@@ -67,23 +67,14 @@ select token, detail, decision from waits where run_id = %(run_id)s or token = a
 -- name: now
 select now_us();
 
--- name: add_note
-insert into journal (run_id, body) values (%(run_id)s, note(%(action)s, %(detail)s::json));
+-- name: end_idle_run
+select end_idle_run(%s, %s, %s, %s, %s, %s::json, %s::json, %s::json, %s::json, %b);
 
 -- name: request
-with asked as (
-    update live set request = case when request = 'cancel' then request else %(request)s end
-    where run_id = %(run_id)s returning run_id
-)
-select deliver_mail(run_id) from asked;
+select request_of_run(%(run_id)s, %(action)s, %(detail)s::json);
 
 -- name: release_quarantine
-with released as (
-    update live set quarantine = null, state = case state when 'waiting' then 'ready' else state end,
-        deployment = coalesce(active_deployment(), deployment)
-    where run_id = %(run_id)s returning run_id
-)
-select wake_workers() from released;
+select release_quarantine(%(run_id)s, %(rows)s, %(action)s, %(detail)s::json);
 
 -- name: list_quarantined
 select run_id, agent, key, quarantine, created_at from live
@@ -91,9 +82,12 @@ where quarantine is not null and (%(agent)s::text is null or agent = %(agent)s)
     and (%(before)s::text is null or run_id < %(before)s)
 order by run_id desc limit %(limit)s;
 
--- name: mark_retried
-update ended set retried_as = %(retry)s where run_id = %(run_id)s and retried_as is null
-returning run_id;
+-- name: link_run
+with marked as (
+    update ended set retried_as = %(retry)s where run_id = %(run_id)s and retried_as is null
+    returning run_id
+), submitted as (insert into outbox (parcel) select %(parcel)b from marked)
+select true, add_note(run_id, %(action)s, %(detail)s::json), wake_workers() from marked;
 
 -- name: list_retriable
 select run_id from ended
@@ -101,8 +95,9 @@ where status = 'failed' and agent = %(agent)s and ended_at >= %(since)s and retr
 order by run_id limit %(limit)s;
 
 -- name: ask_recheck
-with asked as (insert into rechecks values (%(run_id)s, %(agent)s) on conflict do nothing)
-select wake_workers('mail');
+with kept as (select run_id, agent from ended where run_id = %(run_id)s for key share),
+    asked as (insert into rechecks select * from kept on conflict do nothing)
+select true, add_note(run_id, 'recheck', %(detail)s::json), wake_workers('mail') from kept;
 
 -- name: list_waits
 select * from waits
@@ -113,25 +108,24 @@ where decision is null and kind = any (%(kinds)s) and (deadline is null or deadl
         or (opened_at, token) > (select opened_at, token from waits where token = %(after)s))
 order by opened_at, token limit %(limit)s;
 
--- name: lock_wait
-select * from waits where token = %(token)s for update;
+-- name: read_wait
+select * from waits where token = %(token)s;
 
--- name: lock_effect
+-- name: read_effect
 select * from waits where kind = 'effect' and name = %(operation_id)s
-order by decision is null desc, opened_at desc limit 1 for update;
+order by decision is null desc, opened_at desc limit 1;
 
--- name: lock_signal_wait
+-- name: read_signal_wait
 select * from waits
 where run_id = %(run_id)s and kind = 'signal' and name = %(name)s and decision is null
     and deadline > now_us()
-order by opened_at limit 1 for update;
+order by opened_at limit 1;
 
 -- name: decide
-with decided as (update waits set decision = %(decision)s where token = %(token)s returning waiter)
-select deliver_mail(waiter) from decided;
+select decide_wait(%(token)s, %(waiter)s, %(decision)s, %(action)s, %(detail)s::json, %(parcel)b);
 
 -- name: keep_signal
-insert into signals (run_id, name, decision) values (%(run_id)s, %(name)s, %(decision)s);
+select keep_signal(%(run_id)s, %(name)s, %(decision)s, %(detail)s::json);
 
 -- name: agent_names
 select distinct agent from deployed_agents order by agent;
@@ -160,7 +154,9 @@ left join load on load.agent = a.agent
 order by a.agent, a.deployment = active.id desc, d.introduced_at desc;
 
 -- name: pause_agent
-insert into paused_agents values (%(agent)s, %(by)s, now_us()) on conflict do nothing;
+-- The lock lets a claim that is under way finish first.
+insert into paused_agents select %(agent)s, %(by)s, now_us() from lock_scheduling()
+on conflict do nothing;
 
 -- name: resume_agent
 with resumed as (delete from paused_agents where agent = %(agent)s) select wake_workers();

@@ -13,6 +13,12 @@ select coalesce(max(version), 0) from migrations;
 -- name: record_migration
 insert into migrations values (%(version)s, now());
 
+-- name: make_way_for_migrations
+-- Workers take the scheduling lock before any table, so a migration does too. Everyone queues
+-- behind a wait for a table, as for one that is being dumped, so that wait is kept short.
+select pg_advisory_xact_lock(hashtext(current_schema()), 1);
+select set_config('lock_timeout', '500', true);
+
 -- name: misplaced_tables
 -- Behind a pooler that dropped `options`, the first release made its tables in the default schema.
 select nspname from pg_class c join pg_namespace n on n.oid = c.relnamespace

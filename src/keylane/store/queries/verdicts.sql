@@ -30,12 +30,17 @@ order by at desc, id desc limit %(limit)s;
 -- name: read_verdicts
 select body from verdicts where id = any (%(ids)s);
 
--- name: lock_verdict
+-- name: read_verdict_claim
 select body, case when claimed_at > now_us() - 60000000 then claimed_by end as claimed_by
-from verdicts where id = %(id)s for update;
+from verdicts where id = %(id)s;
 
 -- name: claim_verdict
-update verdicts set claimed_by = %(by)s, claimed_at = now_us() where id = %(id)s;
+with claimed as (
+    update verdicts set claimed_by = %(by)s, claimed_at = now_us()
+    where id = %(id)s and body = %(body)s and coalesce(claimed_at, 0) <= now_us() - 60000000
+    returning id
+), sent as (insert into outbox (parcel) select %(parcel)b from claimed)
+select true, wake_workers() from claimed;
 
 -- name: read_activity
 select minute, ended, first_backlog, peak_backlog from activity where minute >= %(first)s;
@@ -46,11 +51,7 @@ select backlog();
 -- name: read_standings
 -- What decides which actions are safe for each of these runs.
 select r.run_id, r.agent, r.status, r.key, l.quarantine, e.retried_as,
-    l.started_at is not null and exists (
-        select from journal j
-        where j.run_id = r.run_id and starts_with(body, '{"type" : "note"')
-            and strpos(body, '"action" : "recover"') > 0
-    ) as recovered,
+    coalesce(l.recovered, false) as recovered,
     array(
         select array[name, detail] from waits w
         where w.run_id = r.run_id and kind = 'effect' and decision is null order by opened_at

@@ -1,0 +1,119 @@
+-- A publication refuses an update to a table whose rows have no identity.
+alter table verdict_position add only_row boolean primary key default true check (only_row);
+
+-- Commands. Each reads without a lock, and then calls one of these, so that a client that is
+-- suspended holds nothing. They return false, and change nothing, if what it read is out of date.
+
+alter table live add recovered boolean not null default false;
+
+update live l set recovered = true
+where started_at is not null and exists (
+    select from journal j
+    where j.run_id = l.run_id and starts_with(body, '{"type" : "note"')
+        and body ~ '^[^}]*?"at" : \d+, "action" : "recover"'
+);
+
+-- As before, but it keeps a recovery in mind: every release follows its request with this.
+create or replace function deliver_mail(run text) returns void language plpgsql as $$
+begin
+    update live set
+        mail = mail + 1,
+        due = case when state = 'waiting' then now_us() else due end,
+        state = case when state = 'waiting' then 'ready' else state end,
+        recovered = recovered or request is not distinct from 'recover'
+    where run_id = run;
+    perform wake_workers('mail');
+end $$;
+
+create function add_note(run text, action text, detail json) returns void language sql as $$
+    insert into journal (run_id, body) values (run, note(action, detail))
+$$;
+
+-- Store the end of a run that no worker has, and whose journal has not grown.
+create function end_idle_run(
+    run text, seen_status text, seen_rows bigint,
+    run_ids text, checkpoints text, opened json, closed json, moves json, endings json,
+    outgoing bytea
+) returns boolean language plpgsql as $$
+begin
+    perform lock_scheduling();
+    if not exists (select from live where run_id = run and owner is null)
+        or (select status from runs where run_id = run) <> seen_status
+        or (select count(*) from journal where run_id = run) <> seen_rows
+    then
+        return false;
+    end if;
+    perform apply_changes(run_ids, checkpoints, opened, closed, moves, endings, outgoing);
+    perform wake_workers();
+    return true;
+end $$;
+
+-- Ask a started run's worker, or its next one, to `cancel` or to `recover` it.
+create function request_of_run(run text, action text, detail json) returns boolean
+language plpgsql as $$
+begin
+    perform lock_scheduling();
+    update live set
+        request = case when request = 'cancel' then request else action end,
+        recovered = recovered or action = 'recover'
+    where run_id = run and started_at is not null and quarantine is null
+        and not (recovered and action = 'recover');
+    if not found then
+        return false;
+    end if;
+    perform add_note(run, action, detail), deliver_mail(run);
+    return true;
+end $$;
+
+create function release_quarantine(run text, seen_rows bigint, action text, detail json)
+returns boolean language plpgsql as $$
+begin
+    perform lock_scheduling();
+    update live set quarantine = null, state = case state when 'waiting' then 'ready' else state end,
+        deployment = coalesce(active_deployment(), deployment)
+    where run_id = run and quarantine is not null
+        and (select count(*) from journal where run_id = run) = seen_rows;
+    if not found then
+        return false;
+    end if;
+    perform add_note(run, action, detail), wake_workers();
+    return true;
+end $$;
+
+create function decide_wait(
+    seen_token text, seen_waiter text, decided text, action text, detail json, outgoing bytea
+) returns boolean language plpgsql as $$
+begin
+    perform lock_scheduling();
+    update waits set decision = decided
+    where token = seen_token and waiter = seen_waiter and decision is null
+        and (deadline is null or deadline > now_us());
+    if not found then
+        return false;
+    end if;
+    perform add_note(seen_waiter, action, detail), deliver_mail(seen_waiter);
+    insert into outbox (parcel) select outgoing where outgoing is not null;
+    return true;
+end $$;
+
+-- Keep a signal for a run that does not wait for it yet.
+create function keep_signal(run text, signal text, decided text, detail json) returns boolean
+language plpgsql as $$
+begin
+    perform lock_scheduling();
+    if not exists (select from live where run_id = run) or exists (
+        select from waits
+        where run_id = run and kind = 'signal' and name = signal and decision is null
+            and deadline > now_us()
+    ) then
+        return false;
+    end if;
+    insert into signals (run_id, name, decision) values (run, signal, decided);
+    perform add_note(run, 'signalled', detail);
+    return true;
+end $$;
+
+-- Runs that were quarantined from outside, and whose receipts have yet to say so.
+create table unreported_quarantines (
+    run_id text collate "C" primary key
+);
