@@ -21,7 +21,7 @@ CONCLUSIONS = {"healthy_complete", "false_success", "failed", "cancelled"}
 def check(records):
     """Each kind of violation, with a description of every case. Empty means that all held."""
     history, found = History(records), defaultdict(list)
-    for rule in (_results, _rules, _steps, _keys, _slots, _verdicts, _remains):
+    for rule in (_results, _rules, _senders, _steps, _keys, _slots, _verdicts, _remains):
         for kind, case in rule(history):
             found[kind].append(case)
     return dict(found)
@@ -122,6 +122,13 @@ def _rules(history):
         }[AGENTS[agent].rule]
         if not (taken and rightly):
             yield "rule_broken", f"{name} was cancelled without cause"
+
+
+def _senders(history):
+    """To a sender that has been told its results, the key is free, whatever the scheduler knew."""
+    for name, event, result in history.runs:
+        if event.after_results and result.status == "cancelled":
+            yield "told_too_soon", f"{name} was sent after its key's results, and was cancelled"
 
 
 def _steps(history):

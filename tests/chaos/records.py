@@ -16,6 +16,7 @@ class Event(Struct, gc=False):
     n: int
     fate: str | None = None
     agent: str = ""
+    after_results: bool = False  # its sender had been told the end of every earlier run of its key
 
 
 class Source(Struct, frozen=True, gc=False):

@@ -20,6 +20,7 @@ from chaos.faults import LEASE_SECONDS, Injector, schedule
 from chaos.fleet import fleet, supervise
 from chaos.on_call import Operator
 from chaos.records import Records, Topics, read_calls
+from chaos.senders import send_and_wait
 from support.system import System
 
 EVENTS = 50_000
@@ -32,6 +33,7 @@ class Trial:
 
     def __init__(self, cluster, system, destination):
         self.records = Records()
+        self.awaited = 0  # the events of senders that wait for their results, beside the load
         self._cluster, self._system, self._destination = cluster, system, destination
         self._sources = {name: system.topic(name) for name in AGENTS}
         self._operator = Operator(system.settings, destination, self.records)
@@ -50,7 +52,7 @@ class Trial:
             self._log("the load and the faults are over")
             kafka = system.services.kafka
             with closing(Topics(kafka, system.environment, self._sources, records)) as topics:
-                self._drain(topics, len(events))
+                self._drain(topics, len(events) + self.awaited)
                 self._log("drained")
                 first.stop()
                 topics.read_to_end()  # a repeat could be the very last record
@@ -62,15 +64,19 @@ class Trial:
         injector = Injector(
             self._cluster, self._members, self._next_version, self._destination, self._log
         )
-        with ThreadPoolExecutor(len(faults) + 1) as pool:
+        with ThreadPoolExecutor(len(faults) + 2) as pool:
             kafka, rate = self._system.services.kafka, len(events) / seconds
             sending = pool.submit(load.send, kafka, self._sources, events, rate)
-            futures = [sending, *injector.begin(pool, faults)]
+            waiting = pool.submit(
+                send_and_wait, self._system.settings, kafka, self._sources, seconds
+            )
+            futures = [sending, waiting, *injector.begin(pool, faults)]
             while not all(future.done() for future in futures):
                 self._attend()
                 time.sleep(0.5)
         for future in futures:
             future.result()
+        self.awaited = waiting.result()
         return injector.made
 
     def _attend(self):
@@ -118,13 +124,15 @@ def run_seed(cluster, folder, seed, count=EVENTS, seconds=SECONDS, *, brief=Fals
         events = list(load.plan_events(seed, count))
         done = trial.run(events, seconds, schedule(seed, seconds, brief=brief))
     violations, history = checker.check(trial.records), checker.History(trial.records)
-    assert len(history.events) == count, "the checker has not seen every event that was sent"
+    sent = count + trial.awaited
+    assert len(history.events) == sent, "the checker has not seen every event that was sent"
     if violations:
         (folder / "violations.json").write_text(json.dumps(violations, indent=1))
     return {
         "seed": seed,
         "ok": not violations,
         "events": count,
+        "awaited_events": trial.awaited,
         "faults": sum(done["by_kind"].values()),
         "seconds": round(time.monotonic() - began, 1),
         "violations": {k: {"count": len(v), "first": v[0]} for k, v in violations.items()},

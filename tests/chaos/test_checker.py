@@ -94,6 +94,10 @@ def start_a_dropped_run(s):
     s.repeat(s.call("drop-k-0"), run_id="drop-k-1", n=1, operation_id="new")
 
 
+def send_after_results(s, run_id):
+    change(s.records.events[s.result(run_id).source], after_results=True)
+
+
 def verdicts(s, run_id, *given):
     s.records.verdicts[run_id] = list(given)
 
@@ -117,6 +121,8 @@ PLANTED = [
     ("rule_broken", start_a_dropped_run),
     ("rule_broken", lambda s: change(s.result("drop-k-1"), written=3)),
     ("rule_broken", lambda s: change(s.result("coalesce-k-1"), context={"superseded_by": "x"})),
+    ("told_too_soon", lambda s: send_after_results(s, "drop-k-1")),
+    ("told_too_soon", lambda s: send_after_results(s, "coalesce-k-1")),
     ("wrong_verdict", lambda s: verdicts(s, "queue-k-0", "unverified", "working")),
     ("wrong_verdict", lambda s: verdicts(s, "queue-k-0")),
     ("wrong_verdict", lambda s: verdicts(s, "steps-k-1", "healthy_complete", "false_success")),
@@ -133,6 +139,7 @@ def story():
 
 
 def test_a_faultless_history_passes(story):
+    send_after_results(story, "drop-k-0")
     assert story.kinds() == set()
 
 
