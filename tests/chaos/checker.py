@@ -4,8 +4,12 @@ The promises have one exception. Nothing can stop a frozen worker from finishing
 the call that it had already stored as attempted. Such a *stray* call no longer holds a slot. If
 another worker has made the same call, it no longer holds the key either. It is never an excuse
 for an undeclared effect that happened twice.
+
+A restore forgets calls. After it a step may have another operation id, and a call that has no
+effect may be made again. No effect may.
 """
 
+from bisect import bisect
 from collections import defaultdict
 from itertools import pairwise
 
@@ -61,6 +65,16 @@ class History:
             for call in self.strays
             if any(other.step == call.step and other != call for other in self.calls[_name(call)])
         }
+
+    def era(self, call):
+        return bisect(self.records.restores, call.began)
+
+    def is_forgotten_and_harmless(self, call):
+        """Whether it had no effect, and was first made before a restore."""
+        return (call.step == "read_only" or not call.done) and any(
+            other.step == call.step and self.era(other) < self.era(call)
+            for other in self.calls[_name(call)]
+        )
 
     def end(self, call):
         return call.ended or self.records.exits.get(call.pid, NEVER)
@@ -142,12 +156,15 @@ def _steps(history):
             yield "effect_lost", f"{name} completed with only {sorted(done)}"
     for name, calls in history.calls.items():
         for step, attempts in _grouped(calls, lambda call: call.step).items():
-            if len({call.operation_id for call in attempts}) > 1:
+            eras = _grouped(attempts, history.era).values()
+            if any(len({call.operation_id for call in era}) > 1 for era in eras):
                 yield "operation_id", f"{name} called {step} under several operation ids"
             effects = [call for call in attempts if call.done]
             if step == "reconciled":
                 effects = [call for call in effects if call not in history.strays]
-            if step in ("reconciled", "undeclared") and len(effects) > 1:
+            if step == "idempotent":  # its destination removes the repeats under one id
+                effects = {call.operation_id for call in effects}
+            if step != "read_only" and len(effects) > 1:
                 yield "effect_twice", f"{name} had its {step} effect {len(effects)} times"
     for operation_id, calls in _grouped(history.records.calls, lambda c: c.operation_id).items():
         if len({(_name(call), call.step) for call in calls}) > 1:
@@ -159,11 +176,15 @@ def _keys(history):
     for (agent, _), calls in _grouped(history.records.calls, lambda c: (c.agent, c.key)).items():
         spans = [(*history.span(call, history.overtaken), call) for call in calls]
         spans = sorted((span for span in spans if span[0] < span[1]), key=lambda span: span[0])
-        place, started = AGENTS[agent].steps.index, set()
         for (_, ended, before), (began, _, call) in pairwise(spans):
+            if began < ended:
+                yield "overlap", f"{_name(call)} {call.step}, during {before.n} {before.step}"
+        place, started = AGENTS[agent].steps.index, set()
+        counted = (call for _, _, call in spans if not history.is_forgotten_and_harmless(call))
+        for before, call in pairwise(counted):
             started.add(before.n)
             case = f"{_name(call)} {call.step}, after {before.n} {before.step}"
-            if began < ended or (call.n != before.n and call.n in started):
+            if call.n != before.n and call.n in started:
                 yield "overlap", case
             elif call.n < before.n:
                 yield "order", case

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from chaos.cluster import BROKERS
 from chaos.fleet import ROLES
+from chaos.losses import LOSABLE
 
 LEASE_SECONDS = 3
 READY_SECONDS = 2  # how long a fault waits for a node that has started to be at work
@@ -49,29 +50,33 @@ def schedule(seed, seconds, *, brief=False):
             at, lasts = seconds * chance.uniform(0.1, 0.75), chance.uniform(shortest, longest)
             delay = chance.uniform(0.02, 0.15) if kind.startswith("delay") else 0
             faults.append(Fault(round(at, 2), kind, target, round(lasts, 2), round(delay, 3)))
+    faults += [
+        Fault(seconds * chance.uniform(0.1, 0.6), "restore", None, chance.uniform(0.5, 2)),
+        Fault(seconds * chance.uniform(0.1, 0.75), "delete_topic", seed % len(LOSABLE)),
+    ]
     return [*sorted(faults, key=lambda fault: fault.at), Fault(seconds * 0.9, "scale_in")]
 
 
 class Injector:
-    def __init__(self, cluster, members, next_version, destination, log):
+    def __init__(self, cluster, members, next_version, destination, log, pace):
         self.made = Counter()
         self._cluster, self._members = cluster, members
         self._next_version, self._log = next_version, log
-        self._destination = destination
-        self._locks = defaultdict(threading.Lock)
+        self._destination, self._pace = destination, pace
+        self.locks = defaultdict(threading.Lock)  # by server or proxy
         self._node_faults = []
 
-    def begin(self, pool, faults):
+    def begin(self, pool, faults, losses):
         """Gives a future for each fault. The pool needs a thread for each."""
-        began, futures = time.monotonic(), []
+        self._losses, futures = losses, []
         for fault in faults:
-            futures.append(pool.submit(self._make, fault, began))
-            if fault.kind in ("kill_node", "freeze_node", "deploy"):
+            futures.append(pool.submit(self._make, fault))
+            if fault.kind in ("kill_node", "freeze_node", "restore", "delete_topic", "deploy"):
                 self._node_faults.append(futures[-1])
         return futures
 
-    def _make(self, fault, began):
-        time.sleep(max(0, began + fault.at - time.monotonic()))
+    def _make(self, fault):
+        self._pace.sleep_until(fault.at)
         self._log(f"due {fault}")
         getattr(self, f"_{fault.kind}")(fault)
         self._log(f"over {fault}")
@@ -96,6 +101,12 @@ class Injector:
                 member.directory = self._next_version
                 member.start()
                 member.await_start(0)
+
+    def _restore(self, fault):
+        self._losses.restore(fault.seconds)
+
+    def _delete_topic(self, fault):
+        self._losses.delete_topic(LOSABLE[fault.target])
 
     def _await_work(self, member, fault):
         """A worker is struck as it begins an undeclared call, if one comes soon enough."""
@@ -138,7 +149,7 @@ class Injector:
         self._restart(self._cluster.postgres, self._cluster.postgres.kill, fault.seconds)
 
     def _restart(self, server, end, seconds):
-        with self._locks[server]:
+        with self.locks[server]:
             end()
             time.sleep(seconds)
             server.start()
@@ -155,7 +166,7 @@ class Injector:
     def _disturb(self, proxies, fault):
         with ExitStack() as stack:
             for proxy in proxies:
-                stack.enter_context(self._locks[proxy])
+                stack.enter_context(self.locks[proxy])
             for proxy in proxies:
                 stack.enter_context(proxy.delayed(fault.delay) if fault.delay else proxy.cut())
             time.sleep(fault.seconds)

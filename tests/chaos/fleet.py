@@ -63,6 +63,14 @@ class Member:
         self.node.stop()
         self._ended()
 
+    def await_refusal(self, topic):
+        node = self.node
+        wait_until(lambda: not node.running, f"{node.log_path.name} to refuse", timeout=120)
+        last_line = node.log.rstrip().rpartition("\n")[2]
+        if node.process.returncode != 1 or topic not in last_line:
+            self._records.crashes.append(f"{node.log_path.name} did not name {topic}: {last_line}")
+        self._ended()
+
     def _ended(self):
         node, self.node = self.node, None
         self._records.exits[node.pid] = time.monotonic_ns()

@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -54,7 +53,7 @@ def plan_events(seed, count):
         sent[name, key] += 1
 
 
-def send(bootstrap, topics, events, rate):
+def send(bootstrap, topics, events, rate, pace):
     """Return when Kafka has them all. Every fiftieth is sent twice, under one event id."""
     failures = []
     producer = Producer(
@@ -68,13 +67,12 @@ def send(bootstrap, topics, events, rate):
             "log_level": 0,
         }
     )
-    began = time.monotonic()
     for number, (name, event) in enumerate(events):
         record = topics[name], json.dumps(event), event["key"]
         if number % 50:
             producer.produce(*record)
             continue
-        time.sleep(max(0, began + number / rate - time.monotonic()))
+        pace.sleep_until(number / rate)
         for _ in range(2):
             producer.produce(*record, headers={"keylane-event-id": str(number)})
     assert producer.flush(120) == 0

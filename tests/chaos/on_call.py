@@ -24,7 +24,7 @@ class Operator:
         self._settings, self._records = settings, records
         self._artifacts = Artifacts(settings)
         self._destination, self._read_to = destination, 0
-        self._lines = defaultdict(list)  # by operation id
+        self._lines = defaultdict(list)  # by run id and tool, which outlast a restore
         self._noticed = {}  # when each unknown effect was first listed
 
     def attend(self):
@@ -50,7 +50,7 @@ class Operator:
         operation_id = effect["operation_id"]
         noticed = self._noticed.setdefault(effect["resume_token"], time.monotonic_ns())
         may_yet_begin = self._a_stray_may_begin(noticed)
-        calls = self._calls(operation_id)
+        calls = self._calls(effect["run_id"], effect["target"].rpartition(".")[2])
         if done := [call for call in calls if call.done]:
             resolve_effect(db, self._artifacts, operation_id, True, b"%d" % done[0].n, NAME)
             self.decided["happened"] += 1
@@ -66,11 +66,12 @@ class Operator:
             if freeze.frozen < noticed
         )
 
-    def _calls(self, operation_id):
+    def _calls(self, run_id, step):
         with self._destination.open() as file:
             file.seek(self._read_to)
             *lines, _ = file.read().split("\n")
         for line in lines:
             self._read_to += len(line) + 1
-            self._lines[line.split(" ", 4)[3]].append(line)
-        return read_calls(self._lines[operation_id])
+            fields = line.split()
+            self._lines[fields[4], fields[8]].append(line)
+        return read_calls(self._lines[run_id, step])

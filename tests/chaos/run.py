@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections import Counter
@@ -18,7 +19,9 @@ from chaos.agents import AGENTS
 from chaos.cluster import Cluster
 from chaos.faults import LEASE_SECONDS, Injector, schedule
 from chaos.fleet import fleet, supervise
+from chaos.losses import Losses
 from chaos.on_call import Operator
+from chaos.pace import Pace
 from chaos.records import Records, Topics, read_calls
 from chaos.senders import send_and_wait
 from support.system import System
@@ -37,6 +40,7 @@ class Trial:
         self._cluster, self._system, self._destination = cluster, system, destination
         self._sources = {name: system.topic(name) for name in AGENTS}
         self._operator = Operator(system.settings, destination, self.records)
+        self._readers = threading.Lock()  # the harness stays out of a schema that is being restored
         self._next_version = system.folder / "project-2"
         load.write_project(system, system.directory, self._sources, 1)
         load.write_project(system, self._next_version, self._sources, 2)
@@ -61,16 +65,19 @@ class Trial:
         return {"by_kind": dict(sorted(made.items())), "operator": dict(self._operator.decided)}
 
     def _disturb(self, events, seconds, faults):
+        system, members, pace = self._system, self._members, Pace()
         injector = Injector(
-            self._cluster, self._members, self._next_version, self._destination, self._log
+            self._cluster, members, self._next_version, self._destination, self._log, pace
         )
+        locks = {"postgres": injector.locks[self._cluster.postgres], "readers": self._readers}
+        losses = Losses(system, members, self.records, pace, log=self._log, **locks)
         with ThreadPoolExecutor(len(faults) + 2) as pool:
             kafka, rate = self._system.services.kafka, len(events) / seconds
-            sending = pool.submit(load.send, kafka, self._sources, events, rate)
+            sending = pool.submit(load.send, kafka, self._sources, events, rate, pace)
             waiting = pool.submit(
-                send_and_wait, self._system.settings, kafka, self._sources, seconds
+                send_and_wait, system.settings, kafka, self._sources, seconds, pace, self._readers
             )
-            futures = [sending, waiting, *injector.begin(pool, faults)]
+            futures = [sending, waiting, *injector.begin(pool, faults, losses)]
             while not all(future.done() for future in futures):
                 self._attend()
                 time.sleep(0.5)
@@ -81,7 +88,8 @@ class Trial:
 
     def _attend(self):
         supervise(self._members)
-        self._operator.attend()
+        with self._readers:
+            self._operator.attend()
 
     def _drain(self, topics, count):
         heard, attended = time.monotonic(), 0

@@ -5,7 +5,7 @@ They learn of an ending from PostgreSQL, which knows of it before the scheduler 
 
 import json
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from confluent_kafka import Producer
 
@@ -46,7 +46,7 @@ class Sender:
         return (show_run(db, run["run_id"]) if self._way == "show" else run)["status"] in ENDED
 
 
-def send_and_wait(settings, bootstrap, topics, seconds):
+def send_and_wait(settings, bootstrap, topics, seconds, pace, readers):
     """Send for that long. Returns how many events that made, once Kafka has them all."""
     failures = []
     producer = Producer(
@@ -60,12 +60,14 @@ def send_and_wait(settings, bootstrap, topics, seconds):
         }
     )
     senders = [Sender(settings, agent, topics[agent], way) for agent in BURSTS for way in WAYS]
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        with suppress(Unreachable), connect(settings) as db:
-            while time.monotonic() < deadline:
-                for sender in senders:
-                    sender.send_if_told(db, producer)
+    while pace.now() < seconds:
+        with suppress(Unreachable), ExitStack() as stack:
+            with readers:
+                db = stack.enter_context(connect(settings))
+            while pace.now() < seconds:
+                with readers:
+                    for sender in senders:
+                        sender.send_if_told(db, producer)
                 time.sleep(0.03)
         time.sleep(0.1)
     assert producer.flush(120) == 0

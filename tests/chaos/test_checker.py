@@ -115,7 +115,7 @@ PLANTED = [
     ("effect_twice", lambda s: s.repeat(s.call("coalesce-k-0"))),
     ("effect_twice", lambda s: s.repeat(s.call("queue-k-0"), run_id="another")),
     ("effect_lost", lambda s: change(s.call("steps-k-0", "reconciled"), done=False)),
-    ("operation_id", lambda s: s.repeat(s.call("queue-k-0"), operation_id="new")),
+    ("operation_id", lambda s: s.repeat(s.call("queue-k-0"), operation_id="new", done=False)),
     ("operation_id", lambda s: change(s.call("queue-k-0"), operation_id="queue-k-1-idempotent")),
     ("step_repeated", lambda s: s.repeat(s.call("steps-k-0", "read_only"), after=12)),
     ("rule_broken", start_a_dropped_run),
@@ -181,6 +181,22 @@ def test_a_thawed_worker_may_not_go_on_to_the_next_step(story):
     following = story.call("steps-k-0", "idempotent")
     story.repeat(following, pid=call.pid, began=call.ended + 1, ended=call.ended + 2)
     assert story.kinds() == {"overlap"}
+
+
+@pytest.mark.parametrize(
+    ("step", "done", "kinds"),
+    [
+        ("read_only", True, set()),
+        ("undeclared", False, set()),
+        ("undeclared", True, {"effect_twice", "overlap"}),
+        ("idempotent", True, {"effect_twice", "overlap"}),
+    ],
+)
+def test_what_a_restore_excuses(story, step, done, kinds):
+    story.repeat(story.call("steps-k-0", step), after=1000, operation_id="new", done=done)
+    assert story.kinds() >= {"operation_id", "overlap"}
+    story.records.restores.append(story.now + 2 * SECOND)
+    assert story.kinds() == kinds
 
 
 def test_the_destinations_lines_become_calls():

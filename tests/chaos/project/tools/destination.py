@@ -4,6 +4,7 @@ The line `done` is the effect itself. Nothing here removes a repeat, so every re
 """
 
 import asyncio
+import mmap
 import os
 import random
 import time
@@ -34,12 +35,13 @@ async def _call(step, context):
 
 
 def _find(context: dict):
-    record, needle, calls = RECORD.read_bytes(), context["operation_id"].encode(), {}
-    at = record.find(needle)
-    while at >= 0:
-        what, pid, began = record[record.rfind(b"\n", 0, at) + 1 : at].split()
-        calls[int(pid), began] = what
-        at = record.find(needle, at + 1)
+    needle, calls = context["operation_id"].encode(), {}
+    with RECORD.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as record:
+        at = record.find(needle)
+        while at >= 0:
+            what, pid, began = record[record.rfind(b"\n", 0, at) + 1 : at].split()
+            calls[int(pid), began] = what
+            at = record.find(needle, at + 1)
     if b"done" in calls.values():
         return Happened(context["payload"]["n"])
     unfinished = [pid for (pid, _), what in calls.items() if what == b"begin"]
