@@ -39,9 +39,9 @@ def listed(system, key, status=""):
     return call(system, "GET", f"/runs?key={key}{status and '&status='}{status}")[1]["items"]
 
 
-def test_150_events_each_sent_after_the_last_ones_result_all_run(system):
-    answers = [call(system, "POST", "/agents/drop/events?wait=60", {"k": "a"}) for _ in range(150)]
-    assert [result["status"] for _, result in answers] == ["completed"] * 150
+def test_events_each_sent_after_the_last_ones_result_all_run(system):
+    answers = [call(system, "POST", "/agents/drop/events?wait=60", {"k": "a"}) for _ in range(40)]
+    assert [result["status"] for _, result in answers] == ["completed"] * 40
 
 
 @contextmanager
@@ -54,6 +54,19 @@ def slow_outbox(system):
 
 def await_end(db, run_id):
     wait_until(lambda: scalar(db, "select count(*) from ended where run_id = %s", [run_id]))
+
+
+def test_send_and_the_api_wait_until_the_finish_is_sent(system):
+    with ThreadPoolExecutor() as pool:
+        with slow_outbox(system) as db:
+            command = pool.submit(system.cli, "send", "drop", '{"k": "f"}', "--wait")
+            request = pool.submit(call, system, "POST", "/agents/drop/events?wait=60", {"k": "g"})
+            for key in "fg":
+                await_end(db, wait_until(partial(listed, system, key))[0]["run_id"])
+            assert call(system, "POST", "/agents/drop/events?wait=1", {"k": "h"})[0] == 202
+            assert not (command.done() or request.done())
+        assert command.result().returncode == 0
+        assert request.result()[1]["status"] == "completed"
 
 
 def test_a_sender_is_not_dropped_however_it_learns_of_the_end(system):

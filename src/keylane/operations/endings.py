@@ -72,6 +72,9 @@ def act_on_runs(
 def _await_finishes(db: Database, run_ids: list[str]) -> dict[str, str]:
     deadline = time.monotonic() + FINISH_SECONDS
     while (untold := ending(db, run_ids) if run_ids else {}) and time.monotonic() < deadline:
+        from keylane.runs import outbox  # slow to import, and most commands never come here
+
+        outbox.hurry()
         time.sleep(0.02)
     return untold
 

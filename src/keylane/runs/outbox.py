@@ -31,8 +31,15 @@ PROBE_TIMEOUT = 4
 DELIVERY_SECONDS = 2  # for each topic: together, less than a transaction may stay idle
 
 stirred = threading.Event()  # set by this process's worker after each commit
+_hurried = threading.Event()
 
 _parcels = msgspec.msgpack.Decoder(Parcel)
+
+
+def hurry() -> None:
+    """Someone is waiting to be told of an end: this process's next round need not keep the pace."""
+    _hurried.set()
+    stirred.set()
 
 
 class _Row(NamedTuple):
@@ -103,14 +110,16 @@ class Relay:
         self._probe()  # or the first round would wait for the metadata
         while True:
             stirred.clear()
+            if hurried := _hurried.is_set():
+                _hurried.clear()
             began, stopping = time.monotonic(), stop.is_set()
             rested = scalar(db, SQL["since_last_round"])
             if rested is None:  # another relay has delivered whatever this one could not
                 self._commands.outlet.unblock()
                 self._health.outlet.unblock()
             self._note_readiness()
-            if rested is not None and rested < PACE_SECONDS and not stopping:
-                time.sleep(PACE_SECONDS - rested + random.random() * GATHER_SECONDS)
+            if rested is not None and rested < PACE_SECONDS and not (stopping or hurried):
+                _hurried.wait(PACE_SECONDS - rested + random.random() * GATHER_SECONDS)
                 continue
             carried = rested is not None and self._round(db)
             self._note_readiness()
@@ -120,9 +129,10 @@ class Relay:
             if began > heard + PROBE_SECONDS:
                 self._probe()
             elif carried:
-                time.sleep(max(0, began + PACE_SECONDS - time.monotonic()))
+                time.sleep(GATHER_SECONDS)  # however many are waiting
+                _hurried.wait(began + PACE_SECONDS - time.monotonic())
             elif stirred.wait(POLL_SECONDS):
-                time.sleep(GATHER_SECONDS)
+                _hurried.wait(GATHER_SECONDS)
 
     def _note_readiness(self) -> None:
         """Without `health` a node still does its work, so it must stay in service."""

@@ -10,9 +10,11 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from keylane.errors import Conflict, NotFound, Unreachable, UsageError
+from keylane.messages.results import Result
 from keylane.operations import runs
 from keylane.operations.events import LONGEST_EVENT_ID
 from keylane.operations.recipients import recipients
+from keylane.runs import outbox
 from keylane.store.database import Database
 from keylane.web.api.shapes import any_json
 from keylane.web.backend import Backend
@@ -54,12 +56,8 @@ async def submit_event(
     if key or wait:
         # The id that was sent also finds the first run of a duplicate, so it is a safe answer.
         run_id = await _admitted(request, stores, sent, wait or ADMISSION_SECONDS) or sent
-    if wait:
-        left = deadline - time.monotonic()
-        if ended := await _poll(
-            request, stores, lambda db: runs.results(db, [run_id], stores.artifacts), left
-        ):
-            return reply(ended[run_id])
+    if wait and (result := await _result(request, stores, run_id, deadline)):
+        return reply(result)
     return reply({"run_id": run_id, "agent_name": agent}, 202)
 
 
@@ -84,6 +82,24 @@ async def _admitted(request: Request, stores: Backend, sent: str, seconds: float
             return None
         if cause := await run_in_threadpool(stores.set_aside_event, sent):
             raise Conflict(cause)
+
+
+async def _result(
+    request: Request, stores: Backend, run_id: str, deadline: float
+) -> Result | None:
+    def ends(db: Database) -> dict[str, Result | None]:
+        return runs.ends(db, [run_id], stores.artifacts)
+
+    ended = await _poll(request, stores, ends, deadline - time.monotonic())
+    if not ended:
+        return None
+    if result := ended[run_id]:
+        return result
+    outbox.hurry()
+    # A new poll, because the pauses of the first have grown with the run's length.
+    return await _poll(
+        request, stores, lambda db: ends(db).get(run_id), deadline - time.monotonic()
+    )
 
 
 async def _poll(
