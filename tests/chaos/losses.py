@@ -1,5 +1,7 @@
 """The faults that take a store's contents, each with the operator's `keylane recover`."""
 
+import json
+import threading
 import time
 from contextlib import ExitStack, contextmanager
 
@@ -8,6 +10,9 @@ from support.waiting import wait_until
 
 LOSABLE = ("lanes", "positions", "commands")
 RECOVERY_SECONDS = 300
+READY_SECONDS = 5
+# Events still arrive meanwhile, but most of the load and of the other faults meet working nodes.
+SLOW = 0.03
 
 
 class Losses:
@@ -15,43 +20,48 @@ class Losses:
         """The locks `postgres` and `readers` keep the server up, and the harness out of it."""
         self._system, self._members, self._records, self._pace = system, members, records, pace
         self._postgres, self._readers, self._log = postgres, readers, log
+        self._in_turn = threading.Lock()
+        self.recoveries = {}
 
     def restore(self, seconds):
         """Dump PostgreSQL under load, and that much later kill every node and put the dump back."""
-        with self._postgres:
+        with self._whole_fleet() as running:
             backup = dump(self._system, self._system.folder / "dump")
-        self._pace.sleep_until(self._pace.now() + seconds)
-        with self._standstill() as running:
-            for member in running:
-                member.kill()
+            with self._pace.at(1):
+                time.sleep(seconds)
+                for member in running:
+                    member.kill()
             self._records.restores.append(time.monotonic_ns())
-            with self._postgres, self._readers:
+            with self._readers:
                 restore(self._system, backup)
-                self._recover()
+                self._recover("restore")
 
     def delete_topic(self, name):
         """Under running nodes, each of which must then refuse, and name it."""
-        with self._standstill() as running:
+        with self._whole_fleet() as running:
+            with self._pace.at(1):
+                time.sleep(0.5)
             delete_topics(self._system, name)
             for member in running:
                 member.await_refusal(self._system.settings.topic(name))
-            with self._postgres:
-                self._recover()
+            self._recover(name)
 
     @contextmanager
-    def _standstill(self):
-        with ExitStack() as stack:
-            for member in self._members:
-                stack.enter_context(member.lock)
-            stack.enter_context(self._pace.slowed())
+    def _whole_fleet(self):
+        """Once the other faults have let go of it. Afterwards its nodes are started again."""
+        with self._in_turn, self._pace.at(SLOW), ExitStack() as stack:
+            for lock in [*(member.lock for member in self._members), self._postgres]:
+                stack.enter_context(lock)
             running = [member for member in self._members if member.node]
+            for member in running:
+                member.await_start(READY_SECONDS)
             yield running
             for member in running:
                 member.start()
             for member in running:
                 member.await_start(0)
 
-    def _recover(self):
+    def _recover(self, loss):
         """Kafka's faults go on, and may cut it off."""
 
         def recovered():
@@ -59,6 +69,7 @@ class Losses:
             done = self._system.cli("recover", "--json", **options)
             self._log(f"recover: {done.stdout}{done.stderr}")
             assert "Traceback" not in done.stderr, done.stderr
-            return done.returncode == 0
+            return done.returncode == 0 and json.loads(done.stdout)
 
-        wait_until(recovered, "a recovery", timeout=RECOVERY_SECONDS)
+        report = wait_until(recovered, "a recovery", timeout=RECOVERY_SECONDS)
+        self.recoveries[loss] = {k: v for k, v in report.items() if k.startswith("runs_")}

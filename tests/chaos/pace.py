@@ -1,12 +1,7 @@
-"""The clock of a seed's load and faults. It runs slowly while every node is down.
-
-So events still arrive during a recovery, but most of the load and the faults meet working nodes.
-"""
+"""The clock of a seed's load and faults, which a recovery slows down."""
 
 import time
 from contextlib import contextmanager
-
-SLOW = 0.05
 
 
 class Pace:
@@ -22,9 +17,10 @@ class Pace:
             time.sleep(min(left, 0.25))
 
     @contextmanager
-    def slowed(self):
-        self._mark = time.monotonic(), self.now(), SLOW
+    def at(self, speed):
+        before = self._mark[2]
+        self._mark = time.monotonic(), self.now(), speed
         try:
             yield
         finally:
-            self._mark = time.monotonic(), self.now(), 1.0
+            self._mark = time.monotonic(), self.now(), before

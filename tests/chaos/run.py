@@ -52,7 +52,7 @@ class Trial:
             first = self._members[0]
             first.start()
             assert first.await_start(120), "the first node did not become ready"
-            made = self._disturb(events, seconds, faults)
+            made, recoveries = self._disturb(events, seconds, faults)
             self._log("the load and the faults are over")
             kafka = system.services.kafka
             with closing(Topics(kafka, system.environment, self._sources, records)) as topics:
@@ -62,7 +62,11 @@ class Trial:
                 topics.read_to_end()  # a repeat could be the very last record
         records.waiting = self._operator.waiting()
         records.calls = read_calls(self._destination.read_text().splitlines())
-        return {"by_kind": dict(sorted(made.items())), "operator": dict(self._operator.decided)}
+        return {
+            "by_kind": dict(sorted(made.items())),
+            "recoveries": recoveries,
+            "operator": dict(self._operator.decided),
+        }
 
     def _disturb(self, events, seconds, faults):
         system, members, pace = self._system, self._members, Pace()
@@ -84,7 +88,7 @@ class Trial:
         for future in futures:
             future.result()
         self.awaited = waiting.result()
-        return injector.made
+        return injector.made, losses.recoveries
 
     def _attend(self):
         supervise(self._members)

@@ -9,4 +9,5 @@ def test_the_promises_hold_through_every_kind_of_fault(tmp_path):
         report = run_seed(cluster, tmp_path, seed=0, count=3000, seconds=15, brief=True)
     assert report["violations"] == {}, f"The logs are in {tmp_path}"
     assert len(report["by_kind"]) == 14
+    assert all(each["runs_open"] for each in report["recoveries"].values())
     assert report["results"].keys() == {"completed", "failed", "cancelled"}

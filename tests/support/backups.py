@@ -13,7 +13,7 @@ from support.waiting import wait_until
 
 def _program(name, url):
     with psycopg.connect(url) as db:
-        return find_postgres(db.info.server_version // 10000) / name
+        return find_postgres(db.info.server_version // 10000, None) / name
 
 
 def dump(system, path):
