@@ -31,6 +31,7 @@ services:
 
   kafka:
     image: apache/kafka:4.4.0
+    command: [bash, /start.sh, /etc/kafka/docker/run]
     environment:
       KAFKA_NODE_ID: 1
       KAFKA_PROCESS_ROLES: broker,controller
@@ -47,8 +48,10 @@ services:
       KAFKA_TRANSACTION_STATE_LOG_REPLICATION_FACTOR: 1
       KAFKA_TRANSACTION_STATE_LOG_MIN_ISR: 1
       KAFKA_GROUP_INITIAL_REBALANCE_DELAY_MS: 0
+      # A stalled broker keeps its partitions, as no other could take them. This needs start.sh.
+      KAFKA_BROKER_SESSION_TIMEOUT_MS: 86400000
     ports: ["127.0.0.1:9092:9092"]
-    volumes: ["kafka:/var/lib/kafka/data"]
+    volumes: ["kafka:/var/lib/kafka/data", "./kafka/start.sh:/start.sh:ro"]
     healthcheck:
       test: [CMD, /opt/kafka/bin/kafka-topics.sh, --bootstrap-server, "kafka:19092", --list]
       interval: 5m # each check starts a JVM
