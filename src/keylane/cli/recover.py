@@ -1,5 +1,6 @@
 """`keylane recover`."""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -27,11 +28,13 @@ def recover(
     as_json: JsonOption = False,
 ) -> None:
     """Bring Kafka and PostgreSQL together again after a restore or a loss. Stop all nodes first."""
+    from keylane.logs import configure_logs
     from keylane.project.loader import load_project
     from keylane.recovery import procedure
     from keylane.settings import load_settings
 
     settings = load_settings(directory)
+    configure_logs(logging.WARNING)
     if dry_run:
         emit_one(procedure.inspect(settings, restored), as_json)
     else:

@@ -129,6 +129,9 @@ def _link(db: Database, run_id: str, by: str, action: str, done: str, status: st
     if earlier := run.place.retried_as:
         raise Conflict(f"The run {run.run_id} was already {done}, as {earlier}.")
     event = structs.replace(run.record.event, run_id=linked, at=now(db), retry_of=run.run_id)
+    # A restore may have forgotten an earlier retry.
+    if (restored_at := scalar(db, SQL["last_restore"])) and run.record.event.at <= restored_at:
+        event = structs.replace(event, restored_at=restored_at)
     # The outbox may deliver it twice, and the event id makes that one run.
     submit = Submit(event=event, payload=run.record.admission.payload, event_id=linked)
     parcel = parcel_of([("commands", event.lane.encode(), msgspec.json.encode(submit))])
