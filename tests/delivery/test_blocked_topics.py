@@ -67,6 +67,9 @@ def test_a_result_too_large_for_an_outbound_topic_is_a_dead_letter(system):
     [letter] = wait_until(lambda: system.json("dead-letters", "list", "--agent", "queue"))
     assert topic in letter["reason"]
     assert "too large" in letter["reason"]
+    [listed] = call(system, "GET", "/dead-letters")[1]["items"]
+    status, answer = call(system, "POST", f"/dead-letters/{listed['letter_id']}/replay")
+    assert (status, SIZE in answer["error"]) == (409, True)
     refused = system.cli("dead-letters", "replay", "--all", "--json")
     assert refused.returncode == 1
     assert SIZE in json.loads(refused.stdout)["error"]
