@@ -53,6 +53,13 @@ groups:
         annotations:
           summary: "The {{ $labels.role }} is {{ $value }} records behind on {{ $labels.topic }}"
 
+      - alert: KeylaneTopicBlocked
+        expr: max by (environment, topic) (keylane_topic_blocked) == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.topic }} takes no records"
+
       # A counter appears with its first count, which `increase` alone would miss.
       - alert: KeylaneDeadLetters
         expr: |

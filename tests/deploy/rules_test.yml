@@ -77,6 +77,19 @@ tests:
           - exp_labels: { environment: e, role: router, topic: t, severity: warning }
             exp_annotations: { summary: "The router is 12000 records behind on t" }
 
+  - name: a topic that takes no records, unless it is brief
+    interval: 1m
+    input_series:
+      - { series: 'keylane_topic_blocked{environment="e", role="outbox", topic="t"}', values: 0 1+0x4 }
+      - { series: 'keylane_topic_blocked{environment="e", role="scheduler", topic="t"}', values: 0+0x5 }
+      - { series: 'keylane_topic_blocked{environment="e", role="outbox", topic="u"}', values: 0 0 1 1 0 0 }
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: KeylaneTopicBlocked
+        exp_alerts:
+          - exp_labels: { environment: e, topic: t, severity: critical }
+            exp_annotations: { summary: t takes no records }
+
   - name: a counter's first count is noticed, and so are later ones
     interval: 1m
     input_series:

@@ -7,7 +7,7 @@ import typer
 from keylane.cli.output import JsonOption, emit_rows
 from keylane.errors import UsageError
 
-app = typer.Typer(help="Events and receipts that were set aside.", no_args_is_help=True)
+app = typer.Typer(help="Events, receipts and results that were set aside.", no_args_is_help=True)
 
 AgentOption = Annotated[str | None, typer.Option(help="Only the letters that concern this agent.")]
 
@@ -41,7 +41,7 @@ def replay(
     everything: Annotated[bool, typer.Option("--all", help="Every open letter.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Route dead letters again, each once. One that is still unusable becomes a new letter."""
+    """Send dead letters again, each once. An event that is still unusable becomes a new letter."""
     from keylane.operations.letter_replay import replay_letters
     from keylane.settings import load_settings
 
