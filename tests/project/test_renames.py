@@ -1,7 +1,11 @@
 """`renamed_from` in an agent's file, and the names that an environment keeps."""
 
-import pytest
+import json
 
+import pytest
+from typer.testing import CliRunner
+
+from keylane.cli.main import app
 from keylane.errors import UsageError
 from keylane.project.renames import Names
 
@@ -39,6 +43,32 @@ def test_it_takes_one_name_or_a_list(load, text, expected):
 def test_what_is_ambiguous_is_refused(problems, files, expected):
     [problem] = problems(files)
     assert expected in problem
+
+
+def test_whatever_still_uses_the_old_name_is_told_the_new_one(problems):
+    found = problems(
+        agent("dispatch", "renamed_from: ship")
+        | {
+            "agents/both.yaml": "name: both\ndescription: x\ntype: sequential\nagents: [ship]",
+            "connectors/orders.yaml": "mode: inbound\nconfig: {topic: orders}\nagents: [ship]",
+            "middleware/ship.py": "def before(content):\n    return content\n",
+        }
+    )
+    assert [problem.partition("/")[0] for problem in found] == [
+        "agents",
+        "connectors",
+        "middleware",
+    ]
+    assert all("; it was renamed to 'dispatch'" in problem for problem in found)
+
+
+def test_check_names_each_rename(write):
+    folder = str(write(agent("c", "renamed_from: [a, b]")))
+    plain, as_json = (
+        CliRunner().invoke(app, ["check", folder, *more]) for more in ([], ["--json"])
+    )
+    assert "c takes over the keys, runs and sessions of b." in plain.stdout
+    assert json.loads(as_json.stdout)["renamed"] == {"a": "c", "b": "c"}
 
 
 def test_the_original_name_is_the_one_under_which_the_environment_has_the_agent(load):

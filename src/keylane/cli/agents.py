@@ -18,7 +18,9 @@ def list_(as_json: JsonOption = False) -> None:
 
     load = ["running", "max_concurrent_runs", "queued", "waiting", "quarantined"]
     with database() as db:
-        emit_rows(list_agents(db), ["agent_name", "type", "paused", *load], as_json)
+        agents = list_agents(db)
+    names = ["other_names"] if any(agent["other_names"] for agent in agents) else []
+    emit_rows(agents, ["agent_name", "type", "paused", *load, *names], as_json)
 
 
 @app.command()

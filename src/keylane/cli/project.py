@@ -18,6 +18,7 @@ from keylane.project.problems import InvalidProject, Problem
 def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) -> None:
     """Validate a project. This imports its code, and needs no service."""
     from keylane.project.loader import load_project
+    from keylane.project.renames import successors
 
     try:
         with contextlib.redirect_stdout(sys.stderr):  # the project's modules may print
@@ -27,13 +28,16 @@ def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) ->
             _emit_json("error", error.problems)
         raise
     agents, connectors = list(project.agents), [each.spec.name for each in project.connectors]
+    renamed = successors(project.agents)
     if as_json:
         _emit_json("warning", project.advice)
-        names = {"agents": agents, "connectors": connectors}
+        names = {"agents": agents, "connectors": connectors, "renamed": renamed}
         emit_one({"level": "ok", "deployment": project.deployment, **names}, as_json=True)
         return
     for warning in project.warnings:
         emit_line(f"warning: {warning}")
+    for earlier, name in renamed.items():
+        emit_line(f"{name} takes over the keys, runs and sessions of {earlier}.")
     counts = f"{_count(agents, 'agent')}, {_count(connectors, 'connector')}"
     emit_line(f"The project is valid: {counts}, deployment {project.deployment}.")
 

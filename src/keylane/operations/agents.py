@@ -6,6 +6,7 @@ from keylane.operations.common import Report, from_text, moment, rows_of
 from keylane.operations.runs import agent_names
 from keylane.project.problems import suggestion
 from keylane.store.database import Database
+from keylane.store.renames import read_names
 
 
 def list_agents(db: Database) -> list[Report]:
@@ -15,6 +16,7 @@ def list_agents(db: Database) -> list[Report]:
     return [
         {
             "agent_name": row.agent,
+            "other_names": sorted(set(row.names) - {row.agent}),
             **{k: v for k, v in from_text(row.definition).items() if k not in ("v", "plan")},
             "max_concurrent_runs": row.slots,
             "deployment": row.deployment,
@@ -31,9 +33,15 @@ def list_agents(db: Database) -> list[Report]:
     ]
 
 
+def all_names(agent: Report) -> list[str]:
+    """Those that the runs of a listed agent may bear."""
+    return [agent["agent_name"], *agent["other_names"]]
+
+
 def set_paused(db: Database, agent: str, paused: bool, by: str) -> Report:
     """A paused agent's events are still admitted, and the runs that have started go on."""
-    if agent not in (known := agent_names(db)):
+    known = agent_names(db)
+    if {agent, *read_names(db).others(agent)}.isdisjoint(known):
         raise NotFound(f"No worker has had an agent named {agent!r}{suggestion(agent, known)}")
     rows_of(db, "pause_agent" if paused else "resume_agent", agent=agent, by=by)
     return {"agent_name": agent, "paused": paused}
@@ -65,6 +73,7 @@ def list_deployments(db: Database, *, offset: int = 0, limit: int = 100) -> list
             "active": row.active,
             "workers": row.workers,
             "agents": row.agents,
+            "renamed": from_text(row.renamed),
         }
         for row in rows_of(db, "list_deployments", offset=offset, limit=limit)
     ]

@@ -7,10 +7,11 @@ from keylane.errors import UsageError
 from keylane.operations.common import rows_of
 from keylane.operations.events import check_agent
 from keylane.store.database import Database
+from keylane.store.renames import read_names
 
 
 class Recipients(NamedTuple):
-    current: Collection[str] = ()  # those of the deployment that runs, or that ran last
+    current: Collection[str] = ()  # those of the deployment that runs, or ran last, by any name
     removed: Collection[str] = ()  # those that only other deployments had
     running: bool = False  # whether any worker is up
 
@@ -25,9 +26,12 @@ class Recipients(NamedTuple):
 
 
 def recipients(db: Database) -> Recipients:
-    rows = rows_of(db, "current_agents")
+    rows, names = rows_of(db, "current_agents"), read_names(db)
+    current = [
+        name for row in rows if row.current for name in (row.agent, *names.others(row.agent))
+    ]
     return Recipients(
-        [row.agent for row in rows if row.current],
-        [row.agent for row in rows if not row.current],
+        current,
+        [row.agent for row in rows if row.agent not in current],
         any(row.running for row in rows),
     )

@@ -1,5 +1,7 @@
 """Finding runs."""
 
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Literal
 
 from keylane.lanes.keys import lane_id
@@ -10,6 +12,7 @@ from keylane.runs.recorder import result_of
 from keylane.runs.salvage import SalvagedRecord
 from keylane.runs.values import LARGEST_PUBLISHED, decode, shown
 from keylane.store.database import Database
+from keylane.store.renames import read_names
 
 __all__ = ["ListedStatus", "agent_names", "ends", "list_runs", "resolve_ids", "results"]
 
@@ -32,12 +35,15 @@ def list_runs(
     limit: int = 100,
 ) -> list[Report]:
     """Newest first. For the next page, give the last run's id as `before`."""
-    lanes = None
+    names, lanes = read_names(db), None
+    wanted = [agent, *names.others(agent)] if agent else []
     if key is not None:
-        lanes = [lane_id(name, key) for name in ([agent] if agent else agent_names(db))]
-    rows = rows_of(
-        db, "list_runs", agent=agent, status=status, lanes=lanes, before=before, limit=limit
-    )
+        lanes = [lane_id(name, key) for name in wanted or {*agent_names(db), *names.originals}]
+    filters = {"status": status, "lanes": lanes, "before": before, "limit": limit}
+    # A query for each name, because an index has only one name's runs in order.
+    each: Sequence[str | None] = wanted or [agent]
+    rows = [row for name in each for row in rows_of(db, "list_runs", agent=name, **filters)]
+    rows.sort(key=attrgetter("run_id"), reverse=True)
     return [
         {
             "run_id": row.run_id,
@@ -49,7 +55,7 @@ def list_runs(
             "ended_at": moment(row.ended_at),
             "error": from_text(row.error),
         }
-        for row in rows
+        for row in rows[:limit]
     ]
 
 

@@ -7,8 +7,9 @@ from pathlib import PurePosixPath
 
 from keylane.project.conditions import Condition
 from keylane.project.documents import Node
-from keylane.project.model import Connector
-from keylane.project.problems import Problem, suggestion
+from keylane.project.model import Agent, Connector
+from keylane.project.problems import Problem
+from keylane.project.renames import agent_hint
 from keylane.project.spec import ConnectorSpec
 from keylane.project.validation import validate
 
@@ -27,7 +28,10 @@ _Loaded = list[tuple[ConnectorSpec, Node]]
 
 
 def load_connectors(
-    documents: dict[str, Node], agents: Collection[str], problems: list[Problem]
+    documents: dict[str, Node],
+    names: Collection[str],
+    agents: dict[str, Agent],
+    problems: list[Problem],
 ) -> list[Connector]:
     loaded: _Loaded = []
     for file, node in documents.items():
@@ -36,17 +40,19 @@ def load_connectors(
             cause = f"Keylane has only `type: kafka` connectors, not Connic's others (got {kind!r})"
             problems.append(Problem(node.at("type"), cause))
         elif spec := validate(ConnectorSpec, node, problems, name=PurePosixPath(file).stem):
-            problems.extend(_own_problems(spec, node, agents))
+            problems.extend(_own_problems(spec, node, names, agents))
             loaded.append((spec, node))
     problems.extend(_repeats(loaded))
     problems.extend(_loop(loaded))
     return [Connector(spec, Condition(spec.when) if spec.when else None) for spec, _ in loaded]
 
 
-def _own_problems(spec: ConnectorSpec, node: Node, agents: Collection[str]) -> Iterator[Problem]:
+def _own_problems(
+    spec: ConnectorSpec, node: Node, names: Collection[str], agents: dict[str, Agent]
+) -> Iterator[Problem]:
     for index, name in enumerate(spec.agents):
-        if name not in agents:
-            cause = f"there is no agent {name!r}{suggestion(name, agents)}"
+        if name not in names:
+            cause = f"there is no agent {name!r}{agent_hint(name, names, agents)}"
             yield Problem(node.at("agents", index), cause)
     if _OWN_TOPIC.fullmatch(spec.config.topic):
         cause = f"{spec.config.topic} is Keylane's or Kafka's own topic; name one of yours"

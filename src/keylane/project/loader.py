@@ -13,8 +13,8 @@ from keylane.project.connectors import load_connectors
 from keylane.project.documents import Node, merged, read_document
 from keylane.project.linking import Linker
 from keylane.project.model import Agent, Project
-from keylane.project.problems import InvalidProject, Place, Problem, Refused, suggestion
-from keylane.project.renames import rename_problems
+from keylane.project.problems import InvalidProject, Place, Problem, Refused
+from keylane.project.renames import agent_hint, rename_problems
 from keylane.project.sources import deployment_of, read_sources
 from keylane.project.spec import AgentSpec
 from keylane.project.validation import validate
@@ -47,8 +47,9 @@ class _Loader:
         self._load_agents()
         self.problems.extend(_link_members(self.agents, self.nodes, self.names))
         self.problems.extend(rename_problems(self.agents, self.nodes, self.names))
-        self.problems.extend(_orphans(self.code, self.names))
-        connectors = load_connectors(self._documents("connectors"), self.names, self.problems)
+        self.problems.extend(_orphans(self.code, self.names, self.agents))
+        documents = self._documents("connectors")
+        connectors = load_connectors(documents, self.names, self.agents, self.problems)
         if not self.agents and not self.problems:
             raise UsageError(f"{self.directory / 'agents'} holds no agent. Add one as NAME.yaml.")
         if self.problems:
@@ -123,7 +124,8 @@ def _link_members(
         for index, member in enumerate(agent.spec.agents):
             place = nodes[name].at("agents", index)
             if member not in names:
-                yield Problem(place, f"there is no agent {member!r}{suggestion(member, names)}")
+                hint = agent_hint(member, names, agents)
+                yield Problem(place, f"there is no agent {member!r}{hint}")
             elif member in agents:
                 agent.members.append(agents[member])
                 if agents[member].spec.concurrency:
@@ -138,7 +140,7 @@ def _link_members(
         yield Problem(nodes[cycle[0]].at("agents"), cause)
 
 
-def _orphans(code: Code, names: Collection[str]) -> Iterator[Problem]:
+def _orphans(code: Code, names: Collection[str], agents: dict[str, Agent]) -> Iterator[Problem]:
     """Middleware and hooks that would never run. A module of shared helpers is not one."""
     for module, file in code.files.items():
         folder, _, name = module.partition(".")
@@ -149,6 +151,6 @@ def _orphans(code: Code, names: Collection[str]) -> Iterator[Problem]:
         try:
             if vars(code.module(module)).keys() & {"before", "after"}:
                 cause = f"there is no agent {name!r}, so this file would never run"
-                yield Problem(Place(file), cause + suggestion(name, names))
+                yield Problem(Place(file), cause + agent_hint(name, names, agents))
         except Refused as error:
             yield Problem(error.place or Place(file), error.cause)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from keylane.errors import UsageError
 from keylane.project.documents import Node
 from keylane.project.model import Agent, Project
-from keylane.project.problems import Problem
+from keylane.project.problems import Problem, suggestion
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,18 @@ class Names:
             if (first := seen.setdefault(self.original(name), name)) != name:
                 return first, name
         return None
+
+
+def successors(agents: Mapping[str, Agent]) -> dict[str, str]:
+    """For each name in a `renamed_from`, the agent's present name."""
+    return {old: name for name, agent in agents.items() for old in agent.spec.renamed_from}
+
+
+def agent_hint(name: str, names: Collection[str], agents: Mapping[str, Agent]) -> str:
+    """The end of a message about a name that no agent has."""
+    if successor := successors(agents).get(name):
+        return f"; it was renamed to {successor!r}, so use that name"
+    return suggestion(name, names)
 
 
 def rename_problems(

@@ -10,7 +10,7 @@ from keylane import metrics
 from keylane.clock import SECOND
 from keylane.errors import Conflict, KeylaneError, NotFound
 from keylane.ids import first_id_at
-from keylane.operations.agents import list_agents
+from keylane.operations.agents import all_names, list_agents
 from keylane.operations.common import Report, find, now, parcel_of
 from keylane.runs.artifacts import Artifacts
 from keylane.runs.recorder import Recorder
@@ -129,7 +129,8 @@ def _publish(agents: list[Report], before: list[Report]) -> None:
 
 def _quarantine_removed(db: Database, agents: list[Report], stop: threading.Event) -> None:
     """An agent that no worker has had yet is not listed: its router may just be ahead."""
-    removed = [a["agent_name"] for a in agents if not a["deployed"] and a["queued"] + a["waiting"]]
+    stranded = [a for a in agents if not a["deployed"] and a["queued"] + a["waiting"]]
+    removed = [name for agent in stranded for name in all_names(agent)]
     while not stop.is_set():
         taken = removed and scalar(db, SQL["quarantine_removed"], {"agents": removed})
         unreported = db.execute(SQL["unreported_quarantines"]).fetchall()

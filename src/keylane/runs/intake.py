@@ -16,6 +16,7 @@ from keylane.operations.common import apply
 from keylane.settings import Settings
 from keylane.store.changes import SEPARATOR, Change, End, Outgoing, as_text, json_or_null
 from keylane.store.database import OUTAGE, Database, first_line, open_connection, scalar
+from keylane.store.renames import note_renames
 from keylane.store.sql import SQL
 from keylane.streams import clients
 from keylane.streams.membership import Membership
@@ -44,6 +45,7 @@ class Intake:
         self._topic = settings.topic("dispatch")
         self._membership = Membership(settings)
         self._positions: dict[int, int] = {}  # the next offset of each partition being read
+        self._noted: dict[str, str] = {}  # the renames that this connection has stored
 
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
@@ -62,6 +64,7 @@ class Intake:
             reader.incremental_assign(partitions)
             self.ready = True
 
+        self._noted = {}
         reader = clients.consumer(
             self._settings, self._settings.topic("intake"), **self._membership.options()
         )
@@ -100,8 +103,12 @@ class Intake:
             {"partition": partition, "expected": self._positions[partition], "next_offset": end}
             for partition, end in ends.items()
         ]
-        arguments = admit_arguments(map(_decoded, messages))
-        if scalar(db, SQL["admit"], (as_text(positions), *arguments)):
+        decisions = list(map(_decoded, messages))
+        originals = _originals(decisions)
+        if not originals.items() <= self._noted.items():  # before a worker looks for these runs
+            note_renames(db, originals)
+            self._noted |= originals
+        if scalar(db, SQL["admit"], (as_text(positions), *admit_arguments(decisions))):
             self._positions |= ends
             return
         # The partition's previous reader stored a last batch after this one had been located.
@@ -162,6 +169,16 @@ def _decoded(message: Message) -> tuple[Dispatch, bytes]:
             f"Record {message.offset()} of {message.topic()} [{message.partition()}] cannot be "
             f"read: {error}. If a newer Keylane wrote it, upgrade this node."
         ) from None
+
+
+def _originals(decisions: Iterable[tuple[Dispatch, bytes]]) -> dict[str, str]:
+    """The renames that these runs' routers have followed."""
+    return {
+        name: decision.event.original
+        for decision, _ in decisions
+        if isinstance(decision, Admit) and decision.event.original
+        for name in (decision.event.agent, decision.event.original)
+    }
 
 
 def admit_arguments(decisions: Iterable[tuple[Dispatch, bytes]]) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """Reports woken runs that wait for a slot, which would otherwise look overdue and so stuck."""
 
 from keylane.clock import SECOND
+from keylane.operations.agents import all_names
 from keylane.operations.common import Report, apply, now, rows_of
 from keylane.runs.reporter import SLOT_NOTICE, slot_receipt
 from keylane.store.changes import Change
@@ -16,9 +17,10 @@ class SlotWaits:
     def report(self, db: Database, agents: list[Report]) -> None:
         """Only where every slot is taken: a ready run beside a free slot really is stuck."""
         full = [
-            agent["agent_name"]
+            name
             for agent in agents
             if agent["waiting"] and agent["running"] >= agent["max_concurrent_runs"]
+            for name in all_names(agent)
         ]
         if not full:
             self._renew_at = {}

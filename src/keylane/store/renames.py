@@ -3,7 +3,7 @@
 import structlog
 
 from keylane.project.model import Project
-from keylane.project.renames import Names
+from keylane.project.renames import Names, successors
 from keylane.store.changes import as_text
 from keylane.store.database import Database
 from keylane.store.sql import SQL
@@ -17,8 +17,8 @@ def read_names(db: Database) -> Names:
 
 def record_renames(db: Database, project: Project) -> Names:
     """Before a worker takes its lease. Raises `UsageError` if two agents would become one."""
-    before = read_names(db)
-    deployed = [agents for (agents,) in db.execute(SQL["deployed_names"])] if _of(project) else []
+    before, renames = read_names(db), successors(project.agents)
+    deployed = [agents for (agents,) in db.execute(SQL["deployed_names"])] if renames else []
     names = before.after(project, deployed)
     if changed := dict(names.originals.items() - before.originals.items()):
         db.execute(SQL["record_renames"], {"originals": as_text(changed)})
@@ -31,12 +31,13 @@ def record_renames(db: Database, project: Project) -> Names:
     return names
 
 
+def note_renames(db: Database, originals: dict[str, str]) -> None:
+    """Those that a router has followed."""
+    db.execute(SQL["note_renames"], {"originals": as_text(originals)})
+
+
 def record_deployed_renames(db: Database, project: Project) -> None:
     """For the list of deployments, once this one is in it."""
-    if renames := _of(project):
+    if renames := successors(project.agents):
         values = {"deployment": project.deployment, "renames": as_text(renames)}
         db.execute(SQL["record_deployed_renames"], values)
-
-
-def _of(project: Project) -> dict[str, str]:
-    return {old: name for name, agent in project.agents.items() for old in agent.spec.renamed_from}

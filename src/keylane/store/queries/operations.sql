@@ -78,7 +78,8 @@ select release_quarantine(%(run_id)s, %(rows)s, %(action)s, %(detail)s::json);
 
 -- name: list_quarantined
 select run_id, agent, key, quarantine, created_at from live
-where quarantine is not null and (%(agent)s::text is null or agent = %(agent)s)
+where quarantine is not null
+    and (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
     and (%(before)s::text is null or run_id < %(before)s)
 order by run_id desc limit %(limit)s;
 
@@ -91,7 +92,8 @@ select true, add_note(run_id, %(action)s, %(detail)s::json), wake_workers() from
 
 -- name: list_retriable
 select run_id from ended
-where status = 'failed' and agent = %(agent)s and ended_at >= %(since)s and retried_as is null
+where status = 'failed' and agent = any ((select names_of(%(agent)s))::text[])
+    and ended_at >= %(since)s and retried_as is null
 order by run_id limit %(limit)s;
 
 -- name: ask_recheck
@@ -102,7 +104,7 @@ select true, add_note(run_id, 'recheck', %(detail)s::json), wake_workers('mail')
 -- name: list_waits
 select * from waits
 where decision is null and kind = any (%(kinds)s) and (deadline is null or deadline > now_us())
-    and (%(agent)s::text is null or agent = %(agent)s)
+    and (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
     and (%(owners)s::text[] is null or translate(lower(owner), '-.@ ', '____') = any (%(owners)s))
     and (%(after)s::text is null
         or (opened_at, token) > (select opened_at, token from waits where token = %(after)s))
@@ -132,7 +134,8 @@ select distinct agent from deployed_agents order by agent;
 
 -- name: list_agents
 -- Each agent as the active deployment has it, or else as its newest deployment did.
-with active as (select active_deployment() as id), load as (
+-- A renamed agent has one row, for the runs of all its names.
+with active as (select active_deployment() as id), load as materialized (
     select agent,
         count(*) filter (where state = 'running') as running,
         count(*) filter (where started_at is null and quarantine is null) as queued,
@@ -142,16 +145,25 @@ with active as (select active_deployment() as id), load as (
         min(created_at) filter (where started_at is null and quarantine is null) as oldest
     from live group by agent
 )
-select distinct on (a.agent) a.agent, a.definition, a.slots, a.deployment,
-    coalesce(a.deployment = active.id, false) as active, p.agent is not null as paused,
-    coalesce(running, 0) as running, coalesce(queued, 0) as queued, coalesce(waiting, 0) as waiting,
-    coalesce(quarantined, 0) as quarantined, greatest(0, now_us() - oldest) as oldest_wait
-from deployed_agents a
-join deployments d on d.id = a.deployment
-cross join active
-left join paused_agents p on p.agent = a.agent
-left join load on load.agent = a.agent
-order by a.agent, a.deployment = active.id desc, d.introduced_at desc;
+select a.*, total.*, exists (select from paused_agents where agent = any (a.names)) as paused
+from (
+    select *, names_of(agent) as names from (
+        select distinct on (coalesce(r.original, agent)) agent, definition, slots, deployment,
+            coalesce(deployment = active.id, false) as active
+        from deployed_agents
+        left join renamed_agents r using (agent)
+        join deployments d on d.id = deployment
+        cross join active
+        order by coalesce(r.original, agent), deployment = active.id desc, d.introduced_at desc
+    ) latest offset 0
+) a, lateral (
+    select coalesce(sum(running), 0)::bigint as running, coalesce(sum(queued), 0)::bigint as queued,
+        coalesce(sum(waiting), 0)::bigint as waiting,
+        coalesce(sum(quarantined), 0)::bigint as quarantined,
+        greatest(0, now_us() - min(oldest)) as oldest_wait
+    from load where agent = any (a.names)
+) total
+order by a.agent;
 
 -- name: pause_agent
 -- The lock lets a claim that is under way finish first.
@@ -159,17 +171,19 @@ insert into paused_agents select %(agent)s, %(by)s, now_us() from lock_schedulin
 on conflict do nothing;
 
 -- name: resume_agent
-with resumed as (delete from paused_agents where agent = %(agent)s) select wake_workers();
+with resumed as (delete from paused_agents where agent = any (names_of(%(agent)s)))
+select wake_workers();
 
 -- name: list_lanes
 -- A lane with no open run is still busy while its last run's end may not be told.
 with busy as (
     select lane, count(*) - 1 as waiting from live
-    where key is not null and (%(agent)s::text is null or agent = %(agent)s)
+    where key is not null
+        and (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
     group by lane
     union all
     select distinct lane, 0 from ending_runs e
-    where (%(agent)s::text is null or agent = %(agent)s)
+    where (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
         and not exists (select from live where lane = e.lane)
     order by waiting desc, lane limit %(limit)s offset %(offset)s
 ), ending as materialized (select * from ending_runs)
@@ -190,5 +204,9 @@ order by busy.waiting desc, busy.lane;
 -- name: list_deployments
 select d.id, d.introduced_at, coalesce(d.id = (select active_deployment()), false) as active,
     array(select name from workers where deployment = d.id order by id) as workers,
-    array(select agent from deployed_agents where deployment = d.id order by agent) as agents
+    array(select agent from deployed_agents where deployment = d.id order by agent) as agents,
+    (
+        select coalesce(json_object_agg(earlier, agent order by earlier), '{}')::text
+        from deployed_renames where deployment = d.id
+    ) as renamed
 from deployments d order by introduced_at desc limit %(limit)s offset %(offset)s;
