@@ -125,10 +125,10 @@ begin
     perform lock_scheduling();
     for run in
         select next.run_id from workers w join deployed_agents a using (deployment),
-        unnest(names_of(a.agent)) name, lateral (
-            (select run_id from woken_runs where agent = name order by due, run_id limit 1000)
+        unnest(names_of(a.agent)) known(name), lateral (
+            (select run_id from woken_runs where agent = known.name order by due, run_id limit 1000)
             union all
-            (select run_id from fresh_runs where agent = name order by due, run_id limit 250)
+            (select run_id from fresh_runs where agent = known.name order by due, run_id limit 250)
         ) next
         where w.id = worker
     loop
