@@ -32,8 +32,8 @@ LOW := .venv/lower-bounds
 LOW_TESTS := tests/project tests/node tests/web/test_api.py tests/web/test_access.py \
 	tests/runs/test_store.py tests/runs/test_artifacts.py tests/durable/test_shared_store.py \
 	tests/durable/test_waits.py tests/llm/test_providers.py tests/security/test_leaks.py \
-	tests/local/test_jars.py tests/health/test_schemas.py tests/health/test_temporal.py \
-	tests/browser/test_runs.py
+	tests/local/test_jars.py tests/health/test_reading.py tests/health/test_temporal.py \
+	tests/browser/test_runs.py tests/lanes/test_faust_example.py tests/postgres/test_read_only.py
 
 test-lower-bounds: $(LOW)/installed
 	$(LOW)/bin/pytest $(LOW_TESTS)
