@@ -184,3 +184,21 @@ def test_a_recovery_that_is_killed_is_begun_again(bank, tmp_path):
     assert len(bank.ended(8)) == 8
     assert [name for name in bank.effects() if name in lane] == lane
     assert [name for name in bank.effects() if name not in lane] == ["first", "held"]
+
+
+def test_a_dead_letter_from_before_a_restore_is_replayed_in_doubt(bank):
+    """Kafka may have forgotten that it was replayed."""
+    connector = bank.directory / "connectors/pay.yaml"
+    mended = connector.read_text()
+    connector.write_text(mended.replace("input.to == 'pay'", "input.to > 0"))
+    node = bank.start()
+    bank.order("pay", "set-aside")
+    bank.messages("dead-letters", 1)
+    node.stop()
+    connector.write_text(mended)
+    bank.recover("--restored")
+    bank.recover("--not-restored")
+    bank.start()
+    bank.json("dead-letters", "replay", "--all")
+    assert bank.doubts(1)["set-aside"]["error"] == FORGOTTEN
+    assert bank.effects() == []

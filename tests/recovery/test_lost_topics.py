@@ -1,18 +1,11 @@
 """Topics that were deleted: a refusal that lasts, and a recovery that loses and repeats nothing."""
 
 import pytest
-from confluent_kafka.admin import NewTopic
 from recovery.bank import Bank, last_line, names
-from support.backups import delete_topics
+from support.backups import create_by_hand, delete_topics
 from support.waiting import wait_until
 
 from keylane.recovery.reports import RUN_LOST
-from keylane.streams.topics import topic_config
-
-
-def create_by_hand(bank, name):
-    topic = NewTopic(bank.settings.topic(name), 2, config=topic_config(bank.settings, name))
-    bank.admin.create_topics([topic])[topic.topic].result()
 
 
 def leave_work_everywhere(bank):

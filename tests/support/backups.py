@@ -5,9 +5,11 @@ import subprocess
 from contextlib import contextmanager
 
 import psycopg
+from confluent_kafka.admin import NewTopic
 from psycopg import sql
 
 from keylane.local.programs import find_postgres
+from keylane.streams.topics import topic_config
 from support.waiting import wait_until
 
 
@@ -49,6 +51,11 @@ def delete_topics(system, *names):
     for deletion in system.admin.delete_topics(present()).values():
         deletion.result()
     wait_until(lambda: not present(), what="the topics to go")
+
+
+def create_by_hand(system, name):
+    topic = NewTopic(system.settings.topic(name), 2, config=topic_config(system.settings, name))
+    system.admin.create_topics([topic])[topic.topic].result()
 
 
 @contextmanager

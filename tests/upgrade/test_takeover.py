@@ -4,6 +4,8 @@ import json
 import shutil
 from collections import Counter, defaultdict
 
+import pytest
+from support.backups import delete_topics
 from support.waiting import wait_until
 from upgrade import samples
 from upgrade.samples import ORDERS, SAMPLES, SHIPMENTS
@@ -45,12 +47,16 @@ NOT_COMPLETED = {
 }
 
 
-def test_open_work_of_every_kind_is_finished_once(services, tmp_path):
+@pytest.mark.parametrize("lost", [None, "lanes"])
+def test_open_work_of_every_kind_is_finished_once(services, tmp_path, lost):
     with open_shop(services, tmp_path) as shop:
         samples.load(shop)
         shutil.copy(SAMPLES / "calls.jsonl", shop.calls_path)
         earlier_calls = shop.calls()
         ids = json.loads((SAMPLES / "runs.json").read_text())
+        if lost:
+            delete_topics(shop, lost)
+            shop.json("recover")
         shop.start()
         with open_connection(shop.settings) as db:
             add_events(shop, ids)

@@ -34,7 +34,7 @@ from keylane.runs.recorder import result_of
 from keylane.runs.values import LARGEST_PUBLISHED
 from keylane.settings import Settings
 from keylane.store.changes import Change, as_text
-from keylane.store.database import Database
+from keylane.store.database import Database, scalar
 from keylane.store.sql import SQL
 from keylane.streams.handler import Headers
 from keylane.streams.output import ANY_PARTITION
@@ -224,7 +224,10 @@ class Merge:
                 submit.announced or submit.event.retry_of
             )
             (late if read_again else early).append(Routed(submit, None, None))
-        for batch in batches(chain(early, sources.route(self.now), late)):
+        from_start = self._accounted.lost_in_transit or (
+            self._found.is_lost("lanes") and scalar(self._db, SQL["has_runs_without_event_ids"])
+        )
+        for batch in batches(chain(early, sources.route(self.now, from_start=from_start), late)):
             known = self._runs.known(each.submit.event.run_id for each in batch)
             self._runs.admit(d for each in batch for d in self._decide(each, known))
         self.records += sources.records

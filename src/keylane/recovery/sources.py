@@ -49,7 +49,8 @@ class Sources:
         self._letters = settings.topic("dead-letters")
         self._letter_limit = 0
 
-    def route(self, now: int) -> Iterator[Routed]:
+    def route(self, now: int, *, from_start: bool) -> Iterator[Routed]:
+        """`from_start`: also the records that the routers had passed."""
         admin = self._admin
         names = self._job.topics(admin)
         self._letter_limit = topics.record_limit(admin, self._letters)
@@ -63,7 +64,12 @@ class Sources:
         for partition, task in tasks.items():
             assert isinstance(task, ReadingTask)
             readers = self._readers(partition, task, trailing.get(partition, 0), now)
-            begins = {agent: self._begin(partition, task, agent, readers) for agent in readers}
+            begins = {
+                agent: self._start(partition, task, agent, reader)
+                if from_start
+                else reader.position
+                for agent, reader in readers.items()
+            }
             start = {partition: max(first[partition], min(begins.values()))}
             last: list[Message] = []
             for batch in clients.read_batches(
@@ -89,12 +95,7 @@ class Sources:
             readers[agent] = Reader(position, certain, since, offsets.keys() - {agent})
         return readers
 
-    def _begin(
-        self, partition: Partition, task: ReadingTask, agent: str, readers: dict[str, Reader]
-    ) -> int:
-        reader = readers[agent]
-        if not self._accounted.lost_in_transit:
-            return reader.position
+    def _start(self, partition: Partition, task: ReadingTask, agent: str, reader: Reader) -> int:
         start = self._job.starts[Reading(ROUTER, partition[0], agent)]
         return start.offset(task.topic_id, partition[1]) if reader.certain else 0
 

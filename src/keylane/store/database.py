@@ -142,10 +142,14 @@ def explained(settings: Settings) -> Iterator[None]:
         raise Unreachable(
             f"PostgreSQL is not available: {first_line(error)}. Check KEYLANE_DATABASE_URL."
         ) from None
-    except (psycopg.errors.UndefinedTable, psycopg.errors.UndefinedFunction):
+    except (
+        psycopg.errors.UndefinedTable,
+        psycopg.errors.UndefinedColumn,
+        psycopg.errors.UndefinedFunction,
+    ):
         raise KeylaneError(
-            f"The database is not set up for the environment '{settings.environment}'. Start "
-            "`keylane run` or `keylane dev` once, or check KEYLANE_ENVIRONMENT."
+            f"The database is not set up for the environment '{settings.environment}', or not for "
+            "this version. Start `keylane run` or `keylane dev` once, or check KEYLANE_ENVIRONMENT."
         ) from None
     except (psycopg.errors.InsufficientPrivilege, psycopg.errors.InvalidSchemaName) as error:
         raise KeylaneError(

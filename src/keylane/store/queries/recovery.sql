@@ -53,6 +53,14 @@ update ended set retried_as = %(retry)s where run_id = %(run_id)s and retried_as
 -- name: recheck_recovered
 insert into rechecks values (%(run_id)s, %(agent)s) on conflict do nothing;
 
+-- name: has_runs_without_event_ids
+-- Those that 0.1.0 admitted, in a rolling upgrade too.
+select exists (
+    select from migrations upgrade, migrations first, runs
+    where upgrade.version = 8 and first.version = 1 and upgrade.applied_at > first.applied_at
+        and created_at < extract(epoch from upgrade.applied_at + interval '7 days') * 1000000
+);
+
 -- name: note_restore
 insert into journal (run_id, body) select run_id, note('restored', %(detail)s::json) from live;
 
