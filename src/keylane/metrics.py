@@ -29,6 +29,9 @@ RUN_DURATION = Histogram(
     ["agent"],
     buckets=(0.01, 0.1, 0.5, 1, 5, 15, 60, 300, 1800, 7200, 86400),
 )
+OLDEST_TRANSACTION = Gauge(
+    "keylane_oldest_transaction_seconds", "Age of the oldest transaction that holds back vacuum."
+)
 TOKENS = Counter("keylane_tokens", "Model tokens used.", ["agent", "direction"])
 
 # Health

@@ -93,12 +93,21 @@ def test_deleting_a_run_leaves_other_runs_and_environments(store, place):
     gone, kept = store.put_bytes("run", b"x"), store.put_bytes("run2", b"x")
     elsewhere = other.put_bytes("run", b"x")
 
-    store.delete_run("run")
-    store.delete_run("run")
+    store.delete_runs(["run"])
+    store.delete_runs(["run"])
 
     with pytest.raises(ArtifactError, match="is missing"):
         store.verify(gone)
     assert store.read_bytes(kept) == other.read_bytes(elsewhere) == b"x"
+
+
+def test_deleting_many_runs_leaves_those_before_between_and_after(store, behind_its_back):
+    for run_id in ("a", "b", "b-1", "c", "d", "d1", "e"):
+        store.put_bytes(run_id, b"x")
+    store.put_bytes("d", b"y")
+    store.delete_runs(["d", "b", "c1"])
+    left = sorted(path.split("/")[2] for path in paths(behind_its_back))
+    assert left == ["a", "b-1", "c", "d1", "e"]
 
 
 @pytest.mark.parametrize("data", [b"small", LARGE], ids=["small", "large"])
@@ -139,7 +148,7 @@ def test_a_reference_is_recognised_in_json():
 
 def test_a_made_up_reference_stays_inside_the_store(store):
     with pytest.raises(ArtifactError, match="not a run id"):
-        store.delete_run("..")
+        store.delete_runs([".."])
     with pytest.raises(ArtifactError, match="not a SHA-256"):
         store.verify(Artifact(run_id="run", sha256="../other", size=1))
 
@@ -178,7 +187,7 @@ def test_a_file_is_streamed_not_loaded(place, tmp_path):
         tracemalloc.start()
         store.verify(store.put_file("run", pathlib.Path(sys.argv[2])))
         print(tracemalloc.get_traced_memory()[1])
-        store.delete_run("run")
+        store.delete_runs(["run"])
     """
     peak = subprocess.check_output([sys.executable, "-c", script, place, path])
     assert int(peak) < 30 << 20

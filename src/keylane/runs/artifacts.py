@@ -113,8 +113,10 @@ class Artifacts:
         except OSError as error:
             raise ArtifactError(f"cannot write {path}: {error.strerror}") from None
 
-    def delete_run(self, run_id: str) -> None:
-        self._blobs.delete_under(self._folder(run_id))
+    def delete_runs(self, run_ids: Iterable[str]) -> None:
+        """Whatever they have stored, recorded or not. It is cheapest for runs of about one age."""
+        if folders := {self._folder(run_id) for run_id in run_ids}:
+            self._blobs.delete_folders(self._prefix, folders)
 
     def _folder(self, run_id: str) -> str:
         if not re.match(_RUN_ID, run_id):

@@ -36,7 +36,8 @@ class Blobs(Protocol):
 
     def read(self, key: str) -> Iterator[bytes]: ...
 
-    def delete_under(self, prefix: str) -> None: ...
+    def delete_folders(self, parent: str, folders: set[str]) -> None:
+        """Each is the whole key of a folder in `parent`. Most of them may not exist."""
 
     def locate(self, key: str) -> str:
         """The path or URL to show in a message."""
@@ -83,10 +84,11 @@ class Folder:
         except OSError as error:
             raise self._outage(error) from None
 
-    def delete_under(self, prefix: str) -> None:
+    def delete_folders(self, parent: str, folders: set[str]) -> None:
         try:
-            with suppress(FileNotFoundError):
-                shutil.rmtree(self._root / prefix)
+            for folder in folders:
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(self._root / folder)
         except OSError as error:
             raise self._outage(error) from None
 

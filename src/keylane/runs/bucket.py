@@ -82,10 +82,16 @@ class Bucket:
             for start in range(0, size, _PART):
                 yield bytes(self._store.get_range(key, start=start, end=min(start + _PART, size)))
 
-    def delete_under(self, prefix: str) -> None:
-        with self._reaching(prefix):
-            for page in self._store.list(prefix):
-                self._store.delete([item["path"] for item in page])
+    def delete_folders(self, parent: str, folders: set[str]) -> None:
+        # S3 lists keys in order, so one listing of their stretch spares a request for each.
+        end = max(f"{folder}0" for folder in folders)  # "0" is the character after "/"
+        with self._reaching(parent):
+            for page in self._store.list(parent, offset=min(folders), chunk_size=1000):
+                keys = [item["path"] for item in page]
+                if found := [key for key in keys if key.rpartition("/")[0] in folders]:
+                    self._store.delete(found)
+                if keys[-1] >= end:
+                    return
 
     def locate(self, key: str) -> str:
         return f"{self._url}/{key}"

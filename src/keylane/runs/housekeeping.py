@@ -1,5 +1,6 @@
 """The slow chores: gauges, runs of removed agents, vacuuming, and retention."""
 
+import math
 import threading
 import time
 
@@ -9,15 +10,16 @@ from confluent_kafka.admin import AdminClient
 from keylane import metrics
 from keylane.clock import SECOND
 from keylane.errors import Conflict, KeylaneError, NotFound
-from keylane.ids import first_id_at
 from keylane.operations.agents import all_names, list_agents
 from keylane.operations.common import Report, find, now, parcel_of
 from keylane.runs.artifacts import Artifacts
 from keylane.runs.recorder import Recorder
+from keylane.runs.retention import sweep
 from keylane.runs.slot_waits import SlotWaits
 from keylane.settings import Settings
 from keylane.store.changes import Outgoing
 from keylane.store.database import OUTAGE, Database, first_line, open_connection, scalar, vacuum
+from keylane.store.long_transactions import LongTransactions
 from keylane.store.sql import SQL
 from keylane.streams import clients, topics
 
@@ -25,7 +27,6 @@ PAUSE = 2.0
 MOST_OF_THE_TIME = 0.05  # counting a huge backlog must not keep the database busy
 LONGEST_MEASURING_GAP = 60.0  # a count may have been slow only because it waited
 LONGEST_SWEEP_GAP = 30.0
-SWEEP_BATCH = 1000
 CLOCK_SLACK = 60 * SECOND  # between a router's clock and a scheduler's
 
 _GAUGES = {
@@ -47,6 +48,8 @@ class Housekeeper:
         self._artifacts = Artifacts(settings)
         self._retention = settings.retention_days * 86400
         self._slot_waits = SlotWaits()
+        self._transactions = LongTransactions()
+        self._vacuumed_at = -math.inf
         self._agents: list[Report] = []
         self._trimmed: dict[clients.Partition, int] = {}
 
@@ -71,16 +74,16 @@ class Housekeeper:
                 _publish(self._agents, before)
                 rest = (time.monotonic() - began) / MOST_OF_THE_TIME
                 measure_at = began + min(rest, LONGEST_MEASURING_GAP)
+            oldest_began = began - self._transactions.look(db, began)
             self.ready = True
             # One process does the rest, for as long as its connection lasts.
             if in_charge := in_charge or scalar(db, SQL["try_housekeeping_lock"]):
                 _quarantine_removed(db, self._agents, stop)
                 self._slot_waits.report(db, self._agents)
-                for (table,) in db.execute(SQL["bloated_tables"]).fetchall():
-                    vacuum(db, table)
+                self._vacuum(db, oldest_began)
             if in_charge and began > sweep_at:
                 try:
-                    self._sweep(db, stop)
+                    sweep(db, self._artifacts, int(self._retention * SECOND), stop)
                     self._trim(db, admin)
                 except (KeylaneError, KafkaException) as error:
                     clients.troubles.report("sweep", "retention is delayed", cause=str(error))
@@ -88,24 +91,12 @@ class Housekeeper:
             admin.poll(0)
             stop.wait(PAUSE)
 
-    def _sweep(self, db: Database, stop: threading.Event) -> None:
-        before = scalar(db, SQL["now"]) - int(self._retention * SECOND)
-        bounds = {"before": before, "created_before": first_id_at(before), "limit": SWEEP_BATCH}
-        expiry = bounds | {"now": scalar(db, SQL["now"])}
-        for query in ("delete_duplicates", "delete_expired_sessions"):
-            while db.execute(SQL[query], expiry).rowcount and not stop.is_set():
-                pass
-        after = ""
-        while not stop.is_set():
-            rows = db.execute(SQL["expired_runs"], bounds | {"after": after}, prepare=False)
-            if not (expired := dict(rows.fetchall())):
-                return
-            # Artifacts go first: if this is interrupted, the rows still say what is left to do.
-            for run_id, may_have_artifacts in expired.items():
-                if may_have_artifacts:
-                    self._artifacts.delete_run(run_id)
-            db.execute(SQL["delete_runs"], {"ids": list(expired)}, prepare=False)
-            after = max(expired)
+    def _vacuum(self, db: Database, oldest_began: float) -> None:
+        """Another pass would remove nothing while a transaction from before the last is open."""
+        if oldest_began >= self._vacuumed_at:
+            for (table,) in db.execute(SQL["bloated_tables"]).fetchall():
+                self._vacuumed_at = time.monotonic()
+                vacuum(db, table)
 
     def _trim(self, db: Database, admin: AdminClient) -> None:
         """An open run's admission stays in Kafka, from where a recovery can get it again."""

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Protocol, TypeVar
 
 import psycopg
@@ -74,8 +75,11 @@ def register(db: Database, settings: Settings, project: Project) -> int:
         "name": f"{socket.gethostname()}:{os.getpid()}",
         "lease": int(settings.lease_seconds * SECOND),
     }
-    db.execute(SQL["introduce_deployment"], parameters)
-    return int(scalar(db, SQL["register_worker"], parameters))
+    while True:
+        db.execute(SQL["introduce_deployment"], parameters)
+        # Retention may prune an old deployment just as it comes back.
+        with suppress(psycopg.errors.ForeignKeyViolation):
+            return int(scalar(db, SQL["register_worker"], parameters))
 
 
 class Lease:

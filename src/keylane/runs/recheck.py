@@ -1,5 +1,6 @@
 """Runs the deliverable check of a completed run again, at an operator's request."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import structlog
@@ -14,7 +15,8 @@ from keylane.runs.recorder import Recorder
 log = structlog.get_logger()
 
 
-async def recheck(host: Host, run_id: str) -> None:
+async def recheck(host: Host, run_id: str, note: Callable[[str, bool], Awaitable[None]]) -> None:
+    """`note` is told whether the check failed."""
     if not (rows := await host.journal(run_id)):
         return
     record = Record(rows)
@@ -37,3 +39,4 @@ async def recheck(host: Host, run_id: str) -> None:
         return
     await deliverable.check(execution, output, added)
     await execution.save()
+    await note(run_id, record.check_failed)

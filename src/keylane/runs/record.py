@@ -42,6 +42,7 @@ class Record:
     restores: tuple[int, ...] = ()  # the recoveries before which it may have made unrecorded calls
     suspended: e.Suspended | None = None
     ended: e.Ended | None = None
+    check_failed = False  # the latest deliverable check, if there was one
     dismissed: Dismiss | None = None
     _executing = False
 
@@ -161,7 +162,7 @@ class Record:
         self.timed_out = entry
 
     def _delivered(self, entry: e.Delivered) -> None:
-        pass
+        self.check_failed = not entry.passed
 
     def _ended(self, entry: e.Ended) -> None:
         self.ended = entry

@@ -159,7 +159,8 @@ class Recorder:
         self.reporter.ended(ended)
         result = result_of(record, Raw(published))
         self.reporter.outgoing.append(finish_command(record.admission, result))
-        return End(event.run_id, status, ended.at, as_text(error) if error else None)
+        error = as_text(error) if error else None
+        return End(event.run_id, status, ended.at, error, record.check_failed)
 
 
 def _stamp(record: Record, now: Callable[[], int]) -> int:

@@ -244,7 +244,10 @@ class Shift:
 
     def rechecks_arrived(self, run_ids: list[str]) -> None:
         for run_id in run_ids:
-            self._from_lease(self._errand, recheck(self, run_id))
+            self._from_lease(self._errand, recheck(self, run_id, self._note_recheck))
+
+    async def _note_recheck(self, run_id: str, failed: bool) -> None:
+        await self.pool.query("note_recheck", run_id=run_id, failed=failed)
 
     def lease_lost(self) -> None:
         self._from_lease(self._lost.set_result, None)

@@ -47,11 +47,12 @@ class Move(Struct, gc=False):
     quarantine: str | None = None
 
 
-class End(Struct, omit_defaults=True, gc=False):
+class End(Struct, gc=False):
     run_id: str
     status: str
     at: int
     error: str | None = None
+    check_failed: bool = False
 
 
 class Change(Struct):

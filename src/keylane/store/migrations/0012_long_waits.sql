@@ -117,3 +117,32 @@ end $$;
 create table unreported_quarantines (
     run_id text collate "C" primary key
 );
+
+-- Retention
+
+-- Whether the run's latest deliverable check failed. Null if a worker of 0.1.0 ended the run.
+alter table ended add check_failed boolean;
+
+create or replace function end_runs(endings json) returns void language plpgsql as $$
+declare
+    lanes text[];
+begin
+    with gone as (
+        delete from live l using json_to_recordset(endings) e(
+            run_id text, status text, at bigint, error text, check_failed boolean
+        )
+        where l.run_id = e.run_id
+        returning l.run_id, l.agent, l.lane, l.key, e.status, l.created_at, l.started_at, e.at,
+            e.error, e.check_failed
+    ), kept as (
+        insert into ended (
+            run_id, agent, lane, key, status, created_at, started_at, ended_at, error, check_failed
+        )
+        select * from gone
+    )
+    select array_agg(lane) into lanes from gone;
+    perform promote(lanes);
+end $$;
+
+-- Nobody noted when these lost their last worker, so an open run may have run on any of them.
+update deployments set left_at = (select now_us()) where left_at is null;

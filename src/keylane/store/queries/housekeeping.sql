@@ -4,14 +4,36 @@ select relname from pg_stat_user_tables
 where schemaname = current_schema() and relname in ('live', 'outbox', 'workers')
     and n_dead_tup > 20000 + n_live_tup / 5;
 
+-- name: open_transactions
+-- Whatever holds back the removal of this database's dead rows: a write in any database, a snapshot
+-- in this one, a standby's feedback, a prepared transaction, or a replication slot.
+-- Its query may hold a secret, and is left out.
+select concat_ws(' ', a.pid, coalesce(l.virtualxid, backend_xmin::text)) as id,
+    coalesce(date_part('epoch', clock_timestamp() - xact_start), 0) as seconds,
+    case when datname is null then 'standby' else 'session' end as kind,
+    a.pid, usename::text as role, datname::text as database, application_name as name
+from pg_stat_activity a
+left join pg_locks l on l.pid = a.pid and l.virtualxid = l.virtualtransaction
+where a.pid <> pg_backend_pid() and a.pid not in (select pid from pg_stat_progress_vacuum) and (
+    backend_xid is not null
+    or (backend_xmin is not null and datname = current_database())
+    or (datname is null and age(backend_xmin) > 0)
+)
+union all
+select 'prepared ' || transaction, date_part('epoch', clock_timestamp() - prepared),
+    'prepared transaction', null, owner, database, gid
+from pg_prepared_xacts
+union all
+select concat_ws(' ', slot_name, xmin), 0, 'replication slot', active_pid, null, database, slot_name
+from pg_replication_slots where age(xmin) > 0;
+
 -- name: expired_runs
 -- A run is kept while its effect is unknown, while its verdict needs a person, and while its retry
 -- may refer to its artifacts.
--- The last column says whether it may have any: a lost worker can leave one unrecorded.
-select run_id, exists (
-    select from journal j
-    where j.run_id = e.run_id and (body like '%%"$artifact"%%' or body like '%%"lease_lost"%%')
-)
+-- Only the api role copies verdicts. Where none ever has, a failed check stands for one, and the last
+-- column says that only the run's journal knows.
+with copy as (select offsets <> '{}' as has_verdicts from verdict_position)
+select run_id, check_failed is null and not (select has_verdicts from copy)
 from ended e
 where run_id > %(after)s and run_id < %(created_before)s and ended_at < %(before)s
     and not exists (select from waits w where w.run_id = e.run_id and decision is null)
@@ -19,12 +41,12 @@ where run_id > %(after)s and run_id < %(created_before)s and ended_at < %(before
         select from verdicts v
         where v.id = e.run_id || ' ' || e.agent and needs_person(verdict, acknowledged) offset 0
     )
-    -- Only the api role copies verdicts. Where none ever has, a failed check stands for one.
-    and ((select offsets <> '{}' from verdict_position) or not exists (
-        select from journal j where j.run_id = e.run_id and body like '%%"passed":false%%' offset 0
-    ))
+    and (check_failed is not true or (select has_verdicts from copy))
     and not exists (select from runs r where r.run_id = e.retried_as)
 order by run_id limit %(limit)s;
+
+-- name: note_failed_checks
+update ended set check_failed = true where run_id = any (%(ids)s) and check_failed is null;
 
 -- name: delete_runs
 with journals as (delete from journal where run_id = any (%(ids)s)),
@@ -37,6 +59,28 @@ delete from ended where run_id = any (%(ids)s);
 delete from duplicates where run_id = any (array(
     select run_id from duplicates where run_id < %(created_before)s limit %(limit)s
 ));
+
+-- name: prune_deployments
+-- The first and the last with each set of agents stay. They tell `renamed_from` which names were
+-- deployed side by side, a recovery since when an agent exists, and a sender that it was removed.
+-- An open run is checked against the plan that it last ran on, which only its journal names. So
+-- whatever had a worker since the oldest open run started stays too.
+with ranked as (
+    select id, coalesce(left_at, introduced_at) as used_at,
+        row_number() over (partition by agents order by introduced_at) as from_first,
+        row_number() over (partition by agents order by introduced_at desc) as from_last,
+        row_number() over (order by left_at desc nulls last, introduced_at desc) as by_departure
+    from deployments d, lateral (
+        select array_agg(agent order by agent) as agents from deployed_agents where deployment = d.id
+    ) own
+), unused as materialized (
+    select * from ranked
+    where from_first > 1 and from_last > 1 and by_departure > 1 and used_at < %(before)s
+        and not exists (select from workers where deployment = ranked.id)
+)
+delete from deployments where id in (
+    select id from unused where (used_at >= (select min(started_at) from live)) is not true
+);
 
 -- name: try_housekeeping_lock
 select pg_try_advisory_lock(hashtext(current_schema()), 3);

@@ -87,3 +87,6 @@ delete from rechecks where run_id = any (array(
     limit 100
 ))
 returning run_id;
+
+-- name: note_recheck
+update ended set check_failed = %(failed)s where run_id = %(run_id)s returning run_id;
