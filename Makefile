@@ -25,6 +25,11 @@ POSTGRES ?= 14 15 16 17 18
 test-postgres: .venv/all.installed
 	@PYTHONPATH=tests $(BIN)/python -m postgres.versions $(POSTGRES)
 
+.PHONY: test-brokers
+
+test-brokers: .venv/all.installed
+	@PYTHONPATH=tests $(BIN)/python -m brokers.run $(KAFKA)
+
 .PHONY: test-lower-bounds
 
 # Between them these use every direct dependency.

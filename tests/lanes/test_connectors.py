@@ -3,7 +3,7 @@
 import json
 
 from confluent_kafka import TopicPartition
-from confluent_kafka.admin import NewPartitions
+from confluent_kafka.admin import NewPartitions, NewTopic
 from support.waiting import wait_until
 
 from keylane.messages.results import SOURCE_KEY_HEADER
@@ -79,6 +79,12 @@ def test_routers_with_different_connectors_take_turns_without_a_gap_or_a_repeat(
     wait_until(lambda: new.metrics().value("keylane_consumer_lag") == 0)
 
 
+def name_is_free(system, topic):
+    """A broker with ZooKeeper answers a deletion before it is done."""
+    trial = system.admin.create_topics([NewTopic(topic, 1)], validate_only=True)
+    return trial[topic].exception() is None
+
+
 def test_lost_records_are_reported_and_a_recreated_topic_is_read_from_its_beginning(system):
     orders = system.topic("orders", partitions=1)
     system.write(project({"orders": ("inbound", {"topic": orders}, ["ship"])}))
@@ -94,6 +100,7 @@ def test_lost_records_are_reported_and_a_recreated_topic_is_read_from_its_beginn
 
     # The new topic grows past the old position at once.
     system.admin.delete_topics([orders])[orders].result()
+    wait_until(lambda: name_is_free(system, orders), "the deletion")
     system.topic("orders", partitions=1)
     producer = clients.producer(system.settings)
     for number in range(5, 15):
