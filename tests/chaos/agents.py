@@ -20,3 +20,5 @@ AGENTS = {
     "drop": Agent("drop", ("undeclared",), slots=100, keys=200, share=25),
     "coalesce": Agent("coalesce", ("reconciled",), slots=100, keys=200, share=25),
 }
+NEW_NAMES = {name: f"new-{name}" for name in AGENTS}  # after the `rename` fault
+ORIGINALS = {new: name for name, new in NEW_NAMES.items()}

@@ -13,7 +13,7 @@ from bisect import bisect
 from collections import defaultdict
 from itertools import pairwise
 
-from chaos.agents import AGENTS
+from chaos.agents import AGENTS, NEW_NAMES
 
 # A call that was about to begin when its worker froze does so within this time of the thaw.
 STRAY_NANOSECONDS = 1_000_000_000
@@ -110,6 +110,8 @@ def _results(history):
         if len(runs) > 1:
             yield "wrong_result", f"{run_id} stands for several events"
     for name, event, result in history.runs:
+        if result.agent_name not in (event.agent, NEW_NAMES[event.agent]):
+            yield "wrong_result", f"{name} was run by {result.agent_name}"
         wanted = ("failed", None) if event.fate == "fail" else ("completed", event.n)
         if result.status != "cancelled" and (result.status, result.output) != wanted:
             yield "wrong_result", f"{name} is {result.status}, with {result.output!r}"

@@ -18,6 +18,7 @@ READY_SECONDS = 2  # how long a fault waits for a node that has started to be at
 CALL_SECONDS = 4  # and for a worker to make a call
 NODES = range(len(ROLES))
 WHOLE_CLUSTER = None
+NODE_FAULTS = ("kill_node", "freeze_node", "restore", "delete_topic", "deploy", "rename")
 
 
 class Fault(NamedTuple):
@@ -53,6 +54,7 @@ def schedule(seed, seconds, *, brief=False):
     faults += [
         Fault(seconds * chance.uniform(0.1, 0.6), "restore", None, chance.uniform(0.5, 2)),
         Fault(seconds * chance.uniform(0.1, 0.75), "delete_topic", seed % len(LOSABLE)),
+        Fault(seconds * chance.uniform(0.4, 0.55), "rename", seed % 2),  # 1: rolling
     ]
     return [*sorted(faults, key=lambda fault: fault.at), Fault(seconds * 0.9, "scale_in")]
 
@@ -66,12 +68,12 @@ class Injector:
         self.locks = defaultdict(threading.Lock)  # by server or proxy
         self._node_faults = []
 
-    def begin(self, pool, faults, losses):
+    def begin(self, pool, faults, losses, rename):
         """Gives a future for each fault. The pool needs a thread for each."""
-        self._losses, futures = losses, []
+        self._losses, self._renaming, futures = losses, rename, []
         for fault in faults:
             futures.append(pool.submit(self._make, fault))
-            if fault.kind in ("kill_node", "freeze_node", "restore", "delete_topic", "deploy"):
+            if fault.kind in NODE_FAULTS:
                 self._node_faults.append(futures[-1])
         return futures
 
@@ -98,9 +100,13 @@ class Injector:
         for member in self._members:
             with member.lock:
                 member.stop()
-                member.directory = self._next_version
+                if member.directory != self._renaming.directory:  # which is later still
+                    member.directory = self._next_version
                 member.start()
                 member.await_start(0)
+
+    def _rename(self, fault):
+        self._renaming.make(rolling=bool(fault.target))
 
     def _restore(self, fault):
         self._losses.restore(fault.seconds)

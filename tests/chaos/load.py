@@ -6,7 +6,7 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
-from chaos.agents import AGENTS
+from chaos.agents import AGENTS, NEW_NAMES
 from confluent_kafka import Producer
 
 CODE = Path(__file__).with_name("project")
@@ -14,12 +14,13 @@ FATES = {None: 197, "fail": 1, "undelivered": 2}
 CALL_MILLISECONDS = {1: 700, 10: 280, 50: 18, 400: 2}
 
 
-def write_project(system, directory, topics, version):
+def write_project(system, directory, topics, version, *, renamed=False):
     """Versions differ in a tool's file only, so runs may resume on either."""
     shutil.copytree(CODE, directory, dirs_exist_ok=True)
     with (directory / "tools/destination.py").open("a") as file:
         file.write(f"\nVERSION = {version}\n")
-    for name, agent in AGENTS.items():
+    for original, agent in AGENTS.items():
+        name = NEW_NAMES[original] if renamed else original
         spec = {
             "name": name,
             "description": "Calls the destination.",
@@ -31,11 +32,13 @@ def write_project(system, directory, topics, version):
             spec |= {"type": "tool", "tool_name": f"destination.{agent.steps[0]}"}
         else:
             spec |= {"type": "workflow", "workflow": "orders.fulfil"}
+        if renamed:
+            spec["renamed_from"] = original
         if agent.checked:
             spec["health"] = {"deliverable": "orders.delivered"}
-        config = {"topic": topics[name], "auto_offset_reset": "earliest"}
+        config = {"topic": topics[original], "auto_offset_reset": "earliest"}
         connector = {"type": "kafka", "mode": "inbound", "config": config, "agents": [name]}
-        files = {f"agents/{name}.yaml": spec, f"connectors/{name}.yaml": connector}
+        files = {f"agents/{name}.yaml": spec, f"connectors/{original}.yaml": connector}
         system.write({path: json.dumps(value) for path, value in files.items()}, directory)
 
 

@@ -25,7 +25,7 @@ class Losses:
 
     def restore(self, seconds):
         """Dump PostgreSQL under load, and that much later kill every node and put the dump back."""
-        with self._whole_fleet() as running:
+        with self.whole_fleet() as running:
             backup = dump(self._system, self._system.folder / "dump")
             with self._pace.at(1):
                 time.sleep(seconds)
@@ -38,7 +38,7 @@ class Losses:
 
     def delete_topic(self, name):
         """Under running nodes, each of which must then refuse, and name it."""
-        with self._whole_fleet() as running:
+        with self.whole_fleet() as running:
             with self._pace.at(1):
                 time.sleep(0.5)
             delete_topics(self._system, name)
@@ -47,7 +47,7 @@ class Losses:
             self._recover(name)
 
     @contextmanager
-    def _whole_fleet(self):
+    def whole_fleet(self):
         """Once the other faults have let go of it. Afterwards its nodes are started again."""
         with self._in_turn, self._pace.at(SLOW), ExitStack() as stack:
             for lock in [*(member.lock for member in self._members), self._postgres]:

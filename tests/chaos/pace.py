@@ -1,5 +1,6 @@
 """The clock of a seed's load and faults, which a recovery slows down."""
 
+import math
 import time
 from contextlib import contextmanager
 
@@ -7,10 +8,15 @@ from contextlib import contextmanager
 class Pace:
     def __init__(self):
         self._mark = time.monotonic(), 0.0, 1.0  # a moment, its reading, and the speed since
+        self._limit = math.inf
 
     def now(self):
         moment, reading, speed = self._mark
-        return reading + (time.monotonic() - moment) * speed
+        return min(reading + (time.monotonic() - moment) * speed, self._limit)
+
+    def stop_at(self, reading):
+        """Until another is given."""
+        self._mark, self._limit = (time.monotonic(), self.now(), self._mark[2]), reading
 
     def sleep_until(self, reading):
         while (left := reading - self.now()) > 0:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+from chaos.agents import ORIGINALS
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
 from msgspec import Struct
 
@@ -81,6 +82,7 @@ def read_calls(lines):
     for line in lines:
         what, pid, began, operation_id, run_id, agent, key, n, step, ended = line.split()
         if what == "begin":
+            agent = ORIGINALS.get(agent, agent)  # its keys and its slots are those of both names
             call = Call(int(pid), int(began), operation_id, run_id, agent, key, int(n), step)
             calls[pid, began, operation_id] = call
         else:

@@ -15,7 +15,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from chaos import checker, load
-from chaos.agents import AGENTS
+from chaos.agents import AGENTS, ORIGINALS
 from chaos.cluster import Cluster
 from chaos.faults import LEASE_SECONDS, Injector, schedule
 from chaos.fleet import fleet, supervise
@@ -23,6 +23,7 @@ from chaos.losses import Losses
 from chaos.on_call import Operator
 from chaos.pace import Pace
 from chaos.records import Records, Topics, read_calls
+from chaos.renames import Rename
 from chaos.senders import send_and_wait
 from support.system import System
 
@@ -44,6 +45,8 @@ class Trial:
         self._next_version = system.folder / "project-2"
         load.write_project(system, system.directory, self._sources, 1)
         load.write_project(system, self._next_version, self._sources, 2)
+        self._renamed = system.folder / "project-3"
+        load.write_project(system, self._renamed, self._sources, 3, renamed=True)
 
     def run(self, events, seconds, faults):
         """Fills `records`, and gives the counts of what was done."""
@@ -75,13 +78,14 @@ class Trial:
         )
         locks = {"postgres": injector.locks[self._cluster.postgres], "readers": self._readers}
         losses = Losses(system, members, self.records, pace, log=self._log, **locks)
+        rename = Rename(members, self._renamed, losses, pace, seconds)
         with ThreadPoolExecutor(len(faults) + 2) as pool:
             kafka, rate = self._system.services.kafka, len(events) / seconds
             sending = pool.submit(load.send, kafka, self._sources, events, rate, pace)
             waiting = pool.submit(
                 send_and_wait, system.settings, kafka, self._sources, seconds, pace, self._readers
             )
-            futures = [sending, waiting, *injector.begin(pool, faults, losses)]
+            futures = [sending, waiting, *injector.begin(pool, faults, losses, rename)]
             while not all(future.done() for future in futures):
                 self._attend()
                 time.sleep(0.5)
@@ -150,6 +154,7 @@ def run_seed(cluster, folder, seed, count=EVENTS, seconds=SECONDS, *, brief=Fals
         "violations": {k: {"count": len(v), "first": v[0]} for k, v in violations.items()},
         **done,
         "results": dict(Counter(result.status for result in trial.records.results)),
+        "under_new_names": sum(result.agent_name in ORIGINALS for result in trial.records.results),
         "calls": len(trial.records.calls),
         "excused_calls": {"slot": len(history.strays), "key": len(history.overtaken)},
         "most_at_once": checker.most_at_once(history),

@@ -213,3 +213,18 @@ def test_the_checker_imports_nothing_of_keylanes():
 def test_a_seed_gives_one_schedule():
     assert schedule(1, 45) == schedule(1, 45) != schedule(2, 45)
     assert {f.kind for f in schedule(1, 45, brief=True)} == {f.kind for f in schedule(1, 45)}
+
+
+def test_an_agent_and_its_new_name_are_one():
+    story = Story()
+    change(story.result("queue-k-1"), agent_name="new-queue")
+    assert story.kinds() == set()
+    change(story.result("queue-k-2"), agent_name="new-drop")
+    assert story.kinds() == {"wrong_result"}
+
+    story = Story()
+    held = story.call("queue-k-0")
+    where = f"{OTHER} {held.began + 1} queue-k-1-idempotent queue-k-1 new-queue k 1 idempotent"
+    story.records.calls.remove(story.call("queue-k-1"))
+    story.records.calls += read_calls([f"begin {where} 0", f"done {where} {held.ended}"])
+    assert story.kinds() == {"overlap"}

@@ -8,6 +8,7 @@ def test_the_promises_hold_through_every_kind_of_fault(tmp_path):
     with Cluster(tmp_path / "cluster") as cluster:
         report = run_seed(cluster, tmp_path, seed=0, count=3000, seconds=15, brief=True)
     assert report["violations"] == {}, f"The logs are in {tmp_path}"
-    assert len(report["by_kind"]) == 14
+    assert len(report["by_kind"]) == 15
+    assert 0 < report["under_new_names"] < report["events"]
     assert all(each["runs_open"] for each in report["recoveries"].values())
     assert report["results"].keys() == {"completed", "failed", "cancelled"}
