@@ -18,6 +18,7 @@ from keylane.store.database import connect
 
 # How many events an agent's sender sends at once. A second replaces a first that is wrongly held.
 BURSTS = {"drop": 1, "coalesce": 2}
+MS = 30  # so that a run's end just misses the outbox round of its start
 WAYS = ("wait", "show", "list")
 
 
@@ -36,7 +37,7 @@ class Sender:
         if len(self._ended) < self.sent:
             return
         for place in range(BURSTS[self._agent]):
-            event = {"key": self._key, "n": self.sent, "ms": 1, "after_results": place == 0}
+            event = {"key": self._key, "n": self.sent, "ms": MS, "after_results": place == 0}
             producer.produce(self._topic, json.dumps(event), self._key)
             self.sent += 1
 

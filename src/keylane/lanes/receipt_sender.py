@@ -53,7 +53,8 @@ class ReceiptSender:
         for record in records:
             if record[0] == self._health:
                 topic, value, key, partition, headers = kept[carrier]
-                headers = [*(headers or ()), (RECEIPT_HEADER, b"%b %b" % (record[2], record[1]))]
+                receipt = b"%b %b" % (record[2] or b"", record[1] or b"")
+                headers = [*(headers or ()), (RECEIPT_HEADER, receipt)]
                 kept[carrier] = topic, value, key, partition, headers
                 continue
             if record[0] == self._dispatch:

@@ -35,7 +35,7 @@ def as_told(db: Database, run: Found) -> tuple[str, list[e.Row], Record]:
     # The journal is read after the status, so it may also be ahead of it.
     if status in ENDED or not run.record.ended:
         return status, run.rows, run.record
-    rows = []
+    rows: list[e.Row] = []
     for row in run.rows:
         if isinstance(row, e.Checkpoint) and run.record.ended in row.entries:
             rows.append(

@@ -66,7 +66,7 @@ class _Channel:
 
         They may be those of an earlier round.
         """
-        records, needless, batch, in_part = [], set(), set(), set()
+        records, needless, batch, in_part = [], set[int](), set[int](), set[int]()
         for row in rows:
             if not (own := row.records_for(self.topic)):
                 needless.add(row.id)
