@@ -9,7 +9,7 @@ import pytest
 from support.nodes import environ
 
 from keylane.errors import UsageError
-from keylane.store.changes import Change, End, Move
+from keylane.store.changes import Change, End, Move, parameters
 from keylane.store.database import connect, scalar
 from keylane.store.migrate import migrate, migrations
 from keylane.store.pool import Pool
@@ -170,3 +170,29 @@ def test_a_claim_reads_no_more_under_a_large_backlog(db):
     add_runs(db, 30_000, "ready")
     add_runs(db, 30_000, "waiting", started_at=1)
     assert min(pages_read() for _ in range(5)) < 3 * small
+
+
+def test_a_key_is_passed_on_without_reading_the_runs_that_a_long_transaction_keeps(settings, db):
+    db.execute(
+        "insert into deployed_agents values ('d', 'a', 1, '{}');"
+        "insert into live (run_id, agent, lane, seq, state, created_at, due) "
+        "select n, 'a', 'k', n, 'queued', 0, 0 from generate_series(1, 300) n;"
+        "select promote('{k}')"
+    )
+    read = "select pg_stat_get_xact_tuples_returned('live_by_lane'::regclass)"
+
+    def end_and_claim(number):
+        ending = Change(str(number), move=End(str(number), "completed", 1))
+        arguments = 1, number + 1, 1, True, *parameters([ending]), None, None, None
+        _, (claimed, *_) = db.execute(SQL["commit_batch"], arguments)
+        assert claimed == str(number + 1)
+
+    with connect(settings) as foreign:
+        foreign.execute("set idle_in_transaction_session_timeout = 0")
+        foreign.execute("begin isolation level repeatable read; select 1")
+        for number in range(200):
+            end_and_claim(number)
+        with db.transaction():
+            before = scalar(db, read)
+            end_and_claim(200)
+            assert scalar(db, read) - before < 20

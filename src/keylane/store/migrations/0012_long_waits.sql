@@ -123,9 +123,13 @@ create table unreported_quarantines (
 -- Whether the run's latest deliverable check failed. Null if a worker of 0.1.0 ended the run.
 alter table ended add check_failed boolean;
 
+-- As before, but it stores that. And a run that had its key was the first of its lane, so the search
+-- for the next starts there. Before it lies every dead row that a long transaction keeps.
 create or replace function end_runs(endings json) returns void language plpgsql as $$
 declare
     lanes text[];
+    starts bigint[];
+    moment bigint;
 begin
     with gone as (
         delete from live l using json_to_recordset(endings) e(
@@ -133,15 +137,26 @@ begin
         )
         where l.run_id = e.run_id
         returning l.run_id, l.agent, l.lane, l.key, e.status, l.created_at, l.started_at, e.at,
-            e.error, e.check_failed
+            e.error, e.check_failed, l.seq, l.state
     ), kept as (
         insert into ended (
             run_id, agent, lane, key, status, created_at, started_at, ended_at, error, check_failed
         )
-        select * from gone
+        select run_id, agent, lane, key, status, created_at, started_at, at, error, check_failed
+        from gone
     )
-    select array_agg(lane) into lanes from gone;
-    perform promote(lanes);
+    select array_agg(lane), array_agg(case when state not in ('queued', 'held') then seq end)
+    into lanes, starts from gone;
+    moment := now_us();
+    update live set state = 'ready', due = moment
+    where ctid = any (array(
+        select head.ctid from unnest(lanes, starts) l(lane, start), lateral (
+            select ctid, state from live
+            where lane = l.lane and seq >= coalesce(l.start, -9223372036854775807)
+            order by seq limit 1
+        ) head
+        where head.state = 'queued'
+    ));
 end $$;
 
 -- Nobody noted when these lost their last worker, so an open run may have run on any of them.
