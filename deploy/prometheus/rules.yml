@@ -81,6 +81,12 @@ groups:
         annotations:
           summary: "Records of {{ $labels.topic }} expired before they were read"
 
+      - alert: KeylaneLongTransaction
+        expr: max by (environment) (keylane_oldest_transaction_seconds) > 900
+        labels: { severity: warning }
+        annotations:
+          summary: "A transaction has held back vacuum for {{ $value | humanizeDuration }}"
+
       - alert: KeylaneNodeDown
         expr: up{job="keylane"} == 0 or absent(up{job="keylane"})
         for: 5m

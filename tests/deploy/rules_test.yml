@@ -110,6 +110,20 @@ tests:
           - exp_labels: { environment: e, topic: t, severity: critical }
             exp_annotations: { summary: Records of t expired before they were read }
 
+  - name: a long transaction, by the node that has seen it longest
+    interval: 1m
+    input_series:
+      - { series: 'keylane_oldest_transaction_seconds{environment="e", instance="a"}', values: 0+60x16 0 }
+      - { series: 'keylane_oldest_transaction_seconds{environment="e", instance="b"}', values: 0+30x16 0 }
+    alert_rule_test:
+      - { eval_time: 15m, alertname: KeylaneLongTransaction }
+      - eval_time: 16m
+        alertname: KeylaneLongTransaction
+        exp_alerts:
+          - exp_labels: { environment: e, severity: warning }
+            exp_annotations: { summary: "A transaction has held back vacuum for 16m 0s" }
+      - { eval_time: 17m, alertname: KeylaneLongTransaction }
+
   - name: a node that is down, or none at all
     interval: 1m
     input_series:
