@@ -93,8 +93,7 @@ class Bank(System):
                 "config": {"topic": self.orders, "auto_offset_reset": start_at},
                 "agents": [name],
                 "when": f"input.to == '{name}'",
-                "event_id": "id",
-            }
+            } | ({} if name == "latest" else {"event_id": "id"})
             self._write_json(f"agents/{name}.yaml", agent | {"max_concurrent_runs": 20})
             self._write_json(f"connectors/{name}.yaml", connector)
         out = {"type": "kafka", "mode": "outbound", "config": {"topic": self.receipts}}

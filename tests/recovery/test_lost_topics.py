@@ -62,16 +62,19 @@ def test_a_lost_dispatch_topic_gives_its_runs_an_end_and_their_events_another_ru
     lane = bank.order("pay", *names("a", 3), key="k")
     bank.cli("send", "pay", '{"id": "sent", "key": "s"}')
     wait_until(lambda: len(bank.stored("health")) == 4, what="the scheduler")
+    bank.order("latest", "first", "replaced", "held", key="k")
+    bank.ended(1)
     delete_topics(bank, "dispatch")
     assert node.wait() == 1
     assert "dispatch is missing" in last_line(node)
 
     lost = {each["run_id"] for each in bank.recover()["lost_runs"]}
     bank.start()
-    results = bank.ended(len(lost) + 3)
+    results = bank.ended(len(lost) + 6)
     assert {each["run_id"] for each in results if each["error"] == RUN_LOST} == lost
-    assert len(lost) >= 3
-    assert [name for name in bank.effects() if name != "sent"] == lane
+    assert len(lost) == 6
+    assert [name for name in bank.effects() if name in lane] == lane
+    assert [name for name in bank.effects() if name not in (*lane, "sent")] == ["first", "held"]
 
 
 @pytest.mark.parametrize("start_at", ["latest", "earliest"])

@@ -1,6 +1,6 @@
 """The scheduler's rows, made anew from PostgreSQL's open runs, and then used in its place."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import groupby
 
 import msgspec
@@ -30,11 +30,15 @@ class Lanes(ChangelogTable[rules.Row]):
         self._surviving = surviving
         self._now, self._oldest = now, oldest
         self._ever_seen: dict[str, int] = {}
+        self.lost_runs: Container[str] = ()  # their events may have another run
 
     def get(self, key: str) -> rules.Row | None:
         if (row := super().get(key)) is None and (stored := self._surviving.get(key)):
-            return stored.row if isinstance(stored.row, rules.Seen) else None
+            return stored.row if self._counts(stored.row) else None
         return row
+
+    def _counts(self, row: rules.Row) -> bool:
+        return isinstance(row, rules.Seen) and row.run_id not in self.lost_runs
 
     def remember(self, lane: str, event_id: str, run_id: str, until: int) -> None:
         key = rules.seen_key(lane, event_id)
@@ -84,7 +88,7 @@ class Lanes(ChangelogTable[rules.Row]):
             written.add(key.decode())
             yield key, value, key_hash(rules.lane_of(key.decode()).encode()) % partitions
         for name, (partition, row) in self._surviving.items():
-            if name not in written and not isinstance(row, rules.Seen):
+            if name not in written and not self._counts(row):
                 yield name.encode(), None, partition
 
 

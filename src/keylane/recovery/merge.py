@@ -158,12 +158,13 @@ class Merge:
             self._note_outcome(outcome)
         for finish in self._finishes.values():
             self._note_outcome(decode_outcome(finish.result))
-        self.lost_runs = sorted(self._without_record - self._published)
+        self._lanes.lost_runs = lost = self._without_record - self._published
+        self.lost_runs = sorted(lost)
 
     def _note_outcome(self, outcome: Outcome) -> None:
         if outcome.run_id in self._open:
             self._outcomes.setdefault(outcome.run_id, outcome)
-        elif self._restored and outcome.source and self._since == 0:
+        elif outcome.source and self._since == 0:
             latest = from_datetime(outcome.ended_at) // 1000
             run_id, agent = outcome.run_id, outcome.agent_name
             self._accounted.add(run_id, agent, outcome.source, latest, exact=False)
