@@ -87,9 +87,15 @@ def test_a_misspelt_name_can_be_corrected_and_a_rename_undone(load):
     assert names.after(load(agent("ship", "renamed_from: b")), [["b"]]) == names
 
 
+def test_a_worker_refuses_no_rename_that_a_router_records(load):
+    """A router knows only the last deployment, and what it has recorded stays."""
+    renamed = load(agent("b", "renamed_from: a"))
+    assert Names().after(renamed, [["b"], ["a", "b"]]) == Names().after(renamed, [["b"]])
+
+
 def test_two_agents_never_become_one(load):
     renamed = load(agent("b", "renamed_from: a"))
     with pytest.raises(UsageError, match="one agent of a and b, but they were deployed side by"):
-        Names().after(renamed, [["b"], ["a", "b"]])
+        Names().after(renamed, [["a", "b"], ["a"]])
     with pytest.raises(UsageError, match="a and b are names of one agent"):
         Names().after(renamed, []).after(load(agent("a") | agent("b")), [])

@@ -53,7 +53,7 @@ class Names:
                 f"In this environment {pair[0]} and {pair[1]} are names of one agent, which was "
                 "renamed. They would share its lanes and sessions. Give the new agent another name."
             )
-        for agents in deployed:
+        for agents in deployed[:1]:  # all that a router knows, and a worker must decide alike
             if (pair := names._twins(agents)) and not self._twins(pair):
                 raise UsageError(
                     f"`renamed_from` would make one agent of {pair[0]} and {pair[1]}, but they "

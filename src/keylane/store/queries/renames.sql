@@ -2,8 +2,10 @@
 select agent, original from renamed_agents;
 
 -- name: deployed_names
+-- The one that runs, or ran last, comes first, also after a rollback.
 select array_agg(agent) from deployed_agents join deployments d on d.id = deployment
-group by d.id order by d.introduced_at desc;
+group by d.id
+order by d.id = (select active_deployment()) desc, d.left_at desc nulls last, d.introduced_at desc;
 
 -- name: record_renames
 insert into renamed_agents select * from json_each_text(%(originals)s::json) order by 1
