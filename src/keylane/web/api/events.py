@@ -84,9 +84,7 @@ async def _admitted(request: Request, stores: Backend, sent: str, seconds: float
             raise Conflict(cause)
 
 
-async def _result(
-    request: Request, stores: Backend, run_id: str, deadline: float
-) -> Result | None:
+async def _result(request: Request, stores: Backend, run_id: str, deadline: float) -> Result | None:
     def ends(db: Database) -> dict[str, Result | None]:
         return runs.ends(db, [run_id], stores.artifacts)
 
