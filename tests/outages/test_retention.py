@@ -43,7 +43,7 @@ def stored(system):
     """Which runs have an artifact, and which a journal."""
     with connect(system.settings) as db:
         journals = {run_id for (run_id,) in db.execute("select run_id from journal")}
-    files = (system.folder / "artifacts").glob("*/*/*")
+    files = (system.folder / "artifacts").glob("*/v1/*")
     return {folder.name for folder in files}, journals
 
 
