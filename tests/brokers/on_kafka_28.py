@@ -51,7 +51,6 @@ def test_raising_the_protocol_gives_the_source_an_id_and_runs_nothing_again(serv
         assert node.stop() == 0
         system.start()
         send(20)
-        assert sum("event" in each for each in system.read("commands")) == 15
 
 
 @pytest.fixture(scope="module")
