@@ -133,7 +133,7 @@ def test_pruning_changes_no_answer_about_agents_and_their_names(db, seed):
         names = chance.sample("abc", chance.randint(1, 2))
         deploy(db, f"d{day}", names, day, chance.randint(40, day))
     before = answers()
-    assert len(left_after_pruning(db)) <= 2 * 6 + 1
+    assert len(left_after_pruning(db)) <= 3 * 6
     assert answers() == before
 
 

@@ -61,15 +61,17 @@ delete from duplicates where run_id = any (array(
 ));
 
 -- name: prune_deployments
--- The first and the last with each set of agents stay. They tell `renamed_from` which names were
--- deployed side by side, a recovery since when an agent exists, and a sender that it was removed.
+-- For each set of agents, the first, the newest and the one that ran last stay. They tell a recovery
+-- since when an agent exists, a sender that it was removed, and `renamed_from` its latest name.
 -- An open run is checked against the plan that it last ran on, which only its journal names. So
 -- whatever had a worker since the oldest open run started stays too.
 with ranked as (
     select id, coalesce(left_at, introduced_at) as used_at,
         row_number() over (partition by agents order by introduced_at) as from_first,
         row_number() over (partition by agents order by introduced_at desc) as from_last,
-        row_number() over (order by left_at desc nulls last, introduced_at desc) as by_departure
+        row_number() over (
+            partition by agents order by left_at desc nulls last, introduced_at desc
+        ) as by_departure
     from deployments d, lateral (
         select array_agg(agent order by agent) as agents from deployed_agents where deployment = d.id
     ) own
