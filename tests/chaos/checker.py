@@ -228,7 +228,9 @@ def _verdicts(history):
         if given[-1:] != [right] or CONCLUSIONS.intersection(given) - {right}:
             yield "wrong_verdict", f"{name} {result.run_id} is {right}, but was given {given}"
     for run_id in verdicts.keys() - {result.run_id for result in history.records.results}:
-        yield "left_waiting", f"{run_id} has no result, and is {verdicts[run_id][-1]}"
+        # With `commands` an event may have lost its run id, and then it ran under another.
+        if verdicts[run_id][-1] != "cancelled" or "commands" not in history.records.deleted:
+            yield "left_waiting", f"{run_id} has no result, and is {verdicts[run_id][-1]}"
 
 
 def _remains(history):

@@ -42,6 +42,7 @@ class Losses:
             with self._pace.at(1):
                 time.sleep(0.5)
             delete_topics(self._system, name)
+            self._records.deleted.append(name)
             for member in running:
                 member.await_refusal(self._system.settings.topic(name))
             self._recover(name)

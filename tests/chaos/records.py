@@ -72,6 +72,7 @@ class Records:
     # These come from the harness.
     freezes: list[Freeze] = field(default_factory=list)
     restores: list[int] = field(default_factory=list)  # when PostgreSQL was set back
+    deleted: list[str] = field(default_factory=list)  # topics
     exits: dict[int, int] = field(default_factory=dict)  # when each process ended
     crashes: list[str] = field(default_factory=list)
     waiting: list[str] = field(default_factory=list)  # what the operator's lists still show

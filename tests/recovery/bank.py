@@ -1,6 +1,7 @@
 """A project whose every effect is a line in a file, so that a repeat shows."""
 
 import json
+import os
 from collections import Counter
 
 from support.system import System
@@ -174,6 +175,12 @@ class Bank(System):
         node = self.start(*roles, wait=False, **options)
         assert node.wait() == 1, node.log
         return last_line(node)
+
+    def with_hook(self, code):
+        """The variables with which a process runs this first."""
+        self.write({"sitecustomize.py": code}, folder := self.folder / "hook")
+        paths = str(folder), os.environ.get("PYTHONPATH")
+        return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
     def recover(self, *options):
         [report] = self.json("recover", *options)

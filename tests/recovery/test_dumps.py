@@ -1,11 +1,9 @@
 """PostgreSQL restored from a dump, or lost, while Kafka has gone on."""
 
-import os
 import signal
 
 from recovery.bank import last_line, names
 from support.backups import drop_schema, dump, restore
-from support.system import write_files
 from support.waiting import wait_until
 
 from keylane.operations import control
@@ -170,9 +168,7 @@ def test_a_recovery_that_is_killed_is_begun_again(bank, tmp_path):
 
         procedure.produce = produce
     """
-    write_files(tmp_path, {"hook/sitecustomize.py": dies})
-    path = os.pathsep.join(filter(None, [str(tmp_path / "hook"), os.environ.get("PYTHONPATH")]))
-    assert bank.cli("recover", env={"PYTHONPATH": path}).returncode == -signal.SIGKILL
+    assert bank.cli("recover", env=bank.with_hook(dies)).returncode == -signal.SIGKILL
     assert "has not been finished" in bank.refusal("router")
 
     report = bank.recover()

@@ -1,11 +1,16 @@
 """Topics that were deleted: a refusal that lasts, and a recovery that loses and repeats nothing."""
 
+import signal
+from contextlib import closing
+
 import pytest
+from confluent_kafka import TopicPartition
 from recovery.bank import Bank, last_line, names
 from support.backups import create_by_hand, delete_topics
 from support.waiting import wait_until
 
 from keylane.recovery.reports import RUN_LOST
+from keylane.streams import clients
 
 
 def leave_work_everywhere(bank):
@@ -105,3 +110,51 @@ def test_a_wiped_kafka_is_refused_however_far_its_offsets_grow(services, tmp_pat
         assert sorted(bank.effects()) == done + waiting + unseen + later
         repeats = 30 if start_at == "earliest" else 0
         bank.judged({"unverified": 80} | ({"cancelled": repeats} if repeats else {}))
+
+
+def test_a_partition_with_nothing_new_gets_its_position_back(services, tmp_path):
+    with Bank(services, tmp_path, "earliest") as bank:
+        done = bank.order("latest", *names("a", 10))
+        node = bank.start()
+        bank.ended(10)
+        node.stop()
+        # As when the router's last transaction was one of those that carry its group's offsets.
+        ends = clients.end_offsets(bank.admin, clients.partitions_of(bank.admin, bank.orders))
+        with closing(clients.consumer(bank.settings, bank.settings.topic("router"))) as group:
+            offsets = [TopicPartition(*partition, end) for partition, end in ends.items()]
+            group.commit(offsets=offsets, asynchronous=False)
+        delete_topics(bank, "positions")
+        assert bank.recover()["runs_added"] == 0
+        bank.start()
+        later = bank.order("latest", *names("b", 10))
+        wait_until(lambda: set(later) <= set(bank.effects()), what="the later events")
+        assert sorted(bank.effects()) == done + later
+
+
+def test_a_decision_that_was_never_committed_leaves_no_wrong_verdict(bank):
+    """The scheduler dies between its receipts and its commit, and then its input is lost."""
+    bank.start().stop()
+    dies = """
+        import os, signal
+        from keylane.lanes.receipt_sender import ReceiptSender
+
+        def send(self, batch, send=ReceiptSender.__call__):
+            busy = len(batch.records) > 0
+            send(self, batch)
+            if busy:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        ReceiptSender.__call__ = send
+    """
+    router = bank.start("router")
+    bank.order("latest", "first", "replaced", "held", key="k")
+    wait_until(lambda: len(bank.stored("commands")) == 3, what="the router")
+    router.stop()
+    assert bank.start("scheduler", env=bank.with_hook(dies), wait=False).wait() == -signal.SIGKILL
+    assert [receipt["status"] for receipt in bank.stored("health")] == ["queued"] * 3
+
+    delete_topics(bank, "commands")
+    bank.recover()
+    bank.start()
+    bank.ended(3)
+    bank.judged({"unverified": 2, "cancelled": 4})

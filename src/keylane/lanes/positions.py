@@ -187,12 +187,16 @@ class ReadingTask:
             else:
                 deliver(message, [agent for agent in agents if offsets[agent] <= offset], out, now)
         reached = offset_of(messages[-1]) + 1 if messages else self.position
-        moved = {agent: max(offsets[agent], reached) for agent in agents}
+        self.move_to(reached, out)
+        return reached
+
+    def move_to(self, reached: int, out: Batch) -> None:
+        offsets = self._committed.offsets
+        moved = {agent: max(offsets[agent], reached) for agent in self._agents}
         offsets = _followed(offsets | moved, self._followers)
         self._reached = structs.replace(self._committed, offsets=offsets)
         key, value, partition = position_record(self._key, self._reached)
         out.store(self._job.positions, partition, key, value)
-        return reached
 
     def commit(self) -> None:
         self._committed, self._unsaved = self._reached, False

@@ -1,15 +1,20 @@
 """Sends the scheduler's receipts outside its transaction, which `health` could otherwise stop.
 
-They go just before the commit. The lane rules decide the same after an abort, so a receipt is true
-even then, and the aggregator ignores repeats. Those that `health` does not confirm ride on the
-`dispatch` record that they are about, in the transaction, and the intake puts them in the outbox.
+A `queued` receipt goes just before the commit. Its run exists even after an abort, and the
+aggregator ignores repeats. One that `health` does not confirm rides on the `dispatch` record that
+it is about, in the transaction, and the intake puts it in the outbox.
+
+A `cancelled` receipt is true only once it is committed, so the scheduler always has it ride. It is
+sent after the commit as well, which is quicker and needs no PostgreSQL.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
 from confluent_kafka import KafkaException
 
-from keylane.messages.dispatch import RECEIPT_HEADER
+from keylane.messages.dispatch import receipt_header, receipts_in
 from keylane.settings import Settings
 from keylane.streams.outlet import Outlet
 from keylane.streams.output import Batch, Record
@@ -30,12 +35,15 @@ class ReceiptSender:
         ]
         if not receipts:
             return
+        riding = [each for *_, headers in batch.records if headers for each in receipts_in(headers)]
+        if riding:
+            batch.after_commit(partial(self._send, riding))
         if self._send(receipts):
             batch.records = [record for record in batch.records if record[0] != self._health]
         else:
             batch.records = self._attached(batch.records)
 
-    def _send(self, receipts: list[tuple[bytes | None, bytes | None]]) -> bool:
+    def _send(self, receipts: Iterable[tuple[bytes | None, bytes | None]]) -> bool:
         outlet = self._outlet
         if not self._probed:  # or the first batch would wait for the metadata
             self._probed = True
@@ -53,8 +61,7 @@ class ReceiptSender:
         for record in records:
             if record[0] == self._health:
                 topic, value, key, partition, headers = kept[carrier]
-                receipt = b"%b %b" % (record[2] or b"", record[1] or b"")
-                headers = [*(headers or ()), (RECEIPT_HEADER, receipt)]
+                headers = [*(headers or ()), receipt_header(record[2] or b"", record[1] or b"")]
                 kept[carrier] = topic, value, key, partition, headers
                 continue
             if record[0] == self._dispatch:

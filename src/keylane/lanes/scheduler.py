@@ -12,7 +12,7 @@ from keylane.clock import to_datetime
 from keylane.lanes import rules
 from keylane.lanes.receipt_sender import ReceiptSender
 from keylane.messages.commands import Command, Event, Finish, Submit
-from keylane.messages.dispatch import Duplicate
+from keylane.messages.dispatch import Duplicate, receipt_header
 from keylane.messages.receipts import Status, receipt_key
 from keylane.messages.results import SOURCE_KEY_HEADER, Ending, Result
 from keylane.service import Service
@@ -94,7 +94,7 @@ class _Batch:
                 self._send(self._dispatch, lane, _encode(decision))
             return
         self._send(self._dispatch, lane, _encode(decision.admit))
-        self._report(event, "queued", self._now, decision.behind)
+        self._send(self._health, *self._receipt(event, "queued", self._now, decision.behind))
         if decision.dismissal:
             self._dismiss(lane, decision.dismissal)
 
@@ -123,22 +123,22 @@ class _Batch:
             context=event.context() | dismiss.context,
             source=event.source,
         )
-        self._send(self._dispatch, lane, _encode(dismiss))
+        receipt = receipt_header(*self._receipt(event, "cancelled", dismiss.at))
+        self._send(self._dispatch, lane, _encode(dismiss), [receipt])
         self._publish(event.run_id, _encode(result), event.source_key)
-        self._report(event, "cancelled", dismiss.at)
         self._ended[event.agent, dismissal.outcome] += 1
 
     def _publish(self, run_id: str, result: bytes, source_key: bytes | None) -> None:
         headers: Headers | None = None if source_key is None else [(SOURCE_KEY_HEADER, source_key)]
         self._send(self._results, run_id.encode(), result, headers)
 
-    def _report(
+    def _receipt(
         self,
         event: Event,
         status: Literal["queued", "cancelled"],
         at: int,
         behind: str | None = None,
-    ) -> None:
+    ) -> tuple[bytes, bytes]:
         receipt = Status(
             v=1,
             workflow_id=event.agent,
@@ -147,4 +147,4 @@ class _Batch:
             status=status,
             behind=behind,
         )
-        self._send(self._health, receipt_key(event.agent, event.run_id), _encode(receipt))
+        return receipt_key(event.agent, event.run_id), _encode(receipt)

@@ -4,14 +4,26 @@ Every admitted run is dispatched at once, with its place in the lane. PostgreSQL
 no earlier one of its lane is left, so a busy key pays no trip through Kafka between runs.
 """
 
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from keylane.messages.commands import Event
 
-# A header on a decision: a receipt that `health` did not take, as its key, a space and its value.
-RECEIPT_HEADER = "keylane-receipt"
+_RECEIPT_HEADER = "keylane-receipt"
+
+
+def receipt_header(key: bytes, receipt: bytes) -> tuple[str, bytes]:
+    """For a decision that carries its receipt, which `health` may not have."""
+    return _RECEIPT_HEADER, b"%b %b" % (key, receipt)
+
+
+def receipts_in(headers: Iterable[tuple[str, Any]]) -> Iterator[tuple[bytes, bytes]]:
+    for name, value in headers:
+        if name == _RECEIPT_HEADER:
+            key, _, receipt = value.partition(b" ")
+            yield key, receipt
 
 
 class Admit(Struct, frozen=True, kw_only=True, tag="admit", gc=False):

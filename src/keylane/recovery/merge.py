@@ -31,6 +31,7 @@ from keylane.recovery.survivors import Outcome, Receipts, Survivors, decode_outc
 from keylane.runs.artifacts import ArtifactError, Artifacts
 from keylane.runs.record import Record
 from keylane.runs.recorder import result_of
+from keylane.runs.salvage import SalvagedRecord
 from keylane.runs.values import LARGEST_PUBLISHED
 from keylane.settings import Settings
 from keylane.store.changes import Change, as_text
@@ -59,7 +60,8 @@ class Merge:
         self._runs, self._kafka = Runs(db), Survivors(settings, admin)
         self._outcomes: dict[str, Outcome] = {}  # of the runs that PostgreSQL has open
         self._published: set[str] = set()
-        self._abandoned: list[Event] = []  # made by routers that did not know the event had a run
+        self._abandoned: dict[str, str] = {}  # run ids that have a receipt and no run, and agents
+        self._dismissed: set[str] = set()  # their receipts rode on `dispatch`
 
     def run(self, router: ReadingJob, by: str) -> None:
         self._db.execute(SQL["release_all_workers"])
@@ -72,6 +74,8 @@ class Merge:
             rows_of(self._db, "note_restore", detail=as_text({"by": by}))
         self._lanes.rebuild(self._db)
         self._schedule(router)
+        if "commands" in self._found.lost:
+            self._find_abandoned(router.starts.roster.agents)
         self._report(receipts)
         self._set_positions()
 
@@ -131,6 +135,7 @@ class Merge:
             self._runs.admit(structs.replace(admit, seq=next(places)) for admit in missed)
             dismissals = [each.run_id for each in batch if isinstance(each, Dismiss)]
             held = self._runs.ids("held_runs", ids=dismissals)
+            self._dismissed |= held
             self._runs.admit(
                 each
                 for each in batch
@@ -142,7 +147,7 @@ class Merge:
         if admit.at < remembered_since and admit.event.run_id not in self._open_in_kafka:
             return False  # it has ended, and retention has removed the run or its result
         if self._has_other_run(admit.event, admit.payload):
-            self._abandoned.append(admit.event)
+            self._abandoned[admit.event.run_id] = admit.event.agent
             return False
         self._index(admit)
         self.counts["runs_added"] += 1
@@ -201,7 +206,7 @@ class Merge:
 
     def _endings(self, receipts: dict[str, Receipts]) -> Iterator[Change]:
         for run_id, rows in self._runs.journals(self._open & {*receipts, *self._outcomes}):
-            record, reported = Record(rows), receipts.get(run_id) or Receipts()
+            record, reported = SalvagedRecord(rows), receipts.get(run_id) or Receipts()
             if self._restored:
                 yield reports.forgotten_doubts(run_id, record, reported, self.now)
             # A receipt has no output. While the result is still owed, the run makes it again.
@@ -209,6 +214,8 @@ class Merge:
             if outcome := self._outcomes.get(run_id) or told:
                 self.counts["runs_ended"] += 1
                 yield reports.ending(record, outcome, reported)
+                if not record.started_at and outcome.status == "cancelled":
+                    self._dismissed.add(run_id)
                 if outcome.status == "completed" and not reported.end:  # nor its check, then
                     rows_of(self._db, "recheck_recovered", run_id=run_id, agent=record.event.agent)
 
@@ -264,15 +271,26 @@ class Merge:
             until = at + rules.dedupe_span(submit)
             self._lanes.remember(submit.event.lane, submit.event_id, run_id, until)
 
+    def _find_abandoned(self, agents: list[str]) -> None:
+        """A scheduler reports a run as queued before it commits. Its command may then be lost."""
+        queued = self._kafka.only_queued({*agents, *self._runs.ids("first_deployments")})
+        unknown = queued.keys() - self._published - set(self.lost_runs)
+        self._abandoned |= {
+            run_id: queued[run_id] for run_id in unknown - self._runs.known(unknown)
+        }
+
     def _report(self, receipts: dict[str, Receipts]) -> None:
         owed, self._open = self._owed_results(), self._runs.ids("open_runs")
         self.counts["runs_open"] = len(self._open)
-        told = self._open | owed | self._runs.ids("runs_with_unknown_effects")
+        told = self._open | owed | self._dismissed | self._runs.ids("runs_with_unknown_effects")
         self._runs.apply(self._restate(told, owed, receipts))
         for run_id in owed & self._finishes.keys():
             finish = self._finishes[run_id]
             self._publish(run_id, finish.result, finish.source_key)
-        ends = [reports.status(e.agent, e.run_id, "cancelled", self.now) for e in self._abandoned]
+        ends = [
+            reports.status(agent, id, "cancelled", self.now)
+            for id, agent in self._abandoned.items()
+        ]
         for run_id in filter(receipts.__contains__, self.lost_runs):
             agent = receipts[run_id].agent
             self._publish(run_id, reports.lost_result(agent, run_id, self.now), None)
@@ -287,7 +305,7 @@ class Merge:
             reported = receipts.get(run_id) or Receipts()
             yield Change(run_id, outgoing=reports.restated(rows, decided, reported, self.now))
             if run_id in owed and run_id not in self._finishes:
-                record = Record(rows)
+                record = SalvagedRecord(rows)
                 result = msgspec.json.encode(result_of(record, _output(record, artifacts)))
                 self._publish(run_id, Raw(result), record.event.source_key)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient
 from msgspec import structs
 
@@ -21,7 +22,7 @@ from keylane.settings import Settings
 from keylane.store.database import Database, connect, scalar
 from keylane.store.migrate import migrate
 from keylane.store.sql import SQL
-from keylane.streams import clients, topics
+from keylane.streams import clients, replication, topics
 from keylane.streams.stamps import StampLog
 from keylane.streams.transactions import transactional_producer
 
@@ -76,7 +77,12 @@ def recover(settings: Settings, project: Project, restored: bool | None, by: str
 @contextmanager
 def _connected(settings: Settings) -> Iterator[Database]:
     with topics.connected(settings), connect(settings) as db:
-        yield db
+        try:
+            yield db
+        except KafkaException as failure:
+            if failure.args[0].code() != KafkaError._TIMED_OUT:
+                raise
+            raise replication.explain(settings, failure.args[0]) from None
 
 
 def _was_restored(found: Survey, stated: bool | None) -> bool:

@@ -16,6 +16,7 @@ from keylane.runs.artifacts import Artifact
 from keylane.runs.record import Record
 from keylane.runs.recorder import OPERATOR, Recorder
 from keylane.runs.reporter import Reporter
+from keylane.runs.salvage import SalvagedRecord
 from keylane.runs.values import decode
 from keylane.store.changes import Change, End, Outgoing, WaitRow, as_text
 
@@ -83,7 +84,7 @@ def restated(
     rows: list[e.Row], decided: Mapping[str, e.Decision], reported: Receipts, now: int
 ) -> list[Outgoing]:
     """The receipts that give a run's verdict. Where Kafka has them already, they change nothing."""
-    record = Record(rows)
+    record = SalvagedRecord(rows)
     agent, run_id = record.event.agent, record.event.run_id
     reporter = Reporter(record, lambda: now)
     reporter.outgoing.append(status(agent, run_id, "queued", record.admission.at))

@@ -71,16 +71,14 @@ class Sources:
                 for agent, reader in readers.items()
             }
             start = {partition: max(first[partition], min(begins.values()))}
-            last: list[Message] = []
             for batch in clients.read_batches(
                 self._settings, {partition: ends[partition]}, starts=start
             ):
                 for message in (each for each in batch if offset_of(each) < ends[partition]):
-                    last = [message]
                     due = {a: r for a, r in readers.items() if begins[a] <= offset_of(message)}
                     yield from self._route(message, due, now)
             moved = self._batch()
-            task.process(last, moved, now)
+            task.move_to(ends[partition], moved)
             self.records += moved.state
 
     def _readers(

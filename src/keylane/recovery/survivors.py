@@ -165,6 +165,18 @@ class Survivors:
                     del found[run_id]
         return dict(found)
 
+    def only_queued(self, agents: Collection[str]) -> dict[str, str]:
+        """The agent of each run whose last receipt is a `queued`."""
+        found: dict[str, str] = {}
+        for message in self.read("health"):
+            with suppress(BadReceipt):
+                receipt = read_receipt(message.value() or b"")
+                found.pop(receipt.run_id, None)
+                queued = isinstance(receipt, Status) and receipt.status == "queued"
+                if queued and receipt.workflow_id in agents:
+                    found[receipt.run_id] = receipt.workflow_id
+        return found
+
     def group_offsets(self, group: str, partitions: list[Partition]) -> dict[Partition, int]:
         """They trail a router's positions by two seconds at most, and outlive `positions`."""
         with closing(clients.consumer(self._settings, self._settings.topic(group))) as reader:

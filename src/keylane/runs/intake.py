@@ -11,7 +11,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Topic
 from keylane import metrics
 from keylane.errors import KeylaneError, Mismatch
 from keylane.identity.database import read_identity, store_refusal
-from keylane.messages.dispatch import RECEIPT_HEADER, Admit, Dismiss, Dispatch, Duplicate
+from keylane.messages.dispatch import Admit, Dismiss, Dispatch, Duplicate, receipts_in
 from keylane.operations.common import apply
 from keylane.settings import Settings
 from keylane.store.changes import SEPARATOR, Change, End, Outgoing, as_text, json_or_null
@@ -150,13 +150,10 @@ class Intake:
 
 
 def _receipts(messages: Sequence[Message]) -> list[Outgoing]:
-    """Those that the scheduler could not send itself."""
     return [
         ("health", key, receipt)
         for message in messages
-        for name, value in headers_of(message)
-        if name == RECEIPT_HEADER and value
-        for key, receipt in [value.split(b" ", 1)]
+        for key, receipt in receipts_in(headers_of(message))
     ]
 
 

@@ -204,10 +204,10 @@ class Loop:
         batch.rejected = self._transactions.rejections.causes
         known_rejections = len(batch.rejected)
         positions = {p: task.process(inputs[p], batch, now) for p, task in tasks.items()}
-        # An action may refer to its batch, and a cycle would keep every record in memory.
-        actions, batch.actions = batch.actions, []
         if self.before_commit:
             self.before_commit(batch)
+        # An action may refer to its batch, and a cycle would keep every record in memory.
+        actions, batch.actions = batch.actions, []
         began = time.monotonic()
         if not self._transactions.commit(batch, positions, self._assignment.generation, confirm):
             for task in tasks.values():

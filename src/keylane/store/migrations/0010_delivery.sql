@@ -87,7 +87,8 @@ begin
         ) run
         where run.key is not null
             and exists (
-                select from deployed_agents where agent = run.agent collate "default" and dismisses
+                select from deployed_agents
+                where agent = any (names_of(run.agent collate "default")) and dismisses
             );
     end if;
     insert into outbox (parcel, finishes) values (outgoing, pending);
