@@ -6,10 +6,8 @@ part, the next merge finds this one's runs among those that are known.
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain, count
 
-import msgspec
 from confluent_kafka.admin import AdminClient
 from msgspec import UNSET, Raw, structs
 
@@ -19,27 +17,21 @@ from keylane.lanes import rules
 from keylane.lanes.positions import ReadingJob
 from keylane.messages.commands import Event, Finish, Submit
 from keylane.messages.dispatch import Admit, Dismiss, Dispatch
-from keylane.messages.results import SOURCE_KEY_HEADER
 from keylane.operations.common import now, rows_of
 from keylane.recovery import reports
 from keylane.recovery.accounted import Accounted
+from keylane.recovery.arrears import Arrears
 from keylane.recovery.lanes import Lanes
 from keylane.recovery.runs import Runs, batches, timestamp_of
 from keylane.recovery.sources import Routed, Sources
 from keylane.recovery.survey import SLACK, Survey
 from keylane.recovery.survivors import Outcome, Receipts, Survivors, decode_outcome
-from keylane.runs.artifacts import ArtifactError, Artifacts
-from keylane.runs.record import Record
-from keylane.runs.recorder import result_of
 from keylane.runs.salvage import SalvagedRecord
-from keylane.runs.values import LARGEST_PUBLISHED
 from keylane.settings import Settings
 from keylane.store.changes import Change, as_text
 from keylane.store.database import Database, scalar
 from keylane.store.sql import SQL
-from keylane.streams.handler import Headers
-from keylane.streams.output import ANY_PARTITION
-from keylane.streams.output import Record as KafkaRecord
+from keylane.streams.output import Record
 from keylane.streams.stage import position_record
 
 _AFTER_ALL = 2**48  # a place in a lane behind PostgreSQL's own runs, until all are renumbered
@@ -52,7 +44,7 @@ class Merge:
         """`restored`: PostgreSQL may have forgotten calls."""
         self.counts: Counter[str] = Counter()
         self.lost_runs: list[str] = []
-        self.records: list[KafkaRecord] = []
+        self.records: list[Record] = []
         self.now = now(db)
         self._settings, self._db, self._admin = settings, db, admin
         self._found, self._restored = found, restored
@@ -280,40 +272,14 @@ class Merge:
         }
 
     def _report(self, receipts: dict[str, Receipts]) -> None:
-        owed, self._open = self._owed_results(), self._runs.ids("open_runs")
-        self.counts["runs_open"] = len(self._open)
-        told = self._open | owed | self._dismissed | self._runs.ids("runs_with_unknown_effects")
-        self._runs.apply(self._restate(told, owed, receipts))
-        for run_id in owed & self._finishes.keys():
-            finish = self._finishes[run_id]
-            self._publish(run_id, finish.result, finish.source_key)
-        ends = [
-            reports.status(agent, id, "cancelled", self.now)
-            for id, agent in self._abandoned.items()
-        ]
-        for run_id in filter(receipts.__contains__, self.lost_runs):
-            agent = receipts[run_id].agent
-            self._publish(run_id, reports.lost_result(agent, run_id, self.now), None)
-            ends.append(reports.status(agent, run_id, "failed", self.now))
-        self._runs.apply(Change("", outgoing=[end]) for end in ends)
-
-    def _restate(
-        self, ids: set[str], owed: set[str], receipts: dict[str, Receipts]
-    ) -> Iterator[Change]:
-        decided, artifacts = self._runs.decisions(), Artifacts(self._settings)
-        for run_id, rows in self._runs.journals(ids):
-            reported = receipts.get(run_id) or Receipts()
-            yield Change(run_id, outgoing=reports.restated(rows, decided, reported, self.now))
-            if run_id in owed and run_id not in self._finishes:
-                record = SalvagedRecord(rows)
-                result = msgspec.json.encode(result_of(record, _output(record, artifacts)))
-                self._publish(run_id, Raw(result), record.event.source_key)
-
-    def _publish(self, run_id: str, result: Raw, source_key: bytes | None) -> None:
-        headers: Headers | None = None if source_key is None else [(SOURCE_KEY_HEADER, source_key)]
-        topic = self._settings.topic("results")
-        self.records.append((topic, bytes(result), run_id.encode(), ANY_PARTITION, headers))
-        self.counts["results_written"] += 1
+        still_open = self._runs.ids("open_runs")
+        told = still_open | self._dismissed | self._runs.ids("runs_with_unknown_effects")
+        arrears = Arrears(self._settings, self._runs, receipts, self.now)
+        arrears.restate(told, self._owed_results(), self._finishes)
+        arrears.fail_lost(self.lost_runs)
+        arrears.cancel_abandoned(self._abandoned)
+        self.records += arrears.results
+        self.counts.update(runs_open=len(still_open), results_written=len(arrears.results))
 
     def _set_positions(self) -> None:
         changelog, ends = self._settings.topic("lanes"), self._kafka.ends("commands")
@@ -324,14 +290,3 @@ class Merge:
             self.records.append((changelog, value, key, number, None))
         copied = self._kafka.ends("dispatch")
         rows_of(self._db, "set_positions", partitions=list(copied), offsets=list(copied.values()))
-
-
-def _output(record: Record, artifacts: Artifacts) -> object:
-    """As a result carries it. An artifact that is too large, or is lost, is referred to."""
-    if not record.ended:
-        return None
-    output = record.ended.output
-    if output.artifact and output.artifact.size <= LARGEST_PUBLISHED:
-        with suppress(ArtifactError):
-            return Raw(artifacts.read_bytes(output.artifact))
-    return output.artifact or output.json
