@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 import structlog
 
-from keylane.errors import Unreachable
+from keylane.errors import Mismatch, Unreachable
 from keylane.roles import Role
 from keylane.service import Service
 from keylane.settings import Settings
@@ -18,6 +18,7 @@ from keylane.web.server import WebServer
 from keylane.web.tokens import Tokens
 
 if TYPE_CHECKING:
+    from keylane.identity.guard import Guard
     from keylane.project.model import Project
 
 log = structlog.get_logger()
@@ -44,7 +45,7 @@ class Node:
         self._roles = set(roles)
         self._project = project
         self._stages: list[_Stage] = []
-        self._guards: list[Service] = []  # what checked the stores at the start, and goes on
+        self._guard: Guard | None = None  # it checked the stores at the start, and goes on
         self._phase: str | None = "starting"
         # A stop signal raises in whoever waits on this. That could break an Event's lock.
         self._failures: queue.SimpleQueue[BaseException] = queue.SimpleQueue()
@@ -68,9 +69,10 @@ class Node:
         try:
             self._begin([web, ReplicationWatch(self._settings, self.not_ready)])
             self._retry_until_reachable(self._prepare_stores)
+            assert self._guard
             # Stages stop last to first, so the rest still carry the worker's last results.
             carriers, workers = self._carriers(web), self._workers()
-            self._begin([*self._guards, *carriers])
+            self._begin([self._guard, *carriers])
             self._begin(workers, self._settings.grace_seconds)
         except BaseException:
             self.stop()
@@ -152,7 +154,7 @@ class Node:
             schema = SchemaCheck(self._settings)
         with closing(Guard(self._settings, schema)) as guard:
             guard.verify()
-        self._guards = [guard]
+        self._guard = guard
         if self._roles & NEED_DATABASE:
             from keylane.runs.shared_store import join_artifact_store
 
@@ -214,6 +216,8 @@ class Node:
         except BaseException as error:
             if stopping.is_set():
                 log.error("service failed while stopping", service=service.name, error=repr(error))
+            elif self._guard and service is not self._guard and not isinstance(error, Mismatch):
+                self._guard.await_check(stopping)
             self._failures.put(error)
 
 

@@ -3,13 +3,15 @@
 import signal
 
 from recovery.bank import last_line, names
-from support.backups import drop_schema, dump, restore
+from support.backups import delete_topics, drop_schema, dump, restore
 from support.waiting import wait_until
 
 from keylane.operations import control
 from keylane.operations.audit import show_run
 from keylane.runs.restored import FORGOTTEN
 from keylane.store.database import open_connection
+
+RENAMED = '"name": "see", "renamed_from": "look"'
 
 
 def test_an_older_dump_makes_no_call_and_its_backlog_is_ended_from_the_results(bank, tmp_path):
@@ -99,20 +101,40 @@ def test_a_dump_restored_under_a_running_worker_makes_no_call(bank, tmp_path):
 
 def test_a_lost_database_is_refused_and_open_runs_come_back_from_kafka(bank):
     node = bank.start()
-    bank.order("book", "done")
-    bank.ended(1)
+    bank.order("pay", "done")
+    bank.ended(1, bank.receipts)
     lane = bank.order("book", "hanging", key="k", hangs=True) + bank.order("book", "next", key="k")
     wait_until(lambda: "hanging" in bank.effects(), what="the call")
     bank.runs("queued", 1)
     wait_until(lambda: "beat" in str(bank.stored("replays")), what="a beat")
-    node.kill()
     drop_schema(bank)
+    assert node.wait() == 1
+    assert "has lost this environment's tables" in last_line(node)
     assert "no record of this environment" in bank.refusal()
 
+    delete_topics(bank, "positions")
     assert bank.recover()["runs_open"] == 2
     bank.start()
-    bank.ended(3)
-    assert bank.effects() == ["done", *lane]
+    bank.order("pay", "done-later")
+    bank.ended(4)
+    assert sorted(bank.effects()) == ["done", "done-later", *lane]
+    assert len(bank.ended(2, bank.receipts)) == 2
+
+
+def test_a_dump_from_before_a_rename_strands_no_run(bank, tmp_path):
+    bank.start().stop()
+    backup = dump(bank, tmp_path / "dump")
+    agent, connector = bank.directory / "agents/look.yaml", bank.directory / "connectors/look.yaml"
+    agent.write_text(agent.read_text().replace('"name": "look"', RENAMED))
+    connector.write_text(connector.read_text().replace('["look"]', '["see"]'))
+    bank.start("router").stop()
+    bank.order("look", "waiting")
+    restore(bank, backup)
+    bank.recover()
+    bank.start("api").stop()  # its housekeeping finds no worker
+    assert bank.runs("quarantined") == []
+    bank.start()
+    assert bank.ended(1)[0]["agent_name"] == "see"
 
 
 def test_a_planned_move_asks_nobody(bank, tmp_path):

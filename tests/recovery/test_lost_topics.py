@@ -112,6 +112,29 @@ def test_a_wiped_kafka_is_refused_however_far_its_offsets_grow(services, tmp_pat
         bank.judged({"unverified": 80} | ({"cancelled": repeats} if repeats else {}))
 
 
+def test_the_wrong_project_or_environment_is_refused(bank):
+    bank.start().stop()
+    connector, agent = bank.directory / "connectors/put.yaml", bank.directory / "agents/put.yaml"
+    connector.unlink()
+    assert "connector of theirs: put." in bank.cli("recover").stderr
+    agent.unlink()
+    delete_topics(bank, "positions")
+    assert "connector of theirs: put." in bank.cli("recover").stderr
+    mistyped = bank.cli("recover", env={"KEYLANE_ENVIRONMENT": f"{bank.environment}x"})
+    assert "Neither store has the environment" in mistyped.stderr
+    assert not bank.recover("--removed", "put")["restored"]
+
+
+def test_no_later_recovery_writes_a_result_again(bank):
+    node = bank.start()
+    bank.order("pay", "before")
+    bank.ended(1, bank.receipts)
+    node.stop()
+    for lost in ("results", "commands"):
+        delete_topics(bank, lost)
+        assert bank.recover()["results_written"] == 0
+
+
 def test_a_partition_with_nothing_new_gets_its_position_back(services, tmp_path):
     with Bank(services, tmp_path, "earliest") as bank:
         done = bank.order("latest", *names("a", 10))

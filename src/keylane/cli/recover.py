@@ -18,12 +18,22 @@ RestoredOption = Annotated[
         show_default=False,
     ),
 ]
+RemovedOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--removed",
+        metavar="AGENT",
+        help="An agent that this project has removed, or taken off a connector. Repeatable.",
+        show_default=False,
+    ),
+]
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Only report what each store knows.")]
 
 
 def recover(
     directory: DirectoryArgument = Path(),
     restored: RestoredOption = None,
+    removed: RemovedOption = None,
     dry_run: DryRunOption = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -38,4 +48,5 @@ def recover(
     if dry_run:
         emit_one(procedure.inspect(settings, restored), as_json)
     else:
-        emit_one(procedure.recover(settings, load_project(directory), restored, user()), as_json)
+        project = load_project(directory)
+        emit_one(procedure.recover(settings, project, restored, removed or (), user()), as_json)

@@ -151,7 +151,11 @@ class SchemaCheck:
     ) -> tuple[str | None, Callable[[], None] | None]:
         """The reason to refuse, if any, and how to make it last. If there is none, it beats."""
         with self._connected() as db:
-            if reason := stored_refusal(db, stamp.id):
+            try:
+                reason = stored_refusal(db, stamp.id)
+            except psycopg.errors.UndefinedTable:
+                return "PostgreSQL has lost this environment's tables.", None
+            if reason:
                 raise Mismatch(reason)
             identity = read_identity(db)
             log.catch_up()

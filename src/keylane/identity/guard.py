@@ -34,6 +34,7 @@ class Guard:
         self._schema = schema
         self._id: str | None = None  # the identity under which the node's roles began
         self._log: StampLog | None = None
+        self._passed_at = 0.0  # when the last check that found nothing began
 
     def verify(self) -> None:
         """Return if the stores belong together. Those without an identity are given one."""
@@ -48,7 +49,9 @@ class Guard:
         try:
             while not stop.wait(pause):
                 try:
+                    began = time.monotonic()
                     self.verify()
+                    self._passed_at = began
                     pause = CHECK_SECONDS
                 except Unreachable as outage:
                     event = "The stores cannot be compared now"
@@ -59,6 +62,13 @@ class Guard:
                     self._look(final=False)  # a last beat, after the worker's last commit
         finally:
             self.close()
+
+    def await_check(self, stop: threading.Event) -> None:
+        """For a service that has failed. If a lost store is why, that is the cause to be told."""
+        asked = time.monotonic()
+        deadline = asked + 2 * (CHECK_SECONDS + CONFIRM_SECONDS)
+        while self._passed_at < asked and time.monotonic() < deadline and not stop.wait(0.05):
+            pass
 
     def close(self) -> None:
         self._forget_kafka()

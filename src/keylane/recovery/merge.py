@@ -49,6 +49,7 @@ class Merge:
         self._settings, self._db, self._admin = settings, db, admin
         self._found, self._restored = found, restored
         self._kept_since = self.now - int(settings.retention_days * 86400 * SECOND)
+        self.results_since = self._last_loss_of_results()
         self._runs, self._kafka = Runs(db), Survivors(settings, admin)
         self._outcomes: dict[str, Outcome] = {}  # of the runs that PostgreSQL has open
         self._published: set[str] = set()
@@ -70,6 +71,15 @@ class Merge:
             self._find_abandoned(router.starts.roster.agents)
         self._report(receipts)
         self._set_positions()
+
+    def _last_loss_of_results(self) -> int:
+        """Both stores remember an earlier one, since either may be the next to be lost."""
+        stamp = self._found.stamp
+        if self._found.reborn:
+            return min(stamp.at, self.now)
+        if "results" in self._found.lost:
+            return self.now
+        return max(stamp.results_since, scalar(self._db, SQL["results_since"]) or 0)
 
     def _read_scheduler(self) -> None:
         found = self._found
@@ -174,12 +184,9 @@ class Merge:
         found, pending = self._found, set(self._open_in_kafka)
         if found.is_lost("lanes"):
             pending.update(self._finishes)
-        if found.reborn:
-            since = min(found.stamp.at, self.now)
-        elif "results" in found.lost:
-            since = self.now
-        else:
-            since = max(self._since, self._kafka.results_complete_since())
+        since = self.results_since
+        if not found.is_lost("results"):
+            since = max(since, self._since, self._kafka.results_complete_since())
         ended = self._runs.ids("ended_runs", since=since, ids=list(pending))
         return (ended | (pending & self._finishes.keys())) - self._published
 

@@ -1,10 +1,9 @@
 """The steps of a recovery, in their order. It may be cut off anywhere, and begun again."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 
 from confluent_kafka import KafkaError, KafkaException
-from confluent_kafka.admin import AdminClient
 from msgspec import structs
 
 from keylane.errors import Conflict
@@ -14,6 +13,7 @@ from keylane.operations.common import Report, now, rows_of
 from keylane.operations.events import produce
 from keylane.project.model import Project
 from keylane.recovery import standstill
+from keylane.recovery.coverage import require_deployed_project
 from keylane.recovery.derived import rederive_verdicts, restore_starts
 from keylane.recovery.merge import Merge
 from keylane.recovery.survey import Survey, survey
@@ -37,12 +37,17 @@ def inspect(settings: Settings, restored: bool | None) -> Report:
         return found.facts | {"restored": _was_restored(found, restored)}
 
 
-def recover(settings: Settings, project: Project, restored: bool | None, by: str) -> Report:
+def recover(
+    settings: Settings, project: Project, restored: bool | None, removed: Collection[str], by: str
+) -> Report:
     """`restored`: whether PostgreSQL may have forgotten calls. With None, the stores are asked."""
+    inspect(settings, restored)  # it refuses an unknown environment before any table is made
     migrate(settings)
     with _connected(settings) as db:
         found = survey(settings, db)
         restored = _was_restored(found, restored)
+        admin, jobs = clients.admin(settings), reading_jobs(settings, project)
+        require_deployed_project(settings, db, found, project, jobs[0].starts.roster, removed)
         topics.ensure_topics(settings, replace_lost=True)
         standstill.require_stopped(settings, db)
         accept_artifact_store(settings)
@@ -51,7 +56,6 @@ def recover(settings: Settings, project: Project, restored: bool | None, by: str
         name = settings.topic("recovery")
         producer = transactional_producer(settings, name, _TRANSACTION_SECONDS)
 
-        admin, jobs = clients.admin(settings), reading_jobs(settings, project)
         restore_starts(settings, db, admin, jobs[0].starts, found)
         standstill.fence_stages(settings, admin, jobs)
         with db.transaction():
@@ -65,7 +69,7 @@ def recover(settings: Settings, project: Project, restored: bool | None, by: str
             produce(producer, topic, value, key, partition, headers=headers or [])
         producer.commit_transaction(_TRANSACTION_SECONDS)
 
-        identity = _open_stores(settings, db, admin, restored, found.is_lost("replays"))
+        identity = _open_stores(settings, db, found, restored, merge.results_since)
         return found.facts | {
             "restored": restored,
             "new_identity": identity,
@@ -96,15 +100,16 @@ def _was_restored(found: Survey, stated: bool | None) -> bool:
 
 
 def _open_stores(
-    settings: Settings, db: Database, admin: AdminClient, restored: bool, lost_replays: bool
+    settings: Settings, db: Database, found: Survey, restored: bool, results_since: int
 ) -> str:
     """Under a new identity, so that no earlier copy of either store fits the other."""
     restored_at = now(db) if restored else scalar(db, SQL["last_restore"])
-    stamp = kafka.new_stamp(kafka.find_topics(admin, settings))
-    stamp = structs.replace(stamp, restored_at=stamp.at if lost_replays else restored_at)
+    stamp = kafka.new_stamp(kafka.find_topics(clients.admin(settings), settings))
+    forgot_replays = stamp.at if found.is_lost("replays") else restored_at
+    stamp = structs.replace(stamp, restored_at=forgot_replays, results_since=results_since)
     with closing(StampLog(settings)) as log:
         log.catch_up()
         while log.propose(stamp).id != stamp.id:  # a node that was ending has added a refusal
             pass
-    rows_of(db, "renew_identity", id=stamp.id, restored_at=restored_at)
+    rows_of(db, "renew_identity", id=stamp.id, restored_at=restored_at, results_since=results_since)
     return stamp.id

@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from keylane.clock import SECOND
+from keylane.errors import UsageError
 from keylane.identity import kafka
 from keylane.identity.database import Identity, examine, read_identity, stored_refusal
 from keylane.operations.common import Report, moment, rows_of
@@ -37,7 +38,7 @@ class Survey:
     def reborn(self) -> bool:
         """Whether the topics are new ones, which know nothing of PostgreSQL's runs."""
         return self.stamp.born_empty and (
-            not self.paired or (self.identity is None and self.finding is not None)
+            not self.paired or (not self.identity and not self.beat and self.finding is not None)
         )
 
     def is_lost(self, *names: str) -> bool:
@@ -69,6 +70,11 @@ def survey(settings: Settings, db: Database) -> Survey:
         found = kafka.find_topics(log.admin, settings)
         if "replays" in found:
             log.catch_up()
+        if not (found or scalar(db, SQL["has_table"], {"name": "migrations"})):
+            raise UsageError(
+                f"Neither store has the environment '{settings.environment}', so there is nothing "
+                "to recover. Check KEYLANE_ENVIRONMENT and the addresses."
+            )
         stamp = log.stamp or kafka.first_stamp(log.admin, settings, found)
         lost = kafka.lost_topics(stamp, found)
         finding = stored_refusal(db, stamp.id) if has_identities else None

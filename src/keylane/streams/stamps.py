@@ -37,6 +37,7 @@ class Stamp(Struct, frozen=True, kw_only=True, tag="stamp"):
     floors: dict[str, int] = {}  # for those with the zero id: a size that they have reached
     refusal: str | None = None  # only `keylane recover` lifts it
     restored_at: int | None = None  # when that last took calls to have been forgotten
+    results_since: int = 0  # earlier results were written, and then lost
 
     def refused(self, reason: str, lost: Collection[str]) -> "Stamp":
         kept = {name: id for name, id in self.topics.items() if name not in lost}

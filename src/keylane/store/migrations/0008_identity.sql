@@ -7,6 +7,7 @@ create table environment (
     confirmed bigint not null default 0,  -- the highest beat that Kafka is known to have
     activity text not null default '',  -- how far runs had written at the last beat
     restored_at bigint,  -- when `keylane recover` last took calls to have been forgotten
+    results_since bigint not null default 0,  -- earlier results were written, and then lost
     server_started_at timestamptz  -- when the server that was last compared with Kafka had started
 );
 

@@ -59,9 +59,11 @@ begin
         where run_id = any (candidates) and quarantine is null and owner is null and not exists (
             select from deployed_agents a
             where deployment = coalesce((select active_deployment()), deployment) and (
-                agent = l.agent or agent = any (names_of(l.agent collate "default")) and exists (
-                    select from workers w join workers_following_renames f on f.worker = w.id
-                    where w.deployment = a.deployment
+                agent = l.agent or agent = any (names_of(l.agent collate "default")) and (
+                    (select active_deployment()) is null or exists (
+                        select from workers w join workers_following_renames f on f.worker = w.id
+                        where w.deployment = a.deployment
+                    )
                 )
             )
         )

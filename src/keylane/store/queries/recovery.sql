@@ -89,14 +89,17 @@ update verdict_position set copied_at = 0;
 
 -- name: renew_identity
 with lifted as (delete from refusals)
-insert into environment (id, home, restored_at)
-values (%(id)s, 'environment'::regclass, %(restored_at)s)
+insert into environment (id, home, restored_at, results_since)
+values (%(id)s, 'environment'::regclass, %(restored_at)s, %(results_since)s)
 on conflict (only_row) do update set
     id = excluded.id, home = excluded.home, beat = 0, confirmed = 0, activity = '',
-    restored_at = excluded.restored_at;
+    restored_at = excluded.restored_at, results_since = excluded.results_since;
 
 -- name: last_restore
 select restored_at from environment;
+
+-- name: results_since
+select results_since from environment;
 
 -- name: all_renames
 select agent, original from renamed_agents;
