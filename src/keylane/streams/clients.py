@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import structlog
 from confluent_kafka import (
     OFFSET_BEGINNING,
+    OFFSET_INVALID,
     Consumer,
     IsolationLevel,
     KafkaError,
@@ -183,7 +184,10 @@ def _offsets(
     def ask() -> dict[Partition, int]:
         find_leaders(client, {partition.topic for partition in asked})
         answers = client.list_offsets(asked, isolation_level=isolation, request_timeout=TIMEOUT)
-        return {(p.topic, p.partition): answer.result().offset for p, answer in answers.items()}
+        found = {(p.topic, p.partition): answer.result().offset for p, answer in answers.items()}
+        if OFFSET_INVALID in found.values():  # librdkafka's only sign that a request was cut off
+            raise KafkaException(KafkaError(KafkaError.LEADER_NOT_AVAILABLE))
+        return found
 
     return once_settled(ask)
 
