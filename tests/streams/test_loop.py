@@ -180,6 +180,19 @@ def test_a_former_owner_cannot_commit_even_without_offsets(system, monkeypatch):
     assert outcomes == ["refused"]
 
 
+def test_the_loss_of_only_some_partitions_does_not_end_the_loop(system):
+    """As librdkafka reports it when one of several topics is deleted."""
+    counter = counting_stage(system.settings)
+    with running(counter) as outcome:
+        wait_until(lambda: counter.ready)
+        counter._assignment._lost(None, [])
+        counter._transactions.claim(counter._assignment.positions)
+        send(system, range(10))
+        wait_until(lambda: outcome.done() or len(system.results()) == 10)
+    outcome.result()
+    assert_counted_once(system.results(), 10)
+
+
 def test_the_groups_offsets_catch_up_when_the_input_rests(system):
     group = clients.consumer(system.settings, system.settings.topic("counter"))
     partitions = [TopicPartition(system.settings.topic("commands"), number) for number in (0, 1)]

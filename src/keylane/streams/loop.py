@@ -196,6 +196,8 @@ class Loop:
         overdue = self._transactions.overdue()
         if not (tasks or overdue):
             return True
+        if self._assignment.generation is None:  # as when one of several topics is deleted
+            raise Reconnect("the group has taken some partitions away")
         # The broker would hold the transaction up over an offset in a topic that has been deleted.
         self._confirm(p for p in overdue if p not in tasks)()
         confirm = self._confirm(tasks)
