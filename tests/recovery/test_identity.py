@@ -1,12 +1,20 @@
 """The comparison of the two stores' beats, and of topics on a broker that gives no ids."""
 
+import secrets
+from contextlib import closing
+
+import pytest
+from confluent_kafka import KafkaException
 from hypothesis import given
 from hypothesis import strategies as st
+from support.delivery import configure
+from support.waiting import wait_until
 
 from keylane.identity.database import Identity, compare
 from keylane.identity.kafka import Found, amended, lost_topics, new_stamp
+from keylane.streams.stamps import Beat, StampLog
 from keylane.streams.topic_ids import ZERO_ID
-from keylane.streams.topics import REQUIRED
+from keylane.streams.topics import REQUIRED, ensure_topics
 
 
 def topics(size, topic_id=ZERO_ID):
@@ -50,3 +58,10 @@ def test_without_ids_a_topic_is_lost_when_it_shrinks_and_never_when_it_grows(siz
 def test_ids_that_an_upgraded_broker_gives_are_kept_from_then_on():
     assert not lost_topics(STAMP, topics(0, "first"))
     assert lost_topics(amended(STAMP, topics(0, "first")), topics(0, "second"))
+
+
+def test_a_beat_that_kafka_refuses_is_a_kafka_error(system):
+    ensure_topics(system.settings)
+    configure(system, system.settings.topic("replays"), "max.message.bytes", 100)
+    with closing(StampLog(system.settings)) as log, pytest.raises(KafkaException):
+        wait_until(lambda: log.add_beat(Beat(1, secrets.token_hex(500), 1, 0)))

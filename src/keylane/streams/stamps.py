@@ -145,8 +145,8 @@ class StampLog:
         deadline = time.monotonic() + 2 * _DELIVERY_SECONDS
         while not outcomes and time.monotonic() < deadline:
             self._producer.flush(1)
-        if outcomes != [None]:
-            raise KafkaException(outcomes[0] if outcomes else KafkaError(KafkaError._MSG_TIMED_OUT))
+        if error := outcomes[0] if outcomes else KafkaError(KafkaError._MSG_TIMED_OUT):
+            raise KafkaException(error)
 
 
 def lasting_refusal(settings: Settings, reason: str, lost: str) -> Mismatch:
