@@ -69,10 +69,9 @@ class Node:
         try:
             self._begin([web, ReplicationWatch(self._settings, self.not_ready)])
             self._retry_until_reachable(self._prepare_stores)
-            assert self._guard
             # Stages stop last to first, so the rest still carry the worker's last results.
             carriers, workers = self._carriers(web), self._workers()
-            self._begin([self._guard, *carriers])
+            self._begin([self._guard, *carriers] if self._guard else carriers)
             self._begin(workers, self._settings.grace_seconds)
         except BaseException:
             self.stop()

@@ -25,10 +25,9 @@ def test_the_pool_drops_a_connection_that_has_become_read_only(url, at):
 
     async def write_after_the_change():
         pool = Pool(settings)
-        await pool.open()
         try:
-            async with pool._pool.connection() as db:
-                await db.execute("set default_transaction_read_only = on")
+            await pool.query("now")
+            await pool._idle[0].execute("set default_transaction_read_only = on")
             await asyncio.wait_for(pool.query("start_draining", worker=1), 15)
         finally:
             await pool.close()

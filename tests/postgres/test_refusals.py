@@ -107,7 +107,6 @@ def test_the_pool_raises_a_permanent_error(settings, db):
 
     async def ask():
         pool = Pool(settings)
-        await pool.open()
         try:
             await asyncio.wait_for(pool.query("start_draining", worker=1), 30)
         finally:

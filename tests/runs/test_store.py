@@ -52,7 +52,6 @@ def test_a_newer_schema_is_refused(settings):
 def test_a_query_that_is_cancelled_as_its_pool_closes_ends(settings):
     async def stop_as_a_worker_does():
         pool = Pool(settings)
-        await pool.open()
         query = asyncio.create_task(pool.query("now"))
         await asyncio.sleep(0)  # it now waits for the pool's first connection
         await pool.close()

@@ -47,7 +47,6 @@ class Worker:
         stopped = _as_future(stop)
         caller, pool = Caller(), Pool(self._settings)
         late = LateResults(pool)
-        await pool.open()
         try:
             while worker := await in_own_thread(lambda: self._register(stop)):
                 log.info("worker started", worker=worker, deployment=self._project.deployment)
