@@ -23,7 +23,7 @@ test: lint
 
 POSTGRES ?= 14 15 16 17 18
 test-postgres: .venv/all.installed
-	@PYTHONPATH=tests $(BIN)/python -m postgres.versions $(POSTGRES)
+	@PYTHONPATH=tests $(BIN)/python -m store.versions $(POSTGRES)
 
 .PHONY: test-brokers
 
@@ -35,10 +35,10 @@ test-brokers: .venv/all.installed
 # Between them these use every direct dependency.
 LOW := .venv/lower-bounds
 LOW_TESTS := tests/project tests/node tests/web/test_api.py tests/web/test_access.py \
-	tests/runs/test_store.py tests/runs/test_artifacts.py tests/durable/test_shared_store.py \
-	tests/durable/test_waits.py tests/llm/test_providers.py tests/security/test_leaks.py \
-	tests/local/test_jars.py tests/health/test_reading.py tests/health/test_temporal.py \
-	tests/browser/test_runs.py tests/lanes/test_faust_example.py tests/postgres/test_read_only.py
+	tests/store/test_store.py tests/artifacts/test_store.py tests/store/test_artifact_marks.py \
+	tests/engine/test_waits.py tests/agents/llm/test_providers.py tests/security/test_leaks.py \
+	tests/local/test_jars.py tests/messages/test_reading.py tests/health/test_temporal.py \
+	tests/agents/browser/test_runs.py tests/router/test_faust_example.py tests/store/test_read_only.py
 
 test-lower-bounds: $(LOW)/installed
 	$(LOW)/bin/pytest $(LOW_TESTS)
@@ -59,7 +59,7 @@ model: .venv/model.installed
 	$(BIN)/python examples/local_model.py
 
 test-model: .venv/all.installed .venv/model.installed
-	$(BIN)/pytest --capture=no --timeout=1200 tests/llm/real_model.py
+	$(BIN)/pytest --capture=no --timeout=1200 tests/agents/llm/real_model.py
 
 .venv/model.installed: pyproject.toml | $(BIN)/python $(UV)
 	$(INSTALL) --group model

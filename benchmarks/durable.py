@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
-from durable.flows import called, flow, signal
+from support.flows import called, flow, signal
 from support.services import provide_services
 from support.waiting import wait_until
 from support.world import World

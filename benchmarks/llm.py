@@ -18,10 +18,11 @@ from support.services import provide_services
 from support.waiting import wait_until
 
 from keylane import clock
-from keylane.agents.llm.messages import Message, Turn
-from keylane.store.changes import as_text
+from keylane.journal.changes import as_text
+from keylane.journal.sessions import Addition, Opening
+from keylane.messages.conversations import Message, Turn
 from keylane.store.pool import Pool
-from keylane.store.sessions import Addition, Opening, PostgresSessions
+from keylane.store.sessions import PostgresSessions
 
 MEGABYTE = 1_000_000
 SHORT, SAMPLES = 10, 100

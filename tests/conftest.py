@@ -6,6 +6,7 @@ import hypothesis
 import pytest
 from support.services import Services, fresh_variables, provide_services, remove_environment
 from support.system import System
+from support.world import World
 
 from keylane.local import ports
 from keylane.settings import settings_from
@@ -69,3 +70,9 @@ def settings(services, tmp_path):
 def system(services, tmp_path):
     with System(services, tmp_path) as system:
         yield system
+
+
+@pytest.fixture
+def fresh_world(services, tmp_path):
+    with World(services, tmp_path) as world:
+        yield world

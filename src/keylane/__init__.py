@@ -16,7 +16,7 @@ from keylane.project.tools import Happened, NotHappened, tool
 
 if TYPE_CHECKING:
     from keylane.agents.run import Run
-    from keylane.runs.migration import StoredStep
+    from keylane.engine.migration import StoredStep
 
 __all__ = [
     "AbortTool",
@@ -36,7 +36,7 @@ __all__ = [
 ]
 
 # These bring in the runtime, which a program that only reports receipts has no use for.
-_LATE = {"Run": "keylane.agents.run", "StoredStep": "keylane.runs.migration"}
+_LATE = {"Run": "keylane.agents.run", "StoredStep": "keylane.engine.migration"}
 
 
 def __getattr__(name: str) -> Any:

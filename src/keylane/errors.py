@@ -42,6 +42,10 @@ class Conflict(KeylaneError):
     """The record is not in a state that allows the action, as when a token was already used."""
 
 
+class ArgumentError(ValueError):
+    """The arguments do not fit the tool. The text tells a model how to correct them."""
+
+
 class TransientError(Exception):
     """Raised by a tool: nothing happened, and another attempt may work."""
 

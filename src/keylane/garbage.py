@@ -3,8 +3,8 @@
 import gc
 import time
 
-MOST_OF_THE_TIME = 0.005
-FEWEST_NEW_OBJECTS = 1000  # so that an idle process is left alone
+MAX_DUTY_CYCLE = 0.005
+MIN_NEW_OBJECTS = 1000  # so that an idle process is left alone
 
 
 class Collector:
@@ -18,8 +18,8 @@ class Collector:
 
     def collect_if_due(self) -> None:
         new, *passes = gc.get_count()
-        if time.monotonic() < self._next or (new < FEWEST_NEW_OBJECTS and not any(passes)):
+        if time.monotonic() < self._next or (new < MIN_NEW_OBJECTS and not any(passes)):
             return
         began = time.thread_time()
         gc.collect()
-        self._next = time.monotonic() + (time.thread_time() - began) / MOST_OF_THE_TIME
+        self._next = time.monotonic() + (time.thread_time() - began) / MAX_DUTY_CYCLE

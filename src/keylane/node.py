@@ -14,6 +14,7 @@ from keylane.roles import Role
 from keylane.service import Service
 from keylane.settings import Settings
 from keylane.streams.replication import ReplicationWatch
+from keylane.web.lazy_app import OnFirstRequest
 from keylane.web.server import WebServer
 from keylane.web.tokens import Tokens
 
@@ -44,7 +45,7 @@ class Node:
         self._settings = settings
         self._roles = set(roles)
         self._project = project
-        self._stages: list[_Stage] = []
+        self._groups: list[_ServiceGroup] = []
         self._guard: Guard | None = None  # it checked the stores at the start, and goes on
         self._phase: str | None = "starting"
         # A stop signal raises in whoever waits on this. That could break an Event's lock.
@@ -69,9 +70,9 @@ class Node:
         try:
             self._begin([web, ReplicationWatch(self._settings, self.not_ready)])
             self._retry_until_reachable(self._prepare_stores)
-            # Stages stop last to first, so the rest still carry the worker's last results.
-            carriers, workers = self._carriers(web), self._workers()
-            self._begin([self._guard, *carriers] if self._guard else carriers)
+            # Groups stop last to first, so the rest still carry the worker's last results.
+            others, workers = self._other_services(web), self._workers()
+            self._begin([self._guard, *others] if self._guard else others)
             self._begin(workers, self._settings.grace_seconds)
         except BaseException:
             self.stop()
@@ -82,7 +83,7 @@ class Node:
         """The parts that are not doing their job now."""
         if self._phase:
             return [self._phase]
-        return [name for stage in self._stages for name in stage.not_ready()]
+        return [name for group in self._groups for name in group.not_ready()]
 
     def watch(self, seconds: float) -> None:
         """Wait for that long. A service's exception is raised here, at once."""
@@ -102,8 +103,8 @@ class Node:
 
     def stop(self) -> None:
         self._phase = "stopping"
-        for stage in reversed(self._stages):
-            stage.stop()
+        for group in reversed(self._groups):
+            group.stop()
 
     def _check_inputs(self) -> None:
         """A missing setting or a bad project is reported before anything is touched."""
@@ -155,15 +156,15 @@ class Node:
             guard.verify()
         self._guard = guard
         if self._roles & NEED_DATABASE:
-            from keylane.runs.shared_store import join_artifact_store
+            from keylane.store.artifact_marks import join_artifact_store
 
             join_artifact_store(self._settings, worker=Role.WORKER in self._roles)
 
-    def _carriers(self, web: WebServer) -> list[Service]:
+    def _other_services(self, web: WebServer) -> list[Service]:
         """Every service but the worker. A role with pages of its own mounts them on `web`."""
         services: list[Service] = []
         if Role.ROUTER in self._roles:
-            from keylane.lanes.roles import router_services
+            from keylane.router.service import router_services
 
             assert self._project
             services += router_services(self._settings, self._project)
@@ -180,32 +181,35 @@ class Node:
 
             services.append(TemporalAdapter(self._settings))
         if self._roles & NEED_DATABASE:
-            from keylane.runs.roles import shared_services
+            from keylane.operations.housekeeping import Housekeeper
+            from keylane.transfer.intake import Intake
+            from keylane.transfer.outbox import Relay
 
-            services += shared_services(self._settings)
+            services += [service(self._settings) for service in (Intake, Relay, Housekeeper)]
         if Role.API in self._roles:
-            from keylane.web.roles import api_services
+            from keylane.transfer.verdicts import Projector
 
-            services += api_services(self._settings, web)
+            web.mount(OnFirstRequest(self._settings, web.stopping))
+            services.append(Projector(self._settings))
         return services
 
     def _workers(self) -> list[Service]:
         if Role.WORKER not in self._roles:
             return []
-        from keylane.runs.worker import Worker
+        from keylane.worker.service import Worker
 
         assert self._project
         return [Worker(self._settings, self._project)]
 
     def _begin(self, services: list[Service], grace: float = 0) -> None:
-        stage = _Stage(grace + HANDOVER_SECONDS)
-        self._stages.append(stage)
+        group = _ServiceGroup(grace + HANDOVER_SECONDS)
+        self._groups.append(group)
         for service in services:
             thread = threading.Thread(
-                target=self._run, args=(service, stage.stopping), name=service.name, daemon=True
+                target=self._run, args=(service, group.stopping), name=service.name, daemon=True
             )
             thread.start()
-            stage.threads.append((service, thread))
+            group.threads.append((service, thread))
 
     def _run(self, service: Service, stopping: threading.Event) -> None:
         try:
@@ -220,11 +224,11 @@ class Node:
             self._failures.put(error)
 
 
-class _Stage:
+class _ServiceGroup:
     """Services that stop together."""
 
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
         self.stopping = threading.Event()
         self.threads: list[tuple[Service, threading.Thread]] = []
 
@@ -235,7 +239,7 @@ class _Stage:
 
     def stop(self) -> None:
         self.stopping.set()
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._timeout
         for service, thread in self.threads:
             thread.join(max(0, deadline - time.monotonic()))
             if thread.is_alive():

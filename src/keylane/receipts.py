@@ -20,7 +20,7 @@ from confluent_kafka import KafkaError, Message
 
 from keylane import clock
 from keylane.errors import Unreachable, UsageError
-from keylane.health.reading import BadReceipt, read_receipt
+from keylane.messages.reading import BadReceipt, read_receipt
 from keylane.messages.receipts import (
     Acknowledged,
     Deliverable,

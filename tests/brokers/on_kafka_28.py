@@ -5,7 +5,7 @@ import json
 import pytest
 from brokers.older import kafka_28
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, NewTopic
-from lanes.test_connectors import produce, project
+from router.test_connectors import produce, project
 from support.services import Services
 from support.system import System
 from support.waiting import wait_until

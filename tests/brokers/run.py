@@ -13,7 +13,7 @@ from keylane.local.postgres import Postgres
 ON_EACH = (
     "tests/streams/test_topics.py",
     "tests/streams/test_loop.py",
-    "tests/lanes/test_connectors.py",
+    "tests/router/test_connectors.py",
     "tests/lanes/test_lanes_end_to_end.py",
     "tests/health/test_aggregator.py",
     "tests/operations/test_sending.py",

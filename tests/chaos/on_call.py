@@ -7,11 +7,11 @@ from contextlib import suppress
 from chaos.checker import STRAY_NANOSECONDS
 from chaos.records import read_calls
 
+from keylane.artifacts.store import Artifacts
 from keylane.errors import Conflict, Unreachable
 from keylane.operations.control import decide_quarantine, list_quarantined
 from keylane.operations.runs import list_runs
 from keylane.operations.waits import list_effects, resolve_effect
-from keylane.runs.artifacts import Artifacts
 from keylane.store.database import connect
 
 NAME = "chaos"

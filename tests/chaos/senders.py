@@ -9,11 +9,11 @@ from contextlib import ExitStack, suppress
 
 from confluent_kafka import Producer
 
+from keylane.artifacts.store import Artifacts
 from keylane.errors import Unreachable
 from keylane.messages.results import ENDED
 from keylane.operations import runs
 from keylane.operations.audit import show_run
-from keylane.runs.artifacts import Artifacts
 from keylane.store.database import connect
 
 # How many events an agent's sender sends at once. A second replaces a first that is wrongly held.

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from support.receipts import NOON, after_noon, case_receipts, case_verdicts, receipt
 
 from keylane.health.evidence import Evidence, fold
-from keylane.health.reading import read_receipt
 from keylane.health.report import judge, report
 from keylane.health.rules import acknowledged_by, verdict
+from keylane.messages.reading import read_receipt
 
 TICK = timedelta(microseconds=1)
 

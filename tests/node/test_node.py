@@ -23,7 +23,7 @@ def node_of(settings):
     def make(carriers, workers=()):
         node = Node(settings.model_copy(update={"http_address": "127.0.0.1:0"}), [Role.HEALTH])
         node._prepare_stores = lambda: None
-        node._carriers, node._workers = lambda _: carriers, lambda: workers
+        node._other_services, node._workers = lambda _: carriers, lambda: workers
         return node
 
     return make

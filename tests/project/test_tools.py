@@ -8,7 +8,8 @@ from typing import Literal, TypedDict
 import pytest
 from pydantic import BaseModel, Field
 
-from keylane.project.tools import ArgumentError, Tool, tool
+from keylane.errors import ArgumentError
+from keylane.project.tools import Tool, tool
 
 
 class Address(BaseModel):

@@ -7,8 +7,8 @@ from collections import Counter
 from support.system import System
 from support.waiting import wait_until
 
+from keylane.artifacts.store import Artifacts
 from keylane.operations import agents, runs, waits
-from keylane.runs.artifacts import Artifacts
 from keylane.store.database import connect
 from keylane.streams.clients import read_to_end
 

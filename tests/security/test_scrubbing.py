@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keylane.errors import Unreachable
-from keylane.runs.failures import LONGEST_MESSAGE, describe
+from keylane.journal.failures import MAX_MESSAGE_LENGTH, describe
 from keylane.scrubbing import scrub
 from keylane.settings import load_settings
 
@@ -115,7 +115,7 @@ def test_scrubbing_twice_changes_nothing_more(pieces):
 
 def test_cutting_a_long_error_short_leaves_no_half_of_a_secret(monkeypatch):
     monkeypatch.setenv("SHOP_TOKEN", TOKEN)
-    assert TOKEN[:4] not in describe(OSError("x" * (LONGEST_MESSAGE - 20) + TOKEN * 2))
+    assert TOKEN[:4] not in describe(OSError("x" * (MAX_MESSAGE_LENGTH - 20) + TOKEN * 2))
 
 
 def test_keylanes_own_errors_hide_the_secrets_of_its_settings_file(tmp_path):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import yaml
 
+from keylane.artifacts.store import Artifacts
 from keylane.operations.audit import show_run
 from keylane.operations.events import Sender
 from keylane.operations.runs import resolve_ids
-from keylane.runs.artifacts import Artifacts
 from keylane.store.database import open_connection
 from keylane.streams.clients import read_to_end
 from support.system import System

@@ -3,7 +3,7 @@
 from msgspec import Raw
 
 from keylane import Happened
-from keylane.runs.entries import Decision, Stored
+from keylane.journal.entries import Decision, Stored
 from keylane.testing import Sandbox
 from keylane.testing.host import MemoryHost
 

@@ -7,23 +7,23 @@ import msgspec
 import pytest
 from upgrade.samples import ENVIRONMENT, SAMPLES, as_bytes, records, rows
 
-from keylane.agents.llm.messages import Turn
+from keylane.artifacts.store import Artifacts
 from keylane.health import aggregator
-from keylane.health.reading import read_receipt
+from keylane.journal.entries import Artifact, Decision, Row, decode_journal
+from keylane.journal.record import Record
 from keylane.lanes import rules
-from keylane.lanes.positions import Position
-from keylane.lanes.starts import Start
 from keylane.messages.commands import Command
+from keylane.messages.conversations import Turn
 from keylane.messages.dispatch import Dispatch
 from keylane.messages.events import ENVELOPE_HEADER, Envelope
+from keylane.messages.reading import read_receipt
 from keylane.messages.results import Result
 from keylane.messages.verdicts import Verdict
-from keylane.runs.artifacts import Artifact, Artifacts
-from keylane.runs.entries import Decision, Row, decode_journal
-from keylane.runs.record import Record
+from keylane.router.positions import Position
+from keylane.router.starts import Start
 from keylane.settings import settings_from
-from keylane.store.changes import Parcel
 from keylane.store.migrate import migrations
+from keylane.store.outbox import OutboxRecord
 from keylane.streams.stage import _POSITION_KEY, _Position
 
 
@@ -46,7 +46,9 @@ def changelog(topic):
 
 def in_outbox(topic):
     parcels = (bytes.fromhex(parcel.removeprefix("\\x")) for parcel in column("outbox", "parcel"))
-    outgoing = (each for p in parcels for each in msgspec.msgpack.decode(p, type=Parcel).records)
+    outgoing = (
+        each for p in parcels for each in msgspec.msgpack.decode(p, type=OutboxRecord).records
+    )
     return [value for name, _, value in outgoing if name == topic]
 
 

@@ -11,9 +11,9 @@ from upgrade import samples
 from upgrade.samples import ORDERS, SAMPLES, SHIPMENTS
 from upgrade.shop import open_shop
 
+from keylane.artifacts.store import Artifacts
 from keylane.operations import agents, control, runs, sessions, waits
 from keylane.operations.audit import show_run
-from keylane.runs.artifacts import Artifacts
 from keylane.store.database import open_connection
 
 # The calls that are left to make, by event. `write_samples` shows how far each run had come.

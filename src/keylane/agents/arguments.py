@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from keylane.agents.context import Context
-from keylane.errors import StepFailed
-from keylane.project.tools import ArgumentError, Tool
-from keylane.runs import entries as e
-from keylane.runs.artifacts import Artifact, ArtifactError
-from keylane.runs.record import payload_argument
-from keylane.runs.step import Step
-from keylane.runs.values import decode
+from keylane.artifacts.folder import ArtifactError
+from keylane.engine.step import Step
+from keylane.errors import ArgumentError, StepFailed
+from keylane.journal import entries as e
+from keylane.journal.entries import Artifact
+from keylane.journal.record import payload_argument
+from keylane.journal.values import decode
+from keylane.project.tools import Tool
 
 if TYPE_CHECKING:
     from keylane.agents.steps import Steps

@@ -5,11 +5,11 @@ from typing import Any
 from keylane.agents.llm.loop import converse
 from keylane.agents.run import Run
 from keylane.agents.steps import Steps
+from keylane.engine.execution import Execution
 from keylane.errors import Rejected, StopProcessing
+from keylane.journal.record import payload_argument
+from keylane.journal.values import decode, encode
 from keylane.project.model import Agent
-from keylane.runs.execution import Execution
-from keylane.runs.record import payload_argument
-from keylane.runs.values import decode, encode
 
 
 async def run_agent(execution: Execution) -> Any:

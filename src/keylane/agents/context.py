@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec import Raw
 
+from keylane.engine.step import Step
+from keylane.journal.values import decode, encode
 from keylane.messages.commands import Event
-from keylane.runs.step import Step
-from keylane.runs.values import decode, encode
 
 _RUNTIME_FIELDS = frozenset(
     ("run_id", "agent_name", "connector_id", "timestamp", "retry_of", "payload", "operation_id")

@@ -10,13 +10,13 @@ from typing import Any
 from keylane.agents.llm.generate import generate
 from keylane.agents.steps import Steps
 from keylane.clock import to_datetime
+from keylane.engine.resume import file_digest
+from keylane.engine.step import Step
+from keylane.engine.waits import Wait, check_name, sleep_step
 from keylane.errors import StepFailed
+from keylane.journal.values import encode
 from keylane.project.spec import Approval
 from keylane.project.tools import Tool
-from keylane.runs.resume import file_digest
-from keylane.runs.step import Step
-from keylane.runs.values import encode
-from keylane.runs.waits import Wait, check_name, sleep_step
 
 DEFAULT_SIGNAL_TIMEOUT = 3600
 

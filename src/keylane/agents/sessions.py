@@ -11,17 +11,17 @@ from typing import Any
 
 import msgspec
 
-from keylane.agents.llm.messages import Message, Turn
 from keylane.agents.steps import Steps
 from keylane.clock import SECOND
+from keylane.engine.step import Step
 from keylane.errors import StepFailed
+from keylane.journal.changes import as_text
+from keylane.journal.sessions import Addition, Head, Opening
 from keylane.lanes.keys import DotPath, decode_exactly, key_text, shown
+from keylane.messages.conversations import Message, Turn
 from keylane.project import spec
-from keylane.runs.step import Step
-from keylane.store.changes import as_text
-from keylane.store.sessions import Addition, Head, Opening
 
-LARGEST_MESSAGE = 5 * 1024 * 1024
+MAX_MESSAGE_BYTES = 5 * 1024 * 1024
 
 _decode_turn = msgspec.json.Decoder(Turn).decode
 
@@ -103,7 +103,7 @@ class Session:
             size = sum(
                 len(t.encode()) for t in (message.text, *(c.arguments for c in message.calls))
             )
-            if size > LARGEST_MESSAGE:
+            if size > MAX_MESSAGE_BYTES:
                 raise StepFailed(
                     f"a message of {size:,} bytes is too large for a session, where one may be "
                     "5 MB. The session is unchanged."

@@ -9,17 +9,18 @@ from keylane.agents.arguments import Arguments
 from keylane.agents.browser.approvals import StandingApprovals
 from keylane.agents.context import Context
 from keylane.clock import to_datetime
+from keylane.engine import attempts
+from keylane.engine.execution import Execution
+from keylane.engine.step import Abandoned, CutOff, Step
+from keylane.engine.tool_call import ToolCall, await_resolution
+from keylane.engine.waits import Wait
 from keylane.errors import AbortTool, StepFailed, StopProcessing
+from keylane.journal import ledger
+from keylane.journal.failures import describe
+from keylane.journal.values import decode, encode, request_digest
 from keylane.project.model import Agent
 from keylane.project.spec import Approval
 from keylane.project.tools import Function, Tool
-from keylane.runs import attempts, ledger
-from keylane.runs.execution import Execution
-from keylane.runs.failures import describe
-from keylane.runs.step import Abandoned, CutOff, Step
-from keylane.runs.tool_call import ToolCall
-from keylane.runs.values import decode, encode, request_digest
-from keylane.runs.waits import Wait
 
 _HOOK_NAMES = {
     "before": "the `before` middleware",
@@ -139,7 +140,7 @@ class Steps:
         request, record = request_digest(arguments), self.execution.record
         if guarded and self._next_is("resolution", tool, ledger.unknown_calls(record, tool.name)):
             resolved = await self.replay.ask(
-                "resolution", tool.name, lambda s: ledger.await_resolution(s, tool.name, request)
+                "resolution", tool.name, lambda s: await_resolution(s, tool.name, request)
             )
             if resolved:
                 return resolved[0]

@@ -93,8 +93,8 @@ def _moment(text: str | None) -> datetime:
 
 
 def _judge_file(path: Path, now: datetime) -> tuple[list[Verdict], int]:
-    from keylane.health.reading import BadReceipt, read_receipt
     from keylane.health.report import judge
+    from keylane.messages.reading import BadReceipt, read_receipt
 
     receipts, bad_lines = [], 0
     for number, line in read_lines(path):

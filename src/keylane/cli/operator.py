@@ -14,7 +14,7 @@ from keylane.cli.output import emit_rows
 from keylane.printable import printable
 
 if TYPE_CHECKING:
-    from keylane.runs.artifacts import Artifacts
+    from keylane.artifacts.store import Artifacts
     from keylane.store.database import Database
 
 Report = dict[str, Any]
@@ -36,7 +36,7 @@ def database() -> Iterator["Database"]:
 
 
 def artifacts() -> "Artifacts":
-    from keylane.runs.artifacts import Artifacts
+    from keylane.artifacts.store import Artifacts
     from keylane.settings import load_settings
 
     return Artifacts(load_settings())

@@ -27,7 +27,7 @@ EVENTS = [
         ("B-42", "refunded"),
     ]
 ]
-PATIENCE = 60
+TIMEOUT = 60
 
 Record = dict[str, Any]
 
@@ -47,7 +47,7 @@ def send(settings: Settings) -> None:
     producer = clients.producer(settings, linger_ms=500)  # one batch, as a burst is
     for event in EVENTS:
         producer.produce(TOPIC, json.dumps(event).encode())
-    if producer.flush(PATIENCE):
+    if producer.flush(TIMEOUT):
         raise KeylaneError("Kafka did not take the demo's events.")
 
 
@@ -68,13 +68,13 @@ def outcomes(settings: Settings, count: int, watch: Callable[[float], None]) -> 
         return latest
 
     final = (each for each in records("verdicts") if each["evidence"]["status"] in ENDED)
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     with ThreadPoolExecutor() as pool:
         results, verdicts = pool.submit(by_run, records("results")), pool.submit(by_run, final)
         try:
             while not (results.done() and verdicts.done()):
                 if time.monotonic() > deadline:
-                    raise KeylaneError(f"The demo's runs did not end within {PATIENCE} s.")
+                    raise KeylaneError(f"The demo's runs did not end within {TIMEOUT} s.")
                 watch(0.05)
         finally:
             stop.set()

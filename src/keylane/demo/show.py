@@ -39,7 +39,7 @@ def run_demo() -> None:
             settings = dev_settings(given, services)
             burst.create_topic(settings)
             with Node(settings, project=project) as node:
-                node.wait_ready(burst.PATIENCE)
+                node.wait_ready(burst.TIMEOUT)
                 console.print(f"Sending {len(burst.EVENTS)} order events to three agents\n")
                 burst.send(settings)
                 runs = len(burst.EVENTS) * len(project.agents)

@@ -13,9 +13,9 @@ from msgspec import Struct
 from keylane import clock, metrics
 from keylane.clock import SECOND
 from keylane.health.evidence import Evidence, fold
-from keylane.health.reading import EARLIEST, BadReceipt, read_receipt
 from keylane.health.report import report
 from keylane.health.rules import Finding, acknowledged_by, verdict
+from keylane.messages.reading import EARLIEST, BadReceipt, read_receipt
 from keylane.messages.receipts import Acknowledged, Receipt, receipt_key, split_key
 from keylane.messages.results import ENDED
 from keylane.messages.verdicts import NEEDS_PERSON, VerdictName

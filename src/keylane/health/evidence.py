@@ -33,7 +33,7 @@ MAX_EFFECTS = MAX_WAITS = 10_500
 MAX_CHECKS = 500
 
 _STAGE = {"queued": 0, "running": 1, "completed": 2, "cancelled": 2, "failed": 2}
-_WORRY = {"queued": 0, "running": 0, "completed": 0, "cancelled": 1, "failed": 2}
+_SEVERITY = {"queued": 0, "running": 0, "completed": 0, "cancelled": 1, "failed": 2}
 
 VERIFIED, NONE, ATTEMPTED, UNKNOWN = -1, 0, 1, 2
 EFFECT_CONCERN: dict[EffectState, int] = {
@@ -105,7 +105,7 @@ def _status(evidence: Evidence, receipt: Status) -> None:
     if (
         old is None
         or _STAGE[new] > _STAGE[old]
-        or (_STAGE[new], at, _WORRY[new]) > (_STAGE[old], evidence.status_at, _WORRY[old])
+        or (_STAGE[new], at, _SEVERITY[new]) > (_STAGE[old], evidence.status_at, _SEVERITY[old])
     ):
         evidence.status, evidence.status_at = new, at
     if receipt.behind is not None:

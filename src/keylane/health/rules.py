@@ -7,7 +7,7 @@ from msgspec import Struct
 from keylane import clock
 from keylane.health import reasons
 from keylane.health.evidence import ATTEMPTED, UNKNOWN, VERIFIED, Evidence
-from keylane.health.reading import EARLIEST
+from keylane.messages.reading import EARLIEST
 from keylane.messages.results import ENDED
 from keylane.messages.verdicts import VerdictName
 

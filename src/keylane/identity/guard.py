@@ -55,7 +55,7 @@ class Guard:
                     pause = CHECK_SECONDS
                 except Unreachable as outage:
                     event = "The stores cannot be compared now"
-                    clients.troubles.report(self.name, event, cause=str(outage))
+                    clients.problems.report(self.name, event, cause=str(outage))
                     pause = RETRY_SECONDS
             if self._schema and pause == CHECK_SECONDS:
                 with suppress(Unreachable):

@@ -1,1 +1,1 @@
-"""From an event to its place in a lane: keys, rules, router and scheduler."""
+"""Keys, and the scheduler that keeps one run going for each."""

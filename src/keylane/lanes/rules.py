@@ -19,7 +19,7 @@ from keylane.clock import SECOND
 from keylane.messages.commands import Event, Finish, Submit
 from keylane.messages.dispatch import Admit, Dismiss, Duplicate, Release
 
-_LONGEST_DEDUPE = 100 * 365 * 86400  # keeps the sum of times within 64 bits
+_MAX_DEDUPE = 100 * 365 * 86400  # keeps the sum of times within 64 bits
 
 
 class Held(Struct, frozen=True, array_like=True, gc=False):
@@ -82,11 +82,11 @@ class Admission(Struct, frozen=True, gc=False):
     dismissal: Dismissal | None = None
 
 
-class Ending(Struct, frozen=True, gc=False):
+class Handoff(Struct, frozen=True, gc=False):
     release: Release | None = None
 
 
-_PLAIN_ENDING = Ending()
+_PLAIN_HANDOFF = Handoff()
 
 
 def submit(rows: Rows, command: Submit, now: int) -> Admission | Duplicate:
@@ -118,7 +118,7 @@ def _admit(command: Submit, seq: int, state: Literal["ready", "queued", "held"],
     return Admit(event=event, payload=command.payload, seq=seq, state=state, at=now, seen=seen)
 
 
-def finish(rows: Rows, command: Finish) -> Ending | None:
+def finish(rows: Rows, command: Finish) -> Handoff | None:
     """None if the run is not open: it has finished before, or was dismissed."""
     name = command.lane
     lane = cast("Lane | None", rows.get(name))
@@ -134,7 +134,7 @@ def finish(rows: Rows, command: Finish) -> Ending | None:
     if lane.held and lane.held.seq == command.seq:
         lane.held = None
     rows.put(name, lane)
-    return _PLAIN_ENDING
+    return _PLAIN_HANDOFF
 
 
 def _first_run(rows: Rows, command: Submit, now: int) -> str | None:
@@ -150,17 +150,17 @@ def _first_run(rows: Rows, command: Submit, now: int) -> str | None:
     return None
 
 
-def _pass_key(rows: Rows, name: str, lane: Lane) -> Ending:
+def _pass_key(rows: Rows, name: str, lane: Lane) -> Handoff:
     if lane.last == lane.seq:
         rows.delete(name)
-        return _PLAIN_ENDING
+        return _PLAIN_HANDOFF
     successor = _queued(rows, name, lane.after)
     rows.delete(_place(name, lane.after))
     lane.seq, lane.run_id, lane.after = lane.after, successor.run_id, successor.after
-    ending = _PLAIN_ENDING
+    ending = _PLAIN_HANDOFF
     if lane.held and lane.held.seq == lane.seq:
         lane.held = None
-        ending = Ending(Release(run_id=lane.run_id))
+        ending = Handoff(Release(run_id=lane.run_id))
     rows.put(name, lane)
     return ending
 
@@ -237,4 +237,4 @@ def lane_of(key: str) -> str:
 
 
 def dedupe_span(command: Submit) -> int:
-    return int(min(command.dedupe_for, _LONGEST_DEDUPE) * SECOND)
+    return int(min(command.dedupe_for, _MAX_DEDUPE) * SECOND)

@@ -7,13 +7,13 @@ import msgspec
 from msgspec import structs
 
 from keylane.errors import NotFound
+from keylane.journal import entries as e
+from keylane.journal.entries import Artifact
+from keylane.journal.record import Record, WaitState
+from keylane.journal.values import decode, shown
 from keylane.messages.dispatch import Admit, Dismiss
 from keylane.operations.common import Report, find, from_text, moment, rows_of
 from keylane.operations.endings import as_told
-from keylane.runs import entries as e
-from keylane.runs.artifacts import Artifact
-from keylane.runs.record import Record, WaitState
-from keylane.runs.values import decode, shown
 from keylane.store.database import Database
 
 _TIMES = ("at", "deadline", "until", "counted_until", "not_before", "last_seen", "cleared_at")

@@ -11,16 +11,16 @@ from psycopg.rows import namedtuple_row
 
 from keylane.clock import to_datetime
 from keylane.errors import Conflict, NotFound, UsageError
+from keylane.journal.changes import Change
+from keylane.journal.entries import Row, decode_journal
+from keylane.journal.record import Record, SalvagedRecord
 from keylane.messages.dispatch import Admit
-from keylane.runs.entries import Row, decode_journal
-from keylane.runs.record import Record
-from keylane.runs.salvage import SalvagedRecord
-from keylane.store.changes import Change, Outgoing, parameters
+from keylane.store.arguments import parameters
 from keylane.store.database import Database, scalar
 from keylane.store.sql import SQL
 
 Report = dict[str, Any]
-MOST_TRIES = 20
+MAX_TRIES = 20
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -87,7 +87,7 @@ def optimistic(command: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(command)
     def repeat(*arguments: P.args, **options: P.kwargs) -> T:
-        for _ in range(MOST_TRIES):
+        for _ in range(MAX_TRIES):
             try:
                 return command(*arguments, **options)
             except OutOfDate:
@@ -108,11 +108,6 @@ def act(db: Database, query: str, **arguments: object) -> None:
 
 def now(db: Database) -> int:
     return int(scalar(db, SQL["now"]))
-
-
-def parcel_of(records: list[Outgoing]) -> str | bytes | None:
-    """These records as a row of the outbox."""
-    return parameters([Change("", outgoing=records)])[-1]
 
 
 def apply(db: Database, change: Change) -> None:

@@ -7,6 +7,9 @@ from msgspec import structs
 
 from keylane.errors import Conflict, UsageError
 from keylane.ids import new_run_id
+from keylane.journal.changes import Change, as_text
+from keylane.journal.entries import Note
+from keylane.journal.recorder import Recorder
 from keylane.messages.commands import Submit
 from keylane.operations.common import (
     Found,
@@ -18,13 +21,11 @@ from keylane.operations.common import (
     moment,
     now,
     optimistic,
-    parcel_of,
     rows_of,
 )
-from keylane.runs.entries import Note
-from keylane.runs.recorder import Recorder
-from keylane.store.changes import Change, as_text, parameters
+from keylane.store.arguments import parameters
 from keylane.store.database import Database, scalar
+from keylane.store.outbox import outbox_record
 from keylane.store.sql import SQL
 
 
@@ -134,7 +135,7 @@ def _link(db: Database, run_id: str, by: str, action: str, done: str, status: st
         event = structs.replace(event, restored_at=restored_at)
     # The outbox may deliver it twice, and the event id makes that one run.
     submit = Submit(event=event, payload=run.record.admission.payload, event_id=linked)
-    parcel = parcel_of([("commands", event.lane.encode(), msgspec.json.encode(submit))])
+    parcel = outbox_record([("commands", event.lane.encode(), msgspec.json.encode(submit))])
     detail = as_text({"by": by, "retried_as": linked})
     act(
         db, "link_run", run_id=run.run_id, retry=linked, action=action, detail=detail, parcel=parcel

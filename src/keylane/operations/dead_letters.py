@@ -9,9 +9,9 @@ from confluent_kafka import KafkaException, Message
 from confluent_kafka.admin import AdminClient
 
 from keylane.clock import to_datetime
-from keylane.lanes.outbound import outbound_key
 from keylane.lanes.payloads import kafka_key_text
 from keylane.messages.events import ENVELOPE_HEADER, Envelope
+from keylane.router.outbound import outbound_key
 from keylane.settings import Settings
 from keylane.streams import clients, topics
 from keylane.streams.output import headers_of

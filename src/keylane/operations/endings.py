@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec import structs
 
 from keylane.errors import Conflict, KeylaneError, NotFound
+from keylane.journal import entries as e
+from keylane.journal.record import Record, SalvagedRecord
 from keylane.messages.results import ENDED
 from keylane.operations.common import Found, Report, resolve_ids, rows_of
-from keylane.runs import entries as e
-from keylane.runs.record import Record
-from keylane.runs.salvage import SalvagedRecord
+from keylane.store import outbox
 from keylane.store.database import Database
 
 FINISH_SECONDS = 3  # an action waits this long for the outbox
@@ -72,8 +72,6 @@ def act_on_runs(
 def _await_finishes(db: Database, run_ids: list[str]) -> dict[str, str]:
     deadline = time.monotonic() + FINISH_SECONDS
     while (untold := ending(db, run_ids) if run_ids else {}) and time.monotonic() < deadline:
-        from keylane.runs import outbox  # slow to import, and most commands never come here
-
         outbox.hurry()
         time.sleep(0.02)
     return untold

@@ -18,7 +18,7 @@ from keylane.messages.events import ENVELOPE_HEADER, Envelope
 from keylane.settings import Settings
 from keylane.streams import clients, topics
 
-LONGEST_EVENT_ID = 10_000
+MAX_EVENT_ID_LENGTH = 10_000
 _DELIVERY_MS = 20_000
 _BATCH_BYTES = 1 << 20
 
@@ -93,8 +93,8 @@ class Sender:
 
     def _deliver(self, agent: str, events: Sequence[bytes], event_id: str | None) -> list[str]:
         check_agent(agent, ())
-        if event_id is not None and not 0 < len(event_id) <= LONGEST_EVENT_ID:
-            raise UsageError(f"An event id has from 1 to {LONGEST_EVENT_ID:,} characters.")
+        if event_id is not None and not 0 < len(event_id) <= MAX_EVENT_ID_LENGTH:
+            raise UsageError(f"An event id has from 1 to {MAX_EVENT_ID_LENGTH:,} characters.")
         encoded_id = event_id.encode(errors="surrogatepass") if event_id else None
         topic = self._settings.topic("events")
         run_ids = [new_run_id() for _ in events]

@@ -7,16 +7,17 @@ from typing import NamedTuple, TypeVar
 
 from confluent_kafka import KafkaException, TopicPartition
 
+from keylane.artifacts.folder import ArtifactError
+from keylane.artifacts.store import Artifacts
 from keylane.errors import KeylaneError
 from keylane.messages.results import Result
 from keylane.operations import runs
 from keylane.operations.dead_letters import envelope_of, read_letter
-from keylane.runs.artifacts import ArtifactError, Artifacts
 from keylane.settings import Settings
 from keylane.store.database import Database, connect
 from keylane.streams import clients
 
-PATIENCE = 10  # seconds after which a wait is worth a word
+NOTICE_SECONDS = 10  # seconds after which a wait is worth a word
 _WINDOW = 1000
 
 Answer = TypeVar("Answer")
@@ -84,7 +85,7 @@ class Follower:
 
     def _poll(self, ask: Callable[[Database], Answer]) -> Answer | None:
         """The first answer that is not empty, or None when patience runs out."""
-        deadline, pause = time.monotonic() + PATIENCE, 0.01
+        deadline, pause = time.monotonic() + NOTICE_SECONDS, 0.01
         while time.monotonic() < deadline:
             try:
                 with connect(self._settings) as db:

@@ -11,7 +11,6 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from keylane import clock
 from keylane.errors import Conflict, NotFound
 from keylane.ids import new_run_id
-from keylane.lanes.outbound import outbound_key
 from keylane.messages.events import ENVELOPE_HEADER, EVENT_ID_HEADER, Envelope, Origin
 from keylane.messages.receipts import MAX_RECEIPT_BYTES
 from keylane.operations.dead_letters import (
@@ -23,6 +22,7 @@ from keylane.operations.dead_letters import (
     stored_letters,
 )
 from keylane.operations.events import produce
+from keylane.router.outbound import outbound_key
 from keylane.settings import Settings
 from keylane.streams import clients, replication, topics
 from keylane.streams.output import headers_of

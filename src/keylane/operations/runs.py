@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Literal
 
+from keylane.artifacts.store import Artifacts
+from keylane.journal.record import SalvagedRecord
+from keylane.journal.recorder import result_of
+from keylane.journal.values import MAX_PUBLISHED_BYTES, decode, shown
 from keylane.lanes.keys import lane_id
 from keylane.messages.results import Result
 from keylane.operations.common import Report, from_text, journal_rows, moment, resolve_ids, rows_of
-from keylane.runs.artifacts import Artifacts
-from keylane.runs.recorder import result_of
-from keylane.runs.salvage import SalvagedRecord
-from keylane.runs.values import LARGEST_PUBLISHED, decode, shown
 from keylane.store.database import Database
 from keylane.store.renames import read_names
 
@@ -75,7 +75,7 @@ def ends(db: Database, ids: list[str], artifacts: Artifacts) -> dict[str, Result
         output = None
         if record.ended:
             artifact = record.ended.output.artifact
-            if artifact and artifact.size <= LARGEST_PUBLISHED:
+            if artifact and artifact.size <= MAX_PUBLISHED_BYTES:
                 output = decode(artifacts.read_bytes(artifact))
             else:
                 output = shown(record.ended.output)

@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from keylane.agents.llm.messages import Message, Turn
 from keylane.errors import NotFound
+from keylane.messages.conversations import Message, Turn
 from keylane.operations.common import Report, from_text, moment, now, rows_of
 from keylane.store.database import Database
 

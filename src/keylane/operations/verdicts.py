@@ -14,17 +14,9 @@ from keylane.errors import Conflict, NotFound, UsageError
 from keylane.ids import first_id_at
 from keylane.messages.receipts import Acknowledged, receipt_key
 from keylane.messages.verdicts import NEEDS_PERSON, Verdict, VerdictName
-from keylane.operations.common import (
-    Report,
-    act,
-    from_text,
-    no_such_run,
-    now,
-    optimistic,
-    parcel_of,
-    rows_of,
-)
+from keylane.operations.common import Report, act, from_text, no_such_run, now, optimistic, rows_of
 from keylane.store.database import Database
+from keylane.store.outbox import outbox_record
 
 MINUTE = 60 * SECOND
 PLAIN_ID = r"[\w.:-]{1,255}"
@@ -162,5 +154,5 @@ def acknowledge(db: Database, workflow_id: str, run_id: str, seen: VerdictName, 
     at = max(to_datetime(now(db)), verdict.at)
     receipt = Acknowledged(v=1, workflow_id=workflow_id, run_id=run_id, at=at, verdict=seen, by=by)
     record = "health", receipt_key(workflow_id, run_id), msgspec.json.encode(receipt)
-    act(db, "claim_verdict", id=id, by=by, body=rows[0].body, parcel=parcel_of([record]))
+    act(db, "claim_verdict", id=id, by=by, body=rows[0].body, parcel=outbox_record([record]))
     return {"workflow_id": workflow_id, "run_id": run_id, "verdict": seen, "acknowledged_by": by}

@@ -5,31 +5,22 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from keylane.artifacts.store import Artifacts
+from keylane.engine.waits import check_name
 from keylane.errors import Conflict, NotFound, UsageError
+from keylane.journal.changes import Outgoing, as_text
+from keylane.journal.entries import NOTHING, Decision, Stored
+from keylane.journal.receipts import effect_receipt
+from keylane.journal.values import MAX_INLINE_BYTES
 from keylane.lanes.payloads import BadEvent, parse
 from keylane.messages.results import ENDED
-from keylane.operations.common import (
-    Report,
-    act,
-    find,
-    from_text,
-    moment,
-    now,
-    optimistic,
-    parcel_of,
-    rows_of,
-)
-from keylane.runs.artifacts import Artifacts
-from keylane.runs.entries import NOTHING, Decision, Stored
-from keylane.runs.reporter import effect_receipt
-from keylane.runs.shared_store import require_shared_store
-from keylane.runs.values import LARGEST_INLINE
-from keylane.runs.waits import check_name
-from keylane.store.changes import Outgoing, as_text
+from keylane.operations.common import Report, act, find, from_text, moment, now, optimistic, rows_of
+from keylane.store.artifact_marks import require_shared_store
 from keylane.store.database import Database
+from keylane.store.outbox import outbox_record
 
-LARGEST_VALUE = 1_000_000
-LONGEST_REASON = 2000
+MAX_VALUE_BYTES = 1_000_000
+MAX_REASON_LENGTH = 2000
 _AS_IN_A_VARIABLE = str.maketrans("-.@ ", "____")
 
 
@@ -121,8 +112,8 @@ def decide_approval(
     owner: str | None = None,
 ) -> Report:
     """With `owner`, another owner's approval is treated as one that does not exist."""
-    if reason and len(reason) > LONGEST_REASON:
-        raise UsageError(f"The reason is longer than {LONGEST_REASON} characters.")
+    if reason and len(reason) > MAX_REASON_LENGTH:
+        raise UsageError(f"The reason is longer than {MAX_REASON_LENGTH} characters.")
     reason = reason and reason.encode(errors="backslashreplace").decode()
     rows = rows_of(db, "read_wait", token=token)
     if not rows or rows[0].kind != "approval" or not _is_owner(rows[0], owner):
@@ -244,7 +235,7 @@ def _decide(db: Database, wait: Any, decision: Decision, receipts: list[Outgoing
         decision=as_text(decision),
         action=decision.outcome,
         detail=as_text({"by": decision.by, "token": wait.token, **reason}),
-        parcel=parcel_of(receipts),
+        parcel=outbox_record(receipts),
     )
 
 
@@ -252,10 +243,10 @@ def _stored(db: Database, artifacts: Artifacts, run_id: str, value: bytes | None
     if value is None:
         return NOTHING
     try:
-        value, _ = parse(value, LARGEST_VALUE)
+        value, _ = parse(value, MAX_VALUE_BYTES)
     except BadEvent as error:
         raise UsageError(f"{error}.".replace("the event", "The value", 1)) from None
-    if len(value) > LARGEST_INLINE:
+    if len(value) > MAX_INLINE_BYTES:
         require_shared_store(db, artifacts)
         return Stored(artifact=artifacts.put_bytes(run_id, value))
     return Stored(Raw(value))

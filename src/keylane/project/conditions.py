@@ -12,8 +12,8 @@ from typing import Any
 _Evaluate = Callable[[dict[str, Any]], Any]
 _Compare = Callable[[Any, Any], Any]
 
-_LONGEST = 10_000
-_DEEPEST = 100
+_MAX_LENGTH = 10_000
+_MAX_DEPTH = 100
 _MAPS = (dict, Mapping)  # dict first: that test is much the quicker
 _WORDS = {"true": True, "false": False, "null": None}
 _EQUALITY: dict[type, _Compare] = {
@@ -63,8 +63,8 @@ class Condition:
             raise ConditionError(f"cannot evaluate `{self.text}`: {error}") from None
 
     def _compile(self, node: ast.expr, depth: int) -> _Evaluate:
-        if depth > _DEEPEST:
-            raise ConditionError(f"the condition is nested more than {_DEEPEST} deep")
+        if depth > _MAX_DEPTH:
+            raise ConditionError(f"the condition is nested more than {_MAX_DEPTH} deep")
 
         def each(nodes: list[ast.expr]) -> list[_Evaluate]:
             return [self._compile(child, depth + 1) for child in nodes]
@@ -160,14 +160,14 @@ def _split(node: ast.expr) -> tuple[str, list[str | int]]:
                 steps.append(-back)
             case _:
                 raise _not_allowed(node)
-        if len(steps) > _DEEPEST:
-            raise ConditionError(f"a path has more than {_DEEPEST} steps")
+        if len(steps) > _MAX_DEPTH:
+            raise ConditionError(f"a path has more than {_MAX_DEPTH} steps")
     return node.id, steps[::-1]
 
 
 def _parse(text: str) -> ast.expr:
-    if len(text) > _LONGEST:
-        raise ConditionError(f"a condition may have {_LONGEST} characters at most")
+    if len(text) > _MAX_LENGTH:
+        raise ConditionError(f"a condition may have {_MAX_LENGTH} characters at most")
     if not text.strip():
         raise ConditionError("the condition is empty")
     try:

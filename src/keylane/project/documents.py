@@ -11,9 +11,9 @@ from typing import Any
 import yaml
 
 from keylane.project.problems import Place, Refused
-from keylane.project.sources import LARGEST_FILE
+from keylane.project.sources import MAX_FILE_BYTES
 
-_DEEPEST = 50
+_MAX_DEPTH = 50
 _NULLS = {"", "~", "null", "Null", "NULL"}
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq")}
 _APPENDED = {("tools",), ("approval", "tools")}
@@ -62,7 +62,7 @@ def merged(base: Node, over: Node, path: Sequence[str] = ()) -> Node:
 
 def read_document(file: str, content: bytes) -> Node:
     """The file's map of fields, or `Refused`."""
-    if len(content) > LARGEST_FILE:
+    if len(content) > MAX_FILE_BYTES:
         raise Refused("the file is larger than 1 MB", Place(file))
     try:
         root = _Reader(file, yaml.parse(content, Loader=yaml.CBaseLoader)).document()
@@ -139,10 +139,10 @@ class _Reader:
     def _grow(self, size: int, depth: int, place: Place) -> None:
         self._size += size
         self._deepest = max(self._deepest, depth)
-        if self._size > LARGEST_FILE:
+        if self._size > MAX_FILE_BYTES:
             raise Refused("the file is larger than 1 MB once its aliases are expanded", place)
-        if depth > _DEEPEST:
-            raise Refused(f"the file is nested more than {_DEEPEST} deep", place)
+        if depth > _MAX_DEPTH:
+            raise Refused(f"the file is nested more than {_MAX_DEPTH} deep", place)
 
     def _value(self, event: Any, depth: int, place: Place) -> Any:
         if isinstance(event, yaml.ScalarEvent):

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from keylane.errors import UsageError
+from keylane.errors import ArgumentError, UsageError
 from keylane.project.code import Code
 from keylane.project.conditions import Condition, ConditionError
 from keylane.project.problems import Problem, Refused
 from keylane.project.spec import AgentSpec, ConnectorSpec
-from keylane.project.tools import ArgumentError, Function, Tool
+from keylane.project.tools import Function, Tool
 from keylane.project.workflow_code import WorkflowCode
 
 BUILTIN_TOOLS = tuple(

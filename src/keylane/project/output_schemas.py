@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from keylane.project.problems import Place, Refused, suggestion
-from keylane.project.sources import LARGEST_FILE
+from keylane.project.sources import MAX_FILE_BYTES
 
 
 def read_output_schema(name: str, sources: dict[str, bytes]) -> dict[str, Any]:
@@ -12,7 +12,7 @@ def read_output_schema(name: str, sources: dict[str, bytes]) -> dict[str, Any]:
     if file not in sources:
         known = [_bare(path) for path in sources if path.startswith("schemas/")]
         raise Refused(f"there is no {file}{suggestion(name, known)}")
-    if len(sources[file]) > LARGEST_FILE:
+    if len(sources[file]) > MAX_FILE_BYTES:
         raise Refused("the file is larger than 1 MB", Place(file))
     try:
         schema = json.loads(sources[file])

@@ -13,12 +13,12 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 from typing_extensions import TypedDict
 
+from keylane.errors import ArgumentError
 from keylane.project.digests import digest_of
 from keylane.project.docstrings import read_docstring
-from keylane.project.tools import ArgumentError
 
 _PROSE = {"title", "description", "examples", "default"}
-_MOST_ERRORS = 10
+_MAX_ERRORS = 10
 
 
 class Parameters:
@@ -96,7 +96,7 @@ class Parameters:
         except ValidationError as error:
             faults = [
                 f"{'.'.join(map(str, fault['loc']))[:100]}: {fault['msg']}"
-                for fault in error.errors()[:_MOST_ERRORS]
+                for fault in error.errors()[:_MAX_ERRORS]
             ]
             raise ArgumentError(
                 f"Wrong arguments for {tool_name}: {'; '.join(faults)}. "

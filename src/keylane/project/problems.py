@@ -8,7 +8,7 @@ from keylane.errors import UsageError
 from keylane.printable import printable
 from keylane.scrubbing import scrub
 
-_LONGEST_CAUSE = 500
+_MAX_CAUSE_LENGTH = 500
 
 
 class Place(NamedTuple):
@@ -26,8 +26,8 @@ class Problem(NamedTuple):
     def __str__(self) -> str:
         """One line that is safe to print: the cause may quote the user's text."""
         cause = scrub(self.cause)
-        if len(cause) > _LONGEST_CAUSE:
-            cause = f"{cause[: _LONGEST_CAUSE // 2]} ... {cause[-_LONGEST_CAUSE // 2 :]}"
+        if len(cause) > _MAX_CAUSE_LENGTH:
+            cause = f"{cause[: _MAX_CAUSE_LENGTH // 2]} ... {cause[-_MAX_CAUSE_LENGTH // 2 :]}"
         return printable(f"{self.place}: {cause}")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from keylane.project.problems import Place, Problem
 
-LARGEST_FILE = 1024 * 1024  # of an agent, defaults, connector or schema file
+MAX_FILE_BYTES = 1024 * 1024  # of an agent, defaults, connector or schema file
 CODE_FOLDERS = ("tools", "workflows", "checks", "middleware", "hooks", "migrations")
 _YAML = (".yaml", ".yml")
 _DESCRIPTIONS = {"agents": _YAML, "connectors": _YAML, "schemas": (".json",)}
@@ -20,7 +20,7 @@ def read_sources(directory: Path, problems: list[Problem]) -> dict[str, bytes]:
     for path in _walk(directory, PurePosixPath(), frozenset(), problems):
         try:
             with (directory / path).open("rb") as file:
-                sources[str(path)] = file.read(-1 if path.suffix == ".py" else LARGEST_FILE + 1)
+                sources[str(path)] = file.read(-1 if path.suffix == ".py" else MAX_FILE_BYTES + 1)
         except OSError as error:
             problems.append(_unreadable(path, error))
     return dict(sorted(sources.items()))

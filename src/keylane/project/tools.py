@@ -23,10 +23,6 @@ F = TypeVar("F", bound=Function)
 _DECLARATION = "__keylane_declaration__"
 
 
-class ArgumentError(ValueError):
-    """The arguments do not fit the tool. The text tells a model how to correct them."""
-
-
 @dataclass(frozen=True)
 class Happened:
     """Returned by a `reconcile` function: the destination has the effect, with this result."""

@@ -14,7 +14,7 @@ from keylane.project.spec import Section
 
 S = TypeVar("S", bound=Section)
 
-_MOST_PROBLEMS = 50  # in one file
+_MAX_PROBLEMS = 50  # in one file
 _EXPECTED = {
     "model_type": "expected fields, indented below it",
     "tuple_type": "expected a list, as in [a, b]",
@@ -38,7 +38,7 @@ def validate(
         return model.model_validate(data)
     except ValidationError as error:
         faults = error.errors()
-    for fault in _own(faults)[:_MOST_PROBLEMS]:
+    for fault in _own(faults)[:_MAX_PROBLEMS]:
         if not (partial and fault["type"] == "missing"):
             problems.append(Problem(node.at(*fault["loc"]), _cause(model, fault)))
     unsound = {fault["loc"][0] for fault in faults}

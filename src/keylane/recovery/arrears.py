@@ -6,18 +6,18 @@ from contextlib import suppress
 import msgspec
 from msgspec import Raw
 
+from keylane.artifacts.folder import ArtifactError
+from keylane.artifacts.store import Artifacts
+from keylane.journal.changes import Change
+from keylane.journal.record import Record, SalvagedRecord
+from keylane.journal.recorder import result_of
+from keylane.journal.values import MAX_PUBLISHED_BYTES
 from keylane.messages.commands import Finish
 from keylane.messages.results import SOURCE_KEY_HEADER
 from keylane.recovery import reports
 from keylane.recovery.runs import Runs
 from keylane.recovery.survivors import Receipts
-from keylane.runs.artifacts import ArtifactError, Artifacts
-from keylane.runs.record import Record
-from keylane.runs.recorder import result_of
-from keylane.runs.salvage import SalvagedRecord
-from keylane.runs.values import LARGEST_PUBLISHED
 from keylane.settings import Settings
-from keylane.store.changes import Change
 from keylane.streams.handler import Headers
 from keylane.streams.output import ANY_PARTITION
 from keylane.streams.output import Record as KafkaRecord
@@ -67,7 +67,7 @@ class Arrears:
         if not record.ended:
             return None
         output = record.ended.output
-        if output.artifact and output.artifact.size <= LARGEST_PUBLISHED:
+        if output.artifact and output.artifact.size <= MAX_PUBLISHED_BYTES:
             with suppress(ArtifactError):
                 return Raw(self._artifacts.read_bytes(output.artifact))
         return output.artifact or output.json

@@ -3,11 +3,11 @@
 from collections.abc import Collection
 
 from keylane.errors import UsageError
-from keylane.lanes.position_records import Roster, read_positions, roster_key
 from keylane.operations.common import rows_of
 from keylane.project.model import Project
 from keylane.project.renames import Names, successors
 from keylane.recovery.survey import Survey
+from keylane.router.position_records import Roster, read_positions, roster_key
 from keylane.settings import Settings
 from keylane.store.database import Database
 from keylane.store.renames import read_names

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from confluent_kafka.admin import AdminClient
 
 from keylane.identity.kafka import find_topics
-from keylane.lanes.position_records import ROUTER, STARTS_PARTITION, Reading, Start, read_starts
-from keylane.lanes.starts import Starts
 from keylane.operations.common import rows_of
 from keylane.recovery.survey import Survey
 from keylane.recovery.survivors import Survivors
+from keylane.router.position_records import ROUTER, STARTS_PARTITION, Reading, Start, read_starts
+from keylane.router.starts import Starts
 from keylane.settings import Settings
 from keylane.store.database import Database
 from keylane.streams import clients

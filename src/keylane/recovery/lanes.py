@@ -6,12 +6,12 @@ from itertools import groupby
 import msgspec
 from msgspec import Raw, structs
 
+from keylane.journal.changes import as_text
 from keylane.lanes import rules
 from keylane.messages.commands import Event, OnConflict, Submit
 from keylane.messages.dispatch import Admit, Dispatch, Duplicate
 from keylane.operations.common import rows_of
 from keylane.recovery.survivors import StoredRow
-from keylane.store.changes import as_text
 from keylane.store.database import Database
 from keylane.store.sql import SQL
 from keylane.streams.output import key_hash

@@ -13,8 +13,9 @@ from msgspec import UNSET, Raw, structs
 
 from keylane.clock import SECOND, from_datetime
 from keylane.ids import time_of
+from keylane.journal.changes import Change, as_text
+from keylane.journal.record import SalvagedRecord
 from keylane.lanes import rules
-from keylane.lanes.positions import ReadingJob
 from keylane.messages.commands import Event, Finish, Submit
 from keylane.messages.dispatch import Admit, Dismiss, Dispatch
 from keylane.operations.common import now, rows_of
@@ -26,15 +27,14 @@ from keylane.recovery.runs import Runs, batches, timestamp_of
 from keylane.recovery.sources import Routed, Sources
 from keylane.recovery.survey import SLACK, Survey
 from keylane.recovery.survivors import Outcome, Receipts, Survivors, decode_outcome
-from keylane.runs.salvage import SalvagedRecord
+from keylane.router.positions import ReadingJob
 from keylane.settings import Settings
-from keylane.store.changes import Change, as_text
 from keylane.store.database import Database, scalar
 from keylane.store.sql import SQL
 from keylane.streams.output import Record
 from keylane.streams.stage import position_record
 
-_AFTER_ALL = 2**48  # a place in a lane behind PostgreSQL's own runs, until all are renumbered
+_LAST_SEQ = 2**48  # a place in a lane behind PostgreSQL's own runs, until all are renumbered
 
 
 class Merge:
@@ -126,7 +126,7 @@ class Merge:
 
     def _catch_up(self) -> None:
         """Copy what the intake would, but for the runs that PostgreSQL has, under any id."""
-        places, remembered_since = count(_AFTER_ALL), self._kept_since
+        places, remembered_since = count(_LAST_SEQ), self._kept_since
         if not self._found.is_lost("lanes"):
             remembered_since = max(remembered_since, self._kafka.results_complete_since())
         for batch in batches(self._kafka.decisions()):

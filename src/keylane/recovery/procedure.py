@@ -8,7 +8,6 @@ from msgspec import structs
 
 from keylane.errors import Conflict
 from keylane.identity import kafka
-from keylane.lanes.roles import reading_jobs
 from keylane.operations.common import Report, now, rows_of
 from keylane.operations.events import produce
 from keylane.project.model import Project
@@ -17,8 +16,9 @@ from keylane.recovery.coverage import require_deployed_project
 from keylane.recovery.derived import rederive_verdicts, restore_starts
 from keylane.recovery.merge import Merge
 from keylane.recovery.survey import Survey, survey
-from keylane.runs.shared_store import accept_artifact_store
+from keylane.router.service import reading_jobs
 from keylane.settings import Settings
+from keylane.store.artifact_marks import accept_artifact_store
 from keylane.store.database import Database, connect, scalar
 from keylane.store.migrate import migrate
 from keylane.store.sql import SQL

@@ -7,18 +7,17 @@ import msgspec
 from msgspec import Raw, structs
 
 from keylane.clock import from_datetime, to_datetime
+from keylane.journal import entries as e
+from keylane.journal.changes import Change, End, Outgoing, WaitRow, as_text
+from keylane.journal.entries import Artifact
+from keylane.journal.receipts import ReceiptBuilder
+from keylane.journal.record import Record, SalvagedRecord
+from keylane.journal.recorder import OPERATOR, Recorder
+from keylane.journal.values import decode
 from keylane.messages import receipts
 from keylane.messages.dispatch import Dismiss
 from keylane.messages.results import Result
 from keylane.recovery.survivors import Outcome, Receipts
-from keylane.runs import entries as e
-from keylane.runs.artifacts import Artifact
-from keylane.runs.record import Record
-from keylane.runs.recorder import OPERATOR, Recorder
-from keylane.runs.reporter import Reporter
-from keylane.runs.salvage import SalvagedRecord
-from keylane.runs.values import decode
-from keylane.store.changes import Change, End, Outgoing, WaitRow, as_text
 
 OUTPUT_LOST = "its result was lost: only a receipt says that it ended"
 RUN_LOST = "the run was lost with its record. An event of a source topic gets another run"
@@ -86,7 +85,7 @@ def restated(
     """The receipts that give a run's verdict. Where Kafka has them already, they change nothing."""
     record = SalvagedRecord(rows)
     agent, run_id = record.event.agent, record.event.run_id
-    reporter = Reporter(record, lambda: now)
+    reporter = ReceiptBuilder(record, lambda: now)
     reporter.outgoing.append(status(agent, run_id, "queued", record.admission.at))
     if record.started_at:
         reporter.running(record.started_at)

@@ -9,14 +9,14 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from keylane.errors import Conflict
+from keylane.journal import entries as e
+from keylane.journal.changes import Change
 from keylane.messages.commands import Command
 from keylane.messages.dispatch import Admit, Dispatch
 from keylane.operations.common import journal_rows, rows_of
-from keylane.runs import entries as e
-from keylane.runs.intake import admit_arguments
-from keylane.runs.outbox import parcel_records
-from keylane.store.changes import Change, parameters
+from keylane.store.arguments import admit_arguments, parameters
 from keylane.store.database import Database
+from keylane.store.outbox import outgoing_in
 from keylane.store.sql import SQL
 
 T = TypeVar("T")
@@ -93,7 +93,7 @@ class Runs:
         """Those that the outbox has yet to send. Its receipts stay."""
         commands, receipts = [], []
         for _, parcel in sorted(self._db.execute(SQL["empty_outbox"], binary=True)):
-            records = parcel_records(parcel)
+            records = outgoing_in(parcel)
             commands += [_decode_command(value) for to, _, value in records if to == "commands"]
             receipts.append(Change("", outgoing=[each for each in records if each[0] == "health"]))
         self.apply(receipts)

@@ -11,13 +11,13 @@ import msgspec
 from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, Message
 from confluent_kafka.admin import AdminClient
 
-from keylane.lanes.position_records import ROUTER, Reading
-from keylane.lanes.positions import ReadingJob, ReadingTask
 from keylane.messages.commands import Submit
 from keylane.messages.results import Source
 from keylane.recovery.accounted import Accounted, Reader
 from keylane.recovery.survey import Survey
 from keylane.recovery.survivors import Survivors
+from keylane.router.position_records import ROUTER, Reading
+from keylane.router.positions import ReadingJob, ReadingTask
 from keylane.settings import Settings
 from keylane.streams import clients, topics
 from keylane.streams.clients import Partition, offset_of

@@ -9,8 +9,8 @@ from confluent_kafka.admin import AdminClient
 
 from keylane.errors import Conflict
 from keylane.identity.database import store_refusal
-from keylane.lanes.positions import ReadingJob
 from keylane.recovery.survey import BEGUN, Survey
+from keylane.router.positions import ReadingJob
 from keylane.settings import Settings
 from keylane.store.database import Database, scalar
 from keylane.store.sql import SQL
@@ -24,11 +24,11 @@ _HAS_MEMBERS = (
     KafkaError.ILLEGAL_GENERATION,
     KafkaError.REBALANCE_IN_PROGRESS,
 )
-_PATIENCE = 15  # seconds beyond a lease, in which a killed process is still taken for alive
+_GRACE_SECONDS = 15  # seconds beyond a lease, in which a killed process is still taken for alive
 
 
 def require_stopped(settings: Settings, db: Database) -> None:
-    deadline = time.monotonic() + settings.lease_seconds + _PATIENCE
+    deadline = time.monotonic() + settings.lease_seconds + _GRACE_SECONDS
     while role := _running_role(settings, db):
         if time.monotonic() > deadline:
             raise Conflict(

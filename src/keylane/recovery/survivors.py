@@ -14,10 +14,10 @@ from msgspec import Raw, Struct
 
 from keylane import clock
 from keylane.health.evidence import EFFECT_CONCERN
-from keylane.health.reading import BadReceipt, read_receipt
 from keylane.lanes import rules
 from keylane.messages.commands import Command
 from keylane.messages.dispatch import Dispatch
+from keylane.messages.reading import BadReceipt, read_receipt
 from keylane.messages.receipts import Effect, Status, Wait
 from keylane.messages.results import ENDED, Ending, Source
 from keylane.settings import Settings

@@ -2,9 +2,9 @@
 
 import structlog
 
+from keylane.journal.changes import as_text
 from keylane.project.model import Project
 from keylane.project.renames import Names, successors
-from keylane.store.changes import as_text
 from keylane.store.database import Database
 from keylane.store.sql import SQL
 

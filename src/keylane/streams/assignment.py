@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, TopicPartition
 
-from keylane.streams.clients import Partition, troubles
+from keylane.streams.clients import Partition, problems
 from keylane.streams.job import Task
 
 Restore = Callable[[list[Partition], threading.Event], Mapping[Partition, Task]]
@@ -108,17 +108,17 @@ class Assignment:
     def _start(self, partitions: list[Partition]) -> None:
         self._consumer.pause([TopicPartition(*partition) for partition in partitions])
         cancel = threading.Event()
-        result = self._threads.submit(self._restore_patiently, partitions, cancel)
+        result = self._threads.submit(self._restore_with_retries, partitions, cancel)
         self._restorations.append(_Restoration(set(partitions), cancel, result))
 
-    def _restore_patiently(
+    def _restore_with_retries(
         self, partitions: list[Partition], cancel: threading.Event
     ) -> Mapping[Partition, Task]:
         while not cancel.is_set():
             try:
                 return self._restore(partitions, cancel)
             except KafkaException as failure:
-                troubles(failure.args[0])
+                problems(failure.args[0])
                 cancel.wait(0.25)
         return {}
 

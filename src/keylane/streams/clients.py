@@ -31,8 +31,8 @@ Answer = TypeVar("Answer")
 Partition = tuple[str, int]
 
 TIMEOUT = 8.0  # seconds for which a request to Kafka is waited on
-LARGEST_RECORD = 96 * 2**20  # a broker takes requests of up to 100 MiB
-_LONGEST_SILENCE = 30  # longer than a dead writer's transaction stays open on default settings
+MAX_RECORD_BYTES = 96 * 2**20  # a broker takes requests of up to 100 MiB
+_MAX_SILENCE = 30  # longer than a dead writer's transaction stays open on default settings
 
 _EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
 
@@ -60,7 +60,7 @@ _COMMON = {
 _PRODUCER = {
     "linger.ms": 1,
     "retry.backoff.ms": 10,
-    "message.max.bytes": LARGEST_RECORD,
+    "message.max.bytes": MAX_RECORD_BYTES,
     "queue.buffering.max.kbytes": 128 * 1024,
 }
 _CONSUMER = {
@@ -68,7 +68,7 @@ _CONSUMER = {
     "queued.max.messages.kbytes": 8 * 1024,
     "queued.min.messages": 20_000,
     "fetch.max.bytes": 8 * 2**20,
-    "receive.message.max.bytes": 2 * LARGEST_RECORD,
+    "receive.message.max.bytes": 2 * MAX_RECORD_BYTES,
     "fetch.queue.backoff.ms": 10,
     "fetch.error.backoff.ms": 100,
 }
@@ -81,7 +81,7 @@ _CONSUMER_FIXED = {
 }
 
 
-class Troubles:
+class ThrottledLog:
     """Logs what goes wrong with Kafka, each kind at most twice a minute."""
 
     def __init__(self) -> None:
@@ -98,7 +98,7 @@ class Troubles:
         self.report(error.code(), "Kafka reports a problem", cause=error.str())
 
 
-troubles = Troubles()
+problems = ThrottledLog()
 
 
 def producer(settings: Settings, **overrides: Any) -> Producer:
@@ -131,7 +131,7 @@ def _client(
 ) -> Client:
     passed = settings.kafka_client()
     try:
-        return kind(_COMMON | {"error_cb": troubles} | defaults | passed | fixed)
+        return kind(_COMMON | {"error_cb": problems} | defaults | passed | fixed)
     except KafkaException as error:
         cause = error.args[0].str()
         named = [name for name in passed if name in re.findall(r"[\w.]*\w", cause)]
@@ -262,7 +262,7 @@ def read_batches(
                 _drop_finished(batch, left)
             if batch:
                 heard = time.monotonic()
-            elif time.monotonic() > heard + _LONGEST_SILENCE:
+            elif time.monotonic() > heard + _MAX_SILENCE:
                 raise KafkaException(KafkaError(KafkaError._TIMED_OUT, _held_up(min(left))))
     finally:
         reader.close()
@@ -337,7 +337,7 @@ def follow(
             if (message := reader.poll(0.2)) is None:
                 continue
             if error := message.error():
-                troubles(error)
+                problems(error)
             else:
                 yield message
     except KafkaException as failure:

@@ -58,7 +58,7 @@ def take_over(
         if overdue:
             # No transaction lives this long, so these offsets belong to none that can commit.
             event = "Kafka still shows pending offsets of an ended transaction; going on"
-            clients.troubles.report((group, event), event, group=group)
+            clients.problems.report((group, event), event, group=group)
             return
         cancel.wait(0.05)
 

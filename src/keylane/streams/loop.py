@@ -19,7 +19,7 @@ from keylane.errors import Unreachable
 from keylane.settings import Settings
 from keylane.streams import clients, topics
 from keylane.streams.assignment import Assignment
-from keylane.streams.clients import Partition, offset_of, partition_of, troubles
+from keylane.streams.clients import Partition, offset_of, partition_of, problems
 from keylane.streams.fencing import fence, take_over
 from keylane.streams.job import Job, Task
 from keylane.streams.membership import Membership
@@ -84,7 +84,7 @@ class Loop:
             except (KafkaException, Unreachable, Reconnect) as failure:
                 cause = failure.args[0]
                 text = cause.str() if isinstance(cause, KafkaError) else cause
-                troubles.report(self._group, "Reconnecting to Kafka", role=self.name, cause=text)
+                problems.report(self._group, "Reconnecting to Kafka", role=self.name, cause=text)
                 stop.wait(0.5)
 
     def _connect(self, cleanup: ExitStack) -> None:
@@ -258,7 +258,7 @@ class Loop:
         elif error.fatal() or error.code() == KafkaError._FATAL:
             raise KafkaException(error)
         else:
-            troubles(error)
+            problems(error)
 
     def _measure_lag(self) -> None:
         lag = clients.lag(self._consumer, self._assignment.positions)

@@ -4,7 +4,7 @@ from typing import Any
 
 from keylane.settings import Settings
 
-_USUAL_SHORTEST_SESSION = 6.0
+_USUAL_MIN_SESSION = 6.0
 
 
 class Membership:
@@ -22,4 +22,4 @@ class Membership:
         }
 
     def lengthen_session(self) -> None:
-        self._session_timeout = max(_USUAL_SHORTEST_SESSION, self._session_timeout * 1.5)
+        self._session_timeout = max(_USUAL_MIN_SESSION, self._session_timeout * 1.5)

@@ -103,4 +103,4 @@ class Outlet:
         self._gauge.set(1)
         where = {"role": self._role, "topic": self._topic}
         event = "A topic takes no records; they wait for it"
-        clients.troubles.report((self._role, self._topic), event, **where, cause=cause)
+        clients.problems.report((self._role, self._topic), event, **where, cause=cause)

@@ -29,7 +29,7 @@ _REPLICATION_SETTINGS = {
 _DEFAULT_REPLICATION = 3
 _MIN_ISR = "min.insync.replicas"
 _ASKING = 2  # seconds
-_LOOK_EVERY = 30
+_CHECK_EVERY = 30
 
 
 class ReplicationWatch:
@@ -48,12 +48,12 @@ class ReplicationWatch:
             now = time.monotonic()
             if not self._not_ready():
                 ready_at = now
-            if now > ready_at + clients.TIMEOUT or clients.troubles.last_at > looked_at:
+            if now > ready_at + clients.TIMEOUT or clients.problems.last_at > looked_at:
                 looked_at = now
                 with suppress(KafkaException):  # an outage is logged by those whom it holds up
                     for cause in shortfalls(self._settings):
                         log.warning("Kafka has too few replicas", cause=cause)
-                stop.wait(_LOOK_EVERY)
+                stop.wait(_CHECK_EVERY)
 
 
 def explain(settings: Settings, error: KafkaError) -> Unreachable:

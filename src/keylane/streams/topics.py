@@ -19,12 +19,12 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 from keylane.errors import KeylaneError, Mismatch, UsageError
 from keylane.settings import Settings
 from keylane.streams import clients, refusals
-from keylane.streams.clients import LARGEST_RECORD, TIMEOUT, Partition
+from keylane.streams.clients import MAX_RECORD_BYTES, TIMEOUT, Partition
 
 MIB = 2**20
 _MINUTE = 60_000  # Kafka counts in milliseconds
 # A transaction writes to every partition that it touches, so the default is one a broker.
-MOST_DEFAULT_PARTITIONS = 6
+MAX_DEFAULT_PARTITIONS = 6
 DEFAULT_EVENT_LIMIT = MIB + 12  # a broker's own default
 POSITIONS_PARTITIONS = 2  # where connectors start, and how far they are
 # A wrapped event holds its key again, as JSON text and as base64, beside Keylane's own fields.
@@ -132,7 +132,7 @@ def describe_lost(settings: Settings, lost: dict[str, str]) -> str:
 
 def _default_count(client: AdminClient) -> int:
     brokers = client.describe_cluster(request_timeout=TIMEOUT).result().nodes
-    return min(len(brokers), MOST_DEFAULT_PARTITIONS)
+    return min(len(brokers), MAX_DEFAULT_PARTITIONS)
 
 
 def event_limit(settings: Settings, sources: Sequence[str] = ()) -> int:
@@ -150,7 +150,7 @@ def event_limit(settings: Settings, sources: Sequence[str] = ()) -> int:
     for source in sources:
         if source in configs and int(configs[source][SIZE]) > limit:
             event = "A source allows events larger than Keylane's topics can carry"
-            clients.troubles.report((event, source), event, topic=source, dead_letters_above=limit)
+            clients.problems.report((event, source), event, topic=source, dead_letters_above=limit)
     return limit
 
 
@@ -298,7 +298,7 @@ def _wanted_limit(settings: Settings, configs: dict[str, Config], sources: Seque
     # `health` has no limit of its own, so it shows the broker's.
     topics = [topic for topic in (settings.topic("health"), *sources) if topic in configs]
     limit = max(DEFAULT_EVENT_LIMIT, *(int(configs[topic][SIZE]) for topic in topics))
-    return min(limit, LARGEST_RECORD // 2)
+    return min(limit, MAX_RECORD_BYTES // 2)
 
 
 def _make_room(
@@ -309,7 +309,7 @@ def _make_room(
     Returns the size of event that does fit, which is less if the cluster refuses.
     """
     sizes = {topic: int(configs[topic][SIZE]) for topic in map(settings.topic, _CARRY_EVENTS)}
-    ample = min(limit * WRAPPING_FACTOR, LARGEST_RECORD) if limit > DEFAULT_EVENT_LIMIT else 0
+    ample = min(limit * WRAPPING_FACTOR, MAX_RECORD_BYTES) if limit > DEFAULT_EVENT_LIMIT else 0
     for size in sorted({ample, 2 * limit, DEFAULT_RECORD_LIMIT}, reverse=True):
         entry = ConfigEntry(SIZE, str(size), incremental_operation=AlterConfigOpType.SET)
         small = [

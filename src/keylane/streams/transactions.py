@@ -154,7 +154,7 @@ class Transactions:
         if cause.code() not in (KafkaError.ILLEGAL_GENERATION, KafkaError.REBALANCE_IN_PROGRESS):
             event = "A transaction was aborted and will be tried again"
             group = self._name.rpartition(".")[0]
-            clients.troubles.report((group, cause.code()), event, group=group, cause=cause.str())
+            clients.problems.report((group, cause.code()), event, group=group, cause=cause.str())
         self._insist(self._producer.abort_transaction)
 
 

@@ -9,13 +9,13 @@ from confluent_kafka.admin import AdminClient
 
 from keylane.errors import Unreachable
 from keylane.streams import topics
-from keylane.streams.clients import Partition, troubles
+from keylane.streams.clients import Partition, problems
 from keylane.streams.job import Job
 from keylane.streams.topic_ids import best_id, same_topic
 
 _CHECK_EVERY = 2.0
 _TRIM_EVERY = 30.0
-_QUICKEST_RECREATION = 0.1  # the client pauses for this long when its topic has gone
+_MIN_RECREATE_SECONDS = 0.1  # the client pauses for this long when its topic has gone
 
 
 class Reconnect(Exception):
@@ -46,7 +46,7 @@ class Watcher:
         Records that it got that way must not be committed, as the topic is then read afresh.
         """
         now = time.monotonic()
-        stale = [t for t in expected if now > self._confirmed.get(t, 0) + _QUICKEST_RECREATION]
+        stale = [t for t in expected if now > self._confirmed.get(t, 0) + _MIN_RECREATE_SECONDS]
         answers = topics.describe(self._admin, stale) if stale else {}
 
         def wait() -> None:
@@ -74,7 +74,7 @@ class Watcher:
                 }
                 self.reachable = True
             except (KafkaException, Unreachable) as failure:
-                troubles.report("unreachable", "Waiting for Kafka", cause=str(failure))
+                problems.report("unreachable", "Waiting for Kafka", cause=str(failure))
                 self.reachable = False
             except Exception as failure:
                 self.failure = failure
@@ -93,4 +93,4 @@ class Watcher:
             topics.trim(self._admin, positions)
             self._trimmed |= positions
         except KafkaException as failure:
-            troubles.report("trim", "Cannot delete consumed records", cause=failure.args[0].str())
+            problems.report("trim", "Cannot delete consumed records", cause=failure.args[0].str())

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from keylane.clock import SECOND
 from keylane.errors import PermanentError, TransientError
+from keylane.journal import entries as e
 from keylane.project.tools import Happened, NotHappened
-from keylane.runs import entries as e
 from keylane.testing import likeness, purity
 from keylane.testing.host import Trial
 from keylane.testing.points import Point, label
 from keylane.testing.report import Crash, CrashReport
-from keylane.testing.sandbox_run import MOST_STAYS, SandboxRun
+from keylane.testing.sandbox_run import MAX_EXECUTIONS, SandboxRun
 from keylane.testing.script import Report, Resolution, Script
 
 if TYPE_CHECKING:
     from keylane.testing.sandbox import Sandbox
 
 # The second uninterrupted run starts so much later that every part of a timestamp differs.
-A_WHILE = (400 * 86400 + 3661) * SECOND
+CLOCK_JUMP = (400 * 86400 + 3661) * SECOND
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 200
@@ -64,7 +64,7 @@ class CrashTest:
         self._reset()
         if (left := self._observe()) != untouched:
             problems.append(f"reset() left {_short.repr(left)}, not {_short.repr(untouched)}")
-        self._sandbox.memory.skip_to(self._sandbox.memory.now() + A_WHILE)
+        self._sandbox.memory.skip_to(self._sandbox.memory.now() + CLOCK_JUMP)
         second = self.attempt(())
         self._outcome = likeness.common(first.outcome, second.outcome, ordered=True)
         self._destination = likeness.common(first.destination, second.destination, ordered=False)
@@ -87,7 +87,7 @@ class CrashTest:
         trial = Trial(crashes)
         script = replace(self._script, effects=lambda effect: _truth(trial, effect))
         run = self._sandbox.start(self._agent, self._payload, script, trial)
-        for _ in range(MOST_STAYS):  # what the script does not answer expires
+        for _ in range(MAX_EXECUTIONS):  # what the script does not answer expires
             if run.status != "waiting" or not run.due:
                 break
             run.wait()

@@ -6,18 +6,18 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from keylane.agents.code import run_agent
-from keylane.agents.llm.messages import Models
+from keylane.artifacts.store import Artifacts
+from keylane.engine.calls import Call, CallExecutor
+from keylane.engine.execution import Execution
+from keylane.engine.lifecycle import attend
+from keylane.engine.step import Step
+from keylane.journal import entries as e
+from keylane.journal.changes import Change, End, Move
+from keylane.journal.record import Record
+from keylane.journal.recorder import Recorder
+from keylane.messages.conversations import Models
 from keylane.project.model import Agent, Project
-from keylane.runs import entries as e
-from keylane.runs.artifacts import Artifacts
-from keylane.runs.calls import Call, Caller
-from keylane.runs.execution import Execution
-from keylane.runs.lifecycle import attend
-from keylane.runs.record import Record
-from keylane.runs.recorder import Recorder
-from keylane.runs.step import Step
 from keylane.settings import Settings
-from keylane.store.changes import Change, End, Move
 from keylane.testing.memory import Memory
 from keylane.testing.points import Point, Points
 
@@ -36,11 +36,11 @@ class Trial:
 
 
 @functools.cache
-def _engine() -> tuple[asyncio.AbstractEventLoop, Caller]:
+def _engine() -> tuple[asyncio.AbstractEventLoop, CallExecutor]:
     """One for the process: the clients that tools keep belong to the loop that first used them."""
 
-    async def make() -> Caller:
-        return Caller()
+    async def make() -> CallExecutor:
+        return CallExecutor()
 
     loop = asyncio.new_event_loop()
     return loop, loop.run_until_complete(make())

@@ -8,10 +8,10 @@ import msgspec
 from msgspec import structs
 
 from keylane import clock
+from keylane.journal import entries as e
+from keylane.journal.changes import Change, WaitRow, as_text
+from keylane.journal.sessions import SessionStore
 from keylane.project.renames import Names
-from keylane.runs import entries as e
-from keylane.store.changes import Change, WaitRow, as_text
-from keylane.store.sessions import SessionStore
 from keylane.testing.sessions import MemorySessions
 
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from keylane.runs import entries as e
-from keylane.runs.record import Record
+from keylane.journal import entries as e
+from keylane.journal.record import Record
 
 BEFORE_ATTEMPT = "before the attempt is stored"
 AFTER_ATTEMPT = "after the attempt is stored"

@@ -10,14 +10,14 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from keylane.runs.replay_loop import ReplayLoop
+from keylane.engine.replay_loop import ReplayLoop
 
 _IO = "does I/O. Move that into a function, and use run.call"
 _CLOCK = "reads the clock. Use run.now()"
 _RANDOM = "draws a random value. Use run.uuid(), or do it in a step"
 _FILES = "open stat lstat listdir scandir mkdir rmdir remove unlink rename replace system"
 
-_SINS = {
+_VIOLATIONS = {
     "time.sleep": "blocks its worker. Use run.sleep",
     "posix.urandom": _RANDOM,
     **dict.fromkeys(("datetime.now", "datetime.utcnow", "date.today", "datetime.today"), _CLOCK),
@@ -35,9 +35,9 @@ def watching(project: Path, found: list[str]) -> Iterator[None]:
     def see(frame: FrameType, event: str, function: Any) -> None:
         if event != "c_call" or not isinstance(asyncio._get_running_loop(), ReplayLoop):
             return
-        sin = _sin(function)
-        if sin and (place := _place(frame, project)) and f"{place} {sin}" not in found:
-            found.append(f"{place} {sin}")
+        violation = _violation(function)
+        if violation and (place := _place(frame, project)) and f"{place} {violation}" not in found:
+            found.append(f"{place} {violation}")
 
     before, collecting = sys.getprofile(), gc.isenabled()
     gc.disable()  # what a collection calls would seem to be called by the workflow
@@ -50,11 +50,11 @@ def watching(project: Path, found: list[str]) -> Iterator[None]:
             gc.enable()
 
 
-def _sin(function: Any) -> str | None:
+def _violation(function: Any) -> str | None:
     if function.__self__ is random.random.__self__:  # type: ignore[attr-defined]
         return _RANDOM
     module = function.__module__
-    return _SINS.get(f"{module}.{function.__name__}" if module else function.__qualname__)
+    return _VIOLATIONS.get(f"{module}.{function.__name__}" if module else function.__qualname__)
 
 
 def _place(frame: FrameType | None, project: Path) -> str | None:

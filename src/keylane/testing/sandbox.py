@@ -8,14 +8,15 @@ from dataclasses import replace
 from shutil import rmtree
 from typing import Any
 
-from keylane.agents.llm.providers import Providers, models_of, provider_prefix
+from keylane.agents.llm.models import Providers
+from keylane.agents.llm.providers import models_of, provider_prefix
 from keylane.errors import NotFound
 from keylane.ids import new_run_id
+from keylane.journal.values import encode
 from keylane.messages.commands import Event
 from keylane.project.loader import load_project
 from keylane.project.plan import plan
 from keylane.project.problems import suggestion
-from keylane.runs.values import encode
 from keylane.settings import PREFIX, settings_from
 from keylane.testing.crashes import CrashTest
 from keylane.testing.host import MemoryHost, Trial

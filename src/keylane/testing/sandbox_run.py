@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Raw, structs
 
+from keylane.artifacts.store import Artifacts
 from keylane.clock import SECOND, to_datetime
 from keylane.errors import Conflict
 from keylane.ids import new_run_id
+from keylane.journal import entries as e
+from keylane.journal.changes import Move, WaitRow, as_text
+from keylane.journal.entries import Artifact
+from keylane.journal.record import Record
+from keylane.journal.recorder import Recorder
+from keylane.journal.values import MAX_INLINE_BYTES, decode, encode
 from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit
 from keylane.operations.audit import contents
 from keylane.project.tools import Happened, NotHappened
-from keylane.runs import entries as e
-from keylane.runs.artifacts import Artifact, Artifacts
-from keylane.runs.record import Record
-from keylane.runs.recorder import Recorder
-from keylane.runs.values import LARGEST_INLINE, decode, encode
-from keylane.store.changes import Move, WaitRow, as_text
 from keylane.testing.host import Trial
 from keylane.testing.script import Report, Script
 
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from keylane.testing.sandbox import Sandbox
 
 TESTER = "test"
-MOST_STAYS = 10_000
+MAX_EXECUTIONS = 10_000
 
 
 class SandboxRun:
@@ -177,7 +178,7 @@ class SandboxRun:
 
     def _execute(self, until: int | None = None) -> SandboxRun:
         memory = self._memory
-        for _ in range(MOST_STAYS):
+        for _ in range(MAX_EXECUTIONS):
             move = self._sandbox.host(self._agent, self.trial, self._worker).stay(self.id)
             if move is None:
                 self._lose_worker()
@@ -191,7 +192,7 @@ class SandboxRun:
             if memory.undecided(self.id) or not move.due or (until and move.due > until):
                 return self
             memory.skip_to(move.due)
-        raise AssertionError(f"The run was suspended {MOST_STAYS} times, and has not ended.")
+        raise AssertionError(f"The run was suspended {MAX_EXECUTIONS} times, and has not ended.")
 
     def _lose_worker(self) -> None:
         memory, last_seen = self._memory, self._memory.now()
@@ -225,7 +226,7 @@ class SandboxRun:
     def _decision(self, outcome: Any, value: Any, reason: str | None = None) -> e.Decision:
         if isinstance(value, Path):
             stored = e.Stored(file=self._artifacts.put_file(self.id, value))
-        elif len(data := encode(value, "the value")) > LARGEST_INLINE:
+        elif len(data := encode(value, "the value")) > MAX_INLINE_BYTES:
             stored = e.Stored(artifact=self._artifacts.put_bytes(self.id, data))
         else:
             stored = e.Stored(Raw(data))

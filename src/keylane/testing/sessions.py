@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from keylane.store.sessions import Addition, Head, Opening, Saved
+from keylane.journal.sessions import Addition, Head, Opening, Saved
 
 
 @dataclass

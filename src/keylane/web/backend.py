@@ -8,17 +8,17 @@ from contextlib import contextmanager, suppress
 
 import psycopg
 
+from keylane.artifacts.store import Artifacts
 from keylane.errors import Unreachable
 from keylane.operations.dead_letters import Letter, Letters, set_aside_event
 from keylane.operations.events import Sender
-from keylane.runs.artifacts import Artifacts
 from keylane.settings import Settings
 from keylane.store.database import OUTAGE, Database, explained, open_connection, reported_read_only
 from keylane.streams import clients
 
-MOST_CONNECTIONS = 8
+MAX_CONNECTIONS = 8
 REST_SECONDS = 60
-PATIENCE = 2  # seconds for a free connection, for its answer, and for a new one
+TIMEOUT = 2  # seconds for a free connection, for its answer, and for a new one
 
 
 class Backend:
@@ -30,7 +30,7 @@ class Backend:
         self.replaying = threading.Lock()  # a second replay would fence the first
         self._sender: Sender | None = None
         self._idle: list[Database] = []
-        self._room = threading.Semaphore(MOST_CONNECTIONS)
+        self._room = threading.Semaphore(MAX_CONNECTIONS)
 
     def letters(self) -> list[Letter]:
         if not self._reading_letters.acquire(timeout=clients.TIMEOUT):
@@ -63,7 +63,7 @@ class Backend:
     @contextmanager
     def database(self) -> Iterator[Database]:
         """A pool would wait an outage out. This reports it at once, with its cause."""
-        if not self._room.acquire(timeout=PATIENCE):
+        if not self._room.acquire(timeout=TIMEOUT):
             raise Unreachable("PostgreSQL is not answering quickly enough. Try again.")
         try:
             with explained(self.settings):
@@ -83,7 +83,7 @@ class Backend:
             db.close()
             while True:  # the others are no better
                 self._idle.pop().close()
-        return open_connection(self.settings, writable=False, connect_timeout=str(PATIENCE))
+        return open_connection(self.settings, writable=False, connect_timeout=str(TIMEOUT))
 
 
 def _answers(db: Database) -> bool:
@@ -92,7 +92,7 @@ def _answers(db: Database) -> bool:
         db.pgconn.send_query(b"")
         with selectors.DefaultSelector() as selector:
             selector.register(db.pgconn.socket, selectors.EVENT_READ)
-            if not selector.select(PATIENCE):
+            if not selector.select(TIMEOUT):
                 return False
         results = [result.status for result in iter(db.pgconn.get_result, None)]
     except OUTAGE:

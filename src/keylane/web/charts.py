@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 HEIGHT = 100
-LEAST_VISIBLE = 1.5
+MIN_HEIGHT = 1.5
 
 
 class Chart(NamedTuple):
@@ -14,9 +14,7 @@ class Chart(NamedTuple):
 
 def chart(values: Sequence[int]) -> Chart:
     top = _round_up(max(values, default=0))
-    return Chart(
-        top, [max(LEAST_VISIBLE, round(HEIGHT * v / top, 1)) if v > 0 else 0 for v in values]
-    )
+    return Chart(top, [max(MIN_HEIGHT, round(HEIGHT * v / top, 1)) if v > 0 else 0 for v in values])
 
 
 def _round_up(value: int) -> int:

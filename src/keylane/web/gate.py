@@ -9,7 +9,7 @@ from keylane.web.rendering import SIGN_IN_STYLE_HASH
 from keylane.web.replies import refusal
 from keylane.web.tokens import Caller, Tokens, same
 
-LARGEST_BODY = 1_000_000
+MAX_BODY_BYTES = 1_000_000
 PROOF_HEADER = "keylane-proof"
 
 _HEADERS = {
@@ -41,7 +41,7 @@ class Gate:
         request, app = Request(scope), self._app
         request.state.caller = None
         request.state.environment = self._environment
-        request.state.body_limit = LARGEST_BODY
+        request.state.body_limit = MAX_BODY_BYTES
         try:
             if scope["path"] != "/login":
                 request.state.caller = self._identify(request)

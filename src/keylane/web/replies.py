@@ -12,7 +12,7 @@ from keylane.web.rendering import render
 
 Item = TypeVar("Item")
 
-LONGEST_MESSAGE = 1000  # it may quote the request
+MAX_MESSAGE_LENGTH = 1000  # it may quote the request
 
 
 class Page(msgspec.Struct, Generic[Item]):
@@ -30,10 +30,10 @@ def reply(value: Any, status: int = 200) -> Response:
 
 
 def refusal(request: Request, status: int, message: str, field: str | None = None) -> Response:
-    message = printable(message[:LONGEST_MESSAGE])
+    message = printable(message[:MAX_MESSAGE_LENGTH])
     path = request.scope["path"]
     if path.startswith("/api/") and path != "/api/docs":
-        named = {"field": printable(field[:LONGEST_MESSAGE])} if field else {}
+        named = {"field": printable(field[:MAX_MESSAGE_LENGTH])} if field else {}
         response = reply({"error": message} | named, status)
     elif status == 401:
         target = f"{path}?{request.scope['query_string'].decode('latin-1')}".rstrip("?")

@@ -12,7 +12,7 @@ from keylane.web.tokens import SIGN_IN_SECONDS
 
 router = APIRouter(include_in_schema=False)
 
-LARGEST_FORM = 20_000
+MAX_FORM_BYTES = 20_000
 _OWN_PAGE = re.compile(r"/(\w[\w/.-]*)?(\?[\w%&=+.~-]*)?", re.ASCII)
 
 
@@ -25,7 +25,7 @@ async def follow_link(request: Request, token: str | None = None) -> Response:
 
 @router.post("/login")
 async def submit_form(request: Request) -> Response:
-    request.state.body_limit = LARGEST_FORM
+    request.state.body_limit = MAX_FORM_BYTES
     form = dict(parse_qsl((await request.body()).decode(errors="replace")))
     target = form.get("target", "/")
     return _sign_in(request, form.get("token", ""), target) or render(

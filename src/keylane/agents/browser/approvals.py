@@ -10,8 +10,8 @@ from typing import Any
 
 from keylane.agents.browser.tools import NO_PAGE
 from keylane.errors import StepFailed
+from keylane.journal.values import decode, request_digest
 from keylane.project.model import BUILTIN_TOOLS
-from keylane.runs.values import decode, request_digest
 
 _ELEMENT = re.compile(r"- (.*?)(?: \[[^\]]*\])* \[ref=(\w+)\]")
 

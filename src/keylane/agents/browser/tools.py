@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 CALL_SECONDS = 60  # a page whose script never yields would hold a call for ever
 STATE_SECONDS = 10
-LARGEST_STATE = 5_000_000
+MAX_STATE_BYTES = 5_000_000
 # Journals hold this text, and `approvals` looks for it in a replay, so it is a stored format.
 NO_PAGE = (
     "No page is open, so nothing was done. A page is lost when the run pauses or moves to another "
@@ -195,7 +195,7 @@ class BrowserTools:
         except Exception:  # a page that has crashed or hangs leaves the earlier state standing
             log.warning("the browser's state cannot be read", run_id=self._run_id)
             return
-        if len(state) > LARGEST_STATE:
+        if len(state) > MAX_STATE_BYTES:
             log.warning("the browser's state is over 5 MB, and is not kept", run_id=self._run_id)
         elif state != self.state:
             if self._keeper:

@@ -19,9 +19,9 @@ from keylane.errors import PermanentError
 CONTEXT_SECONDS = 60  # to open or close one, for which Playwright has no limit
 PAGE_MS = 30_000
 QUIET_SECONDS = 0.1  # with no request under way, after which a page counts as loaded
-LONGEST_SETTLING_SECONDS = 3
+MAX_SETTLE_SECONDS = 3
 PIECE = 12_000  # characters of a page in one result
-SHORTEST_HIDDEN_COOKIE = 16  # hiding shorter values would blank out ordinary words
+MIN_HIDDEN_COOKIE = 16  # hiding shorter values would blank out ordinary words
 
 
 class _Saved(msgspec.Struct):
@@ -129,7 +129,7 @@ class Window:
     async def without_cookies(self, text: str) -> str:
         """A page or a URL may repeat a cookie, and what the model is given is stored."""
         for cookie in await self._context.cookies():
-            if len(value := cookie.get("value", "")) >= SHORTEST_HIDDEN_COOKIE:
+            if len(value := cookie.get("value", "")) >= MIN_HIDDEN_COOKIE:
                 text = text.replace(value, "[cookie]")
         return text
 
@@ -141,7 +141,7 @@ class Window:
     async def _settled(self) -> dict[str, Any]:
         """Give scripts a moment: a login is often a request that a click only starts."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(LONGEST_SETTLING_SECONDS):
+            async with asyncio.timeout(MAX_SETTLE_SECONDS):
                 quiet = 0
                 while quiet < 2:
                     await asyncio.sleep(QUIET_SECONDS / 2)

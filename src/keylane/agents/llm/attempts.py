@@ -4,10 +4,10 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from keylane.agents.llm.messages import Fault
+from keylane.engine.waits import MAX_WAIT_SECONDS
+from keylane.journal.effects import backoff
+from keylane.messages.conversations import Fault
 from keylane.project.spec import AgentSpec
-from keylane.runs.effects import backoff
-from keylane.runs.waits import LONGEST_WAIT
 
 Move = Literal["retry", "fallback", "fail"]
 
@@ -50,7 +50,7 @@ def next_move(
         return "fail", 0, f" (attempt {failures} of {options.attempts})"
     delay = 0.0
     if fault.kind != "invalid":  # the model is told what was wrong, so waiting adds nothing
-        wish = min(fault.retry_after or 0, LONGEST_WAIT)
+        wish = min(fault.retry_after or 0, MAX_WAIT_SECONDS)
         delay = backoff(failures, options.initial_delay, options.max_delay, wish)
     if time_left is not None and delay + took >= time_left:
         return "fail", 0, " (no time was left for another attempt)"

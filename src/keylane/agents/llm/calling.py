@@ -12,13 +12,13 @@ from msgspec import Struct, structs
 
 from keylane import metrics
 from keylane.agents.llm.attempts import Move, Tries, next_move
-from keylane.agents.llm.messages import Fault, Message, Reply, Request
 from keylane.agents.llm.output import InvalidOutput, parse_output
 from keylane.agents.steps import Steps
 from keylane.clock import SECOND
+from keylane.engine.step import Abandoned, CutOff, Step
 from keylane.errors import StepFailed
-from keylane.runs.step import Abandoned, CutOff, Step
-from keylane.runs.values import digest
+from keylane.journal.values import digest
+from keylane.messages.conversations import Fault, Message, Reply, Request
 
 _NOT_REPAIRED = " (the summary failed, or nothing was older than `keep_recent_messages`)"
 

@@ -6,13 +6,13 @@ import msgspec
 from msgspec import Struct
 
 from keylane.agents.llm.calling import send
-from keylane.agents.llm.messages import Message, Request
 from keylane.agents.steps import Steps
-from keylane.runs.step import Step
+from keylane.engine.step import Step
+from keylane.messages.conversations import Message, Request
 
 # In characters. A piece that the summary model cannot take is halved, down to the smallest.
-LARGEST_PIECE = 400_000
-SMALLEST_PIECE = 200
+MAX_PIECE = 400_000
+MIN_PIECE = 200
 
 INSTRUCTIONS = (
     "You summarise a conversation so that an assistant can carry it on without the original. "
@@ -26,7 +26,7 @@ class Piece(Struct, frozen=True, omit_defaults=True):
 
     summary: str = ""  # of the transcript up to `offset`
     offset: int = 0
-    size: int = LARGEST_PIECE  # of the next piece
+    size: int = MAX_PIECE  # of the next piece
     done: bool = False
     error: str | None = None
 
@@ -79,6 +79,6 @@ async def _advance(step: Step, steps: Steps, text: str, piece: Piece) -> Piece:
         return Piece(reply.message.text, end, piece.size, done=end >= len(text))
     fault = reply.fault
     # A reply that is cut off may have had no room left beside its prompt.
-    if fault and fault.kind in ("overflow", "truncated") and len(part) >= 2 * SMALLEST_PIECE:
+    if fault and fault.kind in ("overflow", "truncated") and len(part) >= 2 * MIN_PIECE:
         return Piece(offset=piece.offset, size=(len(part) + 1) // 2)
     return Piece(done=True, error=f"{model} failed: {fault.error if fault else 'it wrote no text'}")

@@ -1,10 +1,10 @@
 """What a model is shown of a conversation: the stored history and this run's turn, or less."""
 
 from keylane.agents.llm.compression import find_cut, summarise
-from keylane.agents.llm.messages import Message
 from keylane.agents.sessions import Session
 from keylane.agents.steps import Steps
-from keylane.runs.step import Step
+from keylane.engine.step import Step
+from keylane.messages.conversations import Message
 
 
 class Conversation:

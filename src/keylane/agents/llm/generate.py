@@ -1,12 +1,12 @@
 """`run.generate`: one question to the agent's model, with no tools and no session."""
 
 from keylane.agents.llm.calling import Answer, ModelCall
-from keylane.agents.llm.messages import Message, Request
 from keylane.agents.llm.prompts import Instructions
 from keylane.agents.steps import Steps
+from keylane.engine.step import Step
 from keylane.errors import StepFailed
-from keylane.runs.step import Step
-from keylane.runs.values import digest, encode
+from keylane.journal.values import digest, encode
+from keylane.messages.conversations import Message, Request
 
 
 async def generate(steps: Steps, prompt: str) -> str:

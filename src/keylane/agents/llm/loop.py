@@ -9,13 +9,13 @@ from msgspec import structs
 from keylane.agents.browser import BrowserTools
 from keylane.agents.llm.calling import Answer, ModelCall
 from keylane.agents.llm.conversation import Conversation
-from keylane.agents.llm.messages import Message, Request
 from keylane.agents.llm.prompts import Instructions, as_text, text_of
 from keylane.agents.llm.toolbox import Toolbox
 from keylane.agents.sessions import Session, open_session
 from keylane.agents.steps import Steps
+from keylane.engine.step import Step
 from keylane.errors import StepFailed, StopProcessing
-from keylane.runs.step import Step
+from keylane.messages.conversations import Message, Request
 
 
 async def converse(steps: Steps, content: Any) -> Any:

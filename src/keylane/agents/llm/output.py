@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from keylane.errors import StepFailed
-from keylane.runs.values import decode, encode
+from keylane.journal.values import decode, encode
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
-LONGEST_COMPLAINT = 500
+MAX_ERROR_LENGTH = 500
 
 
 class InvalidOutput(Exception):
@@ -36,5 +36,5 @@ def parse_output(text: str, schema: dict[str, Any]) -> Any:
     except Unresolvable as missing:
         raise StepFailed(f"the output schema refers to {missing.ref}, which is not in it") from None
     if error:
-        raise InvalidOutput(f"at {error.json_path}, {error.message}"[-LONGEST_COMPLAINT:])
+        raise InvalidOutput(f"at {error.json_path}, {error.message}"[-MAX_ERROR_LENGTH:])
     return output

@@ -6,9 +6,9 @@ from typing import Any
 
 from keylane.agents.llm.output import asking_for
 from keylane.agents.steps import Steps
+from keylane.engine.step import Step
 from keylane.errors import StepFailed
-from keylane.runs.step import Step
-from keylane.runs.values import encode
+from keylane.journal.values import encode
 
 _PLACEHOLDER = re.compile(r"\{([^{}\s]+)\}")
 

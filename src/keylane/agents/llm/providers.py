@@ -4,17 +4,12 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 from urllib.parse import urlsplit
 
-from keylane.agents.llm.messages import Reply, Request
 from keylane.errors import UsageError
-from keylane.project.model import Project
 from keylane.project.spec import AgentSpec
 from keylane.settings import Settings
-
-if TYPE_CHECKING:
-    from keylane.agents.llm.wire import Client
 
 Api = Literal["openai", "anthropic", "google", "compatible"]
 
@@ -37,33 +32,6 @@ _WELL_KNOWN: dict[str, tuple[Api, str | None, tuple[str, ...]]] = {
     "openrouter": ("compatible", "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",)),
     "together": ("compatible", "https://api.together.xyz/v1", ("TOGETHER_API_KEY",)),
 }
-
-
-class Providers:
-    """The project's models. Making it checks the settings, and loads the clients they need."""
-
-    def __init__(self, settings: Settings, project: Project) -> None:
-        users = {m: agent.name for agent in project.agents.values() for m in models_of(agent.spec)}
-        problems = {}
-        for model, agent in users.items():
-            try:
-                find_endpoint(model.partition("/")[0], settings)
-            except UsageError as error:
-                problems[str(error)] = f"The agent {agent} uses {model}, but {error}"
-        if problems:
-            raise UsageError("\n".join(problems.values()))
-        self._clients = {model: connect(model, settings) for model in users}
-
-    async def request(self, model: str, request: Request) -> Reply:
-        return await self._clients[model].request(request)
-
-
-def connect(model: str, settings: Settings) -> "Client":
-    provider, _, model_id = model.partition("/")
-    endpoint = find_endpoint(provider, settings)
-    from keylane.agents.llm.wire import Client
-
-    return Client(endpoint, model_id)
 
 
 def models_of(spec: AgentSpec) -> Iterator[str]:

@@ -5,14 +5,14 @@ from typing import Any
 
 from msgspec import structs
 
-from keylane.agents.llm.messages import Message, Offer, ToolUse
 from keylane.agents.llm.prompts import as_text
 from keylane.agents.steps import Steps
-from keylane.errors import Rejected, StopProcessing
+from keylane.errors import ArgumentError, Rejected, StopProcessing
+from keylane.journal.effects import NOT_RETRIED, WHAT_TO_DECLARE
+from keylane.journal.values import MAX_INLINE_BYTES, decode, encode
+from keylane.messages.conversations import Message, Offer, ToolUse
 from keylane.project.conditions import Condition, ConditionError
-from keylane.project.tools import ArgumentError, Tool
-from keylane.runs.effects import NOT_RETRIED, WHAT_TO_DECLARE
-from keylane.runs.values import LARGEST_INLINE, decode, encode
+from keylane.project.tools import Tool
 
 SHOWN_OF_LARGE_RESULT = 16_000  # characters
 _UNKNOWN = "It is not known whether the call took effect. A further call will wait for an operator."
@@ -88,7 +88,7 @@ def shown(result: Any) -> str:
     size = len(encode(result, "the result"))
     text = as_text(result, "the result") or '""'
     text = text.replace(NOT_RETRIED, _UNKNOWN).replace(WHAT_TO_DECLARE, "")
-    if size <= LARGEST_INLINE or len(text) <= SHOWN_OF_LARGE_RESULT:
+    if size <= MAX_INLINE_BYTES or len(text) <= SHOWN_OF_LARGE_RESULT:
         return text
     return (
         f"{text[:SHOWN_OF_LARGE_RESULT]}\n\n[This result was shortened: these are the first "

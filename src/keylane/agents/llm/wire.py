@@ -12,11 +12,11 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
-from keylane.agents.llm.messages import Fault, Message, Reply, Request, ToolUse
 from keylane.agents.llm.providers import Endpoint
 from keylane.errors import KeylaneError
+from keylane.journal.failures import describe
+from keylane.messages.conversations import Fault, Message, Reply, Request, ToolUse
 from keylane.messages.results import TokenUsage
-from keylane.runs.failures import describe
 
 # llama.cpp's type for an overflow, which pydantic-ai takes for any other rejection.
 _LLAMA_OVERFLOW = "exceed_context_size_error"

@@ -16,12 +16,12 @@ from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 
 from keylane.errors import Unreachable, UsageError
-from keylane.health.reading import EARLIEST
 from keylane.health.temporal.executions import RPC_TIMEOUT, describe, receipts_of
+from keylane.messages.reading import EARLIEST
 from keylane.messages.receipts import Receipt
 from keylane.receipts import Receipts
 from keylane.settings import PREFIX, Settings
-from keylane.streams.clients import Troubles
+from keylane.streams.clients import ThrottledLog
 
 # Temporal lists an execution some time after it closes, and its clock is not ours.
 OVERLAP = timedelta(minutes=2)
@@ -48,7 +48,7 @@ class TemporalAdapter:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._tls = _tls(settings)
-        self._troubles = Troubles()
+        self._problems = ThrottledLog()
         self._client: Client | None = None
         self._started = self._closed_since = datetime.now(UTC)
         self._open: dict[Execution, set[Receipt]] = {}
@@ -94,7 +94,7 @@ class TemporalAdapter:
                     f"Temporal at {address} refuses to list the namespace {namespace}: {refusal}. "
                     f"Check the {PREFIX}TEMPORAL_ settings."
                 ) from None
-            self._troubles.report("outage", "Cannot watch Temporal", at=address, cause=str(error))
+            self._problems.report("outage", "Cannot watch Temporal", at=address, cause=str(error))
             # What was sent may not have been stored.
             self._open, self._closed = {execution: set() for execution in self._open}, set()
             return False
@@ -154,7 +154,7 @@ class TemporalAdapter:
             for receipt in sorted(receipts - sent, key=lambda each: each.at, reverse=True):
                 self._receipts.send(receipt)
         except UsageError as error:
-            self._troubles.report("unusable", "Cannot report a workflow", cause=str(error))
+            self._problems.report("unusable", "Cannot report a workflow", cause=str(error))
 
 
 def _refusal(error: RPCError | Unreachable) -> str | None:

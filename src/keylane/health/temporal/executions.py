@@ -23,7 +23,7 @@ Description = WorkflowExecutionDescription
 RPC_TIMEOUT = timedelta(seconds=10)
 # How long a delayed execution has, once it is due, to report its first progress.
 TIME_TO_START = timedelta(seconds=60)
-_SHORTEST_RETENTION = timedelta(days=1)
+_MIN_RETENTION = timedelta(days=1)
 _ENDINGS: dict[WorkflowExecutionStatus | None, RunStatus] = {
     WorkflowExecutionStatus.COMPLETED: "completed",
     WorkflowExecutionStatus.FAILED: "failed",
@@ -68,7 +68,7 @@ async def _chain_start(client: Client, execution: Description) -> datetime:
     if chain_of(execution) == execution.run_id:
         return execution.start_time
     first = await describe(client, execution.id, chain_of(execution))
-    return first.start_time if first else execution.start_time - _SHORTEST_RETENTION
+    return first.start_time if first else execution.start_time - _MIN_RETENTION
 
 
 async def _has_successor(client: Client, execution: Description) -> bool:

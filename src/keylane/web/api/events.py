@@ -12,9 +12,9 @@ from starlette.responses import Response
 from keylane.errors import Conflict, NotFound, Unreachable, UsageError
 from keylane.messages.results import Result
 from keylane.operations import runs
-from keylane.operations.events import LONGEST_EVENT_ID
+from keylane.operations.events import MAX_EVENT_ID_LENGTH
 from keylane.operations.recipients import recipients
-from keylane.runs import outbox
+from keylane.store import outbox
 from keylane.store.database import Database
 from keylane.web.api.shapes import any_json
 from keylane.web.backend import Backend
@@ -40,7 +40,7 @@ async def submit_event(
         Header(
             alias="Idempotency-Key",
             min_length=1,
-            max_length=LONGEST_EVENT_ID,
+            max_length=MAX_EVENT_ID_LENGTH,
             description="The event id. Events with the same id in the same lane are one run.",
         ),
     ] = None,

@@ -16,7 +16,7 @@ from keylane.operations import audit, control, runs
 from keylane.operations.common import Report
 from keylane.operations.endings import act_on_runs
 from keylane.store.database import Database
-from keylane.web.api.shapes import MOST_AT_ONCE, Listing, OfAgent, Strict
+from keylane.web.api.shapes import MAX_ITEMS, Listing, OfAgent, Strict
 from keylane.web.backend import Backend
 from keylane.web.context import OPERATOR_ONLY, Stores, Who
 from keylane.web.replies import page_of, reply
@@ -149,7 +149,7 @@ def decide_quarantined(
     """Decide up to 1,000 of an agent's quarantined runs. `more` says that others are left."""
     function = how.function if how and choice == "migrate" else None
     with stores.database() as db:
-        found = control.list_quarantined(db, agent=agent, limit=MOST_AT_ONCE + 1)
+        found = control.list_quarantined(db, agent=agent, limit=MAX_ITEMS + 1)
         return _act_on_each(
             db,
             sorted(run["run_id"] for run in found),
@@ -161,7 +161,7 @@ def decide_quarantined(
 def retry_failed(stores: Stores, who: Who, agent: str, asked: Since) -> Response:
     """Retry up to 1,000 runs that have failed since a time. `more` says that others are left."""
     with stores.database() as db:
-        failed = control.failed_since(db, agent, from_datetime(asked.since), MOST_AT_ONCE + 1)
+        failed = control.failed_since(db, agent, from_datetime(asked.since), MAX_ITEMS + 1)
         return _act_on_each(db, failed, lambda run_id: control.retry(db, run_id, who.name))
 
 
@@ -174,6 +174,6 @@ def _act(stores: Backend, run_id: str, action: Callable[[Database], Report]) -> 
 
 
 def _act_on_each(db: Database, run_ids: Sequence[str], action: Callable[[str], Report]) -> Response:
-    done, refusals = act_on_runs(db, run_ids[:MOST_AT_ONCE], action)
+    done, refusals = act_on_runs(db, run_ids[:MAX_ITEMS], action)
     refused = [{"run_id": run_id, "error": str(error)} for run_id, error in refusals]
-    return reply({"items": done, "refused": refused, "more": len(run_ids) > MOST_AT_ONCE})
+    return reply({"items": done, "refused": refused, "more": len(run_ids) > MAX_ITEMS})

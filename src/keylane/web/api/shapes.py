@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-MOST_AT_ONCE = 1000
+MAX_ITEMS = 1000
 
 
 class Strict(BaseModel):
@@ -14,7 +14,7 @@ class Strict(BaseModel):
 
 
 class Limited(Strict):
-    limit: Annotated[int, Field(ge=1, le=MOST_AT_ONCE)] = 100
+    limit: Annotated[int, Field(ge=1, le=MAX_ITEMS)] = 100
 
 
 class Paged(Limited):

@@ -31,7 +31,8 @@ class ApprovalFilter(OfOwner, OfAgent):
 
 class Grounds(Strict):
     reason: Annotated[
-        str | None, Field(max_length=waits.LONGEST_REASON, description="Kept in the audit history.")
+        str | None,
+        Field(max_length=waits.MAX_REASON_LENGTH, description="Kept in the audit history."),
     ] = None
 
 

@@ -1,0 +1,1 @@
+"""Large values and files, in a folder or in S3."""

@@ -1,0 +1,1 @@
+"""Executes one run against its journal, for a worker or for the sandbox."""

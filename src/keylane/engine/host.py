@@ -1,0 +1,45 @@
+"""What a run needs from the process that executes it: a worker, or `keylane.testing`."""
+
+import asyncio
+from typing import Protocol
+
+from keylane.artifacts.store import Artifacts
+from keylane.engine.calls import CallExecutor
+from keylane.journal.changes import Change
+from keylane.journal.entries import Decision, Row
+from keylane.journal.sessions import SessionStore
+from keylane.messages.conversations import Models
+from keylane.project.model import Agent, Project
+from keylane.project.renames import Names
+
+
+class Host(Protocol):
+    worker: int  # the lease owner
+    project: Project
+    names: Names
+    lease_seconds: float
+    max_journal_bytes: int
+    artifacts: Artifacts
+    caller: CallExecutor
+    models: Models
+    sessions: SessionStore
+
+    def now(self) -> int: ...
+
+    def commit(self, change: Change) -> asyncio.Future[None]:
+        """Store a change, after all earlier ones."""
+
+    async def confirm_lease(self) -> None:
+        """Return once it is certain that nobody else has this worker's runs."""
+
+    async def decision(self, token: str) -> Decision | None:
+        """How a wait was decided. One that is undecided past its deadline expires now."""
+
+    async def journal(self, run_id: str) -> list[Row]:
+        """Another run's journal. It is empty if that run is no longer kept."""
+
+    async def agent_named(self, name: str) -> Agent | None:
+        """The project's agent that has, had or was later given this name."""
+
+    async def plan(self, deployment: str, agent: str) -> dict[str, str]:
+        """What an agent was in another deployment: see `project.plan`."""

@@ -1,0 +1,178 @@
+"""What a worker does with a run that it has claimed: check it, execute it, and let it go."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from functools import cache
+from typing import Any
+
+import msgspec
+import structlog
+
+from keylane import metrics
+from keylane.clock import SECOND
+from keylane.engine import deliverable, resume
+from keylane.engine.execution import Execution
+from keylane.engine.values import StoreWaitEnded
+from keylane.errors import KeylaneError, StepFailed, StopProcessing
+from keylane.ids import new_seed
+from keylane.journal import entries as e
+from keylane.journal.changes import Change, End, Move, as_text
+from keylane.journal.failures import describe
+from keylane.journal.receipts import SLOT_NOTICE
+from keylane.journal.recorder import Recorder
+from keylane.journal.values import MAX_INLINE_BYTES, MAX_PUBLISHED_BYTES, decode, encode
+from keylane.messages.results import Ending
+
+Code = Callable[[Execution], Coroutine[Any, Any, Any]]
+log = structlog.get_logger()
+durations = cache(metrics.RUN_DURATION.labels)
+
+
+async def attend(execution: Execution, code: Code, let_go: Callable[[], None]) -> None:
+    """`let_go` is called just before the last commit, after which the run may be claimed again."""
+    try:
+        try:
+            move = await _execute(execution, code)
+        finally:
+            if hasattr(execution, "replay"):
+                execution.replay.close()
+        let_go()
+        await execution.save(move)
+        execution.forget_steps()
+    except resume.Quarantine as quarantine:
+        let_go()
+        await _quarantine(execution, quarantine.reasons)
+    except Exception as fault:
+        # Failing the run would release its key, perhaps with a call still in flight.
+        if not isinstance(fault, KeylaneError):
+            log.exception("a fault in Keylane", run_id=execution.record.event.run_id)
+        let_go()
+        await _quarantine(execution, [describe(fault)])
+
+
+async def _execute(execution: Execution, code: Code) -> Move | End:
+    record = execution.record
+    if record.cancel:
+        return _end(execution, "cancelled")
+    if not execution.begun:
+        execution.limit_store_waits()
+        try:
+            await resume.prepare(execution)
+        except StoreWaitEnded as ended:
+            if record.choice and not execution.values.cancelled:  # leave it to the operator again
+                raise resume.Quarantine([str(ended)]) from None
+            return _end_waiting_for_store(execution)
+        _start(execution)
+    await execution.drive(code)
+    replay = execution.replay
+    if replay.divergence:
+        raise resume.Quarantine([replay.divergence])
+    if execution.cancelled:
+        return _end(execution, "cancelled")
+    if execution.steps:
+        return _suspend(execution)
+    if record.timed_out:
+        return _end(execution, "failed", f"timed out after {record.timed_out.seconds:g} s")
+    try:
+        output = _output(execution)
+        stored = e.Stored(msgspec.Raw(output))
+        if len(output) > MAX_INLINE_BYTES:
+            stored = await execution.values.store_json(output, "the run's output", keep=False)
+    except StoreWaitEnded:
+        return _end_waiting_for_store(execution)
+    except BaseException as error:
+        if isinstance(error, asyncio.CancelledError) and not replay.main.cancelled():
+            raise
+        return _end(execution, "failed", describe(error))
+    if execution.agent.deliverable:
+        await deliverable.check(execution, decode(output), replay.added)
+    published = output if len(output) <= MAX_PUBLISHED_BYTES else encode(stored.artifact, "")
+    return _end(execution, "completed", None, stored, published)
+
+
+def _end_waiting_for_store(execution: Execution) -> End:
+    if execution.values.cancelled:
+        return _end(execution, "cancelled")
+    seconds = execution.agent.spec.timeout or 0
+    if not execution.record.timed_out:
+        execution.recorder.add(e.TimedOut(execution.recorder.stamp(), seconds))
+    return _end(execution, "failed", f"timed out after {seconds:g} s")
+
+
+def _start(execution: Execution) -> None:
+    record, recorder, agent = execution.record, execution.recorder, execution.agent
+    reporter = recorder.reporter
+    seed = None if record.seed and not resume.replanning(record) else new_seed()
+    released, woken = record.quarantine is not None, record.suspended is not None
+    if record.seed and record.time_ready(execution.host.now()) > SLOT_NOTICE // 2:
+        reporter.slot_taken()
+    recorder.add(e.Started(recorder.stamp(), execution.host.project.deployment, seed))
+    reporter.expects = (agent.spec.health.deliverable,) if agent.spec.health.deliverable else None
+    reporter.stuck_after = agent.spec.health.stuck_after
+    if agent.spec.timeout:
+        reporter.deadline = record.last_at + int(agent.spec.timeout * SECOND) - record.spent
+    if released:
+        reporter.quarantine("closed")
+    # A run that is woken reports when its wait closes. Losing a worker is no progress.
+    if seed or released or (record.advancing and not (woken and record.open_waits())):
+        record.advancing = True
+        reporter.running(recorder.stamp())
+    else:
+        reporter.heartbeat()
+
+
+def _output(execution: Execution) -> bytes:
+    """The JSON of what the run's code came to. Raises what the code raised."""
+    replay = execution.replay
+    if replay.stopped:
+        return bytes(execution.values.json(replay.stopped.result))
+    if not replay.main.done():
+        raise StepFailed("the workflow awaits something that is not a step, so it can never go on")
+    try:
+        output = replay.main.result()
+    except StopProcessing as stop:
+        output = stop.response
+    return encode(output, "the run's output")
+
+
+def _suspend(execution: Execution) -> Move:
+    steps, recorder = execution.steps.values(), execution.recorder
+    until = min((step.until for step in steps if step.until), default=None)
+    counted = max((step.until for step in steps if step.until and step.counted), default=None)
+    recorder.add(e.Suspended(recorder.stamp(), until, counted))
+    return Move(execution.record.event.run_id, "waiting", until, execution.mail)
+
+
+def _end(
+    execution: Execution,
+    status: Ending,
+    error: str | None = None,
+    output: e.Stored = e.NOTHING,
+    published: bytes = b"null",
+) -> End:
+    record = execution.record
+    end = execution.recorder.end(status, error, output, published)
+    if record.started_at:
+        durations(record.event.agent).observe((end.at - record.started_at) / SECOND)
+    if status == "failed":
+        # The error may quote the payload, so it stays in the run's record.
+        log.warning("run failed", agent=record.event.agent, run_id=record.event.run_id)
+    return end
+
+
+async def _quarantine(execution: Execution, reasons: list[str]) -> None:
+    """Only the note is stored: whatever this stay added to the record is left out."""
+    record, host = execution.record, execution.host
+    recorder = Recorder(record, host.now, host.worker)
+    recorder.reporter.quarantine("open")
+    change = quarantining(record.event.run_id, recorder.stamp(), reasons)
+    change.outgoing = recorder.reporter.outgoing
+    with contextlib.suppress(KeylaneError):
+        await host.commit(change)
+
+
+def quarantining(run_id: str, at: int, reasons: list[str]) -> Change:
+    log.warning("run quarantined", run_id=run_id)
+    note = msgspec.json.encode(e.Note(1, at, "quarantined", {"reasons": reasons}))
+    return Change(run_id, note, move=Move(run_id, "ready", quarantine=as_text(reasons)))

@@ -1,0 +1,148 @@
+"""The checks before a run goes on, and the operator's choices for one that fails them."""
+
+import asyncio
+import hashlib
+import os
+from functools import lru_cache
+from pathlib import Path
+
+from msgspec import Raw, structs
+
+from keylane.artifacts.folder import ArtifactError
+from keylane.engine import migration
+from keylane.engine.execution import Execution
+from keylane.journal import entries as e
+from keylane.journal.ledger import inheritable
+from keylane.journal.record import DOES_NOT_FOLD, Record
+from keylane.journal.values import decode, encode
+from keylane.project.plan import by_original_names, changes, plan
+
+MAX_LOSSES = 5
+
+plan_of = lru_cache(maxsize=None)(plan)
+
+
+class Quarantine(Exception):
+    def __init__(self, reasons: list[str]) -> None:
+        super().__init__(reasons)
+        self.reasons = reasons
+
+
+def replanning(record: Record) -> bool:
+    return bool(record.choice and record.choice.action == "replan")
+
+
+async def prepare(execution: Execution) -> None:
+    """Make the record ready for a replay, or raise `Quarantine`."""
+    record = execution.record
+    reasons = [
+        f"the secret {name} is not set" for name in _secrets(execution) if not os.environ.get(name)
+    ]
+    if record.losses >= MAX_LOSSES:
+        reasons.append(f"it lost its worker {record.losses} times without finishing a step")
+    if record.seed and execution.recorder.journal_bytes > execution.host.max_journal_bytes:
+        reasons.append(
+            f"its journal is larger than {execution.host.max_journal_bytes // 2**20} MiB: abort "
+            "it, or raise KEYLANE_MAX_JOURNAL_MB and migrate it"
+        )
+    if record.seed and not record.choice:
+        reasons += await _changed_definition(execution)
+        reasons += await _changed_files(record)
+    if reasons:
+        raise Quarantine(reasons)
+    if record.event.retry_of and not record.has_ledger:
+        await _inherit(execution, record.event.retry_of)
+    if replanning(record):
+        migration.rewrite(execution, [])
+    elif record.choice:
+        await _pin_files_again(execution)
+        if function := record.choice.detail.get("function"):
+            await migration.migrate(execution, function)
+    if record.steps or record.inherited:
+        await _fetch_artifacts(execution)
+
+
+def _secrets(execution: Execution) -> list[str]:
+    agents = [execution.agent]
+    for agent in agents:
+        agents += agent.members
+    return [name for agent in agents for name in agent.spec.secrets]
+
+
+async def _changed_definition(execution: Execution) -> list[str]:
+    host, record = execution.host, execution.record
+    if not record.deployment or record.deployment == host.project.deployment:
+        return []
+    plans = await host.plan(record.deployment, record.event.agent), plan_of(execution.agent)
+    return changes(*(by_original_names(each, host.names) for each in plans))
+
+
+def file_digest(path: str) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+async def _digest_now(path: str) -> str | None:
+    try:
+        return await asyncio.to_thread(file_digest, path)
+    except OSError:
+        return None
+
+
+def _pinned(record: Record) -> list[tuple[e.StepState, e.Finished]]:
+    return [
+        (step, step.finished)
+        for step in record.steps
+        if step.asked.kind == "file" and step.finished and not step.finished.failure
+    ]
+
+
+async def _changed_files(record: Record) -> list[str]:
+    reasons = []
+    for step, outcome in _pinned(record):
+        found = await _digest_now(step.asked.name)
+        if found != decode(outcome.result.json):
+            reasons.append(f"the file {step.asked.name} {'changed' if found else 'is missing'}")
+    return reasons
+
+
+async def _pin_files_again(execution: Execution) -> None:
+    """To migrate is to accept the files as they are now."""
+    record = execution.record
+    if not (pinned := _pinned(record)):
+        return
+    steps = list(record.steps)
+    for step, outcome in pinned:
+        found = e.Stored(Raw(encode(await _digest_now(step.asked.name), "a digest")))
+        steps[outcome.step] = structs.replace(step, finished=structs.replace(outcome, result=found))
+    execution.recorder.add(e.Rewritten(execution.recorder.stamp(), steps, []))
+
+
+async def _inherit(execution: Execution, retry_of: str) -> None:
+    rows = await execution.host.journal(retry_of)
+    if not rows:
+        raise Quarantine(
+            [f"the run that it is linked from, {retry_of}, is no longer kept: abort it"]
+        )
+    try:
+        earlier = Record(rows)
+    except DOES_NOT_FOLD:  # a salvaged ledger might lack a write, which would then be made again
+        raise Quarantine(
+            [f"the run that it is linked from, {retry_of}, has a damaged journal: abort it"]
+        ) from None
+    calls = [inheritable(call, earlier) for call in earlier.writes()]
+    execution.recorder.add(e.Inherited(execution.recorder.stamp(), calls))
+
+
+async def _fetch_artifacts(execution: Execution) -> None:
+    reasons = []
+    for value in execution.record.stored_values():
+        try:
+            if value.artifact:
+                await execution.values.fetch(value)
+            elif value.file:
+                await execution.values.verify(value.file)
+        except ArtifactError as error:
+            reasons.append(str(error))
+    if reasons:
+        raise Quarantine(list(dict.fromkeys(reasons)))

@@ -1,0 +1,193 @@
+"""One step in progress: how it calls users' code, waits, and is told to stop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from keylane.clock import SECOND
+from keylane.engine.calls import Call
+from keylane.journal import entries as e
+from keylane.messages.results import TokenUsage
+
+if TYPE_CHECKING:
+    from keylane.engine.execution import Execution
+
+Perform = Callable[["Step"], Awaitable[Any]]
+Purpose = Literal["read", "write", "settle"]
+
+# How long an interrupted async call gets to unwind before its run gives up the slot.
+UNWINDING_SECONDS = 0.1
+
+
+class Abandoned(Exception):
+    """Nobody wants this step's result any more."""
+
+
+class CutOff(Exception):
+    """A call was interrupted. It may still be executing: see `Step.linger`."""
+
+    def __init__(self, why: str, call: Call) -> None:
+        super().__init__(why)
+        self.call = call
+
+
+class Begun(NamedTuple):
+    """An attempt that this worker stored on the short cut, and its call if it has made it."""
+
+    keywords: dict[str, Any]
+    call: Call | None
+
+
+class Step:
+    # busy: it needs the slot. parked: it needs nothing until `until`, or until there is mail.
+    # lingering: a cut-off call of its own has yet to end.
+    mode: Literal["busy", "parked", "lingering"] = "busy"
+    until: int | None = None
+    counted = False  # whether the time until then counts toward the run's timeout
+    abandoned = False
+    interruption: str | None = None  # why the call in flight must stop
+    call: Call | None = None
+    write: Call | None = None  # the call of its latest attempt, if that writes and was made
+    task: asyncio.Task[None]
+    _waker: asyncio.Future[None] | None = None
+
+    # `perform` may set these, and they are stored with the outcome.
+    context: e.Stored | None = None
+    usage: TokenUsage | None = None
+
+    def __init__(self, execution: Execution, state: e.StepState, reports: bool) -> None:
+        self.execution = execution
+        self.state = state
+        self.reports = reports  # whether its outcome is reported as progress
+        self.host = execution.host
+        self.recorder = execution.recorder
+
+    def wake(self) -> None:
+        if self._waker and not self._waker.done():
+            self.mode = "busy"
+            self._waker.set_result(None)
+
+    def abandon(self, interruption: str | None = None) -> None:
+        self.abandoned = True
+        self.interruption = self.interruption or interruption
+        self.wake()
+
+    async def _nap(self, seconds: float | None) -> None:
+        loop = self.execution.loop
+        self._waker = waker = loop.create_future()
+        timer = None if seconds is None else loop.call_later(max(seconds, 0), self.wake)
+        try:
+            await waker
+        finally:
+            if timer:
+                timer.cancel()
+
+    async def _park(self, until: int | None, *, counted: bool = False, timer: bool = True) -> None:
+        """If every step is parked, the run is suspended and this never returns."""
+        self.mode, self.until, self.counted = "parked", until, counted
+        self.execution.review()
+        await self._nap((until - self.host.now()) / SECOND if until and timer else None)
+
+    @property
+    def journal_is_full(self) -> bool:
+        """Then the run is handed over, and its next claim quarantines it."""
+        return self.recorder.journal_bytes > self.host.max_journal_bytes
+
+    async def boundary(self, *, even_if_abandoned: bool = False) -> None:
+        """Pass before any new action. A run that is being handed over stops here."""
+        while True:
+            if self.abandoned and not even_if_abandoned:
+                raise Abandoned
+            if not (self.execution.leaving or self.journal_is_full):
+                return
+            await self._park(self.host.now(), timer=False)
+
+    async def invoke(
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...] = (),
+        keywords: dict[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        purpose: Purpose = "read",
+    ) -> Any:
+        """Call users' code once everything so far is stored. Raises what it raises, or `CutOff`.
+
+        If the step is abandoned, a call to read is interrupted, one to write is left to finish,
+        and one to settle an earlier write is still made.
+        """
+        await self.execution.save()
+        await self.host.confirm_lease()
+        if self.abandoned and purpose != "settle":
+            raise Abandoned
+        self.interruption = None
+        call = self.host.caller.start(
+            function, arguments, keywords or {}, self.wake, self.recorder.reporter.note_progress
+        )
+        return await self.watch(call, timeout, purpose)
+
+    async def watch(self, call: Call, timeout: float | None, purpose: Purpose) -> Any:
+        """The rest of `invoke`, for a call that has been started."""
+        loop = self.execution.loop
+        deadline = loop.time() + timeout if timeout else None
+        self.call = call
+        if purpose == "write":
+            self.write = call
+        while not call.done:
+            why = self.interruption
+            if deadline and loop.time() >= deadline:
+                why = f"it took longer than {timeout:g} s"
+            elif self.abandoned and purpose == "read":
+                why = why or "its result was no longer wanted"
+            if why:
+                self.host.caller.interrupt(call)
+                raise CutOff(why, call)
+            await self._nap(deadline - loop.time() + 0.001 if deadline else None)
+        if isinstance(call.error, Exception):
+            raise call.error
+        if call.failed:
+            raise RuntimeError(f"it raised {call.error!r}")
+        return call.value
+
+    async def linger(self, call: Call) -> None:
+        """Wait for a cut-off call to end. The run keeps its key meanwhile, but not its slot."""
+        if not call.done:
+            await self._nap(UNWINDING_SECONDS)
+        while not call.done:
+            self.mode = "lingering"
+            self.execution.review()
+            await self._nap(None)
+
+    async def pause(
+        self, token: str, kind: e.WaitKind, until: int, *, even_if_abandoned: bool = False
+    ) -> None:
+        """A durable timer. On a resume, the token finds the time that was stored."""
+        waits = self.recorder.record.waits
+        if token not in waits:
+            if until <= self.host.now():
+                return
+            self.recorder.open_wait(self.state, token, kind, None, until)
+        deadline = waits[token].opened.deadline or 0
+        while self.host.now() < deadline and not waits[token].decision:
+            if self.abandoned and not even_if_abandoned:
+                raise Abandoned
+            await self._park(deadline, counted=kind == "backoff")
+        self.recorder.close_wait(token, e.EXPIRED)
+
+    async def decision(self, token: str, *, even_if_abandoned: bool = False) -> e.Decision:
+        """Wait for an open wait to be decided, or to expire."""
+        wait, execution = self.recorder.record.waits[token], self.execution
+        while not wait.decision:
+            if execution.cancelled or (self.abandoned and not even_if_abandoned):
+                raise Abandoned
+            seen = execution.mail, self.abandoned, execution.cancelled
+            await execution.save()
+            if decision := await self.host.decision(token):
+                await execution.values.fetch(decision.value)
+                return decision
+            if seen == (execution.mail, self.abandoned, execution.cancelled):
+                await self._park(wait.opened.deadline)
+        await execution.values.fetch(wait.decision.value)
+        return wait.decision

@@ -1,0 +1,121 @@
+"""One run's values on their way into the journal and back. Large ones become artifacts."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import structlog
+from msgspec import Raw
+
+from keylane.artifacts.folder import ArtifactError
+from keylane.artifacts.store import Artifacts
+from keylane.errors import StepFailed, Unreachable
+from keylane.journal.entries import NOTHING, Artifact, Stored
+from keylane.journal.values import MAX_INLINE_BYTES, decode, encode
+
+RETRY_SECONDS = 2
+POLL_SECONDS = 0.25  # how often a run that waits for the store looks whether it still may
+# A run that must end gives a transfer this long, so that a store that works loses no result.
+MIN_TRANSFER_SECONDS, MIN_BYTES_A_SECOND = 5, 5_000_000
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+
+class StoreWaitEnded(StepFailed):
+    """The run was cancelled, or its time ran out, while it waited for the artifact store."""
+
+
+class Values:
+    """One run's values. A large one must be `fetch`ed, or just stored, before it is `load`ed."""
+
+    # An outage of the store is waited out until the run is cancelled, or until the loop's time.
+    cancelled = False
+    deadline = math.inf
+
+    def __init__(self, run_id: str, artifacts: Artifacts) -> None:
+        self._run_id = run_id
+        self._artifacts = artifacts
+        self._cache: dict[str, bytes] = {}
+        self._verified: set[str] = set()
+
+    async def store(self, value: object, what: str) -> Stored:
+        if value is None:
+            return NOTHING
+        if isinstance(value, Path):
+            return Stored(file=await self._put(self._artifacts.put_file, value, _size(value), what))
+        return await self.store_json(encode(value, what), what)
+
+    async def store_json(self, data: bytes, what: str, *, keep: bool = True) -> Stored:
+        if len(data) <= MAX_INLINE_BYTES:
+            return Stored(Raw(data))
+        artifact = await self._put(self._artifacts.put_bytes, data, len(data), what)
+        if keep:
+            self._cache[artifact.sha256] = data
+        return Stored(artifact=artifact)
+
+    async def _put(
+        self, put: Callable[[str, T], Artifact], content: T, size: int, what: str
+    ) -> Artifact:
+        try:
+            return await self._transfer(size, put, self._run_id, content)
+        except ArtifactError as error:
+            raise StepFailed(f"{what} cannot be stored: {error}") from None
+
+    async def fetch(self, value: Stored) -> Stored:
+        if value.artifact and value.artifact.sha256 not in self._cache:
+            data = await self._transfer(
+                value.artifact.size, self._artifacts.read_bytes, value.artifact
+            )
+            self._cache[value.artifact.sha256] = data
+        return value
+
+    async def verify(self, file: Artifact) -> None:
+        if file.sha256 not in self._verified:
+            await self._transfer(file.size, self._artifacts.verify, file)
+            self._verified.add(file.sha256)
+
+    async def copy_to(self, file: Artifact, path: Path) -> None:
+        await self._transfer(file.size, self._artifacts.copy_to, file, path)
+
+    async def _transfer(self, size: int, operation: Callable[..., T], *arguments: Any) -> T:
+        """Use the artifact store off the event loop, waiting out an outage while the run may."""
+        loop = asyncio.get_running_loop()
+        while True:
+            hung_at = loop.time() + MIN_TRANSFER_SECONDS + size / MIN_BYTES_A_SECOND
+            attempt = loop.run_in_executor(None, operation, *arguments)
+            try:
+                while not (await asyncio.wait([attempt], timeout=POLL_SECONDS))[0]:
+                    if loop.time() > hung_at:
+                        self._require_time("it does not answer")
+                return attempt.result()
+            except Unreachable as outage:
+                cause = str(outage)
+            finally:
+                attempt.cancel()
+            log.warning("waiting for the artifact store", run_id=self._run_id, cause=cause)
+            for _ in range(int(RETRY_SECONDS / POLL_SECONDS)):
+                self._require_time(cause)
+                await asyncio.sleep(POLL_SECONDS)
+
+    def _require_time(self, cause: str) -> None:
+        if self.cancelled or asyncio.get_running_loop().time() > self.deadline:
+            how = "was cancelled" if self.cancelled else "timed out"
+            raise StoreWaitEnded(f"the run {how} while it waited for the artifact store: {cause}")
+
+    def json(self, value: Stored) -> bytes | Raw:
+        if value.artifact:
+            return self._cache[value.artifact.sha256]
+        return encode(value.file, "a file") if value.file else value.json
+
+    def load(self, value: Stored) -> Any:
+        return decode(self.json(value))
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except (OSError, ValueError):  # storing it will say why
+        return 0

@@ -1,0 +1,64 @@
+"""What a run asks the database to store."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+Outgoing = tuple[str, bytes, bytes]  # a topic's short name, a key and a value
+
+
+class WaitRow(Struct, kw_only=True):
+    token: str
+    run_id: str
+    waiter: str
+    agent: str
+    kind: str
+    name: str
+    owner: str | None
+    deadline: int | None
+    detail: str
+    opened_at: int
+    decision: str | None = None
+
+
+class ClosedWait(Struct):
+    token: str
+    decision: str
+
+
+class Move(Struct, gc=False):
+    """The run gives up its slot. `mail` is how much of its mail it has seen."""
+
+    run_id: str
+    state: Literal["ready", "waiting", "lingering"]
+    due: int | None = None
+    mail: int = 0
+    quarantine: str | None = None
+
+
+class End(Struct, gc=False):
+    run_id: str
+    status: str
+    at: int
+    error: str | None = None
+    check_failed: bool = False
+
+
+class Change(Struct):
+    """Stored whole or not at all."""
+
+    run_id: str
+    checkpoint: bytes | None = None
+    outgoing: list[Outgoing] = []
+    opened: list[WaitRow] = []
+    closed: list[ClosedWait] = []
+    move: Move | End | None = None
+    # The first change of the next run of its lane. It is stored only if the same commit claims that
+    # run, and nothing else has happened to it.
+    successor: "Change | None" = None
+
+
+def as_text(value: object) -> str:
+    """JSON, for a text column."""
+    return msgspec.json.encode(value).decode()

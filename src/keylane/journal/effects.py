@@ -1,0 +1,35 @@
+"""What may be done about a call of unknown outcome. Unknown is never permission to retry."""
+
+from typing import Literal
+
+from keylane.project.tools import Safety
+
+Doubt = Literal["cut_off", "raised"]
+Remedy = Literal["again", "reconcile", "operator", "fail"]
+
+REMEDIES: dict[Safety, dict[Doubt, Remedy]] = {
+    "read_only": {"cut_off": "again", "raised": "again"},
+    "idempotent": {"cut_off": "again", "raised": "again"},
+    "reconcile": {"cut_off": "reconcile", "raised": "reconcile"},
+    "undeclared": {"cut_off": "operator", "raised": "fail"},
+}
+_BY_STRICTNESS = list(REMEDIES)
+
+NOT_RETRIED = "Its effect is unknown, so it was not retried: see `keylane effects list`."
+WHAT_TO_DECLARE = (
+    " To make retries safe, declare @tool(read_only=True), @tool(idempotent=True) or "
+    "@tool(reconcile=...), or raise TransientError when nothing happened."
+)
+
+
+def stricter(attempted: Safety, deployed: Safety) -> Safety:
+    """The declaration that applies when a deploy has changed it since the attempt."""
+    strictest = max(attempted, deployed, key=_BY_STRICTNESS.index)
+    if strictest == "reconcile" and deployed != "reconcile":
+        return "undeclared"  # the function that could have told is gone
+    return strictest
+
+
+def backoff(failures: int, initial: float, longest: float, retry_after: float | None) -> float:
+    """Seconds before the next attempt. The destination's own wish is never cut short."""
+    return max(min(initial * 2.0 ** (failures - 1), longest), retry_after or 0)

@@ -1,0 +1,274 @@
+"""The journal's format. A run's journal is its admission, then checkpoints and notes.
+
+Times are microseconds. Everything else about a run is worked out from these: see `record`.
+"""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from keylane.messages.dispatch import Admit, Dismiss
+from keylane.messages.receipts import EffectState
+from keylane.messages.results import Ending, TokenUsage
+from keylane.project.tools import Safety
+
+NULL = Raw(b"null")
+RUN_ID = r"\A[0-9A-Za-z][0-9A-Za-z_-]{0,127}\Z"
+SHA256 = r"\A[0-9a-f]{64}\Z"
+_MARK = "$artifact"
+
+# Where a tool call stands. `attempts` has the move that follows each.
+Phase = Literal[
+    "new",
+    "attempted",  # stored before the call
+    "returned",  # its `verify` has not answered yet
+    "again",  # may be attempted again
+    "verified",
+    "refused",  # TransientError
+    "denied",  # PermanentError
+    "raised",  # any other exception, or a failed `verify`
+    "cut_off",  # by a crash, a lost lease or a timeout
+]
+WaitKind = Literal["approval", "signal", "effect", "sleep", "backoff", "settle"]
+Failure = Literal["failed", "rejected", "expired", "stopped", "aborted", "abandoned"]
+
+
+class Artifact(Struct, frozen=True, kw_only=True, rename={"v": _MARK}):
+    """A reference to stored bytes. In JSON, its `$artifact` field holds the format's version."""
+
+    v: Literal[1] = 1
+    run_id: Annotated[str, msgspec.Meta(pattern=RUN_ID)]
+    sha256: Annotated[str, msgspec.Meta(pattern=SHA256)]
+    size: Annotated[int, msgspec.Meta(ge=0)]
+    name: str | None = None  # the file's name, to show; never part of a path
+
+    @classmethod
+    def parse(cls, value: Any) -> "Artifact | None":
+        """The reference that a decoded JSON value is, if it is one."""
+        if not isinstance(value, dict) or _MARK not in value:
+            return None
+        try:
+            return msgspec.convert(value, cls)
+        except msgspec.ValidationError:
+            return None
+
+
+class Stored(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A value: its JSON, or the artifact that holds that JSON, or a file that a tool returned."""
+
+    json: Raw = NULL
+    artifact: Artifact | None = None
+    file: Artifact | None = None
+
+
+NOTHING = Stored()
+
+
+class Decision(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """How a wait was settled. It is stored in the wait's row, then in the journal."""
+
+    v: Literal[1]
+    outcome: Literal[
+        "approved",
+        "rejected",
+        "signalled",
+        "happened",
+        "not_happened",
+        "returned",  # the cut-off call's own late result
+        "expired",
+        "withdrawn",  # the run no longer waits for it
+    ]
+    by: str | None = None
+    at: int | None = None
+    reason: str | None = None
+    value: Stored = NOTHING
+
+
+EXPIRED = Decision(v=1, outcome="expired")
+WITHDRAWN = Decision(v=1, outcome="withdrawn")
+
+
+class _Entry(Struct, frozen=True, omit_defaults=True, tag_field="type", gc=False):
+    at: int
+
+
+class Started(_Entry, frozen=True, tag="started"):
+    """A worker took the run up, for the first time or again."""
+
+    deployment: str
+    seed: str | None = None  # of its ids, tokens and digests; set once per plan
+
+
+class Asked(_Entry, frozen=True, tag="asked"):
+    """The run's code asked for a step. A replay must ask for the same."""
+
+    step: int
+    kind: str
+    name: str
+    digest: str | None = None  # of the request
+    operation_id: str | None = None
+
+
+class Advanced(_Entry, frozen=True, tag="advanced"):
+    """A call moved on. With `state`, its effect did."""
+
+    step: int
+    phase: Phase
+    state: EffectState | None = None
+    safety: Safety | None = None  # what the tool declared, stored with each attempt
+    settle: float | None = None
+    request: Stored | None = None
+    result: Stored | None = None
+    evidence: str | None = None
+    error: str | None = None
+    not_before: int | None = None  # the earliest time for the next move
+    counts: bool = False  # whether this used up one of the attempts
+    refuted: bool = False  # the call returned, but `verify` did not find its effect
+    failure: Failure | None = None  # it took effect, yet stopped the run or failed its step
+    context: Stored | None = None  # what the call set, in case the step's outcome is not stored
+    cleared_at: int | None = None  # when an operator or `reconcile` found that it had not happened
+
+
+class Opened(_Entry, frozen=True, tag="opened"):
+    step: int
+    token: str
+    kind: WaitKind
+    owner: str | None
+    deadline: int | None
+
+
+class Closed(_Entry, frozen=True, tag="closed"):
+    token: str
+    decision: Decision
+
+
+class Finished(_Entry, frozen=True, tag="finished"):
+    """A step's outcome. A replay hands these back in the order in which they were stored."""
+
+    step: int
+    result: Stored = NOTHING
+    failure: Failure | None = None
+    error: str | None = None
+    context: Stored | None = None  # the fields that the step set in the run's context
+    mark: str | None = None  # its progress digest
+    usage: TokenUsage | None = None
+
+
+class Suspended(_Entry, frozen=True, tag="suspended"):
+    until: int | None
+    counted_until: int | None = None  # a backoff counts toward the timeout
+
+
+class TimedOut(_Entry, frozen=True, tag="timed_out"):
+    """From here on the run only settles the calls that it has made."""
+
+    seconds: float
+
+
+class Delivered(_Entry, frozen=True, tag="delivered"):
+    """The deliverable check's answer."""
+
+    check: str
+    passed: bool
+    evidence: str | None = None
+    confidence: float | None = None
+
+
+class Ended(_Entry, frozen=True, tag="ended"):
+    status: Ending
+    output: Stored = NOTHING
+    error: str | None = None
+
+
+class StepState(Struct, omit_defaults=True):
+    """All that is known of one step."""
+
+    asked: Asked
+    finished: Finished | None = None
+    wait: str | None = None  # the token of its latest wait
+    phase: Phase = "new"
+    effect: EffectState = "none"
+    attempts: int = 0
+    failures: int = 0
+    safety: Safety | None = None
+    settle: float | None = None
+    request: Stored | None = None
+    result: Stored = NOTHING
+    evidence: str | None = None
+    error: str | None = None
+    not_before: int | None = None
+    context: Stored | None = None
+    refuted: bool = False
+    failure: Failure | None = None
+    origin: str | None = None  # the earlier run that made the call, if this one inherited it
+    cleared_at: int | None = None
+
+    @property
+    def attempt_token(self) -> str:
+        """Names the latest attempt, so that a late result can settle only its own doubt."""
+        return f"{self.asked.operation_id}.{self.attempts}"
+
+    @property
+    def effect_token(self) -> str:
+        """Names the present doubt. That the call returned is no answer to a failed `verify`."""
+        return f"{self.attempt_token}.verify" if self.refuted else self.attempt_token
+
+
+class Inherited(_Entry, frozen=True, tag="inherited"):
+    """The ledger of the run that this one retries."""
+
+    calls: list[StepState]
+
+
+class Rewritten(_Entry, frozen=True, tag="rewritten"):
+    """A migration or a replan replaced the steps. Calls that it left out stay in the ledger."""
+
+    steps: list[StepState]
+    left_out: list[StepState]
+
+
+Entry = (
+    Started
+    | Asked
+    | Advanced
+    | Opened
+    | Closed
+    | Finished
+    | Suspended
+    | TimedOut
+    | Delivered
+    | Ended
+    | Inherited
+    | Rewritten
+)
+
+
+class Checkpoint(Struct, frozen=True, tag="checkpoint", gc=False):
+    """The entries that one commit stored."""
+
+    v: Literal[1]
+    version: int  # counts the run's checkpoints
+    worker: int | None  # the lease owner; none for an operator's action
+    spent: int  # of the run's timeout
+    advancing: bool  # it has made progress since its last wait
+    entries: list[Entry]
+
+
+class Note(Struct, frozen=True, tag="note"):
+    """Something that was done to the run from outside."""
+
+    v: Literal[1]
+    at: int
+    action: str
+    detail: dict[str, Any]
+
+
+Row = Admit | Dismiss | Checkpoint | Note
+
+_rows: msgspec.json.Decoder[Row] = msgspec.json.Decoder(Row)
+
+
+def decode_journal(bodies: Iterable[str]) -> list[Row]:
+    return [_rows.decode(body) for body in bodies]

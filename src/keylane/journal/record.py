@@ -1,0 +1,255 @@
+"""A run's state, as a pure fold of its journal."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from msgspec import Raw, Struct, structs
+
+from keylane.journal import entries as e
+from keylane.journal.entries import Artifact
+from keylane.messages.dispatch import Admit, Dismiss
+from keylane.messages.results import TokenUsage
+
+REMEMBERED_MARKS = 256
+# What folding raises when an entry does not follow from those before it.
+DOES_NOT_FOLD = (AssertionError, LookupError, TypeError, ValueError)
+
+
+def payload_argument(payload: bytes | Raw) -> bytes:
+    return b'{"payload":%b}' % payload
+
+
+class WaitState(Struct):
+    opened: e.Opened
+    decision: e.Decision | None = None
+
+
+class Record:
+    # Most runs never change most of these, so their defaults live on the class.
+    version = 0
+    spent = 0
+    advancing = False
+    started_at: int | None = None
+    plan_started_at = 0
+    deployment: str | None = None
+    seed: str | None = None
+    usage = TokenUsage()
+    losses = 0  # workers lost since a step last finished
+    lost_at: int | None = None  # when the latest was declared lost, until the run is taken up
+    timed_out: e.TimedOut | None = None
+    has_ledger = False
+    quarantine: list[str] | None = None
+    choice: e.Note | None = None  # an operator's migrate or replan, not yet carried out
+    cancel: e.Note | None = None
+    recovered = False
+    restores: tuple[int, ...] = ()  # the recoveries before which it may have made unrecorded calls
+    suspended: e.Suspended | None = None
+    ended: e.Ended | None = None
+    check_failed = False  # the latest deliverable check, if there was one
+    dismissed: Dismiss | None = None
+    _executing = False
+
+    def __init__(self, rows: Sequence[e.Row]) -> None:
+        admission = rows[0]
+        assert isinstance(admission, Admit)
+        self.admission = admission
+        self.event = admission.event
+        if self.event.restored_at:
+            self.restores = (self.event.restored_at,)
+        self.last_at = self._checkpoint_at = admission.at
+        self.steps: list[e.StepState] = []
+        self.outcomes: list[e.Finished] = []
+        self.waits: dict[str, WaitState] = {}
+        self.inherited: dict[str, e.StepState] = {}  # by operation id, until a step takes them
+        self.inherited_tools: set[str] = set()
+        self._marks: dict[object, None] = {}
+        for row in rows[1:]:
+            self._read(row)
+
+    def _read(self, row: e.Row) -> None:
+        if isinstance(row, e.Checkpoint):
+            for entry in row.entries:
+                self.apply(entry)
+            self.version, self.spent, self.advancing = row.version, row.spent, row.advancing
+            self._checkpoint_at = self.last_at
+        elif isinstance(row, e.Note):
+            self._note(row)
+            self.last_at = max(self.last_at, row.at)
+        elif isinstance(row, Dismiss):
+            self.dismissed = row
+
+    def _note(self, note: e.Note) -> None:
+        match note.action:
+            case "lease_lost":
+                if self._executing:
+                    self.spent += max(0, note.detail["last_seen"] - self._checkpoint_at)
+                self._executing = False
+                self.losses += 1
+                self.lost_at = note.at
+            case "quarantined":
+                self.quarantine, self.choice = note.detail["reasons"], None
+                self._executing = False
+            case "migrate" | "replan":
+                self.choice, self.losses = note, 0
+            case "cancel":
+                self.cancel = note
+            case "recover":
+                self.recovered = True
+            case "restored":
+                self.restores += (note.at,)
+            case "renumbered":
+                self.admission = structs.replace(self.admission, seq=note.detail["seq"])
+
+    def apply(self, entry: e.Entry) -> None:
+        self.last_at = max(self.last_at, entry.at)
+        _APPLY[type(entry)](self, entry)
+
+    def _started(self, entry: e.Started) -> None:
+        if self.suspended and self.suspended.counted_until:
+            self.spent += max(0, min(self.suspended.counted_until, entry.at) - self.suspended.at)
+        if entry.seed:
+            self.seed, self.plan_started_at = entry.seed, entry.at
+            self.spent, self.timed_out = 0, None
+        self.started_at = self.started_at or entry.at
+        self.deployment = entry.deployment
+        self.suspended = self.quarantine = self.choice = None
+        self._executing = True
+
+    def _asked(self, entry: e.Asked) -> None:
+        assert entry.step == len(self.steps)
+        if earlier := self.inherited.pop(entry.operation_id or "", None):
+            self.steps.append(structs.replace(earlier, asked=entry))
+        else:
+            self.steps.append(e.StepState(entry))
+
+    def _advanced(self, entry: e.Advanced) -> None:
+        step = self.steps[entry.step]
+        step.phase = entry.phase
+        step.effect = entry.state or step.effect
+        step.result = entry.result or step.result
+        step.context = entry.context or step.context
+        step.evidence = entry.evidence
+        step.error = entry.error or step.error
+        step.not_before = entry.not_before
+        step.failures += entry.counts
+        step.failure = entry.failure
+        step.cleared_at = entry.cleared_at or step.cleared_at
+        step.refuted = entry.refuted or (step.refuted and entry.phase != "attempted")
+        if entry.phase == "attempted":
+            step.attempts += 1
+            step.safety, step.settle = entry.safety, entry.settle
+            step.request = entry.request or step.request
+
+    def _opened(self, entry: e.Opened) -> None:
+        self.waits[entry.token] = WaitState(entry)
+        self.steps[entry.step].wait = entry.token
+
+    def _closed(self, entry: e.Closed) -> None:
+        self.waits[entry.token].decision = entry.decision
+
+    def _finished(self, entry: e.Finished) -> None:
+        self.steps[entry.step].finished = entry
+        if not self.timed_out:
+            self.outcomes.append(entry)
+        if entry.mark:
+            self.remember(entry.mark)
+        if entry.usage:
+            pairs = zip(structs.astuple(self.usage), structs.astuple(entry.usage), strict=True)
+            self.usage = TokenUsage(*map(sum, pairs))
+        self.losses = 0
+
+    def _suspended(self, entry: e.Suspended) -> None:
+        self.suspended, self._executing = entry, False
+
+    def _timed_out(self, entry: e.TimedOut) -> None:
+        self.timed_out = entry
+
+    def _delivered(self, entry: e.Delivered) -> None:
+        self.check_failed = not entry.passed
+
+    def _ended(self, entry: e.Ended) -> None:
+        self.ended = entry
+
+    def _inherited(self, entry: e.Inherited) -> None:
+        self.has_ledger = True
+        self._inherit(entry.calls)
+
+    def _rewritten(self, entry: e.Rewritten) -> None:
+        self.steps = [structs.replace(step) for step in entry.steps]
+        finished = (step.finished for step in self.steps if step.finished)
+        self.outcomes = sorted(finished, key=lambda outcome: outcome.at)
+        self._inherit(entry.left_out)
+
+    def _inherit(self, calls: list[e.StepState]) -> None:
+        for call in calls:
+            assert call.asked.operation_id
+            self.inherited[call.asked.operation_id] = call
+            if call.effect != "none":
+                self.inherited_tools.add(call.asked.name)
+
+    def remember(self, mark: object) -> bool:
+        """Note a piece of progress, and say whether it is new."""
+        if mark in self._marks:
+            return False
+        self._marks[mark] = None
+        if len(self._marks) > REMEMBERED_MARKS:
+            del self._marks[next(iter(self._marks))]
+        self.advancing = True
+        return True
+
+    def request(self, step: e.StepState) -> e.Stored:
+        """A call's arguments. They are not stored again if they are just the event's payload."""
+        return step.request or e.Stored(Raw(payload_argument(self.admission.payload)))
+
+    def time_ready(self, now: int) -> int:
+        """At most how long it has been ready to go on, by its timer or by a decision."""
+        until = self.suspended and self.suspended.until
+        if self.suspended and self.last_at == self.suspended.at and until and until <= now:
+            return now - until
+        return now - self._checkpoint_at
+
+    def inherited_call(self, tool: str, digest: str) -> e.StepState | None:
+        """The earliest call in the inherited ledger with this tool and these arguments."""
+        for call in self.inherited.values():
+            if call.asked.name == tool and call.asked.digest == digest:
+                return call
+        return None
+
+    def open_waits(self) -> list[e.Opened]:
+        return [wait.opened for wait in self.waits.values() if not wait.decision]
+
+    def writes(self) -> list[e.StepState]:
+        """The ledger: every call that a writing tool was given, inherited ones included."""
+        calls = [*self.steps, *self.inherited.values()]
+        return [call for call in calls if call.attempts and call.safety not in (None, "read_only")]
+
+    def stored_values(self) -> Iterator[e.Stored]:
+        """Every value that a replay may hand back."""
+        for step in (*self.steps, *self.inherited.values()):
+            yield step.result
+            yield step.context or e.NOTHING
+            if step.finished:
+                yield step.finished.result
+                yield step.finished.context or e.NOTHING
+
+    def artifacts(self) -> list[Artifact]:
+        values = [*self.stored_values(), *(step.request or e.NOTHING for step in self.steps)]
+        if self.ended:
+            values.append(self.ended.output)
+        found = (value.artifact or value.file for value in values)
+        return list({artifact.sha256: artifact for artifact in found if artifact}.values())
+
+
+_APPLY = {kind: getattr(Record, f"_{kind.__struct_config__.tag}") for kind in e.Entry.__args__}
+
+
+class SalvagedRecord(Record):
+    """For operators: leaves out the entries that do not fit. No code is ever run against one."""
+
+    def apply(self, entry: e.Entry) -> None:
+        with suppress(*DOES_NOT_FOLD):
+            super().apply(entry)
+
+    def _note(self, note: e.Note) -> None:
+        with suppress(*DOES_NOT_FOLD):
+            super()._note(note)

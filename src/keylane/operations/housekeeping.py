@@ -1,0 +1,133 @@
+"""The slow chores: gauges, runs of removed agents, vacuuming, and retention."""
+
+import math
+import threading
+import time
+
+from confluent_kafka import KafkaException
+from confluent_kafka.admin import AdminClient
+
+from keylane import metrics
+from keylane.artifacts.store import Artifacts
+from keylane.clock import SECOND
+from keylane.errors import Conflict, KeylaneError, NotFound
+from keylane.journal.changes import Outgoing
+from keylane.journal.recorder import Recorder
+from keylane.operations.agents import all_names, list_agents
+from keylane.operations.common import Report, find, now
+from keylane.operations.retention import sweep
+from keylane.operations.slot_waits import SlotWaits
+from keylane.settings import Settings
+from keylane.store.database import Database, scalar, vacuum
+from keylane.store.long_transactions import LongTransactions
+from keylane.store.outbox import outbox_record
+from keylane.store.reconnect import DatabaseService
+from keylane.store.sql import SQL
+from keylane.streams import clients, topics
+
+PAUSE = 2.0
+MAX_DUTY_CYCLE = 0.05  # counting a huge backlog must not keep the database busy
+MAX_MEASURE_GAP = 60.0  # a count may have been slow only because it waited
+MAX_SWEEP_GAP = 30.0
+CLOCK_SLACK = 60 * SECOND  # between a router's clock and a scheduler's
+
+_GAUGES = {
+    "queued": metrics.QUEUED_RUNS,
+    "oldest_wait_seconds": metrics.OLDEST_WAIT,
+    "max_concurrent_runs": metrics.SLOTS,
+    "running": metrics.SLOTS_USED,
+    "waiting": metrics.SUSPENDED_RUNS,
+    "quarantined": metrics.QUARANTINED_RUNS,
+}
+
+
+class Housekeeper(DatabaseService):
+    name = "housekeeping"
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._artifacts = Artifacts(settings)
+        self._retention = settings.retention_days * 86400
+        self._slot_waits = SlotWaits()
+        self._transactions = LongTransactions()
+        self._vacuumed_at = -math.inf
+        self._agents: list[Report] = []
+        self._trimmed: dict[clients.Partition, int] = {}
+
+    def serve(self, db: Database, stop: threading.Event) -> None:
+        admin = clients.admin(self._settings)
+        gap = min(self._retention, MAX_SWEEP_GAP)
+        measure_at, sweep_at, in_charge = 0.0, time.monotonic() + gap, False
+        while not stop.is_set():
+            began = time.monotonic()
+            if began >= measure_at:
+                before, self._agents = self._agents, list_agents(db)
+                _publish(self._agents, before)
+                rest = (time.monotonic() - began) / MAX_DUTY_CYCLE
+                measure_at = began + min(rest, MAX_MEASURE_GAP)
+            oldest_began = began - self._transactions.look(db, began)
+            self.ready = True
+            # One process does the rest, for as long as its connection lasts.
+            if in_charge := in_charge or scalar(db, SQL["try_housekeeping_lock"]):
+                _quarantine_removed(db, self._agents, stop)
+                self._slot_waits.report(db, self._agents)
+                self._vacuum(db, oldest_began)
+            if in_charge and began > sweep_at:
+                try:
+                    sweep(db, self._artifacts, int(self._retention * SECOND), stop)
+                    self._trim(db, admin)
+                except (KeylaneError, KafkaException) as error:
+                    clients.problems.report("sweep", "retention is delayed", cause=str(error))
+                sweep_at = time.monotonic() + gap
+            admin.poll(0)
+            stop.wait(PAUSE)
+
+    def _vacuum(self, db: Database, oldest_began: float) -> None:
+        """Another pass would remove nothing while a transaction from before the last is open."""
+        if oldest_began >= self._vacuumed_at:
+            for (table,) in db.execute(SQL["bloated_tables"]).fetchall():
+                self._vacuumed_at = time.monotonic()
+                vacuum(db, table)
+
+    def _trim(self, db: Database, admin: AdminClient) -> None:
+        """An open run's admission stays in Kafka, from where a recovery can get it again."""
+        topic = self._settings.topic("dispatch")
+        copied = {(topic, number): end for number, end in db.execute(SQL["read_positions"])}
+        if copied and (oldest := scalar(db, SQL["oldest_open_run"])):
+            kept = max(oldest - CLOCK_SLACK, now(db) - int(self._retention * SECOND))
+            copied = clients.offsets_at(admin, copied, kept)
+        topics.trim(admin, dict(copied.items() - self._trimmed.items()))
+        self._trimmed = copied
+
+
+def _publish(agents: list[Report], before: list[Report]) -> None:
+    gone = {agent["agent_name"] for agent in before} - {agent["agent_name"] for agent in agents}
+    for field, gauge in _GAUGES.items():
+        for agent in agents:
+            gauge.labels(agent["agent_name"]).set(agent[field])
+        for name in gone:
+            gauge.remove(name)
+
+
+def _quarantine_removed(db: Database, agents: list[Report], stop: threading.Event) -> None:
+    """An agent that no worker has had yet is not listed: its router may just be ahead."""
+    stranded = [a for a in agents if not a["deployed"] and a["queued"] + a["waiting"]]
+    removed = [name for agent in stranded for name in all_names(agent)]
+    while not stop.is_set():
+        taken = removed and scalar(db, SQL["quarantine_removed"], {"agents": removed})
+        unreported = db.execute(SQL["unreported_quarantines"]).fetchall()
+        for (run_id,) in unreported:
+            parcel = outbox_record(_quarantine_receipts(db, run_id))
+            db.execute(SQL["report_quarantine"], {"run_id": run_id, "parcel": parcel})
+        if not (taken or unreported):
+            return
+
+
+def _quarantine_receipts(db: Database, run_id: str) -> list[Outgoing]:
+    try:
+        record, at = find(db, run_id).record, now(db)
+    except (Conflict, NotFound):  # this version cannot read its record, or it is gone
+        return []
+    reporter = Recorder(record, lambda: at, None).reporter
+    reporter.quarantine("open")
+    return reporter.outgoing

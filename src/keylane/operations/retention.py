@@ -1,0 +1,52 @@
+"""Deletes what is older than the retention from PostgreSQL and the artifact store."""
+
+import threading
+from contextlib import suppress
+
+from psycopg.errors import ForeignKeyViolation
+
+from keylane.artifacts.store import Artifacts
+from keylane.errors import Conflict, NotFound
+from keylane.ids import first_id_at
+from keylane.operations.common import find, now
+from keylane.store.database import Database
+from keylane.store.sql import SQL
+
+SWEEP_BATCH = 1000
+
+
+def sweep(db: Database, artifacts: Artifacts, retention: int, stop: threading.Event) -> None:
+    """`retention` is in microseconds."""
+    at = now(db)
+    before = at - retention
+    bounds = {"before": before, "created_before": first_id_at(before), "limit": SWEEP_BATCH}
+    for query in ("delete_duplicates", "delete_expired_sessions"):
+        while db.execute(SQL[query], bounds | {"now": at}).rowcount and not stop.is_set():
+            pass
+    prune_deployments(db, before)
+    after = ""
+    while not stop.is_set():
+        rows = db.execute(SQL["expired_runs"], bounds | {"after": after}, prepare=False).fetchall()
+        if not rows:
+            return
+        failed = {run_id for run_id, unknown in rows if unknown and _check_failed(db, run_id)}
+        if failed:
+            db.execute(SQL["note_failed_checks"], {"ids": list(failed)}, prepare=False)
+        expired = [run_id for run_id, _ in rows if run_id not in failed]
+        # Artifacts go first: if this is interrupted, the rows still say what is left to do.
+        # No journal knows them all, because each is stored before whatever refers to it.
+        artifacts.delete_runs(expired)
+        db.execute(SQL["delete_runs"], {"ids": expired}, prepare=False)
+        after = rows[-1][0]
+
+
+def prune_deployments(db: Database, before: int) -> None:
+    with suppress(ForeignKeyViolation):  # one has just got a worker again
+        db.execute(SQL["prune_deployments"], {"before": before}, prepare=False)
+
+
+def _check_failed(db: Database, run_id: str) -> bool:
+    try:
+        return find(db, run_id).record.check_failed
+    except (Conflict, NotFound):  # this version cannot read its record, or it is gone
+        return False

@@ -1,0 +1,1 @@
+"""The router role: events in from users' topics, and results out to them."""

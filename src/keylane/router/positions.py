@@ -1,0 +1,208 @@
+"""Reading topics on behalf of agents, each of which has its own position in each partition.
+
+A partition's owner moves the positions of the agents that it knows and carries the others along
+unchanged. So routers with different connectors can take turns, and neither skip nor repeat.
+Agents that have taken each other's place move together: see `sharing`.
+"""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import structlog
+from confluent_kafka import KafkaError, KafkaException, Message
+from confluent_kafka.admin import AdminClient
+from msgspec import structs
+
+from keylane.router.position_records import (
+    Position,
+    PositionKey,
+    Reading,
+    position_record,
+    read_positions,
+    roster_key,
+)
+from keylane.router.starts import Readers, Starts
+from keylane.settings import Settings
+from keylane.streams import clients, topics
+from keylane.streams.clients import Partition, offset_of
+from keylane.streams.handler import Output
+from keylane.streams.job import Task, resume_at
+from keylane.streams.output import Batch
+from keylane.streams.topic_ids import best_id, same_topic
+from keylane.streams.watcher import Reconnect
+
+log = structlog.get_logger()
+
+Deliver = Callable[[Message, Sequence[str], Output, int], None]
+
+
+class Destination(Protocol):
+    def prepare(self, sources: Sequence[str]) -> None:
+        """Called with the topics that exist, before any of them is read. It may block."""
+
+    def deliver_from(self, topic: str) -> Deliver:
+        """What takes a record of this topic, with the agents that have yet to see it."""
+
+
+class ReadingJob:
+    destination: Destination
+
+    def __init__(
+        self,
+        settings: Settings,
+        role: str,
+        starts: Starts,
+        destination_for: Callable[[Readers], Destination],
+    ) -> None:
+        self.role = role
+        self.consumed: str | None = settings.topic("events")
+        self.positions = settings.topic("positions")
+        self._settings = settings
+        self.starts = starts
+        self._destination_for = destination_for
+        self._in_use = False  # whether tasks may have been made for the present readers
+        self._read_for(starts.readers(role))
+
+    def _read_for(self, readers: Readers) -> None:
+        readings: dict[str, list[Reading]] = {}
+        for reading in readers.readings:
+            readings.setdefault(reading.topic, []).append(reading)
+        self._readers, self._readings = readers, readings
+        self.destination = self._destination_for(readers)
+        self._known: dict[str, str] = {}
+
+    @property
+    def ready(self) -> bool:
+        return all(map(self._started, self._readings))
+
+    def topics(self, admin: AdminClient) -> dict[str, str]:
+        self.starts.fix(admin)
+        if (readers := self.starts.readers(self.role)) != self._readers:
+            if self._in_use:
+                self._in_use = False
+                raise Reconnect("another router has renamed or replaced an agent")
+            self._read_for(readers)
+        self._in_use = True
+        found = {}
+        for topic, answer in topics.describe(admin, filter(self._started, self._readings)).items():
+            try:
+                found[topic] = str(answer.result().topic_id)
+            except KafkaException as failure:
+                error = failure.args[0]
+                if error.code() < KafkaError.UNKNOWN or topic == self.consumed:
+                    raise
+                event = "Waiting for a connector's topic"
+                clients.problems.report(topic, event, topic=topic, cause=error.str())
+        if found != self._known:
+            self.destination.prepare(list(found))
+            self._known = found
+        return found
+
+    def restore(
+        self, admin: AdminClient, partitions: list[Partition], cancel: threading.Event
+    ) -> dict[Partition, Task]:
+        keys = {partition: PositionKey(self.role, *partition) for partition in partitions}
+        stored = read_positions(self._settings, admin, keys.values(), cancel)
+        if cancel.is_set():
+            return {}
+        described = topics.describe(admin, {topic for topic, _ in partitions})
+        first = clients.first_offsets(admin, partitions)
+        ends = clients.end_offsets(admin, partitions)
+        tasks: dict[Partition, Task] = {}
+        for partition in partitions:
+            topic, number = partition
+            topic_id = str(described[topic].result().topic_id)
+            saved = stored.get(key := keys[partition])
+            offsets = dict(saved.offsets) if saved else {}
+            topic_id = best_id(topic_id, saved.topic_id if saved else None)
+            if saved and not same_topic(saved.topic_id, topic_id):
+                # Not left to their starts: one with the zero id would pass for the new topic's.
+                offsets = dict.fromkeys(offsets, 0)
+                event = "The topic was created again; reading it from its beginning"
+                log.warning(event, topic=topic, partition=number)
+            followers = {
+                each.agent: self._readers.followers(each) for each in self._readings[topic]
+            }
+            for reading in self._readings[topic]:
+                sharers = offsets.keys() & {reading.agent, *followers[reading.agent]}
+                start = self.starts[reading].offset(topic_id, number)
+                offset = max((offsets[name] for name in sharers), default=start)
+                offsets[reading.agent] = resume_at(
+                    partition, offset, first[partition], ends[partition], agent=reading.agent
+                )
+            roster = self.starts.roster if key == roster_key(self._settings) else None
+            position = Position(1, topic_id, _followed(offsets, followers), roster)
+            tasks[partition] = ReadingTask(self, key, followers, position, position != saved)
+        return tasks
+
+    def _started(self, topic: str) -> bool:
+        return all(reading in self.starts for reading in self._readings[topic])
+
+
+def _followed(offsets: dict[str, int], followers: Mapping[str, frozenset[str]]) -> dict[str, int]:
+    """With each follower at its agent's offset, or at the lowest if it follows several."""
+    furthest_first = sorted(followers, key=offsets.__getitem__, reverse=True)
+    return offsets | {name: offsets[agent] for agent in furthest_first for name in followers[agent]}
+
+
+class ReadingTask:
+    def __init__(
+        self,
+        job: ReadingJob,
+        key: PositionKey,
+        followers: Mapping[str, frozenset[str]],
+        position: Position,
+        unsaved: bool,
+    ) -> None:
+        self._job = job
+        self._key = key
+        self._agents = list(followers)
+        self._followers = followers
+        self._committed = self._reached = position
+        self._unsaved = unsaved
+
+    @property
+    def position(self) -> int:
+        return min(self._committed.offsets[agent] for agent in self._agents)
+
+    @property
+    def offsets(self) -> dict[str, int]:
+        return {agent: self._committed.offsets[agent] for agent in self._agents}
+
+    @property
+    def topic_id(self) -> str:
+        return self._committed.topic_id
+
+    def due(self) -> int | None:
+        return 0 if self._unsaved else None
+
+    def process(self, messages: Sequence[Message], out: Batch, now: int) -> int:
+        deliver = self._job.destination.deliver_from(self._key.topic)
+        agents, offsets = self._agents, self._committed.offsets
+        furthest = max(offsets[agent] for agent in agents)
+        for message in messages:
+            if (offset := offset_of(message)) >= furthest:
+                deliver(message, agents, out, now)
+            else:
+                deliver(message, [agent for agent in agents if offsets[agent] <= offset], out, now)
+        reached = offset_of(messages[-1]) + 1 if messages else self.position
+        self.move_to(reached, out)
+        return reached
+
+    def move_to(self, reached: int, out: Batch) -> None:
+        offsets = self._committed.offsets
+        moved = {agent: max(offsets[agent], reached) for agent in self._agents}
+        offsets = _followed(offsets | moved, self._followers)
+        self._reached = structs.replace(self._committed, offsets=offsets)
+        key, value, partition = position_record(self._key, self._reached)
+        out.store(self._job.positions, partition, key, value)
+
+    def commit(self) -> None:
+        self._committed, self._unsaved = self._reached, False
+
+    def roll_back(self) -> None:
+        """Nothing changes before `commit`."""
+
+    def close(self) -> None:
+        """It holds nothing to release."""

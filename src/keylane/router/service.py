@@ -1,0 +1,84 @@
+"""The router's services: one loop for all that comes in, and one for each outbound topic."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from confluent_kafka import Message
+
+from keylane.project.model import Project
+from keylane.project.renames import Names
+from keylane.router.outbound import Outbound
+from keylane.router.position_records import ROUTER, Connection, Reading, Roster
+from keylane.router.positions import Deliver, Destination, ReadingJob
+from keylane.router.routing import Routes
+from keylane.router.starts import Readers, Starts
+from keylane.service import Service
+from keylane.settings import Settings
+from keylane.streams.handler import Output
+from keylane.streams.loop import Loop
+from keylane.streams.topics import DEFAULT_EVENT_LIMIT, event_limit
+
+_ANY_AGENT = ""  # a record of `events` names its own
+
+
+def router_services(settings: Settings, project: Project) -> list[Service]:
+    jobs = reading_jobs(settings, project)
+    return [Loop(settings, job.role, job, foreign=job.role != ROUTER) for job in jobs]
+
+
+def reading_jobs(settings: Settings, project: Project) -> list[ReadingJob]:
+    """The one for all that comes in is the first."""
+    from_earliest = {Reading(ROUTER, settings.topic("events"), _ANY_AGENT): True}
+    outbound: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    connections = []
+    for connector in project.connectors:
+        spec, topic = connector.spec, connector.spec.config.topic
+        for agent in spec.agents:
+            if spec.mode == "inbound":
+                reading = Reading(ROUTER, topic, agent)
+                earliest = spec.config.auto_offset_reset == "earliest"
+                # History goes to an agent only if all its connectors on that topic ask for it.
+                from_earliest[reading] = earliest and from_earliest.get(reading, True)
+            else:
+                reading = Reading(_outbound(topic), settings.topic("results"), agent)
+                from_earliest[reading] = False
+                outbound[topic][agent].update(spec.statuses)
+            connections.append(Connection(reading.role, reading.topic, agent, spec.name))
+    starts = Starts(settings, project, Roster(list(project.agents), connections), from_earliest)
+
+    def job(role: str, destination_for: Callable[[Readers], Destination]) -> ReadingJob:
+        return ReadingJob(settings, role, starts, destination_for)
+
+    def to_topic(topic: str, readers: Readers) -> Outbound:
+        statuses: dict[str, set[str]] = defaultdict(set)
+        for reading, others in readers.others.items():
+            for name in (reading.agent, *others):
+                statuses[name] |= outbound[topic][reading.agent]
+        return Outbound(topic, statuses)
+
+    return [
+        job(ROUTER, lambda readers: _Inbound(settings, project, readers.names)),
+        *(job(_outbound(topic), partial(to_topic, topic)) for topic in outbound),
+    ]
+
+
+def _outbound(topic: str) -> str:
+    return f"outbound.{topic}"
+
+
+class _Inbound:
+    def __init__(self, settings: Settings, project: Project, names: Names) -> None:
+        self._settings = settings
+        self._routes = Routes(settings, project, names, DEFAULT_EVENT_LIMIT)
+        self._events = settings.topic("events")
+
+    def prepare(self, sources: Sequence[str]) -> None:
+        theirs = [topic for topic in sources if topic != self._events]
+        self._routes.event_limit = event_limit(self._settings, theirs)
+
+    def deliver_from(self, topic: str) -> Deliver:
+        return self._route_event if topic == self._events else self._routes.route_source
+
+    def _route_event(self, message: Message, _: Sequence[str], out: Output, now: int) -> None:
+        self._routes.route_event(message, out, now)

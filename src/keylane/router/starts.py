@@ -1,0 +1,254 @@
+"""Where each connector starts: fixed once, by the first router that sees it.
+
+Routers append proposals to partition 0 of `positions`, each under a key of its own, and the first
+in the log stands. They are written outside transactions, so a dead router never holds them up.
+Renames, and who shares a position with whom, are kept there too.
+"""
+
+import threading
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+import structlog
+from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka.admin import AdminClient, TopicDescription  # type: ignore[attr-defined]
+
+from keylane.project.model import Project
+from keylane.project.renames import Names
+from keylane.router import sharing
+from keylane.router.position_records import (
+    ROUTER,
+    STARTS_PARTITION,
+    Position,
+    PositionKey,
+    Reading,
+    Roster,
+    Start,
+    read_positions,
+    read_starts,
+    roster_key,
+)
+from keylane.settings import Settings
+from keylane.streams import clients, topics
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Readers:
+    """For whom one role reads: its connectors' agents, each with the others that it stands for."""
+
+    others: Mapping[Reading, frozenset[str]]
+    names: Names
+
+    @property
+    def readings(self) -> list[Reading]:
+        """A result bears one name, and a router cannot pass on those whose name it does not know.
+
+        So on the way out each name keeps an offset of its own, and is read for in its own right.
+        """
+        outbound = [
+            Reading(reading.role, reading.topic, name)
+            for reading, names in self.others.items()
+            if reading.role != ROUTER
+            for name in sorted(names)
+        ]
+        return list(dict.fromkeys([*self.others, *outbound]))
+
+    def followers(self, reading: Reading) -> frozenset[str]:
+        """The names whose offset moves with this reading's."""
+        return self.others[reading] if reading.role == ROUTER else frozenset()
+
+
+class Starts:
+    """A router's loops share one, so that no run ends before the outbound starts are fixed."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        project: Project,
+        roster: Roster,
+        from_earliest: dict[Reading, bool],
+    ) -> None:
+        self.roster = roster
+        self._settings = settings
+        self._project = project
+        self.from_earliest = from_earliest
+        self._partition = settings.topic("positions"), STARTS_PARTITION
+        self._fixed: dict[Reading, Start] = {}
+        self._shares: dict[Reading, frozenset[str]] = {}
+        self._names = Names()
+        self._end = 0  # how far the log has been read
+        self._introduced = False
+        self._spare_admin: AdminClient | None = None
+        self._lock = threading.RLock()
+
+    def __getitem__(self, reading: Reading) -> Start:
+        return self._fixed[reading]
+
+    def __contains__(self, reading: Reading) -> bool:
+        return reading in self._fixed
+
+    def readers(self, role: str) -> Readers:
+        with self._lock:
+            readings = [reading for reading in self.from_earliest if reading.role == role]
+            return Readers({reading: self._others(reading) for reading in readings}, self._names)
+
+    def _others(self, reading: Reading) -> frozenset[str]:
+        names = self._shares.get(reading, frozenset())
+        if reading.role != ROUTER:
+            # The results of an agent that is still there go only where its own connectors say.
+            gone = names.difference(self._names.agents(self._project))
+            return gone.union(self._names.others(reading.agent))
+        return frozenset(
+            name
+            for name in names
+            if Reading(reading.role, reading.topic, name) not in self.from_earliest
+        )
+
+    def fix(self, admin: AdminClient) -> None:
+        """Give each new reading its start. One whose topic cannot be inspected waits."""
+        with self._lock:
+            if self._introduced:
+                self._refresh(admin)
+            else:
+                topics.ensure_topics(self._settings)
+                self._introduce(admin)
+            roles = dict.fromkeys(reading.role for reading in self.from_earliest)
+            new = [r for role in roles for r in self.readers(role).readings if r not in self._fixed]
+            if new and (proposals := self._propose(admin, new)):
+                self.write(proposals)
+                self._load(admin)
+                for proposal in proposals:
+                    self._announce(self._fixed[proposal.reading])
+
+    def _introduce(self, admin: AdminClient) -> None:
+        """Record what this project changes of the last one that a router ran."""
+        # In this order: a router records its changes before it stores its roster.
+        positions = read_positions(self._settings, admin, wait=False)
+        self._load(admin)
+        stored = positions.get(roster_key(self._settings))
+        last = stored.roster if stored else None
+        last = last or sharing.likely_roster(self._fixed, positions, self.roster)
+        names = self._names.after(self._project, [last.agents])
+        if changes := [*self._renames(names), *self._replacements(last, names, positions)]:
+            self.write(changes)
+            self._load(admin)
+        self._introduced = True
+
+    def _renames(self, names: Names) -> Iterator[Start]:
+        for name, original in names.originals.items() - self._names.originals.items():
+            reading = Reading(ROUTER, self._settings.topic("events"), name)
+            yield Start(reading=reading, topic_id=None, offsets=[], original=original)
+
+    def _replacements(
+        self, last: Roster, names: Names, positions: Mapping[PositionKey, Position]
+    ) -> Iterator[Start]:
+        before = sharing.connectors_by_topic(last)
+        for (role, topic), has in sharing.connectors_by_topic(self.roster).items():
+            had = before[role, topic]
+            starts = {
+                reading.agent: start
+                for reading, start in self._fixed.items()
+                if (reading.role, reading.topic) == (role, topic)
+            }
+            shares = {
+                a: self._shares.get(start.reading, frozenset()) for a, start in starts.items()
+            }
+            replaced = sharing.replacements(had, has, starts, names)
+            for agent, others in sharing.shares_after(shares, had, has, replaced).items():
+                if others == shares.get(agent, set()):
+                    continue
+                if agent not in starts:
+                    other = starts[min(replaced[agent], key=lambda name: (name not in had, name))]
+                    reading = Reading(role, topic, agent)
+                    starts[agent] = sharing.start_in_place_of(reading, other, positions)
+                if agent in replaced:
+                    event = "An agent goes on from the position of another"
+                    log.info(event, role=role, topic=topic, agent=agent, others=sorted(others))
+                yield msgspec.structs.replace(starts[agent], shares=sorted(others))
+
+    def _refresh(self, admin: AdminClient) -> None:
+        """Learn of later deployments. This router may outlive them, as in a rollback."""
+        admin = self._spare_admin or admin
+        try:
+            admin.poll(0)
+            self._load(admin)
+        except KafkaException as failure:
+            self._spare_admin = clients.admin(
+                self._settings
+            )  # that one may keep to a former leader
+            event = "Cannot look for other routers' connectors"
+            clients.problems.report(event, event, cause=failure.args[0].str())
+
+    def _load(self, admin: AdminClient) -> None:
+        if (end := clients.end_offsets(admin, [self._partition])[self._partition]) == self._end:
+            return
+        originals = {}
+        for start in read_starts(self._settings, end):
+            self._fixed.setdefault(start.reading, start)
+            if start.shares is not None:
+                self._shares[start.reading] = frozenset(start.shares)
+            if start.original:
+                originals[start.reading.agent] = start.original
+        self._names, self._end = Names(originals), end
+
+    def _propose(self, admin: AdminClient, readings: Sequence[Reading]) -> list[Start]:
+        described = topics.describe(admin, {reading.topic for reading in readings})
+        proposals = []
+        for reading in readings:
+            try:
+                proposals.append(self._start(admin, reading, described[reading.topic].result()))
+            except KafkaException as failure:
+                error = failure.args[0]
+                if error.code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
+                    proposals.append(Start(reading=reading, topic_id=None, offsets=[]))
+                elif self._is_own(reading):
+                    raise
+                else:
+                    event = "Cannot tell where a connector starts"
+                    clients.problems.report(reading, event, topic=reading.topic, cause=error.str())
+        return proposals
+
+    def _start(self, admin: AdminClient, reading: Reading, topic: TopicDescription) -> Start:
+        partitions = [(reading.topic, number) for number in range(len(topic.partitions))]
+        # The stable end, because a transaction that is still open commits after this moment.
+        find = clients.first_offsets if self.from_earliest.get(reading) else clients.stable_offsets
+        found = find(admin, partitions)
+        offsets = [found[partition] for partition in partitions]
+        return Start(reading=reading, topic_id=str(topic.topic_id), offsets=offsets)
+
+    def write(self, proposals: list[Start]) -> None:
+        producer = clients.producer(self._settings)
+        producer.list_topics(self._partition[0], timeout=clients.TIMEOUT)
+        outcomes: list[KafkaError | None] = []
+        for proposal in proposals:
+            producer.produce(
+                self._partition[0],
+                msgspec.json.encode(proposal),
+                uuid.uuid4().hex,
+                STARTS_PARTITION,
+                on_delivery=lambda error, _: outcomes.append(error),
+            )
+        if producer.flush(clients.TIMEOUT):
+            outcomes.append(KafkaError(KafkaError._MSG_TIMED_OUT))
+        for error in filter(None, outcomes):
+            raise KafkaException(error)
+
+    def _is_own(self, reading: Reading) -> bool:
+        return reading.topic in map(self._settings.topic, ("events", "results"))
+
+    def _announce(self, start: Start) -> None:
+        reading = start.reading
+        if not reading.agent or reading not in self.from_earliest:
+            return
+        if start.topic_id is None:
+            where = "the beginning of its topic, which does not exist yet"
+        elif self.from_earliest[reading]:
+            where = "the earliest record of its topic"
+        else:
+            where = "the end of its topic, and skips the history"
+        fields = msgspec.structs.asdict(reading)
+        log.info(f"A new connector starts at {where}", **fields, offsets=start.offsets)

@@ -1,1 +1,0 @@
-"""Executing a run: the worker, the journal, effects, waits and artifacts."""

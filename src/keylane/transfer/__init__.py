@@ -1,0 +1,1 @@
+"""The services that copy between Kafka and PostgreSQL."""

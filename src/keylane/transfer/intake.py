@@ -1,0 +1,157 @@
+"""Copies the scheduler's decisions into PostgreSQL, with their position in the same transaction."""
+
+import threading
+import time
+from collections.abc import Iterable, Sequence
+
+import msgspec
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
+
+from keylane import metrics
+from keylane.errors import KeylaneError, Mismatch
+from keylane.identity.database import read_identity, store_refusal
+from keylane.journal.changes import Change, Outgoing, as_text
+from keylane.messages.dispatch import Admit, Dispatch, receipts_in
+from keylane.operations.common import apply
+from keylane.settings import Settings
+from keylane.store.arguments import admit_arguments
+from keylane.store.database import Database, open_connection, scalar
+from keylane.store.reconnect import DatabaseService
+from keylane.store.renames import note_renames
+from keylane.store.sql import SQL
+from keylane.streams import clients
+from keylane.streams.membership import Membership
+from keylane.streams.output import headers_of
+
+BATCH = 1000
+_decisions: msgspec.json.Decoder[Dispatch] = msgspec.json.Decoder(Dispatch)
+
+
+class Intake(DatabaseService):
+    name = "intake"
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._topic = settings.topic("dispatch")
+        self._membership = Membership(settings)
+        self._positions: dict[int, int] = {}  # the next offset of each partition being read
+        self._noted: dict[str, str] = {}  # the renames that this connection has stored
+
+    def serve(self, db: Database, stop: threading.Event) -> None:
+        def assigned(reader: Consumer, partitions: list[TopicPartition]) -> None:
+            self._locate(db, partitions)
+            reader.incremental_assign(partitions)
+            self.ready = True
+
+        self._noted = {}
+        reader = clients.consumer(
+            self._settings, self._settings.topic("intake"), **self._membership.options()
+        )
+        try:
+            reader.subscribe([self._topic], on_assign=assigned)
+            measure_at = 0.0
+            while not stop.is_set():
+                if time.monotonic() > measure_at:
+                    measure_at = time.monotonic() + 2
+                    self._measure_lag(reader)
+                if (first := reader.poll(0.25)) is not None:
+                    self._copy(db, reader, [first, *reader.consume(BATCH - 1, 0)])
+        finally:
+            reader.close()
+
+    def _locate(self, db: Database, partitions: list[TopicPartition]) -> None:
+        stored = dict(db.execute(SQL["read_positions"]).fetchall())
+        for each in partitions:
+            each.offset = self._positions[each.partition] = stored.get(each.partition, 0)
+
+    def _copy(self, db: Database, reader: Consumer, batch: list[Message]) -> None:
+        messages, ends = [], {}
+        for message in batch:
+            if error := message.error():
+                self._on_error(reader, message, error)
+                continue
+            partition, offset = clients.partition_of(message)[1], clients.offset_of(message)
+            if offset >= self._positions[partition]:
+                messages.append(message)
+                ends[partition] = offset + 1
+        if not messages:
+            return
+        if receipts := _receipts(messages):  # before the position moves past them
+            apply(db, Change("", outgoing=receipts))
+        positions = [
+            {"partition": partition, "expected": self._positions[partition], "next_offset": end}
+            for partition, end in ends.items()
+        ]
+        decisions = list(map(_decoded, messages))
+        originals = _originals(decisions)
+        if not originals.items() <= self._noted.items():  # before a worker looks for these runs
+            note_renames(db, originals)
+            self._noted |= originals
+        if scalar(db, SQL["admit"], (as_text(positions), *admit_arguments(decisions))):
+            self._positions |= ends
+            return
+        # The partition's previous reader stored a last batch after this one had been located.
+        held = [each for each in reader.assignment() if each.partition in ends]
+        self._locate(db, held)
+        for each in held:
+            reader.seek(each)
+
+    def _on_error(self, reader: Consumer, message: Message, error: KafkaError) -> None:
+        if error.code() == KafkaError._AUTO_OFFSET_RESET:
+            self._out_of_range(reader, TopicPartition(*clients.partition_of(message)))
+        elif error.code() == KafkaError.INVALID_SESSION_TIMEOUT:
+            self._membership.lengthen_session()
+            raise KafkaException(error)
+        elif error.fatal():
+            raise KafkaException(error)
+        else:
+            clients.problems(error)
+
+    def _out_of_range(self, reader: Consumer, partition: TopicPartition) -> None:
+        first, end = reader.get_watermark_offsets(partition, timeout=clients.TIMEOUT)
+        with open_connection(self._settings) as db:
+            stored = dict(db.execute(SQL["read_positions"]).fetchall()).get(partition.partition, 0)
+        if not first <= stored <= end:
+            reason = (
+                f"PostgreSQL has read {self._topic} [{partition.partition}] up to offset {stored}, "
+                f"but Kafka has offsets {first} to {end}."
+            )
+            with open_connection(self._settings) as db:
+                if identity := read_identity(db):  # the offsets may grow until it no longer shows
+                    store_refusal(db, identity.id, reason)
+            raise Mismatch(reason)
+        raise KafkaException(KafkaError(KafkaError._AUTO_OFFSET_RESET))  # so read from there
+
+    def _measure_lag(self, reader: Consumer) -> None:
+        held = {(p.topic, p.partition): self._positions[p.partition] for p in reader.assignment()}
+        lag = clients.lag(reader, held)[self._topic]
+        metrics.CONSUMER_LAG.labels(self.name, self._topic).set(lag)
+
+
+def _receipts(messages: Sequence[Message]) -> list[Outgoing]:
+    return [
+        ("health", key, receipt)
+        for message in messages
+        for key, receipt in receipts_in(headers_of(message))
+    ]
+
+
+def _decoded(message: Message) -> tuple[Dispatch, bytes]:
+    body = message.value() or b""
+    try:
+        return _decisions.decode(body), body
+    except msgspec.DecodeError as error:
+        raise KeylaneError(
+            f"Record {message.offset()} of {message.topic()} [{message.partition()}] cannot be "
+            f"read: {error}. If a newer Keylane wrote it, upgrade this node."
+        ) from None
+
+
+def _originals(decisions: Iterable[tuple[Dispatch, bytes]]) -> dict[str, str]:
+    """The renames that these runs' routers have followed."""
+    return {
+        name: decision.event.original
+        for decision, _ in decisions
+        if isinstance(decision, Admit) and decision.event.original
+        for name in (decision.event.agent, decision.event.original)
+    }

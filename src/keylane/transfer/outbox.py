@@ -1,0 +1,142 @@
+"""Carries the outbox to Kafka, at least once. The scheduler and the aggregator ignore repeats.
+
+Each topic is served at its own pace, so one that takes no records holds back only its own.
+"""
+
+import random
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+from keylane.journal.changes import Outgoing
+from keylane.settings import Settings
+from keylane.store.database import Database, scalar
+from keylane.store.outbox import outbox_written, outgoing_in, round_wanted
+from keylane.store.reconnect import DatabaseService
+from keylane.store.sql import SQL
+from keylane.streams.outlet import Outlet
+
+POLL_SECONDS = 0.5  # for parcels that other processes have left
+# Each round costs the scheduler a transaction. So a round waits for a quick run's end to join its
+# start, and under load the rounds of all relays together are further apart.
+GATHER_SECONDS = 0.01
+PACE_SECONDS = 0.1
+PROBE_SECONDS = 3  # with nothing to send, this is how an outage of Kafka is noticed
+PROBE_TIMEOUT = 4
+DELIVERY_SECONDS = 2  # for each topic: together, less than a transaction may stay idle
+
+
+class _Row(NamedTuple):
+    id: int
+    records: list[Outgoing]
+    finishes: list[str] | None  # the runs whose end is not told until `commands` has the parcel
+    topics: list[str]  # those that are to get it in this round
+
+    def records_for(self, topic: str) -> list[tuple[bytes, bytes]]:
+        return [(key, value) for name, key, value in self.records if name == topic]
+
+
+class _Channel:
+    """One topic's outlet, with the parcels of the batch that it has yet to confirm."""
+
+    def __init__(self, settings: Settings, topic: str) -> None:
+        self.topic = topic
+        self.outlet = Outlet(settings, Relay.name, topic)
+        self._batch: set[int] = set()
+        self._in_part: set[int] = set()
+
+    def carry(self, rows: Sequence[_Row], withheld: set[bytes]) -> tuple[set[int], set[int]]:
+        """The parcels that the topic now has whole, and those that it has but for `withheld` runs.
+
+        They may be those of an earlier round.
+        """
+        records, needless, batch, in_part = [], set[int](), set[int](), set[int]()
+        for row in rows:
+            if not (own := row.records_for(self.topic)):
+                needless.add(row.id)
+            elif self.topic in row.topics:
+                kept = _without(own, withheld) if withheld and row.finishes else own
+                (batch if len(kept) == len(own) else in_part).add(row.id)
+                records += kept
+        if batch or in_part:
+            self._batch, self._in_part = batch, in_part
+            self.outlet.send(records)
+        if self.outlet.confirm(DELIVERY_SECONDS):
+            return needless | self._batch, self._in_part
+        return needless, set()
+
+    def close(self) -> None:
+        self.outlet.close()
+
+
+class Relay(DatabaseService):
+    name = "outbox"
+
+    def serve(self, db: Database, stop: threading.Event) -> None:
+        with (
+            closing(_Channel(self._settings, "commands")) as self._commands,
+            closing(_Channel(self._settings, "health")) as self._health,
+        ):
+            self._carry(db, stop)
+
+    def _carry(self, db: Database, stop: threading.Event) -> None:
+        self._probe()  # or the first round would wait for the metadata
+        while True:
+            outbox_written.clear()
+            if hurried := round_wanted.is_set():
+                round_wanted.clear()
+            began, stopping = time.monotonic(), stop.is_set()
+            rested = scalar(db, SQL["since_last_round"])
+            if rested is None:  # another relay has delivered whatever this one could not
+                self._commands.outlet.unblock()
+                self._health.outlet.unblock()
+            self._note_readiness()
+            if rested is not None and rested < PACE_SECONDS and not (stopping or hurried):
+                round_wanted.wait(PACE_SECONDS - rested + random.random() * GATHER_SECONDS)
+                continue
+            carried = rested is not None and self._round(db)
+            self._note_readiness()
+            if stopping and not (carried and outbox_written.is_set()):
+                return
+            heard = max(self._commands.outlet.heard_at, self._health.outlet.heard_at)
+            if began > heard + PROBE_SECONDS:
+                self._probe()
+            elif carried:
+                time.sleep(GATHER_SECONDS)  # however many are waiting
+                round_wanted.wait(began + PACE_SECONDS - time.monotonic())
+            elif outbox_written.wait(POLL_SECONDS):
+                round_wanted.wait(GATHER_SECONDS)
+
+    def _note_readiness(self) -> None:
+        """Without `health` a node still does its work, so it must stay in service."""
+        self.ready = not self._commands.outlet.blocked
+
+    def _probe(self) -> None:
+        for channel in (self._commands, self._health):
+            channel.outlet.probe(PROBE_TIMEOUT)
+
+    def _round(self, db: Database) -> bool:
+        """A row is deleted only when Kafka has taken every record in it."""
+        free = [channel.topic for channel in (self._commands, self._health) if channel.outlet.free]
+        with db.transaction():
+            db.execute(SQL["lock_outbox"])
+            found = db.execute(SQL["oldest_parcels"], [free], binary=True)
+            rows = [_Row(number, outgoing_in(parcel), *more) for number, parcel, *more in found]
+            commands, _ = self._commands.carry(rows, set())
+            # A verdict tells of an end too, so those runs' last receipts follow their `finish`.
+            untold = {
+                run_id.encode()
+                for row in rows
+                if row.id not in commands
+                for run_id in row.finishes or ()
+            }
+            health, in_part = self._health.carry(rows, untold)
+            if carried := bool(commands or health or in_part):
+                db.execute(SQL["settle_parcels"], [[*commands], [*health], [*in_part]])
+        return carried
+
+
+def _without(receipts: list[tuple[bytes, bytes]], runs: set[bytes]) -> list[tuple[bytes, bytes]]:
+    return [(key, value) for key, value in receipts if key.partition(b"/")[2] not in runs]

@@ -1,0 +1,1 @@
+"""The worker role: it claims runs under a lease, and hosts them."""

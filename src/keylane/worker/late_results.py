@@ -1,0 +1,55 @@
+"""A worker that has lost its lease may do one thing more: say how its own calls ended."""
+
+import asyncio
+
+from keylane.engine.calls import Call
+from keylane.engine.step import Step
+from keylane.errors import StepFailed
+from keylane.journal import entries as e
+from keylane.journal.changes import WaitRow, as_text
+from keylane.journal.receipts import effect_receipt
+from keylane.journal.recorder import OPERATOR
+from keylane.store.outbox import outbox_record
+from keylane.store.pool import Pool
+
+
+class LateResults:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._offers: set[asyncio.Task[None]] = set()
+
+    def offer(self, steps: list[Step]) -> None:
+        """The result of each step's latest attempt to write, now or when it returns."""
+        for call, step in {step.write: step for step in steps if step.write}.items():
+            task = asyncio.create_task(self._offer(step, step.state.attempt_token, call))
+            self._offers.add(task)
+            task.add_done_callback(self._offers.discard)
+
+    async def wait(self, seconds: float) -> None:
+        """Until every call has ended and its result is stored, or for that long."""
+        if self._offers:
+            await asyncio.wait(self._offers, timeout=seconds)
+
+    async def _offer(self, step: Step, token: str, call: Call) -> None:
+        if not call.done:
+            returned = asyncio.Event()
+            call.on_done = returned.set
+            await returned.wait()
+        if call.failed:
+            return
+        state, now = step.state, step.host.now()
+        try:
+            value = await step.execution.values.store(call.value, "the result")
+        except StepFailed:  # a result that cannot be stored leaves the effect unknown
+            return
+        opened = e.Opened(now, state.asked.step, token, "effect", OPERATOR, None)
+        operation_id, detail = state.asked.operation_id or "", step.recorder.effect_detail(state)
+        wait = step.recorder.wait_row(opened, operation_id, detail, state.origin)
+        by = f"worker {step.host.worker}"
+        wait.decision = as_text(e.Decision(v=1, outcome="returned", by=by, at=now, value=value))
+        await self._settle(wait, state.asked.name, step.host.now())
+
+    async def _settle(self, wait: WaitRow, target: str, at: int) -> None:
+        fields = {"operation_id": wait.name, "target": target, "evidence": "returned"}
+        receipt = effect_receipt(wait.agent, wait.run_id, at, state="verified", **fields)
+        await self._pool.query("settle_late", wait=as_text(wait), parcel=outbox_record([receipt]))

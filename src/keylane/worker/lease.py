@@ -1,0 +1,198 @@
+"""A worker's lease. It has a thread and a connection of its own, so no run can make it lapse."""
+
+import asyncio
+import os
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Protocol, TypeVar
+
+import psycopg
+import structlog
+
+from keylane import clock
+from keylane.clock import SECOND
+from keylane.engine.resume import plan_of
+from keylane.journal.changes import as_text
+from keylane.project.model import Project
+from keylane.settings import Settings
+from keylane.store.database import (
+    OUTAGE,
+    Database,
+    first_line,
+    listen,
+    open_connection,
+    scalar,
+)
+from keylane.store.reconnect import reconnecting
+from keylane.store.sql import SQL
+
+log = structlog.get_logger()
+
+T = TypeVar("T")
+Mail = list[tuple[str, int, int, str | None]]  # run id, the commit that claimed it, count, request
+
+
+class Listener(Protocol):
+    """Told, on the lease's thread, what the database has for this worker."""
+
+    def work_may_be_ready(self, overdue: bool) -> None: ...
+    def mail_arrived(self, mail: Mail) -> None: ...
+    def rechecks_arrived(self, run_ids: list[str]) -> None: ...
+    def lease_lost(self) -> None: ...
+
+
+async def in_own_thread(work: Callable[[], T]) -> T:
+    """For taking and ending a lease: the loop's few threads may all be waiting for a bucket."""
+    with ThreadPoolExecutor(1) as thread:
+        return await asyncio.wrap_future(thread.submit(work))
+
+
+def register(db: Database, settings: Settings, project: Project) -> int:
+    """Introduce the deployment if it is new, and take a lease. Returns the worker's id."""
+    agents = [
+        {
+            "agent": agent.name,
+            "slots": agent.spec.max_concurrent_runs,
+            "definition": as_text(
+                {
+                    "v": 1,
+                    "type": agent.spec.type,
+                    "description": agent.spec.description,
+                    "concurrency": agent.spec.concurrency and agent.spec.concurrency.model_dump(),
+                    "plan": plan_of(agent),
+                }
+            ),
+        }
+        for agent in project.agents.values()
+    ]
+    parameters = {
+        "deployment": project.deployment,
+        "agents": as_text(agents),
+        "name": f"{socket.gethostname()}:{os.getpid()}",
+        "lease": int(settings.lease_seconds * SECOND),
+    }
+    while True:
+        db.execute(SQL["introduce_deployment"], parameters)
+        # Retention may prune an old deployment just as it comes back.
+        with suppress(psycopg.errors.ForeignKeyViolation):
+            return int(scalar(db, SQL["register_worker"], parameters))
+
+
+class Lease:
+    def __init__(
+        self, settings: Settings, deployment: str, worker: int, listener: Listener
+    ) -> None:
+        self._settings = settings
+        self._seconds = settings.lease_seconds
+        self._interval = min(1.0, self._seconds / 4)
+        self._listener = listener
+        self._parameters = {
+            "worker": worker,
+            "deployment": deployment,
+            "lease": int(self._seconds * SECOND),
+        }
+        self._held_until = 0.0
+        self._renewed = self._connected_since = 0.0
+        self._ended = threading.Event()
+        self._notified: set[str] = set()
+        self._thread = threading.Thread(target=self._keep, name="lease", daemon=True)
+        self.clock_offset = 0  # the database's clock, less this machine's
+        self.fault: Exception | None = None
+
+    @property
+    def held(self) -> bool:
+        """Whether it is certain, by this machine's clock alone, that the lease has not expired."""
+        return clock.uptime() < self._held_until
+
+    @property
+    def connected(self) -> bool:
+        return self.held and self._connected_since > 0
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def end(self) -> None:
+        """Stop renewing, and give back whatever runs the worker still has."""
+        self._ended.set()
+        try:
+            with open_connection(self._settings) as db:
+                db.execute(SQL["release_worker"], self._parameters)
+        except OUTAGE as error:
+            log.warning("the lease is left to expire", cause=first_line(error))
+
+    def _keep(self) -> None:
+        outage, pause = partial(setattr, self, "_connected_since", 0), self._interval / 2
+        try:
+            reconnecting(self._settings, "lease", self._serve, self._ended, outage, pause)
+        except Exception as fault:
+            self.fault = fault
+            self._lost()
+
+    def _serve(self, db: Database) -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(db.fileno(), selectors.EVENT_READ)
+            self._listen(db, selector)
+
+    def _lost(self) -> None:
+        if not self._ended.is_set():
+            self._held_until = 0
+            self._ended.set()
+            self._listener.lease_lost()
+
+    def _listen(self, db: Database, selector: selectors.BaseSelector) -> None:
+        db.add_notify_handler(lambda notice: self._notified.add(notice.payload))
+        listen(db, self._settings)
+        db.execute(SQL["limit_lock_wait"], {"milliseconds": str(int(self._interval * 500))})
+        next_tick = 0.0
+        while not self._ended.is_set():
+            if time.monotonic() >= next_tick:
+                next_tick = time.monotonic() + self._interval
+                _unless_locked(self._tick, db)
+            elif self._notified:
+                reasons, self._notified = self._notified, set()
+                self._listener.work_may_be_ready(overdue=False)
+                if reasons - {""}:
+                    self._read_mail(db)
+            elif selector.select(next_tick - time.monotonic()):
+                db.pgconn.consume_input()
+                while notice := db.pgconn.notifies():
+                    self._notified.add(notice.extra.decode())
+
+    def _tick(self, db: Database) -> None:
+        """Renew, then look for everything that a lost notification would have announced."""
+        asked, before = clock.uptime(), clock.now()
+        renewed_at = scalar(db, SQL["renew_lease"], self._parameters)
+        if renewed_at is None:
+            self._lost()
+            return
+        after = clock.now()
+        if not before <= renewed_at - self.clock_offset <= after:
+            self.clock_offset = renewed_at - after
+        if not self._connected_since or clock.uptime() - self._renewed > self._seconds:
+            self._connected_since = clock.uptime()
+        self._renewed, self._held_until = asked, asked + self._seconds
+        self._listener.work_may_be_ready(overdue=True)
+        self._read_mail(db)
+        # After an outage every lease looks expired. The others get a whole lease to come back.
+        if self.held and asked - self._connected_since >= self._seconds:
+            db.execute(SQL["take_over_expired"])
+
+    def _read_mail(self, db: Database) -> None:
+        if mail := db.execute(SQL["read_mail"], self._parameters).fetchall():
+            self._listener.mail_arrived(mail)
+        if rechecks := db.execute(SQL["take_rechecks"], self._parameters).fetchall():
+            self._listener.rechecks_arrived([run_id for (run_id,) in rechecks])
+
+
+def _unless_locked(work: Callable[[Database], None], db: Database) -> None:
+    """Waiting long for a lock would delay the next renewal, so the work is left to a later tick."""
+    try:
+        work(db)
+    except psycopg.errors.LockNotAvailable:
+        log.debug("a lock was busy")

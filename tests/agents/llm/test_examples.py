@@ -1,0 +1,34 @@
+"""The example projects, with a scripted model in the place of the local one."""
+
+import shutil
+from pathlib import Path
+
+from support.chats import Chats, Held
+from support.provider import calls, says
+from support.waiting import wait_until
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+
+
+def test_the_support_chat_and_the_process_agent(services, tmp_path):
+    with Chats(services, tmp_path) as chats:
+        for example in ("support_chat", "process_agent"):
+            without = shutil.ignore_patterns("connectors", ".keylane")  # their topics are fixed
+            shutil.copytree(EXAMPLES / example, chats.directory, ignore=without, dirs_exist_ok=True)
+        chats.start(env={"KEYLANE_PROVIDER_LOCAL_BASE_URL": chats.provider.url})
+
+        script = [calls(("find_order", {"order_id": "A-100"})), says("Delivered."), says("Sure.")]
+        model = chats.script("smollm2", script)
+        chats.ask("support", conversation="c-1", text="Where is A-100?")
+        assert chats.answer("support", conversation="c-1", text="Thanks") == "Sure."
+        assert "helmet" in model.requests[2].texts[2]
+
+        model = chats.script("smollm2", [first := Held(says("Received.")), says("Delivered.")])
+        chats.json("send", "process", "--file", "burst.jsonl")
+        wait_until(lambda: sum(r["status"] == "cancelled" for r in chats.results()) == 3)
+        first.release()
+        chats.results(7)
+        assert model.requests[1].texts[::2] == [
+            "Process p-1 is now: received.",
+            "Process p-1 is now: delivered.",
+        ]

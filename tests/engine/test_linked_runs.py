@@ -1,0 +1,127 @@
+"""Retries that inherit a ledger, and sequences of agents."""
+
+import pytest
+from support.flows import approve, as_sent, called, flow, signal, tokens
+from support.world import World
+
+from keylane.errors import Conflict
+from keylane.operations import control, waits
+
+ORDER = """
+    async def flow(run, payload):
+        await run.call(write, "charge")
+        if payload.get("varies"):
+            await run.call(write, f"mail {run.id}")
+        await run.call(refuse_until_open)
+        return await run.call(ship)
+
+    def ship(context):
+        return write("ship", context)
+"""
+SHAKY = """
+    async def flow(run, payload):
+        return await run.call(send)
+
+    def send(context):
+        write("send", context)
+        if not opened(context):
+            raise OSError("the line dropped")
+"""
+FIRST = """
+    async def flow(run, payload):
+        await run.call(write, "first")
+        return {"id": payload["id"], "from": await run.signal("go")}
+"""
+SECOND = """
+    async def flow(run, payload):
+        await run.call(write, "second")
+        await run.approval("Go?")
+        return payload["from"] + "!"
+"""
+THIRD = "async def flow(run, payload):\n    return payload\n"
+
+
+@pytest.fixture(scope="module")
+def world(services, tmp_path_factory):
+    with World(services, tmp_path_factory.mktemp("linked")) as world:
+        world.write(flow("order", ORDER) | flow("bulk", ORDER) | flow("shaky", SHAKY))
+        members = {"first": FIRST, "second": SECOND, "third": THIRD}
+        for name, code in members.items():
+            world.write(flow(name, code, concurrency=None))
+        chain = "{name: chain, description: x, type: sequential, agents: [first, second, third]}"
+        world.write({"agents/chain.yaml": chain})
+        world.start("router", "scheduler", "worker", "health")
+        yield world
+
+
+def retry(world, sent, link=control.retry):
+    return as_sent(world, link(world.db, sent.run_id, "ana"), sent)
+
+
+def test_a_retry_takes_stored_results_and_so_does_its_own_retry(world):
+    failed = world.send("order")
+    assert failed.result()["status"] == "failed"
+    again = retry(world, failed)
+    assert again.result()["context"]["retry_of"] == failed.run_id
+    with pytest.raises(Conflict, match=f"already retried, as {again.run_id}"):
+        retry(world, failed)
+
+    last = retry(world, again.open())
+    assert last.result()["output"] == "ship"
+    [charge] = failed.log("charge")
+    inherited = last.show()["effects"][0]
+    assert (inherited["operation_id"], inherited["inherited_from"]) == (
+        charge["operation_id"],
+        failed.run_id,
+    )
+
+    assert retry(world, last, control.reopen).result()["output"] == "ship"
+    assert len(failed.log("charge")) == len(failed.log("ship")) == 1
+
+
+def test_a_new_call_to_a_tool_that_was_used_needs_approval_and_holds_the_lane(world):
+    failed = world.send("order", varies=True)
+    failed.result()
+    again = retry(world, failed.open())
+    tokens(again)
+    behind = world.send("order", key=failed.key).open()
+    assert behind.show()["behind"] == again.run_id
+    assert not failed.log(f"mail {again.run_id}")
+    assert approve(world, again).result()["status"] == "completed"
+    assert len(failed.log(f"mail {again.run_id}")) == len(failed.log("charge")) == 1
+
+
+def test_failed_runs_are_retried_in_bulk_each_once(world):
+    failed = [world.send("bulk") for _ in range(3)]
+    for sent in failed:
+        sent.result()
+        sent.open()
+    command = "runs", "retry", "--agent=bulk", "--since=1h"
+    linked = {report["retry_of"]: report for report in world.json(*command)}
+    for sent in failed:
+        assert as_sent(world, linked[sent.run_id], sent).result()["output"] == "ship"
+        assert len(sent.log("charge")) == 1
+    assert world.json(*command) == []
+
+
+@pytest.mark.parametrize(("happened", "sends"), [(True, 1), (False, 2)])
+def test_a_retry_does_not_repeat_an_unknown_effect(world, happened, sends):
+    failed = world.send("shaky")
+    failed.judged("uncertain_effect")
+    again = retry(world, failed.open())
+    again.reaches("waiting")
+    again.judged("uncertain_effect")
+    [call] = failed.log("send")
+    waits.resolve_effect(world.db, world.artifacts, call["operation_id"], happened, None, "ana")
+    assert again.result()["status"] == "completed"
+    assert [each["operation_id"] for each in failed.log("send")] == [call["operation_id"]] * sends
+    again.judged("unverified")
+    failed.judged("failed")
+
+
+def test_a_sequence_passes_outputs_on_and_resumes_within_a_member(world):
+    sent = world.send("chain")
+    sent.reaches("waiting")
+    called(signal(world, sent, value=b'"hello"'), "second")
+    assert approve(world, sent).result()["output"] == {"message": "hello!"}
+    assert len(sent.log("first")) == len(sent.log("second")) == 1
