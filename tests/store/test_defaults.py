@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.system import LONG_LEASE
+from support.postgres import install_migrations
 from support.waiting import wait_until
 from support.world import World
 
 from keylane.journal.changes import Change, End
-from keylane.store import migrate as migrating
 from keylane.store.database import connect, scalar
-from keylane.store.migrate import migrate, migrations
+from keylane.store.migrate import migrate
 from keylane.store.sql import SQL
 from keylane.worker.writer import Writer
 
@@ -110,11 +110,8 @@ def test_an_end_frees_the_run_that_was_admitted_while_it_waited(url, admin, at, 
         assert db.execute("select run_id, state from live").fetchall() == [("next", "ready")]
 
 
-def test_the_upgrade_frees_runs_that_the_first_release_left_queued(url, at, monkeypatch):
-    released = {version: script for version, script in migrations().items() if version <= 7}
-    with monkeypatch.context() as patch:
-        patch.setattr(migrating, "migrations", lambda: released)
-        migrate(at(url))
+def test_the_upgrade_frees_runs_that_the_first_release_left_queued(url, at):
+    install_migrations(at(url), 7)
     with connect(at(url)) as db:
         add_run(db, "left", 1, "queued")
         add_run(db, "behind", 2, "queued")

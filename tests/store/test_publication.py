@@ -2,14 +2,14 @@
 
 import psycopg
 import pytest
+from support.postgres import install_migrations
 from support.services import Services
 from support.waiting import wait_until
 from support.world import World
 
 from keylane.local.postgres import Postgres
-from keylane.store import migrate as migrating
 from keylane.store.database import connect
-from keylane.store.migrate import migrate, migrations
+from keylane.store.migrate import migrate
 
 WITHOUT_IDENTITY = """
     select relname from pg_class c
@@ -35,13 +35,9 @@ def published(tmp_path_factory):
         yield own.url
 
 
-def test_a_released_schema_is_upgraded_and_used_under_a_publication(
-    services, published, tmp_path, monkeypatch
-):
+def test_a_released_schema_is_upgraded_and_used_under_a_publication(services, published, tmp_path):
     with World(Services(services.kafka, published), tmp_path) as world:
-        released = {version: script for version, script in migrations().items() if version <= 7}
-        monkeypatch.setattr(migrating, "migrations", lambda: released)
-        migrate(world.settings)
+        install_migrations(world.settings, 7)
         world.db.execute("select pg_create_logical_replication_slot('reader', 'pgoutput')")
         world.agent("plain", "plain")
         world.start()

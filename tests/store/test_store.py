@@ -12,7 +12,7 @@ from keylane.errors import UsageError
 from keylane.journal.changes import Change, End, Move
 from keylane.store.arguments import parameters
 from keylane.store.database import connect, scalar
-from keylane.store.migrate import migrate, migrations
+from keylane.store.migrate import FUNCTIONS_REVISION, migrate, migrations
 from keylane.store.pool import Pool
 from keylane.store.sql import SQL
 from keylane.worker.writer import Fenced, NotStored, Writer
@@ -37,9 +37,8 @@ def test_processes_that_start_together_migrate_once(settings):
         process.stdin.close()
     assert [process.wait(60) for process in processes] == [0] * 4
     with connect(settings) as db:
-        assert scalar(db, "select array_agg(version order by version) from migrations") == [
-            *migrations()
-        ]
+        recorded = scalar(db, "select array_agg(version order by version) from migrations")
+    assert recorded == [*range(-FUNCTIONS_REVISION, 0), *migrations()]
 
 
 def test_a_newer_schema_is_refused(settings):

@@ -14,7 +14,20 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from keylane.local.ports import LOOPBACK, free_port
 from keylane.local.postgres import UNPRIVILEGED_ACCOUNT, Postgres
 from keylane.local.process import Tethered
+from keylane.store.database import connect, schema_name
+from keylane.store.migrate import migrations
+from keylane.store.sql import SQL
 from support.waiting import wait_until
+
+
+def install_migrations(settings, last):
+    """The schema as a node left it that knew these migrations, and had no `functions/`."""
+    with connect(settings) as db:
+        db.execute(f"create schema {schema_name(settings)}")
+        db.execute(SQL["create_migrations"])
+        for version in range(1, last + 1):
+            db.execute(migrations()[version])
+            db.execute(SQL["record_migrations"], {"versions": [version]})
 
 
 def own_postgres(folder, **parameters):

@@ -1,1 +1,1 @@
-"""PostgreSQL: migrations and every SQL statement."""
+"""PostgreSQL: migrations, functions and every SQL statement."""

@@ -8,10 +8,10 @@ select exists (select from pg_namespace where nspname = %(schema)s);
 create table if not exists migrations (version integer primary key, applied_at timestamptz not null);
 
 -- name: schema_version
-select coalesce(max(version), 0) from migrations;
+select greatest(max(version), 0), -least(min(version), 0) from migrations;
 
--- name: record_migration
-insert into migrations values (%(version)s, now());
+-- name: record_migrations
+insert into migrations select unnest(%(versions)s::integer[]), now();
 
 -- name: make_way_for_migrations
 -- Workers take the scheduling lock before any table, so a migration does too. Everyone queues

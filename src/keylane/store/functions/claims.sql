@@ -1,0 +1,174 @@
+-- How a worker takes runs. All of this happens under the scheduling lock.
+
+-- Take up to `room` ready runs, and no more than fit one answer:
+--   - within each agent's slots, and unless `greedy`, within this worker's share of them;
+--   - runs that have started go first, and stay on their deployment while it has a worker;
+--   - the others start only on the active deployment, and only if their agent is not paused.
+-- An agent's runs may bear any of its names, and its slots and its pause cover them all.
+-- `left_over` says that free slots and ready runs may remain for other workers.
+create or replace function claim(
+    me workers, room integer, greedy boolean, out ids text[], out left_over boolean
+) language plpgsql as $$
+declare
+    live_deployments text[] := array(  -- each worker's deployment, the active one first
+        select d.id from workers w join deployments d on d.id = w.deployment
+        where not w.draining order by d.introduced_at desc
+    );
+    active boolean := me.deployment = live_deployments[1];
+    peers integer := cardinality(array_positions(live_deployments, me.deployment));
+    moment bigint := now_us();
+    a record;
+    free integer;  -- the agent's slots that nobody has, or is about to take
+    quota integer;  -- how many of the agent's runs this worker may take now
+    taken text[];
+begin
+    ids := '{}';
+    left_over := false;
+    -- `offset 0` keeps each `exists` a probe for one agent, never a scan for all of them.
+    for a in
+        select known.*, used.*,
+            coalesce((
+                select slots from deployed_agents
+                where deployment = live_deployments[1] and agent = any (known.names)
+            ), mine.slots) as slots,
+            exists (select from woken_runs where agent = any (known.runnable) offset 0)
+                as any_woken,
+            exists (select from paused_agents where agent = any (known.names)) as paused
+        from deployed_agents mine, lateral (
+            select names, case
+                when cardinality(names) = 1
+                    or exists (select from workers_following_renames where worker = me.id)
+                then names else array[mine.agent]
+            end as runnable
+            from (
+                select case
+                    when exists (select from renamed_agents) then names_of(mine.agent)
+                    else array[mine.agent]
+                end as names offset 0
+            ) own
+            offset 0
+        ) known, lateral (
+            select count(*) as used, count(*) filter (where owner = me.id) as used_here
+            from live where agent = any (known.names) and state = 'running' and owner is not null
+        ) used
+        where mine.deployment = me.deployment and exists (
+            select from live
+            where agent = any (known.runnable) and state = 'ready' and quarantine is null offset 0
+        )
+        order by random()
+    loop
+        free := a.slots - a.used;
+        continue when free <= 0;
+        quota := least(free, room - cardinality(ids));
+        if not greedy then
+            quota := least(quota, ceil(a.slots::float / greatest(peers, 1)) - a.used_here);
+        end if;
+        quota := greatest(quota, 0);
+
+        taken := '{}';
+        if a.any_woken then
+            -- One that belongs to another deployment keeps a slot free until its worker comes.
+            select coalesce(array_agg(run_id) filter (
+                where deployment = me.deployment
+                    or (active and deployment <> all (live_deployments))
+            ), '{}'), free - count(*)
+            into taken, free
+            from (
+                select woken.* from unnest(a.runnable) name, lateral (
+                    select run_id, due, deployment from woken_runs where agent = name
+                    order by due, run_id limit free
+                ) woken
+                order by due, run_id limit free
+            ) first;
+        end if;
+        if active and not a.paused then
+            taken := taken || array(
+                select run_id from unnest(a.runnable) name, lateral (
+                    select run_id, due from fresh_runs where agent = name
+                    order by due, run_id limit least(free, quota + 1)
+                ) fresh
+                order by due, run_id limit least(free, quota + 1)
+            );
+        end if;
+        left_over := left_over or cardinality(taken) > quota
+            or peers < cardinality(live_deployments);
+        ids := ids || taken[:quota];
+    end loop;
+
+    if cardinality(ids) > 1 then
+        taken := within_claim_bytes(ids);
+        left_over := left_over or cardinality(taken) < cardinality(ids);
+        ids := taken;
+    end if;
+    if cardinality(ids) > 0 then
+        update live set state = 'running', owner = me.id, batch = me.batch, mail = 0,
+            request = nullif(request, 'recover'), deployment = me.deployment,
+            started_at = coalesce(started_at, moment)
+        where run_id = any (ids);
+    end if;
+end $$;
+
+-- The first of these runs whose journals together fit one answer, and always at least one.
+create or replace function within_claim_bytes(ids text[]) returns text[] language plpgsql as $$
+begin
+    return ids[:(
+        select greatest(count(*), 1) from (
+            select sum((select sum(octet_length(body)) from journal where run_id = id))
+                over (order by place) as bytes
+            from unnest(ids) with ordinality claimed(id, place)
+        ) sized
+        where coalesce(bytes, 0) <= 32 * 1024 * 1024
+    )];
+end $$;
+
+-- Make the runs whose timer is due ready, a bounded number at a time. Returns the next timer.
+create or replace function wake_sleepers() returns bigint language plpgsql as $$
+declare
+    moment bigint := now_us();
+begin
+    update live set state = 'ready' where run_id = any (array(
+        select run_id from live where state = 'waiting' and due <= moment order by due limit 2000
+    ));
+    return (select due from live where state = 'waiting' and due is not null order by due limit 1);
+end $$;
+
+-- For a worker whose claim was refused. Each run that it might have taken is claimed and read
+-- alone, and that is undone. Returns those for which it failed, which are now quarantined.
+create or replace function quarantine_unclaimable(worker bigint, transient text[])
+returns setof text language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off
+set enable_mergejoin = off set jit = off set enable_sort = off
+set plan_cache_mode = force_generic_plan as $$
+declare
+    run text;
+    reasons json;
+begin
+    perform lock_scheduling();
+    for run in
+        select next.run_id from workers w join deployed_agents a using (deployment),
+        unnest(names_of(a.agent)) known(name), lateral (
+            (select run_id from woken_runs where agent = known.name order by due, run_id limit 1000)
+            union all
+            (select run_id from fresh_runs where agent = known.name order by due, run_id limit 250)
+        ) next
+        where w.id = worker
+    loop
+        begin
+            update live set state = 'running', owner = worker, started_at = now_us()
+            where run_id = run;
+            perform string_agg(body, E'\x1e' order by n) from journal where run_id = run;
+            raise exception using errcode = 'KL100';
+        exception
+            when sqlstate 'KL100' then
+                null;
+            when others then
+                if exists (select from unnest(transient) prefix where starts_with(sqlstate, prefix))
+                then
+                    raise;
+                end if;
+                reasons := json_build_array('PostgreSQL refused its claim: ' || sqlerrm);
+                update live set quarantine = reasons::text where run_id = run;
+                return next run;
+        end;
+    end loop;
+end $$;

@@ -1,0 +1,106 @@
+-- How runs enter their lanes, get the key, and leave.
+
+-- Copy a stretch of the dispatch topic, unless another process has moved one of its positions.
+create or replace function admit(
+    positions json, run_ids text, bodies text, admitted json, released text[], dismissed json,
+    repeated json
+) returns boolean language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off
+set enable_mergejoin = off set jit = off set enable_sort = off
+set plan_cache_mode = force_generic_plan as $$
+declare
+    moment bigint;
+    lanes text[];
+begin
+    perform lock_scheduling();
+    if exists (
+        select from json_to_recordset(positions) p(partition integer, expected bigint)
+        join dispatch_positions stored using (partition)
+        where stored.next_offset <> p.expected
+    ) then
+        return false;
+    end if;
+    insert into dispatch_positions
+    select * from json_to_recordset(positions) p(partition integer, next_offset bigint)
+    on conflict (partition) do update set next_offset = excluded.next_offset;
+
+    moment := now_us();
+    perform append_journal(run_ids, bodies);
+    with added as (
+        insert into live (run_id, agent, lane, seq, key, state, created_at, due)
+        select *, moment from json_to_recordset(admitted) a(
+            run_id text, agent text, lane text, seq bigint, key text, state text, at bigint
+        )
+        on conflict do nothing
+        returning lane, state
+    )
+    select array_agg(lane) into lanes from added where state = 'queued';
+    if released is not null then
+        with freed as (
+            update live set state = 'queued' where run_id = any (released) and state = 'held'
+            returning lane
+        )
+        select lanes || array_agg(lane) into lanes from freed;
+    end if;
+    if dismissed is not null then
+        perform end_runs(dismissed);
+    end if;
+    if lanes is not null then
+        perform promote(lanes);
+    end if;
+    if repeated is not null then
+        insert into duplicates
+        select * from json_to_recordset(repeated) d(run_id text, "of" text) on conflict do nothing;
+    end if;
+    perform wake_workers();
+    return true;
+end $$;
+
+-- Give each lane's key to its earliest run, if that run may have it.
+create or replace function promote(lanes text[]) returns void language plpgsql as $$
+declare
+    moment bigint := now_us();
+begin
+    update live set state = 'ready', due = moment
+    where ctid = any (array(
+        select head.ctid from (select distinct unnest(lanes) as lane) l,
+        lateral (select ctid, state from live where lane = l.lane order by seq limit 1) head
+        where head.state = 'queued'
+    ));
+end $$;
+
+-- End runs and pass their keys on. A run that had its key was the first of its lane, so the search
+-- for the next starts there. Before it lies every dead row that a long transaction keeps.
+create or replace function end_runs(endings json) returns void language plpgsql as $$
+declare
+    lanes text[];
+    starts bigint[];
+    moment bigint;
+begin
+    with gone as (
+        delete from live l using json_to_recordset(endings) e(
+            run_id text, status text, at bigint, error text, check_failed boolean
+        )
+        where l.run_id = e.run_id
+        returning l.run_id, l.agent, l.lane, l.key, e.status, l.created_at, l.started_at, e.at,
+            e.error, e.check_failed, l.seq, l.state
+    ), kept as (
+        insert into ended (
+            run_id, agent, lane, key, status, created_at, started_at, ended_at, error, check_failed
+        )
+        select run_id, agent, lane, key, status, created_at, started_at, at, error, check_failed
+        from gone
+    )
+    select array_agg(lane), array_agg(case when state not in ('queued', 'held') then seq end)
+    into lanes, starts from gone;
+    moment := now_us();
+    update live set state = 'ready', due = moment
+    where ctid = any (array(
+        select head.ctid from unnest(lanes, starts) l(lane, start), lateral (
+            select ctid, state from live
+            where lane = l.lane and seq >= coalesce(l.start, -9223372036854775807)
+            order by seq limit 1
+        ) head
+        where head.state = 'queued'
+    ));
+end $$;

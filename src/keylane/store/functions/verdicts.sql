@@ -1,0 +1,77 @@
+-- The copy of the verdicts topic, for lists and counts.
+
+create or replace function needs_person(verdict text, acknowledged boolean) returns boolean
+language sql immutable as $$
+    select verdict in ('uncertain_effect', 'false_success', 'stuck', 'uncertain')
+        and not acknowledged
+$$;
+
+create or replace function backlog() returns bigint language sql as $$
+    select coalesce(sum(runs), 0)::bigint from verdict_counts where verdict = 'queued'
+$$;
+
+-- Copy a stretch of the topic, unless another process has moved the position. `ids` names the runs
+-- that have a verdict and then those that have lost theirs; the other lists cover the first kind.
+create or replace function copy_verdicts(
+    expected text, reached text, ids text, names text, acknowledgements text, times text,
+    minutes text, bodies text, tally json
+) returns boolean language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
+declare
+    this_minute bigint := now_us() / 60000000;
+    changed text[] := string_to_array(ids, E'\x1e');
+    before bigint;
+begin
+    update verdict_position set offsets = reached, copied_at = now_us() where offsets = expected;
+    if not found then
+        return false;
+    end if;
+    before := backlog();
+
+    with gone as (
+        delete from verdicts where id = any (changed) returning verdict, acknowledged, ended_in
+    ), changes as (
+        select verdict, acknowledged, ended_in, -count(*) as runs from gone group by 1, 2, 3
+        union all
+        select item ->> 0, (item ->> 1)::boolean, (item ->> 2)::bigint, (item ->> 3)::bigint
+        from json_array_elements(tally) item
+    ), counted as (
+        insert into verdict_counts as c
+        select verdict, acknowledged, sum(runs) from changes group by 1, 2
+        on conflict (verdict, acknowledged) do update set runs = c.runs + excluded.runs
+    )
+    insert into activity as a (minute, ended)
+    select ended_in, sum(runs) from changes where ended_in > this_minute - 120 group by 1
+    on conflict (minute) do update set ended = a.ended + excluded.ended;
+
+    insert into verdicts (id, verdict, acknowledged, at, ended_in, body)
+    select * from (
+        select unnest(changed), unnest(string_to_array(names, ' ')) as verdict,
+            unnest(string_to_array(acknowledgements, ' '))::boolean,
+            unnest(string_to_array(times, ' '))::bigint,
+            unnest(string_to_array(minutes, ' '))::bigint,
+            unnest(string_to_array(bodies, E'\x1e'))
+    ) copied
+    where verdict is not null;
+
+    insert into activity as a (minute, first_backlog, peak_backlog)
+    values (this_minute, before, greatest(before, backlog()))
+    on conflict (minute) do update set
+        first_backlog = coalesce(a.first_backlog, excluded.first_backlog),
+        peak_backlog = greatest(a.peak_backlog, excluded.peak_backlog);
+    delete from activity where minute <= this_minute - 120;
+    return true;
+end $$;
+
+-- Where to read on from. Kafka keeps a tombstone for a day, so a copy that has stood still for
+-- that long starts over. What needs a person stays meanwhile, as it keeps its run from retention.
+create or replace function locate_verdicts() returns text language plpgsql as $$
+begin
+    update verdict_position set offsets = '{}', copied_at = null
+    where copied_at < now_us() - 86400000000;
+    if found then
+        delete from verdicts where not needs_person(verdict, acknowledged);
+        delete from verdict_counts where not needs_person(verdict, acknowledged);
+    end if;
+    return (select offsets from verdict_position);
+end $$;
