@@ -19,7 +19,7 @@ from keylane.web.server import WebServer
 from keylane.web.tokens import Tokens
 
 if TYPE_CHECKING:
-    from keylane.identity.guard import Guard
+    from keylane.identity.guard import IdentityGuard
     from keylane.project.model import Project
 
 log = structlog.get_logger()
@@ -46,7 +46,7 @@ class Node:
         self._roles = set(roles)
         self._project = project
         self._groups: list[_ServiceGroup] = []
-        self._guard: Guard | None = None  # it checked the stores at the start, and goes on
+        self._guard: IdentityGuard | None = None  # it checked the stores at the start, and goes on
         self._phase: str | None = "starting"
         # A stop signal raises in whoever waits on this. That could break an Event's lock.
         self._failures: queue.SimpleQueue[BaseException] = queue.SimpleQueue()
@@ -141,7 +141,7 @@ class Node:
 
     def _prepare_stores(self) -> None:
         """It starts over after an outage, so each step must be safe to repeat."""
-        from keylane.identity.guard import Guard
+        from keylane.identity.guard import IdentityGuard
         from keylane.streams.topics import ensure_topics
 
         ensure_topics(self._settings)
@@ -152,7 +152,7 @@ class Node:
 
             migrate(self._settings)
             schema = SchemaCheck(self._settings)
-        with closing(Guard(self._settings, schema)) as guard:
+        with closing(IdentityGuard(self._settings, schema)) as guard:
             guard.verify()
         self._guard = guard
         if self._roles & NEED_DATABASE:

@@ -9,7 +9,7 @@ from keylane import clock
 from keylane.health.aggregator import Aggregator, Row
 from keylane.settings import Settings
 from keylane.streams.output import Batch
-from keylane.streams.rows import Rows
+from keylane.streams.rows import RowStore
 from keylane.streams.table import ChangelogTable
 
 DAY = 86400
@@ -18,7 +18,7 @@ DAY = 86400
 class Partition:
     def __init__(self):
         self.handler = Aggregator(Settings(retention_days=30))
-        self.table = ChangelogTable(Rows(2**20), Row)
+        self.table = ChangelogTable(RowStore(2**20), Row)
 
     def at(self, seconds, *records):
         """The values written when these receipts arrive, so many seconds after noon."""

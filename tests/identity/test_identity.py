@@ -11,14 +11,16 @@ from support.delivery import configure
 from support.waiting import wait_until
 
 from keylane.identity.database import Identity, compare
-from keylane.identity.kafka import Found, amended, lost_topics, new_stamp
+from keylane.identity.kafka import TopicInfo, amended, lost_topics, new_stamp
 from keylane.streams.stamps import Beat, StampLog
 from keylane.streams.topic_ids import ZERO_ID
 from keylane.streams.topics import REQUIRED, ensure_topics
 
 
 def topics(size, topic_id=ZERO_ID):
-    return {name: Found(topic_id, [], size if topic_id == ZERO_ID else None) for name in REQUIRED}
+    return {
+        name: TopicInfo(topic_id, [], size if topic_id == ZERO_ID else None) for name in REQUIRED
+    }
 
 
 STAMP = new_stamp(topics(0))

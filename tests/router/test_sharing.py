@@ -19,7 +19,7 @@ from keylane.router.position_records import (
     Start,
     position_record,
     read_positions,
-    roster_key,
+    topology_key,
 )
 from keylane.router.service import router_services
 from keylane.streams import clients, topics
@@ -121,9 +121,9 @@ def test_an_agent_that_left_in_an_earlier_deploy_hands_on_no_history(system):
     with router(system, orders.project("a")):
         orders.expect("a", orders.send())
     with router(system, write(system, {"other": {}})):
-        key = roster_key(system.settings)
+        key = topology_key(system.settings)
         wait_until(
-            lambda: read_positions(system.settings, system.admin)[key].roster.agents != ["a"]
+            lambda: read_positions(system.settings, system.admin)[key].topology.agents != ["a"]
         )
     orders.send()
     with router(system, orders.project("b")):

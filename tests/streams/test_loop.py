@@ -186,7 +186,7 @@ def test_the_loss_of_only_some_partitions_does_not_end_the_loop(system):
     with running(counter) as outcome:
         wait_until(lambda: counter.ready)
         counter._assignment._lost(None, [])
-        counter._transactions.claim(counter._assignment.positions)
+        counter._transactions.record_ownership(counter._assignment.positions)
         send(system, range(10))
         wait_until(lambda: outcome.done() or len(system.results()) == 10)
     outcome.result()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from prometheus_client import Gauge
 
 from keylane.streams import spill
-from keylane.streams.rows import Rows
+from keylane.streams.rows import RowStore
 from keylane.streams.table import ChangelogTable
 
 
@@ -29,7 +29,7 @@ def label(note):
 
 
 def restored(changelog, limit):
-    rows = Rows(limit)
+    rows = RowStore(limit)
     for start in range(0, len(changelog), 3):
         rows.replay(dict(changelog[start : start + 3]))
     rows.replayed()
@@ -39,8 +39,8 @@ def restored(changelog, limit):
 @settings(max_examples=150)
 @given(st.lists(transaction, max_size=12), st.sampled_from([1, 1400, 3000, 10**6]))
 def test_a_table_equals_its_committed_changes(transactions, limit):
-    gauge = Gauge("rows", "Rows.", ["label"], registry=None)
-    rows, model, changelog = Rows(limit), {}, []
+    gauge = Gauge("rows", "RowStore.", ["label"], registry=None)
+    rows, model, changelog = RowStore(limit), {}, []
     table = ChangelogTable(rows, Note, label, gauge)
     for changes, ending in transactions:
         changed = dict(model)
@@ -81,7 +81,7 @@ def test_a_table_equals_its_committed_changes(transactions, limit):
 
 
 def test_an_abort_undoes_a_change_made_in_place_and_keeps_the_timer():
-    table = ChangelogTable(Rows(10**6), Note)
+    table = ChangelogTable(RowStore(10**6), Note)
     table.put("a", Note("old"), due=1)
     table.changes()
     table.commit()

@@ -19,8 +19,7 @@ from keylane.messages.events import ENVELOPE_HEADER, Envelope
 from keylane.messages.reading import read_receipt
 from keylane.messages.results import Result
 from keylane.messages.verdicts import Verdict
-from keylane.router.positions import Position
-from keylane.router.starts import Start
+from keylane.router.position_records import Position, Start
 from keylane.settings import settings_from
 from keylane.store.migrate import migrations
 from keylane.store.outbox import OutboxRecord

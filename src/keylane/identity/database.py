@@ -11,7 +11,7 @@ from confluent_kafka.admin import AdminClient
 
 from keylane import clock
 from keylane.errors import Mismatch
-from keylane.identity.kafka import Found
+from keylane.identity.kafka import TopicInfo
 from keylane.messages.dispatch import Admit, Dispatch
 from keylane.settings import Settings
 from keylane.store.database import Database, explained, open_connection, scalar
@@ -34,7 +34,7 @@ class Identity(NamedTuple):
     written: bool  # runs have stored something since the last beat
 
 
-class Finding(NamedTuple):
+class Discrepancy(NamedTuple):
     reason: str
     lasting: bool = True  # whether to store it, for it might be hidden later
 
@@ -46,23 +46,23 @@ def read_identity(db: Database) -> Identity | None:
 
 def compare(
     before: Identity | None, stamp: Stamp, beat: int, after: Identity | None
-) -> Finding | None:
+) -> Discrepancy | None:
     """`beat` is Kafka's highest. Others go on beating, so the row is read before and after it."""
     if after is None:
         reason = "PostgreSQL has no record of this environment, but Kafka's topics had one."
-        return Finding(reason, lasting=False) if beat else None
+        return Discrepancy(reason, lasting=False) if beat else None
     if after.id != stamp.id:
         reason = (
             f"PostgreSQL belongs to the environment {after.id}, and Kafka's topics to {stamp.id}: "
             "one of them was replaced."
         )
-        return Finding(reason, lasting=False)
+        return Discrepancy(reason, lasting=False)
     if after.restored:
-        return Finding("PostgreSQL was restored from a dump.")
+        return Discrepancy("PostgreSQL was restored from a dump.")
     if beat > after.beat:
-        return Finding("PostgreSQL is older than Kafka's topics.")
+        return Discrepancy("PostgreSQL is older than Kafka's topics.")
     if before and beat < before.confirmed:
-        return Finding("Kafka's topics are older than PostgreSQL.")
+        return Discrepancy("Kafka's topics are older than PostgreSQL.")
     return None
 
 
@@ -71,9 +71,9 @@ def examine(
     settings: Settings,
     log: StampLog,
     stamp: Stamp,
-    dispatch: Found | None,
+    dispatch: TopicInfo | None,
     before: Identity | None,
-) -> Finding | None:
+) -> Discrepancy | None:
     """What speaks against using the schema with these topics. `before` was read before the log."""
     after = read_identity(db)
     finding = compare(before, stamp, log.beat.number if log.beat else 0, after)
@@ -82,14 +82,14 @@ def examine(
     if not finding and after is None:
         oldest = scalar(db, SQL["oldest_run"])
         if stamp.born_empty and oldest is not None and oldest < stamp.at:
-            return Finding("PostgreSQL has runs that are older than Kafka's topics.")
+            return Discrepancy("PostgreSQL has runs that are older than Kafka's topics.")
         return dispatch and _check_last_read(db, log.admin, settings)
     return finding
 
 
 def _check_positions(
     db: Database, admin: AdminClient, partitions: list[clients.Partition]
-) -> Finding | None:
+) -> Discrepancy | None:
     # In this order, because all three only grow.
     first = clients.first_offsets(admin, partitions)
     stored = dict(db.execute(SQL["read_positions"]).fetchall())
@@ -98,14 +98,14 @@ def _check_positions(
     for number in sorted({number for _, number in partitions} | stored.keys()):
         position, lowest = stored.get(number, 0), first.get((topic, number), 0)
         if not lowest <= position <= (end := ends.get((topic, number), 0)):
-            return Finding(
+            return Discrepancy(
                 f"PostgreSQL has read {topic} [{number}] up to offset {position}, but Kafka has "
                 f"offsets {lowest} to {end}."
             )
     return None
 
 
-def _check_last_read(db: Database, admin: AdminClient, settings: Settings) -> Finding | None:
+def _check_last_read(db: Database, admin: AdminClient, settings: Settings) -> Discrepancy | None:
     """For a schema without an identity. A new topic may have grown past its positions."""
     topic = settings.topic("dispatch")
     ends = {(topic, number): end for number, end in db.execute(SQL["read_positions"])}
@@ -121,7 +121,7 @@ def _check_last_read(db: Database, admin: AdminClient, settings: Settings) -> Fi
                 if isinstance(decision, Admit):
                     latest[partition] = decision.event.run_id
     if latest and not db.execute(SQL["known_runs"], {"ids": list(latest.values())}).fetchall():
-        return Finding(f"PostgreSQL has read another topic than today's {topic}.")
+        return Discrepancy(f"PostgreSQL has read another topic than today's {topic}.")
     return None
 
 
@@ -147,7 +147,7 @@ class SchemaCheck:
             db.close()
 
     def check(
-        self, log: StampLog, stamp: Stamp, dispatch: Found
+        self, log: StampLog, stamp: Stamp, dispatch: TopicInfo
     ) -> tuple[str | None, Callable[[], None] | None]:
         """The reason to refuse, if any, and how to make it last. If there is none, it beats."""
         with self._connected() as db:

@@ -23,7 +23,7 @@ RETRY_SECONDS = 0.25  # after PostgreSQL restarts, workers wait for the next che
 CONFIRM_SECONDS = 2
 
 
-class Guard:
+class IdentityGuard:
     """A `Service`. A mismatch ends the node."""
 
     name = "identity"
@@ -39,9 +39,9 @@ class Guard:
     def verify(self) -> None:
         """Return if the stores belong together. Those without an identity are given one."""
         deadline = None
-        while self._look(final=deadline is not None and time.monotonic() > deadline):
+        while self._check(final=deadline is not None and time.monotonic() > deadline):
             deadline = deadline or time.monotonic() + CONFIRM_SECONDS
-            self._forget_kafka()
+            self._close_log()
             time.sleep(RETRY_SECONDS)
 
     def run(self, stop: threading.Event) -> None:
@@ -59,7 +59,7 @@ class Guard:
                     pause = RETRY_SECONDS
             if self._schema and pause == CHECK_SECONDS:
                 with suppress(Unreachable):
-                    self._look(final=False)  # a last beat, after the worker's last commit
+                    self._check(final=False)  # a last beat, after the worker's last commit
         finally:
             self.close()
 
@@ -71,16 +71,16 @@ class Guard:
             pass
 
     def close(self) -> None:
-        self._forget_kafka()
+        self._close_log()
         if self._schema:
             self._schema.close()
 
-    def _forget_kafka(self) -> None:
+    def _close_log(self) -> None:
         log, self._log = self._log, None
         if log:
             log.close()
 
-    def _look(self, *, final: bool) -> bool:
+    def _check(self, *, final: bool) -> bool:
         """Says whether anything is amiss. If that is `final`, it is raised instead."""
         log = self._log = self._log or StampLog(self._settings)
         try:
@@ -94,12 +94,12 @@ class Guard:
                     make_last()
                 raise Mismatch(reason)
         except KafkaException as failure:
-            self._forget_kafka()
+            self._close_log()
             raise clients.unreachable(self._settings, failure.args[0].str()) from None
         return bool(reason)
 
     def _check_topics(
-        self, log: StampLog, found: dict[str, kafka.Found]
+        self, log: StampLog, found: dict[str, kafka.TopicInfo]
     ) -> tuple[str | None, Callable[[], None] | None]:
         settings = self._settings
         if missing := kafka.lost_topics(None, found):

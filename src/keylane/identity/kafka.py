@@ -17,7 +17,7 @@ from keylane.streams.topic_ids import ZERO_ID, best_id, same_topic
 _WRITTEN_FOR_RUNS = ("commands", "lanes", "dispatch", "results")
 
 
-class Found(NamedTuple):
+class TopicInfo(NamedTuple):
     """One of the environment's topics, as Kafka has it now."""
 
     id: str
@@ -25,7 +25,7 @@ class Found(NamedTuple):
     size: int | None  # the sum of its end offsets, where the id cannot tell it from a successor
 
 
-def find_topics(admin: AdminClient, settings: Settings) -> dict[str, Found]:
+def find_topics(admin: AdminClient, settings: Settings) -> dict[str, TopicInfo]:
     """Those that exist, by short name."""
     answers = topics.describe(admin, map(settings.topic, topics.REQUIRED))
     found = {}
@@ -39,11 +39,11 @@ def find_topics(admin: AdminClient, settings: Settings) -> dict[str, Found]:
         topic_id = str(described.topic_id)
         partitions = [(settings.topic(name), number) for number in range(len(described.partitions))]
         size = sum(clients.end_offsets(admin, partitions).values()) if topic_id == ZERO_ID else None
-        found[name] = Found(topic_id, partitions, size)
+        found[name] = TopicInfo(topic_id, partitions, size)
     return found
 
 
-def lost_topics(stamp: Stamp | None, found: dict[str, Found]) -> dict[str, str]:
+def lost_topics(stamp: Stamp | None, found: dict[str, TopicInfo]) -> dict[str, str]:
     """What became of each topic that is not the one which the stamp names."""
     lost = {}
     for name in topics.REQUIRED:
@@ -56,7 +56,7 @@ def lost_topics(stamp: Stamp | None, found: dict[str, Found]) -> dict[str, str]:
     return lost
 
 
-def amended(stamp: Stamp, found: dict[str, Found]) -> Stamp:
+def amended(stamp: Stamp, found: dict[str, TopicInfo]) -> Stamp:
     """With the ids that an upgraded broker has given, and a floor at each doubling of a size."""
     floors = {
         name: topic.size
@@ -67,23 +67,25 @@ def amended(stamp: Stamp, found: dict[str, Found]) -> Stamp:
     return structs.replace(stamp, topics=ids, floors=stamp.floors | floors)
 
 
-def new_stamp(found: dict[str, Found], *, born_empty: bool = False) -> Stamp:
+def new_stamp(found: dict[str, TopicInfo], *, born_empty: bool = False) -> Stamp:
     stamp = Stamp(id=uuid.uuid4().hex, at=clock.now(), born_empty=born_empty, topics={})
     return amended(stamp, found)
 
 
-def first_stamp(admin: AdminClient, settings: Settings, found: dict[str, Found]) -> Stamp:
+def first_stamp(admin: AdminClient, settings: Settings, found: dict[str, TopicInfo]) -> Stamp:
     """For new topics, or for those of a release that had no identity, once they are checked."""
     written = [p for name in _WRITTEN_FOR_RUNS if name in found for p in found[name].partitions]
     if not any(clients.end_offsets(admin, written).values()):
         return new_stamp(found, born_empty=True)
     stamp = new_stamp(found)
-    if lost := lost_topics(None, found) or _out_of_step(admin, settings, found):
+    if lost := lost_topics(None, found) or _check_positions(admin, settings, found):
         return stamp.refused(topics.describe_lost(settings, lost), lost)
     return stamp
 
 
-def _out_of_step(admin: AdminClient, settings: Settings, found: dict[str, Found]) -> dict[str, str]:
+def _check_positions(
+    admin: AdminClient, settings: Settings, found: dict[str, TopicInfo]
+) -> dict[str, str]:
     """The position check. Schedulers may be running, so each look comes before what it bounds."""
     commands = found["commands"].partitions
     first = clients.first_offsets(admin, commands)

@@ -16,8 +16,8 @@ from confluent_kafka import KafkaException
 
 from keylane.messages.dispatch import receipt_header, receipts_in
 from keylane.settings import Settings
-from keylane.streams.outlet import Outlet
-from keylane.streams.output import Batch, Record
+from keylane.streams.output import Batch, KafkaRecord
+from keylane.streams.topic_writer import TopicWriter
 
 DELIVERY_SECONDS = 1
 
@@ -25,7 +25,7 @@ DELIVERY_SECONDS = 1
 class ReceiptSender:
     def __init__(self, settings: Settings) -> None:
         self._health, self._dispatch = settings.topic("health"), settings.topic("dispatch")
-        self._outlet = Outlet(settings, "scheduler", "health")
+        self._writer = TopicWriter(settings, "scheduler", "health")
         self._probed = False
 
     def __call__(self, batch: Batch) -> None:
@@ -44,19 +44,19 @@ class ReceiptSender:
             batch.records = self._attached(batch.records)
 
     def _send(self, receipts: Iterable[tuple[bytes | None, bytes | None]]) -> bool:
-        outlet = self._outlet
+        writer = self._writer
         if not self._probed:  # or the first batch would wait for the metadata
             self._probed = True
             with suppress(KafkaException):
-                outlet.probe(DELIVERY_SECONDS)
-        outlet.confirm(0)  # an earlier batch, which shows whether the topic is back
-        if not outlet.free:
+                writer.probe(DELIVERY_SECONDS)
+        writer.confirm(0)  # an earlier batch, which shows whether the topic is back
+        if not writer.free:
             return False
-        outlet.send(receipts)
-        return outlet.confirm(DELIVERY_SECONDS)
+        writer.send(receipts)
+        return writer.confirm(DELIVERY_SECONDS)
 
-    def _attached(self, records: list[Record]) -> list[Record]:
-        kept: list[Record] = []
+    def _attached(self, records: list[KafkaRecord]) -> list[KafkaRecord]:
+        kept: list[KafkaRecord] = []
         carrier = 0
         for record in records:
             if record[0] == self._health:

@@ -62,7 +62,7 @@ class Seen(Struct, frozen=True, array_like=True, tag="seen", gc=False):
 Row = Lane | Queued | Seen
 
 
-class Rows(Protocol):
+class LaneTable(Protocol):
     def get(self, key: str) -> Row | None: ...
 
     def put(self, key: str, row: Row, due: int | None = None) -> None: ...
@@ -89,7 +89,7 @@ class Handoff(Struct, frozen=True, gc=False):
 _PLAIN_HANDOFF = Handoff()
 
 
-def submit(rows: Rows, command: Submit, now: int) -> Admission | Duplicate:
+def submit(rows: LaneTable, command: Submit, now: int) -> Admission | Duplicate:
     event = command.event
     if command.event_id is not None and (first := _first_run(rows, command, now)):
         return Duplicate(run_id=event.run_id, of=first)
@@ -118,7 +118,7 @@ def _admit(command: Submit, seq: int, state: Literal["ready", "queued", "held"],
     return Admit(event=event, payload=command.payload, seq=seq, state=state, at=now, seen=seen)
 
 
-def finish(rows: Rows, command: Finish) -> Handoff | None:
+def finish(rows: LaneTable, command: Finish) -> Handoff | None:
     """None if the run is not open: it has finished before, or was dismissed."""
     name = command.lane
     lane = cast("Lane | None", rows.get(name))
@@ -127,7 +127,7 @@ def finish(rows: Rows, command: Finish) -> Handoff | None:
     if command.seq == lane.seq:
         return _pass_key(rows, name, lane) if command.run_id == lane.run_id else None
 
-    queued = cast("Queued | None", rows.get(_place(name, command.seq)))
+    queued = cast("Queued | None", rows.get(_queued_key(name, command.seq)))
     if queued is None or queued.run_id != command.run_id:
         return None
     _unlink(rows, name, lane, command.seq)
@@ -137,7 +137,7 @@ def finish(rows: Rows, command: Finish) -> Handoff | None:
     return _PLAIN_HANDOFF
 
 
-def _first_run(rows: Rows, command: Submit, now: int) -> str | None:
+def _first_run(rows: LaneTable, command: Submit, now: int) -> str | None:
     """The run that this event id has already made. If there is none, this one is remembered."""
     event = command.event
     key = seen_key(event.lane, command.event_id or "")
@@ -150,12 +150,12 @@ def _first_run(rows: Rows, command: Submit, now: int) -> str | None:
     return None
 
 
-def _pass_key(rows: Rows, name: str, lane: Lane) -> Handoff:
+def _pass_key(rows: LaneTable, name: str, lane: Lane) -> Handoff:
     if lane.last == lane.seq:
         rows.delete(name)
         return _PLAIN_HANDOFF
     successor = _queued(rows, name, lane.after)
-    rows.delete(_place(name, lane.after))
+    rows.delete(_queued_key(name, lane.after))
     lane.seq, lane.run_id, lane.after = lane.after, successor.run_id, successor.after
     ending = _PLAIN_HANDOFF
     if lane.held and lane.held.seq == lane.seq:
@@ -165,7 +165,7 @@ def _pass_key(rows: Rows, name: str, lane: Lane) -> Handoff:
     return ending
 
 
-def _replace_held(rows: Rows, lane: Lane, event: Event, now: int) -> Dismissal | None:
+def _replace_held(rows: LaneTable, lane: Lane, event: Event, now: int) -> Dismissal | None:
     old, lane.held = lane.held, Held(lane.next_seq, event, now)
     if old is None:
         return None
@@ -185,45 +185,45 @@ def _dismissal(
     return Dismissal(event, outcome, Dismiss(run_id=event.run_id, at=at, context=context))
 
 
-def _append(rows: Rows, name: str, lane: Lane, run_id: str) -> None:
+def _append(rows: LaneTable, name: str, lane: Lane, run_id: str) -> None:
     seq = lane.next_seq
-    rows.put(_place(name, seq), Queued(1, run_id, before=lane.last, after=seq + 1))
+    rows.put(_queued_key(name, seq), Queued(1, run_id, before=lane.last, after=seq + 1))
     lane.last, lane.next_seq = seq, seq + 1
 
 
-def _skip_seq(rows: Rows, name: str, lane: Lane) -> None:
+def _skip_seq(rows: LaneTable, name: str, lane: Lane) -> None:
     lane.next_seq += 1
     _point_forward(rows, name, lane, lane.last, lane.next_seq)
 
 
-def _unlink(rows: Rows, name: str, lane: Lane, seq: int) -> None:
+def _unlink(rows: LaneTable, name: str, lane: Lane, seq: int) -> None:
     leaving = _queued(rows, name, seq)
-    rows.delete(_place(name, seq))
+    rows.delete(_queued_key(name, seq))
     _point_forward(rows, name, lane, leaving.before, leaving.after)
     if seq == lane.last:
         lane.last = leaving.before
     else:
         follower = _queued(rows, name, leaving.after)
         follower.before = leaving.before
-        rows.put(_place(name, leaving.after), follower)
+        rows.put(_queued_key(name, leaving.after), follower)
 
 
-def _point_forward(rows: Rows, name: str, lane: Lane, seq: int, after: int) -> None:
+def _point_forward(rows: LaneTable, name: str, lane: Lane, seq: int, after: int) -> None:
     if seq == lane.seq:
         lane.after = after
     else:
         queued = _queued(rows, name, seq)
         queued.after = after
-        rows.put(_place(name, seq), queued)
+        rows.put(_queued_key(name, seq), queued)
 
 
-def _queued(rows: Rows, name: str, seq: int) -> Queued:
-    row = rows.get(_place(name, seq))
+def _queued(rows: LaneTable, name: str, seq: int) -> Queued:
+    row = rows.get(_queued_key(name, seq))
     assert isinstance(row, Queued), f"lane {name} has lost its run at {seq}"
     return row
 
 
-def _place(name: str, seq: int) -> str:
+def _queued_key(name: str, seq: int) -> str:
     return f"{name}:{seq}"
 
 

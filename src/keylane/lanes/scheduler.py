@@ -21,7 +21,7 @@ from keylane.streams.handler import Headers, Output, Table
 from keylane.streams.stage import Stage
 
 
-class _Outcome(msgspec.Struct, gc=False):
+class _ResultSummary(msgspec.Struct, gc=False):
     """What the metrics need of a result. The rest is passed on undecoded."""
 
     agent_name: str
@@ -29,7 +29,7 @@ class _Outcome(msgspec.Struct, gc=False):
 
 
 _decode_command = msgspec.json.Decoder(Command).decode
-_decode_outcome = msgspec.json.Decoder(_Outcome).decode
+_decode_summary = msgspec.json.Decoder(_ResultSummary).decode
 _encode = msgspec.json.Encoder().encode
 
 
@@ -58,7 +58,7 @@ class Scheduler:
             try:
                 command = _decode_command(message.value() or b"")
                 if isinstance(command, Finish):
-                    outcome = _decode_outcome(command.result)
+                    outcome = _decode_summary(command.result)
             except (ValueError, RecursionError) as error:
                 out.dead_letter(message, f"not a command: {error}")
                 continue
@@ -98,7 +98,7 @@ class _Batch:
         if decision.dismissal:
             self._dismiss(lane, decision.dismissal)
 
-    def finish(self, command: Finish, outcome: _Outcome) -> None:
+    def finish(self, command: Finish, outcome: _ResultSummary) -> None:
         ending = rules.finish(self._table, command)
         if ending is None:
             return

@@ -6,22 +6,22 @@ from confluent_kafka.admin import AdminClient
 
 from keylane.identity.kafka import find_topics
 from keylane.operations.common import rows_of
-from keylane.recovery.survey import Survey
-from keylane.recovery.survivors import Survivors
+from keylane.recovery.diagnosis import Diagnosis
+from keylane.recovery.topic_reader import TopicReader
 from keylane.router.position_records import ROUTER, STARTS_PARTITION, Reading, Start, read_starts
 from keylane.router.starts import Starts
 from keylane.settings import Settings
 from keylane.store.database import Database
 from keylane.streams import clients
-from keylane.streams.output import Record
+from keylane.streams.output import KafkaRecord
 from keylane.streams.stage import position_record, read_changelog
 
 
 def restore_starts(
-    settings: Settings, db: Database, admin: AdminClient, starts: Starts, found: Survey
+    settings: Settings, db: Database, admin: AdminClient, starts: Starts, diagnosis: Diagnosis
 ) -> None:
     """Before `Starts.fix`, which would begin at the end of `results`, and with no renames."""
-    kafka = Survivors(settings, admin)
+    kafka = TopicReader(settings, admin)
     stored = read_starts(settings, kafka.ends("positions")[STARTS_PARTITION])
     originals = {start.reading.agent: start.original for start in stored if start.original}
     for agent, original in originals.items():
@@ -32,32 +32,34 @@ def restore_starts(
         for agent, original in rows_of(db, "all_renames")
         if originals.get(agent) != original
     ]
-    if "positions" in found.lost:
+    if "positions" in diagnosis.lost:
         results = find_topics(admin, settings)["results"]
         ends = clients.end_offsets(admin, results.partitions)
         for reading in (each for each in starts.from_earliest if each.role != ROUTER):
             # An outbound loop commits its group's offsets with every record that it writes.
             reached = ends | kafka.group_offsets(reading.role, results.partitions)
-            offsets = [0 if found.is_lost("results") else reached[p] for p in results.partitions]
+            offsets = [
+                0 if diagnosis.is_lost("results") else reached[p] for p in results.partitions
+            ]
             proposals.append(Start(reading=reading, topic_id=results.id, offsets=offsets))
     if proposals:
         starts.write(proposals)
 
 
 def rederive_verdicts(
-    settings: Settings, db: Database, admin: AdminClient, found: Survey
-) -> Iterator[Record]:
+    settings: Settings, db: Database, admin: AdminClient, diagnosis: Diagnosis
+) -> Iterator[KafkaRecord]:
     """The records that set the aggregator back. It writes a verdict only when that changes."""
     rows_of(db, "copy_verdicts_anew")
-    kafka, changelog = Survivors(settings, admin), settings.topic("evidence")
-    if "verdicts" in found.lost:
+    kafka, changelog = TopicReader(settings, admin), settings.topic("evidence")
+    if "verdicts" in diagnosis.lost:
         rows: set[tuple[bytes | None, int]] = set()
         partitions = kafka.partitions("evidence")
         read_changelog(
             admin, settings, partitions, lambda m: rows.add((m.key(), m.partition() or 0))
         )
         yield from ((changelog, None, key, number, None) for key, number in rows)
-    if found.lost.keys() & {"verdicts", "health"}:
+    if diagnosis.lost.keys() & {"verdicts", "health"}:
         first = clients.first_offsets(admin, kafka.partitions("health"))
         for (_, number), offset in first.items():
             key, value = position_record(offset, len(first))

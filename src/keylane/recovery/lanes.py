@@ -11,11 +11,11 @@ from keylane.lanes import rules
 from keylane.messages.commands import Event, OnConflict, Submit
 from keylane.messages.dispatch import Admit, Dispatch, Duplicate
 from keylane.operations.common import rows_of
-from keylane.recovery.survivors import StoredRow
+from keylane.recovery.topic_reader import StoredRow
 from keylane.store.database import Database
 from keylane.store.sql import SQL
 from keylane.streams.output import key_hash
-from keylane.streams.rows import Rows
+from keylane.streams.rows import RowStore
 from keylane.streams.table import ChangelogTable
 
 _NO_PAYLOAD = Raw(b"{}")
@@ -26,7 +26,7 @@ class Lanes(ChangelogTable[rules.Row]):
 
     def __init__(self, surviving: dict[str, StoredRow], now: int, oldest: int) -> None:
         """`oldest`: when the oldest event that is yet to be scheduled was routed."""
-        super().__init__(Rows(0), rules.Row)
+        super().__init__(RowStore(0), rules.Row)
         self._surviving = surviving
         self._now, self._oldest = now, oldest
         self._ever_seen: dict[str, int] = {}

@@ -20,18 +20,18 @@ from keylane.messages.commands import Event, Finish, Submit
 from keylane.messages.dispatch import Admit, Dismiss, Dispatch
 from keylane.operations.common import now, rows_of
 from keylane.recovery import reports
-from keylane.recovery.accounted import Accounted
-from keylane.recovery.arrears import Arrears
+from keylane.recovery.diagnosis import SLACK, Diagnosis
 from keylane.recovery.lanes import Lanes
+from keylane.recovery.republish import Republisher
+from keylane.recovery.run_index import RunIndex
 from keylane.recovery.runs import Runs, batches, timestamp_of
 from keylane.recovery.sources import Routed, Sources
-from keylane.recovery.survey import SLACK, Survey
-from keylane.recovery.survivors import Outcome, Receipts, Survivors, decode_outcome
+from keylane.recovery.topic_reader import RunOutcome, RunReceipts, TopicReader, decode_outcome
 from keylane.router.positions import ReadingJob
 from keylane.settings import Settings
 from keylane.store.database import Database, scalar
 from keylane.store.sql import SQL
-from keylane.streams.output import Record
+from keylane.streams.output import KafkaRecord
 from keylane.streams.stage import position_record
 
 _LAST_SEQ = 2**48  # a place in a lane behind PostgreSQL's own runs, until all are renumbered
@@ -39,19 +39,24 @@ _LAST_SEQ = 2**48  # a place in a lane behind PostgreSQL's own runs, until all a
 
 class Merge:
     def __init__(
-        self, settings: Settings, db: Database, admin: AdminClient, found: Survey, restored: bool
+        self,
+        settings: Settings,
+        db: Database,
+        admin: AdminClient,
+        diagnosis: Diagnosis,
+        restored: bool,
     ) -> None:
         """`restored`: PostgreSQL may have forgotten calls."""
         self.counts: Counter[str] = Counter()
         self.lost_runs: list[str] = []
-        self.records: list[Record] = []
+        self.records: list[KafkaRecord] = []
         self.now = now(db)
         self._settings, self._db, self._admin = settings, db, admin
-        self._found, self._restored = found, restored
+        self._diagnosis, self._restored = diagnosis, restored
         self._kept_since = self.now - int(settings.retention_days * 86400 * SECOND)
         self.results_since = self._last_loss_of_results()
-        self._runs, self._kafka = Runs(db), Survivors(settings, admin)
-        self._outcomes: dict[str, Outcome] = {}  # of the runs that PostgreSQL has open
+        self._runs, self._kafka = Runs(db), TopicReader(settings, admin)
+        self._outcomes: dict[str, RunOutcome] = {}  # of the runs that PostgreSQL has open
         self._published: set[str] = set()
         self._abandoned: dict[str, str] = {}  # run ids that have a receipt and no run, and agents
         self._dismissed: set[str] = set()  # their receipts rode on `dispatch`
@@ -67,24 +72,24 @@ class Merge:
             rows_of(self._db, "note_restore", detail=as_text({"by": by}))
         self._lanes.rebuild(self._db)
         self._schedule(router)
-        if "commands" in self._found.lost:
-            self._find_abandoned(router.starts.roster.agents)
+        if "commands" in self._diagnosis.lost:
+            self._find_abandoned(router.starts.topology.agents)
         self._report(receipts)
         self._set_positions()
 
     def _last_loss_of_results(self) -> int:
         """Both stores remember an earlier one, since either may be the next to be lost."""
-        stamp = self._found.stamp
-        if self._found.reborn:
+        stamp = self._diagnosis.stamp
+        if self._diagnosis.topics_are_new:
             return min(stamp.at, self.now)
-        if "results" in self._found.lost:
+        if "results" in self._diagnosis.lost:
             return self.now
         return max(stamp.results_since, scalar(self._db, SQL["results_since"]) or 0)
 
     def _read_scheduler(self) -> None:
-        found = self._found
+        diagnosis = self._diagnosis
         rows, positions = self._kafka.lanes()
-        known_place = not found.lost.keys() & {"lanes", "commands"}
+        known_place = not diagnosis.lost.keys() & {"lanes", "commands"}
         commands = [*self._kafka.commands(positions if known_place else {})]
         commands += self._runs.take_commands()
         self._submits = [each for each in commands if isinstance(each, Submit)]
@@ -98,14 +103,14 @@ class Merge:
 
     def _index_runs(self) -> None:
         """The events and event ids that PostgreSQL has runs for, as far back as Kafka may not."""
-        found = self._found
+        diagnosis = self._diagnosis
         in_transit = (
-            found.is_lost("commands", "dispatch")
+            diagnosis.is_lost("commands", "dispatch")
             or bool(self._without_record)
-            or (self._restored and found.is_lost("lanes"))
+            or (self._restored and diagnosis.is_lost("lanes"))
         )
-        self._since = 0 if in_transit else found.kafka_complete_until
-        self._accounted = Accounted(lost_in_transit=in_transit, kept_since=self._kept_since // 1000)
+        self._since = 0 if in_transit else diagnosis.kafka_complete_until
+        self._run_index = RunIndex(lost_in_transit=in_transit, kept_since=self._kept_since // 1000)
         [self._span] = rows_of(self._db, "count_runs")
         for admit in self._runs.admissions(self._since):
             self._index(admit)
@@ -114,7 +119,7 @@ class Merge:
         event = admit.event
         if event.source and not event.retry_of:
             timestamp = timestamp_of(admit.payload)
-            self._accounted.add(event.run_id, event.agent, event.source, timestamp)
+            self._run_index.add(event.run_id, event.agent, event.source, timestamp)
         if admit.seen is not UNSET:
             event_id, until = admit.seen
             self._lanes.remember(event.lane, event_id, event.run_id, until)
@@ -122,12 +127,12 @@ class Merge:
     def _has_other_run(self, event: Event, payload: Raw) -> bool:
         if event.retry_of or not event.source:
             return False
-        return event.agent in self._accounted.runs(event.source, timestamp_of(payload))
+        return event.agent in self._run_index.runs(event.source, timestamp_of(payload))
 
     def _catch_up(self) -> None:
         """Copy what the intake would, but for the runs that PostgreSQL has, under any id."""
         places, remembered_since = count(_LAST_SEQ), self._kept_since
-        if not self._found.is_lost("lanes"):
+        if not self._diagnosis.is_lost("lanes"):
             remembered_since = max(remembered_since, self._kafka.results_complete_since())
         for batch in batches(self._kafka.decisions()):
             admits = [each for each in batch if isinstance(each, Admit)]
@@ -168,29 +173,29 @@ class Merge:
         self._lanes.lost_runs = lost = self._without_record - self._published
         self.lost_runs = sorted(lost)
 
-    def _note_outcome(self, outcome: Outcome) -> None:
+    def _note_outcome(self, outcome: RunOutcome) -> None:
         if outcome.run_id in self._open:
             self._outcomes.setdefault(outcome.run_id, outcome)
         elif outcome.source and self._since == 0:
             latest = from_datetime(outcome.ended_at) // 1000
             run_id, agent = outcome.run_id, outcome.agent_name
-            self._accounted.add(run_id, agent, outcome.source, latest, exact=False)
+            self._run_index.add(run_id, agent, outcome.source, latest, exact=False)
 
     def _owed_results(self) -> set[str]:
         """The runs that have ended in PostgreSQL, and that `results` has never been told of.
 
         A result that was written and then lost is not written again: it may have been acted on.
         """
-        found, pending = self._found, set(self._open_in_kafka)
-        if found.is_lost("lanes"):
+        diagnosis, pending = self._diagnosis, set(self._open_in_kafka)
+        if diagnosis.is_lost("lanes"):
             pending.update(self._finishes)
         since = self.results_since
-        if not found.is_lost("results"):
+        if not diagnosis.is_lost("results"):
             since = max(since, self._since, self._kafka.results_complete_since())
         ended = self._runs.ids("ended_runs", since=since, ids=list(pending))
         return (ended | (pending & self._finishes.keys())) - self._published
 
-    def _end_runs(self) -> dict[str, Receipts]:
+    def _end_runs(self) -> dict[str, RunReceipts]:
         """End the runs that had ended. Returns the receipts of those that concern a recovery."""
         in_full = self._open.union(self._owed_results(), self.lost_runs)
         forgotten = self._published if self._restored else ()
@@ -199,15 +204,15 @@ class Merge:
         if self._restored:
             gone = receipts.keys() - self._runs.known(receipts)
             self._runs.apply(
-                reports.forgotten_doubts(id, None, receipts[id], self.now) for id in gone
+                reports.forgotten_effects(id, None, receipts[id], self.now) for id in gone
             )
         return receipts
 
-    def _endings(self, receipts: dict[str, Receipts]) -> Iterator[Change]:
+    def _endings(self, receipts: dict[str, RunReceipts]) -> Iterator[Change]:
         for run_id, rows in self._runs.journals(self._open & {*receipts, *self._outcomes}):
-            record, reported = SalvagedRecord(rows), receipts.get(run_id) or Receipts()
+            record, reported = SalvagedRecord(rows), receipts.get(run_id) or RunReceipts()
             if self._restored:
-                yield reports.forgotten_doubts(run_id, record, reported, self.now)
+                yield reports.forgotten_effects(run_id, record, reported, self.now)
             # A receipt has no output. While the result is still owed, the run makes it again.
             told = None if run_id in self._open_in_kafka else reports.outcome_in(reported)
             if outcome := self._outcomes.get(run_id) or told:
@@ -222,17 +227,17 @@ class Merge:
         """Give a run to each event that has none: those in the backlog, and those not routed."""
         deployed_at = {agent: at // 1000 for agent, at in rows_of(self._db, "first_deployments")}
         sources = Sources(
-            self._settings, self._admin, router, self._found, self._accounted, deployed_at
+            self._settings, self._admin, router, self._diagnosis, self._run_index, deployed_at
         )
         early: list[Routed] = []
         late: list[Routed] = []  # they are read again, in their order among those that were lost
         for submit in self._submits:
-            read_again = self._accounted.lost_in_transit and not (
+            read_again = self._run_index.lost_in_transit and not (
                 submit.announced or submit.event.retry_of
             )
             (late if read_again else early).append(Routed(submit, None, None))
-        from_start = self._accounted.lost_in_transit or (
-            self._found.is_lost("lanes") and scalar(self._db, SQL["has_runs_without_event_ids"])
+        from_start = self._run_index.lost_in_transit or (
+            self._diagnosis.is_lost("lanes") and scalar(self._db, SQL["has_runs_without_event_ids"])
         )
         for batch in batches(chain(early, sources.route(self.now, from_start=from_start), late)):
             known = self._runs.known(each.submit.event.run_id for each in batch)
@@ -240,18 +245,18 @@ class Merge:
         self.records += sources.records
 
     def _decide(self, routed: Routed, known: set[str]) -> list[Dispatch]:
-        submit, timestamp, reader = routed
-        event, accounted, in_doubt = submit.event, self._accounted, self._restored
-        if reader and event.source:
-            if earlier := accounted.run_of(event.source, timestamp, reader):
+        submit, timestamp, progress = routed
+        event, index, in_doubt = submit.event, self._run_index, self._restored
+        if progress and event.source:
+            if earlier := index.run_of(event.source, timestamp, progress):
                 self._remember(submit, earlier, (timestamp or 0) * 1000)
-            if not accounted.needs_run(event.source, timestamp, reader):
+            if not index.needs_run(event.source, timestamp, progress):
                 return []
             if until := self._lanes.seen_until(submit):
-                passed = accounted.was_passed(event.source, timestamp, reader)
+                passed = index.was_passed(event.source, timestamp, progress)
                 if passed or (timestamp or 0) * 1000 < until:
                     return []
-            in_doubt |= not accounted.is_placed(event.source, reader)
+            in_doubt |= not index.knows_progress(event.source, progress)
         elif event.run_id in known or event.run_id in self._published:
             self._remember(submit, event.run_id, event.at)
             return []
@@ -278,15 +283,15 @@ class Merge:
             run_id: queued[run_id] for run_id in unknown - self._runs.known(unknown)
         }
 
-    def _report(self, receipts: dict[str, Receipts]) -> None:
+    def _report(self, receipts: dict[str, RunReceipts]) -> None:
         still_open = self._runs.ids("open_runs")
         told = still_open | self._dismissed | self._runs.ids("runs_with_unknown_effects")
-        arrears = Arrears(self._settings, self._runs, receipts, self.now)
-        arrears.restate(told, self._owed_results(), self._finishes)
-        arrears.fail_lost(self.lost_runs)
-        arrears.cancel_abandoned(self._abandoned)
-        self.records += arrears.results
-        self.counts.update(runs_open=len(still_open), results_written=len(arrears.results))
+        republisher = Republisher(self._settings, self._runs, receipts, self.now)
+        republisher.restate(told, self._owed_results(), self._finishes)
+        republisher.fail_lost(self.lost_runs)
+        republisher.cancel_abandoned(self._abandoned)
+        self.records += republisher.results
+        self.counts.update(runs_open=len(still_open), results_written=len(republisher.results))
 
     def _set_positions(self) -> None:
         changelog, ends = self._settings.topic("lanes"), self._kafka.ends("commands")

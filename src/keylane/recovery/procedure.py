@@ -11,11 +11,11 @@ from keylane.identity import kafka
 from keylane.operations.common import Report, now, rows_of
 from keylane.operations.events import produce
 from keylane.project.model import Project
-from keylane.recovery import standstill
-from keylane.recovery.coverage import require_deployed_project
+from keylane.recovery import quiesce
 from keylane.recovery.derived import rederive_verdicts, restore_starts
+from keylane.recovery.diagnosis import Diagnosis, diagnose
 from keylane.recovery.merge import Merge
-from keylane.recovery.survey import Survey, survey
+from keylane.recovery.project_check import require_deployed_project
 from keylane.router.service import reading_jobs
 from keylane.settings import Settings
 from keylane.store.artifact_marks import accept_artifact_store
@@ -33,8 +33,8 @@ _COUNTS = ("runs_added", "runs_ended", "runs_open", "results_written")
 def inspect(settings: Settings, restored: bool | None) -> Report:
     """What each store knows, and whether a recovery would take PostgreSQL to be restored."""
     with _connected(settings) as db:
-        found = survey(settings, db)
-        return found.facts | {"restored": _was_restored(found, restored)}
+        diagnosis = diagnose(settings, db)
+        return diagnosis.facts | {"restored": _was_restored(diagnosis, restored)}
 
 
 def recover(
@@ -44,33 +44,33 @@ def recover(
     inspect(settings, restored)  # it refuses an unknown environment before any table is made
     migrate(settings)
     with _connected(settings) as db:
-        found = survey(settings, db)
-        restored = _was_restored(found, restored)
+        diagnosis = diagnose(settings, db)
+        restored = _was_restored(diagnosis, restored)
         admin, jobs = clients.admin(settings), reading_jobs(settings, project)
-        require_deployed_project(settings, db, found, project, jobs[0].starts.roster, removed)
+        require_deployed_project(settings, db, diagnosis, project, jobs[0].starts.topology, removed)
         topics.ensure_topics(settings, replace_lost=True)
-        standstill.require_stopped(settings, db)
+        quiesce.require_stopped(settings, db)
         accept_artifact_store(settings)
-        standstill.close_stores(settings, db, found)
+        quiesce.close_stores(settings, db, diagnosis)
         # Before anything is read, because it ends the transaction of an attempt that was cut off.
         name = settings.topic("recovery")
         producer = transactional_producer(settings, name, _TRANSACTION_SECONDS)
 
-        restore_starts(settings, db, admin, jobs[0].starts, found)
-        standstill.fence_stages(settings, admin, jobs)
+        restore_starts(settings, db, admin, jobs[0].starts, diagnosis)
+        quiesce.fence_stages(settings, admin, jobs)
         with db.transaction():
             db.execute(SQL["allow_idle_transaction"])
-            merge = Merge(settings, db, admin, found, restored)
+            merge = Merge(settings, db, admin, diagnosis, restored)
             merge.run(jobs[0], by)
-            records = [*merge.records, *rederive_verdicts(settings, db, admin, found)]
+            records = [*merge.records, *rederive_verdicts(settings, db, admin, diagnosis)]
 
         producer.begin_transaction()
         for topic, value, key, partition, headers in records:
             produce(producer, topic, value, key, partition, headers=headers or [])
         producer.commit_transaction(_TRANSACTION_SECONDS)
 
-        identity = _open_stores(settings, db, found, restored, merge.results_since)
-        return found.facts | {
+        identity = _open_stores(settings, db, diagnosis, restored, merge.results_since)
+        return diagnosis.facts | {
             "restored": restored,
             "new_identity": identity,
             **{name: merge.counts[name] for name in _COUNTS},
@@ -89,23 +89,23 @@ def _connected(settings: Settings) -> Iterator[Database]:
             raise replication.explain(settings, failure.args[0]) from None
 
 
-def _was_restored(found: Survey, stated: bool | None) -> bool:
+def _was_restored(diagnosis: Diagnosis, stated: bool | None) -> bool:
     """Two stores that were put back to the same moment look whole, so the default is yes."""
-    if stated is False and found.database_is_behind:
+    if stated is False and diagnosis.database_is_behind:
         raise Conflict(
             "Kafka has seen a later state of PostgreSQL than this one, so calls have been "
             "forgotten. Leave out --not-restored."
         )
-    return not found.only_topics_are_lost if stated is None else stated
+    return not diagnosis.only_topics_are_lost if stated is None else stated
 
 
 def _open_stores(
-    settings: Settings, db: Database, found: Survey, restored: bool, results_since: int
+    settings: Settings, db: Database, diagnosis: Diagnosis, restored: bool, results_since: int
 ) -> str:
     """Under a new identity, so that no earlier copy of either store fits the other."""
     restored_at = now(db) if restored else scalar(db, SQL["last_restore"])
     stamp = kafka.new_stamp(kafka.find_topics(clients.admin(settings), settings))
-    forgot_replays = stamp.at if found.is_lost("replays") else restored_at
+    forgot_replays = stamp.at if diagnosis.is_lost("replays") else restored_at
     stamp = structs.replace(stamp, restored_at=forgot_replays, results_since=results_since)
     with closing(StampLog(settings)) as log:
         log.catch_up()

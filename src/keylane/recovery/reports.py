@@ -17,7 +17,7 @@ from keylane.journal.values import decode
 from keylane.messages import receipts
 from keylane.messages.dispatch import Dismiss
 from keylane.messages.results import Result
-from keylane.recovery.survivors import Outcome, Receipts
+from keylane.recovery.topic_reader import RunOutcome, RunReceipts
 
 OUTPUT_LOST = "its result was lost: only a receipt says that it ended"
 RUN_LOST = "the run was lost with its record. An event of a source topic gets another run"
@@ -27,14 +27,14 @@ _RESOLVED: dict[str, receipts.EffectState] = {"not_happened": "none", "happened"
 _encode = msgspec.json.Encoder().encode
 
 
-def outcome_in(reported: Receipts) -> Outcome | None:
+def outcome_in(reported: RunReceipts) -> RunOutcome | None:
     if (end := reported.end) is None or end.status == "queued" or end.status == "running":
         return None
     error = None if end.status == "cancelled" else OUTPUT_LOST
-    return Outcome(end.run_id, end.workflow_id, end.status, end.at, error=error)
+    return RunOutcome(end.run_id, end.workflow_id, end.status, end.at, error=error)
 
 
-def ending(record: Record, outcome: Outcome, reported: Receipts) -> Change:
+def ending(record: Record, outcome: RunOutcome, reported: RunReceipts) -> Change:
     """Ends a run as it had ended. A call that no receipt settles goes to an operator."""
     run_id, at = record.event.run_id, from_datetime(outcome.ended_at)
     if outcome.status == "cancelled" and not record.started_at:
@@ -57,7 +57,7 @@ def ending(record: Record, outcome: Outcome, reported: Receipts) -> Change:
     return change
 
 
-def forgotten_doubts(run_id: str, record: Record | None, reported: Receipts, at: int) -> Change:
+def forgotten_effects(run_id: str, record: Record | None, reported: RunReceipts, at: int) -> Change:
     """Puts before an operator each unsettled call that only its receipts remember."""
     known = {call.asked.operation_id for call in record.writes()} if record else set()
     opened = [
@@ -80,7 +80,7 @@ def forgotten_doubts(run_id: str, record: Record | None, reported: Receipts, at:
 
 
 def restated(
-    rows: list[e.Row], decided: Mapping[str, e.Decision], reported: Receipts, now: int
+    rows: list[e.Row], decided: Mapping[str, e.Decision], reported: RunReceipts, now: int
 ) -> list[Outgoing]:
     """The receipts that give a run's verdict. Where Kafka has them already, they change nothing."""
     record = SalvagedRecord(rows)

@@ -12,12 +12,12 @@ from keylane.streams.handler import Output
 from keylane.streams.output import headers_of
 
 
-class _Outcome(msgspec.Struct, gc=False):
+class _ResultSummary(msgspec.Struct, gc=False):
     agent_name: str
     status: str
 
 
-_decode = msgspec.json.Decoder(_Outcome).decode
+_decode = msgspec.json.Decoder(_ResultSummary).decode
 
 
 class Outbound:

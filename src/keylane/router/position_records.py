@@ -52,7 +52,7 @@ class Connection(msgspec.Struct, frozen=True, array_like=True):
     connector: str
 
 
-class Roster(msgspec.Struct, frozen=True):
+class Topology(msgspec.Struct, frozen=True):
     """What a router's project has, so that the next deployment can tell who left and who joined."""
 
     agents: list[str]
@@ -62,13 +62,13 @@ class Roster(msgspec.Struct, frozen=True):
 class Position(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """A partition's record: the offset of each agent's next record.
 
-    The first partition of `events` always has an owner, so its record holds that router's roster.
+    The first partition of `events` always has an owner, so its record holds that router's topology.
     """
 
     v: Literal[1]
     topic_id: str
     offsets: dict[str, int]
-    roster: Roster | None = None
+    topology: Topology | None = msgspec.field(default=None, name="roster")
 
 
 class PositionKey(NamedTuple):
@@ -81,7 +81,7 @@ _decode_start = msgspec.json.Decoder(Start).decode
 _decode_position = msgspec.json.Decoder(Position).decode
 
 
-def roster_key(settings: Settings) -> PositionKey:
+def topology_key(settings: Settings) -> PositionKey:
     return PositionKey(ROUTER, settings.topic("events"), 0)
 
 

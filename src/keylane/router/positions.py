@@ -20,7 +20,7 @@ from keylane.router.position_records import (
     Reading,
     position_record,
     read_positions,
-    roster_key,
+    topology_key,
 )
 from keylane.router.starts import Readers, Starts
 from keylane.settings import Settings
@@ -131,8 +131,8 @@ class ReadingJob:
                 offsets[reading.agent] = resume_at(
                     partition, offset, first[partition], ends[partition], agent=reading.agent
                 )
-            roster = self.starts.roster if key == roster_key(self._settings) else None
-            position = Position(1, topic_id, _followed(offsets, followers), roster)
+            topology = self.starts.topology if key == topology_key(self._settings) else None
+            position = Position(1, topic_id, _followed(offsets, followers), topology)
             tasks[partition] = ReadingTask(self, key, followers, position, position != saved)
         return tasks
 

@@ -81,7 +81,7 @@ class Routes:
         try:
             payload = self._payload(event, origin)
         except BadEvent as fault:
-            self._set_aside(message, list(agents), str(fault), out)
+            self._dead_letter(message, list(agents), str(fault), out)
             return
         event_id = _header(message, EVENT_ID_HEADER)
         for agent in agents:
@@ -89,7 +89,7 @@ class Routes:
                 route = self._inbound[origin.topic, agent]
                 self._submit(route, payload, origin, event_id, None, out, now)
             except BadEvent as fault:
-                self._set_aside(message, [agent], str(fault), out)
+                self._dead_letter(message, [agent], str(fault), out)
 
     def route_event(self, message: Message, out: Output, now: int) -> None:
         """Route a record of the `events` topic."""
@@ -97,7 +97,7 @@ class Routes:
             envelope = _decode_envelope(_header(message, ENVELOPE_HEADER) or b"")
         except (ValueError, RecursionError):
             reason = f"no valid {ENVELOPE_HEADER} header: only Keylane writes to this topic"
-            self._set_aside(message, [], reason, out)
+            self._dead_letter(message, [], reason, out)
             return
         agent = envelope.agent
         origin = envelope.origin or _origin(message, None)
@@ -109,7 +109,7 @@ class Routes:
             route = self._inbound.get((origin.topic, agent)) or self._direct[agent]
             self._submit(route, payload, origin, envelope.event_id, envelope, out, now)
         except BadEvent as fault:
-            self._set_aside(message, [agent], str(fault), out)
+            self._dead_letter(message, [agent], str(fault), out)
 
     def _payload(self, event: bytes, origin: Origin) -> Payload:
         kafka = {
@@ -177,7 +177,7 @@ class Routes:
         if route.event_id and not digest:
             self._count(out, agent, "event_id_missing")
 
-    def _set_aside(self, message: Message, agents: list[str], reason: str, out: Output) -> None:
+    def _dead_letter(self, message: Message, agents: list[str], reason: str, out: Output) -> None:
         topic = message.topic() or ""
         routes = [self._inbound.get((topic, agent)) for agent in agents]
         connectors = dict.fromkeys(route.connector for route in routes if route and route.connector)

@@ -9,7 +9,7 @@ from confluent_kafka import Message
 from keylane.project.model import Project
 from keylane.project.renames import Names
 from keylane.router.outbound import Outbound
-from keylane.router.position_records import ROUTER, Connection, Reading, Roster
+from keylane.router.position_records import ROUTER, Connection, Reading, Topology
 from keylane.router.positions import Deliver, Destination, ReadingJob
 from keylane.router.routing import Routes
 from keylane.router.starts import Readers, Starts
@@ -24,7 +24,7 @@ _ANY_AGENT = ""  # a record of `events` names its own
 
 def router_services(settings: Settings, project: Project) -> list[Service]:
     jobs = reading_jobs(settings, project)
-    return [Loop(settings, job.role, job, foreign=job.role != ROUTER) for job in jobs]
+    return [Loop(settings, job.role, job, to_user_topic=job.role != ROUTER) for job in jobs]
 
 
 def reading_jobs(settings: Settings, project: Project) -> list[ReadingJob]:
@@ -45,7 +45,7 @@ def reading_jobs(settings: Settings, project: Project) -> list[ReadingJob]:
                 from_earliest[reading] = False
                 outbound[topic][agent].update(spec.statuses)
             connections.append(Connection(reading.role, reading.topic, agent, spec.name))
-    starts = Starts(settings, project, Roster(list(project.agents), connections), from_earliest)
+    starts = Starts(settings, project, Topology(list(project.agents), connections), from_earliest)
 
     def job(role: str, destination_for: Callable[[Readers], Destination]) -> ReadingJob:
         return ReadingJob(settings, role, starts, destination_for)

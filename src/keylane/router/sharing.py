@@ -13,18 +13,18 @@ from keylane.router.position_records import (
     Position,
     PositionKey,
     Reading,
-    Roster,
     Start,
+    Topology,
 )
 
 Shares = Mapping[str, Set[str]]  # on one topic: for each agent, those that it shares with
 Connectors = Mapping[str, Set[str]]  # on one topic: each agent's connectors
 
 
-def connectors_by_topic(roster: Roster) -> defaultdict[tuple[str, str], dict[str, set[str]]]:
+def connectors_by_topic(topology: Topology) -> defaultdict[tuple[str, str], dict[str, set[str]]]:
     """By role and topic."""
     found: defaultdict[tuple[str, str], dict[str, set[str]]] = defaultdict(dict)
-    for each in roster.connections:
+    for each in topology.connections:
         found[each.role, each.topic].setdefault(each.agent, set()).add(each.connector)
     return found
 
@@ -90,16 +90,16 @@ def start_in_place_of(
     return Start(reading=reading, topic_id=topic_id, offsets=offsets)
 
 
-def likely_roster(
-    started: Collection[Reading], positions: Mapping[PositionKey, Position], own: Roster
-) -> Roster:
+def likely_topology(
+    started: Collection[Reading], positions: Mapping[PositionKey, Position], own: Topology
+) -> Topology:
     """For when none is stored, as after 0.1.0. An agent that others have passed had already left.
 
     This router's own agents count as connected if they ever were: one may just be catching up.
     """
     passed = set(_passed(positions)) - {Reading(c.role, c.topic, c.agent) for c in own.connections}
     connected = [reading for reading in started if reading not in passed]
-    return Roster([], [Connection(each.role, each.topic, each.agent, "") for each in connected])
+    return Topology([], [Connection(each.role, each.topic, each.agent, "") for each in connected])
 
 
 def _passed(positions: Mapping[PositionKey, Position]) -> Iterator[Reading]:

@@ -24,11 +24,11 @@ from keylane.router.position_records import (
     Position,
     PositionKey,
     Reading,
-    Roster,
     Start,
+    Topology,
     read_positions,
     read_starts,
-    roster_key,
+    topology_key,
 )
 from keylane.settings import Settings
 from keylane.streams import clients, topics
@@ -69,10 +69,10 @@ class Starts:
         self,
         settings: Settings,
         project: Project,
-        roster: Roster,
+        topology: Topology,
         from_earliest: dict[Reading, bool],
     ) -> None:
-        self.roster = roster
+        self.topology = topology
         self._settings = settings
         self._project = project
         self.from_earliest = from_earliest
@@ -81,7 +81,7 @@ class Starts:
         self._shares: dict[Reading, frozenset[str]] = {}
         self._names = Names()
         self._end = 0  # how far the log has been read
-        self._introduced = False
+        self._deployment_recorded = False
         self._spare_admin: AdminClient | None = None
         self._lock = threading.RLock()
 
@@ -111,32 +111,32 @@ class Starts:
     def fix(self, admin: AdminClient) -> None:
         """Give each new reading its start. One whose topic cannot be inspected waits."""
         with self._lock:
-            if self._introduced:
+            if self._deployment_recorded:
                 self._refresh(admin)
             else:
                 topics.ensure_topics(self._settings)
-                self._introduce(admin)
+                self._record_deployment(admin)
             roles = dict.fromkeys(reading.role for reading in self.from_earliest)
             new = [r for role in roles for r in self.readers(role).readings if r not in self._fixed]
             if new and (proposals := self._propose(admin, new)):
                 self.write(proposals)
                 self._load(admin)
                 for proposal in proposals:
-                    self._announce(self._fixed[proposal.reading])
+                    self._log_start(self._fixed[proposal.reading])
 
-    def _introduce(self, admin: AdminClient) -> None:
+    def _record_deployment(self, admin: AdminClient) -> None:
         """Record what this project changes of the last one that a router ran."""
-        # In this order: a router records its changes before it stores its roster.
+        # In this order: a router records its changes before it stores its topology.
         positions = read_positions(self._settings, admin, wait=False)
         self._load(admin)
-        stored = positions.get(roster_key(self._settings))
-        last = stored.roster if stored else None
-        last = last or sharing.likely_roster(self._fixed, positions, self.roster)
+        stored = positions.get(topology_key(self._settings))
+        last = stored.topology if stored else None
+        last = last or sharing.likely_topology(self._fixed, positions, self.topology)
         names = self._names.after(self._project, [last.agents])
         if changes := [*self._renames(names), *self._replacements(last, names, positions)]:
             self.write(changes)
             self._load(admin)
-        self._introduced = True
+        self._deployment_recorded = True
 
     def _renames(self, names: Names) -> Iterator[Start]:
         for name, original in names.originals.items() - self._names.originals.items():
@@ -144,10 +144,10 @@ class Starts:
             yield Start(reading=reading, topic_id=None, offsets=[], original=original)
 
     def _replacements(
-        self, last: Roster, names: Names, positions: Mapping[PositionKey, Position]
+        self, last: Topology, names: Names, positions: Mapping[PositionKey, Position]
     ) -> Iterator[Start]:
         before = sharing.connectors_by_topic(last)
-        for (role, topic), has in sharing.connectors_by_topic(self.roster).items():
+        for (role, topic), has in sharing.connectors_by_topic(self.topology).items():
             had = before[role, topic]
             starts = {
                 reading.agent: start
@@ -240,7 +240,7 @@ class Starts:
     def _is_own(self, reading: Reading) -> bool:
         return reading.topic in map(self._settings.topic, ("events", "results"))
 
-    def _announce(self, start: Start) -> None:
+    def _log_start(self, start: Start) -> None:
         reading = start.reading
         if not reading.agent or reading not in self.from_earliest:
             return

@@ -45,7 +45,7 @@ class Assignment:
     def positions(self) -> dict[Partition, int]:
         return {partition: task.position for partition, task in self.tasks.items()}
 
-    def some_have_left(self) -> bool:
+    def has_shrunk(self) -> bool:
         """Whether a partition was taken away since this was last asked."""
         shrunk, self._shrunk = self._shrunk, False
         return shrunk

@@ -36,7 +36,7 @@ _MAX_SILENCE = 30  # longer than a dead writer's transaction stays open on defau
 
 _EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
 
-_UNSETTLED = {
+_LEADER_UNKNOWN = {
     KafkaError._NOENT,  # the broker that was asked knows no leader
     KafkaError._UNKNOWN_PARTITION,
     KafkaError._UNKNOWN_TOPIC,
@@ -189,7 +189,7 @@ def _offsets(
             raise KafkaException(KafkaError(KafkaError.LEADER_NOT_AVAILABLE))
         return found
 
-    return once_settled(ask)
+    return retry_until_leader_known(ask)
 
 
 def find_leaders(client: AdminClient, topics: Iterable[str]) -> None:
@@ -217,17 +217,17 @@ def await_leaders(client: AdminClient, topics: set[str]) -> None:
             answer.result()
 
     with suppress(KafkaException):
-        once_settled(ask)
+        retry_until_leader_known(ask)
 
 
-def once_settled(ask: Callable[[], Answer]) -> Answer:
+def retry_until_leader_known(ask: Callable[[], Answer]) -> Answer:
     """Ask again while a new topic, or a partition's new leader, is reaching the brokers."""
     deadline = time.monotonic() + TIMEOUT
     while True:
         try:
             return ask()
         except KafkaException as failure:
-            if failure.args[0].code() not in _UNSETTLED or time.monotonic() > deadline:
+            if failure.args[0].code() not in _LEADER_UNKNOWN or time.monotonic() > deadline:
                 raise
             time.sleep(0.05)
 

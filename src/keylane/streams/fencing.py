@@ -17,8 +17,8 @@ from keylane.streams.clients import Partition
 from keylane.streams.transactions import transaction_timeout, transactional_producer
 
 _STILL_PENDING = (KafkaError.UNSTABLE_OFFSET_COMMIT, KafkaError._TIMED_OUT)
-_ASKING = 2  # seconds, for a group's offsets
-_SWEEP = 12  # a broker looks for overdue transactions every 10 s
+_REQUEST_TIMEOUT = 2  # seconds, for a group's offsets
+_BROKER_SWEEP_SECONDS = 12  # a broker looks for overdue transactions every 10 s
 
 
 def fence(settings: Settings, transactional_id: str) -> None:
@@ -34,7 +34,7 @@ def take_over(
     `member` is how this process's own transactional ids begin.
     """
     group = member.rpartition(".")[0]
-    deadline = time.monotonic() + transaction_timeout(settings) + _SWEEP
+    deadline = time.monotonic() + transaction_timeout(settings) + _BROKER_SWEEP_SECONDS
     fenced: set[str] = set()
 
     def fence_named(offsets: list[TopicPartition]) -> None:
@@ -70,7 +70,9 @@ def _group_offsets(
     # moved, or if the request times out before it is found.
     isolation = "read_committed" if stable else "read_uncommitted"
     with closing(clients.consumer(settings, group, isolation_level=isolation)) as reader:
-        offsets = reader.committed([TopicPartition(*p) for p in partitions], timeout=_ASKING)
+        offsets = reader.committed(
+            [TopicPartition(*p) for p in partitions], timeout=_REQUEST_TIMEOUT
+        )
     for offset in offsets:
         if offset.error:
             raise KafkaException(offset.error)

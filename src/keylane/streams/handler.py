@@ -14,7 +14,7 @@ Headers = list[tuple[str, bytes | None]]
 
 
 class Table(Protocol, Generic[Row]):
-    """One partition's rows, backed by a compacted changelog. Rows are msgspec values.
+    """One partition's rows, backed by a compacted changelog. RowStore are msgspec values.
 
     A row that was changed in place must be `put` again. It is encoded once per transaction.
     """

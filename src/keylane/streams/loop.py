@@ -45,14 +45,14 @@ class Loop:
         job: Job,
         *,
         pace: Pace | None = None,
-        foreign: bool = False,
+        to_user_topic: bool = False,
     ) -> None:
         self.name = name
         self.before_commit: Callable[[Batch], None] | None = None  # may change what is written
         self._settings = settings
         self._job = job
         self._pace = pace or Pace()
-        self._foreign = foreign
+        self._to_user_topic = to_user_topic
         self._group = settings.topic(name)
         self._dead_letters = settings.topic("dead-letters")
         self._member = f"{self._group}.{uuid.uuid4().hex}"  # its client id
@@ -122,21 +122,23 @@ class Loop:
 
     def _new_transactions(self) -> Transactions:
         self._transactional_id = next(self._ids)
-        return Transactions(self._settings, self._transactional_id, foreign=self._foreign)
+        return Transactions(
+            self._settings, self._transactional_id, to_user_topic=self._to_user_topic
+        )
 
     def _retire_id(self) -> None:
         """The next owner of a partition that has left will fence the id that wrote for it."""
         retired, self._transactions = self._transactions, self._new_transactions()
         retired.close()
-        self._transactions.claim(self._assignment.positions)
+        self._transactions.record_ownership(self._assignment.positions)
 
     def _work(self, stop: threading.Event) -> None:
         failures = 0
         while not stop.is_set():
-            self._keep_up()
+            self._sync_assignment()
             messages = self._read(stop)
             self._pace.note(len(messages), time.monotonic())
-            if self._assignment.some_have_left():
+            if self._assignment.has_shrunk():
                 self._retire_id()
             if self._transact(messages):
                 failures = 0
@@ -144,7 +146,7 @@ class Loop:
                 stop.wait(min(0.005 * 2**failures, 2))
                 failures = min(failures + 1, 10)
 
-    def _keep_up(self) -> None:
+    def _sync_assignment(self) -> None:
         if self._watcher.failure:
             raise self._watcher.failure
         if (wanted := self._watcher.topics) != self._subscribed:
@@ -159,7 +161,7 @@ class Loop:
             self._assignment.subscribe(wanted)
             self._subscribed = wanted
         if adopted := self._assignment.adopt_restored():
-            self._transactions.claim(adopted)
+            self._transactions.record_ownership(adopted)
         if time.monotonic() > self._lag_at:
             self._lag_at = time.monotonic() + _LAG_EVERY
             self._measure_lag()

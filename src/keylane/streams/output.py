@@ -11,17 +11,17 @@ from keylane.scrubbing import scrub
 from keylane.streams.handler import Action, Headers
 
 ANY_PARTITION = -1
-Record = tuple[str, bytes | None, bytes | None, int, Headers | None]
+KafkaRecord = tuple[str, bytes | None, bytes | None, int, Headers | None]
 
 _HEADROOM = 4096  # for the framing of a record and its batch
 
 
 class Batch:
     def __init__(self, role: str, dead_letters: str, dead_letter_limit: int) -> None:
-        self.records: list[Record] = []
-        self.state: list[Record] = []  # changelog rows and positions
+        self.records: list[KafkaRecord] = []
+        self.state: list[KafkaRecord] = []  # changelog rows and positions
         self.actions: list[Action] = []
-        self.set_aside: list[Message] = []
+        self.dead_lettered: list[Message] = []
         self.partition = 0  # the input partition being handled, of `partitions`
         self.partitions = 1
         self.timers: dict[tuple[str, int], int] = {}  # how far each partition's timers may run
@@ -65,7 +65,7 @@ class Batch:
             key, value = key and key[:part], value and value[:part]
             headers = [*ours, ("keylane-truncated", str(size).encode())]
         self.send(self._dead_letters, key, value, headers)
-        self.set_aside.append(message)
+        self.dead_lettered.append(message)
         self.after_commit(metrics.DEAD_LETTERS.labels(self._role).inc)
 
     def owns(self, key: bytes) -> bool:

@@ -16,7 +16,7 @@ _BAD_CERTIFICATE = re.compile(r"certificate verify failed|alert (\w+ )?certifica
 _DENIALS = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.CLUSTER_AUTHORIZATION_FAILED)
 _BAD_SETTINGS = (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG, KafkaError.INVALID_REQUEST)
 # A cluster answers these while its brokers are starting, or while it is busy.
-_PASSING = (
+_TRANSIENT = (
     KafkaError.REQUEST_TIMED_OUT,
     KafkaError.NOT_CONTROLLER,
     KafkaError.BROKER_NOT_AVAILABLE,
@@ -32,7 +32,7 @@ def refusal_in(answer: Future[Any]) -> KafkaError | None:
         answer.result()
     except KafkaException as failure:
         error: KafkaError = failure.args[0]
-        if error.code() < KafkaError.UNKNOWN or error.code() in _PASSING:
+        if error.code() < KafkaError.UNKNOWN or error.code() in _TRANSIENT:
             raise
         return error
     return None

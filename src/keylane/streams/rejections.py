@@ -6,7 +6,7 @@ the same input is *sifted*: written one record at a time, where a rejection can 
 
 from confluent_kafka import KafkaError
 
-from keylane.streams.output import Record
+from keylane.streams.output import KafkaRecord
 
 SIFTING_BATCH = 20  # records in a transaction, as each takes a round trip
 
@@ -34,7 +34,7 @@ class Rejections:
     def suspect(self, records: int) -> None:
         self._to_sift = max(self._to_sift, records)
 
-    def add(self, record: Record, error: KafkaError) -> None:
+    def add(self, record: KafkaRecord, error: KafkaError) -> None:
         topic, value, key, *_ = record
         self.causes[topic, key, value] = error.str()
 

@@ -28,7 +28,7 @@ _REPLICATION_SETTINGS = {
 }
 _DEFAULT_REPLICATION = 3
 _MIN_ISR = "min.insync.replicas"
-_ASKING = 2  # seconds
+_REQUEST_TIMEOUT = 2  # seconds
 _CHECK_EVERY = 30
 
 
@@ -67,7 +67,7 @@ def explain(settings: Settings, error: KafkaError) -> Unreachable:
 
 def shortfalls(settings: Settings) -> Iterator[str]:
     client = clients.admin(settings, error_cb=lambda _: None)
-    cluster = client.list_topics(timeout=_ASKING)
+    cluster = client.list_topics(timeout=_REQUEST_TIMEOUT)
     yield from _cannot_be_created(client, cluster)
     ours = sorted(name for name in cluster.topics if name.startswith(settings.topic("")))
     for names in (*([name] for name in _REPLICATION_SETTINGS), ours):
@@ -85,12 +85,12 @@ def _cannot_be_created(client: AdminClient, cluster: ClusterMetadata) -> Iterato
     for topic, key in missing.items():
         # Without the right to see the broker's settings, the topic may only be hidden as well.
         wanted = int(config.get(key, _DEFAULT_REPLICATION))
-        claim = (
+        setting = (
             f"it has {key}={wanted}" if key in config else f"if it has the default {key}={wanted}"
         )
         if wanted > brokers:
             yield (
-                f"Kafka cannot create {topic} on {_count(brokers, 'broker')}: {claim}. "
+                f"Kafka cannot create {topic} on {_count(brokers, 'broker')}: {setting}. "
                 f"Start more brokers, or set that to {brokers} on each."
             )
 
@@ -112,7 +112,9 @@ def _cannot_be_written(client: AdminClient, topics: list[TopicMetadata]) -> Iter
 def _configs(client: AdminClient, kind: ResourceType, names: list[str]) -> list[dict[str, str]]:
     """Each one's settings, or none where Keylane may not see them."""
     resources = [ConfigResource(kind, name) for name in names]
-    answers = client.describe_configs(resources, request_timeout=_ASKING) if resources else {}
+    answers = (
+        client.describe_configs(resources, request_timeout=_REQUEST_TIMEOUT) if resources else {}
+    )
     return [
         {} if answer.exception() else {k: e.value for k, e in answer.result().items() if e.value}
         for answer in map(answers.__getitem__, resources)

@@ -17,7 +17,7 @@ _READ_AHEAD = 64
 _OVERHEAD = 240  # bytes that Python spends on a row's two objects, dict entry and timer
 
 
-class Head(msgspec.Struct, array_like=True, gc=False):
+class RowHeader(msgspec.Struct, array_like=True, gc=False):
     """How a stored row starts. The whole of it is the JSON `[version, due, label, row]`."""
 
     v: int
@@ -25,10 +25,10 @@ class Head(msgspec.Struct, array_like=True, gc=False):
     label: str
 
 
-head = msgspec.json.Decoder(Head).decode
+header_of = msgspec.json.Decoder(RowHeader).decode
 
 
-class Rows:
+class RowStore:
     def __init__(self, memory_limit: int) -> None:
         self._limit = memory_limit // 2  # the other half is for the pages of the spill's index
         self._memory: dict[bytes, bytes] = {}
@@ -42,7 +42,7 @@ class Rows:
         if value is None and self._spill:
             # A backlog is used in the order in which it was written, so its next rows come along.
             count = _READ_AHEAD if self._size < 2 * self._limit else 1
-            self._bring_back(self._spill.take_from(key, count))
+            self._unspill(self._spill.take_from(key, count))
             return self._memory.get(key)
         return value
 
@@ -50,7 +50,7 @@ class Rows:
         """Bring these rows into memory, in one query."""
         if self._spill:
             absent = [key for key in keys if key not in self._memory]
-            self._bring_back(self._spill.take(absent))
+            self._unspill(self._spill.take(absent))
 
     def set(self, key: bytes, value: bytes | None, due: int | None = None) -> None:
         """Replace or delete a row, which must have been loaded if it exists."""
@@ -71,7 +71,7 @@ class Rows:
 
     def next_due(self) -> int | None:
         timers = self._timers
-        while timers and not self._stands(*timers[0]):
+        while timers and not self._is_current(*timers[0]):
             heapq.heappop(timers)
         spilled = self._spill.next_due if self._spill else None
         if not timers:
@@ -102,7 +102,7 @@ class Rows:
         self._rebuild_timers()
 
     def labels(self) -> Counter[str]:
-        counts = Counter(head(value).label for value in self._memory.values())
+        counts = Counter(header_of(value).label for value in self._memory.values())
         return counts + self._spill.labels() if self._spill else counts
 
     def close(self) -> None:
@@ -113,25 +113,25 @@ class Rows:
         found: dict[bytes, int] = {}
         while self._timers and self._timers[0][0] <= now and len(found) < limit:
             due, key = heapq.heappop(self._timers)
-            if self._stands(due, key):
+            if self._is_current(due, key):
                 found[key] = due
         for key, due in found.items():
             heapq.heappush(self._timers, (due, key))
         return list(found)
 
-    def _bring_back(self, rows: dict[bytes, bytes]) -> None:
+    def _unspill(self, rows: dict[bytes, bytes]) -> None:
         for key, value in rows.items():
-            self.set(key, value, head(value).due)
+            self.set(key, value, header_of(value).due)
 
-    def _stands(self, due: int, key: bytes) -> bool:
+    def _is_current(self, due: int, key: bytes) -> bool:
         value = self._memory.get(key)
-        return value is not None and head(value).due == due
+        return value is not None and header_of(value).due == due
 
     def _rebuild_timers(self) -> None:
         self._timers = [
             (due, key)
             for key, value in self._memory.items()
-            if (due := head(value).due) is not None
+            if (due := header_of(value).due) is not None
         ]
         heapq.heapify(self._timers)
 

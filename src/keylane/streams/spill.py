@@ -1,4 +1,4 @@
-"""Rows that do not fit in memory, in a private SQLite file that goes with the process.
+"""RowStore that do not fit in memory, in a private SQLite file that goes with the process.
 
 Every call into SQLite gives up the GIL, once per row returned, and getting it back from a busy
 thread takes milliseconds. So rows travel in batches, each as one JSON text.
@@ -51,7 +51,7 @@ _FILTER_BITS = 2**24
 _FILTER_KEYS = 500_000  # at which one absent key in 300 still looks present
 
 
-class _Filter:
+class _BloomFilter:
     """A Bloom filter, so that looking up a new key costs no query."""
 
     def __init__(self, keys: int) -> None:
@@ -79,7 +79,7 @@ class Spill:
         self._database = sqlite3.connect("", isolation_level=None, check_same_thread=False)
         self._database.executescript(_SCHEMA)
         self._run(f"PRAGMA cache_size = -{cache_bytes // 1024}")
-        self._filter = _Filter(0)
+        self._filter = _BloomFilter(0)
         self.next_due: int | None = None
 
     def add(self, rows: dict[bytes, bytes]) -> None:
@@ -125,7 +125,7 @@ class Spill:
 
     def _renew_filter(self) -> None:
         """A filter cannot forget the keys that have left, so it is rebuilt when it is full."""
-        self._filter = _Filter(3 * self._run("SELECT count(*) FROM rows"))
+        self._filter = _BloomFilter(3 * self._run("SELECT count(*) FROM rows"))
         after = ""
         while keys := _decode_keys(self._run(_KEYS_AFTER, after)):
             self._filter.add(keys)

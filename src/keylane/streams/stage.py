@@ -20,7 +20,7 @@ from keylane.streams.job import Task, resume_at, unreadable
 from keylane.streams.loop import Loop
 from keylane.streams.output import Batch
 from keylane.streams.pace import Pace
-from keylane.streams.rows import VERSION, Rows
+from keylane.streams.rows import VERSION, RowStore
 from keylane.streams.stamps import lasting_refusal
 from keylane.streams.table import ChangelogTable
 
@@ -78,7 +78,7 @@ class _TableJob(Generic[Row]):
     source: str
     changelog: str
     handler: Handler[Row]
-    table: Callable[[Rows], ChangelogTable[Row]]
+    table: Callable[[RowStore], ChangelogTable[Row]]
     memory_limit: int
     consumed: str | None
     partitions: int = 0
@@ -93,7 +93,7 @@ class _TableJob(Generic[Row]):
     def restore(
         self, admin: AdminClient, partitions: list[Partition], cancel: threading.Event
     ) -> dict[Partition, Task]:
-        rows = {number: Rows(self.memory_limit // self.partitions) for _, number in partitions}
+        rows = {number: RowStore(self.memory_limit // self.partitions) for _, number in partitions}
         positions = self._replay(admin, rows, cancel)
         if cancel.is_set():
             return {}
@@ -123,7 +123,7 @@ class _TableJob(Generic[Row]):
         return lasting_refusal(self.settings, reason, lost.removeprefix(self.settings.topic("")))
 
     def _replay(
-        self, admin: AdminClient, rows: dict[int, Rows], cancel: threading.Event
+        self, admin: AdminClient, rows: dict[int, RowStore], cancel: threading.Event
     ) -> dict[int, int]:
         """Fill the rows from the changelog. Returns the positions that were stored with them."""
         positions = {}
@@ -189,7 +189,7 @@ def read_changelog(
 
 class _TableTask(Generic[Row]):
     def __init__(
-        self, job: _TableJob[Row], number: int, rows: Rows, position: int, unsaved: bool
+        self, job: _TableJob[Row], number: int, rows: RowStore, position: int, unsaved: bool
     ) -> None:
         self.position = self._reached = position
         self._job = job
@@ -207,12 +207,12 @@ class _TableTask(Generic[Row]):
         out.partition, out.partitions = self._number, job.partitions
         self._reached = offset_of(messages[-1]) + 1 if messages else self.position
         if messages:
-            # Rows are often named after the key of the records that concern them.
+            # RowStore are often named after the key of the records that concern them.
             self._rows.load(key for message in messages if (key := message.key()))
             job.handler.handle(messages, table, out, now)
             if job.consumed:
-                _refuse_newer(out.set_aside)
-            out.set_aside.clear()
+                _refuse_newer(out.dead_lettered)
+            out.dead_lettered.clear()
         now = out.timers.get((job.source, self._number), now)
         if self._due is not None and self._due <= now and (keys := table.due(now, _WAKE_LIMIT)):
             job.handler.wake(keys, table, out, now)
@@ -233,9 +233,9 @@ class _TableTask(Generic[Row]):
         self._table.close()
 
 
-def _refuse_newer(set_aside: list[Message]) -> None:
+def _refuse_newer(dead_lettered: list[Message]) -> None:
     """One of Keylane's own records is no dead letter just because a newer version wrote it."""
-    for message in set_aside:
+    for message in dead_lettered:
         try:
             version = msgspec.json.decode(message.value() or b"", type=_Versioned).v
         except (ValueError, RecursionError):

@@ -8,7 +8,7 @@ import msgspec
 from prometheus_client import Gauge
 
 from keylane.streams.handler import Row
-from keylane.streams.rows import VERSION, Rows, head
+from keylane.streams.rows import VERSION, RowStore, header_of
 
 _encode = msgspec.json.Encoder().encode
 
@@ -20,7 +20,7 @@ def _stored(key: str) -> bytes:
 class ChangelogTable(Generic[Row]):
     def __init__(
         self,
-        rows: Rows,
+        rows: RowStore,
         row_type: Any,
         label: Callable[[Row], str | None] | None = None,
         gauge: Gauge | None = None,
@@ -49,7 +49,7 @@ class ChangelogTable(Generic[Row]):
         self._changed[key] = None, None
 
     def due(self, now: int, limit: int) -> list[str]:
-        """Rows that were due when this transaction began, and that it has not changed."""
+        """RowStore that were due when this transaction began, and that it has not changed."""
         keys = (key.decode("utf-8", "surrogatepass") for key in self._rows.due(now, limit))
         return [key for key in keys if key not in self._changed]
 
@@ -68,7 +68,7 @@ class ChangelogTable(Generic[Row]):
                 continue
             self._writes.append((key, new, due))
             if label and old is not None:
-                self._relabelled[head(old).label] -= 1
+                self._relabelled[header_of(old).label] -= 1
             if label and new is not None:
                 self._relabelled[tag] += 1
         return self._writes

@@ -35,7 +35,7 @@ DEFAULT_RECORD_LIMIT = WRAPPING_FACTOR * MIB
 _MANAGED_MINIMUMS = {"segment.bytes": 50 * MIB, "segment.ms": 240 * _MINUTE}
 # These only make restores quick and disks small. Some services let no one set them.
 _TUNING = ("segment.bytes", "segment.ms", "delete.retention.ms")
-_SPREADING_SECONDS = 2  # for every broker to hear of a new topic
+_PROPAGATION_SECONDS = 2  # for every broker to hear of a new topic
 
 Config = dict[str, str]
 _KEPT = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
@@ -93,7 +93,7 @@ def ensure_topics(settings: Settings, *, replace_lost: bool = False) -> int:
     with connected(settings) as client:
         counts = _partition_counts(client, settings)
         if counts.keys() != REQUIRED.keys() and not replace_lost:
-            counts = _unless_lost(client, settings, counts)
+            counts = _require_none_lost(client, settings, counts)
         if "commands" not in counts:
             # One topic goes first, so that nodes which start together agree on the count.
             siblings = (counts[name] for name in _CO_PARTITIONED if name in counts)
@@ -105,17 +105,19 @@ def ensure_topics(settings: Settings, *, replace_lost: bool = False) -> int:
         _check_counts(settings, counts)
         configs = _own_configs(client, settings)
         _check_configs(settings, configs)
-        _make_room(client, settings, configs, _wanted_limit(settings, configs, ()))
+        _raise_size_limits(client, settings, configs, _wanted_limit(settings, configs, ()))
         return counts["commands"]
 
 
-def _unless_lost(client: AdminClient, settings: Settings, counts: dict[str, int]) -> dict[str, int]:
+def _require_none_lost(
+    client: AdminClient, settings: Settings, counts: dict[str, int]
+) -> dict[str, int]:
     """Once any topic has been written to, a missing one has been lost. Anyone writes `health`."""
     used = [(settings.topic(n), p) for n in counts.keys() - {"health"} for p in range(counts[n])]
     if not any(clients.end_offsets(client, used).values()):
         return counts
     # Another process may just have created them all, and begun.
-    deadline = time.monotonic() + _SPREADING_SECONDS
+    deadline = time.monotonic() + _PROPAGATION_SECONDS
     while missing := REQUIRED.keys() - (counts := _partition_counts(client, settings)).keys():
         if time.monotonic() > deadline:
             raise Mismatch(describe_lost(settings, dict.fromkeys(sorted(missing), "is missing")))
@@ -146,7 +148,9 @@ def event_limit(settings: Settings, sources: Sequence[str] = ()) -> int:
             # A source may not exist yet, and Keylane needs no right to see its settings.
             with suppress(KafkaException):
                 configs |= _configs(client, [source])
-        limit = _make_room(client, settings, configs, _wanted_limit(settings, configs, sources))
+        limit = _raise_size_limits(
+            client, settings, configs, _wanted_limit(settings, configs, sources)
+        )
     for source in sources:
         if source in configs and int(configs[source][SIZE]) > limit:
             event = "A source allows events larger than Keylane's topics can carry"
@@ -251,7 +255,7 @@ def _request_topics(
 
 
 def _own_configs(client: AdminClient, settings: Settings) -> dict[str, Config]:
-    return clients.once_settled(lambda: _configs(client, map(settings.topic, REQUIRED)))
+    return clients.retry_until_leader_known(lambda: _configs(client, map(settings.topic, REQUIRED)))
 
 
 def _configs(client: AdminClient, topics: Iterable[str]) -> dict[str, Config]:
@@ -301,7 +305,7 @@ def _wanted_limit(settings: Settings, configs: dict[str, Config], sources: Seque
     return min(limit, MAX_RECORD_BYTES // 2)
 
 
-def _make_room(
+def _raise_size_limits(
     client: AdminClient, settings: Settings, configs: dict[str, Config], limit: int
 ) -> int:
     """Raise the size limits of the topics that carry events, so that one of `limit` bytes fits.

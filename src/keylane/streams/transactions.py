@@ -10,7 +10,7 @@ from keylane import clock
 from keylane.settings import Settings
 from keylane.streams import clients
 from keylane.streams.clients import TIMEOUT, Partition
-from keylane.streams.output import Batch, Record
+from keylane.streams.output import Batch, KafkaRecord
 from keylane.streams.rejections import Rejections, is_rejection
 from keylane.streams.watchdog import Watchdog
 
@@ -23,16 +23,16 @@ def transaction_timeout(settings: Settings) -> float:
 
 
 class Transactions:
-    def __init__(self, settings: Settings, name: str, *, foreign: bool = False) -> None:
-        """`foreign`: the records go to a user's topic, which may be missing or refuse them."""
+    def __init__(self, settings: Settings, name: str, *, to_user_topic: bool = False) -> None:
+        """`to_user_topic`: unlike Keylane's own, that topic may be missing or refuse a record."""
         self._timeout = transaction_timeout(settings)
         self._name = name
-        self._foreign = foreign
+        self._to_user_topic = to_user_topic
         self._unsent: dict[Partition, int] = {}  # positions that the group's offsets do not show
         self._offsets_due_at = 0.0
         self.rejections = Rejections()
         errors: list[KafkaError] = []
-        self._errors = errors  # of this transaction's records, if they are foreign
+        self._errors = errors  # of this transaction's records, if they go to a user's topic
         careful: dict[str, Any] = {
             "on_delivery": lambda error, _: errors.append(error),
             "delivery_report_only_error": True,
@@ -40,11 +40,11 @@ class Transactions:
             "topic_metadata_refresh_interval_ms": 2000,
             "batch_size": 2**14,  # a topic's size limit applies to whole batches
         }
-        options = careful if foreign else {}
+        options = careful if to_user_topic else {}
         self._producer = transactional_producer(settings, name, self._timeout, **options)
         self._watchdog = Watchdog(self._timeout + 2)
 
-    def claim(self, positions: dict[Partition, int]) -> None:
+    def record_ownership(self, positions: dict[Partition, int]) -> None:
         """Have the next transaction name this id as the owner of these partitions."""
         self._unsent |= positions
         self._offsets_due_at = 0
@@ -62,13 +62,13 @@ class Transactions:
     ) -> bool:
         """Write all of it or none. Returns which; after an exception the outcome is unknown."""
         began, unsent = clock.uptime(), self._unsent | positions
-        with_offsets = self._foreign or began >= self._offsets_due_at
+        with_offsets = self._to_user_topic or began >= self._offsets_due_at
         self._errors.clear()
         self._producer.begin_transaction()
         try:
             self._write(batch, unsent if with_offsets else {}, generation)
             last_check()
-            self._insist(self._producer.commit_transaction)
+            self._retry_once(self._producer.commit_transaction)
         except _Refused as refusal:
             self._abort(refusal.args[0], batch)
             return False
@@ -94,17 +94,17 @@ class Transactions:
             self._sift(batch.records)
         else:
             self._produce(batch.records)
-        if self._foreign:
+        if self._to_user_topic:
             # An open transaction holds up the readers of all it wrote, so the state waits until
             # the records are accepted. If one was refused, sending the offsets raises the cause.
             if self._producer.flush(self._timeout):
                 raise _Refused(KafkaError(KafkaError._MSG_TIMED_OUT))
             self._send_offsets(offsets, generation)
         self._produce(batch.state)
-        if offsets and not self._foreign:
+        if offsets and not self._to_user_topic:
             self._send_offsets(offsets, generation)
 
-    def _sift(self, records: Iterable[Record]) -> None:
+    def _sift(self, records: Iterable[KafkaRecord]) -> None:
         deadline = clock.uptime() + self._timeout
         for record in records:
             try:
@@ -122,9 +122,9 @@ class Transactions:
         offsets = [TopicPartition(*p, offset, self._name) for p, offset in positions.items()]
         send = partial(self._producer.send_offsets_to_transaction, offsets, generation)
         # librdkafka can wait here for ever, whatever the timeout, if the producer is fenced.
-        self._insist(lambda timeout: self._watchdog.call(partial(send, timeout)))
+        self._retry_once(lambda timeout: self._watchdog.call(partial(send, timeout)))
 
-    def _produce(self, records: Iterable[Record]) -> None:
+    def _produce(self, records: Iterable[KafkaRecord]) -> None:
         produce = self._producer.produce
         for topic, value, key, partition, headers in records:
             while True:
@@ -139,7 +139,7 @@ class Transactions:
                 except KafkaException as failure:
                     raise _Refused(failure.args[0]) from None
 
-    def _insist(self, call: Callable[[float], None]) -> None:
+    def _retry_once(self, call: Callable[[float], None]) -> None:
         try:
             call(self._timeout)
         except KafkaException as failure:
@@ -148,14 +148,14 @@ class Transactions:
             call(self._timeout)
 
     def _abort(self, cause: KafkaError, batch: Batch) -> None:
-        if self._foreign and any(map(is_rejection, [cause, *self._errors])):
+        if self._to_user_topic and any(map(is_rejection, [cause, *self._errors])):
             self.rejections.suspect(len(batch.records))
         self._offsets_due_at = 0  # an abort may renew the id, so the group must vouch for it again
         if cause.code() not in (KafkaError.ILLEGAL_GENERATION, KafkaError.REBALANCE_IN_PROGRESS):
             event = "A transaction was aborted and will be tried again"
             group = self._name.rpartition(".")[0]
             clients.problems.report((group, cause.code()), event, group=group, cause=cause.str())
-        self._insist(self._producer.abort_transaction)
+        self._retry_once(self._producer.abort_transaction)
 
 
 class _Refused(Exception):

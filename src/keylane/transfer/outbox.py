@@ -16,7 +16,7 @@ from keylane.store.database import Database, scalar
 from keylane.store.outbox import outbox_written, outgoing_in, round_wanted
 from keylane.store.reconnect import DatabaseService
 from keylane.store.sql import SQL
-from keylane.streams.outlet import Outlet
+from keylane.streams.topic_writer import TopicWriter
 
 POLL_SECONDS = 0.5  # for parcels that other processes have left
 # Each round costs the scheduler a transaction. So a round waits for a quick run's end to join its
@@ -43,7 +43,7 @@ class _Channel:
 
     def __init__(self, settings: Settings, topic: str) -> None:
         self.topic = topic
-        self.outlet = Outlet(settings, Relay.name, topic)
+        self.outlet = TopicWriter(settings, Relay.name, topic)
         self._batch: set[int] = set()
         self._in_part: set[int] = set()
 

@@ -16,16 +16,15 @@ from keylane.messages.commands import Finish
 from keylane.messages.results import SOURCE_KEY_HEADER
 from keylane.recovery import reports
 from keylane.recovery.runs import Runs
-from keylane.recovery.survivors import Receipts
+from keylane.recovery.topic_reader import RunReceipts
 from keylane.settings import Settings
 from keylane.streams.handler import Headers
-from keylane.streams.output import ANY_PARTITION
-from keylane.streams.output import Record as KafkaRecord
+from keylane.streams.output import ANY_PARTITION, KafkaRecord
 
 
-class Arrears:
+class Republisher:
     def __init__(
-        self, settings: Settings, runs: Runs, receipts: Mapping[str, Receipts], now: int
+        self, settings: Settings, runs: Runs, receipts: Mapping[str, RunReceipts], now: int
     ) -> None:
         """`receipts`: those that Kafka has, by run id."""
         self.results: list[KafkaRecord] = []
@@ -55,7 +54,7 @@ class Arrears:
     def _from_journals(self, ids: set[str], with_result: set[str]) -> Iterator[Change]:
         decided = self._runs.decisions()
         for run_id, rows in self._runs.journals(ids):
-            reported = self._receipts.get(run_id) or Receipts()
+            reported = self._receipts.get(run_id) or RunReceipts()
             yield Change(run_id, outgoing=reports.restated(rows, decided, reported, self._now))
             if run_id in with_result:
                 record = SalvagedRecord(rows)

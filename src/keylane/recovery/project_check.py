@@ -6,8 +6,8 @@ from keylane.errors import UsageError
 from keylane.operations.common import rows_of
 from keylane.project.model import Project
 from keylane.project.renames import Names, successors
-from keylane.recovery.survey import Survey
-from keylane.router.position_records import Roster, read_positions, roster_key
+from keylane.recovery.diagnosis import Diagnosis
+from keylane.router.position_records import Topology, read_positions, topology_key
 from keylane.settings import Settings
 from keylane.store.database import Database
 from keylane.store.renames import read_names
@@ -17,13 +17,13 @@ from keylane.streams import clients
 def require_deployed_project(
     settings: Settings,
     db: Database,
-    found: Survey,
+    diagnosis: Diagnosis,
     project: Project,
-    own: Roster,
+    own: Topology,
     removed: Collection[str],
 ) -> None:
     """`removed`: the agents that the project is meant to lack, or to lack a connector of."""
-    last = _last_roster(settings, db, found)
+    last = _last_topology(settings, db, diagnosis)
     if lacking := sorted(_lacking(last, own, project, read_names(db)) - set(removed)):
         raise UsageError(
             f"The project in {settings.directory} lacks these agents of the last deployment, or a "
@@ -33,17 +33,17 @@ def require_deployed_project(
         )
 
 
-def _last_roster(settings: Settings, db: Database, found: Survey) -> Roster:
+def _last_topology(settings: Settings, db: Database, diagnosis: Diagnosis) -> Topology:
     """The routers', or else the workers', which has no connectors."""
-    if not found.is_lost("positions"):
-        key = roster_key(settings)
+    if not diagnosis.is_lost("positions"):
+        key = topology_key(settings)
         stored = read_positions(settings, clients.admin(settings), [key], wait=False).get(key)
-        if stored and stored.roster:
-            return stored.roster
-    return Roster([row.agent for row in rows_of(db, "current_agents") if row.current], [])
+        if stored and stored.topology:
+            return stored.topology
+    return Topology([row.agent for row in rows_of(db, "current_agents") if row.current], [])
 
 
-def _lacking(last: Roster, own: Roster, project: Project, names: Names) -> set[str]:
+def _lacking(last: Topology, own: Topology, project: Project, names: Names) -> set[str]:
     present = {name: agent.name for name, agent in names.agents(project).items()}
     present |= successors(project.agents)
     connected = {(each.role, each.topic, each.agent) for each in own.connections}

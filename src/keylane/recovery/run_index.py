@@ -11,7 +11,7 @@ from typing import NamedTuple
 from keylane.messages.results import Source
 
 
-class _Mark(NamedTuple):
+class _IndexedRun(NamedTuple):
     run_id: str
     agent: str
     timestamp: int | None  # the record's, in milliseconds
@@ -29,7 +29,7 @@ class _Span(NamedTuple):
     latest: int  # timestamp
 
 
-class Reader(NamedTuple):
+class ReadProgress(NamedTuple):
     """What else is known of one agent's reading of one partition."""
 
     position: int  # it had read this far, at least
@@ -38,7 +38,7 @@ class Reader(NamedTuple):
     others: Collection[str]  # the topic's other agents. Any other name is one that this agent had
 
 
-class Accounted:
+class RunIndex:
     def __init__(self, *, lost_in_transit: bool, kept_since: int) -> None:
         """`lost_in_transit`: some events that were routed may have come to nothing.
 
@@ -46,55 +46,57 @@ class Accounted:
         """
         self.lost_in_transit = lost_in_transit
         self._kept_since = kept_since
-        self._marks: dict[Source, list[_Mark]] = defaultdict(list)
+        self._runs: dict[Source, list[_IndexedRun]] = defaultdict(list)
         self._spans: dict[tuple[str, int], dict[str, _Span]] = defaultdict(dict)
 
     def add(
         self, run_id: str, agent: str, source: Source, timestamp: int | None, *, exact: bool = True
     ) -> None:
-        self._marks[source].append(_Mark(run_id, agent, timestamp, exact))
+        self._runs[source].append(_IndexedRun(run_id, agent, timestamp, exact))
         spans, offset = self._spans[source.topic, source.partition], source.offset
         first, last, latest = spans.get(agent) or (offset, offset, 0)
         spans[agent] = _Span(min(first, offset), max(last, offset), max(latest, timestamp or 0))
 
     def runs(self, source: Source, timestamp: int | None) -> dict[str, str]:
         """The record's runs, by agent."""
-        return {m.agent: m.run_id for m in self._marks.get(source, ()) if m.fits(timestamp)}
+        return {m.agent: m.run_id for m in self._runs.get(source, ()) if m.fits(timestamp)}
 
-    def run_of(self, source: Source, timestamp: int | None, reader: Reader) -> str | None:
+    def run_of(self, source: Source, timestamp: int | None, progress: ReadProgress) -> str | None:
         runs = self.runs(source, timestamp)
-        return next((runs[agent] for agent in runs if agent not in reader.others), None)
+        return next((runs[agent] for agent in runs if agent not in progress.others), None)
 
-    def was_passed(self, source: Source, timestamp: int | None, reader: Reader) -> bool:
+    def was_passed(self, source: Source, timestamp: int | None, progress: ReadProgress) -> bool:
         """Whether a router had got beyond it."""
-        return source.offset < reader.position or any(
+        return source.offset < progress.position or any(
             source.offset <= span.last and (timestamp or 0) <= span.latest
-            for span in self._spans_of(source, reader)
+            for span in self._spans_of(source, progress)
         )
 
-    def is_placed(self, source: Source, reader: Reader) -> bool:
+    def knows_progress(self, source: Source, progress: ReadProgress) -> bool:
         """Whether anything tells how far the partition had been read."""
-        return reader.certain or reader.position > 0 or bool(self._spans_of(source, reader))
+        return progress.certain or progress.position > 0 or bool(self._spans_of(source, progress))
 
-    def is_new(self, source: Source, timestamp: int | None, reader: Reader) -> bool:
+    def is_new(self, source: Source, timestamp: int | None, progress: ReadProgress) -> bool:
         """Whether a router has yet to read it."""
-        return not self.was_passed(source, timestamp, reader) and (
-            reader.certain or reader.position > 0 or self._after_start(source, timestamp, reader)
+        return not self.was_passed(source, timestamp, progress) and (
+            progress.certain
+            or progress.position > 0
+            or self._after_start(source, timestamp, progress)
         )
 
-    def needs_run(self, source: Source, timestamp: int | None, reader: Reader) -> bool:
-        if self.run_of(source, timestamp, reader):
+    def needs_run(self, source: Source, timestamp: int | None, progress: ReadProgress) -> bool:
+        if self.run_of(source, timestamp, progress):
             return False
-        return self.is_new(source, timestamp, reader) or (
+        return self.is_new(source, timestamp, progress) or (
             self.lost_in_transit
-            and self._after_start(source, timestamp, reader)
+            and self._after_start(source, timestamp, progress)
             and (timestamp or 0) >= self._kept_since
         )
 
-    def _after_start(self, source: Source, timestamp: int | None, reader: Reader) -> bool:
-        spans = self._spans_of(source, reader)
-        return (timestamp or 0) >= reader.since or any(source.offset > s.first for s in spans)
+    def _after_start(self, source: Source, timestamp: int | None, progress: ReadProgress) -> bool:
+        spans = self._spans_of(source, progress)
+        return (timestamp or 0) >= progress.since or any(source.offset > s.first for s in spans)
 
-    def _spans_of(self, source: Source, reader: Reader) -> list[_Span]:
+    def _spans_of(self, source: Source, progress: ReadProgress) -> list[_Span]:
         spans = self._spans.get((source.topic, source.partition), {})
-        return [span for agent, span in spans.items() if agent not in reader.others]
+        return [span for agent, span in spans.items() if agent not in progress.others]

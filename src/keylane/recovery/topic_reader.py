@@ -40,7 +40,7 @@ def _decoded(decode: Callable[[bytes], T], message: Message) -> T:
         raise unreadable(message) from None
 
 
-class Outcome(Struct, gc=False):
+class RunOutcome(Struct, gc=False):
     """What a recovery needs of a result."""
 
     run_id: str
@@ -53,7 +53,7 @@ class Outcome(Struct, gc=False):
     context: dict[str, Any] = {}
 
 
-decode_outcome = msgspec.json.Decoder(Outcome).decode
+decode_outcome = msgspec.json.Decoder(RunOutcome).decode
 
 
 class StoredRow(NamedTuple):
@@ -61,7 +61,7 @@ class StoredRow(NamedTuple):
     row: rules.Row
 
 
-class Receipts:
+class RunReceipts:
     """The last that a run reported."""
 
     agent = ""
@@ -75,8 +75,8 @@ class Receipts:
         if isinstance(receipt, Status) and receipt.status in ENDED:
             self.end = receipt
         elif isinstance(receipt, Effect):
-            held = self.effects.get(receipt.operation_id, receipt)
-            self.effects[receipt.operation_id] = max(held, receipt, key=_weight)
+            earlier = self.effects.get(receipt.operation_id, receipt)
+            self.effects[receipt.operation_id] = max(earlier, receipt, key=_weight)
         elif isinstance(receipt, Wait):
             known = self.waits.get(receipt.wait_id, receipt)
             self.waits[receipt.wait_id] = max(known, receipt, key=lambda wait: wait.at)
@@ -89,7 +89,7 @@ def _weight(receipt: Effect) -> tuple[datetime, int]:
     return receipt.at, EFFECT_CONCERN[receipt.state]
 
 
-class Survivors:
+class TopicReader:
     def __init__(self, settings: Settings, admin: AdminClient) -> None:
         self._settings = settings
         self._admin = admin
@@ -132,7 +132,7 @@ class Survivors:
     def decisions(self) -> Iterator[Dispatch]:
         return map(partial(_decoded, _decode_decision), self.read("dispatch"))
 
-    def results(self, since: int) -> Iterator[Outcome]:
+    def results(self, since: int) -> Iterator[RunOutcome]:
         for message in self.read("results", since=since):
             with suppress(ValueError, RecursionError):
                 yield decode_outcome(message.value() or b"")
@@ -150,9 +150,9 @@ class Survivors:
 
     def receipts(
         self, since: int, in_full: Collection[str], if_unsettled: Collection[str]
-    ) -> dict[str, Receipts]:
+    ) -> dict[str, RunReceipts]:
         """By run id. Runs of the second kind are kept only while an effect of theirs is open."""
-        found: dict[str, Receipts] = defaultdict(Receipts)
+        found: dict[str, RunReceipts] = defaultdict(RunReceipts)
         for message in self.read("health", since=since):
             run_id = (message.key() or b"").rpartition(b"/")[2].decode(errors="replace")
             if run_id not in in_full and run_id not in if_unsettled:

@@ -13,10 +13,10 @@ RETRY_SECONDS = 1.0
 _MESSAGE_TIMEOUT_MS = 15_000
 
 
-class Outlet:
+class TopicWriter:
     """Takes one batch at a time. A batch that is not confirmed may still have been written.
 
-    Only the first batch that the topic does not take is waited for. The outlet is then `blocked`,
+    Only the first batch that the topic does not take is waited for. The writer is then `blocked`,
     and looks at later ones without waiting, until one gets through.
     """
 
@@ -41,7 +41,7 @@ class Outlet:
         self.heard_at = time.monotonic()
 
     def send(self, records: Iterable[tuple[bytes | None, bytes | None]]) -> None:
-        """Start sending these keys and values. The outlet must be free."""
+        """Start sending these keys and values. The writer must be free."""
         self._sending = True
         try:
             for key, value in records:
@@ -51,12 +51,12 @@ class Outlet:
         except BufferError:
             self._errors.append(KafkaError(KafkaError._QUEUE_FULL))
 
-    def confirm(self, patience: float) -> bool:
+    def confirm(self, timeout: float) -> bool:
         """True, once, when Kafka has taken the whole batch."""
         self._producer.poll(0)
         if not self._sending:
             return False
-        unanswered = self._producer.flush(0 if self.blocked or self._errors else patience)
+        unanswered = self._producer.flush(0 if self.blocked or self._errors else timeout)
         if self._errors:
             self._block(self._errors[0].str())
             self._reconnect()

@@ -9,7 +9,7 @@ from confluent_kafka.admin import AdminClient
 
 from keylane.errors import Conflict
 from keylane.identity.database import store_refusal
-from keylane.recovery.survey import BEGUN, Survey
+from keylane.recovery.diagnosis import BEGUN, Diagnosis
 from keylane.router.positions import ReadingJob
 from keylane.settings import Settings
 from keylane.store.database import Database, scalar
@@ -62,17 +62,17 @@ def _has_members(settings: Settings, group: str, topic: str) -> bool:
     return False
 
 
-def close_stores(settings: Settings, db: Database, found: Survey) -> None:
+def close_stores(settings: Settings, db: Database, diagnosis: Diagnosis) -> None:
     """Until the recovery ends, every role refuses. One that is begun again finds the same."""
     with closing(StampLog(settings)) as log:
         log.catch_up()
         if not log.stamp:
-            log.propose(found.stamp.refused(BEGUN, found.lost))
-        log.refuse(BEGUN, found.lost)
-    if found.finding:
-        store_refusal(db, found.stamp.id, found.finding)
-    if found.identity:
-        store_refusal(db, found.identity.id, BEGUN)
+            log.propose(diagnosis.stamp.refused(BEGUN, diagnosis.lost))
+        log.refuse(BEGUN, diagnosis.lost)
+    if diagnosis.finding:
+        store_refusal(db, diagnosis.stamp.id, diagnosis.finding)
+    if diagnosis.identity:
+        store_refusal(db, diagnosis.identity.id, BEGUN)
 
 
 def fence_stages(settings: Settings, admin: AdminClient, jobs: list[ReadingJob]) -> None:

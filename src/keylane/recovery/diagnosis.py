@@ -21,7 +21,7 @@ _COUNTED = ("results", "health")
 
 
 @dataclass(frozen=True)
-class Survey:
+class Diagnosis:
     stamp: Stamp  # the one that stands, or the one that these topics would be given
     beat: Beat | None
     identity: Identity | None
@@ -35,14 +35,14 @@ class Survey:
         return self.identity is None or self.identity.id == self.stamp.id
 
     @property
-    def reborn(self) -> bool:
+    def topics_are_new(self) -> bool:
         """Whether the topics are new ones, which know nothing of PostgreSQL's runs."""
         return self.stamp.born_empty and (
             not self.paired or (not self.identity and not self.beat and self.finding is not None)
         )
 
     def is_lost(self, *names: str) -> bool:
-        return self.reborn or any(name in self.lost for name in names)
+        return self.topics_are_new or any(name in self.lost for name in names)
 
     @property
     def database_is_behind(self) -> bool:
@@ -52,7 +52,7 @@ class Survey:
 
     @property
     def only_topics_are_lost(self) -> bool:
-        return bool(self.lost) and not self.finding and not self.reborn
+        return bool(self.lost) and not self.finding and not self.topics_are_new
 
     @property
     def kafka_complete_until(self) -> int:
@@ -62,7 +62,7 @@ class Survey:
         return self.beat.at - SLACK if self.beat else 0
 
 
-def survey(settings: Settings, db: Database) -> Survey:
+def diagnose(settings: Settings, db: Database) -> Diagnosis:
     """It changes nothing, and takes any schema and any set of topics, or none."""
     with closing(StampLog(settings)) as log:
         has_identities = scalar(db, SQL["has_table"], {"name": "environment"})
@@ -90,7 +90,7 @@ def survey(settings: Settings, db: Database) -> Survey:
             "database_identity": identity and identity.id,
             **_database_facts(db),
         }
-        return Survey(stamp, log.beat, identity, lost, finding, facts)
+        return Diagnosis(stamp, log.beat, identity, lost, finding, facts)
 
 
 def _findings(
@@ -100,7 +100,7 @@ def _findings(
     return [{"finding": reason} for reason in dict.fromkeys(reasons) if reason]
 
 
-def _size(log: StampLog, topic: kafka.Found | None) -> int | None:
+def _size(log: StampLog, topic: kafka.TopicInfo | None) -> int | None:
     if topic is None:
         return None
     first = clients.first_offsets(log.admin, topic.partitions)
