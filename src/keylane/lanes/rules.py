@@ -1,6 +1,6 @@
 """The lane rules: what a command does to a lane. No I/O and no clock.
 
-    lane    rule      the new run                       an earlier run
+    lane    mode      the new run                       an earlier run
     empty   any       ready
     busy    queue     queued
     busy    drop      held, and dismissed at once
@@ -11,7 +11,7 @@ and wherever runs have left it. The first is in the lane's row; each other has a
 own. The last one's `after` is the seq that the next run will get, so joining rewrites no neighbour.
 """
 
-from typing import Any, Literal, Protocol, cast
+from typing import Any, Literal, Protocol, assert_never, cast
 
 from msgspec import UNSET, Struct
 
@@ -99,17 +99,23 @@ def submit(rows: LaneTable, command: Submit, now: int) -> Admission | Duplicate:
         rows.put(event.lane, Lane(1, seq=0, run_id=event.run_id, after=1, last=0, next_seq=1))
         return Admission(_admit(command, 0, "ready", now))
 
-    seq, dismissal = lane.next_seq, None
-    if command.on_conflict == "drop":
-        _skip_seq(rows, event.lane, lane)
-        dismissal = _dismissal(event, "dropped", now + 1, dropped_by_concurrency_rule=True)
-    else:
-        if command.on_conflict == "coalesce":
+    seq = lane.next_seq
+    match command.on_conflict:
+        case "queue":
+            admit, dismissal = _admit(command, seq, "queued", now), None
+            _append(rows, event.lane, lane, event.run_id)
+        case "drop":
+            admit = _admit(command, seq, "held", now)
+            dismissal = _dismissal(event, "dropped", now + 1, dropped_by_concurrency_rule=True)
+            _skip_seq(rows, event.lane, lane)
+        case "coalesce":
+            admit = _admit(command, seq, "held", now)
             dismissal = _replace_held(rows, lane, event, now)
-        _append(rows, event.lane, lane, event.run_id)
+            _append(rows, event.lane, lane, event.run_id)
+        case _:
+            assert_never(command.on_conflict)
     rows.put(event.lane, lane)
-    state: Literal["queued", "held"] = "queued" if command.on_conflict == "queue" else "held"
-    return Admission(_admit(command, seq, state, now), lane.run_id, dismissal)
+    return Admission(admit, lane.run_id, dismissal)
 
 
 def _admit(command: Submit, seq: int, state: Literal["ready", "queued", "held"], now: int) -> Admit:

@@ -7,6 +7,7 @@ from msgspec import Raw, Struct
 from keylane.clock import to_datetime
 from keylane.messages.results import Source
 
+# The lane modes. `lanes/rules.py` says what each does, and fails mypy until it handles them all.
 OnConflict = Literal["queue", "drop", "coalesce"]
 
 

@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from keylane.messages.commands import OnConflict
 from keylane.project.conditions import Condition
 
 _TEN_YEARS = 10 * 365 * 86400  # any duration must still give a date when added to the time
@@ -118,7 +119,7 @@ class ApprovalRule(Section):
 
 class Concurrency(Section):
     key: DotPath
-    on_conflict: Literal["queue", "drop", "coalesce"] = "queue"
+    on_conflict: OnConflict = "queue"
 
 
 class RetryOptions(Section):

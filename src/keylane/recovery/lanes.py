@@ -53,7 +53,10 @@ class Lanes(ChangelogTable[rules.Row]):
         return row.until if isinstance(row, rules.Seen) else self._ever_seen.get(key, 0)
 
     def rebuild(self, db: Database) -> None:
-        """Number each lane's runs from zero, in both stores."""
+        """Number each lane's runs from zero, in both stores.
+
+        A run does not store its lane mode. One that is still held is taken to be under `coalesce`.
+        """
         moves = []
         for lane, group in groupby(rows_of(db, "open_runs"), key=lambda run: run.lane):
             runs = list(group)
