@@ -4,8 +4,8 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.system import LONG_LEASE
 from support.postgres import install_migrations
+from support.system import LONG_LEASE
 from support.waiting import wait_until
 from support.world import World
 
