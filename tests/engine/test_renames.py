@@ -11,8 +11,8 @@ from support.waiting import wait_until
 from support.world import World, most_at_once
 
 from keylane.operations.agents import list_agents, list_deployments, list_lanes, set_paused
-from keylane.operations.common import rows_of
 from keylane.operations.control import failed_since, list_quarantined, retry
+from keylane.operations.queries import rows_of
 from keylane.operations.recipients import recipients
 from keylane.operations.runs import list_runs, resolve_ids
 from keylane.operations.sessions import list_sessions

@@ -16,7 +16,7 @@ from support.world import World
 from keylane.errors import Conflict
 from keylane.journal.entries import Note
 from keylane.operations import agents, control, verdicts, waits
-from keylane.operations.common import find
+from keylane.operations.runs import find
 from keylane.settings import settings_from
 from keylane.store.database import connect, open_connection, scalar
 from keylane.store.migrate import migrate, migrations
@@ -170,7 +170,7 @@ def test_a_command_that_is_overtaken_at_any_point_acts_only_once(services, world
             (sent, token), done, answers = asking(world), [], itertools.count()
             attempt(db)
             assert len(done) == 1
-            rows = find(world.direct, sent.run_id).rows
+            rows = find(world.direct, sent.run_id).journal
             assert sum(isinstance(row, Note) for row in rows) == 1
             if next(answers) <= point:
                 break

@@ -8,7 +8,7 @@ from confluent_kafka.admin import NewTopic
 from support.waiting import wait_until
 
 from keylane.journal.changes import Change
-from keylane.operations.common import apply
+from keylane.operations.queries import apply
 from keylane.store import outbox
 from keylane.store.database import connect, scalar
 from keylane.store.migrate import migrate

@@ -2,7 +2,7 @@
 
 from keylane.clock import SECOND
 from keylane.errors import NotFound
-from keylane.operations.common import Report, from_text, moment, rows_of
+from keylane.operations.queries import Report, from_text, moment, rows_of
 from keylane.operations.runs import agent_names
 from keylane.project.problems import suggestion
 from keylane.store.database import Database

@@ -12,8 +12,9 @@ from keylane.journal.entries import Artifact
 from keylane.journal.record import Record, WaitState
 from keylane.journal.values import decode, shown
 from keylane.messages.dispatch import Admit, Dismiss
-from keylane.operations.common import Report, find, from_text, moment, rows_of
 from keylane.operations.endings import as_told
+from keylane.operations.queries import Report, from_text, moment, rows_of
+from keylane.operations.runs import find
 from keylane.store.database import Database
 
 _TIMES = ("at", "deadline", "until", "counted_until", "not_before", "last_seen", "cleared_at")
@@ -24,7 +25,7 @@ _RESOLVED = {"happened": "verified", "returned": "verified", "not_happened": "no
 
 def show_run(db: Database, run_id: str) -> Report:
     run = find(db, run_id)
-    run_id, place = run.run_id, run.place
+    run_id = run.run_id
     status, rows, record = as_told(db, run)
     event, ended, dismissed = record.event, record.ended, record.dismissed
     outside = {
@@ -37,16 +38,16 @@ def show_run(db: Database, run_id: str) -> Report:
         "agent_name": event.agent,
         "status": status,
         "key": event.key,
-        "behind": place.behind,
+        "behind": run.row.behind,
         "created_at": moment(event.at),
         "started_at": moment(record.started_at),
         "ended_at": moment(end.at) if end else None,
         "deployment": record.deployment,
-        "lease_owner": place.owner,
+        "lease_owner": run.row.owner,
         "checkpoint_version": record.version,
         "current_step": next((s.asked.step for s in record.steps if not s.finished), None),
-        "quarantine": from_text(place.quarantine),
-        "retried_as": place.retried_as,
+        "quarantine": from_text(run.row.quarantine),
+        "retried_as": run.row.retried_as,
         "recovered": record.recovered,
         "source": event.source,
         "payload": decode(record.admission.payload),

@@ -11,32 +11,31 @@ from keylane.journal.changes import Change, as_text
 from keylane.journal.entries import Note
 from keylane.journal.recorder import Recorder
 from keylane.messages.commands import Submit
-from keylane.operations.common import (
-    Found,
+from keylane.operations.queries import (
     OutOfDate,
     Report,
     act,
-    find,
     from_text,
     moment,
     now,
     optimistic,
     rows_of,
 )
+from keylane.operations.runs import StoredRun, find
 from keylane.store.arguments import parameters
 from keylane.store.database import Database, scalar
 from keylane.store.outbox import outbox_record
 from keylane.store.sql import SQL
 
 
-def _report(run: Found, status: str, **more: object) -> Report:
+def _report(run: StoredRun, status: str, **more: object) -> Report:
     return {"run_id": run.run_id, "agent_name": run.record.event.agent, "status": status, **more}
 
 
-def _require(run: Found, action: str, *statuses: str) -> None:
-    if run.place.status not in statuses:
+def _require(run: StoredRun, action: str, *statuses: str) -> None:
+    if run.row.status not in statuses:
         raise Conflict(
-            f"The run {run.run_id} is {run.place.status}, so it cannot be {action}. "
+            f"The run {run.run_id} is {run.row.status}, so it cannot be {action}. "
             f"Its status must be one of: {', '.join(statuses)}."
         )
 
@@ -46,7 +45,7 @@ def cancel(db: Database, run_id: str, by: str) -> Report:
     """A run that is executing ends when its worker has stopped it; any other ends now."""
     run = find(db, run_id)
     _require(run, "cancelled", "queued", "running", "waiting", "quarantined")
-    if run.place.owner is None:
+    if run.row.owner is None:
         try:
             return _end_now(db, run, "cancel", {"by": by})
         except OutOfDate:
@@ -54,17 +53,17 @@ def cancel(db: Database, run_id: str, by: str) -> Report:
             if find(db, run_id).record.version == run.record.version:
                 raise
     act(db, "request", run_id=run.run_id, action="cancel", detail=as_text({"by": by}))
-    return _report(run, run.place.status, cancel_requested=True)
+    return _report(run, run.row.status, cancel_requested=True)
 
 
-def _end_now(db: Database, run: Found, action: str, detail: dict[str, str]) -> Report:
+def _end_now(db: Database, run: StoredRun, action: str, detail: dict[str, str]) -> Report:
     if run.record.ended or run.record.dismissed:  # since its status was read
         raise OutOfDate
     at = now(db)
     noted = Change(run.run_id, msgspec.json.encode(Note(1, at, action, detail)))
     recorder = Recorder(run.record, lambda: at + 1, None)
     ended = recorder.take(run.record.spent, recorder.end("cancelled"))
-    seen = run.run_id, run.place.status, len(run.rows)
+    seen = run.run_id, run.row.status, len(run.journal)
     if not scalar(db, SQL["end_idle_run"], (*seen, *parameters([noted, ended]))):
         raise OutOfDate
     return _report(run, "cancelled")
@@ -82,12 +81,12 @@ def decide_quarantine(
     if function is not None and not all(part.isidentifier() for part in function.split(".")):
         raise UsageError(f"{function!r} is not a reference such as archive.to_v2.")
     run = find(db, run_id)
-    if run.place.status != "quarantined":
-        raise Conflict(f"The run {run.run_id} is {run.place.status}, not quarantined.")
+    if run.row.status != "quarantined":
+        raise Conflict(f"The run {run.run_id} is {run.row.status}, not quarantined.")
     detail = {"by": by, **({"function": function} if function else {})}
     if choice == "abort":
         return _end_now(db, run, choice, detail)
-    seen = {"run_id": run.run_id, "rows": len(run.rows)}
+    seen = {"run_id": run.run_id, "rows": len(run.journal)}
     act(db, "release_quarantine", **seen, action=choice, detail=as_text(detail))
     return _report(run, "waiting" if run.record.started_at else "queued")
 
@@ -127,7 +126,7 @@ def failed_since(db: Database, agent: str, since: int, limit: int | None = None)
 def _link(db: Database, run_id: str, by: str, action: str, done: str, status: str) -> Report:
     run, linked = find(db, run_id), new_run_id()
     _require(run, done, status)
-    if earlier := run.place.retried_as:
+    if earlier := run.row.retried_as:
         raise Conflict(f"The run {run.run_id} was already {done}, as {earlier}.")
     event = structs.replace(run.record.event, run_id=linked, at=now(db), retry_of=run.run_id)
     # A restore may have forgotten an earlier retry.
@@ -151,7 +150,7 @@ def recover(db: Database, run_id: str, by: str) -> Report:
     if run.record.recovered:
         raise Conflict(f"The run {run.run_id} has had its one recovery. Cancel it instead.")
     act(db, "request", run_id=run.run_id, action="recover", detail=as_text({"by": by}))
-    return _report(run, run.place.status)
+    return _report(run, run.row.status)
 
 
 @optimistic
@@ -160,4 +159,4 @@ def recheck(db: Database, run_id: str, by: str) -> Report:
     run = find(db, run_id)
     _require(run, "checked again", "completed")
     act(db, "ask_recheck", run_id=run.run_id, detail=as_text({"by": by}))
-    return _report(run, run.place.status)
+    return _report(run, run.row.status)

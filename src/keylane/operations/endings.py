@@ -15,7 +15,8 @@ from keylane.errors import Conflict, KeylaneError, NotFound
 from keylane.journal import entries as e
 from keylane.journal.record import Record, SalvagedRecord
 from keylane.messages.results import ENDED
-from keylane.operations.common import Found, Report, resolve_ids, rows_of
+from keylane.operations.queries import Report, rows_of
+from keylane.operations.runs import StoredRun, resolve_ids
 from keylane.store import outbox
 from keylane.store.database import Database
 
@@ -27,16 +28,16 @@ def ending(db: Database, run_ids: Iterable[str]) -> dict[str, str]:
     return dict(rows_of(db, "read_ending_runs", ids=list(run_ids)))
 
 
-def as_told(db: Database, run: Found) -> tuple[str, list[e.Row], Record]:
+def as_told(db: Database, run: StoredRun) -> tuple[str, list[e.Row], Record]:
     """A run's status, journal and record, without an end that may not be told yet."""
-    status = run.place.status
+    status = run.row.status
     if status in ENDED:
         status = ending(db, [run.run_id]).get(run.run_id, status)
     # The journal is read after the status, so it may also be ahead of it.
     if status in ENDED or not run.record.ended:
-        return status, run.rows, run.record
+        return status, run.journal, run.record
     rows: list[e.Row] = []
-    for row in run.rows:
+    for row in run.journal:
         if isinstance(row, e.Checkpoint) and run.record.ended in row.entries:
             rows.append(
                 structs.replace(row, entries=row.entries[: row.entries.index(run.record.ended)])

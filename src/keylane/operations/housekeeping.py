@@ -14,8 +14,9 @@ from keylane.errors import Conflict, KeylaneError, NotFound
 from keylane.journal.changes import Outgoing
 from keylane.journal.recorder import Recorder
 from keylane.operations.agents import all_names, list_agents
-from keylane.operations.common import Report, find, now
+from keylane.operations.queries import Report, now
 from keylane.operations.retention import sweep
+from keylane.operations.runs import find
 from keylane.operations.slot_waits import SlotWaits
 from keylane.settings import Settings
 from keylane.store.database import Database, scalar, vacuum

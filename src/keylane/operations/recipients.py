@@ -4,8 +4,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from keylane.errors import UsageError
-from keylane.operations.common import rows_of
 from keylane.operations.events import check_agent
+from keylane.operations.queries import rows_of
 from keylane.store.database import Database
 from keylane.store.renames import read_names
 

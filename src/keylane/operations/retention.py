@@ -8,7 +8,8 @@ from psycopg.errors import ForeignKeyViolation
 from keylane.artifacts.store import Artifacts
 from keylane.errors import Conflict, NotFound
 from keylane.ids import first_id_at
-from keylane.operations.common import find, now
+from keylane.operations.queries import now
+from keylane.operations.runs import find
 from keylane.store.database import Database
 from keylane.store.sql import SQL
 

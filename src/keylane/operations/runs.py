@@ -1,24 +1,64 @@
 """Finding runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import Literal
+from typing import Any, Literal, NamedTuple
+
+import msgspec
 
 from keylane.artifacts.store import Artifacts
-from keylane.journal.record import SalvagedRecord
+from keylane.errors import Conflict, NotFound
+from keylane.journal.entries import Row, decode_journal
+from keylane.journal.record import Record, SalvagedRecord
 from keylane.journal.recorder import result_of
 from keylane.journal.values import MAX_PUBLISHED_BYTES, decode, shown
 from keylane.lanes.keys import lane_id
+from keylane.messages.dispatch import Admit
 from keylane.messages.results import Result
-from keylane.operations.common import Report, from_text, journal_rows, moment, resolve_ids, rows_of
+from keylane.operations.queries import Report, from_text, moment, rows_of
 from keylane.store.database import Database
 from keylane.store.renames import read_names
-
-__all__ = ["ListedStatus", "agent_names", "ends", "list_runs", "resolve_ids", "results"]
 
 ListedStatus = Literal[
     "queued", "running", "waiting", "quarantined", "completed", "failed", "cancelled"
 ]
+
+
+class StoredRun(NamedTuple):
+    run_id: str
+    row: Any  # of `read_run`: its status, state, owner, quarantine, retried_as and behind
+    journal: list[Row]
+    record: Record
+
+
+def resolve_ids(db: Database, ids: list[str]) -> dict[str, str]:
+    """The run that each id stands for: itself, or the first run of a duplicate event."""
+    return dict(rows_of(db, "resolve_ids", ids=[id for id in ids if id.isprintable()]))
+
+
+def journal_rows(run_id: str, bodies: Iterable[str]) -> list[Row]:
+    try:
+        return decode_journal(bodies)
+    except msgspec.DecodeError as error:
+        raise Conflict(
+            f"The record of run {run_id} cannot be read: {error}. "
+            "If a newer Keylane wrote it, use that one."
+        ) from None
+
+
+def find(db: Database, run_id: str) -> StoredRun:
+    real = resolve_ids(db, [run_id]).get(run_id)
+    states = rows_of(db, "read_run", run_id=real) if real else []
+    rows = journal_rows(run_id, (row.body for row in rows_of(db, "read_journal", run_id=real)))
+    if not (real and states and rows):
+        raise no_such_run(run_id)
+    if not isinstance(rows[0], Admit):
+        raise Conflict(f"The record of run {run_id} cannot be read: it has lost its event.")
+    return StoredRun(real, states[0], rows, SalvagedRecord(rows))
+
+
+def no_such_run(run_id: str) -> NotFound:
+    return NotFound(f"No run has the id {run_id}. See `keylane runs list`.")
 
 
 def agent_names(db: Database) -> list[str]:

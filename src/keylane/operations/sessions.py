@@ -6,7 +6,7 @@ import msgspec
 
 from keylane.errors import NotFound
 from keylane.messages.conversations import Message, Turn
-from keylane.operations.common import Report, from_text, moment, now, rows_of
+from keylane.operations.queries import Report, from_text, moment, now, rows_of
 from keylane.store.database import Database
 
 

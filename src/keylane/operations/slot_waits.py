@@ -4,7 +4,7 @@ from keylane.clock import SECOND
 from keylane.journal.changes import Change
 from keylane.journal.receipts import SLOT_NOTICE, slot_receipt
 from keylane.operations.agents import all_names
-from keylane.operations.common import Report, apply, now, rows_of
+from keylane.operations.queries import Report, apply, now, rows_of
 from keylane.store.database import Database
 
 VALID_FOR = 300 * SECOND

@@ -14,7 +14,8 @@ from keylane.errors import Conflict, NotFound, UsageError
 from keylane.ids import first_id_at
 from keylane.messages.receipts import Acknowledged, receipt_key
 from keylane.messages.verdicts import NEEDS_PERSON, Verdict, VerdictName
-from keylane.operations.common import Report, act, from_text, no_such_run, now, optimistic, rows_of
+from keylane.operations.queries import Report, act, from_text, now, optimistic, rows_of
+from keylane.operations.runs import no_such_run
 from keylane.store.database import Database
 from keylane.store.outbox import outbox_record
 

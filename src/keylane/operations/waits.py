@@ -14,7 +14,8 @@ from keylane.journal.receipts import effect_receipt
 from keylane.journal.values import MAX_INLINE_BYTES
 from keylane.lanes.payloads import BadEvent, parse
 from keylane.messages.results import ENDED
-from keylane.operations.common import Report, act, find, from_text, moment, now, optimistic, rows_of
+from keylane.operations.queries import Report, act, from_text, moment, now, optimistic, rows_of
+from keylane.operations.runs import find
 from keylane.store.artifact_marks import require_shared_store
 from keylane.store.database import Database
 from keylane.store.outbox import outbox_record

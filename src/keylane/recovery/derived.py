@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from confluent_kafka.admin import AdminClient
 
 from keylane.identity.kafka import find_topics
-from keylane.operations.common import rows_of
+from keylane.operations.queries import rows_of
 from keylane.recovery.diagnosis import Diagnosis
 from keylane.recovery.topic_reader import TopicReader
 from keylane.router.position_records import ROUTER, STARTS_PARTITION, Reading, Start, read_starts

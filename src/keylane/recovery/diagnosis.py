@@ -2,12 +2,13 @@
 
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 from keylane.clock import SECOND
 from keylane.errors import UsageError
 from keylane.identity import kafka
 from keylane.identity.database import Identity, examine, read_identity, stored_refusal
-from keylane.operations.common import Report, moment, rows_of
+from keylane.operations.queries import moment, rows_of
 from keylane.settings import Settings
 from keylane.store.database import Database, scalar
 from keylane.store.sql import SQL
@@ -19,6 +20,8 @@ BEGUN = "A recovery was begun, and has not been finished."
 SLACK = 3600 * SECOND
 _COUNTED = ("results", "health")
 
+Facts = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -27,7 +30,7 @@ class Diagnosis:
     identity: Identity | None
     lost: dict[str, str]  # what became of each lost topic, by short name
     finding: str | None  # about PostgreSQL
-    facts: Report
+    facts: Facts
 
     @property
     def paired(self) -> bool:
@@ -95,7 +98,7 @@ def diagnose(settings: Settings, db: Database) -> Diagnosis:
 
 def _findings(
     settings: Settings, stamp: Stamp, lost: dict[str, str], finding: str | None
-) -> list[Report]:
+) -> list[Facts]:
     reasons = stamp.refusal, topics.describe_lost(settings, lost), finding
     return [{"finding": reason} for reason in dict.fromkeys(reasons) if reason]
 
@@ -107,7 +110,7 @@ def _size(log: StampLog, topic: kafka.TopicInfo | None) -> int | None:
     return sum(clients.end_offsets(log.admin, topic.partitions).values()) - sum(first.values())
 
 
-def _database_facts(db: Database) -> Report:
+def _database_facts(db: Database) -> Facts:
     if not scalar(db, SQL["has_table"], {"name": "ended"}):
         return {"database_last_activity": None, "database_open_runs": 0, "database_ended_runs": 0}
     [row] = rows_of(db, "count_runs")

@@ -10,7 +10,7 @@ from keylane.journal.changes import as_text
 from keylane.lanes import rules
 from keylane.messages.commands import Event, OnConflict, Submit
 from keylane.messages.dispatch import Admit, Dispatch, Duplicate
-from keylane.operations.common import rows_of
+from keylane.operations.queries import rows_of
 from keylane.recovery.topic_reader import StoredRow
 from keylane.store.database import Database
 from keylane.store.sql import SQL

@@ -18,7 +18,7 @@ from keylane.journal.record import SalvagedRecord
 from keylane.lanes import rules
 from keylane.messages.commands import Event, Finish, Submit
 from keylane.messages.dispatch import Admit, Dismiss, Dispatch
-from keylane.operations.common import now, rows_of
+from keylane.operations.queries import now, rows_of
 from keylane.recovery import reports
 from keylane.recovery.diagnosis import SLACK, Diagnosis
 from keylane.recovery.lanes import Lanes

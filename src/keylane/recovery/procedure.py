@@ -8,12 +8,12 @@ from msgspec import structs
 
 from keylane.errors import Conflict
 from keylane.identity import kafka
-from keylane.operations.common import Report, now, rows_of
 from keylane.operations.events import produce
+from keylane.operations.queries import now, rows_of
 from keylane.project.model import Project
 from keylane.recovery import quiesce
 from keylane.recovery.derived import rederive_verdicts, restore_starts
-from keylane.recovery.diagnosis import Diagnosis, diagnose
+from keylane.recovery.diagnosis import Diagnosis, Facts, diagnose
 from keylane.recovery.merge import Merge
 from keylane.recovery.project_check import require_deployed_project
 from keylane.router.service import reading_jobs
@@ -30,7 +30,7 @@ _TRANSACTION_SECONDS = 600  # a broker allows 900 by default
 _COUNTS = ("runs_added", "runs_ended", "runs_open", "results_written")
 
 
-def inspect(settings: Settings, restored: bool | None) -> Report:
+def inspect(settings: Settings, restored: bool | None) -> Facts:
     """What each store knows, and whether a recovery would take PostgreSQL to be restored."""
     with _connected(settings) as db:
         diagnosis = diagnose(settings, db)
@@ -39,7 +39,7 @@ def inspect(settings: Settings, restored: bool | None) -> Report:
 
 def recover(
     settings: Settings, project: Project, restored: bool | None, removed: Collection[str], by: str
-) -> Report:
+) -> Facts:
     """`restored`: whether PostgreSQL may have forgotten calls. With None, the stores are asked."""
     inspect(settings, restored)  # it refuses an unknown environment before any table is made
     migrate(settings)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from keylane.errors import UsageError
-from keylane.operations.common import rows_of
+from keylane.operations.queries import rows_of
 from keylane.project.model import Project
 from keylane.project.renames import Names, successors
 from keylane.recovery.diagnosis import Diagnosis

@@ -13,7 +13,8 @@ from keylane.journal import entries as e
 from keylane.journal.changes import Change
 from keylane.messages.commands import Command
 from keylane.messages.dispatch import Admit, Dispatch
-from keylane.operations.common import journal_rows, rows_of
+from keylane.operations.queries import rows_of
+from keylane.operations.runs import journal_rows
 from keylane.store.arguments import admit_arguments, parameters
 from keylane.store.database import Database
 from keylane.store.outbox import outgoing_in

@@ -12,7 +12,7 @@ from keylane.errors import KeylaneError, Mismatch
 from keylane.identity.database import read_identity, store_refusal
 from keylane.journal.changes import Change, Outgoing, as_text
 from keylane.messages.dispatch import Admit, Dispatch, receipts_in
-from keylane.operations.common import apply
+from keylane.operations.queries import apply
 from keylane.settings import Settings
 from keylane.store.arguments import admit_arguments
 from keylane.store.database import Database, open_connection, scalar

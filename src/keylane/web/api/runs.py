@@ -13,8 +13,8 @@ from starlette.responses import Response, StreamingResponse
 from keylane.clock import from_datetime
 from keylane.errors import NotFound
 from keylane.operations import audit, control, runs
-from keylane.operations.common import Report
 from keylane.operations.endings import act_on_runs
+from keylane.operations.queries import Report
 from keylane.store.database import Database
 from keylane.web.api.shapes import MAX_ITEMS, Listing, OfAgent, Strict
 from keylane.web.backend import Backend

@@ -1,20 +1,17 @@
-"""What the operations share: reading a run, changing it, and showing values."""
+"""Running the named queries: reading their rows, and acting with no transaction left open."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import datetime
 from functools import wraps
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import msgspec
 from psycopg.rows import namedtuple_row
 
 from keylane.clock import to_datetime
-from keylane.errors import Conflict, NotFound, UsageError
+from keylane.errors import Conflict, UsageError
 from keylane.journal.changes import Change
-from keylane.journal.entries import Row, decode_journal
-from keylane.journal.record import Record, SalvagedRecord
-from keylane.messages.dispatch import Admit
 from keylane.store.arguments import parameters
 from keylane.store.database import Database, scalar
 from keylane.store.sql import SQL
@@ -27,13 +24,6 @@ T = TypeVar("T")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
-class Found(NamedTuple):
-    run_id: str
-    place: Any  # its status, state, owner, quarantine, retried_as and behind
-    rows: list[Row]
-    record: Record
-
-
 def rows_of(db: Database, query: str, **arguments: object) -> list[Any]:
     """Never prepared: which filters are set decides the plan."""
     for name, value in arguments.items():
@@ -42,36 +32,6 @@ def rows_of(db: Database, query: str, **arguments: object) -> list[Any]:
     with db.cursor(row_factory=namedtuple_row) as cursor:
         cursor.execute(SQL[query], arguments, prepare=False)
         return cursor.fetchall() if cursor.description else []
-
-
-def resolve_ids(db: Database, ids: list[str]) -> dict[str, str]:
-    """The run that each id stands for: itself, or the first run of a duplicate event."""
-    return dict(rows_of(db, "resolve_ids", ids=[id for id in ids if id.isprintable()]))
-
-
-def journal_rows(run_id: str, bodies: Iterable[str]) -> list[Row]:
-    try:
-        return decode_journal(bodies)
-    except msgspec.DecodeError as error:
-        raise Conflict(
-            f"The record of run {run_id} cannot be read: {error}. "
-            "If a newer Keylane wrote it, use that one."
-        ) from None
-
-
-def find(db: Database, run_id: str) -> Found:
-    real = resolve_ids(db, [run_id]).get(run_id)
-    places = rows_of(db, "read_run", run_id=real) if real else []
-    rows = journal_rows(run_id, (row.body for row in rows_of(db, "read_journal", run_id=real)))
-    if not (real and places and rows):
-        raise no_such_run(run_id)
-    if not isinstance(rows[0], Admit):
-        raise Conflict(f"The record of run {run_id} cannot be read: it has lost its event.")
-    return Found(real, places[0], rows, SalvagedRecord(rows))
-
-
-def no_such_run(run_id: str) -> NotFound:
-    return NotFound(f"No run has the id {run_id}. See `keylane runs list`.")
 
 
 class OutOfDate(Exception):
