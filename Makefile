@@ -19,6 +19,13 @@ demo: .venv/base.installed
 test: lint
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder --durations 10
 
+.PHONY: test-properties
+
+SEED ?= $(shell date +%s)
+test-properties: .venv/all.installed
+	@seed=$(SEED); echo "To repeat this: make test-properties SEED=$$seed"; HYPOTHESIS_PROFILE=fresh \
+		$(BIN)/pytest -n 2 -m hypothesis --hypothesis-seed=$$seed
+
 .PHONY: test-postgres
 
 POSTGRES ?= 14 15 16 17 18

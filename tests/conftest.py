@@ -1,5 +1,6 @@
 """The fixtures that every area's tests share."""
 
+import os
 from contextlib import ExitStack
 
 import hypothesis
@@ -11,13 +12,13 @@ from support.world import World
 from keylane.local import ports
 from keylane.settings import settings_from
 
+# `seeded` tries the same examples each time. `make test-properties` tries many new ones.
+PATIENT = {"deadline": None, "suppress_health_check": [hypothesis.HealthCheck.too_slow]}
+hypothesis.settings.register_profile("seeded", derandomize=True, **PATIENT)
 hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+    "fresh", derandomize=False, max_examples=1000, print_blob=True, **PATIENT
 )
-hypothesis.settings.load_profile("seeded")
+hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 SERVICES = pytest.StashKey[Services]()
 

@@ -2,14 +2,14 @@ import json
 from decimal import Decimal
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from keylane.lanes.keys import DotPath, event_lane_id, lane_id, lone_lane_id
 from keylane.lanes.payloads import BadEvent, Payload, kafka_key_text
 
 KAFKA = {"topic": "t", "partition": 0, "offset": 7, "timestamp": 1, "key": "k"}
-seeded = settings(derandomize=True, deadline=None, database=None)
+
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
@@ -48,7 +48,6 @@ def test_keys_are_compared_as_text(text, spellings):
     assert [key(spelling) for spelling in spellings] == [text] * len(spellings)
 
 
-@seeded
 @given(st.decimals(-(10**30), 10**30, places=25), st.integers(0, 5))
 def test_a_number_has_one_text_and_loses_no_digit(number, zeros):
     text = key(f"{number:f}" + "0" * zeros)
@@ -72,7 +71,6 @@ def test_no_key_is_special_or_too_long():
     assert {len(lane) for lane in lanes} == {32}
 
 
-@seeded
 @given(values, st.sampled_from([None, 2]), st.booleans())
 def test_any_json_value_becomes_a_payload(value, indent, ascii_only):
     made = payload(json.dumps(value, indent=indent, ensure_ascii=ascii_only))

@@ -146,7 +146,7 @@ others = st.one_of(
 )
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@settings(max_examples=300)
 @given(st.lists(st.booleans().flatmap(lambda new: submits if new else others), min_size=25))
 def test_the_rules_agree_with_the_model(steps):
     model = Model()
