@@ -8,6 +8,7 @@ import pytest
 from support.waiting import wait_until
 from support.world import World
 
+from keylane.journal.values import digest
 from keylane.operations import control, waits
 from keylane.operations.agents import set_paused
 from keylane.store.sql import SQL
@@ -118,7 +119,7 @@ def world(services, tmp_path_factory):
         world.agent("doorman", "plain")
         world.agent("validated", "", tool_name="odd.validated")
         world.agent("empty-fault", "", tool_name="odd.empty_fault")
-        for tool in ("plain", "reading"):  # a secret keeps a run off the short cut
+        for tool in ("plain", "reading"):  # a secret keeps a run off the fast path
             world.agent(f"{tool}-general", tool, secrets=["WORLD"])
         world.write(FILES)
         world.node = world.start()
@@ -197,7 +198,7 @@ def test_what_follows_a_failure_depends_on_the_declaration(
 
 @pytest.mark.parametrize("tool", ["plain", "reading"])
 @pytest.mark.parametrize("do", ["ok", "permanent", "stop"])
-def test_the_short_cut_stores_and_reports_what_the_general_path_does(world, tool, do):
+def test_the_fast_path_stores_and_reports_what_the_engine_does(world, tool, do):
     def trace(sent):
         result = sent.result()
         sent.judged("failed" if do == "permanent" else "unverified")
@@ -207,8 +208,18 @@ def test_the_short_cut_stores_and_reports_what_the_general_path_does(world, tool
         varying = r'[0-9a-f]{16,}|"2\d{3}-[^"]+|"(spent|offset|partition)": \d+|-general'
         return re.sub(varying, "", text)
 
-    short, general = (world.send(agent, do) for agent in (tool, f"{tool}-general"))
-    assert trace(short) == trace(general)
+    fast, general = (world.send(agent, do) for agent in (tool, f"{tool}-general"))
+    assert trace(fast) == trace(general)
+    # The engine derives an operation id from the run's seed and a time. The fast path draws one.
+    assert (has_derived_id(world, fast), has_derived_id(world, general)) == (False, True)
+
+
+def has_derived_id(world, sent):
+    _, (first,), *_ = world.db.execute(SQL["read_journal"], {"run_id": sent.run_id}).fetchall()
+    started, asked, attempted = json.loads(first)["entries"]
+    times = range(asked["at"], attempted["at"])
+    ids = (digest(f"{started['seed']}/operation/{at}".encode()) for at in times)
+    return asked["operation_id"] in ids
 
 
 def test_a_validator_that_raises_fails_only_its_own_run(world):
@@ -238,7 +249,7 @@ def test_a_busy_keys_run_stores_its_attempt_with_the_end_of_the_one_before(world
     for earlier, later in pairwise(each.result() for each in queue):
         assert earlier["ended_at"] <= later["started_at"]
     assert [len(each.log()) for each in queue] == [1] * 20
-    # Not all of them: on a busy machine, a call may be slow enough to leave the short cut.
+    # Not all of them: on a busy machine, a call may be slow enough to leave the fast path.
     *_, joined = (
         later
         for earlier, later in pairwise(queue)

@@ -91,8 +91,8 @@ def test_an_end_frees_the_run_that_was_admitted_while_it_waited(url, admin, at, 
     migrate(settings := at(url))
 
     async def end_first():
-        writer = Writer(settings, 1, lambda: 0, lambda claims: None)
-        writing = asyncio.create_task(writer.run())
+        writer = Writer(settings, 1)
+        writing = asyncio.create_task(writer.run(lambda: 0, lambda claims: None))
         await writer.submit(Change("first", move=End("first", "completed", 1)))
         writing.cancel()
 

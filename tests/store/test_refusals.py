@@ -46,9 +46,9 @@ def db(settings):
 
 def write(settings, changes):
     async def commit():
-        writer = Writer(settings, 1, lambda: 0, lambda claims: None)
+        writer = Writer(settings, 1)
         stored = asyncio.gather(*map(writer.submit, changes), return_exceptions=True)
-        writing = asyncio.create_task(writer.run())
+        writing = asyncio.create_task(writer.run(lambda: 0, lambda claims: None))
         done, _ = await asyncio.wait([stored, writing], timeout=30, return_when="FIRST_COMPLETED")
         assert done, "the commit is retried for ever"
         return done.pop().result()

@@ -75,9 +75,9 @@ def db(settings):
 
 def write(settings, changes, room=0):
     async def commit():
-        writer = Writer(settings, 1, lambda: room, lambda claims: None)
+        writer = Writer(settings, 1)
         stored = asyncio.gather(*map(writer.submit, changes), return_exceptions=True)
-        writing = asyncio.create_task(writer.run())
+        writing = asyncio.create_task(writer.run(lambda: room, lambda claims: None))
         await asyncio.wait([stored, writing], return_when=asyncio.FIRST_COMPLETED)
         return writing.result() if writing.done() else stored.result()
 

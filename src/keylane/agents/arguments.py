@@ -1,13 +1,11 @@
 """A call's JSON arguments, as the tool's own parameters."""
 
-from __future__ import annotations
-
 import re
 import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from keylane.agents.context import Context
 from keylane.artifacts.folder import ArtifactError
@@ -19,16 +17,21 @@ from keylane.journal.record import payload_argument
 from keylane.journal.values import decode
 from keylane.project.tools import Tool
 
-if TYPE_CHECKING:
-    from keylane.agents.steps import Steps
-
 _PATH = re.compile(r"\b(Pure)?(Posix)?Path\b")  # an annotation may be text, or a union
+
+
+class Contexts(Protocol):
+    """What a call needs of its agent's `Steps`."""
+
+    def context(self) -> Context: ...
+
+    async def rerun_middleware(self, step: Step, context: Context | None) -> None: ...
 
 
 class Arguments:
     _folder: Path | None = None  # holds the files that this call was given
 
-    def __init__(self, steps: Steps, tool: Tool, json: bytes, *, strict: bool) -> None:
+    def __init__(self, steps: Contexts, tool: Tool, json: bytes, *, strict: bool) -> None:
         """Unless `strict`, a value that does not fit its annotation is passed as it is."""
         self._steps = steps
         self._tool = tool
@@ -64,9 +67,9 @@ class Arguments:
             await context.keep(step)
 
     async def request(self, step: Step) -> e.Stored | None:
-        if self._json == payload_argument(step.execution.record.admission.payload):
+        if self._json == payload_argument(step.recorder.record.admission.payload):
             return None
-        return await step.execution.values.store_json(self._json, "the arguments", keep=False)
+        return await step.values.store_json(self._json, "the arguments", keep=False)
 
     async def _open_files(self, step: Step, arguments: dict[str, Any]) -> None:
         """A file from an earlier step arrives as a checked copy, if a Path is asked for."""
@@ -78,7 +81,7 @@ class Arguments:
             path = self._folder / name / (Path(artifact.name or "").name.strip(".") or "file")
             path.parent.mkdir(exist_ok=True)
             try:
-                await step.execution.values.copy_to(artifact, path)
+                await step.values.copy_to(artifact, path)
             except ArtifactError as error:
                 raise StepFailed(str(error)) from None
             arguments[name] = str(path)

@@ -35,4 +35,4 @@ class Context(dict[str, Any]):
 
     async def keep(self, step: Step) -> None:
         if changed := self.changes():
-            step.context = await step.execution.values.store(changed, "the context")
+            step.context = await step.values.store(changed, "the context")

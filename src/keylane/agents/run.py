@@ -12,7 +12,7 @@ from keylane.agents.steps import Steps
 from keylane.clock import to_datetime
 from keylane.engine.resume import file_digest
 from keylane.engine.step import Step
-from keylane.engine.waits import Wait, check_name, sleep_step
+from keylane.engine.waits import DecisionStep, check_name
 from keylane.errors import StepFailed
 from keylane.journal.values import encode
 from keylane.project.spec import Approval
@@ -77,10 +77,10 @@ class Run:
     ) -> Any:
         """Wait for `keylane signal`, and return its value. Raises `WaitTimeout`."""
         check_name(name, "a signal's name")
-        return await Wait(self._execution, "signal", name, owner, timeout, {}).decided
+        return await DecisionStep(self._steps.replay, "signal", name, owner, timeout, {}).decided
 
     async def sleep(self, seconds: float) -> None:
-        await sleep_step(self._execution, seconds)
+        await self._execution.sleep(seconds)
 
     async def file(self, path: str | os.PathLike[str]) -> None:
         """Rely on a file as it is now. If it has changed at a resume, the run is quarantined."""

@@ -9,13 +9,11 @@ from keylane.agents.arguments import Arguments
 from keylane.agents.browser.approvals import StandingApprovals
 from keylane.agents.context import Context
 from keylane.clock import to_datetime
-from keylane.engine import attempts
 from keylane.engine.execution import Execution
 from keylane.engine.step import Abandoned, CutOff, Step
 from keylane.engine.tool_call import ToolCall, await_resolution
-from keylane.engine.waits import Wait
+from keylane.engine.waits import DecisionStep
 from keylane.errors import AbortTool, StepFailed, StopProcessing
-from keylane.journal import ledger
 from keylane.journal.failures import describe
 from keylane.journal.values import decode, encode, request_digest
 from keylane.project.model import Agent
@@ -138,7 +136,7 @@ class Steps:
         self, tool: Tool, arguments: bytes, strict: bool, guarded: bool
     ) -> Any:
         request, record = request_digest(arguments), self.execution.record
-        if guarded and self._next_is("resolution", tool, ledger.unknown_calls(record, tool.name)):
+        if guarded and self._next_is("resolution", tool, record.unknown_calls(tool.name)):
             resolved = await self.replay.ask(
                 "resolution", tool.name, lambda s: await_resolution(s, tool.name, request)
             )
@@ -180,7 +178,7 @@ class Steps:
         return self.replay.ask(
             kind,
             tool.name,
-            lambda step: attempts.perform(ToolCall(step, tool, inputs, spec)),
+            lambda step: ToolCall(step, tool, inputs, spec).perform(),
             request,
             reports=kind == "tool",
         )
@@ -195,14 +193,14 @@ class Steps:
     ) -> Any:
         name = tool.name if tool else ""
         detail = {"message": message, "tool": name or None, "arguments": arguments}
-        wait = Wait(self.execution, "approval", name, owner, timeout, detail)
+        wait = DecisionStep(self.replay, "approval", name, owner, timeout, detail)
         try:
             await self._notify(wait, owner, detail)
             return await wait.decided
         finally:
             wait.decided.cancel()
 
-    async def _notify(self, wait: Wait, owner: str, detail: dict[str, Any]) -> None:
+    async def _notify(self, wait: DecisionStep, owner: str, detail: dict[str, Any]) -> None:
         notify = self.agent.notify
         if not self.takes("notify", notify) or not notify:
             return

@@ -3,13 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
+import structlog
+
+from keylane.artifacts.folder import ArtifactError
 from keylane.engine.execution import Execution
+from keylane.engine.host import Host
 from keylane.evidence import Checked
 from keylane.journal import entries as e
+from keylane.journal.record import Record
+from keylane.journal.recorder import Recorder
 from keylane.journal.values import decode, digest
 from keylane.scrubbing import scrub
 
 MAX_EVIDENCE_LENGTH = 200
+
+log = structlog.get_logger()
 
 
 async def check(execution: Execution, output: Any, added: dict[str, Any]) -> None:
@@ -25,14 +33,41 @@ async def check(execution: Execution, output: Any, added: dict[str, Any]) -> Non
         answer = Checked(False, "the check did not answer")
     else:
         raised = Checked(False, f"the check raised {type(call.error).__name__}")
-        answer = raised if call.failed else _understood(call.value)
+        answer = raised if call.failed else _as_checked(call.value)
     recorder, name = execution.recorder, agent.spec.health.deliverable
     entry = e.Delivered(recorder.stamp(), name, answer.passed, answer.evidence, answer.confidence)
     recorder.add(entry)
     recorder.reporter.delivered(entry)
 
 
-def _understood(answer: object) -> Checked:
+async def recheck(host: Host, run_id: str) -> bool | None:
+    """A completed run's check, at an operator's request. Says whether it failed, if it ran."""
+    if not (rows := await host.journal(run_id)):
+        return None
+    record = Record(rows)
+    if not (agent := await host.agent_named(record.event.agent)):
+        log.warning("the project no longer has the agent", agent=record.event.agent, run_id=run_id)
+        return None
+    if not (agent.deliverable and record.ended):
+        log.warning("the agent has no deliverable check", agent=agent.name, run_id=run_id)
+        return None
+    execution = Execution(host, agent, Recorder(record, host.now, host.worker))
+    values = execution.values
+    added: dict[str, Any] = {}
+    try:
+        for outcome in record.outcomes:
+            if outcome.context:
+                added |= values.load(await values.fetch(outcome.context))
+        output = values.load(await values.fetch(record.ended.output))
+    except ArtifactError as error:
+        log.warning("the run cannot be checked again", run_id=run_id, cause=str(error))
+        return None
+    await check(execution, output, added)
+    await execution.save()
+    return record.check_failed
+
+
+def _as_checked(answer: object) -> Checked:
     """Only a plain yes passes: a truthy error message or a coroutine is no proof."""
     if isinstance(answer, Mapping) and "passed" in answer:
         answer = Checked(answer["passed"], answer.get("evidence"), answer.get("confidence"))

@@ -1,25 +1,68 @@
-"""One stay of a run on a worker: from its claim until it ends, is suspended or is handed over."""
+"""A run's time on one worker: from its claim until it ends, is suspended or is handed over.
+
+An execution is in one state, which only the events in `TRANSITIONS` change:
+
+    leave   the worker is stopping, or an operator asks for a recovery. Calls in flight go on,
+            but nothing new starts here
+    linger  all that is left is a cut-off call. The run keeps its key, and gives up its slot
+    cancel  an operator cancels the run. It only settles the calls that it has made
+    settle  no step needs this worker any more, or the lease is lost
+
+A run may be cancelled while it leaves or lingers, so each of those states has a cancelling twin.
+An event that a state's row lacks changes nothing.
+"""
 
 import asyncio
 from collections.abc import Callable, Coroutine
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from keylane.clock import SECOND
 from keylane.engine.host import Host
 from keylane.engine.replay import Replay
 from keylane.engine.step import Abandoned, Begun, CutOff, Perform, Step
-from keylane.engine.timers import DueTimers
 from keylane.engine.values import Values
-from keylane.engine.waits import sleep_step
+from keylane.engine.waits import Sleeps
 from keylane.errors import AbortTool, Rejected, StepFailed, StopProcessing, WaitTimeout
 from keylane.journal import entries as e
 from keylane.journal.changes import End, Move
 from keylane.journal.failures import describe
-from keylane.journal.receipts import step_mark
 from keylane.journal.recorder import Recorder
 from keylane.project.model import Agent
 
+State = Literal[
+    "running",
+    "leaving",
+    "lingering",
+    "settled",
+    "cancelling",
+    "cancelling_leaving",
+    "cancelling_lingering",
+    "cancelled",
+]
+Event = Literal["leave", "linger", "cancel", "settle"]
+
+TRANSITIONS: dict[State, dict[Event, State]] = {
+    "running": {
+        "leave": "leaving",
+        "linger": "lingering",
+        "cancel": "cancelling",
+        "settle": "settled",
+    },
+    "leaving": {"linger": "lingering", "cancel": "cancelling_leaving", "settle": "settled"},
+    "lingering": {"cancel": "cancelling_lingering", "settle": "settled"},
+    "settled": {},
+    "cancelling": {
+        "leave": "cancelling_leaving",
+        "linger": "cancelling_lingering",
+        "settle": "cancelled",
+    },
+    "cancelling_leaving": {"linger": "cancelling_lingering", "settle": "cancelled"},
+    "cancelling_lingering": {"settle": "cancelled"},
+    "cancelled": {},
+}
+
+AgentCode = Callable[["Execution"], Coroutine[Any, Any, Any]]
 _FAILURES: dict[type[Exception], e.Failure] = {
     Rejected: "rejected",
     WaitTimeout: "expired",
@@ -28,23 +71,21 @@ _FAILURES: dict[type[Exception], e.Failure] = {
 
 
 class Execution:
-    claim = 0  # the number of the commit that claimed it
-    mail = 0  # how many of the decisions and requests since the claim it has been told of
-    leaving = False  # start nothing new here: the worker is stopping, or the slot is given up
-    cancelled = False
-    lingering = False
-    begun: Begun | None = None  # the first step's attempt, until that step takes it over
-    replay: Replay
-    _closing = False  # the code's outcome is known, and only its calls remain to be settled
-    _advancing = False
+    notifications = 0  # how many of the decisions and requests since the claim it has been told of
+    replay: Replay  # once it is driven
+    _state: State = "running"
+    _advance_scheduled = False
     _saved: asyncio.Future[None] | None = None
-    _settled: asyncio.Future[None] | None = None
+    _driven: asyncio.Future[None] | None = None
 
-    def __init__(self, host: Host, agent: Agent, recorder: Recorder) -> None:
+    def __init__(
+        self, host: Host, agent: Agent, recorder: Recorder, begun: Begun | None = None
+    ) -> None:
         self.host = host
         self.agent = agent
         self.recorder = recorder
         self.record = recorder.record
+        self.begun = begun  # until its first step takes that over
         self.values = Values(self.record.event.run_id, host.artifacts)
         self.loop = asyncio.get_running_loop()
         self.steps: dict[int, Step] = {}
@@ -53,14 +94,81 @@ class Execution:
         self._writes: list[tuple[asyncio.Future[None], tuple[Step, ...]]] = []
         self._since = host.now()
 
+    def _on(self, event: Event) -> bool:
+        """Says whether the state changed."""
+        before = self._state
+        self._state = TRANSITIONS[before].get(event, before)
+        return self._state != before
+
+    @property
+    def may_start(self) -> bool:
+        return self._state in ("running", "cancelling")
+
+    @property
+    def lingering(self) -> bool:
+        return self._state.endswith("lingering")
+
+    @property
+    def cancelled(self) -> bool:
+        return self._state.startswith("cancel")
+
+    @property
+    def settled(self) -> bool:
+        return not TRANSITIONS[self._state]
+
     @property
     def has_saved(self) -> bool:
-        """Until then, a failed check can still discard what this stay has added."""
+        """Until then, a failed check can still discard what this execution has added."""
         return self._saved is not None
 
-    @cached_property
-    def due_timers(self) -> DueTimers:
-        return DueTimers(self.steps)
+    def leave(self) -> None:
+        self._on("leave")
+
+    def notify(self, count: int, request: str | None) -> None:
+        """Something was decided for the run, or an operator asks to `cancel` or `recover` it."""
+        self.values.cancelled |= request == "cancel"  # it may yet have to store its output
+        if count <= self.notifications or self.settled:
+            return  # a run that is about to be suspended is woken by what it has not seen
+        self.notifications = count
+        if request == "cancel" and self._on("cancel") and self.steps:
+            self._halt("the run was cancelled")
+        recovering = request == "recover" and self._on("leave")
+        for step in self.steps.values():
+            if recovering:
+                step.interrupt("an operator asked for a recovery")
+            step.wake()
+
+    def review(self) -> None:
+        """Give up the slot, and if possible the worker, as soon as no step needs them."""
+        if self._advance_scheduled or self.settled:
+            return
+        modes = {step.mode for step in self.steps.values()}
+        if "busy" in modes:
+            self.save()
+        elif "lingering" in modes:
+            self.save(Move(self.record.event.run_id, "lingering") if self._on("linger") else None)
+        else:
+            self._settle()
+
+    def lose_lease(self) -> list[Step]:
+        """Another worker has the run. Returns the steps whose calls' results may still matter."""
+        self._on("settle")
+        unstored = [step for saved, steps in self._writes if not saved.done() for step in steps]
+        if self.begun:
+            unstored.append(Step(self, self.record.steps[0], False, self.begun))
+        steps = [*unstored, *self._wrote, *self.steps.values()]
+        for step in steps:
+            if step.call and step.call is not step.write:
+                self.host.caller.interrupt(step.call)
+        return steps
+
+    def _settle(self, fault: Exception | None = None) -> None:
+        assert self._driven
+        if self._on("settle") and not self._driven.done():
+            if fault:
+                self._driven.set_exception(fault)
+            else:
+                self._driven.set_result(None)
 
     def spent(self) -> int:
         return self.record.spent + self.host.now() - self._since
@@ -87,168 +195,121 @@ class Execution:
                 self._wrote = ()
         return self._saved
 
-    async def drive(self, code: Callable[["Execution"], Coroutine[Any, Any, Any]]) -> None:
+    def sleep(self, seconds: float) -> asyncio.Future[Any]:
+        return self._sleeps.ask(self.replay, seconds)
+
+    @cached_property
+    def _sleeps(self) -> Sleeps:
+        return Sleeps(self.steps)
+
+    async def drive(self, code: AgentCode) -> None:
         """Return when no step needs this worker: they are all finished, or all parked."""
-        assert self._settled is None, "a stay is driven once"
-        self._settled = self.loop.create_future()
-        self.replay = Replay(self.recorder, self.values, lambda delay: sleep_step(self, delay))
+        assert self._driven is None, "an execution is driven once"
+        self._driven = self.loop.create_future()
+        self.replay = Replay(self.recorder, self.values, self.sleep)
         self.replay.begin(code(self))
         left = self.time_left()
         timer = None if left is None else self.loop.call_later(max(left, 0), self._time_out)
         self.limit_store_waits()
         self._advance_soon()
         try:
-            await self._settled
+            await self._driven
         finally:
+            self._on("settle")
             if timer:
                 timer.cancel()
             for step in self.steps.values():
                 step.task.cancel()
 
     def _advance_soon(self) -> None:
-        if not self._advancing:
-            self._advancing = True
+        if not self._advance_scheduled:
+            self._advance_scheduled = True
             self.loop.call_soon(self._advance)
 
     def _advance(self) -> None:
-        self._advancing = False
-        assert self._settled
-        if self._settled.done():
+        self._advance_scheduled = False
+        if self.settled or self.replay.halted:
+            self.review()
             return
+        try:
+            self.replay.advance()
+        except Exception as fault:
+            self._settle(fault)
+            return
+        if self.replay.divergence:
+            self._settle()
+        # If all open steps are new, each stores or parks, so the last outcome shares its commit.
+        elif not 0 < self._follow_code() == len(self.steps):
+            self.review()
+
+    def _follow_code(self) -> int:
+        """Start the steps that it has asked for, and say how many. Abandon those it has dropped."""
         replay = self.replay
-        if not self._closing:
-            try:
-                replay.advance()
-            except Exception as error:
-                self._settled.set_exception(error)
-                return
-            if replay.divergence:
-                self._settled.set_result(None)
-                return
-            wanted, replay.wanted = replay.wanted, {}
-            for number, (perform, reports) in wanted.items():
-                step = self.steps[number] = Step(self, self.record.steps[number], reports)
-                step.task = self.loop.create_task(self._perform(step, perform))
-            if replay.over or self.record.timed_out or self.cancelled:
-                self._close("the run was cancelled" if self.cancelled else None)
-            for number, step in self.steps.items():
-                if not step.abandoned and replay.unwanted(number):
-                    step.abandon()
-            if wanted and len(wanted) == len(self.steps):
-                return  # each of them stores or parks, so the last outcome shares its commit
-        self.review()
+        wanted, replay.wanted = replay.wanted, {}
+        for number, (perform, reports) in wanted.items():
+            step = self.steps[number] = Step(self, self.record.steps[number], reports, self.begun)
+            step.task = self.loop.create_task(self._perform(step, perform))
+            self.begun = None
+        if replay.over or self.record.timed_out or self.cancelled:
+            self._halt("the run was cancelled" if self.cancelled else None)
+        for number, step in self.steps.items():
+            if not step.abandoned and replay.unwanted(number):
+                step.abandon()
+        return len(wanted)
 
     async def _perform(self, step: Step, perform: Perform) -> None:
         try:
             try:
-                result, failure, error = await self._outcome(step, perform)
+                (result, failure), error = await _outcome(step, perform), None
             except (StepFailed, Rejected, WaitTimeout, Abandoned, CutOff) as problem:
                 failure = _FAILURES.get(type(problem), "failed")
                 result, error = e.NOTHING, describe(problem)
                 self.recorder.give_up(step.state, error)
-            self._finish(step, result, failure, error)
+            outcome = self.recorder.finish(
+                step.state, step.reports, result, failure, error, step.context, step.usage
+            )
+            del self.steps[outcome.step]
+            if step.write:
+                self._wrote += (step,)
+            self.replay.outcomes.append(outcome)
+            self._advance_soon()
         except asyncio.CancelledError:
             pass  # nobody awaits this task, and the traceback would keep a suspended run in memory
         except Exception as fault:
-            assert self._settled
-            if not self._settled.done():
-                self._settled.set_exception(fault)
+            self._settle(fault)
 
-    async def _outcome(
-        self, step: Step, perform: Perform
-    ) -> tuple[e.Stored, e.Failure | None, str | None]:
-        failure: e.Failure | None = None
-        if step.journal_is_full and not self.begun:  # a sleep has no boundary of its own
-            await step.boundary()
-        try:
-            value = await perform(step)
-        except StopProcessing as stop:
-            value, failure = stop.response, "stopped"
-        except AbortTool as abort:
-            value, failure = abort.result, "aborted"
-        if type(value) is not e.Stored:
-            value = await self.values.store(value, f"the result of {step.state.asked.name}")
-        return value, failure, None
-
-    def _finish(
-        self, step: Step, result: e.Stored, failure: e.Failure | None, error: str | None
-    ) -> None:
-        asked, reporter = step.state.asked, self.recorder.reporter
-        reporter.send_progress()
-        mark = None
-        if step.reports and failure != "abandoned":
-            content = result.artifact or result.file
-            answer = content.sha256.encode() if content else bytes(result.json)
-            mark = step_mark(self.record.seed, asked.name, asked.digest, failure, answer)
-        at = self.recorder.stamp()
-        outcome = e.Finished(at, asked.step, result, failure, error, step.context, mark, step.usage)
-        self.recorder.add(outcome)
-        if mark:
-            reporter.step_finished(asked.name, outcome)
-        del self.steps[asked.step]
-        if step.write:
-            self._wrote += (step,)
-        self.replay.outcomes.append(outcome)
-        self._advance_soon()
-
-    def review(self) -> None:
-        """Give up the slot, and if possible the worker, as soon as no step needs them."""
-        assert self._settled
-        assert self.leaving or not self.lingering, "a run without a slot starts nothing"
-        if self._advancing or self._settled.done():
-            return
-        modes = {step.mode for step in self.steps.values()}
-        if "busy" in modes or (self.lingering and "lingering" in modes):
-            self.save()
-        elif "lingering" in modes:
-            self.leaving = self.lingering = True
-            self.save(Move(self.record.event.run_id, "lingering"))
-        else:
-            self._settled.set_result(None)
-
-    def _close(self, interruption: str | None = None) -> None:
-        self._closing = True
+    def _halt(self, interruption: str | None) -> None:
+        """The run's outcome is known, and only its calls remain to be settled."""
+        self.replay.halt()
         for step in self.steps.values():
             step.abandon(interruption)
 
     def _time_out(self) -> None:
         if not self.record.timed_out and not (self.replay.over and not self.steps):
             self.recorder.add(e.TimedOut(self.recorder.stamp(), self.agent.spec.timeout or 0))
-            self._interrupt("the run timed out")
+            if self.steps:
+                self._halt("the run timed out")
 
-    def _interrupt(self, why: str) -> None:
-        if self.steps:
-            self._close(why)
-
-    def deliver_mail(self, count: int, request: str | None) -> None:
-        self.values.cancelled |= request == "cancel"  # it may yet have to store its output
-        if count <= self.mail or (self._settled and self._settled.done()):
-            return  # a run that is about to be suspended is woken by the mail it has not seen
-        self.mail = count
-        if request == "cancel" and not self.cancelled:
-            self.cancelled = True
-            self._interrupt("the run was cancelled")
-        recover = request == "recover" and not self.leaving
-        self.leaving |= recover
-        for step in self.steps.values():
-            if recover and step.call and not step.call.done:
-                step.interruption = "an operator asked for a recovery"
-            step.wake()
-
-    def lose_lease(self) -> list[Step]:
-        """Another worker has the run. Returns the steps whose calls' results may still matter."""
-        unstored = [step for saved, steps in self._writes if not saved.done() for step in steps]
-        if self.begun:
-            unstored.append(first := Step(self, self.record.steps[0], False))
-            first.call = self.begun.call
-            first.write = first.call if first.state.effect == "attempted" else None
-        steps = [*unstored, *self._wrote, *self.steps.values()]
-        for step in steps:
-            if step.call and step.call is not step.write:
-                self.host.caller.interrupt(step.call)
-        return steps
+    def drop_code(self) -> None:
+        if self._driven:
+            self.replay.close()
 
     def forget_steps(self) -> None:
         """They refer back to the execution, and the cycle would keep its values in memory."""
         self.steps.clear()
         self._writes = []
+
+
+async def _outcome(step: Step, perform: Perform) -> tuple[e.Stored, e.Failure | None]:
+    failure: e.Failure | None = None
+    if step.journal_is_full and not step.begun:  # a sleep has no boundary of its own
+        await step.boundary()
+    try:
+        value = await perform(step)
+    except StopProcessing as stop:
+        value, failure = stop.response, "stopped"
+    except AbortTool as abort:
+        value, failure = abort.result, "aborted"
+    if type(value) is not e.Stored:
+        value = await step.values.store(value, f"the result of {step.state.asked.name}")
+    return value, failure

@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import msgspec
 import structlog
@@ -12,31 +11,28 @@ import structlog
 from keylane import metrics
 from keylane.clock import SECOND
 from keylane.engine import deliverable, resume
-from keylane.engine.execution import Execution
+from keylane.engine.execution import AgentCode, Execution
 from keylane.engine.values import StoreWaitEnded
 from keylane.errors import KeylaneError, StepFailed, StopProcessing
 from keylane.ids import new_seed
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, End, Move, as_text
 from keylane.journal.failures import describe
-from keylane.journal.receipts import SLOT_NOTICE
 from keylane.journal.recorder import Recorder
 from keylane.journal.values import MAX_INLINE_BYTES, MAX_PUBLISHED_BYTES, decode, encode
 from keylane.messages.results import Ending
 
-Code = Callable[[Execution], Coroutine[Any, Any, Any]]
 log = structlog.get_logger()
 durations = cache(metrics.RUN_DURATION.labels)
 
 
-async def attend(execution: Execution, code: Code, let_go: Callable[[], None]) -> None:
+async def attend(execution: Execution, code: AgentCode, let_go: Callable[[], object]) -> None:
     """`let_go` is called just before the last commit, after which the run may be claimed again."""
     try:
         try:
             move = await _execute(execution, code)
         finally:
-            if hasattr(execution, "replay"):
-                execution.replay.close()
+            execution.drop_code()
         let_go()
         await execution.save(move)
         execution.forget_steps()
@@ -51,7 +47,7 @@ async def attend(execution: Execution, code: Code, let_go: Callable[[], None]) -
         await _quarantine(execution, [describe(fault)])
 
 
-async def _execute(execution: Execution, code: Code) -> Move | End:
+async def _execute(execution: Execution, code: AgentCode) -> Move | End:
     record = execution.record
     if record.cancel:
         return _end(execution, "cancelled")
@@ -63,7 +59,8 @@ async def _execute(execution: Execution, code: Code) -> Move | End:
             if record.choice and not execution.values.cancelled:  # leave it to the operator again
                 raise resume.Quarantine([str(ended)]) from None
             return _end_waiting_for_store(execution)
-        _start(execution)
+        deployment = execution.host.project.deployment
+        execution.recorder.start(execution.agent.spec, deployment, new_seed())
     await execution.drive(code)
     replay = execution.replay
     if replay.divergence:
@@ -100,28 +97,6 @@ def _end_waiting_for_store(execution: Execution) -> End:
     return _end(execution, "failed", f"timed out after {seconds:g} s")
 
 
-def _start(execution: Execution) -> None:
-    record, recorder, agent = execution.record, execution.recorder, execution.agent
-    reporter = recorder.reporter
-    seed = None if record.seed and not resume.replanning(record) else new_seed()
-    released, woken = record.quarantine is not None, record.suspended is not None
-    if record.seed and record.time_ready(execution.host.now()) > SLOT_NOTICE // 2:
-        reporter.slot_taken()
-    recorder.add(e.Started(recorder.stamp(), execution.host.project.deployment, seed))
-    reporter.expects = (agent.spec.health.deliverable,) if agent.spec.health.deliverable else None
-    reporter.stuck_after = agent.spec.health.stuck_after
-    if agent.spec.timeout:
-        reporter.deadline = record.last_at + int(agent.spec.timeout * SECOND) - record.spent
-    if released:
-        reporter.quarantine("closed")
-    # A run that is woken reports when its wait closes. Losing a worker is no progress.
-    if seed or released or (record.advancing and not (woken and record.open_waits())):
-        record.advancing = True
-        reporter.running(recorder.stamp())
-    else:
-        reporter.heartbeat()
-
-
 def _output(execution: Execution) -> bytes:
     """The JSON of what the run's code came to. Raises what the code raised."""
     replay = execution.replay
@@ -141,7 +116,7 @@ def _suspend(execution: Execution) -> Move:
     until = min((step.until for step in steps if step.until), default=None)
     counted = max((step.until for step in steps if step.until and step.counted), default=None)
     recorder.add(e.Suspended(recorder.stamp(), until, counted))
-    return Move(execution.record.event.run_id, "waiting", until, execution.mail)
+    return Move(execution.record.event.run_id, "waiting", until, execution.notifications)
 
 
 def _end(
@@ -162,9 +137,9 @@ def _end(
 
 
 async def _quarantine(execution: Execution, reasons: list[str]) -> None:
-    """Only the note is stored: whatever this stay added to the record is left out."""
+    """Only the note is stored: whatever this execution added to the record is left out."""
     record, host = execution.record, execution.host
-    recorder = Recorder(record, host.now, host.worker)
+    recorder = Recorder(record, execution.recorder.stamp, host.worker)
     recorder.reporter.quarantine("open")
     change = quarantining(record.event.run_id, recorder.stamp(), reasons)
     change.outgoing = recorder.reporter.outgoing

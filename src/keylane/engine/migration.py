@@ -11,7 +11,6 @@ from keylane.engine.values import StoreWaitEnded
 from keylane.errors import KeylaneError, StepFailed
 from keylane.journal import entries as e
 from keylane.journal.failures import describe
-from keylane.journal.ledger import inheritable
 from keylane.journal.values import decode, encode, request_digest, shown
 
 TIMEOUT = 60
@@ -68,7 +67,7 @@ def rewrite(execution: Execution, steps: list[e.StepState]) -> None:
         if not (kept or step.finished or (step.wait and step.wait in kept_waits)):
             recorder.give_up(step, "its worker was lost")
         if not kept and step.attempts and step.safety != "read_only":
-            left_out.append(inheritable(step, record))
+            left_out.append(record.inheritable(step))
     recorder.add(e.Rewritten(recorder.stamp(), steps, left_out))
 
 

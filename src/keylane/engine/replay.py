@@ -12,7 +12,6 @@ from keylane.engine.values import Values
 from keylane.errors import AbortTool, Rejected, StepFailed, StopProcessing, WaitTimeout
 from keylane.journal import entries as e
 from keylane.journal.recorder import Recorder
-from keylane.journal.values import digest
 
 _RAISES: dict[str, type[Exception]] = {"rejected": Rejected, "expired": WaitTimeout}
 
@@ -20,6 +19,7 @@ _RAISES: dict[str, type[Exception]] = {"rejected": Rejected, "expired": WaitTime
 class Replay:
     divergence: str | None = None
     stopped: e.Finished | None = None  # by StopProcessing in a step
+    halted = False  # the run's outcome is known, so its code is handed nothing more
     main: asyncio.Task[Any]
     _raises_stops = False
     _raised_stop = False
@@ -30,7 +30,7 @@ class Replay:
         values: Values,
         sleep: Callable[[float], asyncio.Future[Any]],
     ) -> None:
-        self._recorder = recorder
+        self.recorder = recorder
         self._record = record = recorder.record
         self._values = values
         self._stored = len(record.steps)
@@ -64,9 +64,7 @@ class Replay:
         number, record = self._next, self._record
         self._next += 1
         if number >= self._stored:
-            operation_id = self._operation_id(name, request) if kind in ("tool", "notify") else None
-            at = self._recorder.stamp()
-            self._recorder.add(e.Asked(at, number, kind, name, request, operation_id))
+            self.recorder.ask(kind, name, request)
         else:
             self._compare(record.steps[number].asked, kind, name, request)
         if not record.steps[number].finished:
@@ -87,17 +85,6 @@ class Replay:
         finally:
             self._raises_stops = False
 
-    def unique(self, purpose: str) -> str:
-        """An id that nobody can guess, and that no other step of any run has."""
-        at = self._recorder.stamp()
-        return digest(f"{self._record.seed}/{purpose}/{at}".encode())
-
-    def _operation_id(self, tool: str, request: str | None) -> str:
-        if self._record.inherited and (earlier := self._record.inherited_call(tool, request or "")):
-            assert earlier.asked.operation_id
-            return earlier.asked.operation_id
-        return self.unique("operation")
-
     def _compare(self, stored: e.Asked, kind: str, name: str, request: str | None) -> None:
         if (stored.kind, stored.name) != (kind, name):
             self._diverge(stored, f"now asks for {kind} {name}".rstrip())
@@ -116,6 +103,9 @@ class Replay:
             self.loop.drain()
         if self._next < self._stored:
             self._diverge(self._record.steps[self._next].asked, "no longer reaches it")
+
+    def halt(self) -> None:
+        self.halted = True
 
     def unwanted(self, number: int) -> bool:
         future = self._futures.get(number)

@@ -12,7 +12,6 @@ from keylane.artifacts.folder import ArtifactError
 from keylane.engine import migration
 from keylane.engine.execution import Execution
 from keylane.journal import entries as e
-from keylane.journal.ledger import inheritable
 from keylane.journal.record import DOES_NOT_FOLD, Record
 from keylane.journal.values import decode, encode
 from keylane.project.plan import by_original_names, changes, plan
@@ -26,10 +25,6 @@ class Quarantine(Exception):
     def __init__(self, reasons: list[str]) -> None:
         super().__init__(reasons)
         self.reasons = reasons
-
-
-def replanning(record: Record) -> bool:
-    return bool(record.choice and record.choice.action == "replan")
 
 
 async def prepare(execution: Execution) -> None:
@@ -52,7 +47,7 @@ async def prepare(execution: Execution) -> None:
         raise Quarantine(reasons)
     if record.event.retry_of and not record.has_ledger:
         await _inherit(execution, record.event.retry_of)
-    if replanning(record):
+    if record.replanning:
         migration.rewrite(execution, [])
     elif record.choice:
         await _pin_files_again(execution)
@@ -130,7 +125,7 @@ async def _inherit(execution: Execution, retry_of: str) -> None:
         raise Quarantine(
             [f"the run that it is linked from, {retry_of}, has a damaged journal: abort it"]
         ) from None
-    calls = [inheritable(call, earlier) for call in earlier.writes()]
+    calls = [earlier.inheritable(call) for call in earlier.writes()]
     execution.recorder.add(e.Inherited(execution.recorder.stamp(), calls))
 
 

@@ -1,18 +1,18 @@
 """One step in progress: how it calls users' code, waits, and is told to stop."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple, Protocol
 
 from keylane.clock import SECOND
 from keylane.engine.calls import Call
+from keylane.engine.host import Host
+from keylane.engine.values import Values
 from keylane.journal import entries as e
+from keylane.journal.receipts import note_progress
+from keylane.journal.recorder import Recorder
 from keylane.messages.results import TokenUsage
-
-if TYPE_CHECKING:
-    from keylane.engine.execution import Execution
 
 Perform = Callable[["Step"], Awaitable[Any]]
 Purpose = Literal["read", "write", "settle"]
@@ -34,14 +34,36 @@ class CutOff(Exception):
 
 
 class Begun(NamedTuple):
-    """An attempt that this worker stored on the short cut, and its call if it has made it."""
+    """An attempt that this worker stored on the fast path, and its call if it has made it."""
 
     keywords: dict[str, Any]
     call: Call | None
 
 
+class Owner(Protocol):
+    """What a step needs of its `Execution`."""
+
+    host: Host
+    recorder: Recorder
+    values: Values
+    loop: asyncio.AbstractEventLoop
+    notifications: int
+
+    @property
+    def may_start(self) -> bool: ...
+
+    @property
+    def cancelled(self) -> bool: ...
+
+    def time_left(self) -> float | None: ...
+
+    def save(self) -> asyncio.Future[None]: ...
+
+    def review(self) -> None: ...
+
+
 class Step:
-    # busy: it needs the slot. parked: it needs nothing until `until`, or until there is mail.
+    # busy: it needs the slot. parked: it needs nothing until `until`, or a notification.
     # lingering: a cut-off call of its own has yet to end.
     mode: Literal["busy", "parked", "lingering"] = "busy"
     until: int | None = None
@@ -57,12 +79,19 @@ class Step:
     context: e.Stored | None = None
     usage: TokenUsage | None = None
 
-    def __init__(self, execution: Execution, state: e.StepState, reports: bool) -> None:
+    def __init__(
+        self, execution: Owner, state: e.StepState, reports: bool, begun: Begun | None
+    ) -> None:
         self.execution = execution
         self.state = state
         self.reports = reports  # whether its outcome is reported as progress
         self.host = execution.host
         self.recorder = execution.recorder
+        self.values = execution.values
+        self.begun = begun
+        if begun:
+            self.call = begun.call
+            self.write = begun.call if state.effect == "attempted" else None
 
     def wake(self) -> None:
         if self._waker and not self._waker.done():
@@ -74,7 +103,11 @@ class Step:
         self.interruption = self.interruption or interruption
         self.wake()
 
-    async def _nap(self, seconds: float | None) -> None:
+    def interrupt(self, why: str) -> None:
+        if self.call and not self.call.done:
+            self.interruption = why
+
+    async def _sleep(self, seconds: float | None) -> None:
         loop = self.execution.loop
         self._waker = waker = loop.create_future()
         timer = None if seconds is None else loop.call_later(max(seconds, 0), self.wake)
@@ -88,7 +121,7 @@ class Step:
         """If every step is parked, the run is suspended and this never returns."""
         self.mode, self.until, self.counted = "parked", until, counted
         self.execution.review()
-        await self._nap((until - self.host.now()) / SECOND if until and timer else None)
+        await self._sleep((until - self.host.now()) / SECOND if until and timer else None)
 
     @property
     def journal_is_full(self) -> bool:
@@ -100,7 +133,7 @@ class Step:
         while True:
             if self.abandoned and not even_if_abandoned:
                 raise Abandoned
-            if not (self.execution.leaving or self.journal_is_full):
+            if self.execution.may_start and not self.journal_is_full:
                 return
             await self._park(self.host.now(), timer=False)
 
@@ -123,9 +156,8 @@ class Step:
         if self.abandoned and purpose != "settle":
             raise Abandoned
         self.interruption = None
-        call = self.host.caller.start(
-            function, arguments, keywords or {}, self.wake, self.recorder.reporter.note_progress
-        )
+        progress = partial(note_progress, self.recorder.reporter.reported)
+        call = self.host.caller.start(function, arguments, keywords or {}, self.wake, progress)
         return await self.watch(call, timeout, purpose)
 
     async def watch(self, call: Call, timeout: float | None, purpose: Purpose) -> Any:
@@ -144,7 +176,7 @@ class Step:
             if why:
                 self.host.caller.interrupt(call)
                 raise CutOff(why, call)
-            await self._nap(deadline - loop.time() + 0.001 if deadline else None)
+            await self._sleep(deadline - loop.time() + 0.001 if deadline else None)
         if isinstance(call.error, Exception):
             raise call.error
         if call.failed:
@@ -154,11 +186,11 @@ class Step:
     async def linger(self, call: Call) -> None:
         """Wait for a cut-off call to end. The run keeps its key meanwhile, but not its slot."""
         if not call.done:
-            await self._nap(UNWINDING_SECONDS)
+            await self._sleep(UNWINDING_SECONDS)
         while not call.done:
             self.mode = "lingering"
             self.execution.review()
-            await self._nap(None)
+            await self._sleep(None)
 
     async def pause(
         self, token: str, kind: e.WaitKind, until: int, *, even_if_abandoned: bool = False
@@ -182,12 +214,12 @@ class Step:
         while not wait.decision:
             if execution.cancelled or (self.abandoned and not even_if_abandoned):
                 raise Abandoned
-            seen = execution.mail, self.abandoned, execution.cancelled
+            seen = execution.notifications, self.abandoned, execution.cancelled
             await execution.save()
             if decision := await self.host.decision(token):
-                await execution.values.fetch(decision.value)
+                await self.values.fetch(decision.value)
                 return decision
-            if seen == (execution.mail, self.abandoned, execution.cancelled):
+            if seen == (execution.notifications, self.abandoned, execution.cancelled):
                 await self._park(wait.opened.deadline)
-        await execution.values.fetch(wait.decision.value)
+        await self.values.fetch(wait.decision.value)
         return wait.decision

@@ -1,19 +1,37 @@
-"""A tool call, and the moves between its phases. Each is stored before the run acts on it."""
+"""A tool call, from whatever phase it is in to its end, so that a resume just carries on.
+
+Each phase is stored before the run acts on it. `ToolCall.perform` has one case for each:
+
+    phase            what is done                         what may follow
+    new, again       store the attempt, and call          attempted
+    attempted        the call ends, or its worker is lost verified, returned, refused, denied,
+                                                          raised, cut_off
+    returned         ask the tool's `verify`              verified, raised
+    refused          back off, while attempts are left    again
+    denied           the step fails
+    raised, cut_off  the remedy in `journal.effects`      again, refused, returned, verified
+    verified         the step has its result
+"""
 
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import structlog
+
 from keylane.clock import SECOND
-from keylane.engine.step import Abandoned, Step
+from keylane.engine import restored
+from keylane.engine.calls import Call
+from keylane.engine.step import Abandoned, CutOff, Purpose, Step
 from keylane.engine.waits import MAX_WAIT_SECONDS
-from keylane.errors import StepFailed, TransientError
-from keylane.journal import effects
+from keylane.errors import PermanentError, StepFailed, StopProcessing, TransientError
+from keylane.journal import builders, effects
 from keylane.journal import entries as e
 from keylane.journal.failures import describe
-from keylane.journal.ledger import unknown_calls
 from keylane.messages.receipts import EffectState
 from keylane.project.spec import AgentSpec
-from keylane.project.tools import Safety, Tool
+from keylane.project.tools import Happened, NotHappened, Safety, Tool
+
+log = structlog.get_logger()
 
 
 class Inputs(Protocol):
@@ -36,7 +54,6 @@ class ToolCall:
         self.step = step
         self.state = step.state
         self.recorder = step.recorder
-        self.values = step.execution.values
         self.tool = tool
         self.declared = tool.declaration
         self.inputs = inputs
@@ -44,44 +61,212 @@ class ToolCall:
         self.writes = not tool.declaration.read_only
         self.took = 0.0  # seconds, of the latest attempt
 
-    async def keep(self, value: Any, evidence: str = "returned") -> e.Stored:
+    async def perform(self) -> e.Stored:
+        step, state, record = self.step, self.state, self.recorder.record
         try:
-            return await self.values.store(value, f"the result of {self.tool.name}")
-        except StepFailed as error:  # it did happen, and must not happen again
-            self.verified(evidence, e.NOTHING, failure="failed", error=str(error))
+            if begun := step.begun:
+                await self._call(begun.keywords, "none", begun.call)
+            elif state.phase == "attempted":
+                self._doubt("cut_off", "its worker was lost", record.lost_at)
+            while state.phase != "verified":
+                match state.phase:
+                    case "again" if state.effect == "unknown" and not self._may_repeat():
+                        self._doubt("cut_off", "a deploy made its declaration stricter")
+                    case "new" | "again" if self.writes and restored.in_doubt(record, state):
+                        await self._presume_attempt()
+                    case "new" | "again":
+                        await self._attempt()
+                    case "returned":
+                        await self._verify()
+                    case "refused":
+                        self._retry(state.not_before)
+                    case "denied":
+                        raise StepFailed(f"{self.tool.name} failed: {state.error}")
+                    case "cut_off" | "raised":
+                        await self._remedy(state.phase)
+            step.context = state.context
+            if state.failure == "failed":
+                raise StepFailed(state.error)
+            result = await step.values.fetch(state.result)
+            if state.failure == "stopped":
+                raise StopProcessing(result)
+            return result
+        finally:
+            self.inputs.release()
+
+    # Attempts
+
+    async def _prepare(self) -> tuple[dict[str, Any], e.Stored | None]:
+        await self.step.boundary()
+        keywords = await self.inputs.keywords(self.step, self.tool.function)
+        return keywords, None if self.state.attempts else await self.inputs.request(self.step)
+
+    def _withdraw_inherited_doubt(self) -> None:
+        if self.state.origin and self.state.effect == "unknown":
+            self.recorder.close_doubt(self.state.effect_token, e.WITHDRAWN)
+
+    async def _attempt(self) -> None:
+        step, state = self.step, self.state
+        if state.not_before:
+            await step.pause(f"{state.effect_token}.backoff", "backoff", state.not_before)
+        keywords, request = await self._prepare()
+        await step.boundary()
+        before = state.effect  # a refusal says nothing about an earlier attempt that is in doubt
+        self._withdraw_inherited_doubt()
+        entry = builders.attempted(self.recorder.stamp(), state.asked.step, self.declared, request)
+        self.recorder.move(state, entry)
+        step.write = None
+        await self._call(keywords, before)
+
+    async def _presume_attempt(self) -> None:
+        """Record the attempt that a restore may have forgotten. It is never just made again."""
+        _, request = await self._prepare()  # one whose arguments do not fit was never made
+        self._withdraw_inherited_doubt()
+        safety = "reconcile" if self.declared.reconcile else "undeclared"
+        self.recorder.advance(
+            self.state, "attempted", safety=safety, settle=self.declared.settle, request=request
+        )
+        self._doubt("cut_off", restored.FORGOTTEN, self.recorder.record.restores[-1])
+
+    async def _call(
+        self, keywords: dict[str, Any], before: EffectState, running: Call | None = None
+    ) -> None:
+        """Make the call of a stored attempt, unless it is `running`, and record how it ends."""
+        began = self.recorder.now()
+        try:
+            value = await self._await_value(keywords, running)
+        except StopProcessing as stop:
+            self._verified("returned", await self._keep(stop.response), failure="stopped")
+        except Abandoned:  # while the attempt was being stored, so the call was never made
+            self.recorder.advance(self.state, "again", state=before if self.writes else None)
+            raise
+        except CutOff as cut:
+            self._doubt("cut_off", str(cut), counts=True)
+        except (TransientError, PermanentError) as error:
+            self._nothing_happened(error, before)
+        except Exception as error:
+            self._doubt("raised", describe(error))
+        else:
+            result = await self._keep(value)
+            try:
+                await self.inputs.keep_context(self.step, keywords)
+            finally:
+                self._took_effect("returned", result)
+        self.took = (self.recorder.now() - began) / SECOND
+
+    async def _await_value(self, keywords: dict[str, Any], running: Call | None) -> Any:
+        step, timeout = self.step, self.declared.timeout
+        purpose: Purpose = "write" if self.writes else "read"
+        try:
+            if not running:
+                function = self.tool.function
+                return await step.invoke(function, (), keywords, timeout=timeout, purpose=purpose)
+            if not running.done:
+                running.on_done = step.wake
+            step.execution.save()
+            return await step.watch(running, timeout, purpose)
+        except CutOff as cut:
+            if self.writes:
+                await step.linger(cut.call)
+                if cut.call.error is None:
+                    return cut.call.value
+                if isinstance(cut.call.error, TransientError | PermanentError):
+                    raise cut.call.error from None
             raise
 
-    def took_effect(self, evidence: str, result: e.Stored) -> None:
+    def _retry(self, not_before: int | None = None) -> None:
+        """Schedule another attempt, if the attempts and the run's time allow one."""
+        state, options, now = self.state, self.spec.retry_options, self.recorder.now()
+        if self.step.abandoned:
+            raise Abandoned
+        failed = f"{self.tool.name} failed: {state.error}"
+        if state.failures >= options.attempts:
+            raise StepFailed(f"{failed} (attempt {state.failures} of {options.attempts})")
+        delay = 0.0
+        if state.failures:
+            after = (not_before - now) / SECOND if not_before else None
+            delay = effects.backoff(state.failures, options.initial_delay, options.max_delay, after)
+        checks = bool(self.declared.reconcile) + bool(self.declared.verify)
+        needed = delay + (self.declared.timeout or self.took) + self.took * checks
+        left = self.step.execution.time_left()
+        if state.failures and left is not None and needed >= left:
+            raise StepFailed(f"{failed} (no time was left for another attempt)")
+        self.recorder.advance(state, "again", not_before=now + int(delay * SECOND))
+
+    # Known outcomes
+
+    async def _keep(self, value: Any, evidence: str = "returned") -> e.Stored:
+        try:
+            return await self.step.values.store(value, f"the result of {self.tool.name}")
+        except StepFailed as error:  # it did happen, and must not happen again
+            self._verified(evidence, e.NOTHING, failure="failed", error=str(error))
+            raise
+
+    def _took_effect(self, evidence: str, result: e.Stored) -> None:
         if self.declared.verify:
             self.recorder.advance(
-                self.state,
-                "returned",
-                result=result,
-                evidence=evidence,
-                context=self.step.context,
+                self.state, "returned", result=result, evidence=evidence, context=self.step.context
             )
         else:
-            self.verified(evidence, result)
+            self._verified(evidence, result)
 
-    def verified(self, evidence: str, result: e.Stored, **ending: Any) -> None:
-        state = self.state
-        effect = "verified" if state.effect != "none" else None
-        fields = {"evidence": evidence, "result": result, "context": self.step.context}
-        self.recorder.advance(state, "verified", state=effect, **fields, **ending)
+    def _verified(self, evidence: str, result: e.Stored, **ending: Any) -> None:
+        state, at, more = (
+            self.state,
+            self.recorder.stamp(),
+            {"context": self.step.context, **ending},
+        )
+        wrote = state.effect != "none"
+        entry = builders.verified(at, state.asked.step, wrote, evidence, result, **more)
+        self.recorder.move(state, entry)
 
-    def nothing_happened(self, error: Exception, before: EffectState) -> None:
-        wish = getattr(error, "retry_after", None)
-        wait = min(wish, MAX_WAIT_SECONDS) if isinstance(wish, int | float) and wish > 0 else 0
+    def _nothing_happened(self, error: Exception, before: EffectState) -> None:
+        after = getattr(error, "retry_after", None)
+        wait = min(after, MAX_WAIT_SECONDS) if isinstance(after, int | float) and after > 0 else 0
         self.recorder.advance(
             self.state,
             "refused" if isinstance(error, TransientError) else "denied",
             state=before if self.writes else None,
             error=describe(error),
-            not_before=self.step.host.now() + int(wait * SECOND),
+            not_before=self.recorder.now() + int(wait * SECOND),
             counts=True,
         )
 
-    def doubt(
+    async def _verify(self) -> None:
+        step, state, verify = self.step, self.state, self.declared.verify
+        evidence = "reconciled" if state.evidence == "reconciled" else "checked"
+        if not verify:  # a deploy removed it
+            self._verified(state.evidence or "returned", state.result)
+            return
+        await step.boundary(even_if_abandoned=True)
+        arguments = (
+            step.values.load(await step.values.fetch(state.result)),
+            self.inputs.context(step),
+        )
+        try:
+            passed = await self._ask(verify, arguments, {})
+            error = "its verify function says that the effect is not there"
+        except Exception as problem:
+            passed, error = False, f"its verify function failed: {describe(problem)}"
+        if passed:
+            self._verified(evidence, state.result)
+        elif evidence == "reconciled":
+            self._doubt("raised", error, counts=False, refuted=True)
+            raise self._unknown()
+        else:
+            self._doubt("raised", error, refuted=True)
+
+    async def _ask(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        timeout = self.declared.timeout or self.spec.timeout
+        return await self.step.invoke(
+            function, arguments, keywords, timeout=timeout, purpose="settle"
+        )
+
+    # Doubts
+
+    def _doubt(
         self,
         doubt: effects.Doubt,
         error: str,
@@ -90,68 +275,117 @@ class ToolCall:
         refuted: bool = False,
     ) -> None:
         """A crash uses none of the attempts: losing workers has a limit of its own."""
-        state, host = self.state, self.step.host
         self.recorder.advance(
-            state,
+            self.state,
             doubt,
-            state=None if self.safety() == "read_only" else "unknown",
+            state=None if self._safety() == "read_only" else "unknown",
             error=error,
-            not_before=(since or host.now()) + self.settle_time(),
+            not_before=(since or self.recorder.now()) + self._settle_time(),
             refuted=refuted,
             counts=doubt == "raised" if counts is None else counts,
         )
 
-    def safety(self) -> Safety:
+    def _safety(self) -> Safety:
         return effects.stricter(self.state.safety or "undeclared", self.declared.safety)
 
-    def may_repeat(self) -> bool:
-        return effects.REMEDIES[self.safety()]["cut_off"] == "again"
+    def _may_repeat(self) -> bool:
+        return effects.REMEDIES[self._safety()]["cut_off"] == "again"
 
-    def settle_time(self) -> int:
+    def _settle_time(self) -> int:
         declared, lease = (self.declared.settle, self.state.settle), self.step.host.lease_seconds
         return int(max(lease if seconds is None else seconds for seconds in declared) * SECOND)
 
-    async def ask(
-        self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> Any:
-        timeout = self.declared.timeout or self.spec.timeout
-        return await self.step.invoke(
-            function, arguments, keywords, timeout=timeout, purpose="settle"
-        )
-
-    def retry(self, not_before: int | None = None) -> None:
-        """Schedule another attempt, if the attempts and the run's time allow one."""
-        state, options, now = self.state, self.spec.retry_options, self.step.host.now()
-        if self.step.abandoned:
+    async def _remedy(self, doubt: effects.Doubt) -> None:
+        step, state, safety = self.step, self.state, self._safety()
+        remedy = effects.REMEDIES[safety][doubt]
+        if safety != "read_only" and await self._already_decided():
+            return
+        if step.execution.cancelled or (step.abandoned and remedy == "again"):
             raise Abandoned
-        failed = f"{self.tool.name} failed: {state.error}"
-        if state.failures >= options.attempts:
-            raise StepFailed(f"{failed} (attempt {state.failures} of {options.attempts})")
-        delay = 0.0
-        if state.failures:
-            wish = (not_before - now) / SECOND if not_before else None
-            delay = effects.backoff(state.failures, options.initial_delay, options.max_delay, wish)
-        checks = bool(self.declared.reconcile) + bool(self.declared.verify)
-        needed = delay + (self.declared.timeout or self.took) + self.took * checks
-        left = self.step.execution.time_left()
-        if state.failures and left is not None and needed >= left:
-            raise StepFailed(f"{failed} (no time was left for another attempt)")
-        self.recorder.advance(state, "again", not_before=now + int(delay * SECOND))
+        if remedy == "reconcile" and state.effect_token not in self.recorder.record.waits:
+            if await self._let_settle() or await self._reconcile():
+                return
+            remedy = effects.REMEDIES["undeclared"][doubt]
+        elif remedy == "again":
+            if safety == "read_only" or doubt == "raised" or not await self._let_settle():
+                self._retry()
+            return
+        inherited_doubt = state.origin and not state.failures  # failing would get no further
+        if remedy == "fail" and not inherited_doubt:
+            raise self._unknown()
+        self.recorder.expose(state)
+        self._follow(await step.decision(state.effect_token, even_if_abandoned=True))
 
-    def unknown(self) -> StepFailed:
+    async def _let_settle(self) -> bool:
+        """Wait for a call that may still be on its way. Says whether that answered the doubt."""
+        token = f"{self.state.effect_token}.settle"
+        until = self.state.not_before or self.recorder.now() + self._settle_time()
+        await self.step.pause(token, "settle", until, even_if_abandoned=True)
+        return await self._already_decided()
+
+    async def _already_decided(self) -> bool:
+        """By the call's own late result, or by an operator before this run inherited it."""
+        decision = await self.step.host.decision(self.state.effect_token)
+        if not decision or decision.outcome == "withdrawn":
+            return False
+        self._follow(decision)
+        return True
+
+    def _follow(self, decision: e.Decision) -> None:
+        state = self.state
+        self.recorder.close_doubt(state.effect_token, decision)
+        if decision.outcome == "returned" and state.phase == "cut_off":
+            self._took_effect("returned", decision.value)
+        elif decision.outcome == "not_happened":
+            self.recorder.advance(
+                state, "again", state="none", evidence="operator", cleared_at=decision.at
+            )
+        else:
+            self._verified("operator", decision.value)
+
+    async def _reconcile(self) -> bool:
+        """Ask the destination. Says whether it could tell."""
+        state, recorder, reconcile = self.state, self.recorder, self.declared.reconcile
+        assert reconcile
+        await self.step.boundary(even_if_abandoned=True)
+        keywords = await self.inputs.keywords(self.step, reconcile)
+        watched = None
+        if "context" in keywords and restored.may_have_other_ids(recorder.record, state):
+            watched = keywords["context"] = restored.WatchedContext(keywords["context"])
+        try:
+            answer = await self._ask(reconcile, (), keywords)
+        except Exception as error:
+            log.warning("reconcile failed", tool=self.tool.name, error=type(error).__name__)
+            return False
+        if isinstance(answer, Happened):
+            result = await self._keep(answer.result, "reconciled")
+            decision = e.Decision(v=1, outcome="happened", by="reconcile", value=result)
+            recorder.close_doubt(state.effect_token, decision)
+            self._took_effect("reconciled", result)
+            return True
+        if not isinstance(answer, NotHappened) or (watched is not None and watched.used_ids):
+            return False
+        decision = e.Decision(v=1, outcome="not_happened", by="reconcile")
+        recorder.close_doubt(state.effect_token, decision)
+        recorder.advance(
+            state, "refused", state="none", evidence="reconciled", cleared_at=recorder.stamp()
+        )
+        return True
+
+    def _unknown(self) -> StepFailed:
         failed = f"{self.tool.name} failed: {self.state.error}. {effects.NOT_RETRIED}"
         undeclared = self.declared.safety == "undeclared"
         return StepFailed(failed + effects.WHAT_TO_DECLARE if undeclared else failed)
 
 
 async def await_resolution(step: Step, tool: str, request: str) -> object:
-    """Wait until an operator has resolved those calls.
+    """Wait until an operator has resolved the tool's `unknown_calls`.
 
     If one of them had these very arguments and did happen, return its result, in a list.
     """
-    recorder, values = step.recorder, step.execution.values
+    recorder, values = step.recorder, step.values
     results = []
-    for call in unknown_calls(recorder.record, tool):
+    for call in recorder.record.unknown_calls(tool):
         decision = await step.decision(call.effect_token)
         recorder.close_wait(call.effect_token, decision)
         if decision.outcome == "not_happened":

@@ -1,21 +1,18 @@
 """The steps in which a run waits: for a time, a person or a signal."""
 
-from __future__ import annotations
-
 import asyncio
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from keylane.clock import SECOND
+from keylane.engine.replay import Replay
 from keylane.engine.step import Step
 from keylane.errors import Rejected, WaitTimeout
 from keylane.journal import entries as e
 from keylane.journal.values import encode, request_digest
 
-if TYPE_CHECKING:
-    from keylane.engine.execution import Execution
-
 MAX_WAIT_SECONDS = 100 * 365 * 86400
 MAX_NAME_LENGTH = 200
+RECHECK_SECONDS = 0.002
 
 
 def microseconds(seconds: float, what: str) -> int:
@@ -29,24 +26,48 @@ def check_name(name: object, what: str) -> None:
         raise ValueError(f"{what} must be printable text of 1 to {MAX_NAME_LENGTH} characters")
 
 
-def sleep_step(execution: Execution, seconds: float) -> asyncio.Future[Any]:
-    duration = microseconds(seconds, "a sleep")
+class Sleeps:
+    """Ends a run's sleeps in the order in which they would have ended had a worker been there.
 
-    async def sleep(step: Step) -> None:
-        token = step.state.wait or execution.replay.unique("sleep")
-        deadline = step.state.asked.at + duration
-        await step.pause(token, "sleep", deadline)
-        await execution.due_timers.turn(step, deadline)
+    A run that resumes late finds several things due at once. Without this, the timer of an
+    `asyncio.wait_for` would beat a shorter sleep, or a decision that came in time.
+    """
 
-    return execution.replay.ask("sleep", "", sleep)
+    def __init__(self, steps: dict[int, Step]) -> None:
+        self._steps = steps
+        self._due: list[tuple[int, int, asyncio.Future[None]]] = []
+
+    def ask(self, replay: Replay, seconds: float) -> asyncio.Future[Any]:
+        duration = microseconds(seconds, "a sleep")
+
+        async def sleep(step: Step) -> None:
+            asked, loop = step.state.asked, step.execution.loop
+            deadline = asked.at + duration
+            await step.pause(step.state.wait or step.recorder.unique("sleep"), "sleep", deadline)
+            if not self._due:
+                loop.call_soon(self._release)
+            self._due.append((deadline, asked.step, turn := loop.create_future()))
+            await turn
+
+        return replay.ask("sleep", "", sleep)
+
+    def _release(self) -> None:
+        self._due = [due for due in self._due if not due[2].cancelled()]
+        busy = (step.state.asked.kind for step in self._steps.values() if step.mode == "busy")
+        if self._due and any(kind in e.DECIDED_OUTSIDE for kind in busy):
+            asyncio.get_running_loop().call_later(RECHECK_SECONDS, self._release)
+            return
+        due, self._due = self._due, []
+        for _, _, turn in sorted(due):
+            turn.set_result(None)
 
 
-class Wait:
+class DecisionStep:
     """An approval or a signal. Its token and deadline are known as soon as it is asked for."""
 
     def __init__(
         self,
-        execution: Execution,
+        replay: Replay,
         kind: e.WaitKind,
         name: str,
         owner: str | None,
@@ -57,16 +78,16 @@ class Wait:
         if owner is not None:
             check_name(owner, "owner")
         encode(detail, "the request")  # refused now, where the run's code can catch it
-        replay, record = execution.replay, execution.record
+        recorder, record = replay.recorder, replay.recorder.record
         # The message may be reworded by a deploy; what is being approved may not change.
         covered = request_digest(encode(detail.get("arguments"), "the arguments"))
         stored = replay.upcoming()
         self.decided = replay.ask(kind, name, self._perform, covered)
         state = stored or record.steps[-1]
-        self.token = state.wait or replay.unique(kind)
+        self.token = state.wait or recorder.unique(kind)
         if not state.wait and not state.finished and not replay.divergence:
-            deadline = execution.host.now() + duration
-            execution.recorder.open_wait(state, self.token, kind, owner, deadline, name, detail)
+            deadline = recorder.now() + duration
+            recorder.open_wait(state, self.token, kind, owner, deadline, name, detail)
         self.deadline = record.waits[state.wait].opened.deadline if state.wait else None
         self._subject = f"the signal {name!r}" if kind == "signal" else "the approval"
 

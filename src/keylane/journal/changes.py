@@ -28,7 +28,7 @@ class ClosedWait(Struct):
 
 
 class Move(Struct, gc=False):
-    """The run gives up its slot. `mail` is how much of its mail it has seen."""
+    """The run gives up its slot. `mail`, as in `live`, counts the notifications it has seen."""
 
     run_id: str
     state: Literal["ready", "waiting", "lingering"]

@@ -19,7 +19,7 @@ RUN_ID = r"\A[0-9A-Za-z][0-9A-Za-z_-]{0,127}\Z"
 SHA256 = r"\A[0-9a-f]{64}\Z"
 _MARK = "$artifact"
 
-# Where a tool call stands. `attempts` has the move that follows each.
+# Where a tool call stands. `engine.tool_call` has the moves between these.
 Phase = Literal[
     "new",
     "attempted",  # stored before the call
@@ -32,6 +32,8 @@ Phase = Literal[
     "cut_off",  # by a crash, a lost lease or a timeout
 ]
 WaitKind = Literal["approval", "signal", "effect", "sleep", "backoff", "settle"]
+# These have a row in `waits`, where someone decides them. The other kinds are timers.
+DECIDED_OUTSIDE: tuple[WaitKind, ...] = ("approval", "signal", "effect")
 Failure = Literal["failed", "rejected", "expired", "stopped", "aborted", "abandoned"]
 
 

@@ -1,4 +1,4 @@
-"""The receipts that a run sends. They carry names, times and digests, and never users' data."""
+"""Which receipts a run on the engine sends, and when."""
 
 import math
 from collections.abc import Callable
@@ -8,81 +8,75 @@ import msgspec
 
 from keylane.clock import SECOND, to_datetime
 from keylane.journal import entries as e
+from keylane.journal.builders import ReceiptBuilder, salted
 from keylane.journal.changes import Outgoing
 from keylane.journal.record import Record
-from keylane.journal.values import digest
 from keylane.messages import receipts
+from keylane.project.spec import AgentSpec, Health
 from keylane.scrubbing import scrub
 
 # A timer's wait is reported as ending this much later, so that waking from it is not overdue.
 WAKING_TIME = 5 * SECOND
 NO_DEADLINE = 100 * 365 * 86400 * SECOND
+REMEMBERED_MARKS = 256
 MAX_MILESTONES = 16  # of one run's `progress()` calls between two reports
 # A woken run that has had no slot for this long is reported as waiting for one.
 SLOT_NOTICE = 2 * SECOND
 _QUARANTINE = "quarantine"
 _SLOT = "slot"
 
-_encode = msgspec.json.Encoder().encode
 
-
-class ReceiptBuilder:
-    # The worker sets these while it executes the run.
-    expects: tuple[str, ...] | None = None
-    stuck_after: float | None = None
+class RunReporter(ReceiptBuilder):
+    _health: Health | None = None  # the terms of its `running` status, from `started`
     deadline: int | None = None
     heard_at = 0  # of the latest receipt that shows the run is not silent
     _deadline_sent: int | None = None
 
     def __init__(self, record: Record, stamp: Callable[[], int]) -> None:
+        super().__init__(record.event.agent, record.event.run_id)
         self._record = record
         self._stamp = stamp
-        self._key = receipts.receipt_key(record.event.agent, record.event.run_id)
-        self._reported: dict[str, object] = {}
-        self.outgoing: list[Outgoing] = []
+        self.reported: dict[str, object] = {}  # by `progress()`, and not yet sent
+        self._marks: dict[object, None] = {}
+        for mark in record.marks:
+            self._remember(mark)
+        self.advancing = record.advancing  # it has made progress since its last wait
 
-    def _send(self, kind: type[receipts.Receipt], at: int, **fields: Any) -> None:
-        event = self._record.event
+    def send(self, kind: type[receipts.Receipt], at: int, **fields: Any) -> Outgoing:
         if kind is not receipts.Effect:
             self.heard_at = at
-        receipt = kind(
-            v=1, workflow_id=event.agent, run_id=event.run_id, at=to_datetime(at), **fields
-        )
-        self.outgoing.append(("health", self._key, _encode(receipt)))
+        return super().send(kind, at, **fields)
 
-    def running(self, at: int) -> None:
+    def started(self, spec: AgentSpec, fresh: bool, released: bool, woken: bool) -> None:
+        """For a `Started` entry: of a `fresh` plan, after a quarantine, or after a suspension."""
+        record, self._health = self._record, spec.health
+        if spec.timeout:
+            self.deadline = record.last_at + int(spec.timeout * SECOND) - record.spent
+        if released:
+            self.quarantine("closed")
+        # A run that is woken reports when its wait closes. Losing a worker is no progress.
+        if fresh or released or (self.advancing and not (woken and record.open_waits())):
+            self.advancing = True
+            self._running()
+        else:
+            self.heartbeat()
+
+    def _running(self) -> None:
         """This counts as progress, so it is sent only when the run has earned that."""
         self._deadline_sent = self.deadline
-        self._send(
-            receipts.Status,
-            at,
-            status="running",
-            expects=self.expects,
-            stuck_after=self.stuck_after,
-            deadline=to_datetime(self.deadline) if self.deadline else None,
-        )
+        self.running(self._stamp(), self._health, self.deadline)
 
     def heartbeat(self) -> None:
-        self._send(receipts.Heartbeat, self._stamp())
+        self.send(receipts.Heartbeat, self._stamp())
 
-    def ended(self, entry: e.Ended) -> None:
-        self._send(receipts.Status, entry.at, status=entry.status)
-
-    def effect(self, step: e.StepState, at: int) -> None:
-        fields = {
-            "operation_id": step.asked.operation_id,
-            "target": step.asked.name,
-            "state": step.effect,
-            "evidence": step.evidence,
-        }
-        self._send(receipts.Effect, at, **fields)
-        event = self._record.event
-        if step.origin not in (None, event.run_id) and step.effect in ("verified", "none"):
-            assert step.origin
-            self.outgoing.append(effect_receipt(event.agent, step.origin, at, **fields))
+    def step_effect(self, step: e.StepState, at: int) -> None:
+        fields, event = (at, step.asked, step.effect, step.evidence), self._record.event
+        self.effect(*fields)
+        if step.origin and step.origin != event.run_id and step.effect in ("verified", "none"):
+            self.outgoing.append(ReceiptBuilder(event.agent, step.origin).effect(*fields))
 
     def delivered(self, entry: e.Delivered) -> None:
-        self._send(
+        self.send(
             receipts.Deliverable,
             entry.at,
             check=entry.check,
@@ -96,8 +90,8 @@ class ReceiptBuilder:
         if wait.kind == "effect":  # its effect receipt says more
             return
         assert wait.deadline is not None
-        timer = wait.kind not in ("approval", "signal")
-        self._send(
+        timer = wait.kind not in e.DECIDED_OUTSIDE
+        self.send(
             receipts.Wait,
             wait.at,
             wait_id=wait.token,
@@ -109,13 +103,13 @@ class ReceiptBuilder:
 
     def wait_closed(self, wait: e.Opened, decision: e.Decision) -> None:
         if wait.kind != "effect":
-            self._send(receipts.Wait, self._stamp(), wait_id=wait.token, state="closed")
-        if self._record.advancing and decision.outcome != "withdrawn":
-            self._record.advancing = False
-            self.running(self._stamp())
+            self.send(receipts.Wait, self._stamp(), wait_id=wait.token, state="closed")
+        if self.advancing and decision.outcome != "withdrawn":
+            self.advancing = False
+            self._running()
 
     def slot_taken(self) -> None:
-        self._send(receipts.Wait, self._stamp(), wait_id=_SLOT, state="closed")
+        self.send(receipts.Wait, self._stamp(), wait_id=_SLOT, state="closed")
 
     def quarantine(self, state: str) -> None:
         """A wait with no deadline, in a run that is past its own: that is what reads as stuck.
@@ -126,13 +120,13 @@ class ReceiptBuilder:
             if state == "closed":
                 self.wait_opened(msgspec.structs.replace(wait, at=self._stamp()))
             elif wait.kind != "effect":
-                self._send(receipts.Wait, self._stamp(), wait_id=wait.token, state="closed")
+                self.send(receipts.Wait, self._stamp(), wait_id=wait.token, state="closed")
         if state == "open":
             self.deadline = self._stamp()
-            self.running(self._stamp())
+            self._running()
         else:  # a status cannot take a deadline back, only move it
             self.deadline = self.deadline or self._stamp() + NO_DEADLINE
-        self._send(
+        self.send(
             receipts.Wait,
             self._stamp(),
             wait_id=_QUARANTINE,
@@ -141,43 +135,42 @@ class ReceiptBuilder:
             resume_token=self._record.event.run_id,
         )
 
-    def step_finished(self, name: str, entry: e.Finished) -> None:
-        self._send(receipts.Progress, entry.at, milestone=name, value=entry.mark)
+    def step_finished(self, asked: e.Asked, entry: e.Finished) -> None:
+        self._remember(entry.mark)
+        self.progress(asked, entry)
         self._renew_deadline()
 
-    def note_progress(self, milestone: str, value: object) -> None:
-        """Called from users' threads. Only the latest value of each milestone is kept."""
-        if milestone in self._reported or len(self._reported) < MAX_MILESTONES:
-            self._reported[milestone] = value
-
     def send_progress(self) -> None:
-        if not self._reported:
+        if not self.reported:
             return
-        for milestone in list(self._reported):
-            value = self._reported.pop(milestone)
+        for milestone in list(self.reported):
+            value = self.reported.pop(milestone)
             name = scrub(milestone if _is_name(milestone) else ascii(milestone))[:100]
-            shown = (
-                value if _is_number(value) else _salted(self._record.seed, ascii(value).encode())
-            )
-            if self._record.remember((name, shown)):
-                self._send(receipts.Progress, self._stamp(), milestone=name, value=shown)
+            shown = value if _is_number(value) else salted(self._record.seed, ascii(value).encode())
+            if self._remember((name, shown)):
+                self.send(receipts.Progress, self._stamp(), milestone=name, value=shown)
                 self._renew_deadline()
+
+    def _remember(self, mark: object) -> bool:
+        """Note a piece of progress, and say whether it is new."""
+        if mark in self._marks:
+            return False
+        self._marks[mark] = None
+        if len(self._marks) > REMEMBERED_MARKS:
+            del self._marks[next(iter(self._marks))]
+        self.advancing = True
+        return True
 
     def _renew_deadline(self) -> None:
         """Each wait moves the deadline, and only a status can say so."""
-        if self.deadline != self._deadline_sent and self._record.advancing:
-            self.running(self._stamp())
+        if self.deadline != self._deadline_sent and self.advancing:
+            self._running()
 
 
-def _salted(seed: str | None, *parts: bytes) -> str:
-    return digest((seed or "").encode(), *parts)[:16]
-
-
-def step_mark(
-    seed: str | None, name: str, request: str | None, failure: str | None, answer: bytes
-) -> str:
-    """A step as progress: the same call with the same answer makes none."""
-    return _salted(seed, f"{name}/{request}/{failure}".encode(), answer)
+def note_progress(reported: dict[str, object], milestone: str, value: object) -> None:
+    """Called from users' threads. Only the latest value of each milestone is kept."""
+    if milestone in reported or len(reported) < MAX_MILESTONES:
+        reported[milestone] = value
 
 
 def _is_name(text: object) -> bool:
@@ -192,21 +185,12 @@ def _is_number(value: object) -> bool:
 
 def effect_receipt(agent: str, run_id: str, at: int, **fields: Any) -> Outgoing:
     """An effect receipt for a run that has ended."""
-    receipt = receipts.Effect(v=1, workflow_id=agent, run_id=run_id, at=to_datetime(at), **fields)
-    return "health", receipts.receipt_key(agent, run_id), _encode(receipt)
+    return ReceiptBuilder(agent, run_id).send(receipts.Effect, at, **fields)
 
 
 def slot_receipt(agent: str, run_id: str, at: int, deadline: int) -> Outgoing:
     """For a woken run whose agent has no free slot. No worker has it, so none speaks for it."""
-    receipt = receipts.Wait(
-        v=1,
-        workflow_id=agent,
-        run_id=run_id,
-        at=to_datetime(at),
-        wait_id=_SLOT,
-        state="open",
-        owner="keylane",
-        deadline=to_datetime(deadline),
-        resume_token=_SLOT,
+    terms = {"owner": "keylane", "deadline": to_datetime(deadline), "resume_token": _SLOT}
+    return ReceiptBuilder(agent, run_id).send(
+        receipts.Wait, at, wait_id=_SLOT, state="open", **terms
     )
-    return "health", receipts.receipt_key(agent, run_id), _encode(receipt)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import assert_never
 
 from msgspec import Raw, Struct, structs
 
@@ -10,7 +11,6 @@ from keylane.journal.entries import Artifact
 from keylane.messages.dispatch import Admit, Dismiss
 from keylane.messages.results import TokenUsage
 
-REMEMBERED_MARKS = 256
 # What folding raises when an entry does not follow from those before it.
 DOES_NOT_FOLD = (AssertionError, LookupError, TypeError, ValueError)
 
@@ -25,6 +25,8 @@ class WaitState(Struct):
 
 
 class Record:
+    """It changes only through `apply` and `_read`, so a run and its replay see the same."""
+
     # Most runs never change most of these, so their defaults live on the class.
     version = 0
     spent = 0
@@ -62,7 +64,7 @@ class Record:
         self.waits: dict[str, WaitState] = {}
         self.inherited: dict[str, e.StepState] = {}  # by operation id, until a step takes them
         self.inherited_tools: set[str] = set()
-        self._marks: dict[object, None] = {}
+        self.marks: list[str] = []  # of the progress that its steps have made
         for row in rows[1:]:
             self._read(row)
 
@@ -101,8 +103,37 @@ class Record:
                 self.admission = structs.replace(self.admission, seq=note.detail["seq"])
 
     def apply(self, entry: e.Entry) -> None:
-        self.last_at = max(self.last_at, entry.at)
-        _APPLY[type(entry)](self, entry)
+        if entry.at > self.last_at:
+            self.last_at = entry.at
+        match entry:
+            case e.Advanced():
+                self._advanced(entry)
+            case e.Asked():
+                self._asked(entry)
+            case e.Finished():
+                self._finished(entry)
+            case e.Started():
+                self._started(entry)
+            case e.Ended():
+                self.ended = entry
+            case e.Opened():
+                self.waits[entry.token] = WaitState(entry)
+                self.steps[entry.step].wait = entry.token
+            case e.Closed():
+                self.waits[entry.token].decision = entry.decision
+            case e.Suspended():
+                self.suspended, self._executing = entry, False
+            case e.TimedOut():
+                self.timed_out = entry
+            case e.Delivered():
+                self.check_failed = not entry.passed
+            case e.Inherited():
+                self.has_ledger = True
+                self._inherit(entry.calls)
+            case e.Rewritten():
+                self._rewritten(entry)
+            case _:
+                assert_never(entry)
 
     def _started(self, entry: e.Started) -> None:
         if self.suspended and self.suspended.counted_until:
@@ -140,39 +171,16 @@ class Record:
             step.safety, step.settle = entry.safety, entry.settle
             step.request = entry.request or step.request
 
-    def _opened(self, entry: e.Opened) -> None:
-        self.waits[entry.token] = WaitState(entry)
-        self.steps[entry.step].wait = entry.token
-
-    def _closed(self, entry: e.Closed) -> None:
-        self.waits[entry.token].decision = entry.decision
-
     def _finished(self, entry: e.Finished) -> None:
         self.steps[entry.step].finished = entry
         if not self.timed_out:
             self.outcomes.append(entry)
         if entry.mark:
-            self.remember(entry.mark)
+            self.marks.append(entry.mark)
         if entry.usage:
             pairs = zip(structs.astuple(self.usage), structs.astuple(entry.usage), strict=True)
             self.usage = TokenUsage(*map(sum, pairs))
         self.losses = 0
-
-    def _suspended(self, entry: e.Suspended) -> None:
-        self.suspended, self._executing = entry, False
-
-    def _timed_out(self, entry: e.TimedOut) -> None:
-        self.timed_out = entry
-
-    def _delivered(self, entry: e.Delivered) -> None:
-        self.check_failed = not entry.passed
-
-    def _ended(self, entry: e.Ended) -> None:
-        self.ended = entry
-
-    def _inherited(self, entry: e.Inherited) -> None:
-        self.has_ledger = True
-        self._inherit(entry.calls)
 
     def _rewritten(self, entry: e.Rewritten) -> None:
         self.steps = [structs.replace(step) for step in entry.steps]
@@ -187,19 +195,13 @@ class Record:
             if call.effect != "none":
                 self.inherited_tools.add(call.asked.name)
 
-    def remember(self, mark: object) -> bool:
-        """Note a piece of progress, and say whether it is new."""
-        if mark in self._marks:
-            return False
-        self._marks[mark] = None
-        if len(self._marks) > REMEMBERED_MARKS:
-            del self._marks[next(iter(self._marks))]
-        self.advancing = True
-        return True
-
     def request(self, step: e.StepState) -> e.Stored:
         """A call's arguments. They are not stored again if they are just the event's payload."""
         return step.request or e.Stored(Raw(payload_argument(self.admission.payload)))
+
+    @property
+    def replanning(self) -> bool:
+        return bool(self.choice and self.choice.action == "replan")
 
     def time_ready(self, now: int) -> int:
         """At most how long it has been ready to go on, by its timer or by a decision."""
@@ -214,6 +216,25 @@ class Record:
             if call.asked.name == tool and call.asked.digest == digest:
                 return call
         return None
+
+    def inheritable(self, call: e.StepState) -> e.StepState:
+        """The call as a later step takes it over: with its effect, and with fresh attempts."""
+        phase = "again" if call.phase in ("refused", "denied") else call.phase
+        return structs.replace(
+            call,
+            finished=None,
+            wait=None,
+            failures=0,
+            phase=phase,
+            not_before=None if phase == "again" else call.not_before,
+            request=self.request(call) if call.effect == "unknown" else call.request,
+            origin=call.origin or self.event.run_id,
+        )
+
+    def unknown_calls(self, tool: str) -> list[e.StepState]:
+        """This run's calls to the tool that failed with their effect unknown."""
+        steps = self.steps
+        return [s for s in steps if s.effect == "unknown" and s.finished and s.asked.name == tool]
 
     def open_waits(self) -> list[e.Opened]:
         return [wait.opened for wait in self.waits.values() if not wait.decision]
@@ -238,9 +259,6 @@ class Record:
             values.append(self.ended.output)
         found = (value.artifact or value.file for value in values)
         return list({artifact.sha256: artifact for artifact in found if artifact}.values())
-
-
-_APPLY = {kind: getattr(Record, f"_{kind.__struct_config__.tag}") for kind in e.Entry.__args__}
 
 
 class SalvagedRecord(Record):

@@ -1,7 +1,6 @@
 """Brings runs' ends into PostgreSQL, and says again what Kafka has lost. No I/O."""
 
 from collections.abc import Mapping
-from typing import Literal
 
 import msgspec
 from msgspec import Raw, structs
@@ -10,13 +9,14 @@ from keylane.clock import from_datetime, to_datetime
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, End, Outgoing, WaitRow, as_text
 from keylane.journal.entries import Artifact
-from keylane.journal.receipts import ReceiptBuilder
+from keylane.journal.receipts import RunReporter
 from keylane.journal.record import Record, SalvagedRecord
 from keylane.journal.recorder import OPERATOR, Recorder
 from keylane.journal.values import decode
 from keylane.messages import receipts
 from keylane.messages.dispatch import Dismiss
 from keylane.messages.results import Result
+from keylane.messages.verdicts import RunStatus
 from keylane.recovery.topic_reader import RunOutcome, RunReceipts
 
 OUTPUT_LOST = "its result was lost: only a receipt says that it ended"
@@ -85,10 +85,10 @@ def restated(
     """The receipts that give a run's verdict. Where Kafka has them already, they change nothing."""
     record = SalvagedRecord(rows)
     agent, run_id = record.event.agent, record.event.run_id
-    reporter = ReceiptBuilder(record, lambda: now)
+    reporter = RunReporter(record, lambda: now)
     reporter.outgoing.append(status(agent, run_id, "queued", record.admission.at))
     if record.started_at:
-        reporter.running(record.started_at)
+        reporter.running(record.started_at, None)
     entries = [entry for row in rows if isinstance(row, e.Checkpoint) for entry in row.entries]
     moved = {entry.step: entry.at for entry in entries if isinstance(entry, e.Advanced)}
     for call in record.writes():
@@ -97,7 +97,7 @@ def restated(
         if call.effect == "unknown" and decision and decision.outcome != "withdrawn":
             effect = _RESOLVED.get(decision.outcome, "verified")
             call, at = structs.replace(call, effect=effect), max(at + 1, decision.at or 0)
-        reporter.effect(call, at)
+        reporter.step_effect(call, at)
     for entry in entries:
         if isinstance(entry, e.Delivered):
             reporter.delivered(entry)
@@ -107,7 +107,7 @@ def restated(
             closed = structs.replace(wait, at=to_datetime(now), state="closed")
             reporter.outgoing.append(_outgoing(closed))
     if record.ended:
-        reporter.ended(record.ended)
+        reporter.outgoing.append(status(agent, run_id, record.ended.status, record.ended.at))
     elif record.dismissed:
         reporter.outgoing.append(status(agent, run_id, "cancelled", record.dismissed.at))
     elif record.quarantine and record.started_at:
@@ -131,9 +131,7 @@ def lost_result(agent: str, run_id: str, at: int) -> Raw:
     return Raw(_encode(result))
 
 
-def status(
-    agent: str, run_id: str, name: Literal["queued", "cancelled", "failed"], at: int
-) -> Outgoing:
+def status(agent: str, run_id: str, name: RunStatus, at: int) -> Outgoing:
     return _outgoing(
         receipts.Status(v=1, workflow_id=agent, run_id=run_id, at=to_datetime(at), status=name)
     )

@@ -1,206 +1,229 @@
-"""A short cut for the commonest run: a tool agent's first call, which returns soon and simply.
+"""The fast path for the commonest run: a tool agent's first call, which returns soon and simply.
 
-It stores and reports exactly what the general path would, without building that path's machinery,
-which is most of a quick run's cost. It decides nothing: at anything else (an exception, a slow
-call, a large result, a lost lease) the run joins the general path, with its call still in flight.
+It stores what the engine would, with the same builders, but has no record, replay or task, which
+are most of a quick run's cost. It decides nothing: at anything else (an exception, a slow call, a
+large result, a lost lease) the run is promoted to the engine, with its call still in flight.
 """
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import asyncio
+from collections import deque
+from functools import partial
+from operator import attrgetter
 
 import msgspec
 from msgspec import Raw
+from pydantic import BaseModel
 
 from keylane.agents.context import Context
-from keylane.clock import SECOND, to_datetime
+from keylane.clock import SECOND
 from keylane.engine.calls import Call
+from keylane.engine.execution import Execution
 from keylane.engine.lifecycle import durations
-from keylane.engine.step import Begun
+from keylane.engine.step import Begun, Step
 from keylane.errors import ArgumentError, StepFailed
 from keylane.ids import new_seed
+from keylane.journal import builders
 from keylane.journal import entries as e
-from keylane.journal.changes import Change, End, Outgoing
-from keylane.journal.receipts import MAX_MILESTONES, step_mark
-from keylane.journal.recorder import finish_command
+from keylane.journal.changes import Change, End
+from keylane.journal.receipts import note_progress
 from keylane.journal.values import MAX_INLINE_BYTES, arguments_digest, decode, encode
+from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit
-from keylane.messages.receipts import Effect, Progress, Status, receipt_key
-from keylane.messages.results import Result
+from keylane.project import spec
 from keylane.project.model import Agent
+from keylane.project.tools import Declaration
+from keylane.worker.executions import Executions
+from keylane.worker.host import WorkerHost
 
-if TYPE_CHECKING:
-    from keylane.worker.short_cut import ShortCut
-
+# The fields that may be set. Any other sends the run to the engine, so a new one is never skipped.
+# Add a field here only if it cannot matter to a tool agent's first call that returns.
+SUPPORTED_FIELDS: dict[type, str] = {
+    Agent: "spec tool notify",
+    spec.AgentSpec: "version name renamed_from description type tool_name max_concurrent_runs "
+    "concurrency retry_options health approval "  # an approval's rules are in `Agent`
+    "model fallback_model system_prompt tools temperature max_iterations output_schema session "
+    "context_compression browser",  # from `_defaults.yaml`, for LLM agents
+    spec.Concurrency: "key on_conflict",
+    spec.RetryOptions: "attempts initial_delay max_delay attempt_timeout rerun_middleware",
+    spec.Health: "stuck_after",
+    Declaration: "read_only idempotent reconcile settle",
+    Event: "run_id agent lane at key source source_key connector_id original",
+}
+_other_fields = attrgetter(*set(Event.__struct_fields__) - set(SUPPORTED_FIELDS[Event].split()))
 _encode = msgspec.json.Encoder().encode
 
 
-def may_be_short(agent: Agent) -> bool:
-    """Whether the call is the agent's only step, with no limit to watch and nothing to check."""
-    if not agent.tool:
-        return False
-    spec, declared = agent.spec, agent.tool.declaration
-    around = agent.middleware_before, agent.middleware_after, agent.hook_before, agent.hook_after
-    gates = agent.approval_rules, spec.secrets, spec.timeout, declared.timeout
-    return not any((*around, *gates, agent.deliverable, declared.verify))
+def supports(agent: Agent) -> bool:
+    return bool(agent.tool and _supported(agent) and _supported(agent.tool.declaration))
 
 
-class ShortRun:
+def _supported(part: object) -> bool:
+    fields = part.model_dump(exclude_defaults=True) if isinstance(part, BaseModel) else None
+    used = fields if fields is not None else [name for name, it in vars(part).items() if it]
+    sections = (value for value in vars(part).values() if type(value) in SUPPORTED_FIELDS)
+    listed = SUPPORTED_FIELDS[type(part)].split()
+    return all(name in listed for name in used) and all(map(_supported, sections))
+
+
+class FastRun:
     claim = 0  # the number of the commit that claimed it
     successor: str | None = None  # the admission of the run behind it, as stored
     call: Call | None = None
     attempt_stored = False
-    left = False  # for the general path
-    _progress: Callable[[str, object], None] | None = None
+    promoted = False
 
-    def __init__(self, path: "ShortCut", agent: Agent, admission: Admit) -> None:
+    def __init__(self, host: WorkerHost, agent: Agent, admission: Admit) -> None:
+        """Records the attempt. Raises `ArgumentError` if the payload does not fit the tool."""
         assert agent.tool
-        self.run_id = admission.event.run_id
-        self._path = path
-        self._host = path.host
-        self._agent = agent
-        self._tool = agent.tool
-        self._admission = admission
-        self._key = receipt_key(agent.name, self.run_id)
-        self._reported: dict[str, object] = {}
-
-    def begin(self) -> None:
-        """Store the attempt. The call is made once that is done."""
-        if attempt := self.attempt():
-            stored = self._host.commit(attempt)
-            stored.add_done_callback(lambda _: self.make_call(not stored.exception()))
-        else:
-            self._path.detour(self)
-
-    def attempt(self) -> Change | None:
-        """What must be stored before the call. None if the payload does not fit the tool."""
-        host, agent, tool, admission = self._host, self._agent, self._tool, self._admission
+        self.tool, self.admission, self.run_id = agent.tool, admission, admission.event.run_id
         arguments = {"payload": decode(admission.payload)}
-        self._request = arguments_digest(arguments)
-        try:
-            self._keywords = tool.bind(arguments)
-        except ArgumentError:
-            return None
-        self._seed, self._operation_id = new_seed(), new_seed()
-        if tool.takes_context:
-            context = Context(admission.event, {}, agent.name, admission.payload)
-            context["operation_id"] = self._operation_id
-            self._keywords["context"] = context
+        request, self.keywords = arguments_digest(arguments), self.tool.bind(arguments)
+        self.reported: dict[str, object] = {}  # by `progress()`
+        self._host, self._seed = host, new_seed()
         self.began = at = max(host.now(), admission.at + 1)
-        declared = tool.declaration
-        effect: Any = None if declared.read_only else "attempted"
-        entries: list[e.Entry] = [
-            e.Started(at, host.project.deployment, self._seed),
-            e.Asked(at + 1, 0, "tool", tool.name, self._request, self._operation_id),
-            e.Advanced(at + 2, 0, "attempted", effect, declared.safety, declared.settle),
-        ]
-        self.checkpoint = e.Checkpoint(1, 1, host.worker, 0, True, entries)
-        self._running_since = to_datetime(at)
-        running = Status(
-            v=1,
-            workflow_id=agent.name,
-            run_id=self.run_id,
-            at=self._running_since,
-            status="running",
-            stuck_after=agent.spec.health.stuck_after,
-        )
-        outgoing = [("health", self._key, _encode(running))]
-        if effect:
-            outgoing.append(self._effect(at + 2, effect, None))
-        return Change(self.run_id, _encode(self.checkpoint), outgoing)
+        self._asked = asked = e.Asked(at + 1, 0, "tool", self.tool.name, request, new_seed())
+        attempted = builders.attempted(at + 2, 0, self.tool.declaration, None)
+        self._receipts = receipts = builders.ReceiptBuilder(agent.name, self.run_id)
+        receipts.running(at, agent.spec.health)
+        if attempted.state:
+            receipts.effect(attempted.at, asked, attempted.state, None)
+        started = e.Started(at, host.project.deployment, self._seed)
+        self.checkpoint = e.Checkpoint(1, 1, host.worker, 0, True, [started, asked, attempted])
+        self.attempt = Change(self.run_id, _encode(self.checkpoint), receipts.take())
+        if self.tool.takes_context:
+            context = Context(admission.event, {}, agent.name, admission.payload)
+            context["operation_id"] = asked.operation_id
+            self.keywords["context"] = context
 
-    def make_call(self, attempt_stored: bool) -> None:
-        if self.left:
-            return
-        self.attempt_stored = attempt_stored
-        if self.attempt_stored and self._host.lease.held:
-            self.call = self._host.caller.start(
-                self._tool.function, (), self._keywords, self._returned, self._note_progress
-            )
-        else:
-            self._path.detour(self)
-
-    def _note_progress(self, milestone: str, value: object) -> None:
-        if self._progress:
-            self._progress(milestone, value)
-        elif milestone in self._reported or len(self._reported) < MAX_MILESTONES:
-            self._reported[milestone] = value
-
-    def _returned(self) -> None:
-        if self.left:
-            return
-        if (output := self._simple_output()) is None:
-            self._path.detour(self)
-        else:
-            self._path.end(self, self._ending(output))
-
-    def _simple_output(self) -> bytes | None:
+    def ending(self) -> Change | None:
+        """None unless the call has returned a small, plain value, and has done nothing else."""
         assert self.call
-        value, context = self.call.value, self._keywords.get("context")
-        if self.call.failed or self._reported or (context and context.changes()):
+        value, context = self.call.value, self.keywords.get("context")
+        if self.call.failed or self.reported or (context and context.changes()):
             return None
         if not (value is None or type(value) in (dict, list, str, int, float, bool)):
             return None
         try:
-            output = encode(value, "the result")
+            output = Raw(encode(value, "the result"))
         except StepFailed:
             return None
-        return output if len(output) <= MAX_INLINE_BYTES else None
+        result = e.NOTHING if value is None else e.Stored(output)
+        return self._end(result, output) if len(output) <= MAX_INLINE_BYTES else None
 
-    def _ending(self, output: bytes) -> Change:
-        host, name, event = self._host, self._tool.name, self._admission.event
-        at = max(host.now(), self.began + 3)
-        ended_at, value = to_datetime(at + 2), e.Stored(Raw(output))
-        effect: Any = None if self._tool.declaration.read_only else "verified"
-        mark = step_mark(self._seed, name, self._request, None, output)
-        entries: list[e.Entry] = [
-            e.Advanced(at, 0, "verified", effect, result=value, evidence="returned"),
-            e.Finished(at + 1, 0, value, mark=mark),
-            e.Ended(at + 2, "completed", value),
-        ]
-        about: dict[str, Any] = {"v": 1, "workflow_id": event.agent, "run_id": self.run_id}
-        progress = Progress(**about, at=to_datetime(at + 1), milestone=name, value=mark)
-        result = Result(
-            run_id=self.run_id,
-            agent_name=event.agent,
-            status="completed",
-            output=value.json,
-            started_at=self._running_since,
-            ended_at=ended_at,
-            context=event.context(),
-            source=event.source,
+    def _end(self, result: e.Stored, output: Raw) -> Change:
+        asked, receipts, event = self._asked, self._receipts, self.admission.event
+        at = max(self._host.now(), self.began + 3)
+        verified = builders.verified(at, 0, not self.tool.declaration.read_only, "returned", result)
+        finished = e.Finished(
+            at + 1, 0, result, mark=builders.mark(self._seed, asked, result, None)
         )
-        outgoing = [self._effect(at, effect, "returned")] if effect else []
-        outgoing += (
-            ("health", self._key, _encode(progress)),
-            ("health", self._key, _encode(Status(**about, at=ended_at, status="completed"))),
-            finish_command(self._admission, result),
-        )
-        durations(event.agent).observe((at - self.began) / SECOND)
-        checkpoint = _encode(e.Checkpoint(1, 2, host.worker, at - self.began, True, entries))
-        return Change(self.run_id, checkpoint, outgoing, move=End(self.run_id, "completed", at + 2))
+        ended = e.Ended(at + 2, "completed", e.Stored(output))
+        if verified.state:
+            receipts.effect(at, asked, verified.state, verified.evidence)
+        receipts.progress(asked, finished)
+        receipts.ended(self.admission, ended, builders.result(event, ended, output, self.began))
+        durations(event.agent).observe((spent := at - self.began) / SECOND)
+        checkpoint = e.Checkpoint(1, 2, self._host.worker, spent, True, [verified, finished, ended])
+        end = End(self.run_id, ended.status, ended.at)
+        return Change(self.run_id, _encode(checkpoint), receipts.take(), move=end)
 
-    def _effect(self, at: int, state: Any, evidence: str | None) -> Outgoing:
-        receipt = Effect(
-            v=1,
-            workflow_id=self._agent.name,
-            run_id=self.run_id,
-            at=to_datetime(at),
-            operation_id=self._operation_id,
-            target=self._tool.name,
-            state=state,
-            evidence=evidence,
-        )
-        return "health", self._key, _encode(receipt)
 
-    def leave(self) -> tuple[list[e.Row], Begun | None]:
-        """What the general path needs: the journal so far, and the attempt that is under way."""
-        self.left = True
-        if not self.attempt_stored:
-            return [self._admission], None
-        call, self.call = self.call, None
-        return [self._admission, self.checkpoint], Begun(self._keywords, call)
+class FastPath:
+    def __init__(self, host: WorkerHost, engine: Executions) -> None:
+        self._host = host
+        self._engine = engine
+        self._agents = {name: it for name, it in host.project.agents.items() if supports(it)}
+        self.running: dict[str, FastRun] = {}
+        self._ending: deque[tuple[asyncio.Future[None], FastRun, FastRun | None]] = deque()
+        # Runs whose attempt is on its way, with the end of the run before them.
+        self._ahead: dict[str, FastRun] = {}
 
-    def pass_progress_to(self, listener: Callable[[str, object], None]) -> None:
-        for milestone, value in list(self._reported.items()):
-            listener(milestone, value)
-        self._progress = listener
+    def take(self, admission: Admit, later: list[e.Row], claim: int, successor: str | None) -> bool:
+        """Take a run whose journal has no `later` row but the attempt that its claim stored."""
+        run = self._ahead.get(admission.event.run_id)
+        if later and not (run and later[0] == run.checkpoint):
+            return False
+        if not later:
+            run = None if self._engine.draining else self._prepare(admission)
+        if not run:
+            return False
+        run.claim, run.successor = claim, successor
+        self.running[run.run_id] = run
+        if later:
+            self._call(run, attempt_stored=True)
+        else:
+            stored = self._host.commit(run.attempt)
+            stored.add_done_callback(lambda _: self._call(run, not stored.exception()))
+        return True
+
+    def _prepare(self, admission: e.Row) -> FastRun | None:
+        assert isinstance(admission, Admit)
+        if (agent := self._agents.get(admission.event.agent)) is None:
+            return None
+        try:
+            others = any(_other_fields(admission.event))
+            return None if others else FastRun(self._host, agent, admission)
+        except ArgumentError:
+            return None
+
+    def _call(self, run: FastRun, attempt_stored: bool) -> None:
+        if run.promoted:
+            return
+        run.attempt_stored = attempt_stored
+        if attempt_stored and self._host.lease.valid:
+            returned, progress = partial(self._returned, run), partial(note_progress, run.reported)
+            run.call = self._host.caller.start(
+                run.tool.function, (), run.keywords, returned, progress
+            )
+        else:
+            self._promote(run)
+
+    def _returned(self, run: FastRun) -> None:
+        if run.promoted:
+            return
+        if not (ending := run.ending()):
+            self._promote(run)
+            return
+        del self.running[run.run_id]
+        if successor := self._successor_of(run):
+            ending.successor = successor.attempt
+            self._ahead[successor.run_id] = successor
+        self._ending.append((self._host.commit(ending), run, successor))
+
+    def _successor_of(self, run: FastRun) -> FastRun | None:
+        try:
+            return self._prepare(*e.decode_journal([run.successor])) if run.successor else None
+        except (msgspec.DecodeError, RecursionError, AssertionError):  # its claim quarantines it
+            return None
+
+    def forget_stored(self) -> None:
+        while self._ending and self._ending[0][0].done():
+            stored, run, successor = self._ending.popleft()
+            if successor:
+                self._ahead.pop(successor.run_id, None)
+            if refusal := stored.exception():
+                self._engine.quarantine(run.run_id, str(refusal))
+
+    def promote_slow_runs(self, begun_before: int) -> None:
+        """Move slow calls to the engine, which sends heartbeats and handles cancels and stops."""
+        for run in [run for run in self.running.values() if run.call and run.began < begun_before]:
+            self._promote(run)
+
+    def _promote(self, run: FastRun) -> None:
+        del self.running[run.run_id]
+        self._engine.start(self._execution(run), run.claim)
+
+    def lose_lease(self) -> list[Step]:
+        unstored = [run for stored, run, _ in self._ending if not stored.done()]
+        runs = *self.running.values(), *unstored
+        return [step for run in runs for step in self._execution(run).lose_lease()]
+
+    def _execution(self, run: FastRun) -> Execution:
+        """From what is stored, and the attempt that is under way."""
+        run.promoted = True
+        if not run.attempt_stored:
+            return self._engine.create([run.admission])
+        begun = Begun(run.keywords, run.call)
+        execution = self._engine.create([run.admission, run.checkpoint], begun)
+        execution.recorder.reporter.reported = run.reported  # which the call may still add to
+        return execution

@@ -39,7 +39,7 @@ class LateResults:
             return
         state, now = step.state, step.host.now()
         try:
-            value = await step.execution.values.store(call.value, "the result")
+            value = await step.values.store(call.value, "the result")
         except StepFailed:  # a result that cannot be stored leaves the effect unknown
             return
         opened = e.Opened(now, state.asked.step, token, "effect", OPERATOR, None)

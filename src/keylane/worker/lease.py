@@ -35,15 +35,15 @@ from keylane.store.sql import SQL
 log = structlog.get_logger()
 
 T = TypeVar("T")
-Mail = list[tuple[str, int, int, str | None]]  # run id, the commit that claimed it, count, request
+Notification = tuple[str, int, int, str | None]  # run id, the claim's commit, count, request
 
 
 class Listener(Protocol):
-    """Told, on the lease's thread, what the database has for this worker."""
+    """Told, on the worker's loop, what the database has for this worker."""
 
     def work_may_be_ready(self, overdue: bool) -> None: ...
-    def mail_arrived(self, mail: Mail) -> None: ...
-    def rechecks_arrived(self, run_ids: list[str]) -> None: ...
+    def notified(self, notifications: list[Notification], rechecks: list[str]) -> None: ...
+
     def lease_lost(self) -> None: ...
 
 
@@ -85,37 +85,38 @@ def register(db: Database, settings: Settings, project: Project) -> int:
 
 
 class Lease:
-    def __init__(
-        self, settings: Settings, deployment: str, worker: int, listener: Listener
-    ) -> None:
+    def __init__(self, settings: Settings, deployment: str, worker: int) -> None:
         self._settings = settings
         self._seconds = settings.lease_seconds
         self._interval = min(1.0, self._seconds / 4)
-        self._listener = listener
         self._parameters = {
             "worker": worker,
             "deployment": deployment,
             "lease": int(self._seconds * SECOND),
         }
-        self._held_until = 0.0
+        self._valid_until = 0.0
         self._renewed = self._connected_since = 0.0
         self._ended = threading.Event()
         self._notified: set[str] = set()
-        self._thread = threading.Thread(target=self._keep, name="lease", daemon=True)
         self.clock_offset = 0  # the database's clock, less this machine's
         self.fault: Exception | None = None
 
     @property
-    def held(self) -> bool:
+    def valid(self) -> bool:
         """Whether it is certain, by this machine's clock alone, that the lease has not expired."""
-        return clock.uptime() < self._held_until
+        return clock.uptime() < self._valid_until
 
     @property
     def connected(self) -> bool:
-        return self.held and self._connected_since > 0
+        return self.valid and self._connected_since > 0
 
-    def start(self) -> None:
-        self._thread.start()
+    def start(self, listener: Listener) -> None:
+        self._listener, self._loop = listener, asyncio.get_running_loop()
+        threading.Thread(target=self._keep, name="lease", daemon=True).start()
+
+    def _tell(self, method: Callable[..., None], *arguments: object) -> None:
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(method, *arguments)
 
     def end(self) -> None:
         """Stop renewing, and give back whatever runs the worker still has."""
@@ -141,9 +142,9 @@ class Lease:
 
     def _lost(self) -> None:
         if not self._ended.is_set():
-            self._held_until = 0
+            self._valid_until = 0
             self._ended.set()
-            self._listener.lease_lost()
+            self._tell(self._listener.lease_lost)
 
     def _listen(self, db: Database, selector: selectors.BaseSelector) -> None:
         db.add_notify_handler(lambda notice: self._notified.add(notice.payload))
@@ -156,9 +157,9 @@ class Lease:
                 _unless_locked(self._tick, db)
             elif self._notified:
                 reasons, self._notified = self._notified, set()
-                self._listener.work_may_be_ready(overdue=False)
+                self._tell(self._listener.work_may_be_ready, False)
                 if reasons - {""}:
-                    self._read_mail(db)
+                    self._read_notifications(db)
             elif selector.select(next_tick - time.monotonic()):
                 db.pgconn.consume_input()
                 while notice := db.pgconn.notifies():
@@ -176,18 +177,18 @@ class Lease:
             self.clock_offset = renewed_at - after
         if not self._connected_since or clock.uptime() - self._renewed > self._seconds:
             self._connected_since = clock.uptime()
-        self._renewed, self._held_until = asked, asked + self._seconds
-        self._listener.work_may_be_ready(overdue=True)
-        self._read_mail(db)
+        self._renewed, self._valid_until = asked, asked + self._seconds
+        self._tell(self._listener.work_may_be_ready, True)
+        self._read_notifications(db)
         # After an outage every lease looks expired. The others get a whole lease to come back.
-        if self.held and asked - self._connected_since >= self._seconds:
+        if self.valid and asked - self._connected_since >= self._seconds:
             db.execute(SQL["take_over_expired"])
 
-    def _read_mail(self, db: Database) -> None:
-        if mail := db.execute(SQL["read_mail"], self._parameters).fetchall():
-            self._listener.mail_arrived(mail)
+    def _read_notifications(self, db: Database) -> None:
+        if notifications := db.execute(SQL["read_mail"], self._parameters).fetchall():
+            self._tell(self._listener.notified, notifications, [])
         if rechecks := db.execute(SQL["take_rechecks"], self._parameters).fetchall():
-            self._listener.rechecks_arrived([run_id for (run_id,) in rechecks])
+            self._tell(self._listener.notified, [], [run_id for (run_id,) in rechecks])
 
 
 def _unless_locked(work: Callable[[Database], None], db: Database) -> None:

@@ -1,4 +1,4 @@
-"""The worker role: one shift after another, each under a new lease."""
+"""The worker role: one lease after another."""
 
 import asyncio
 import threading
@@ -18,6 +18,7 @@ from keylane.store.database import Database
 from keylane.store.pool import Pool
 from keylane.store.reconnect import reconnecting
 from keylane.store.renames import record_deployed_renames, record_renames
+from keylane.worker.host import WorkerHost
 from keylane.worker.late_results import LateResults
 from keylane.worker.lease import in_own_thread, register
 from keylane.worker.leaseholder import Leaseholder
@@ -36,11 +37,11 @@ class Worker:
         self._artifacts = Artifacts(settings)
         self._models = Providers(settings, project)
         self._names = Names()
-        self._shift: Leaseholder | None = None
+        self._host: WorkerHost | None = None
 
     @property
     def ready(self) -> bool:
-        return bool(self._shift and self._shift.lease.connected)
+        return bool(self._host and self._host.lease.connected)
 
     def run(self, stop: threading.Event) -> None:
         uvloop.run(self._serve(stop))
@@ -53,17 +54,9 @@ class Worker:
         try:
             while worker := await in_own_thread(take_lease):
                 log.info("worker started", worker=worker, deployment=self._project.deployment)
-                self._shift = Leaseholder(
-                    self._settings,
-                    self._project,
-                    worker,
-                    caller,
-                    self._artifacts,
-                    pool,
-                    self._models,
-                    self._names,
-                )
-                await self._shift.work(stopped, late)
+                resources = self._names, self._artifacts, self._models, caller, pool
+                self._host = WorkerHost(self._settings, self._project, *resources, worker)
+                await Leaseholder(self._host).work(stopped, late)
             grace_left = await stopped + self._settings.grace_seconds - time.monotonic()
             await late.wait(max(grace_left, LATE_SECONDS))
         finally:

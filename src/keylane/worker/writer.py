@@ -58,24 +58,17 @@ _Queued = tuple[Change, asyncio.Future[None]]
 
 
 class Writer:
-    def __init__(
-        self,
-        settings: Settings,
-        worker: int,
-        room: Callable[[], int],
-        committed: Callable[[Claims], None],
-    ) -> None:
+    def __init__(self, settings: Settings, worker: int) -> None:
         self._conninfo = conninfo(settings, application_name=f"{schema_name(settings)}:{worker}")
         self._settings = settings
         self._worker = worker
-        self._room = room
-        self._committed = committed
         self._loop = asyncio.get_running_loop()
         self._queue: list[_Queued] = []
         self._refused: dict[str, str] = {}  # why, by run id
         self._work = asyncio.Event()
         self._claim = False
         self._greedy = False
+        self._timers: dict[bool, asyncio.TimerHandle] = {}
         self._number = 0
         self._db: psycopg.AsyncConnection[Any] | None = None
 
@@ -91,12 +84,27 @@ class Writer:
         self._greedy |= greedy
         self._work.set()
 
+    def claim_in(self, seconds: float, greedy: bool) -> None:
+        when = self._loop.time() + max(seconds, 0) + 0.001
+        timer = self._timers.get(greedy)
+        if seconds > 2 or (timer and timer.when() <= when):  # the lease's tick comes sooner
+            return
+        if timer:
+            timer.cancel()
+
+        def claim() -> None:
+            del self._timers[greedy]
+            self.claim(greedy)
+
+        self._timers[greedy] = self._loop.call_at(when, claim)
+
     async def settled(self) -> None:
         """Return when everything submitted so far, and any claim under way, has been answered."""
         await self.submit(Change(""))
 
-    async def run(self) -> None:
-        """Commit until cancelled or `Fenced`."""
+    async def run(self, room: Callable[[], int], committed: Callable[[Claims], None]) -> None:
+        """Commit until cancelled or `Fenced`. `room` says how many runs may be claimed."""
+        self._room, self._committed = room, committed
         try:
             while True:
                 await self._work.wait()

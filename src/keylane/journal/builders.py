@@ -1,0 +1,116 @@
+"""The entries, receipts and results that both the engine and the fast path store."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from keylane.clock import to_datetime
+from keylane.journal import entries as e
+from keylane.journal.changes import Outgoing
+from keylane.journal.values import digest
+from keylane.messages import receipts
+from keylane.messages.commands import Event, Finish
+from keylane.messages.dispatch import Admit
+from keylane.messages.results import Result, TokenUsage
+from keylane.project.spec import Health
+from keylane.project.tools import Declaration
+
+NO_USAGE = TokenUsage()
+_encode = msgspec.json.Encoder().encode
+
+
+def attempted(at: int, step: int, declared: Declaration, request: e.Stored | None) -> e.Advanced:
+    effect: Any = None if declared.read_only else "attempted"
+    return e.Advanced(at, step, "attempted", effect, declared.safety, declared.settle, request)
+
+
+def verified(
+    at: int, step: int, wrote: bool, evidence: str, result: e.Stored, **more: Any
+) -> e.Advanced:
+    effect: Any = "verified" if wrote else None
+    return e.Advanced(at, step, "verified", effect, result=result, evidence=evidence, **more)
+
+
+def salted(seed: str | None, *parts: bytes) -> str:
+    return digest((seed or "").encode(), *parts)[:16]
+
+
+def mark(seed: str | None, asked: e.Asked, result: e.Stored, failure: e.Failure | None) -> str:
+    """A step as progress: the same call with the same answer makes none."""
+    content = result.artifact or result.file
+    answer = content.sha256.encode() if content else bytes(result.json)
+    return salted(seed, f"{asked.name}/{asked.digest}/{failure}".encode(), answer)
+
+
+class ReceiptBuilder:
+    """Gathers one run's receipts. They carry names, times and digests, and never users' data."""
+
+    def __init__(self, agent: str, run_id: str) -> None:
+        self._agent, self._run_id = agent, run_id
+        self._key = receipts.receipt_key(agent, run_id)
+        self.outgoing: list[Outgoing] = []
+
+    def take(self) -> list[Outgoing]:
+        outgoing, self.outgoing = self.outgoing, []
+        return outgoing
+
+    def send(self, kind: type[receipts.Receipt], at: int, **fields: Any) -> Outgoing:
+        receipt = kind(
+            v=1, workflow_id=self._agent, run_id=self._run_id, at=to_datetime(at), **fields
+        )
+        self.outgoing.append(record := ("health", self._key, _encode(receipt)))
+        return record
+
+    def running(self, at: int, health: Health | None, deadline: int | None = None) -> None:
+        self.send(
+            receipts.Status,
+            at,
+            status="running",
+            expects=(health.deliverable,) if health and health.deliverable else None,
+            stuck_after=health and health.stuck_after,
+            deadline=to_datetime(deadline) if deadline else None,
+        )
+
+    def effect(self, at: int, asked: e.Asked, state: str, evidence: str | None) -> Outgoing:
+        id, tool = asked.operation_id, asked.name
+        return self.send(
+            receipts.Effect, at, operation_id=id, target=tool, state=state, evidence=evidence
+        )
+
+    def progress(self, asked: e.Asked, outcome: e.Finished) -> None:
+        self.send(receipts.Progress, outcome.at, milestone=asked.name, value=outcome.mark)
+
+    def ended(self, admission: Admit, ended: e.Ended, result: Result) -> None:
+        """Its last receipt, and the command that frees its key."""
+        self.send(receipts.Status, ended.at, status=ended.status)
+        self.outgoing.append(finish_command(admission, result))
+
+
+def result(
+    event: Event, ended: e.Ended, output: Any, started_at: int | None, usage: TokenUsage = NO_USAGE
+) -> Result:
+    return Result(
+        run_id=event.run_id,
+        agent_name=event.agent,
+        status=ended.status,
+        output=output,
+        error=ended.error,
+        started_at=to_datetime(started_at) if started_at else None,
+        ended_at=to_datetime(ended.at),
+        token_usage=usage,
+        context=event.context(),
+        source=event.source,
+    )
+
+
+def finish_command(admission: Admit, result: Result) -> Outgoing:
+    event = admission.event
+    finish = Finish(
+        lane=event.lane,
+        seq=admission.seq,
+        run_id=event.run_id,
+        result=Raw(_encode(result)),
+        source_key=event.source_key,
+    )
+    return "commands", event.lane.encode(), _encode(finish)

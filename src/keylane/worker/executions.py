@@ -1,0 +1,72 @@
+"""The runs that a worker has on the engine: their tasks, notifications and heartbeats."""
+
+import asyncio
+
+from keylane.agents.code import run_agent
+from keylane.clock import SECOND
+from keylane.engine.execution import Execution
+from keylane.engine.lifecycle import attend, quarantining
+from keylane.engine.step import Begun, Step
+from keylane.journal.entries import Row
+from keylane.journal.record import Record
+from keylane.journal.recorder import Recorder
+from keylane.worker.host import WorkerHost
+
+MAX_HEARTBEAT_GAP = 30
+
+
+class Executions:
+    draining = False
+
+    def __init__(self, host: WorkerHost) -> None:
+        self._host = host
+        self.owned: dict[str, tuple[Execution, int]] = {}  # with the commit that claimed each
+        self.tasks: dict[asyncio.Task[None], Execution] = {}  # until the last commit is in
+
+    def slots_used(self) -> int:
+        return sum(not execution.lingering for execution, _ in self.owned.values())
+
+    def create(self, rows: list[Row], begun: Begun | None = None) -> Execution:
+        host, record = self._host, Record(rows)
+        recorder = Recorder(record, host.now, host.worker)
+        return Execution(host, host.agents[record.event.agent], recorder, begun)
+
+    def start(self, execution: Execution, claim: int) -> None:
+        run_id = execution.record.event.run_id
+        self.owned[run_id] = execution, claim
+        if self.draining:
+            execution.leave()
+        task = asyncio.create_task(attend(execution, run_agent, lambda: self.owned.pop(run_id, 0)))
+        self.tasks[task] = execution
+        task.add_done_callback(self.tasks.pop)
+
+    def quarantine(self, run_id: str, reason: str) -> None:
+        self._host.commit(quarantining(run_id, self._host.now(), [reason]))
+
+    def notify(self, run_id: str, claim: int, count: int, request: str | None) -> None:
+        if (owned := self.owned.get(run_id)) and owned[1] == claim:
+            owned[0].notify(count, request)
+
+    def report(self, now: int) -> None:
+        """Pass on what `progress()` was told, or else a heartbeat if one is due."""
+        for execution, _ in self.owned.values():
+            if not execution.has_saved:
+                continue
+            reporter = execution.recorder.reporter
+            reporter.send_progress()
+            gap = min(execution.agent.spec.health.stuck_after / 4, MAX_HEARTBEAT_GAP)
+            if now - reporter.heard_at > gap * SECOND:
+                reporter.heartbeat()
+            if reporter.outgoing:
+                execution.save()
+
+    def drain(self) -> None:
+        self.draining = True
+        for execution, _ in self.owned.values():
+            execution.leave()
+
+    def lose_lease(self) -> list[Step]:
+        steps = [step for execution in self.tasks.values() for step in execution.lose_lease()]
+        for task in self.tasks:
+            task.cancel()
+        return steps

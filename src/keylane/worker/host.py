@@ -1,0 +1,74 @@
+"""The engine's `Host` on a worker: PostgreSQL, under one lease."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+import msgspec
+
+from keylane.artifacts.store import Artifacts
+from keylane.engine.calls import CallExecutor
+from keylane.journal import entries as e
+from keylane.journal.changes import Change, as_text
+from keylane.journal.sessions import SessionStore
+from keylane.messages.conversations import Models
+from keylane.project.model import Agent, Project
+from keylane.project.renames import Names
+from keylane.settings import Settings
+from keylane.store.pool import Pool
+from keylane.store.sessions import PostgresSessions
+from keylane.worker.lease import Lease
+from keylane.worker.writer import Writer
+
+
+@dataclass
+class WorkerHost:
+    settings: Settings
+    project: Project
+    names: Names
+    artifacts: Artifacts
+    models: Models
+    caller: CallExecutor
+    pool: Pool
+    worker: int
+
+    def __post_init__(self) -> None:
+        self.lease_seconds = self.settings.lease_seconds
+        self.max_journal_bytes = self.settings.max_journal_mb * 2**20
+        self.sessions: SessionStore = PostgresSessions(self.pool)
+        self.agents = self.names.agents(self.project)  # by each of their names
+        self.lease = Lease(self.settings, self.project.deployment, self.worker)
+        self.writer = Writer(self.settings, self.worker)
+
+    def now(self) -> int:
+        return time.time_ns() // 1000 + self.lease.clock_offset
+
+    def commit(self, change: Change) -> asyncio.Future[None]:
+        return self.writer.submit(change)
+
+    async def confirm_lease(self) -> None:
+        while not self.lease.valid:
+            await asyncio.sleep(0.02)
+
+    async def decision(self, token: str) -> e.Decision | None:
+        rows = await self.pool.query("read_decision", token=token, expired=as_text(e.EXPIRED))
+        return msgspec.json.decode(rows[0][0], type=e.Decision) if rows and rows[0][0] else None
+
+    async def journal(self, run_id: str) -> list[e.Row]:
+        return e.decode_journal(
+            row[0] for row in await self.pool.query("read_journal", run_id=run_id)
+        )
+
+    async def agent_named(self, name: str) -> Agent | None:
+        if name not in self.agents:
+            await self._read_names()
+        return self.agents.get(name)
+
+    async def _read_names(self) -> None:
+        self.names = Names(dict(await self.pool.query("read_renames")))
+        self.agents |= self.names.agents(self.project)
+
+    async def plan(self, deployment: str, agent: str) -> dict[str, str]:
+        await self._read_names()  # that deployment may have renamed a sequence's member
+        rows = await self.pool.query("read_definition", deployment=deployment, agent=agent)
+        return dict(msgspec.json.decode(rows[0][0])["plan"]) if rows else {}
