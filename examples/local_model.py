@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from keylane.local.cache import cache_folder, filling
+from keylane.local.files import cache_folder, cache_lock
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -89,7 +89,7 @@ def main() -> None:
     parser.add_argument("--context", default="4096", help="the context window, in tokens")
     parser.add_argument("--threads", default="2")
     options = parser.parse_args()
-    with filling(cache_folder()):
+    with cache_lock(cache_folder()):
         server, weights = find_server(), find_weights()
     print(f"KEYLANE_PROVIDER_LOCAL_BASE_URL=http://127.0.0.1:{options.port}/v1", flush=True)
     arguments = ["--model", weights, "--host", "127.0.0.1", "--port", options.port]

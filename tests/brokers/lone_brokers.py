@@ -81,7 +81,7 @@ class ComposeKafka(Server):
     def _launch(self):
         self._spawn(self._command, cwd=self.folder, env=self._env)
 
-    def _answers(self):
+    def _is_ready(self):
         # The controller, while it runs alone, also says that it has started.
         return STARTED in self.log.read_bytes().partition(b"[TransactionCoordinator")[2]
 

@@ -6,7 +6,7 @@ import socket
 from contextlib import contextmanager
 from pathlib import Path
 
-from keylane.local.cache import cache_folder
+from keylane.local.files import cache_folder
 from keylane.local.jars import Jar, fetch
 from keylane.local.kafka import JAVA_OPTIONS, Kafka
 from keylane.local.ports import LOOPBACK, free_port
@@ -46,7 +46,7 @@ class ZooKeeper(Server):
         main = "org.apache.zookeeper.server.ZooKeeperServerMain"
         self._spawn(java(jars_of("2.8"), *options, main, "zoo.cfg"), cwd=self.folder)
 
-    def _answers(self):
+    def _is_ready(self):
         with socket.socket() as probe:
             return probe.connect_ex((LOOPBACK, self.port)) == 0
 
@@ -70,7 +70,7 @@ class Kafka28(Kafka):
     def stop(self):
         self._end(self.stop_signal)
 
-    def _answers(self):
+    def _is_ready(self):
         return b"[KafkaServer id=1] started" in self.log.read_bytes()
 
 

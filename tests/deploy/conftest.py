@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from keylane.local.cache import cache_folder
+from keylane.local.files import cache_folder
 from keylane.local.programs import _from_conda_forge
 
 FROM_CONDA_FORGE = {"helm": ("kubernetes-helm", 4), "docker-compose": ("docker-compose", 5)}

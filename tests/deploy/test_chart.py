@@ -15,7 +15,7 @@ from support.waiting import wait_until
 
 from keylane.cli.run import EXIT_SECONDS
 from keylane.local.ports import LOOPBACK, free_port
-from keylane.local.process import Tethered
+from keylane.local.process import ChildProcess
 from keylane.node import HANDOVER_SECONDS
 from keylane.roles import Role
 
@@ -144,7 +144,7 @@ def start_prometheus(program, system, port):
     (system.folder / "prometheus.yml").write_text(yaml.dump(config))
     options = "--config.file=prometheus.yml", "--storage.tsdb.path=samples"
     command = [program("prometheus"), *options, f"--web.listen-address={LOOPBACK}:{port}"]
-    return Tethered(command, cwd=system.folder)
+    return ChildProcess(command, cwd=system.folder)
 
 
 def query(port, expression):

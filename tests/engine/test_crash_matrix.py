@@ -16,7 +16,7 @@ from engine.matrix_project import ROWS, agent_of, files
 from support.waiting import wait_until
 from support.world import World
 
-from keylane.local.process import Tethered
+from keylane.local.process import ChildProcess
 from keylane.operations import waits
 
 CALL = ["before", "on the way", "during", "succeeded", "stored"]
@@ -137,7 +137,7 @@ class Matrix:
 @pytest.fixture(scope="module")
 def matrix(services, tmp_path_factory):
     command = [sys.executable, "-m", "engine.destination"]
-    destination = Tethered(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE)
+    destination = ChildProcess(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE)
     try:
         port = int(destination.process.stdout.readline())
         url = f"http://127.0.0.1:{port}/v1"

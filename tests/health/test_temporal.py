@@ -19,9 +19,9 @@ from temporalio.exceptions import ApplicationError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from keylane.health.temporal import activity_run
-from keylane.local.cache import cache_folder
+from keylane.local.files import cache_folder
 from keylane.local.ports import LOOPBACK, free_port
-from keylane.local.process import Tethered
+from keylane.local.process import ChildProcess
 from keylane.local.programs import _from_conda_forge
 from keylane.receipts import Receipts
 from keylane.streams.topics import ensure_topics
@@ -40,7 +40,7 @@ def address(tmp_path_factory):
     options += ["--dynamic-config-value=frontend.enableServerVersionCheck=false"]
     env = {"HOME": str(folder), "TEMPORAL_VERSION_CHECK_DISABLED": "1"}
     command = [program, "server", "start-dev", *options]
-    server = Tethered(command, env=env, stdout=subprocess.DEVNULL)
+    server = ChildProcess(command, env=env, stdout=subprocess.DEVNULL)
 
     def listening():
         assert server.process.poll() is None

@@ -25,4 +25,4 @@ def own(tmp_path_factory):
 def system(own, tmp_path):
     with System(Services(own.kafka, own.database), tmp_path) as system:
         yield system
-        own.revive()
+        own.restart_ended()

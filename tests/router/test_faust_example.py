@@ -8,7 +8,7 @@ from confluent_kafka import Producer
 from support.nodes import environ
 from support.waiting import wait_until
 
-from keylane.local.process import Tethered
+from keylane.local.process import ChildProcess
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "faust_app"
 
@@ -37,7 +37,7 @@ def test_a_faust_app_produces_events_and_reads_committed_results(system):
 
     log = system.folder / "faust.log"
     with log.open("wb") as output:
-        app = Tethered(
+        app = ChildProcess(
             [sys.executable, "shop.py", "worker"],
             cwd=system.directory,
             env=environ(system.env),

@@ -17,7 +17,7 @@ from support.waiting import wait_until
 
 from keylane import clock
 from keylane.errors import KeylaneError
-from keylane.local.process import Tethered
+from keylane.local.process import ChildProcess
 from keylane.settings import settings_from
 from keylane.streams import clients, stage, topics, transactions
 from keylane.streams.output import key_hash
@@ -40,7 +40,7 @@ def test_kills_freezes_and_stops_under_load_neither_lose_nor_repeat(system):
 
     def start():
         command = [sys.executable, counting.__file__, system.directory]
-        node = Tethered(command, env=environ(system.env))
+        node = ChildProcess(command, env=environ(system.env))
         stack.callback(node.end, signal.SIGKILL)
         return node
 

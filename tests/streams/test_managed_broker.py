@@ -10,7 +10,7 @@ from support.services import Services
 from support.system import System
 
 from keylane.errors import KeylaneError
-from keylane.local.cache import cache_folder
+from keylane.local.files import cache_folder
 from keylane.local.jars import kafka_jars
 from keylane.local.kafka import Kafka
 from keylane.local.programs import FETCHED_JAVA, _from_conda_forge, find_java

@@ -9,7 +9,7 @@ import urllib.request
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from keylane.local.process import Tethered
+from keylane.local.process import ChildProcess
 from support.waiting import wait_until
 
 KEYLANE = (sys.executable, "-m", "keylane")
@@ -49,7 +49,7 @@ class Node:
         self.url = f"http://{variables.get('KEYLANE_HTTP_ADDRESS')}"
         self.log_path = log_path
         with log_path.open("wb") as log:
-            self._child = Tethered(
+            self._child = ChildProcess(
                 [*command, *arguments],
                 cwd=directory,
                 env=environ(variables),

@@ -13,7 +13,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from keylane.local.ports import LOOPBACK, free_port
 from keylane.local.postgres import UNPRIVILEGED_ACCOUNT, Postgres
-from keylane.local.process import Tethered
+from keylane.local.process import ChildProcess
 from keylane.store.database import connect, schema_name
 from keylane.store.migrate import migrations
 from keylane.store.sql import SQL
@@ -63,7 +63,7 @@ def pgbouncer(url, mode="session", **options):
             account = {"user": pwd.getpwnam(UNPRIVILEGED_ACCOUNT).pw_uid}
             for path in (folder, *folder.iterdir()):
                 os.chown(path, account["user"], -1)
-        child = Tethered([program, "--quiet", folder / "ini"], cwd="/", **account)
+        child = ChildProcess([program, "--quiet", folder / "ini"], cwd="/", **account)
         try:
             wait_until(lambda: _listens(port), what="PgBouncer")
             yield make_conninfo(url, port=port)

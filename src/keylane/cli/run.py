@@ -56,16 +56,21 @@ def dev(
 ) -> None:
     """Run every role on an embedded Kafka and PostgreSQL, with their data in DIR/.keylane."""
     with _until_signalled(), ExitStack() as stack:
-        from keylane.local.dev import announced, claim_folder, dev_settings
-        from keylane.local.services import owning, running_services
+        from keylane.local.services import (
+            dev_settings,
+            lock_folder,
+            prepare_folder,
+            publish_env_file,
+            running_services,
+        )
         from keylane.node import Node
         from keylane.project.loader import load_project
         from keylane.settings import ENV_FILE, load_settings
 
         project = None if services_only else load_project(directory.resolve())
         folder = directory / ENV_FILE.parent
-        stack.enter_context(owning(folder))
-        claim_folder(folder)
+        stack.enter_context(lock_folder(folder))
+        prepare_folder(folder)
         given = load_settings(directory)
         emit_line("Starting Kafka and PostgreSQL")
         services = stack.enter_context(running_services(folder))
@@ -74,7 +79,7 @@ def dev(
         collector = Collector()
         if node:
             node.wait_ready()
-        stack.enter_context(announced(settings, node.address if node else None))
+        stack.enter_context(publish_env_file(settings, node.address if node else None))
         emit_line(f"Kafka     {services.kafka}")
         emit_line(f"Settings  {directory / ENV_FILE}")
         if node:
@@ -83,14 +88,14 @@ def dev(
         emit_line("Ready. Press Ctrl-C to stop.")
         while True:
             (node.watch if node else time.sleep)(WAKE_SECONDS)
-            services.revive()
+            services.restart_ended()
             collector.collect_if_due()
 
 
 def demo() -> None:
     """Run a bundled example on embedded services, show what happened, and exit."""
     with _until_signalled(logging.WARNING):
-        from keylane.demo.show import run_demo
+        from keylane.demo.run import run_demo
 
         run_demo()
 

@@ -1,4 +1,4 @@
-"""The small files in a data folder: locks, secrets and settings."""
+"""Locks, secrets and settings in a data folder, and the user's cache."""
 
 import fcntl
 import os
@@ -7,11 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+from platformdirs import user_cache_path
+
 from keylane.errors import KeylaneError
 
 
 @contextmanager
-def keeping_data(folder: Path) -> Iterator[None]:
+def explain_disk_errors(folder: Path) -> Iterator[None]:
     """Turn a full disk, or another user's file, into a message."""
     try:
         yield
@@ -37,8 +39,28 @@ def write_private(path: Path, text: str) -> None:
     draft.replace(path)
 
 
-def kept_secret(path: Path) -> str:
+def stored_secret(path: Path) -> str:
     """A random secret, made on first use and the same ever after."""
     if not path.exists():
         write_private(path, os.urandom(24).hex())
     return path.read_text().strip()
+
+
+def cache_folder() -> Path:
+    return user_cache_path("keylane")
+
+
+@contextmanager
+def cache_lock(folder: Path) -> Iterator[None]:
+    """Be the only process that writes to this folder of the cache."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise KeylaneError(
+            f"Cannot write to the cache {folder}: {error.strerror}. "
+            "Set XDG_CACHE_HOME to a folder that you can write to."
+        ) from None
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

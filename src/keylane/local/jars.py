@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import track
 
 from keylane.errors import KeylaneError, Unreachable
-from keylane.local.cache import cache_folder, filling
+from keylane.local.files import cache_folder, cache_lock
 
 MIRROR_VARIABLE = "KEYLANE_MAVEN_MIRROR"
 PARALLEL_DOWNLOADS = 8
@@ -44,7 +44,7 @@ def kafka_jars() -> list[Path]:
 def fetch(jars: Sequence[Jar], folder: Path) -> list[Path]:
     """The jars' paths in `folder`. One that is missing or damaged is downloaded."""
     if not all(jar.is_in(folder) for jar in jars):
-        with filling(folder):
+        with cache_lock(folder):
             # Another process may have done the work while this one waited for the lock.
             if missing := [jar for jar in jars if not jar.is_in(folder)]:
                 _download_all(missing, folder)

@@ -1,20 +1,23 @@
 """A real Apache Kafka broker as a child process."""
 
 import base64
+import hashlib
 import os
+import shutil
 import signal
+import socket
+import struct
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from keylane.local.class_archive import ClassArchive
-from keylane.local.controller import unregister
-from keylane.local.files import write_private
+from keylane.errors import KeylaneError
+from keylane.local.files import cache_folder, cache_lock, write_private
 from keylane.local.jars import kafka_jars
 from keylane.local.ports import LOOPBACK, free_port
 from keylane.local.process import Server
-from keylane.local.programs import find_java
+from keylane.local.programs import find_java, version_text
 
 PROPERTIES = {
     "process.roles": "broker,controller",
@@ -79,6 +82,11 @@ JAVA_OPTIONS = (
 
 CLEAN_EXIT = 128 + signal.SIGTERM
 STARTED = b"Kafka Server started"
+# UnregisterBroker, version 0: its key and version, a correlation id, no client id, and the broker.
+_REQUEST = struct.Struct(">hhihxix")
+_UNREGISTER_BROKER = 64
+_ERROR_CODE = struct.Struct(">13xh")  # after the size, the correlation id and the throttle time
+_DONE = (0, 102)  # no error, or BROKER_ID_NOT_REGISTERED
 
 
 def new_cluster_id() -> str:
@@ -125,33 +133,30 @@ class Kafka(Server):
 
     def _launch(self) -> None:
         config = self._write("server.properties", self.properties)
+        is_only_node = "," not in self.properties["controller.quorum.voters"]
         jars, program = self._jars(), find_java()
         self._archive = ClassArchive(program, jars, self.folder / "classes.jsa")
         classes = os.pathsep.join(map(str, jars))
         java = [str(program), *JAVA_OPTIONS, f"-Xmx{self._heap}", "-cp", classes]
         if not (self.folder / "data" / "meta.properties").exists():
             arguments = ["format", f"--cluster-id={self._cluster_id}", f"--config={config}"]
-            tool = [*java, *self._archive.reading(), "kafka.tools.StorageTool"]
-            self._prepare([*tool, *arguments], cwd=self.folder)
-        elif not self._stopped_cleanly.exists() and self._alone:
-            self._forget_dead_broker([*java, *self._archive.reading(), "kafka.Kafka"])
+            tool = [*java, *self._archive.read_options(), "kafka.tools.StorageTool"]
+            self._format_data([*tool, *arguments], cwd=self.folder)
+        elif not self._stopped_cleanly.exists() and is_only_node:
+            self._remove_dead_broker([*java, *self._archive.read_options(), "kafka.Kafka"])
         self._stopped_cleanly.unlink(missing_ok=True)
-        broker = [*java, *self._archive.reading_or_writing(), "kafka.Kafka"]
+        broker = [*java, *self._archive.read_or_write_options(), "kafka.Kafka"]
         self._spawn([*broker, config], cwd=self.folder)
 
     def _jars(self) -> list[Path]:
         return kafka_jars()
-
-    @property
-    def _alone(self) -> bool:
-        return "," not in self.properties["controller.quorum.voters"]
 
     def _write(self, name: str, properties: Mapping[str, str]) -> str:
         lines = (f"{key}={value}\n" for key, value in properties.items())
         write_private(self.folder / name, "".join(lines))
         return name
 
-    def _forget_dead_broker(self, kafka: list[str]) -> None:
+    def _remove_dead_broker(self, kafka: list[str]) -> None:
         """Run the controller alone, until it has taken the partitions from the killed broker.
 
         Otherwise the new broker first leads them in the old one's name, and then loses them for a
@@ -163,19 +168,66 @@ class Kafka(Server):
             "listeners": f"CONTROLLER://{LOOPBACK}:{self._controller_port}",
         }
         child = self._spawn([*kafka, self._write("controller.properties", alone)], cwd=self.folder)
-        self._wait_for(lambda: unregister(self._controller_port, int(alone["node.id"])))
+        self._wait_for(lambda: _unregister_broker(self._controller_port, int(alone["node.id"])))
         child.end(signal.SIGKILL)
         self.log.write_bytes(b"")  # it would say that Kafka has started
 
     def stop(self) -> None:
         # One that is stopped while starting may not give its partitions up, and has loaded too few
         # classes for them to be worth keeping.
-        started = self.running and self._answers()
+        started = self.running and self._is_ready()
         if self._end(self.stop_signal) == CLEAN_EXIT and started:
-            self._archive.keep()
+            self._archive.save()
             with suppress(OSError):  # without it, the next start only takes longer
                 self._stopped_cleanly.touch()
 
-    def _answers(self) -> bool:
+    def _is_ready(self) -> bool:
         # Asking over the network would need the credentials of whichever listeners it was given.
         return STARTED in self.log.read_bytes()
+
+
+def _unregister_broker(port: int, broker: int) -> bool:
+    """Whether the controller has stored that the broker is gone. librdkafka cannot ask it."""
+    request = _REQUEST.pack(_UNREGISTER_BROKER, 0, 1, -1, broker)
+    try:
+        with socket.create_connection((LOOPBACK, port), timeout=5) as connection:
+            connection.sendall(len(request).to_bytes(4) + request)
+            [code] = _ERROR_CODE.unpack(connection.recv(_ERROR_CODE.size, socket.MSG_WAITALL))
+    except (OSError, struct.error):  # it is still starting
+        return False
+    return code in _DONE
+
+
+class ClassArchive:
+    """A JVM class-data archive, which halves the time that Kafka takes to start.
+
+    The first broker to stop cleanly writes it to `draft`, and later ones map it.
+    """
+
+    def __init__(self, java: Path, jars: Sequence[Path], draft: Path) -> None:
+        version = version_text(java)
+        # Java uses an archive only with the very files that it was made from.
+        made_from = repr([version, *((jar, jar.stat().st_mtime) for jar in jars)])
+        name = hashlib.sha256(made_from.encode()).hexdigest()[:16]
+        self._path = cache_folder() / "classes" / f"{name}.jsa"
+        self._draft = draft
+        # It is a layer over the JDK's own archive, which some builds do not have.
+        self._supported = "sharing" in version
+        draft.unlink(missing_ok=True)
+
+    def read_options(self) -> list[str]:
+        return [f"-XX:SharedArchiveFile={self._path}"] if self._path.exists() else []
+
+    def read_or_write_options(self) -> list[str]:
+        writing = [f"-XX:ArchiveClassesAtExit={self._draft}"] if self._supported else []
+        return self.read_options() or writing
+
+    def save(self) -> None:
+        """Call only after a clean exit: a kill may leave half a draft."""
+        if self._draft.exists():
+            # It only saves time, so a full or read-only cache is no reason to fail a stop.
+            with suppress(OSError, KeylaneError), cache_lock(self._path.parent):
+                moved = Path(shutil.move(self._draft, self._path.with_suffix(".new")))
+                with moved.open("rb") as file:
+                    os.fsync(file.fileno())
+                moved.replace(self._path)

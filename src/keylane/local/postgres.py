@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from keylane.local.files import kept_secret
+from keylane.local.files import stored_secret
 from keylane.local.ports import LOOPBACK, free_port
 from keylane.local.process import Server
 from keylane.local.programs import find_postgres
@@ -55,7 +55,7 @@ class Postgres(Server):
         return f"postgresql://{USER}:{self._password()}@{LOOPBACK}:{self.port}/postgres"
 
     def _password(self) -> str:
-        return kept_secret(self.folder / "password")
+        return stored_secret(self.folder / "password")
 
     def _launch(self) -> None:
         self._home.mkdir(mode=0o700, exist_ok=True)
@@ -85,7 +85,7 @@ class Postgres(Server):
             "--encoding=UTF8",
             "--locale=C",
         ]
-        self._prepare(command, **options)
+        self._format_data(command, **options)
         password.unlink()
         draft.rename(self._data)
 
@@ -112,7 +112,7 @@ class Postgres(Server):
         finally:
             os.close(descriptor)
 
-    def _answers(self) -> bool:
+    def _is_ready(self) -> bool:
         # The server keeps its state on the last line of this file, which is what pg_ctl reads.
         try:
             return (self._data / "postmaster.pid").read_text().split()[-1:] == ["ready"]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any, ClassVar, Self
 
 from keylane.errors import KeylaneError
-from keylane.local.files import keeping_data, try_lock
+from keylane.local.files import explain_disk_errors, try_lock
 
 START_SECONDS = 120
 STOP_SECONDS = 30
@@ -17,7 +17,7 @@ POLL_SECONDS = 0.02
 LOG_LINES_SHOWN = 8
 
 
-def when_we_end(script: str, *arguments: str | Path) -> subprocess.Popen[bytes]:
+def run_at_exit(script: str, *arguments: str | Path) -> subprocess.Popen[bytes]:
     """A shell that runs `script` when its pipe closes: at the end of a `with`, or of this process.
 
     It leads a process group of its own, so Ctrl-C does not reach it.
@@ -31,8 +31,8 @@ def when_we_end(script: str, *arguments: str | Path) -> subprocess.Popen[bytes]:
     )
 
 
-class Tethered:
-    """A child that is sent `last_signal` when this process ends, however it ends.
+class ChildProcess:
+    """A child that is sent `orphan_signal` when this process ends, however it ends.
 
     It joins the process group of a watcher, which signals that group. Ctrl-C reaches neither,
     so the parent decides in which order things stop.
@@ -41,10 +41,10 @@ class Tethered:
     def __init__(
         self,
         command: Sequence[str | Path],
-        last_signal: signal.Signals = signal.SIGKILL,
+        orphan_signal: signal.Signals = signal.SIGKILL,
         **options: Any,
     ) -> None:
-        self._watcher = when_we_end(f"kill -s {last_signal.name.removeprefix('SIG')} 0")
+        self._watcher = run_at_exit(f"kill -s {orphan_signal.name.removeprefix('SIG')} 0")
         try:
             self.process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, process_group=self._watcher.pid, **options
@@ -53,12 +53,12 @@ class Tethered:
             self._watcher.communicate()
             raise
 
-    def end(self, first_signal: signal.Signals, patience: float = STOP_SECONDS) -> int:
+    def end(self, stop_signal: signal.Signals, timeout: float = STOP_SECONDS) -> int:
         """Signal the child, kill it if it takes too long, and give its exit status."""
-        self.process.send_signal(first_signal)
+        self.process.send_signal(stop_signal)
         self.process.send_signal(signal.SIGCONT)
         try:
-            self.process.wait(patience)
+            self.process.wait(timeout)
         except subprocess.TimeoutExpired:
             self.process.kill()
         if self._watcher.returncode is None:
@@ -76,7 +76,7 @@ class Server(ABC):
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
         self.log = self.folder / "log"
-        self._child: Tethered | None = None
+        self._child: ChildProcess | None = None
         self._lock: IO[bytes] | None = None
 
     @abstractmethod
@@ -84,7 +84,7 @@ class Server(ABC):
         """Prepare the data if it is new, and `_spawn` the server."""
 
     @abstractmethod
-    def _answers(self) -> bool: ...
+    def _is_ready(self) -> bool: ...
 
     def __enter__(self) -> Self:
         self.start()
@@ -109,21 +109,21 @@ class Server(ABC):
     def launch(self) -> None:
         """Start without waiting, as the members of a cluster must."""
         self.stop()
-        with keeping_data(self.folder):
+        with explain_disk_errors(self.folder):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with keeping_data(self.folder), (self.folder / "lock").open("wb") as self._lock:
-            self._await_lock(self._lock)
-            if self.log.exists():
-                self.log.replace(self.folder / "log.previous")
-            self._launch()
+            with (self.folder / "lock").open("wb") as self._lock:
+                self._await_lock(self._lock)
+                if self.log.exists():
+                    self.log.replace(self.folder / "log.previous")
+                self._launch()
 
     def wait_ready(self) -> None:
-        self._wait_for(self._answers)
+        self._wait_for(self._is_ready)
 
-    def _wait_for(self, answers: Callable[[], bool]) -> None:
+    def _wait_for(self, is_ready: Callable[[], bool]) -> None:
         deadline = time.monotonic() + START_SECONDS
         try:
-            while not answers():
+            while not is_ready():
                 if not self.running:
                     raise self.failure("ended while starting")
                 if time.monotonic() > deadline:
@@ -145,8 +145,8 @@ class Server(ABC):
         causes = [line for line in lines if not line.startswith("\t")][-LOG_LINES_SHOWN:]
         return KeylaneError("\n  ".join([f"Embedded {self.name} {what}. See {self.log}", *causes]))
 
-    def _end(self, first_signal: signal.Signals) -> int | None:
-        return self._child.end(first_signal) if self._child else None
+    def _end(self, stop_signal: signal.Signals) -> int | None:
+        return self._child.end(stop_signal) if self._child else None
 
     def _await_lock(self, lock: IO[bytes]) -> None:
         """Every process of the server inherits the lock, so it is free once they all have gone."""
@@ -158,11 +158,11 @@ class Server(ABC):
 
     def _spawn(
         self, command: Sequence[str | Path], keep_open: Sequence[int] = (), **options: Any
-    ) -> Tethered:
+    ) -> ChildProcess:
         assert self._lock
         with self.log.open("ab") as log:
             try:
-                self._child = Tethered(
+                self._child = ChildProcess(
                     command,
                     self.orphan_signal,
                     stdout=log,
@@ -174,7 +174,7 @@ class Server(ABC):
                 raise KeylaneError(f"Cannot run {command[0]}: {error.strerror}.") from None
         return self._child
 
-    def _prepare(self, command: Sequence[str | Path], **options: Any) -> None:
+    def _format_data(self, command: Sequence[str | Path], **options: Any) -> None:
         """Run the program that makes a new data folder."""
         child = self._spawn(command, **options)
         try:

@@ -13,7 +13,7 @@ from pathlib import Path
 from platformdirs import site_cache_path
 
 from keylane.errors import Unreachable
-from keylane.local.cache import cache_folder, filling
+from keylane.local.files import cache_folder, cache_lock
 
 OLDEST_JAVA = 17
 OLDEST_POSTGRES = 14
@@ -53,7 +53,7 @@ def find_postgres(major: int | None, user: int | None) -> Path:
 def _machine_cache() -> Path:
     """Under root the server runs as another user, who cannot reach into root's own cache."""
     folder = site_cache_path("keylane")
-    with suppress(OSError):  # it exists, or `filling` will say why it cannot
+    with suppress(OSError):  # it exists, or `cache_lock` will say why it cannot
         folder.mkdir()
         folder.chmod(0o755)
     return folder
@@ -87,7 +87,7 @@ def _from_conda_forge(package: str, major: int, cache: Path) -> Path:
     complete = prefix / ".complete"
     if complete.exists():
         return prefix
-    with filling(cache):
+    with cache_lock(cache):
         if not complete.exists():
             print(f"Fetching {package} {major} from conda-forge into {cache}", file=sys.stderr)
             # A process of its own gives the files their own umask, and keeps rattler's threads

@@ -1,4 +1,4 @@
-"""Kafka and PostgreSQL together, on one data folder."""
+"""Kafka and PostgreSQL together, on the `.keylane/` folder of `keylane dev`."""
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +9,26 @@ from pathlib import Path
 import structlog
 
 from keylane.errors import Conflict
-from keylane.local.files import keeping_data, try_lock, write_private
+from keylane.local.files import explain_disk_errors, stored_secret, try_lock, write_private
 from keylane.local.kafka import Kafka
-from keylane.local.ports import free_port
+from keylane.local.ports import LOOPBACK, free_port
 from keylane.local.postgres import Postgres
-from keylane.local.process import Server
+from keylane.local.process import Server, run_at_exit
+from keylane.settings import ENV_FILE, Settings, settings_from
 
 log = structlog.get_logger()
+
+DEFAULT_HTTP_PORT = 8470
+
+# What another command needs to reach the same system. No other variable is written to disk.
+_PUBLISHED = (
+    "KEYLANE_KAFKA_BOOTSTRAP_SERVERS",
+    "KEYLANE_DATABASE_URL",
+    "KEYLANE_ENVIRONMENT",
+    "KEYLANE_PARTITIONS",
+    "KEYLANE_ARTIFACTS",
+    "KEYLANE_API_TOKEN",
+)
 
 
 @dataclass(frozen=True)
@@ -35,8 +48,7 @@ class EmbeddedServices:
     def servers(self) -> tuple[Server, ...]:
         return self.broker, self.postgres
 
-    def revive(self) -> None:
-        """Start again a server that has ended."""
+    def restart_ended(self) -> None:
         for server in self.servers:
             if not server.running:
                 log.warning("embedded service ended; starting it again", service=server.name)
@@ -48,7 +60,7 @@ def embedded_services(
     folder: Path, *, kafka_properties: Mapping[str, str] | None = None, kafka_heap: str = "1g"
 ) -> Iterator[EmbeddedServices]:
     """Run both servers, with their data in `folder`, until the block ends."""
-    with owning(folder), running_services(folder, kafka_properties, kafka_heap) as services:
+    with lock_folder(folder), running_services(folder, kafka_properties, kafka_heap) as services:
         yield services
 
 
@@ -56,8 +68,8 @@ def embedded_services(
 def running_services(
     folder: Path, kafka_properties: Mapping[str, str] | None = None, kafka_heap: str = "1g"
 ) -> Iterator[EmbeddedServices]:
-    """The same, for a caller that is already `owning` the folder."""
-    kafka_port, postgres_port = (_kept_port(folder / f"{n}.port") for n in ("kafka", "postgres"))
+    """The same, for a caller that has already locked the folder."""
+    kafka_port, postgres_port = (_stored_port(folder / f"{n}.port") for n in ("kafka", "postgres"))
     services = EmbeddedServices(
         Kafka(folder / "kafka", kafka_port, kafka_properties, heap=kafka_heap),
         Postgres(folder / "postgres", postgres_port),
@@ -80,8 +92,8 @@ def _on_both(services: EmbeddedServices, action: Callable[[Server], None]) -> No
 
 
 @contextmanager
-def owning(folder: Path) -> Iterator[None]:
-    with keeping_data(folder):
+def lock_folder(folder: Path) -> Iterator[None]:
+    with explain_disk_errors(folder):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (folder / "lock").open("wb")
     with lock:
@@ -93,9 +105,57 @@ def owning(folder: Path) -> Iterator[None]:
         yield
 
 
-def _kept_port(path: Path) -> int:
+def _stored_port(path: Path) -> int:
     """The last start's port if it is free, so that clients which outlived it find it again."""
-    with keeping_data(path.parent):
+    with explain_disk_errors(path.parent):
         port = free_port(int(path.read_text()) if path.exists() else None)
         write_private(path, str(port))
     return port
+
+
+def dev_settings(given: Settings, services: EmbeddedServices) -> Settings:
+    """The given settings, but on the embedded services, with a token and a free HTTP port."""
+    defaults = {
+        "KEYLANE_API_TOKEN": stored_secret(given.directory / ENV_FILE.with_name("token")),
+        "KEYLANE_HTTP_ADDRESS": f"{LOOPBACK}:{free_port(DEFAULT_HTTP_PORT)}",
+    }
+    embedded = {
+        "KEYLANE_KAFKA_BOOTSTRAP_SERVERS": services.kafka,
+        "KEYLANE_DATABASE_URL": services.database,
+    }
+    kept = {}
+    for name, value in given.variables.items():
+        if not name.startswith(("KEYLANE_KAFKA_", "KEYLANE_DATABASE_URL")):
+            kept[name] = value
+        elif value != embedded.get(name):
+            log.warning("dev ignores this variable, but other commands obey it", variable=name)
+    return settings_from(defaults | kept | embedded, given.directory)
+
+
+@contextmanager
+def publish_env_file(settings: Settings, http_address: str | None) -> Iterator[None]:
+    """`.keylane/env` exists for the length of the block, so its presence means "ready"."""
+    path = settings.directory / ENV_FILE
+    variables = {
+        name: settings.variables[name] for name in _PUBLISHED if name in settings.variables
+    }
+    if http_address:
+        variables["KEYLANE_HTTP_ADDRESS"] = http_address
+    with run_at_exit('rm -f -- "$1"', path):
+        write_private(path, "".join(_env_line(*each) for each in variables.items()))
+        yield
+
+
+def _env_line(name: str, value: str) -> str:
+    """Bare where it can be, for `export $(cat ...)`; otherwise quoted as dotenv reads it."""
+    if not any(each.isspace() or each in "#'\"\\" for each in value):
+        return f"{name}={value}\n"
+    escaped = value.replace("\\", "\\\\").replace('"', '\\"')
+    return f'{name}="{escaped}"\n'
+
+
+def prepare_folder(folder: Path) -> None:
+    """Keep the data out of git, and remove the settings that a power cut left behind."""
+    with explain_disk_errors(folder):
+        (folder / ".gitignore").write_text("*\n")
+        (folder / ENV_FILE.name).unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from support.chats import PLAIN_TEXT, Chats
 from support.waiting import wait_until
 
 from keylane.local.ports import free_port
-from keylane.local.process import Tethered
+from keylane.local.process import ChildProcess
 
 SERVER = Path(__file__).parents[3] / "examples/local_model.py"
 NOTE = "The shop opens at nine, closes at six, repairs bicycles and sells helmets and lamps. "
@@ -20,7 +20,7 @@ NOTE = "The shop opens at nine, closes at six, repairs bicycles and sells helmet
 def model_url():
     port = str(free_port())
     command = [sys.executable, SERVER, "--port", port, "--context", "768", "--threads", "1"]
-    server = Tethered(command, stderr=subprocess.DEVNULL)
+    server = ChildProcess(command, stderr=subprocess.DEVNULL)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def healthy():
