@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keylane.project.documents import read_document
-from keylane.project.problems import Refused
+from keylane.project.problems import LoadError
 
 AGENT = "name: a\ndescription: Café\nmodel: openai/gpt\n"
 TOOLS = {"tools/t.py": "def f(): ...\ndef g(): ...\n"}
@@ -194,5 +194,5 @@ def test_reads_back_what_yaml_writes(data):
 def test_any_text_is_read_or_refused_on_one_of_its_lines(text):
     try:
         assert isinstance(read_document("f", text.encode()).value, dict)
-    except Refused as refusal:
+    except LoadError as refusal:
         assert 1 <= refusal.place.line <= len(text.splitlines()) + 1

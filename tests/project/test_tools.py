@@ -80,10 +80,10 @@ def test_wrong_declarations(options, cause):
 
 def test_schema_comes_from_signature_and_docstring():
     described = Tool.of(ship)
-    properties = described.schema["properties"]
-    assert (described.description, described.takes_context) == ("Ship a parcel.", True)
+    properties = described.parameters.schema["properties"]
+    assert (described.parameters.description, described.takes_context) == ("Ship a parcel.", True)
     assert list(properties) == ["to", "day", "boxes", "speed", "note", "tries"]
-    assert described.schema["required"] == ["to", "day"]
+    assert described.parameters.schema["required"] == ["to", "day"]
     assert properties["day"] == {
         "type": "string",
         "format": "date",
@@ -121,7 +121,7 @@ def test_typed_dicts_are_checked_on_every_python():
 
     lines = [{"sku": "a", "count": "2"}, {"sku": "b"}]
     assert Tool.of(order).bind({"lines": lines}) == {"lines": [{"sku": "a", "count": 2}, lines[1]]}
-    assert Tool.of(order).schema["$defs"]["Line"]["required"] == ["sku"]
+    assert Tool.of(order).parameters.schema["$defs"]["Line"]["required"] == ["sku"]
 
 
 def test_a_caller_cannot_supply_the_context():
@@ -134,13 +134,13 @@ def test_odd_annotations_and_names_are_tolerated():
 
     given = {"a": 1, "b": 2, "c": 3, "_d": "4", "json": "\0\ud800", "z": 6}
     assert Tool.of(odd).bind(given) == given | {"_d": 4}
-    assert list(Tool.of(odd).schema["properties"]) == ["a", "b", "c", "_d", "json", "e"]
+    assert list(Tool.of(odd).parameters.schema["properties"]) == ["a", "b", "c", "_d", "json", "e"]
 
 
 def digest(source):
     namespace = {}
     exec(source, namespace)
-    return Tool.of(namespace["f"]).signature_digest
+    return Tool.of(namespace["f"]).parameters.digest
 
 
 @pytest.mark.parametrize(

@@ -251,4 +251,4 @@ def test_deployment_follows_the_sources_alone(load, write):
 )
 def test_warnings(load, fields, advice):
     warnings = load(SIMPLE | {"agents/a.yaml": LLM + fields}).warnings
-    assert [advice in warning for warning in warnings] == ([True] if advice else [])
+    assert [advice in str(warning) for warning in warnings] == ([True] if advice else [])

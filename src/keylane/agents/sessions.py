@@ -64,7 +64,7 @@ def _find_key(steps: Steps, path: str) -> Any:
     )
 
 
-def _expiry(terms: spec.Session, now: int) -> int | None:
+def _expiry(terms: spec.SessionSpec, now: int) -> int | None:
     return now + int(terms.ttl * SECOND) if terms.ttl else None
 
 
@@ -72,7 +72,7 @@ class Session:
     def __init__(self, steps: Steps, head: Head) -> None:
         self.head = head
         self._removed = not steps.agent.spec.session  # by a deploy, since the run opened it
-        self.terms = steps.agent.spec.session or spec.Session(history=False, browser=False)
+        self.terms = steps.agent.spec.session or spec.SessionSpec(history=False, browser=False)
         self._steps = steps
         self._store = steps.execution.host.sessions
         self._turns: list[tuple[int, Turn]] | None = None
@@ -144,7 +144,7 @@ class Session:
         await self._steps.replay.ask("session", "save", perform)
 
 
-def _overlap(terms: spec.Session) -> str:
+def _overlap(terms: spec.SessionSpec) -> str:
     root, _, path = (terms.key or "").partition(".")
     if root == "input":
         rule = f"add `concurrency: {{key: {path}, on_conflict: queue}}` to the agent"

@@ -30,7 +30,7 @@ def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) ->
     agents, connectors = list(project.agents), [each.spec.name for each in project.connectors]
     renamed = successors(project.agents)
     if as_json:
-        _emit_json("warning", project.advice)
+        _emit_json("warning", project.warnings)
         names = {"agents": agents, "connectors": connectors, "renamed": renamed}
         emit_one({"level": "ok", "deployment": project.deployment, **names}, as_json=True)
         return

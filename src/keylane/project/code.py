@@ -11,7 +11,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from keylane.project.problems import Place, Refused, suggestion
+from keylane.project.problems import LoadError, Place, suggestion
 from keylane.project.sources import CODE_FOLDERS
 from keylane.project.tools import Function
 
@@ -27,7 +27,7 @@ class _SnapshotLoader(SourceFileLoader):
         return self.source_to_code(self._source, self.path)
 
 
-class Code(MetaPathFinder):
+class ProjectCode(MetaPathFinder):
     """One project's modules. A process can import from one project at a time: the active one."""
 
     def __init__(self, directory: Path, sources: dict[str, bytes]) -> None:
@@ -41,12 +41,12 @@ class Code(MetaPathFinder):
                 self.files.setdefault(".".join(parts[:end]), None)
             self.files[".".join(parts)] = path
         self._set_aside: dict[str, ModuleType] = {}
-        self._failures: dict[str, Refused] = {}
+        self._failures: dict[str, LoadError] = {}
 
     def activate(self) -> None:
         if self in sys.meta_path:
             return
-        for other in [finder for finder in sys.meta_path if isinstance(finder, Code)]:
+        for other in [finder for finder in sys.meta_path if isinstance(finder, ProjectCode)]:
             other._deactivate(successor=self)
         for name in [name for name in sys.modules if name.partition(".")[0] in CODE_FOLDERS]:
             if not self._owns(sys.modules[name]):
@@ -56,7 +56,7 @@ class Code(MetaPathFinder):
         sys.path.append(str(self.directory))
         importlib.invalidate_caches()
 
-    def _deactivate(self, successor: "Code") -> None:
+    def _deactivate(self, successor: "ProjectCode") -> None:
         sys.meta_path.remove(self)
         if str(self.directory) in sys.path:
             sys.path.remove(str(self.directory))
@@ -93,7 +93,7 @@ class Code(MetaPathFinder):
         return None
 
     def module(self, name: str) -> ModuleType:
-        """Import one of `files`, or raise `Refused` with the line at which that failed."""
+        """Import one of `files`, or raise `LoadError` with the line at which that failed."""
         if name in self._failures:
             raise self._failures[name]
         self.activate()
@@ -107,12 +107,12 @@ class Code(MetaPathFinder):
         """The module that holds `reference`: `tools/a/b.py` for ("tools", "a.b.f")."""
         inner, _, last = reference.rpartition(".")
         if not inner or not last or "/" in reference or ":" in reference:
-            raise Refused(f"{reference!r} is not a reference: `a.f` names f in {folder}/a.py")
+            raise LoadError(f"{reference!r} is not a reference: `a.f` names f in {folder}/a.py")
         if f"{folder}.{inner}" not in self.files:
             prefix = f"{folder}."
             known = [f"{n.removeprefix(prefix)}.{last}" for n in self.files if n.startswith(prefix)]
             file = f"{folder}/{inner.replace('.', '/')}.py"
-            raise Refused(f"there is no {file} for {reference!r}{suggestion(reference, known)}")
+            raise LoadError(f"there is no {file} for {reference!r}{suggestion(reference, known)}")
         return self.module(f"{folder}.{inner}")
 
     def function(self, folder: str, reference: str) -> Function:
@@ -122,7 +122,7 @@ class Code(MetaPathFinder):
         if not callable(found) or inspect.isclass(found):
             file = self.files[module.__name__] or module.__name__.replace(".", "/")
             hint = suggestion(name, public_functions(module))
-            raise Refused(f"{file} has no function {name!r}{hint}")
+            raise LoadError(f"{file} has no function {name!r}{hint}")
         return found
 
     def place_of(self, function: Function) -> Place | None:
@@ -131,18 +131,18 @@ class Code(MetaPathFinder):
             return None
         return Place(self._paths[code.co_filename], code.co_firstlineno)
 
-    def _explain(self, error: BaseException, module: str) -> Refused:
+    def _explain(self, error: BaseException, module: str) -> LoadError:
         kind = type(error).__name__
         if isinstance(error, SyntaxError) and error.filename in self._paths:
             place = Place(self._paths[error.filename], max(error.lineno or 1, 1))
-            return Refused(f"{kind}: {error.msg}", place)
+            return LoadError(f"{kind}: {error.msg}", place)
         place = Place(self.files[module] or module)
         for frame, line in traceback.walk_tb(error.__traceback__):
             if frame.f_code.co_filename in self._paths:
                 place = Place(self._paths[frame.f_code.co_filename], line)
-        return Refused(f"{kind}: {error}{self._advice(error)}", place)
+        return LoadError(f"{kind}: {error}{self._hint(error)}", place)
 
-    def _advice(self, error: BaseException) -> str:
+    def _hint(self, error: BaseException) -> str:
         if not isinstance(error, ModuleNotFoundError):
             return ""
         package = (error.name or "").partition(".")[0]
@@ -152,7 +152,7 @@ class Code(MetaPathFinder):
 
 
 def public_functions(module: ModuleType) -> dict[str, Any]:
-    """The functions that a module defines itself: what it imports is not on offer."""
+    """The functions that a module defines itself, not those that it imports."""
     return {
         name: value
         for name, value in vars(module).items()

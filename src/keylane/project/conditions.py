@@ -85,11 +85,11 @@ class Condition:
                 [inner] = each([operand])
                 return lambda roots: not inner(roots)
             case ast.BoolOp(op, values):
-                return _until(isinstance(op, ast.Or), each(values))
+                return _short_circuit(isinstance(op, ast.Or), each(values))
             case ast.Compare(left, ops, comparators):
                 sides = each([left, *comparators])
                 links = [self._comparison(op, *sides[at : at + 2]) for at, op in enumerate(ops)]
-                return links[0] if len(links) == 1 else _until(False, links)
+                return links[0] if len(links) == 1 else _short_circuit(False, links)
         raise _not_allowed(node)
 
     def _comparison(self, op: ast.cmpop, left: _Evaluate, right: _Evaluate) -> _Evaluate:
@@ -135,7 +135,7 @@ def _is_index(step: str | int, value: Any) -> bool:
     return -len(value) <= step < len(value)
 
 
-def _until(decisive: bool, parts: list[_Evaluate]) -> _Evaluate:
+def _short_circuit(decisive: bool, parts: list[_Evaluate]) -> _Evaluate:
     """`or` stops at the first true part and `and` at the first false one, with its value."""
 
     def evaluate(roots: dict[str, Any]) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import PurePosixPath
 
 from keylane.project.conditions import Condition
-from keylane.project.documents import Node
+from keylane.project.documents import YamlNode
 from keylane.project.model import Agent, Connector
 from keylane.project.problems import Problem
 from keylane.project.renames import agent_hint
@@ -24,11 +24,11 @@ _ONLY_FOR = {
     "statuses": "outbound",
 }
 
-_Loaded = list[tuple[ConnectorSpec, Node]]
+_Loaded = list[tuple[ConnectorSpec, YamlNode]]
 
 
 def load_connectors(
-    documents: dict[str, Node],
+    documents: dict[str, YamlNode],
     names: Collection[str],
     agents: dict[str, Agent],
     problems: list[Problem],
@@ -40,15 +40,15 @@ def load_connectors(
             cause = f"Keylane has only `type: kafka` connectors, not Connic's others (got {kind!r})"
             problems.append(Problem(node.at("type"), cause))
         elif spec := validate(ConnectorSpec, node, problems, name=PurePosixPath(file).stem):
-            problems.extend(_own_problems(spec, node, names, agents))
+            problems.extend(_connector_problems(spec, node, names, agents))
             loaded.append((spec, node))
-    problems.extend(_repeats(loaded))
-    problems.extend(_loop(loaded))
+    problems.extend(_duplicates(loaded))
+    problems.extend(_cycles(loaded))
     return [Connector(spec, Condition(spec.when) if spec.when else None) for spec, _ in loaded]
 
 
-def _own_problems(
-    spec: ConnectorSpec, node: Node, names: Collection[str], agents: dict[str, Agent]
+def _connector_problems(
+    spec: ConnectorSpec, node: YamlNode, names: Collection[str], agents: dict[str, Agent]
 ) -> Iterator[Problem]:
     for index, name in enumerate(spec.agents):
         if name not in names:
@@ -62,9 +62,9 @@ def _own_problems(
             yield Problem(node.at(field), f"{field!r} is for {mode} connectors only")
 
 
-def _repeats(loaded: _Loaded) -> Iterator[Problem]:
-    names: dict[str, Node] = {}
-    routes: dict[tuple[str, str, str], Node] = {}
+def _duplicates(loaded: _Loaded) -> Iterator[Problem]:
+    names: dict[str, YamlNode] = {}
+    routes: dict[tuple[str, str, str], YamlNode] = {}
     for spec, node in loaded:
         if names.setdefault(spec.name, node) is not node:
             cause = f"the connector name {spec.name!r} is taken by {names[spec.name].place.file}"
@@ -78,9 +78,9 @@ def _repeats(loaded: _Loaded) -> Iterator[Problem]:
                 routes.setdefault((topic, agent, what), node)
 
 
-def _loop(loaded: _Loaded) -> Iterator[Problem]:
+def _cycles(loaded: _Loaded) -> Iterator[Problem]:
     """Finds results that come back as events for ever. A `when` on the way can end that."""
-    edges: dict[tuple[str, str], Node] = {}
+    edges: dict[tuple[str, str], YamlNode] = {}
     for spec, node in loaded:
         for name in spec.agents if spec.when is None else ():
             topic, agent = f"topic {spec.config.topic}", f"agent {name}"

@@ -1,6 +1,6 @@
 """The parts of Connic's format that Keylane lacks. Each is refused by name, never ignored."""
 
-_FIELDS = {
+CONNIC_FIELDS = {
     "approval.inputs",
     "database",
     "discoverable_tools",
@@ -17,15 +17,11 @@ _FIELDS = {
 _TOOL_FAMILIES = ("api:", "db_", "file_", "kb_", "retrieval_", "trigger_agent", "web_")
 
 
-def is_connic_field(path: str) -> bool:
-    return path in _FIELDS
-
-
 def is_connic_tool(reference: str) -> bool:
     if "." in reference and not reference.startswith("api:"):
         return False
     return reference.startswith(_TOOL_FAMILIES) or reference.endswith("_knowledge")
 
 
-def lacking(feature: str) -> str:
+def unsupported(feature: str) -> str:
     return f"{feature!r} is a Connic feature that Keylane does not have; remove it"

@@ -1,16 +1,17 @@
-"""Reads YAML into values that remember their file and line.
+"""Reads the project's YAML files, into values that keep their file and line, and its schemas.
 
-Every scalar but null stays text, and the field that it is given to converts it. So `version: 1.10`,
-`name: no` and `topic: 007` mean what they say.
+Every YAML scalar but null stays text, and the field that it is given to converts it. So
+`version: 1.10`, `name: no` and `topic: 007` mean what they say.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
-from keylane.project.problems import Place, Refused
+from keylane.project.problems import LoadError, Place, suggestion
 from keylane.project.sources import MAX_FILE_BYTES
 
 _MAX_DEPTH = 50
@@ -20,8 +21,8 @@ _APPENDED = {("tools",), ("approval", "tools")}
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
-    value: "dict[str, Node] | list[Node] | str | None"
+class YamlNode:
+    value: "dict[str, YamlNode] | list[YamlNode] | str | None"
     place: Place  # of its key, if it has one
 
     def plain(self) -> Any:
@@ -45,40 +46,46 @@ class Node:
         return node.place
 
 
-def merged(base: Node, over: Node, path: Sequence[str] = ()) -> Node:
-    """`over` laid on `base`: maps merge deeply, tool lists append, and the rest is replaced."""
+def merge_defaults(base: YamlNode, over: YamlNode, path: Sequence[str] = ()) -> YamlNode:
+    """`over` on top of `base`: maps merge deeply, tool lists append, and the rest is replaced."""
     if isinstance(base.value, dict) and isinstance(over.value, dict):
         entries = dict(base.value)
         for key, node in over.value.items():
-            entries[key] = merged(entries[key], node, (*path, key)) if key in entries else node
-        return Node(entries, over.place)
+            entries[key] = (
+                merge_defaults(entries[key], node, (*path, key)) if key in entries else node
+            )
+        return YamlNode(entries, over.place)
     if tuple(path) in _APPENDED and isinstance(base.value, list):
         if isinstance(over.value, list | None):
-            return Node(base.value + (over.value or []), over.place)
+            return YamlNode(base.value + (over.value or []), over.place)
     elif isinstance(base.value, dict) and str(over.value).lower() in ("true", "yes", "on"):
         return base if tuple(path) == ("session",) else over  # on, and still with its key
     return over
 
 
-def read_document(file: str, content: bytes) -> Node:
-    """The file's map of fields, or `Refused`."""
-    if len(content) > MAX_FILE_BYTES:
-        raise Refused("the file is larger than 1 MB", Place(file))
+def read_document(file: str, content: bytes) -> YamlNode:
+    """The file's map of fields, or `LoadError`."""
+    _check_size(file, content)
     try:
         root = _Reader(file, yaml.parse(content, Loader=yaml.CBaseLoader)).document()
     except yaml.MarkedYAMLError as error:
         raise _malformed(file, content, error) from None
     except yaml.reader.ReaderError as error:
         place = Place(file, content.count(b"\n", 0, error.position) + 1)
-        raise Refused(f"{error.reason}; save the file as UTF-8 text", place) from None
+        raise LoadError(f"{error.reason}; save the file as UTF-8 text", place) from None
     if root.value is None:
-        return Node({}, root.place)
+        return YamlNode({}, root.place)
     if not isinstance(root.value, dict):
-        raise Refused("expected fields, as `name: value` lines", root.place)
+        raise LoadError("expected fields, as `name: value` lines", root.place)
     return root
 
 
-def _malformed(file: str, content: bytes, error: yaml.MarkedYAMLError) -> Refused:
+def _check_size(file: str, content: bytes) -> None:
+    if len(content) > MAX_FILE_BYTES:
+        raise LoadError("the file is larger than 1 MB", Place(file))
+
+
+def _malformed(file: str, content: bytes, error: yaml.MarkedYAMLError) -> LoadError:
     lines = content.splitlines() or [b""]
     line = error.problem_mark.line if error.problem_mark else 0
     if error.context_mark and ("simple key" in str(error.context) or line >= len(lines)):
@@ -93,7 +100,7 @@ def _malformed(file: str, content: bytes, error: yaml.MarkedYAMLError) -> Refuse
         cause += "; this line or the one above has a no-break space where YAML needs a plain one"
     elif "mapping values" in cause:
         cause += "; check the indentation, and put quotes around text that holds ': '"
-    return Refused(cause, Place(file, line + 1))
+    return LoadError(cause, Place(file, line + 1))
 
 
 class _Reader:
@@ -104,33 +111,35 @@ class _Reader:
         self._events = events
         self._size = 0
         self._deepest = 0  # reached inside the node that is being read
-        self._anchors: dict[str, tuple[Node, int, int]] = {}  # with its size and height
+        self._anchors: dict[str, tuple[YamlNode, int, int]] = {}  # with its size and height
 
-    def document(self) -> Node:
+    def document(self) -> YamlNode:
         nodes = (
             self._node(next(self._events), 0)
             for event in self._events
             if isinstance(event, yaml.DocumentStartEvent)
         )
         filled = (node for node in nodes if node.value is not None)
-        first = next(filled, Node(None, Place(self._file)))
+        first = next(filled, YamlNode(None, Place(self._file)))
         if second := next(filled, None):
-            raise Refused("a second YAML document starts here; give it its own file", second.place)
+            raise LoadError(
+                "a second YAML document starts here; give it its own file", second.place
+            )
         return first
 
-    def _node(self, event: Any, depth: int) -> Node:
+    def _node(self, event: Any, depth: int) -> YamlNode:
         place = Place(self._file, event.start_mark.line + 1)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise Refused(f"*{event.anchor} names no earlier anchor; quote it as text", place)
+                raise LoadError(f"*{event.anchor} names no earlier anchor; quote it as text", place)
             node, size, height = self._anchors[event.anchor]
             self._grow(size, depth + height, place)
-            return Node(node.value, place)
+            return YamlNode(node.value, place)
         if event.tag is not None and event.tag not in _TAGS:
-            raise Refused(f"the YAML tag {event.tag} is not allowed; quote it as text", place)
+            raise LoadError(f"the YAML tag {event.tag} is not allowed; quote it as text", place)
         size_before, deepest_before, self._deepest = self._size, self._deepest, depth
         self._grow(1, depth, place)
-        node = Node(self._value(event, depth, place), place)
+        node = YamlNode(self._value(event, depth, place), place)
         if event.anchor:
             self._anchors[event.anchor] = node, self._size - size_before, self._deepest - depth
         self._deepest = max(self._deepest, deepest_before)
@@ -140,9 +149,9 @@ class _Reader:
         self._size += size
         self._deepest = max(self._deepest, depth)
         if self._size > MAX_FILE_BYTES:
-            raise Refused("the file is larger than 1 MB once its aliases are expanded", place)
+            raise LoadError("the file is larger than 1 MB once its aliases are expanded", place)
         if depth > _MAX_DEPTH:
-            raise Refused(f"the file is nested more than {_MAX_DEPTH} deep", place)
+            raise LoadError(f"the file is nested more than {_MAX_DEPTH} deep", place)
 
     def _value(self, event: Any, depth: int, place: Place) -> Any:
         if isinstance(event, yaml.ScalarEvent):
@@ -152,26 +161,61 @@ class _Reader:
         children = self._children(depth + 1)
         return list(children) if isinstance(event, yaml.SequenceStartEvent) else _map(children)
 
-    def _children(self, depth: int) -> Iterator[Node]:
+    def _children(self, depth: int) -> Iterator[YamlNode]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield self._node(event, depth)
 
 
-def _map(children: Iterator[Node]) -> dict[str, Node]:
-    entries: dict[str, Node] = {}
+def _map(children: Iterator[YamlNode]) -> dict[str, YamlNode]:
+    entries: dict[str, YamlNode] = {}
     for key, node in zip(children, children, strict=True):
         if not isinstance(key.value, str):
-            raise Refused(
+            raise LoadError(
                 "a field's name must be text; quote a value that starts with {", key.place
             )
         if key.value in entries:
             first = entries[key.value].place.line
-            raise Refused(f"{key.value!r} is given twice, first on line {first}", key.place)
-        entries[key.value] = Node(node.value, key.place)
+            raise LoadError(f"{key.value!r} is given twice, first on line {first}", key.place)
+        entries[key.value] = YamlNode(node.value, key.place)
     if merge := entries.pop("<<", None):
         for source in merge.value if isinstance(merge.value, list) else [merge]:
             if not isinstance(source.value, dict):
-                raise Refused("`<<` takes a map, or a list of maps", merge.place)
+                raise LoadError("`<<` takes a map, or a list of maps", merge.place)
             for name, node in source.value.items():
                 entries.setdefault(name, node)
     return entries
+
+
+def read_output_schema(name: str, sources: dict[str, bytes]) -> dict[str, Any]:
+    file = f"schemas/{_schema_name(name)}.json"
+    if file not in sources:
+        known = [_schema_name(path) for path in sources if path.startswith("schemas/")]
+        raise LoadError(f"there is no {file}{suggestion(name, known)}")
+    _check_size(file, sources[file])
+    try:
+        schema = json.loads(sources[file])
+        if not isinstance(schema, dict):
+            raise LoadError("a schema must be a JSON object", Place(file))
+        _check_schema(schema, Place(file))
+    except json.JSONDecodeError as error:
+        raise LoadError(f"not valid JSON: {error.msg}", Place(file, error.lineno)) from None
+    except UnicodeDecodeError:
+        raise LoadError("save the file as UTF-8 text", Place(file)) from None
+    except RecursionError:
+        raise LoadError("the schema is nested too deeply", Place(file)) from None
+    return schema
+
+
+def _schema_name(name: str) -> str:
+    return name.removeprefix("schemas/").removesuffix(".json")
+
+
+def _check_schema(schema: dict[str, Any], place: Place) -> None:
+    import jsonschema  # slow to import, and most projects have no schema
+
+    try:
+        jsonschema.validators.validator_for(schema).check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise LoadError(
+            f"not a JSON Schema: at {error.json_path}, {error.message}", place
+        ) from None

@@ -3,18 +3,17 @@
 import functools
 import graphlib
 import os
-from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 
 from keylane.errors import UsageError
-from keylane.project.advice import advice_on
-from keylane.project.code import Code
+from keylane.project.code import ProjectCode
 from keylane.project.connectors import load_connectors
-from keylane.project.documents import Node, merged, read_document
+from keylane.project.documents import YamlNode, merge_defaults, read_document
 from keylane.project.linking import Linker
+from keylane.project.lint import warnings_for
 from keylane.project.model import Agent, Project
-from keylane.project.problems import InvalidProject, Place, Problem, Refused
-from keylane.project.renames import agent_hint, rename_problems
+from keylane.project.problems import InvalidProject, LoadError, Place, Problem
+from keylane.project.renames import agent_hint
 from keylane.project.sources import deployment_of, read_sources
 from keylane.project.spec import AgentSpec
 from keylane.project.validation import validate
@@ -37,71 +36,72 @@ class _Loader:
         self.directory = directory
         self.problems: list[Problem] = []
         self.sources = read_sources(directory, self.problems)
-        self.code = Code(directory, self.sources)
+        self.code = ProjectCode(directory, self.sources)
         self.agents: dict[str, Agent] = {}
-        self.nodes: dict[str, Node] = {}
+        self.nodes: dict[str, YamlNode] = {}
         self.names: set[str] = set()  # of broken agents too: naming one is not a second problem
 
     def project(self) -> Project:
         self.code.activate()
         self._load_agents()
-        self.problems.extend(_link_members(self.agents, self.nodes, self.names))
-        self.problems.extend(rename_problems(self.agents, self.nodes, self.names))
-        self.problems.extend(_orphans(self.code, self.names, self.agents))
+        self._link_members()
+        self._check_renames()
+        self._check_orphans()
         documents = self._documents("connectors")
         connectors = load_connectors(documents, self.names, self.agents, self.problems)
         if not self.agents and not self.problems:
             raise UsageError(f"{self.directory / 'agents'} holds no agent. Add one as NAME.yaml.")
         if self.problems:
             raise InvalidProject(self.problems)
-        advice = {
+        warnings = {
             warning
             for name, agent in self.agents.items()
-            for warning in advice_on(agent, self.nodes[name], self.code)
+            for warning in warnings_for(agent, self.nodes[name], self.code)
         }
         deployment = deployment_of(self.sources)
         return Project(
-            self.directory, deployment, self.agents, connectors, sorted(advice), self.code
+            self.directory, deployment, self.agents, connectors, sorted(warnings), self.code
         )
 
-    def _documents(self, folder: str) -> dict[str, Node]:
+    def _report(self, place: Place, cause: str) -> None:
+        self.problems.append(Problem(place, cause))
+
+    def _documents(self, folder: str) -> dict[str, YamlNode]:
         documents = {}
         for file, content in self.sources.items():
             if file.startswith(f"{folder}/") and not file.endswith(".py"):
                 try:
                     documents[file] = read_document(file, content)
-                except Refused as error:
-                    self.problems.append(Problem(error.place or Place(file), error.cause))
+                except LoadError as error:
+                    self.problems.append(error.problem(Place(file)))
                     if folder == "agents":
                         self.names.add(PurePosixPath(file).stem)
         return documents
 
     def _load_agents(self) -> None:
         documents = {PurePosixPath(file): node for file, node in self._documents("agents").items()}
-        defaults: dict[PurePosixPath, Node] = {}
+        defaults: dict[PurePosixPath, YamlNode] = {}
         for path, node in documents.items():
             if path.stem == "_defaults":
-                if path.parent in defaults:
-                    cause = (
-                        f"{defaults[path.parent].place.file} already holds this folder's defaults"
-                    )
-                    self.problems.append(Problem(node.place, cause))
+                if first := defaults.get(path.parent):
+                    cause = f"{first.place.file} already holds this folder's defaults"
+                    self._report(node.place, cause)
                 defaults[path.parent] = self._defaults(node)
         for path, node in documents.items():
             if path.stem != "_defaults":
                 layers = [defaults[each] for each in reversed(path.parents) if each in defaults]
-                self._load_agent(functools.reduce(merged, [*layers, node]), path.stem)
+                self._load_agent(functools.reduce(merge_defaults, [*layers, node]), path.stem)
 
-    def _defaults(self, node: Node) -> Node:
+    def _defaults(self, node: YamlNode) -> YamlNode:
         assert isinstance(node.value, dict)
         for field in node.value.keys() & _IDENTITY:
             cause = f"{field!r} belongs in each agent's own file, not in the defaults"
-            self.problems.append(Problem(node.at(field), cause))
-        shared = Node({k: v for k, v in node.value.items() if k not in _IDENTITY}, node.place)
+            self._report(node.at(field), cause)
+        shared = YamlNode({k: v for k, v in node.value.items() if k not in _IDENTITY}, node.place)
         validate(AgentSpec, shared, self.problems, partial=True)
         return shared
 
-    def _load_agent(self, node: Node, stem: str) -> None:
+    def _load_agent(self, node: YamlNode, stem: str) -> None:
         spec = validate(AgentSpec, node, self.problems)
         if spec is None:
             self.names.add(str(node.plain().get("name") or stem))
@@ -109,48 +109,64 @@ class _Loader:
         declare(spec.secrets)
         if spec.name in self.agents:
             cause = f"the name {spec.name!r} is taken by {self.nodes[spec.name].at('name')}"
-            self.problems.append(Problem(node.at("name"), cause))
+            self._report(node.at("name"), cause)
         agent = Linker(spec, node, self.code, self.sources, self.problems).link()
         self.names.add(spec.name)
         self.agents.setdefault(spec.name, agent)
         self.nodes.setdefault(spec.name, node)
 
-
-def _link_members(
-    agents: dict[str, Agent], nodes: dict[str, Node], names: Collection[str]
-) -> Iterator[Problem]:
-    sequences = {name: agent for name, agent in agents.items() if agent.spec.type == "sequential"}
-    for name, agent in sequences.items():
-        for index, member in enumerate(agent.spec.agents):
-            place = nodes[name].at("agents", index)
-            if member not in names:
-                hint = agent_hint(member, names, agents)
-                yield Problem(place, f"there is no agent {member!r}{hint}")
-            elif member in agents:
-                agent.members.append(agents[member])
-                if agents[member].spec.concurrency:
-                    rule = nodes[member].at("concurrency")
-                    cause = f"the member {member} has a concurrency rule of its own, at {rule}"
-                    yield Problem(place, f"{cause}; move the rule to {name}")
-    try:
-        graphlib.TopologicalSorter({n: a.spec.agents for n, a in sequences.items()}).prepare()
-    except graphlib.CycleError as error:
-        cycle = error.args[1][::-1]
-        cause = f"a sequence cannot contain itself: {' -> '.join(cycle)}"
-        yield Problem(nodes[cycle[0]].at("agents"), cause)
-
-
-def _orphans(code: Code, names: Collection[str], agents: dict[str, Agent]) -> Iterator[Problem]:
-    """Middleware and hooks that would never run. A module of shared helpers is not one."""
-    for module, file in code.files.items():
-        folder, _, name = module.partition(".")
-        if folder not in ("middleware", "hooks") or not file or not name:
-            continue
-        if name in names or name.startswith("_"):
-            continue
+    def _link_members(self) -> None:
+        sequences = {
+            n: agent for n, agent in self.agents.items() if agent.spec.type == "sequential"
+        }
+        for name, agent in sequences.items():
+            for index, member in enumerate(agent.spec.agents):
+                place = self.nodes[name].at("agents", index)
+                if member not in self.names:
+                    hint = agent_hint(member, self.names, self.agents)
+                    self._report(place, f"there is no agent {member!r}{hint}")
+                elif member in self.agents:
+                    agent.members.append(self.agents[member])
+                    if self.agents[member].spec.concurrency:
+                        rule = self.nodes[member].at("concurrency")
+                        cause = f"the member {member} has a concurrency rule of its own, at {rule}"
+                        self._report(place, f"{cause}; move the rule to {name}")
         try:
-            if vars(code.module(module)).keys() & {"before", "after"}:
-                cause = f"there is no agent {name!r}, so this file would never run"
-                yield Problem(Place(file), cause + agent_hint(name, names, agents))
-        except Refused as error:
-            yield Problem(error.place or Place(file), error.cause)
+            graphlib.TopologicalSorter({n: a.spec.agents for n, a in sequences.items()}).prepare()
+        except graphlib.CycleError as error:
+            cycle = error.args[1][::-1]
+            cause = f"a sequence cannot contain itself: {' -> '.join(cycle)}"
+            self._report(self.nodes[cycle[0]].at("agents"), cause)
+
+    def _check_renames(self) -> None:
+        taken: dict[str, str] = {}
+        for name, agent in self.agents.items():
+            for index, old in enumerate(agent.spec.renamed_from):
+                if old == name:
+                    cause = "is this agent's own name; give the name that it had before"
+                elif old in self.names:
+                    cause = "is still an agent; remove it, or give it a name that was never used"
+                elif taken.get(old) == name:
+                    cause = "is listed twice"
+                elif old in taken:
+                    cause = f"was already renamed to {taken[old]}; only one agent can succeed it"
+                else:
+                    taken[old] = name
+                    continue
+                place = self.nodes[name].at("renamed_from", index)
+                self._report(place, f"renamed_from: {old} {cause}")
+
+    def _check_orphans(self) -> None:
+        """Middleware and hooks that would never run. A module of shared helpers is not one."""
+        for module, file in self.code.files.items():
+            folder, _, name = module.partition(".")
+            if folder not in ("middleware", "hooks") or not file or not name:
+                continue
+            if name in self.names or name.startswith("_"):
+                continue
+            try:
+                if vars(self.code.module(module)).keys() & {"before", "after"}:
+                    cause = f"there is no agent {name!r}, so this file would never run"
+                    self._report(Place(file), cause + agent_hint(name, self.names, self.agents))
+            except LoadError as error:
+                self.problems.append(error.problem(Place(file)))

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from keylane.errors import ArgumentError, UsageError
-from keylane.project.code import Code
+from keylane.project.code import ProjectCode
 from keylane.project.conditions import Condition, ConditionError
-from keylane.project.problems import Problem, Refused
+from keylane.project.problems import LoadError, Problem
 from keylane.project.spec import AgentSpec, ConnectorSpec
 from keylane.project.tools import Function, Tool
 from keylane.project.workflow_code import WorkflowCode
 
+# The names that `tools:` takes with no module. agents/llm/loop.py gives each its function.
 BUILTIN_TOOLS = tuple(
     f"web_browser_{name}" for name in ("open", "observe", "read", "act", "screenshot", "close")
 )
@@ -66,7 +67,7 @@ def _may_hold(
             return True
         # A model may send "true" for a bool, and the tool would then be given True.
         return isinstance(gated, Tool) and condition.holds(
-            param=gated.as_received(params), context=context
+            param=gated.parameters.dump(gated.bind(params)), context=context
         )
     except ConditionError:
         return True
@@ -86,18 +87,13 @@ class Project:
     deployment: str
     agents: dict[str, Agent]
     connectors: list[Connector]
-    advice: list[Problem] = field(default_factory=list)
-    code: Code | None = field(default=None, repr=False)
-
-    @property
-    def warnings(self) -> list[str]:
-        """The advice, as `file:line: cause` lines."""
-        return [str(each) for each in self.advice]
+    warnings: list[Problem]
+    code: ProjectCode = field(repr=False)
 
     def function(self, folder: str, reference: str) -> Function:
         """Resolve a reference such as ("migrations", "archive.v2"), or raise `UsageError`."""
         try:
-            return (self.code or Code(self.directory, {})).function(folder, reference)
-        except Refused as error:
+            return self.code.function(folder, reference)
+        except LoadError as error:
             message = str(Problem(error.place, error.cause)) if error.place else error.cause
             raise UsageError(message) from None

@@ -8,16 +8,16 @@ import typing
 from collections.abc import Callable
 from typing import Annotated, Any
 
+import docstring_parser
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 from typing_extensions import TypedDict
 
 from keylane.errors import ArgumentError
-from keylane.project.digests import digest_of
-from keylane.project.docstrings import read_docstring
+from keylane.project.sources import digest_of
 
-_PROSE = {"title", "description", "examples", "default"}
+_DOC_KEYWORDS = {"title", "description", "examples", "default"}
 _MAX_ERRORS = 10
 
 
@@ -25,7 +25,8 @@ class Parameters:
     def __init__(self, function: Callable[..., Any], signature: inspect.Signature) -> None:
         while isinstance(function, functools.partial):
             function = function.func
-        self.description, self._notes = read_docstring(inspect.getdoc(function) or "")
+        # The docstring, without the part that describes the parameters.
+        self.description, self._notes = _read_docstring(inspect.getdoc(function) or "")
         self._namespace = getattr(inspect.unwrap(function), "__globals__", {})
         every = signature.parameters.values()
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in every)
@@ -45,7 +46,7 @@ class Parameters:
         return TypeAdapter(arguments)
 
     def _member(self, parameter: inspect.Parameter) -> Any:
-        annotation = self._usable(parameter.annotation)
+        annotation = self._checkable(parameter.annotation)
         if isinstance(parameter.default, FieldInfo):  # `limit: int = Field(5, gt=0)`
             return Annotated[annotation, parameter.default]
         if parameter.default is parameter.empty:
@@ -54,7 +55,7 @@ class Parameters:
             annotation = annotation | None
         return typing.NotRequired[annotation]
 
-    def _usable(self, annotation: Any) -> Any:
+    def _checkable(self, annotation: Any) -> Any:
         """The annotation, or Any where JSON cannot be checked against it."""
         if annotation is inspect.Parameter.empty:
             return Any
@@ -72,6 +73,7 @@ class Parameters:
 
     @functools.cached_property
     def schema(self) -> dict[str, Any]:
+        """Their JSON Schema, without `context`."""
         schema = self._adapter.json_schema()
         schema.pop("title", None)
         for name, described in schema["properties"].items():
@@ -84,7 +86,8 @@ class Parameters:
 
     @functools.cached_property
     def digest(self) -> str:
-        return digest_of(_without_prose(self._adapter.json_schema()))
+        """Changes with their names, types and required-ness, and with nothing else."""
+        return digest_of(_without_docs(self._adapter.json_schema()))
 
     def bind(self, tool_name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(arguments, dict):
@@ -108,7 +111,23 @@ class Parameters:
         return bound
 
     def dump(self, bound: dict[str, Any]) -> dict[str, Any]:
+        """What `bind` gave, with models and dataclasses as mappings."""
         return dict(self._adapter.dump_python(bound, warnings=False))
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """The description and the parameters' notes, from Google, NumPy or Sphinx style."""
+    try:
+        parsed = docstring_parser.parse(text)
+    except docstring_parser.ParseError:
+        return text, {}
+    notes = {each.arg_name: each.description for each in parsed.params if each.description}
+    if not parsed.params:
+        return text, notes
+    parts = [(parsed.description or "").strip()]
+    if parsed.returns and parsed.returns.description:
+        parts.append(f"Returns: {parsed.returns.description}")
+    return "\n\n".join(filter(None, parts)), notes
 
 
 def _typed_dict(name: str, members: dict[str, Any]) -> Any:
@@ -142,20 +161,20 @@ def _default(parameter: inspect.Parameter) -> dict[str, Any]:
         return {}
 
 
-def _without_prose(schema: Any) -> Any:
+def _without_docs(schema: Any) -> Any:
     """The part of a schema that decides which values fit it."""
     if isinstance(schema, list):
-        return [_without_prose(each) for each in schema]
+        return [_without_docs(each) for each in schema]
     if not isinstance(schema, dict):
         return schema
     kept: dict[str, Any] = {}
     for keyword, value in schema.items():
         if keyword in ("properties", "$defs"):  # their keys are names, such as a field `title`
-            kept[keyword] = {name: _without_prose(each) for name, each in value.items()}
+            kept[keyword] = {name: _without_docs(each) for name, each in value.items()}
         elif keyword in ("required", "enum"):
             kept[keyword] = sorted(value, key=repr)
         elif keyword == "anyOf":
-            kept[keyword] = sorted(_without_prose(value), key=digest_of)
-        elif keyword not in _PROSE:
-            kept[keyword] = _without_prose(value)
+            kept[keyword] = sorted(_without_docs(value), key=digest_of)
+        elif keyword not in _DOC_KEYWORDS:
+            kept[keyword] = _without_docs(value)
     return kept

@@ -4,9 +4,9 @@ import ast
 import re
 
 from keylane.project.conditions import Condition
-from keylane.project.digests import digest_of
 from keylane.project.model import Agent
 from keylane.project.renames import Names
+from keylane.project.sources import digest_of
 from keylane.project.tools import Tool
 
 # The values of these are names that mean something to a reader. The others are digests.
@@ -26,13 +26,15 @@ def plan(agent: Agent) -> dict[str, str]:
         aspects["model"] = spec.model
         aspects["fallback model"] = spec.fallback_model
         aspects["tool list"] = digest_of(_rules([*agent.tools, *agent.builtin_tools]))
-    gates = _rules(agent.approval_rules)
-    terms = [spec.approval.owner, spec.approval.on_rejection] if spec.approval and gates else []
-    aspects["approval rules"] = digest_of([gates, terms])
+    approvals = _rules(agent.approval_rules)
+    options = (
+        [spec.approval.owner, spec.approval.on_rejection] if spec.approval and approvals else []
+    )
+    aspects["approval rules"] = digest_of([approvals, options])
     if agent.output_schema is not None:
         aspects["output schema file"] = digest_of(agent.output_schema)
     for tool in agent.callable_tools:
-        aspects[f"schema of tool {tool.name}"] = tool.signature_digest
+        aspects[f"schema of tool {tool.name}"] = tool.parameters.digest
     if agent.members:
         aspects["members"] = ", ".join(member.name for member in agent.members)
     for member in dict.fromkeys(agent.members):
@@ -68,11 +70,7 @@ def _change(aspect: str, old: str | None, new: str | None) -> str:
 def _rules(rules: list[tuple[Tool | str, Condition | None]]) -> list[tuple[str, str]]:
     """Without their order, and without the conditions' spacing and style of quotes."""
     written = {
-        (tool if isinstance(tool, str) else tool.name, _written(condition))
-        for tool, condition in rules
+        (tool if isinstance(tool, str) else tool.name, ast.unparse(rule.expression) if rule else "")
+        for tool, rule in rules
     }
     return sorted(written)
-
-
-def _written(condition: Condition | None) -> str:
-    return ast.unparse(condition.expression) if condition else ""

@@ -31,7 +31,7 @@ class Problem(NamedTuple):
         return printable(f"{self.place}: {cause}")
 
 
-class Refused(Exception):
+class LoadError(Exception):
     """Ends the loading of one thing, such as a file or a function, but not of the project."""
 
     def __init__(
@@ -41,6 +41,9 @@ class Refused(Exception):
         self.cause = cause
         self.place = place  # if None: where `function` is defined, or else where it was named
         self.function = function
+
+    def problem(self, default: Place) -> Problem:
+        return Problem(self.place or default, self.cause)
 
 
 class InvalidProject(UsageError):

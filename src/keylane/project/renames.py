@@ -5,13 +5,12 @@ deployment finds the same ones, including one from before the rename. The enviro
 each rename, the routers in Kafka and the workers in PostgreSQL, so a project need not.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from keylane.errors import UsageError
-from keylane.project.documents import Node
 from keylane.project.model import Agent, Project
-from keylane.project.problems import Problem, suggestion
+from keylane.project.problems import suggestion
 
 
 @dataclass(frozen=True)
@@ -48,20 +47,21 @@ class Names:
                 original = self.original(next(known, earlier[0]))
                 originals |= dict.fromkeys((name, *earlier), original)
         names = Names(originals)
-        if pair := names._twins(project.agents):
+        if pair := names._same_agent(project.agents):
             raise UsageError(
                 f"In this environment {pair[0]} and {pair[1]} are names of one agent, which was "
                 "renamed. They would share its lanes and sessions. Give the new agent another name."
             )
         for agents in deployed[:1]:  # all that a router knows, and a worker must decide alike
-            if (pair := names._twins(agents)) and not self._twins(pair):
+            if (pair := names._same_agent(agents)) and not self._same_agent(pair):
                 raise UsageError(
                     f"`renamed_from` would make one agent of {pair[0]} and {pair[1]}, but they "
                     "were deployed side by side, each with its own lanes and sessions. Remove it."
                 )
         return names
 
-    def _twins(self, agents: Collection[str]) -> tuple[str, str] | None:
+    def _same_agent(self, agents: Collection[str]) -> tuple[str, str] | None:
+        """Two of these names that have one original, if there are any."""
         seen: dict[str, str] = {}
         for name in sorted(agents):
             if (first := seen.setdefault(self.original(name), name)) != name:
@@ -79,23 +79,3 @@ def agent_hint(name: str, names: Collection[str], agents: Mapping[str, Agent]) -
     if successor := successors(agents).get(name):
         return f"; it was renamed to {successor!r}, so use that name"
     return suggestion(name, names)
-
-
-def rename_problems(
-    agents: Mapping[str, Agent], nodes: Mapping[str, Node], names: Collection[str]
-) -> Iterator[Problem]:
-    claimed: dict[str, str] = {}
-    for name, agent in agents.items():
-        for index, earlier in enumerate(agent.spec.renamed_from):
-            if earlier == name:
-                cause = "is this agent's own name; give the name that it had before"
-            elif earlier in names:
-                cause = "is still an agent; remove it, or give it a name that was never used"
-            elif claimed.get(earlier) == name:
-                cause = "is listed twice"
-            elif earlier in claimed:
-                cause = f"was already renamed to {claimed[earlier]}; only one agent can succeed it"
-            else:
-                claimed[earlier] = name
-                continue
-            yield Problem(nodes[name].at("renamed_from", index), f"renamed_from: {earlier} {cause}")

@@ -1,16 +1,18 @@
 """The files that make up a deployment, read once, so that later edits do not leak into it."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from keylane.project.problems import Place, Problem
 
 MAX_FILE_BYTES = 1024 * 1024  # of an agent, defaults, connector or schema file
 CODE_FOLDERS = ("tools", "workflows", "checks", "middleware", "hooks", "migrations")
 _YAML = (".yaml", ".yml")
-_DESCRIPTIONS = {"agents": _YAML, "connectors": _YAML, "schemas": (".json",)}
+_DATA_SUFFIXES = {"agents": _YAML, "connectors": _YAML, "schemas": (".json",)}
 _CACHES = {"__pycache__", "node_modules", "site-packages"}
 
 
@@ -32,6 +34,11 @@ def deployment_of(sources: dict[str, bytes]) -> str:
         digest.update(os.fsencode(path) + b"\0")
         digest.update(hashlib.sha256(content.replace(b"\r\n", b"\n")).digest())
     return digest.hexdigest()[:12]
+
+
+def digest_of(value: Any) -> str:
+    """The digest of a JSON value, whatever the order of its keys. Plans store these."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _walk(
@@ -61,11 +68,11 @@ def _walk(
 
 
 def _is_layout(path: PurePosixPath) -> bool:
-    return not path.parts or path.parts[0] in (*CODE_FOLDERS, *_DESCRIPTIONS)
+    return not path.parts or path.parts[0] in (*CODE_FOLDERS, *_DATA_SUFFIXES)
 
 
 def _is_source(path: PurePosixPath) -> bool:
-    return path.suffix == ".py" or path.suffix.lower() in _DESCRIPTIONS.get(path.parts[0], ())
+    return path.suffix == ".py" or path.suffix.lower() in _DATA_SUFFIXES.get(path.parts[0], ())
 
 
 def _may_hold_sources(path: PurePosixPath, entry: os.DirEntry[str]) -> bool:

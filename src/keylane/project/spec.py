@@ -1,7 +1,6 @@
 """The fields of agent and connector files, with their defaults and limits."""
 
 import re
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -58,10 +57,6 @@ def _one_or_more(value: Any) -> Any:
     return value if isinstance(value, list | tuple | dict) else [value]
 
 
-def _unless(is_off: Callable[[Any], bool]) -> AfterValidator:
-    return AfterValidator(lambda section: None if section is None or is_off(section) else section)
-
-
 Seconds = Annotated[float, Field(ge=0, le=_TEN_YEARS)]
 PositiveSeconds = Annotated[float, Field(gt=0, le=_TEN_YEARS)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -73,7 +68,7 @@ AgentName = Annotated[
 ]
 ModelName = Annotated[str, _matching(r"[^/\s]+/\S+", "of the form provider/model-id")]
 Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "an environment variable's name")]
-Host = Annotated[
+HostName = Annotated[
     str,
     _matching(r"[\w-]+(\.[\w-]+)*|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", "a bare host name"),
     AfterValidator(str.lower),
@@ -94,7 +89,7 @@ class Section(BaseModel):
         return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
 
 
-def _rule(entry: Any) -> Any:
+def _parse_rule(entry: Any) -> Any:
     """Reads `- reference` and `- reference: condition`."""
     if isinstance(entry, str):
         return {"reference": entry}
@@ -130,7 +125,7 @@ class RetryOptions(Section):
     rerun_middleware: bool = False
 
 
-class Session(Section):
+class SessionSpec(Section):
     key: Annotated[DotPath, AfterValidator(_session_key)] | None = None
     ttl: Annotated[float, Field(ge=60, le=_TEN_YEARS)] | None = None
     history: bool = True
@@ -150,8 +145,12 @@ class ContextCompression(Section):
     session_history: SessionHistory = SessionHistory()
 
 
+def _if_enabled(section: ContextCompression | None) -> ContextCompression | None:
+    return section if section and section.enabled else None
+
+
 class Approval(Section):
-    tools: tuple[Annotated[ApprovalRule, BeforeValidator(_rule)], ...] = ()
+    tools: tuple[Annotated[ApprovalRule, BeforeValidator(_parse_rule)], ...] = ()
     timeout: PositiveSeconds = 3600
     message: str | None = None
     on_rejection: Literal["fail", "continue"] = "fail"
@@ -165,7 +164,7 @@ class Health(Section):
 
 
 class Browser(Section):
-    allow_hosts: tuple[Host, ...] = ()
+    allow_hosts: tuple[HostName, ...] = ()
 
 
 class AgentSpec(Section):
@@ -180,7 +179,7 @@ class AgentSpec(Section):
     model: ModelName | None = None
     fallback_model: ModelName | None = None
     system_prompt: str | None = None
-    tools: tuple[Annotated[ToolRule, BeforeValidator(_rule)], ...] = ()
+    tools: tuple[Annotated[ToolRule, BeforeValidator(_parse_rule)], ...] = ()
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     max_iterations: PositiveCount = 100
     output_schema: str | None = None
@@ -188,9 +187,9 @@ class AgentSpec(Section):
     max_concurrent_runs: PositiveCount = 1
     concurrency: Concurrency | None = None
     retry_options: RetryOptions = RetryOptions()
-    session: Annotated[Session | None, BeforeValidator(_switch)] = None
+    session: Annotated[SessionSpec | None, BeforeValidator(_switch)] = None
     context_compression: Annotated[
-        ContextCompression | None, BeforeValidator(_switch), _unless(lambda it: not it.enabled)
+        ContextCompression | None, BeforeValidator(_switch), AfterValidator(_if_enabled)
     ] = None
     approval: Approval | None = None
     secrets: tuple[Variable, ...] = ()

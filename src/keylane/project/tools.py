@@ -132,7 +132,9 @@ class Tool:
         self.takes_context = "context" in parameters
         self._names = [name for name in parameters if name != "context"]
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        self._fitted: tuple[str, ...] | None = None  # the last argument names that were enough
+        self._last_valid: tuple[str, ...] | None = (
+            None  # the last argument names that were accepted
+        )
 
     @staticmethod
     @functools.lru_cache(maxsize=4096)
@@ -143,38 +145,23 @@ class Tool:
         return f"Tool({self.name})"
 
     @functools.cached_property
-    def _parameters(self) -> "Parameters":
+    def parameters(self) -> "Parameters":
         from keylane.project.parameters import Parameters
 
         return Parameters(self.function, self.signature)
 
-    @property
-    def description(self) -> str:
-        """The docstring, without the part that describes the parameters."""
-        return self._parameters.description
-
-    @property
-    def schema(self) -> dict[str, Any]:
-        """The JSON Schema of the parameters, without `context`."""
-        return self._parameters.schema
-
-    @property
-    def signature_digest(self) -> str:
-        """Changes with the parameters' names, types and required-ness, and with nothing else."""
-        return self._parameters.digest
-
     def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Convert JSON arguments to the annotated types, or raise `ArgumentError`."""
-        return self._parameters.bind(self.short_name, arguments)
+        return self.parameters.bind(self.short_name, arguments)
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Raises TypeError where a plain call would."""
         arguments = dict(zip(self._names, args, strict=False), **kwargs)
         if len(arguments) < len(args) + len(kwargs) or "context" in kwargs:
             raise TypeError("too many arguments")
-        if (names := tuple(arguments)) != self._fitted:
+        if (names := tuple(arguments)) != self._last_valid:
             self.signature.bind(**arguments, **({"context": None} if self.takes_context else {}))
-            self._fitted = names
+            self._last_valid = names
         return arguments
 
     def accepted(self, offered: dict[str, Any]) -> dict[str, Any]:
@@ -182,10 +169,6 @@ class Tool:
         if self._takes_any:
             return offered
         return {name: value for name, value in offered.items() if name in self.signature.parameters}
-
-    def as_received(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The arguments as `bind` converts them, with models and dataclasses as mappings."""
-        return self._parameters.dump(self.bind(arguments))
 
 
 def _reference(function: Function) -> str:

@@ -1,4 +1,4 @@
-"""Checks a document against its fields, and words what is wrong for the person who wrote it."""
+"""Checks a document against its fields, and explains what is wrong to the person who wrote it."""
 
 import typing
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from keylane.project.connic import is_connic_field, lacking
-from keylane.project.documents import Node
+from keylane.project.connic import CONNIC_FIELDS, unsupported
+from keylane.project.documents import YamlNode
 from keylane.project.problems import Problem, suggestion
 from keylane.project.spec import Section
 
@@ -27,9 +27,9 @@ _EXPECTED = {
 
 
 def validate(
-    model: type[S], node: Node, problems: list[Problem], *, partial: bool = False, **given: str
+    model: type[S], node: YamlNode, problems: list[Problem], *, partial: bool = False, **given: str
 ) -> S | None:
-    """Add the document's problems, and return what its sound fields give, for further checks.
+    """Add the document's problems, and return what its valid fields give, for further checks.
 
     `given` are values for fields that it leaves out. A `partial` document may leave out any.
     """
@@ -38,21 +38,18 @@ def validate(
         return model.model_validate(data)
     except ValidationError as error:
         faults = error.errors()
-    for fault in _own(faults)[:_MAX_PROBLEMS]:
+    # A list whose only item is wrong is not also empty.
+    reported = [f for f in faults if not (f["type"] == "too_short" and f["input"])]
+    for fault in reported[:_MAX_PROBLEMS]:
         if not (partial and fault["type"] == "missing"):
             problems.append(Problem(node.at(*fault["loc"]), _cause(model, fault)))
-    unsound = {fault["loc"][0] for fault in faults}
-    if "type" in unsound:
+    invalid = {fault["loc"][0] for fault in faults}
+    if "type" in invalid:
         return None
     try:
-        return model.model_validate({k: v for k, v in data.items() if k not in unsound})
+        return model.model_validate({k: v for k, v in data.items() if k not in invalid})
     except ValidationError:
         return None
-
-
-def _own(faults: list[ErrorDetails]) -> list[ErrorDetails]:
-    """A list whose only item is wrong is not also empty."""
-    return [f for f in faults if not (f["type"] == "too_short" and f["input"])]
 
 
 def _cause(model: type[Section], fault: ErrorDetails) -> str:
@@ -60,7 +57,7 @@ def _cause(model: type[Section], fault: ErrorDetails) -> str:
     path = ".".join(names)
     match fault["type"]:
         case "extra_forbidden":
-            return _unknown(model, names)
+            return _unknown_field(model, names)
         case "missing":
             return f"{path!r} is required"
         case "value_error":
@@ -70,10 +67,10 @@ def _cause(model: type[Section], fault: ErrorDetails) -> str:
     return f"{path}: {expected}{given}"
 
 
-def _unknown(model: type[Section], names: Sequence[str]) -> str:
+def _unknown_field(model: type[Section], names: Sequence[str]) -> str:
     path = ".".join(names)
-    if is_connic_field(path):
-        return lacking(path)
+    if path in CONNIC_FIELDS:
+        return unsupported(path)
     section = model
     for name in names[:-1]:
         section = _section_in(section.model_fields[name].annotation) or section

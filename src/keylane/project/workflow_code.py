@@ -6,29 +6,23 @@ without the fields that differ between Python versions. A tool is written as its
 
 import ast
 import inspect
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from keylane.project import tools
-from keylane.project.code import Code
-from keylane.project.definitions import (
-    COMPREHENSIONS,
-    FUNCTIONS,
-    Definitions,
-    bound,
-    dotted,
-    imported,
-    in_scope,
-)
-from keylane.project.digests import digest_of
-from keylane.project.problems import Refused
+from keylane.project.code import ProjectCode
+from keylane.project.problems import LoadError
+from keylane.project.sources import digest_of
 from keylane.project.tools import Tool
 
 _Use = Literal["called", "step", "mentioned"]
 _IGNORED_FIELDS = {"ctx", "kind", "type_comment", "annotation", "returns", "simple"}
 _CALL_THEIR_ARGUMENTS = ("map", "filter", "sorted", "min", "max", "functools.reduce")
 _DECORATOR = {"keylane.tool", f"{tools.__name__}.tool"}
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 @dataclass(frozen=True)
@@ -37,14 +31,14 @@ class WorkflowCode:
     tools: tuple[Tool, ...]
 
 
-def workflow_code(code: Code, reference: str) -> WorkflowCode:
-    reach = _Reach(code)
+def workflow_code(code: ProjectCode, reference: str) -> WorkflowCode:
+    serializer = _Serializer(code)
     try:
-        start = reach.follow(f"workflows.{reference}".split("."), "called")
-        digest = digest_of([start, reach.written()])
+        start = serializer.follow(f"workflows.{reference}".split("."), "called")
+        digest = digest_of([start, serializer.written()])
     except RecursionError:
-        raise Refused("the workflow has an expression that is nested too deeply") from None
-    return WorkflowCode(digest, tuple(sorted(reach.tools, key=lambda tool: tool.name)))
+        raise LoadError("the workflow has an expression that is nested too deeply") from None
+    return WorkflowCode(digest, tuple(sorted(serializer.tools, key=lambda tool: tool.name)))
 
 
 class _Scope(NamedTuple):
@@ -53,28 +47,66 @@ class _Scope(NamedTuple):
     is_class: bool = False
 
 
-class _Reach:
-    def __init__(self, code: Code) -> None:
+class _Definition(NamedTuple):
+    guards: tuple[tuple[ast.expr, bool], ...]  # the `if` tests around it, and their outcomes
+    statement: ast.stmt
+
+
+@dataclass
+class _TopLevel:
+    """Which statements give each global name of a module its value."""
+
+    package: str  # what its relative imports start from
+    statements: dict[str, list[_Definition]] = field(default_factory=lambda: defaultdict(list))
+    imports: dict[str, str] = field(default_factory=dict)  # to the dotted name that is imported
+    stars: list[str] = field(default_factory=list)
+
+    def add(self, body: Sequence[ast.stmt], guards: tuple[Any, ...] = ()) -> None:
+        for statement in body:
+            match statement:
+                case ast.If(test=ast.Compare(left=ast.Name(id="__name__"))):
+                    pass  # the file's own script, which a worker never runs
+                case ast.If(test, then, otherwise):
+                    self.add(then, (*guards, (test, True)))
+                    self.add(otherwise, (*guards, (test, False)))
+                case ast.Try(tried, handlers, otherwise, last):
+                    caught = [each for handler in handlers for each in handler.body]
+                    self.add([*caught, *tried, *otherwise, *last], guards)
+                case ast.ImportFrom(names=[ast.alias(name="*")]):
+                    self.stars.append(_imported(statement, self.package)["*"].removesuffix(".*"))
+                case ast.Import() | ast.ImportFrom():
+                    self.imports.update(_imported(statement, self.package))
+                case _:
+                    for name in _bound_names([statement]) | (
+                        _altered(statement) - self.imports.keys()
+                    ):
+                        self.statements[name].append(_Definition(guards, statement))
+
+
+class _Serializer:
+    """Follows names through the project's modules, and writes what they lead to as JSON."""
+
+    def __init__(self, code: ProjectCode) -> None:
         self.tools: set[Tool] = set()
         self._code = code
-        self._modules: dict[str, Definitions] = {}
+        self._modules: dict[str, _TopLevel] = {}
         self._pending: list[tuple[str, str]] = []
 
     def written(self) -> dict[str, Any]:
-        """Every definition that was reached, and those that they reach in turn."""
+        """Every definition that was reached, and those that they serializer in turn."""
         written: dict[str, Any] = {}
         while self._pending:
             module, name = self._pending.pop()
             if f"{module}.{name}" not in written:
-                statements = self._definitions(module).statements[name]
+                statements = self._top_level(module).statements[name]
                 written[f"{module}.{name}"] = self._write(statements, _Scope(module, {}))
         return written
 
-    def _definitions(self, module: str) -> Definitions:
+    def _top_level(self, module: str) -> _TopLevel:
         if module not in self._modules:
             file = self._code.files[module]
             is_package = file is None or file.endswith("__init__.py")
-            found = Definitions(module if is_package else module.rpartition(".")[0])
+            found = _TopLevel(module if is_package else module.rpartition(".")[0])
             if file is not None:
                 try:
                     found.add(ast.parse(self._code.sources[file]).body)
@@ -89,20 +121,20 @@ class _Reach:
         if module not in self._code.files:
             return ".".join(parts)
         while rest and f"{module}.{rest[0]}" in self._code.files:
-            definitions = self._definitions(module)
+            definitions = self._top_level(module)
             own = f"{module}.{rest[0]}"
             if rest[0] in definitions.statements or definitions.imports.get(rest[0], own) != own:
                 break  # the package hides its module behind a name of its own
             module, rest = own, rest[1:]
         if not rest:  # the module itself is passed around, so any of it may be used
-            for name in list(self._definitions(module).statements):
+            for name in list(self._top_level(module).statements):
                 self._global(module, [name], "mentioned", seen)
             return module
         return self._global(module, rest, use, seen) or ".".join(parts)
 
     def _global(self, module: str, parts: list[str], use: _Use, seen: frozenset[str]) -> str | None:
         name, *rest = parts
-        definitions, full = self._definitions(module), f"{module}.{name}"
+        definitions, full = self._top_level(module), f"{module}.{name}"
         if full in seen:  # as with `from .f import f` in a package: this time, it is the module
             return (
                 self._global(full, rest, use, seen) if rest and full in self._code.files else None
@@ -143,7 +175,7 @@ class _Reach:
             return [self._write(each, scope) for each in node if not _is_inert(each)]
         if not isinstance(node, ast.AST):
             return ascii(node)
-        if parts := dotted(node):
+        if parts := _dotted(node):
             return self._name(parts, scope, use)
         match node:
             case ast.Call():
@@ -194,25 +226,25 @@ class _Reach:
         return [type(node).__name__, fields]
 
     def _declares(self, decorator: ast.expr, scope: _Scope) -> bool:
-        parts = dotted(decorator.func if isinstance(decorator, ast.Call) else decorator)
+        parts = _dotted(decorator.func if isinstance(decorator, ast.Call) else decorator)
         return parts is not None and self._name(parts, scope, "called") in _DECORATOR
 
     def _enter(self, node: ast.AST, scope: _Scope) -> _Scope:
         """The scope inside `node`, in which its own variables hide the module's names."""
-        if isinstance(node, COMPREHENSIONS):
+        if isinstance(node, _COMPREHENSIONS):
             # The first iterable is read outside, so in `[x for x in x]` the module's x is used.
             self._write(node.generators[0].iter, scope)
-            variables = bound([each.target for each in node.generators])
+            variables = _bound_names([each.target for each in node.generators])
             return _Scope(scope.module, {**scope.local, **dict.fromkeys(variables)})
         if isinstance(node, ast.ClassDef):
             return scope._replace(is_class=True)
-        if not isinstance(node, FUNCTIONS):
+        if not isinstance(node, _FUNCTIONS):
             return scope
         body = node.body if isinstance(node.body, list) else [node.body]
-        local = {**scope.local, **dict.fromkeys(bound([node.args, *body]))}
-        for each in in_scope(body):
+        local = {**scope.local, **dict.fromkeys(_bound_names([node.args, *body]))}
+        for each in _in_scope(body):
             if isinstance(each, ast.Import | ast.ImportFrom):
-                local.update(imported(each, self._definitions(scope.module).package))
+                local.update(_imported(each, self._top_level(scope.module).package))
         return _Scope(scope.module, local)
 
 
@@ -221,3 +253,64 @@ def _is_inert(node: Any) -> bool:
     if isinstance(node, ast.Expr):
         return isinstance(node.value, ast.Constant)
     return isinstance(node, ast.Pass | ast.Import | ast.ImportFrom)
+
+
+def _imported(statement: ast.Import | ast.ImportFrom, package: str) -> dict[str, str]:
+    if isinstance(statement, ast.Import):
+        tops = {alias.name.partition(".")[0] for alias in statement.names if not alias.asname}
+        return {top: top for top in tops} | {a.asname: a.name for a in statement.names if a.asname}
+    parts = package.split(".")
+    base = parts[: len(parts) + 1 - statement.level] if statement.level else []
+    module = ".".join(filter(None, [*base, statement.module]))
+    return {alias.asname or alias.name: f"{module}.{alias.name}" for alias in statement.names}
+
+
+def _in_scope(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
+    """The nodes and their descendants, without the inside of any that is a scope of its own."""
+    pending = list(nodes)
+    while pending:
+        yield (node := pending.pop())
+        if not isinstance(node, (*_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef)):
+            pending.extend(ast.iter_child_nodes(node))
+
+
+def _bound_names(nodes: Sequence[ast.AST]) -> set[str]:
+    """The names that these nodes assign or define in their scope."""
+    names, outer = set(), set()
+    for node in _in_scope(nodes):
+        match node:
+            case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
+                names.add(name)
+            case ast.Global(names=declared):
+                outer.update(declared)
+            case ast.alias():
+                pass
+            case _ if isinstance(defined := getattr(node, "name", None), str):
+                names.add(defined)  # def, class, `except ... as` and `case ... as`
+    return names - outer
+
+
+def _dotted(node: ast.AST) -> list[str] | None:
+    """["a", "b", "c"] for the expression `a.b.c`."""
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    return [node.id, *reversed(parts)] if isinstance(node, ast.Name) else None
+
+
+def _altered(statement: ast.stmt) -> set[str]:
+    """The names whose value it changes in place, as `STEPS.append(x)` and `LIMITS[k] = v` do."""
+    names = set()
+    for node in _in_scope([statement]):
+        match node:
+            case (
+                ast.Expr(value=ast.Call(func=ast.Attribute(value=target)))
+                | ast.Subscript(value=target, ctx=ast.Store() | ast.Del())
+                | ast.Attribute(value=target, ctx=ast.Store() | ast.Del())
+            ):
+                while isinstance(target, ast.Attribute | ast.Subscript):
+                    target = target.value
+                if isinstance(target, ast.Name):
+                    names.add(target.id)
+    return names

@@ -113,8 +113,7 @@ class Sandbox:
         return SandboxRun(self, event, encode(payload, "the payload"), script, trial).go_on()
 
     def host(self, agent: str, trial: Trial, worker: int) -> MemoryHost:
-        if self.project.code:
-            self.project.code.activate()  # another sandbox may have been used since
+        self.project.code.activate()  # another sandbox may have been used since
         if agent not in self._providers:  # another agent's missing key is no obstacle
             needed = [self.memory.names.agents(self.project)[agent]]
             for each in needed:

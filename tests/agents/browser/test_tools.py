@@ -89,7 +89,7 @@ def test_only_an_action_is_an_effect(browse):
     assert [tool.name for tool in tools] == [tool.short_name for tool in tools] == [*BUILTIN_TOOLS]
     [act] = [tool for tool in tools if not tool.declaration.read_only]
     assert (act.name, act.declaration.safety) == ("web_browser_act", "undeclared")
-    assert list(act.schema["properties"]) == ["action", "target", "value"]
+    assert list(act.parameters.schema["properties"]) == ["action", "target", "value"]
 
 
 def test_actions_are_done_or_refused_before_anything_happens(browse, site):

@@ -29,7 +29,7 @@ class Toolbox:
         """Those whose condition holds now. One that cannot be evaluated does not."""
         context = self._steps.context() if any(rule for _, rule in self._rules) else {}
         tools = dict.fromkeys(tool for tool, rule in self._rules if _holds(rule, context))
-        return [Offer(tool.short_name, tool.description, tool.schema) for tool in tools]
+        return [Offer(t.short_name, t.parameters.description, t.parameters.schema) for t in tools]
 
     def check(self, message: Message, offers: list[Offer]) -> tuple[Message, dict[str, str]]:
         """The reply as it can be sent back, and the reason for each call that will not be made."""

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from keylane.project.code import Code
-from keylane.project.documents import Node
+from keylane.project.code import ProjectCode
+from keylane.project.documents import YamlNode
 from keylane.project.model import Agent
 from keylane.project.problems import Problem
 
 
-def advice_on(agent: Agent, node: Node, code: Code) -> Iterator[Problem]:
+def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Problem]:
     if cause := _overlapping_session(agent):
         yield Problem(node.at("session"), cause)
     prefix, _, rest = (agent.spec.concurrency.key if agent.spec.concurrency else "").partition(".")
