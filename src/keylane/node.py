@@ -118,7 +118,7 @@ class Node:
 
             self._project = load_project(self._settings.directory)
         if Role.WORKER in self._roles and self._project:
-            from keylane.agents.browser import require_browser
+            from keylane.agents.browser.installation import require_browser
 
             require_browser(self._settings, self._project)
 

@@ -30,7 +30,7 @@ class Turn(Struct, frozen=True):
     messages: list[Message]
 
 
-class Offer(Struct, frozen=True):
+class ToolSchema(Struct, frozen=True):
     """A tool, as a model is told of it."""
 
     name: str
@@ -41,7 +41,7 @@ class Offer(Struct, frozen=True):
 class Request(Struct, frozen=True):
     instructions: str | None
     messages: list[Message]
-    tools: list[Offer] = []
+    tools: list[ToolSchema] = []
     temperature: float | None = None
     output_schema: dict[str, Any] | None = None
 

@@ -78,7 +78,7 @@ def test_a_login_stays_with_its_session_through_an_approval_and_a_crash(system, 
         with connect(system.settings) as db:
             [approval] = wait_until(lambda: waits.list_approvals(db), "the approval", 120)
             assert "POST /login" not in site.requests
-            wait_until(lambda: not guards_of(first), "the suspended run's context to close")
+            wait_until(lambda: not proxies_of(first), "the suspended run's context to close")
             waits.decide_approval(db, approval["resume_token"], True, "ana")
         wait_until(lambda: not first.running, "the crash", 120)
         system.start()
@@ -110,7 +110,7 @@ def test_a_login_stays_with_its_session_through_an_approval_and_a_crash(system, 
     assert lacking.wait() == 2
     [line] = lacking.log.splitlines()
     assert "uses the browser tools, but KEYLANE_CHROMIUM names no-such-program" in line
-    wait_until(lambda: not guards_of(system.nodes[-1]), "every context to close")
+    wait_until(lambda: not proxies_of(system.nodes[-1]), "every context to close")
 
 
 def send(sender, agent, user):
@@ -124,8 +124,8 @@ def alive(process):
         return False
 
 
-def guards_of(node):
-    """An open context has a guard that listens."""
+def proxies_of(node):
+    """An open context has a proxy that listens."""
     connections = psutil.Process(node.pid).net_connections()
     ports = {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
     return ports - {int(node.url.rpartition(":")[2])}

@@ -1,4 +1,4 @@
-"""The tools and the guard, in real Chromium."""
+"""The tools and the proxy, in real Chromium."""
 
 import asyncio
 import re
@@ -8,7 +8,8 @@ import psutil
 import pytest
 import uvloop
 
-from keylane.agents.browser import BrowserTools, chromium, guard, window
+from keylane.agents.browser import chromium, proxy, window
+from keylane.agents.browser.tools import BrowserTools
 from keylane.errors import PermanentError, TransientError
 from keylane.project.model import BUILTIN_TOOLS, Agent
 from keylane.project.spec import AgentSpec
@@ -29,7 +30,7 @@ class Browsing:
         self.kept.append(state)
 
     def __getattr__(self, name):
-        function = self.tools.tool(f"web_browser_{name}").function
+        function = self.tools.get(f"web_browser_{name}").function
         return lambda *arguments: self.runner.run(function(*arguments))
 
     def reference(self, element):
@@ -58,7 +59,7 @@ def runner():
 @pytest.fixture(autouse=True)
 def only_loopback(monkeypatch):
     """Chromium asks for no host of its own accord. If it did, none would be looked up."""
-    others, real = [], guard.resolve
+    others, real = [], proxy.resolve
 
     async def resolve(host):
         if host in ("localhost", "127.0.0.1"):
@@ -66,7 +67,7 @@ def only_loopback(monkeypatch):
         others.append(host)
         raise socket.gaierror
 
-    monkeypatch.setattr(guard, "resolve", resolve)
+    monkeypatch.setattr(proxy, "resolve", resolve)
     yield
     assert others == []
 
@@ -85,7 +86,7 @@ def browse(runner):
 
 
 def test_only_an_action_is_an_effect(browse):
-    tools = [browse().tools.tool(name) for name in BUILTIN_TOOLS]
+    tools = [browse().tools.get(name) for name in BUILTIN_TOOLS]
     assert [tool.name for tool in tools] == [tool.short_name for tool in tools] == [*BUILTIN_TOOLS]
     [act] = [tool for tool in tools if not tool.declaration.read_only]
     assert (act.name, act.declaration.safety) == ("web_browser_act", "undeclared")
@@ -186,8 +187,8 @@ def test_a_name_that_changes_its_address_gains_nothing(browse, site, serve, monk
     async def resolve(host):
         return answers.pop(host, ["127.0.0.1"])
 
-    monkeypatch.setattr(guard, "resolve", resolve)
-    monkeypatch.setattr(guard, "is_public", lambda address: address == "127.0.0.2")
+    monkeypatch.setattr(proxy, "resolve", resolve)
+    monkeypatch.setattr(proxy, "is_public", lambda address: address == "127.0.0.2")
     with serve("127.0.0.2", site.port) as public:
         url, browser = f"http://shop.test:{site.port}/", browse(allow_hosts=())
         answers["both.test"] = ["127.0.0.2", "127.0.0.1"]

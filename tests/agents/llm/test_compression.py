@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.provider import calls, fails, overflows, says
 
-from keylane.agents.llm.compression import INSTRUCTIONS, find_cut
+from keylane.agents.llm.conversation import INSTRUCTIONS, find_cut
 from keylane.messages.conversations import Message, ToolUse
 
 SESSION = {"session": {"key": "input.chat"}, "tools": ["desk.look"]}

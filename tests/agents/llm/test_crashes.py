@@ -8,7 +8,7 @@ from support.chats import Chats, Held
 from support.provider import calls, overflows, says
 from support.waiting import wait_until
 
-from keylane.agents.llm.compression import INSTRUCTIONS
+from keylane.agents.llm.conversation import INSTRUCTIONS
 
 TOOLS = ["charge", "mail", "ship"]
 PLACES = ["before hook", "before effect", "after effect", "after hook"]

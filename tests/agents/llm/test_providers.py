@@ -6,14 +6,14 @@ import json
 import pytest
 from support.provider import Provider, Response, says
 
+from keylane.agents.llm.client import ModelClient
 from keylane.agents.llm.models import connect
 from keylane.agents.llm.providers import Endpoint, find_endpoint
-from keylane.agents.llm.wire import Client
 from keylane.errors import UsageError
-from keylane.messages.conversations import Message, Offer, Request
+from keylane.messages.conversations import Message, Request, ToolSchema
 from keylane.settings import settings_from
 
-LOOK = Offer("look", "Look.", {"type": "object", "properties": {"at": {"type": "string"}}})
+LOOK = ToolSchema("look", "Look.", {"type": "object", "properties": {"at": {"type": "string"}}})
 QUESTION = Message("user", "Where?")
 MODELS = {"openai": "gpt-6.1-sol", "anthropic": "claude-haiku-5-5", "google": "gemini-3.8-flash"}
 
@@ -76,7 +76,7 @@ def test_another_server_is_never_sent_openais_key(provider, monkeypatch, tmp_pat
 def test_a_password_in_the_address_is_not_stored_with_a_reply(provider):
     url = provider.url.replace("//", "//ana:a-password@")
     provider.script("local", [says("<think>Hm.</think>Here.")])
-    asker = Client(Endpoint("box", "compatible", url, None), "local")
+    asker = ModelClient(Endpoint("box", "compatible", url, None), "local")
     message = asyncio.run(asker.request(Request(None, [QUESTION]))).message
     assert (message.text, "Hm." in message.native) == ("Here.", True)
     assert "a-password" not in message.native
@@ -84,7 +84,7 @@ def test_a_password_in_the_address_is_not_stored_with_a_reply(provider):
 
 def client(api, provider):
     url = provider.url if api in ("openai", "compatible") else provider.url.removesuffix("/v1")
-    return Client(Endpoint(api, api, url, "the-key"), MODELS.get(api, "local"))
+    return ModelClient(Endpoint(api, api, url, "the-key"), MODELS.get(api, "local"))
 
 
 def anthropic_reply(request):

@@ -17,20 +17,20 @@ KEYS = (
 _REFERENCE = re.compile(r"\W*(?:ref=)?((?:f\d+)?e\d+)\W*")
 _OPTIONS = "list => [...list.options].filter(o => !o.disabled).map(o => [o.value, o.label])"
 # A field of the same type refuses or empties the same values as the real one.
-_TAKES = """(field, value) => {
+_ACCEPTS_VALUE = """(field, value) => {
     if (field.tagName != 'INPUT') return field.tagName != 'SELECT';
     if (/checkbox|radio|file|button|submit|reset|image/.test(field.type)) return false;
     const trial = Object.assign(document.createElement('input'), {type: field.type, value});
     return !/number|date|time|month|week|color/.test(field.type) || trial.value == value.trim();
 }"""
 
-Deed = Callable[[], Awaitable[object]]
+ReadyAction = Callable[[], Awaitable[object]]
 
 
-async def prepare(page: Page, action: str, target: str, value: str) -> Deed:
+async def prepare(page: Page, action: str, target: str, value: str) -> ReadyAction:
     """The action, ready to be done. If it cannot be, this raises `PermanentError`."""
     try:
-        return await _deed(await _element(page, target), action, value)
+        return await _check_action(await _element(page, target), action, value)
     except Error:
         raise _refused(
             f"{target} cannot take a {action} now: it is hidden, disabled, covered or of another "
@@ -49,11 +49,11 @@ async def _element(page: Page, target: str) -> Locator:
     )
 
 
-async def _deed(element: Locator, action: str, value: str) -> Deed:
+async def _check_action(element: Locator, action: str, value: str) -> ReadyAction:
     await element.scroll_into_view_if_needed(timeout=READY_MS)
     match action:
         case "fill":
-            if not (await element.is_editable() and await element.evaluate(_TAKES, value)):
+            if not (await element.is_editable() and await element.evaluate(_ACCEPTS_VALUE, value)):
                 raise _refused("That element cannot be filled with this value")
             return partial(element.fill, value)
         case "select":

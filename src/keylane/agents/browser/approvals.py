@@ -22,7 +22,7 @@ class StandingApprovals:
     def __init__(self) -> None:
         self._url: str | None = None
         self._elements: dict[str, str] = {}
-        self._unspent: set[object] = set()
+        self._unused: set[object] = set()
 
     def subject(self, tool: str, arguments: bytes) -> object:
         """What an approval of this call would be for. None unless it is a browser's."""
@@ -32,8 +32,8 @@ class StandingApprovals:
         return tool, request_digest(arguments), self._url, *map(self._elements.get, words)
 
     def spend(self, subject: object) -> bool:
-        stands = subject in self._unspent
-        self._unspent.discard(subject)
+        stands = subject in self._unused
+        self._unused.discard(subject)
         return stands
 
     async def follow(self, call: Awaitable[Any], subject: object, approved: bool) -> Any:
@@ -42,7 +42,7 @@ class StandingApprovals:
         except StepFailed as failure:
             if not (approved and str(failure).endswith(NO_PAGE)):
                 raise
-            self._unspent.add(subject)
+            self._unused.add(subject)
             raise StepFailed(f"{failure} The approval stands for this same call.") from None
         if isinstance(result, dict) and "url" in result:
             self._url = result["url"]

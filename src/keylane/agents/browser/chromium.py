@@ -29,7 +29,7 @@ FLAGS = (
     "--disable-component-update",
     "--disable-sync",
     f"--disable-features={','.join(DISABLED_FEATURES)}",
-    # Nothing may go round the guard: no UDP, and no name that Chromium resolves for itself.
+    # Nothing may go round the proxy: no UDP, and no name that Chromium resolves for itself.
     "--disable-quic",
     "--webrtc-ip-handling-policy=disable_non_proxied_udp",
     "--force-webrtc-ip-handling-policy=disable_non_proxied_udp",
@@ -44,13 +44,13 @@ log = structlog.get_logger()
 class Chromium:
     def __init__(self) -> None:
         self._browser: Browser | None = None
-        self._running = AsyncExitStack()
-        self._changing = asyncio.Lock()
+        self._resources = AsyncExitStack()
+        self._lock = asyncio.Lock()
         self._users = 0
         self._idle: asyncio.Task[None] | None = None
 
     @asynccontextmanager
-    async def borrowed(self) -> AsyncIterator[Browser]:
+    async def acquire(self) -> AsyncIterator[Browser]:
         self._users += 1
         if self._idle:
             self._idle.cancel()
@@ -63,7 +63,7 @@ class Chromium:
                 self._idle = asyncio.create_task(self._stop_when_idle())
 
     async def stop(self) -> None:
-        async with self._changing:
+        async with self._lock:
             await self._end()
 
     async def _stop_when_idle(self) -> None:
@@ -73,21 +73,21 @@ class Chromium:
     async def _end(self) -> None:
         self._browser = None
         with suppress(Exception):  # it may have crashed
-            await self._running.aclose()
+            await self._resources.aclose()
 
     async def _started(self) -> Browser:
-        async with self._changing:
+        async with self._lock:
             if not (self._browser and self._browser.is_connected()):
                 await self._end()
                 self._browser = await self._launch()
             return self._browser
 
     async def _launch(self) -> Browser:
-        if lack := installation.lack():
-            raise PermanentError(f"The browser cannot start: {lack}.")
+        if problem := installation.problem():
+            raise PermanentError(f"The browser cannot start: {problem}.")
         sandbox = installation.sandbox and os.geteuid() != 0  # Chromium has none for root
         try:
-            playwright = await self._running.enter_async_context(async_playwright())
+            playwright = await self._resources.enter_async_context(async_playwright())
             browser = await playwright.chromium.launch(
                 executable_path=installation.program(),
                 args=FLAGS,
@@ -102,7 +102,7 @@ class Chromium:
             log.error("Chromium did not start", cause=str(error)[-2000:])
             hint = " Where its sandbox cannot work, set KEYLANE_BROWSER_SANDBOX=false." * sandbox
             raise TransientError(f"Chromium did not start: see the worker's log.{hint}") from None
-        return await self._running.enter_async_context(browser)
+        return await self._resources.enter_async_context(browser)
 
 
 _of_loop: WeakKeyDictionary[asyncio.AbstractEventLoop, Chromium] = WeakKeyDictionary()

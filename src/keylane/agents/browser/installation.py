@@ -13,20 +13,21 @@ USUAL_NAMES = ("chromium", "chromium-browser", "google-chrome")
 
 @dataclass
 class Installation:
-    named: str | None = None
+    configured: str | None = None
     sandbox: bool = True
 
     def program(self) -> str | None:
-        names = [self.named] if self.named else USUAL_NAMES
+        names = [self.configured] if self.configured else USUAL_NAMES
         return next(filter(None, map(shutil.which, names)), None)
 
-    def lack(self) -> str | None:
+    def problem(self) -> str | None:
+        """Why the browser cannot start here, if it cannot."""
         if not find_spec("playwright"):
             return "Playwright is not installed. Install Keylane with its `browser` extra"
         if self.program():
             return None
-        if self.named:
-            return f"KEYLANE_CHROMIUM names {self.named}, which is not a program"
+        if self.configured:
+            return f"KEYLANE_CHROMIUM names {self.configured}, which is not a program"
         return "there is no `chromium` on the PATH. Install it, or name it in KEYLANE_CHROMIUM"
 
 
@@ -35,7 +36,7 @@ installation = Installation()
 
 def require_browser(settings: Settings, project: Project) -> None:
     """Call before a worker starts: it takes the settings, and refuses what could never work."""
-    installation.named, installation.sandbox = settings.chromium, settings.browser_sandbox
+    installation.configured, installation.sandbox = settings.chromium, settings.browser_sandbox
     users = [agent.name for agent in project.agents.values() if agent.builtin_tools]
-    if users and (lack := installation.lack()):
-        raise UsageError(f"The agent {users[0]} uses the browser tools, but {lack}.")
+    if users and (problem := installation.problem()):
+        raise UsageError(f"The agent {users[0]} uses the browser tools, but {problem}.")

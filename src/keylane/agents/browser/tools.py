@@ -1,4 +1,4 @@
-"""The six tools, for one stay of a run on a worker. Their docstrings are what the model reads."""
+"""The six tools, for one execution of a run. Their docstrings are what the model reads."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ import structlog
 
 from keylane.errors import PermanentError, TransientError
 from keylane.project.model import Agent
-from keylane.project.tools import Tool
-from keylane.project.tools import tool as declared
+from keylane.project.tools import Tool, tool
 
 if TYPE_CHECKING:
     from keylane.agents.browser.window import Window
@@ -28,12 +27,12 @@ NO_PAGE = (
     "worker. Call web_browser_open, then web_browser_observe for new references."
 )
 
-Action = Literal["click", "fill", "select", "check", "uncheck", "press", "hover"]
+ActionName = Literal["click", "fill", "select", "check", "uncheck", "press", "hover"]
 log = structlog.get_logger()
 _closing: set[asyncio.Task[None]] = set()
 
 
-class Keeper(Protocol):
+class StateStore(Protocol):
     """Where cookies and local storage outlast the run. It is called on the tool loop."""
 
     async def browser_state(self) -> str | None: ...
@@ -42,34 +41,32 @@ class Keeper(Protocol):
 
 
 class BrowserTools:
-    """The tools run on the worker's tool loop. `tool` and `close` may be called from any thread.
+    """The tools run on the worker's tool loop. `get` and `close` may be called from any thread.
 
-    The `keeper` is asked for the state at first, and gets each change before the call
+    The `store` is asked for the state at first, and gets each change before the call
     that made it returns. So no stored step is ahead of the stored state.
     """
 
-    def __init__(self, agent: Agent, run_id: str, keeper: Keeper | None = None) -> None:
-        self.state: str | None = None
+    def __init__(self, agent: Agent, run_id: str, store: StateStore | None = None) -> None:
+        self._state: str | None = None
         self._allow_hosts = agent.spec.browser.allow_hosts
         self._run_id = run_id
-        self._keeper = keeper
-        self._tools: dict[str, Tool] = {}
-        self._turn = asyncio.Lock()  # parallel calls share one page, so they go in order
+        self._store = store
+        self._lock = asyncio.Lock()  # parallel calls share one page, so they go in order
         self._window: Window | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = False
 
-    def tool(self, name: str) -> Tool:
-        if name not in self._tools:
-            tool = self._tools[name] = Tool(getattr(self, name))
-            tool.name = name
-        return self._tools[name]
+    def get(self, name: str) -> Tool:
+        found = Tool(getattr(self, name))
+        found.name = name
+        return found
 
     def close(self) -> None:
         """End the run's context, once the call in flight is over. It does not wait for that."""
 
         async def end() -> None:
-            async with self._turn:
+            async with self._lock:
                 await self._close_window()
 
         def begin() -> None:
@@ -80,7 +77,7 @@ class BrowserTools:
         if self._loop and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(begin)
 
-    @declared(read_only=True)
+    @tool(read_only=True)
     async def web_browser_open(self, url: str) -> dict[str, Any]:
         """Load a web page in the browser, in place of the present one.
 
@@ -89,31 +86,31 @@ class BrowserTools:
         """
         if not re.match(r"(?i)https?://", url := url.strip()):
             raise PermanentError("Only a full http:// or https:// address can be opened.")
-        async with self._using(opening=True) as window, _harmless(window):
+        async with self._using(opening=True) as window, _no_effect(window):
             return await window.open(url)
 
-    @declared(read_only=True)
+    @tool(read_only=True)
     async def web_browser_observe(self, offset: int = 0) -> dict[str, Any]:
         """List the page's elements, each with a reference such as e5 for web_browser_act.
 
         Args:
             offset: To go on with a long page, the `next_offset` of the last call.
         """
-        async with self._using() as window, _harmless(window):
+        async with self._using() as window, _no_effect(window):
             return await window.outline(offset)
 
-    @declared(read_only=True)
+    @tool(read_only=True)
     async def web_browser_read(self, offset: int = 0) -> dict[str, Any]:
         """Read the page's visible text.
 
         Args:
             offset: To go on with a long page, the `next_offset` of the last call.
         """
-        async with self._using() as window, _harmless(window):
+        async with self._using() as window, _no_effect(window):
             return await window.text(offset)
 
     async def web_browser_act(
-        self, action: Action, target: str, value: str | None = None
+        self, action: ActionName, target: str, value: str | None = None
     ) -> dict[str, Any]:
         """Do one thing to an element of the page.
 
@@ -123,33 +120,33 @@ class BrowserTools:
             value: The text to fill in, the option to select, or the key to press, such as Enter.
         """
         async with self._using() as window:
-            async with _harmless(window):
-                deed = await window.prepare(action, target, value or "")
+            async with _no_effect(window):
+                ready = await window.prepare(action, target, value or "")
             try:
                 async with asyncio.timeout(CALL_SECONDS):
-                    return await window.perform(deed)
+                    return await window.perform(ready)
             except Exception as error:
                 cause = await _cause(window, error)
                 raise RuntimeError(f"the {action} was begun, but not confirmed: {cause}") from None
 
-    @declared(read_only=True)
+    @tool(read_only=True)
     async def web_browser_screenshot(self) -> Path:
         """Store a picture of the page with the run, for a person to look at."""
-        async with self._using() as window, _harmless(window):
+        async with self._using() as window, _no_effect(window):
             return await window.screenshot()
 
-    @declared(read_only=True)
+    @tool(read_only=True)
     async def web_browser_close(self) -> dict[str, Any]:
         """Close the page. Cookies and local storage stay."""
-        async with self._turn:
-            await self._remember()
+        async with self._lock:
+            await self._save_state()
             await self._close_window()
         return {"closed": True}
 
     @asynccontextmanager
     async def _using(self, *, opening: bool = False) -> AsyncIterator[Window]:
         self._loop = asyncio.get_running_loop()
-        async with self._turn:
+        async with self._lock:
             if self._closed:
                 raise PermanentError(NO_PAGE)
             if not (self._window and self._window.has_page):
@@ -160,20 +157,20 @@ class BrowserTools:
             try:
                 yield self._window
             except Exception:
-                await self._remember()
+                await self._save_state()
                 raise
-            await self._remember()
+            await self._save_state()
 
     async def _new_window(self) -> Window:
         from playwright.async_api import Error
 
         from keylane.agents.browser.window import Window
 
-        if self._keeper and not self.state:
-            self.state = await self._keeper.browser_state()
+        if self._store and not self._state:
+            self._state = await self._store.browser_state()
         window = Window(self._allow_hosts)
         try:
-            await window.start(self.state)
+            await window.start(self._state)
         except BaseException as error:
             await window.close()
             if isinstance(error, Error):
@@ -186,7 +183,7 @@ class BrowserTools:
         if window:
             await window.close()
 
-    async def _remember(self) -> None:
+    async def _save_state(self) -> None:
         if self._closed or not self._window:  # once closed, the run may be another worker's
             return
         try:
@@ -197,15 +194,15 @@ class BrowserTools:
             return
         if len(state) > MAX_STATE_BYTES:
             log.warning("the browser's state is over 5 MB, and is not kept", run_id=self._run_id)
-        elif state != self.state:
-            if self._keeper:
-                await self._keeper.keep_browser_state(state)
-            self.state = state
+        elif state != self._state:
+            if self._store:
+                await self._store.keep_browser_state(state)
+            self._state = state
 
 
 @asynccontextmanager
-async def _harmless(window: Window) -> AsyncIterator[None]:
-    """What fails in here did nothing. The model decides what next: a retry would lose the page."""
+async def _no_effect(window: Window) -> AsyncIterator[None]:
+    """A failure in here did nothing. It is made permanent, because a retry would lose the page."""
     try:
         async with asyncio.timeout(CALL_SECONDS):
             yield

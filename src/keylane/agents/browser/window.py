@@ -1,4 +1,4 @@
-"""One run's browser context: its pages, its guard, and its cookies and local storage."""
+"""One run's browser context: its pages, its proxy, and its cookies and local storage."""
 
 import asyncio
 import tempfile
@@ -13,14 +13,14 @@ from playwright.async_api import BrowserContext, Dialog, Error, Page, Request
 
 from keylane.agents.browser import actions
 from keylane.agents.browser.chromium import shared_chromium
-from keylane.agents.browser.guard import Guard
+from keylane.agents.browser.proxy import EgressProxy
 from keylane.errors import PermanentError
 
 CONTEXT_SECONDS = 60  # to open or close one, for which Playwright has no limit
 PAGE_MS = 30_000
 QUIET_SECONDS = 0.1  # with no request under way, after which a page counts as loaded
 MAX_SETTLE_SECONDS = 3
-PIECE = 12_000  # characters of a page in one result
+CHUNK = 12_000  # characters of a page in one result
 MIN_HIDDEN_COOKIE = 16  # hiding shorter values would blank out ordinary words
 
 
@@ -35,16 +35,16 @@ class Window:
     _context: BrowserContext
 
     def __init__(self, allow_hosts: Iterable[str]) -> None:
-        self._guard = Guard(allow_hosts)
-        self._held = AsyncExitStack()
+        self._proxy = EgressProxy(allow_hosts)
+        self._resources = AsyncExitStack()
         self._requests: set[Request] = set()
         self._dialogs: deque[str] = deque(maxlen=3)
 
     async def start(self, saved_state: str | None) -> None:
-        browser = await self._held.enter_async_context(shared_chromium().borrowed())
-        self._held.callback(self._guard.close)
+        browser = await self._resources.enter_async_context(shared_chromium().acquire())
+        self._resources.callback(self._proxy.close)
         # Without the bypass rule, Chromium would go straight to loopback and link-local hosts.
-        proxy: Any = {"server": await self._guard.start(), "bypass": "<-loopback>"}
+        proxy: Any = {"server": await self._proxy.start(), "bypass": "<-loopback>"}
         try:
             storage = msgspec.json.decode(saved_state, type=_Saved).storage if saved_state else None
             async with asyncio.timeout(CONTEXT_SECONDS):
@@ -60,7 +60,7 @@ class Window:
                 "The session's cookies and local storage cannot be loaded. An operator can remove "
                 "them with `keylane sessions delete`."
             ) from None
-        self._held.push_async_callback(self._context.close)
+        self._resources.push_async_callback(self._context.close)
         self._context.set_default_timeout(PAGE_MS)
         self._context.on("request", lambda request: self._requests.add(request))
         self._context.on("requestfinished", lambda request: self._requests.discard(request))
@@ -70,7 +70,7 @@ class Window:
     async def close(self) -> None:
         with suppress(Exception):  # Chromium may have crashed, or be frozen
             async with asyncio.timeout(CONTEXT_SECONDS):
-                await self._held.aclose()
+                await self._resources.aclose()
 
     @property
     def has_page(self) -> bool:
@@ -88,40 +88,40 @@ class Window:
 
     async def open(self, url: str) -> dict[str, Any]:
         earlier = self._context.pages
-        self._guard.take_failures()
+        self._proxy.take_failures()
         self._requests.clear()
         page = await self._context.new_page()  # the last one may have crashed, or be stuck
         try:
             response = await page.goto(url, wait_until="domcontentloaded")
         except Error as error:
             await page.close()
-            failures = "; ".join(self._guard.take_failures())
+            failures = "; ".join(self._proxy.take_failures())
             raise Error(failures) if failures and "SOCKS" in error.message else error from None
         for each in earlier:
             await each.close()
         return {"status": response and response.status} | await self._settled()
 
     async def outline(self, offset: int) -> dict[str, Any]:
-        return await self._piece("outline", await self._page.aria_snapshot(mode="ai"), offset)
+        return await self._chunk("outline", await self._page.aria_snapshot(mode="ai"), offset)
 
     async def text(self, offset: int) -> dict[str, Any]:
         text = await self._page.locator(":root").evaluate(
             "root => (root.innerText ?? root.textContent).toWellFormed()"
         )
-        return await self._piece("text", str(text), offset)
+        return await self._chunk("text", str(text), offset)
 
-    async def prepare(self, action: str, target: str, value: str) -> actions.Deed:
+    async def prepare(self, action: str, target: str, value: str) -> actions.ReadyAction:
         return await actions.prepare(self._page, action, target, value)
 
-    async def perform(self, deed: actions.Deed) -> dict[str, Any]:
+    async def perform(self, action: actions.ReadyAction) -> dict[str, Any]:
         self._requests.clear()
-        await deed()
+        await action()
         with suppress(Error):  # it was done, whatever has become of the page
             return {"done": True} | await self._settled()
         return {"done": True}
 
     async def screenshot(self) -> Path:
-        folder = self._held.enter_context(tempfile.TemporaryDirectory(prefix="keylane-"))
+        folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="keylane-"))
         path = Path(folder, "screenshot.png")
         await self._page.screenshot(path=path)
         return path
@@ -153,14 +153,14 @@ class Window:
             "url": (await self.without_cookies(self._page.url))[:2000],
             "title": (await self.without_cookies(await self._page.title()))[:500],
         }
-        if failures := self._guard.take_failures():
+        if failures := self._proxy.take_failures():
             summary["not_loaded"] = failures
         if dialogs := list(self._dialogs):
             self._dialogs.clear()
             summary["accepted_dialogs"] = [await self.without_cookies(each) for each in dialogs]
         return summary
 
-    async def _piece(self, name: str, whole: str, offset: int) -> dict[str, Any]:
+    async def _chunk(self, name: str, whole: str, offset: int) -> dict[str, Any]:
         whole, start = await self.without_cookies(whole), max(offset, 0)
-        piece = await self._summary() | {name: whole[start : start + PIECE]}
-        return piece | ({"next_offset": start + PIECE} if start + PIECE < len(whole) else {})
+        chunk = await self._summary() | {name: whole[start : start + CHUNK]}
+        return chunk | ({"next_offset": start + CHUNK} if start + CHUNK < len(whole) else {})

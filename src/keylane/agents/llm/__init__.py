@@ -1,1 +1,1 @@
-"""LLM agents. Only `wire` imports pydantic-ai, which takes seconds to load."""
+"""LLM agents. Only `client` imports pydantic-ai, which takes seconds to load."""

@@ -1,6 +1,6 @@
 """`run.generate`: one question to the agent's model, with no tools and no session."""
 
-from keylane.agents.llm.calling import Answer, ModelCall
+from keylane.agents.llm.model_call import ModelAnswer, ModelCall
 from keylane.agents.llm.prompts import Instructions
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
@@ -21,7 +21,7 @@ async def generate(steps: Steps, prompt: str) -> str:
         system = await instructions.text(step, retrying)
         return Request(system, [Message("user", prompt)], temperature=spec.temperature)
 
-    def accept(_: Request, answer: Answer) -> str:
+    def accept(_: Request, answer: ModelAnswer) -> str:
         """The text alone, so that the same answer to the same prompt is no new progress."""
         if answer.message.calls:
             raise StepFailed(f"{answer.model} called a tool, but run.generate offers none")

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from keylane.agents.browser import BrowserTools
-from keylane.agents.llm.calling import Answer, ModelCall
+from keylane.agents.browser.tools import BrowserTools
 from keylane.agents.llm.conversation import Conversation
+from keylane.agents.llm.model_call import ModelAnswer, ModelCall
 from keylane.agents.llm.prompts import Instructions, as_text, text_of
 from keylane.agents.llm.toolbox import Toolbox
 from keylane.agents.sessions import Session, open_session
@@ -40,28 +40,28 @@ class _Loop:
         self._session = session
         self._conversation = Conversation(steps, session)
         self._instructions = Instructions(steps, steps.agent.output_schema)
-        keeper = session if session and session.terms.browser else None
-        self.browser = BrowserTools(steps.agent, steps.execution.record.event.run_id, keeper)
-        builtin = [(self.browser.tool(name), rule) for name, rule in steps.agent.builtin_tools]
+        store = session if session and session.terms.browser else None
+        self.browser = BrowserTools(steps.agent, steps.execution.record.event.run_id, store)
+        builtin = [(self.browser.get(name), rule) for name, rule in steps.agent.builtin_tools]
         self._toolbox = Toolbox(steps, [*steps.agent.tools, *builtin])
 
     async def answer(self, question: Message) -> Any:
-        conversation, most = self._conversation, self._agent.spec.max_iterations
+        conversation, limit = self._conversation, self._agent.spec.max_iterations
         self._add(question)
         for iteration in count(1):
             await conversation.compress_if_long()
             call = ModelCall(self._steps, self._compose, self._accept, conversation.compress)
-            answer = msgspec.convert(await call.make(), Answer)
+            answer = msgspec.convert(await call.make(), ModelAnswer)
             conversation.note_usage(answer.prompt_tokens)
             self._add(answer.message)
             if not answer.message.calls:
                 return answer.output if answer.parsed else answer.message.text
             # No model would see the results of these calls, so they are not made.
-            if iteration >= most and not self._steps.replay.upcoming():
+            if iteration >= limit and not self._steps.replay.upcoming():
                 break
             with self._steps.replay.raising_stops():
                 await self._toolbox.answer(answer.message, answer.refusals, conversation.turn)
-        raise StepFailed(f"the model gave no final answer within max_iterations ({most})")
+        raise StepFailed(f"the model gave no final answer within max_iterations ({limit})")
 
     def _add(self, message: Message) -> None:
         if self._session and not self._steps.replay.upcoming():
@@ -72,12 +72,12 @@ class _Loop:
         return Request(
             await self._instructions.text(step, retrying),
             await self._conversation.shown(),
-            self._toolbox.offers(),
+            self._toolbox.schemas(),
             self._agent.spec.temperature,
             self._agent.output_schema,
         )
 
-    def _accept(self, request: Request, answer: Answer) -> Answer:
+    def _accept(self, request: Request, answer: ModelAnswer) -> ModelAnswer:
         message, refusals = self._toolbox.check(answer.message, request.tools)
         return structs.replace(answer, message=message, refusals=refusals)
 

@@ -9,7 +9,7 @@ from keylane.project.model import Project
 from keylane.settings import Settings
 
 if TYPE_CHECKING:
-    from keylane.agents.llm.wire import Client
+    from keylane.agents.llm.client import ModelClient
 
 
 class Providers:
@@ -31,9 +31,9 @@ class Providers:
         return await self._clients[model].request(request)
 
 
-def connect(model: str, settings: Settings) -> "Client":
+def connect(model: str, settings: Settings) -> "ModelClient":
     provider, _, model_id = model.partition("/")
     endpoint = find_endpoint(provider, settings)
-    from keylane.agents.llm.wire import Client
+    from keylane.agents.llm.client import ModelClient
 
-    return Client(endpoint, model_id)
+    return ModelClient(endpoint, model_id)

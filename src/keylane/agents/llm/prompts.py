@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from keylane.agents.llm.output import asking_for
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
@@ -36,8 +35,7 @@ class Instructions:
 
     def _filled(self, context: Mapping[str, Any]) -> str | None:
         prompt = fill(self._steps.agent.spec.system_prompt or "", context)
-        wish = "" if self._schema is None else asking_for(self._schema)
-        return "\n\n".join(filter(None, (prompt, wish))) or None
+        return "\n\n".join(filter(None, (prompt, _json_instruction(self._schema)))) or None
 
     async def text(self, step: Step, retrying: bool) -> str | None:
         if not (retrying and self._steps.agent.spec.retry_options.rerun_middleware):
@@ -45,6 +43,13 @@ class Instructions:
         context = self._steps.context()
         await self._steps.rerun_middleware(step, context)
         return self._filled(context)
+
+
+def _json_instruction(schema: dict[str, Any] | None) -> str:
+    if schema is None:
+        return ""
+    text = as_text(schema, "the output schema")
+    return f"Give your final answer as JSON alone, which must fit this JSON Schema:\n{text}"
 
 
 def text_of(content: Any) -> str:

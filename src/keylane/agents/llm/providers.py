@@ -22,7 +22,7 @@ class Endpoint:
     api_key: str | None = field(repr=False)
 
 
-# The API, the base URL, and the usual variables for the key.
+# The API, the base URL, and the key_names variables for the key.
 _WELL_KNOWN: dict[str, tuple[Api, str | None, tuple[str, ...]]] = {
     "openai": ("openai", None, ("OPENAI_API_KEY",)),
     "anthropic": ("anthropic", None, ("ANTHROPIC_API_KEY",)),
@@ -64,9 +64,9 @@ def find_endpoint(provider: str, settings: Settings) -> Endpoint:
             f"{name} is not set. Set it to the address of an OpenAI-compatible server, such as "
             f"http://127.0.0.1:8080/v1, and {prefix}_API_KEY if that needs a key."
         )
-    api, base_url, usual = _WELL_KNOWN[provider]
-    if not (api_key := key(f"{prefix}_API_KEY", *usual)):
-        raise UsageError(f"{usual[0]} is not set. Set it to your key for {provider}.")
+    api, base_url, key_names = _WELL_KNOWN[provider]
+    if not (api_key := key(f"{prefix}_API_KEY", *key_names)):
+        raise UsageError(f"{key_names[0]} is not set. Set it to your key for {provider}.")
     if api == "openai" and read(name := "OPENAI_BASE_URL"):
         api, base_url = "compatible", _url(name, read(name))  # few gateways have the Responses API
     return Endpoint(provider, api, base_url, api_key)
@@ -75,9 +75,9 @@ def find_endpoint(provider: str, settings: Settings) -> Endpoint:
 def _url(name: str, url: str) -> str:
     try:
         parts = urlsplit(url)
-        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
-        sound = False
-    if not (sound and url.isprintable()):
+        valid = False
+    if not (valid and url.isprintable()):
         raise UsageError(f"{name} is not an address such as http://127.0.0.1:8080/v1.")
     return url.rstrip("/").removesuffix("/chat/completions")

@@ -10,11 +10,11 @@ from keylane.agents.steps import Steps
 from keylane.errors import ArgumentError, Rejected, StopProcessing
 from keylane.journal.effects import NOT_RETRIED, WHAT_TO_DECLARE
 from keylane.journal.values import MAX_INLINE_BYTES, decode, encode
-from keylane.messages.conversations import Message, Offer, ToolUse
+from keylane.messages.conversations import Message, ToolSchema, ToolUse
 from keylane.project.conditions import Condition, ConditionError
 from keylane.project.tools import Tool
 
-SHOWN_OF_LARGE_RESULT = 16_000  # characters
+MAX_SHOWN = 16_000  # characters of a large result
 _UNKNOWN = "It is not known whether the call took effect. A further call will wait for an operator."
 _UNFINISHED = "The run was stopped before this call was answered."
 
@@ -25,15 +25,17 @@ class Toolbox:
         self._rules = tools
         self._tools = {tool.short_name: tool for tool, _ in tools}
 
-    def offers(self) -> list[Offer]:
-        """Those whose condition holds now. One that cannot be evaluated does not."""
+    def schemas(self) -> list[ToolSchema]:
+        """Of the tools whose condition holds now. One that cannot be evaluated does not."""
         context = self._steps.context() if any(rule for _, rule in self._rules) else {}
         tools = dict.fromkeys(tool for tool, rule in self._rules if _holds(rule, context))
-        return [Offer(t.short_name, t.parameters.description, t.parameters.schema) for t in tools]
+        return [
+            ToolSchema(t.short_name, t.parameters.description, t.parameters.schema) for t in tools
+        ]
 
-    def check(self, message: Message, offers: list[Offer]) -> tuple[Message, dict[str, str]]:
+    def check(self, message: Message, schemas: list[ToolSchema]) -> tuple[Message, dict[str, str]]:
         """The reply as it can be sent back, and the reason for each call that will not be made."""
-        names, calls, refusals = [offer.name for offer in offers], [], {}
+        names, calls, refusals = [schema.name for schema in schemas], [], {}
         for call in message.calls:
             arguments = _parsed(call.arguments)
             if refusal := self._refusal(call, arguments, names):
@@ -71,28 +73,28 @@ class Toolbox:
 
     async def _result(self, call: ToolUse, refusals: dict[str, str]) -> str:
         # A tool can be missing here only if an operator has migrated the run.
-        tool, terms = self._tools.get(call.name), self._steps.agent.spec.approval
+        tool, approval = self._tools.get(call.name), self._steps.agent.spec.approval
         if call.id in refusals or not tool:
-            return shown({"error": refusals.get(call.id, "That tool is no longer there.")})
+            return _result_text({"error": refusals.get(call.id, "That tool is no longer there.")})
         arguments = encode(decode(call.arguments), "the arguments")
         try:
-            return shown(await self._steps.call(tool, arguments, guarded=True))
+            return _result_text(await self._steps.call(tool, arguments, guarded=True))
         except Rejected as rejection:
-            if terms and terms.on_rejection == "continue":
-                return shown({"error": f"The call was not made: {rejection}"})
+            if approval and approval.on_rejection == "continue":
+                return _result_text({"error": f"The call was not made: {rejection}"})
             raise
 
 
-def shown(result: Any) -> str:
+def _result_text(result: Any) -> str:
     """A result as the model sees it. One this large is an artifact of the step that gave it."""
     size = len(encode(result, "the result"))
     text = as_text(result, "the result") or '""'
     text = text.replace(NOT_RETRIED, _UNKNOWN).replace(WHAT_TO_DECLARE, "")
-    if size <= MAX_INLINE_BYTES or len(text) <= SHOWN_OF_LARGE_RESULT:
+    if size <= MAX_INLINE_BYTES or len(text) <= MAX_SHOWN:
         return text
     return (
-        f"{text[:SHOWN_OF_LARGE_RESULT]}\n\n[This result was shortened: these are the first "
-        f"{SHOWN_OF_LARGE_RESULT} of its {len(text)} characters. All of it is stored as an "
+        f"{text[:MAX_SHOWN]}\n\n[This result was shortened: these are the first "
+        f"{MAX_SHOWN} of its {len(text)} characters. All of it is stored as an "
         "artifact of the run.]"
     )
 

@@ -2,7 +2,7 @@
 
 Playwright's routing does not see redirects, and a check before the request could not stop a name
 from resolving differently a moment later. Over SOCKS 5, Chromium hands over the name of every
-connection, whatever asked for it. The guard resolves it once and connects to what it has checked.
+connection, whatever asked for it. The proxy resolves it once and connects to what it has checked.
 """
 
 import asyncio
@@ -10,8 +10,7 @@ import socket
 from collections import deque
 from collections.abc import Iterable
 from contextlib import closing, suppress
-
-from keylane.agents.browser.addresses import canonical, is_public
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 CONNECT_SECONDS = 5  # for each of a host's addresses
 FAILURES_KEPT = 5
@@ -22,13 +21,28 @@ _GRANTED = b"\x05\x00\x00\x01" + bytes(6)
 _DENIED = b"\x05\x02\x00\x01" + bytes(6)
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+_GLOBAL_UNICAST = ip_network("2000::/3")
+_NAT64 = ip_network("64:ff9b::/96")  # how a network without IPv4 reaches it
+# `is_global` passes these in some or all versions of Python.
+_NOT_PUBLIC = [
+    ip_network(network)
+    for network in (
+        "168.63.129.16/32",  # Azure's platform services
+        "192.0.0.0/24",  # protocol assignments
+        "192.88.99.0/24",  # 6to4 relays
+        "224.0.0.0/4",  # multicast
+        "2001::/23",  # protocol assignments, Teredo among them
+        "2002::/16",  # 6to4, which can wrap any IPv4 address
+        "3fff::/20",  # documentation
+    )
+]
 
 
 class _NotConnected(Exception):
     """Its text is for the model, so it names the host and never what that resolves to."""
 
 
-class Guard:
+class EgressProxy:
     def __init__(self, allow_hosts: Iterable[str]) -> None:
         self._allowed = set(map(canonical, allow_hosts))
         self._connections: set[asyncio.Task[None]] = set()
@@ -110,3 +124,26 @@ async def _relay(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> No
         while (data := await source.read(65536)) and not sink.is_closing():
             sink.write(data)
             await sink.drain()
+
+
+def is_public(text: str) -> bool:
+    """Whether an IP address is on the internet, rather than this machine or a network beside it."""
+    address = ip_address(text)
+    if isinstance(address, IPv6Address):
+        if address.ipv4_mapped or address in _NAT64:
+            address = IPv4Address(address.packed[-4:])
+        elif address not in _GLOBAL_UNICAST:
+            return False
+    return address.is_global and not any(address in network for network in _NOT_PUBLIC)
+
+
+def canonical(host: str) -> str:
+    """One spelling for a host, so that `allow_hosts` matches what the browser asks for."""
+    try:
+        return str(ip_address(host))
+    except ValueError:
+        labels = host.lower().removesuffix(".").split(".")
+        return ".".join(
+            label if label.isascii() else f"xn--{label.encode('punycode').decode()}"
+            for label in labels
+        )

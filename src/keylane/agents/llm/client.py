@@ -24,7 +24,7 @@ _PERMANENT = (errors.ModelRequestRejectedError, errors.ModelQuotaExceededError, 
 _NO_TIMEOUT = 86400.0  # `attempt_timeout` is applied by the step
 
 
-class Client:
+class ModelClient:
     def __init__(self, endpoint: Endpoint, model_id: str) -> None:
         self._model = _connect(endpoint, model_id)
         password = urlsplit(endpoint.base_url or "").password
@@ -52,9 +52,9 @@ class Client:
             for t in request.tools
         ]
         schema = request.output_schema
-        # A server that is held to a schema cannot call a tool, so then only the prompt asks.
-        held = schema and schema.get("type") == "object" and not tools
-        if schema and held and self._model.profile.get("supports_json_schema_output"):
+        # A model that is constrained to a schema cannot call tools, so then only the prompt asks.
+        constrained = schema and schema.get("type") == "object" and not tools
+        if schema and constrained and self._model.profile.get("supports_json_schema_output"):
             output = OutputObjectDefinition(json_schema=schema, name="output")
             return ModelRequestParameters(output_mode="native", output_object=output)
         return ModelRequestParameters(function_tools=tools)
@@ -62,7 +62,7 @@ class Client:
     def _fault(self, error: Exception) -> Fault:
         text = str(error)
         if isinstance(error, errors.ModelHTTPError):
-            text = f"HTTP {error.status_code}: {_said(error.body)}"
+            text = f"HTTP {error.status_code}: {_error_message(error.body)}"
         else:  # a reply that does not parse comes with a line for each of its fields
             text = text.partition("\n")[0]
         if isinstance(error, errors.ModelAuthenticationError):  # its body may quote part of the key
@@ -80,7 +80,7 @@ class Client:
         return Fault("transient", text, getattr(error, "retry_after", None))
 
 
-def _said(body: Any) -> str:
+def _error_message(body: Any) -> str:
     while isinstance(body, dict) and (inner := body.get("message") or body.get("error")):
         body = inner
     return str(body or "no explanation")

@@ -1,0 +1,218 @@
+"""A model call: as many requests as its attempts, repair and fallback take, each one a step.
+
+A step's outcome holds the action that follows it. So a replay takes the same path whatever the
+settings have become, and stores no request: each is made afresh from the replies before it.
+"""
+
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct, structs
+
+from keylane import metrics
+from keylane.agents.steps import Steps
+from keylane.clock import SECOND
+from keylane.engine.step import Abandoned, CutOff, Step
+from keylane.engine.waits import MAX_WAIT_SECONDS
+from keylane.errors import StepFailed
+from keylane.journal.effects import backoff
+from keylane.journal.values import decode, digest
+from keylane.messages.conversations import Fault, Message, Reply, Request
+from keylane.project.spec import AgentSpec
+
+_NOT_REPAIRED = " (the summary failed, or nothing was older than `keep_recent_messages`)"
+NextAction = Literal["retry", "fallback", "fail"]
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+MAX_ERROR_LENGTH = 500
+
+
+class ModelAnswer(Struct, frozen=True, omit_defaults=True, tag="answer"):
+    model: str
+    message: Message
+    prompt_tokens: int = 0
+    output: Any = None  # the parsed text, under an output schema
+    parsed: bool = False
+    refusals: dict[str, str] = {}  # why a tool call is not to be made, by its id
+
+
+class FailedAttempt(Struct, frozen=True, omit_defaults=True, tag="setback"):
+    """The outcome of a step whose request failed. The tag is a stored format."""
+
+    error: str
+    then: NextAction  # unless a repair succeeds
+    repair: bool = False
+    not_before: int | None = None
+    correction: list[Message] = []  # an invalid reply, and what was wrong with it
+
+
+class RetryState(Struct, frozen=True):
+    """Which model a call is asking, and how often that has failed."""
+
+    may_repair: bool
+    on_fallback: bool = False
+    failures: int = 0  # of the model that is being asked
+
+    def model(self, spec: AgentSpec) -> str:
+        model = (self.on_fallback and spec.fallback_model) or spec.model
+        assert model
+        return model
+
+    def after(self, action: NextAction) -> "RetryState":
+        if action == "fallback":
+            return structs.replace(self, on_fallback=True, failures=0)
+        return structs.replace(self, failures=self.failures + 1)
+
+
+def _next_action(
+    spec: AgentSpec, state: RetryState, fault: Fault, took: float, time_left: float | None
+) -> tuple[NextAction, float, str]:
+    """The action, the seconds to wait before it, and a remark for the error if it is the last."""
+    options, failures = spec.retry_options, state.failures + 1
+    if spec.fallback_model and not state.on_fallback:
+        return "fallback", 0, ""
+    if fault.kind == "overflow":
+        advice = "Compression could not make it fit"
+        if spec.type != "llm":
+            advice = "Shorten the prompt"
+        elif not spec.context_compression:
+            advice = "Set `context_compression` to have the conversation summarised"
+        return "fail", 0, f". {advice}."
+    if fault.kind == "permanent":
+        return "fail", 0, ""
+    if failures >= options.attempts:
+        return "fail", 0, f" (attempt {failures} of {options.attempts})"
+    delay = 0.0
+    if fault.kind != "invalid":  # the model is told what was wrong, so waiting adds nothing
+        retry_after = min(fault.retry_after or 0, MAX_WAIT_SECONDS)
+        delay = backoff(failures, options.initial_delay, options.max_delay, retry_after)
+    if time_left is not None and delay + took >= time_left:
+        return "fail", 0, " (no time was left for another attempt)"
+    return "retry", delay, ""
+
+
+async def send(step: Step, steps: Steps, model: str, request: Request) -> Reply:
+    """Make one request, and count its tokens."""
+    await step.boundary()
+    timeout = steps.agent.spec.retry_options.attempt_timeout
+    try:
+        reply: Reply = await step.invoke(
+            step.host.models.request, (model, request), timeout=timeout
+        )
+    except CutOff as cut:
+        if step.abandoned:
+            raise Abandoned from None
+        return Reply(fault=Fault("transient", str(cut)))
+    step.usage = reply.usage
+    metrics.TOKENS.labels(steps.agent.name, "input").inc(max(reply.usage.input_tokens, 0))
+    metrics.TOKENS.labels(steps.agent.name, "output").inc(max(reply.usage.output_tokens, 0))
+    return reply
+
+
+class ModelCall:
+    """`compose` makes the request, and `accept` turns an answer into what the journal keeps."""
+
+    def __init__(
+        self,
+        steps: Steps,
+        compose: Callable[[Step, bool], Awaitable[Request]],
+        accept: Callable[[Request, ModelAnswer], object],
+        repair: Callable[[], Awaitable[bool]] | None = None,
+    ) -> None:
+        self._steps = steps
+        self._spec = steps.agent.spec
+        self._compose = compose
+        self._accept = accept
+        self._repair = repair
+        self._retries = RetryState(may_repair=bool(repair and self._spec.context_compression))
+        self._last_failure: FailedAttempt | None = None
+        self._correction: list[Message] = []
+
+    async def make(self, name: str = "", request: str | None = None) -> Any:
+        """Returns what `accept` gave, as JSON, or raises `StepFailed`."""
+        errors = []
+        while True:
+            ask = self._steps.replay.ask
+            outcome = await ask("model", name, self._perform, request, reports=bool(request))
+            if not (isinstance(outcome, dict) and outcome.get("type") == "setback"):
+                return outcome
+            failure = self._last_failure = msgspec.convert(outcome, FailedAttempt)
+            self._correction = failure.correction or self._correction
+            if failure.repair and self._repair:
+                self._retries = structs.replace(self._retries, may_repair=False)
+                if await self._repair():
+                    continue
+            if failure.then != "retry":
+                errors.append(failure.error + _NOT_REPAIRED * failure.repair)
+            if failure.then == "fail":
+                raise StepFailed("; then ".join(errors))
+            self._retries = self._retries.after(failure.then)
+
+    async def _perform(self, step: Step) -> object:
+        failure, model = self._last_failure, self._retries.model(self._spec)
+        if failure and failure.not_before:
+            name = f"{step.recorder.record.seed}/{step.state.asked.at}"
+            await step.pause(f"{digest(name.encode())}.backoff", "backoff", failure.not_before)
+        await step.boundary()
+        request = await self._compose(
+            step, bool(self._retries.failures or self._retries.on_fallback)
+        )
+        request = structs.replace(request, messages=[*request.messages, *self._correction])
+        began = step.host.now()
+        reply = await send(step, self._steps, model, request)
+        fault, correction = reply.fault, []
+        if message := reply.message:
+            try:
+                return self._accept(request, _answer(model, request, message, reply))
+            except _InvalidOutput as error:
+                fault = Fault("invalid", f"its reply does not fit the output schema: {error}")
+                again = f"That does not fit the JSON Schema: {error}. Reply with the JSON alone."
+                correction = [message, Message("user", again)]
+        assert fault
+        step.reports = False  # a failure is no progress
+        now, left = step.host.now(), step.execution.time_left()
+        action, delay, remark = _next_action(
+            self._spec, self._retries, fault, (now - began) / SECOND, left
+        )
+        repair = fault.kind == "overflow" and self._retries.may_repair
+        return FailedAttempt(
+            error=f"{model} failed: {fault.error.rstrip('.')}{'' if repair else remark}",
+            then=action,
+            repair=repair,
+            not_before=now + int(delay * SECOND) if delay else None,
+            correction=correction,
+        )
+
+
+def _answer(model: str, request: Request, message: Message, reply: Reply) -> ModelAnswer:
+    answer = ModelAnswer(model, message, reply.usage.input_tokens)
+    if request.output_schema is None or message.calls:
+        return answer
+    output = _parse_output(message.text, request.output_schema)
+    return structs.replace(answer, output=output, parsed=True)
+
+
+class _InvalidOutput(Exception):
+    """Its text tells the model what to correct."""
+
+
+def _parse_output(text: str, schema: dict[str, Any]) -> Any:
+    # These are slow to import, and most projects have no schema.
+    from jsonschema import exceptions, validators
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    fenced = _FENCED.fullmatch(text.strip())
+    # With a registry of its own, the validator fetches nothing from the network.
+    validator = validators.validator_for(schema)(schema, registry=Registry())
+    try:
+        output = decode(fenced[1] if fenced else text)
+        error = exceptions.best_match(validator.iter_errors(output))
+    except (ValueError, RecursionError):
+        raise _InvalidOutput("it is not JSON") from None
+    except Unresolvable as missing:
+        raise StepFailed(f"the output schema refers to {missing.ref}, which is not in it") from None
+    if error:
+        raise _InvalidOutput(f"at {error.json_path}, {error.message}"[-MAX_ERROR_LENGTH:])
+    return output
