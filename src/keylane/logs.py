@@ -1,17 +1,22 @@
 """Logs go to standard error: in colour on a terminal, otherwise as one JSON line an event."""
 
 import logging
+import re
 import sys
-from collections.abc import Callable
+import threading
+import traceback
+from collections.abc import Callable, Iterator
 
 import structlog
 from structlog.typing import EventDict, Processor
 
 from keylane.printable import printable
 from keylane.scrubbing import ScrubbedStream, scrubber, unscrubbed
-from keylane.uncaught import log_uncaught_exceptions
 
 MAX_DEPTH = 8  # of a field's lists and dicts; what lies deeper is logged as text
+MAX_EXCEPTIONS = 10  # of one chain or group
+
+log = logging.getLogger("keylane")
 
 
 def configure_logs(level: int = logging.INFO) -> None:
@@ -52,7 +57,7 @@ def configure_logs(level: int = logging.INFO) -> None:
     )
     logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
     logging.captureWarnings(True)
-    log_uncaught_exceptions()
+    _log_uncaught_exceptions()
 
 
 def _scrub(_logger: object, _method: str, event: EventDict) -> EventDict:
@@ -81,3 +86,49 @@ def _escape(_logger: object, _method: str, event: EventDict) -> EventDict:
         elif isinstance(value, str):
             event[name] = printable(value)
     return event
+
+
+def _log_uncaught_exceptions() -> None:
+    """Log the type and place of what nobody catches in a task, callback, thread or finaliser.
+
+    Python would print its message and a callback's arguments, and either may quote a payload.
+    """
+    earlier_hook = sys.unraisablehook
+
+    def in_finaliser(raised: "sys.UnraisableHookArgs") -> None:
+        if raised.exc_type is KeyboardInterrupt:  # a stop signal, which must not be lost
+            earlier_hook(raised)
+        else:
+            log.error("Exception in a finaliser", exc_info=raised.exc_value)
+
+    def in_thread(raised: threading.ExceptHookArgs) -> None:
+        if raised.exc_type is not SystemExit:
+            log.error("Exception in a thread", exc_info=raised.exc_value)
+
+    sys.unraisablehook, threading.excepthook = in_finaliser, in_thread
+    # Every event loop reports to `asyncio`, also one that a tool makes for itself.
+    for logger in (log, logging.getLogger("asyncio"), logging.getLogger("concurrent.futures")):
+        logger.addFilter(_without_values)
+
+
+def _without_values(record: logging.LogRecord) -> bool:
+    record.msg, record.args = re.split(r"[\n(<]", record.getMessage())[0].strip(), None
+    if record.exc_info and (error := record.exc_info[1]) is not None:
+        trace = "\n".join(_bare_traceback(error, []))
+        record.exc_info, record.exc_text = None, trace
+        vars(record)["exception"] = trace
+    return True
+
+
+def _bare_traceback(error: BaseException, seen: list[BaseException]) -> Iterator[str]:
+    """A traceback with no message, after those of its cause and of a group's members."""
+    if len(seen) >= MAX_EXCEPTIONS or any(error is each for each in seen):
+        return
+    seen.append(error)
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    context = None if error.__suppress_context__ else error.__context__
+    for earlier in (error.__cause__, context, *members):
+        if earlier is not None:
+            yield from _bare_traceback(earlier, seen)
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    yield f"Traceback (most recent call last):\n{frames}{type(error).__name__}"

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Self
 import structlog
 
 from keylane.errors import Mismatch, Unreachable
-from keylane.roles import Role
-from keylane.service import Service
+from keylane.service import Role, Service
 from keylane.settings import Settings
 from keylane.streams.replication import ReplicationWatch
 from keylane.web.lazy_app import OnFirstRequest

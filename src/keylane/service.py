@@ -1,7 +1,16 @@
-"""The contract between a node and the parts that its roles are made of."""
+"""A node's roles, and the contract of the services that they are made of."""
 
 import threading
+from enum import StrEnum
 from typing import Protocol
+
+
+class Role(StrEnum):
+    ROUTER = "router"
+    SCHEDULER = "scheduler"
+    WORKER = "worker"
+    HEALTH = "health"
+    API = "api"
 
 
 class Service(Protocol):

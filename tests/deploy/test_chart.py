@@ -17,7 +17,7 @@ from keylane.cli.run import EXIT_SECONDS
 from keylane.local.ports import LOOPBACK, free_port
 from keylane.local.process import ChildProcess
 from keylane.node import HANDOVER_SECONDS
-from keylane.roles import Role
+from keylane.service import Role
 
 CHART = "helm/keylane"
 PROMETHEUS = Path(__file__).parents[2] / "deploy/prometheus"

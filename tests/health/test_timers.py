@@ -6,7 +6,7 @@ from confluent_kafka import Message
 from support.receipts import NOON, receipt
 
 from keylane import clock
-from keylane.health.aggregator import Aggregator, Row
+from keylane.health.aggregator import Aggregator, EvidenceRow
 from keylane.settings import Settings
 from keylane.streams.output import Batch
 from keylane.streams.rows import RowStore
@@ -18,7 +18,7 @@ DAY = 86400
 class Partition:
     def __init__(self):
         self.handler = Aggregator(Settings(retention_days=30))
-        self.table = ChangelogTable(RowStore(2**20), Row)
+        self.table = ChangelogTable(RowStore(2**20), EvidenceRow)
 
     def at(self, seconds, *records):
         """The values written when these receipts arrive, so many seconds after noon."""

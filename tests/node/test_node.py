@@ -5,7 +5,7 @@ import pytest
 
 from keylane.errors import KeylaneError, Unreachable
 from keylane.node import Node
-from keylane.roles import Role
+from keylane.service import Role
 
 
 class Part:

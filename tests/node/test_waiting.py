@@ -12,7 +12,7 @@ from support.waiting import wait_until
 from keylane.errors import Unreachable
 from keylane.local.ports import LOOPBACK, free_port
 from keylane.node import Node
-from keylane.roles import Role
+from keylane.service import Role
 
 
 def await_waiting(node, cause):

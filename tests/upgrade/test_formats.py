@@ -67,7 +67,7 @@ FORMATS = {
         lambda: values("lanes", is_position) + values("evidence", is_position),
     ),
     "lanes": (rules.Row, lambda: changelog("lanes")),
-    "evidence": (aggregator.Row, lambda: changelog("evidence")),
+    "evidence": (aggregator.EvidenceRow, lambda: changelog("evidence")),
     "journals": (Row, lambda: column("journal", "body")),
     "decisions": (Decision, lambda: column("waits", "decision") + column("signals", "decision")),
     "turns": (Turn, lambda: column("session_turns", "body") + column("sessions", "summary")),

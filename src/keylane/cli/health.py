@@ -65,10 +65,10 @@ def health(
     elif acknowledge is not None:
         show(_acknowledge(wanted, acknowledge))
     else:
-        from keylane.health.published import Published
+        from keylane.health.published import VerdictReader
         from keylane.settings import load_settings
 
-        show(Published(load_settings(), wanted).current())
+        show(VerdictReader(load_settings(), wanted).current())
 
 
 def _show(verdicts: Sequence[Verdict], run_id: str | None, as_json: bool) -> None:
@@ -107,10 +107,10 @@ def _judge_file(path: Path, now: datetime) -> tuple[list[Verdict], int]:
 
 
 def _follow(wanted: Callable[[Verdict], bool], as_json: bool) -> None:
-    from keylane.health.published import Published
+    from keylane.health.published import VerdictReader
     from keylane.settings import load_settings
 
-    published = Published(load_settings(), wanted)
+    published = VerdictReader(load_settings(), wanted)
     for verdicts in (published.current(), published.changes()):
         for each in verdicts:
             if as_json:
@@ -124,12 +124,12 @@ def _follow(wanted: Callable[[Verdict], bool], as_json: bool) -> None:
 
 
 def _acknowledge(wanted: Callable[[Verdict], bool], by: str) -> list[Verdict]:
-    from keylane.health.published import Published
+    from keylane.health.published import VerdictReader
     from keylane.receipts import Receipts
     from keylane.settings import load_settings
 
     settings = load_settings()
-    found = Published(settings, wanted).current()
+    found = VerdictReader(settings, wanted).current()
     alarms = [each for each in found if each.verdict in NEEDS_PERSON]
     if found and not alarms:
         raise Conflict(f"The run's verdict is {found[0].verdict}, which needs no person.")

@@ -16,8 +16,8 @@ import typer
 from keylane.cli.output import DirectoryArgument, emit_line
 from keylane.errors import KeylaneError
 from keylane.garbage import Collector
-from keylane.roles import Role
 from keylane.scrubbing import unscrubbed
+from keylane.service import Role
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 EXIT_SECONDS = 3

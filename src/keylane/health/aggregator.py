@@ -14,7 +14,7 @@ from keylane import clock, metrics
 from keylane.clock import SECOND
 from keylane.health.evidence import Evidence, fold
 from keylane.health.report import report
-from keylane.health.rules import Finding, acknowledged_by, verdict
+from keylane.health.rules import Assessment, acknowledged_by, verdict
 from keylane.messages.reading import EARLIEST, BadReceipt, read_receipt
 from keylane.messages.receipts import Acknowledged, Receipt, receipt_key, split_key
 from keylane.messages.results import ENDED
@@ -37,7 +37,7 @@ HORIZON = "horizon"
 _encode = msgspec.json.Encoder().encode
 
 
-class Row(Struct, array_like=True, gc=False):
+class EvidenceRow(Struct, array_like=True, gc=False):
     """A run's evidence, and what was last written of it. An evicted run keeps only a stub."""
 
     v: Literal[1]
@@ -58,7 +58,7 @@ def aggregator_service(settings: Settings) -> Service:
         "aggregator",
         source="health",
         changelog="evidence",
-        row_type=Row,
+        row_type=EvidenceRow,
         handler=Aggregator(settings),
         # A run whose receipts share a batch is loaded, judged and stored only once.
         pace=Pace(linger=0.25, busy_linger=1, batch=20_000),
@@ -67,7 +67,7 @@ def aggregator_service(settings: Settings) -> Service:
     )
 
 
-def label(row: Row) -> str:
+def label(row: EvidenceRow) -> str:
     """What the metric counts this run as. A row without a verdict is not counted."""
     return "acknowledged" if row.acknowledged_by else row.verdict or ""
 
@@ -81,7 +81,9 @@ class Aggregator:
         lateness = min(max(7 * self._retention, 300 * SECOND), 7 * DAY)
         self._stub_life = max(self._retention, lateness)
 
-    def handle(self, messages: Sequence[Message], table: Table[Row], out: Output, now: int) -> None:
+    def handle(
+        self, messages: Sequence[Message], table: Table[EvidenceRow], out: Output, now: int
+    ) -> None:
         moment = clock.to_datetime(now)
         for ids, receipts in _by_run(messages, table, out, moment).items():
             key = receipt_key(*ids)
@@ -92,9 +94,9 @@ class Aggregator:
                     for receipt in receipts:
                         out.send(self._health, key, _encode(receipt))
                     continue
-                row = Row(1, Evidence(), now)
+                row = EvidenceRow(1, Evidence(), now)
             elif row.evicted:
-                if not (receipts := _news(receipts, row.evidence)):
+                if not (receipts := _newer_than(row.evidence, receipts)):
                     continue
                 row.evicted = False
             latest = fold(row.evidence, receipts).latest_at
@@ -103,7 +105,7 @@ class Aggregator:
             due = self._judge(ids, key, row, out, now)
             table.put(name, row, due if due is None or due > now else now + GRACE)
 
-    def wake(self, keys: Sequence[str], table: Table[Row], out: Output, now: int) -> None:
+    def wake(self, keys: Sequence[str], table: Table[EvidenceRow], out: Output, now: int) -> None:
         moment = clock.to_datetime(now)
         for name in keys:
             if (row := table.get(name)) is None:
@@ -115,25 +117,26 @@ class Aggregator:
             due = self._judge(split_key(name), name.encode(), row, out, now)
             if due is not None and due <= now:
                 out.send(self._verdicts, name.encode(), None)
-                row, due = Row(1, _stub(row.evidence), now, evicted=True), now + self._stub_life
+                row = EvidenceRow(1, _stub(row.evidence), now, evicted=True)
+                due = now + self._stub_life
             table.put(name, row, due)
 
     def _judge(
-        self, ids: tuple[str, str], key: bytes, row: Row, out: Output, now: int
+        self, ids: tuple[str, str], key: bytes, row: EvidenceRow, out: Output, now: int
     ) -> int | None:
         """Write the verdict if it has changed. Returns when the row next needs attention."""
         evidence = row.evidence
         if evidence.latest_at is None:
             return now + self._stub_life  # An acknowledgement alone makes no run.
-        finding = verdict(evidence, row.judged_at)
+        assessment = verdict(evidence, row.judged_at)
         outdated = evidence.latest_at != row.written_up_to
-        if _adopt(row, finding) or (outdated and now >= row.written + REFRESH):
-            record = report(*ids, evidence, finding, row.reached_at, row.acknowledged_by)
+        if _update_verdict(row, assessment) or (outdated and now >= row.written + REFRESH):
+            record = report(*ids, evidence, assessment, row.reached_at, row.acknowledged_by)
             out.send(self._verdicts, key, _encode(record))
             row.written = max(row.written, now)
             row.written_up_to, outdated = evidence.latest_at, False
 
-        due = clock.from_datetime(finding.until) if finding.until else None
+        due = clock.from_datetime(assessment.until) if assessment.until else None
         if outdated:
             return min(row.written + REFRESH, due or row.written + REFRESH)
         if due is None and _may_be_evicted(row):
@@ -143,7 +146,7 @@ class Aggregator:
 
 
 def _by_run(
-    messages: Sequence[Message], table: Table[Row], out: Output, now: datetime
+    messages: Sequence[Message], table: Table[EvidenceRow], out: Output, now: datetime
 ) -> dict[tuple[str, str], list[Receipt]]:
     """The usable receipts of each run. The others become dead letters."""
     forgotten = table.get(HORIZON)
@@ -155,7 +158,7 @@ def _by_run(
             receipt = read_receipt(message.value())
             if receipt.at > newest:
                 raise BadReceipt(f"`at` is more than a day ahead: {receipt.at.isoformat()}")
-            if receipt.at <= oldest and _is_stranger(receipt, table, out):
+            if receipt.at <= oldest and _is_unknown_run(receipt, table, out):
                 raise BadReceipt("the receipt is as old as runs that were evicted and forgotten")
         except BadReceipt as error:
             out.dead_letter(message, str(error))
@@ -164,51 +167,51 @@ def _by_run(
     return runs
 
 
-def _is_stranger(receipt: Receipt, table: Table[Row], out: Output) -> bool:
+def _is_unknown_run(receipt: Receipt, table: Table[EvidenceRow], out: Output) -> bool:
     key = receipt_key(receipt.workflow_id, receipt.run_id)
     return out.owns(key) and table.get(key.decode()) is None
 
 
-def _adopt(row: Row, finding: Finding) -> bool:
+def _update_verdict(row: EvidenceRow, assessment: Assessment) -> bool:
     """Make this the row's verdict. Returns whether that is a change."""
-    digest = crc32(finding.reason.encode())
-    changed = finding.verdict != row.verdict or digest != row.reason_digest
+    digest = crc32(assessment.reason.encode())
+    changed = assessment.verdict != row.verdict or digest != row.reason_digest
     if changed:
-        if finding.verdict != row.verdict:
+        if assessment.verdict != row.verdict:
             row.reached_at = row.judged_at
-            _spend_acknowledgement(row)
-        row.verdict, row.reason_digest, row.acknowledged_by = finding.verdict, digest, None
+            _expire_acknowledgement(row)
+        row.verdict, row.reason_digest, row.acknowledged_by = assessment.verdict, digest, None
     if row.evidence.acknowledged and not row.acknowledged_by:
-        row.acknowledged_by = acknowledged_by(row.evidence, finding)
+        row.acknowledged_by = acknowledged_by(row.evidence, assessment)
         return changed or row.acknowledged_by is not None
     return changed
 
 
-def _spend_acknowledgement(row: Row) -> None:
+def _expire_acknowledgement(row: EvidenceRow) -> None:
     """Replace it by a nameless one that its duplicates cannot beat, in case the verdict returns."""
-    if (held := row.evidence.acknowledged) and row.acknowledged_by and held[1] == row.verdict:
-        row.evidence.acknowledged = (held[0] + timedelta(microseconds=1), held[1], "")
+    if (old := row.evidence.acknowledged) and row.acknowledged_by and old[1] == row.verdict:
+        row.evidence.acknowledged = (old[0] + timedelta(microseconds=1), old[1], "")
 
 
-def _may_be_evicted(row: Row) -> bool:
+def _may_be_evicted(row: EvidenceRow) -> bool:
     if row.verdict in NEEDS_PERSON:
         return row.acknowledged_by is not None
     return row.evidence.status in ENDED
 
 
 def _stub(evidence: Evidence) -> Evidence:
-    """Enough to tell a late duplicate from news, and to know that the run had ended."""
+    """Enough to tell a late duplicate from a new receipt, and to know that the run had ended."""
     return Evidence(evidence.latest_at, evidence.heard_at, evidence.status, evidence.status_at)
 
 
-def _news(receipts: list[Receipt], stub: Evidence) -> list[Receipt]:
+def _newer_than(stub: Evidence, receipts: list[Receipt]) -> list[Receipt]:
     known = stub.latest_at or EARLIEST
     return [r for r in receipts if r.at > known and not isinstance(r, Acknowledged)]
 
 
-def _forget(name: str, row: Row, table: Table[Row]) -> None:
+def _forget(name: str, row: EvidenceRow, table: Table[EvidenceRow]) -> None:
     table.delete(name)
     if latest := row.evidence.latest_at:
-        horizon = table.get(HORIZON) or Row(1, Evidence(), 0)
+        horizon = table.get(HORIZON) or EvidenceRow(1, Evidence(), 0)
         horizon.evidence.latest_at = max(latest, horizon.evidence.latest_at or latest)
         table.put(HORIZON, horizon)

@@ -11,8 +11,7 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct
 
 from keylane import clock
-from keylane.health.marks import M, Mark, Marks
-from keylane.health.progress import Pairs
+from keylane.health.facts import F, Fact, Facts, ProgressHistory
 from keylane.messages.receipts import (
     Acknowledged,
     Deliverable,
@@ -46,18 +45,18 @@ EFFECT_CONCERN: dict[EffectState, int] = {
 CLOSED, INCOMPLETE = 0, 1
 
 
-class EffectMark(Mark):
+class EffectFact(Fact):
     target: str
     evidence: str
 
 
-class WaitMark(Mark):
+class WaitFact(Fact):
     owner: str
     deadline: int
     resume_token: str
 
 
-class CheckMark(Mark):
+class CheckFact(Fact):
     """Its concern is 1 if it failed. Without a confidence, that is below zero."""
 
     confidence: float
@@ -76,13 +75,13 @@ class Evidence(Struct, array_like=True, gc=False):
     deadline: tuple[datetime, datetime] | None = None
     expects: tuple[datetime, tuple[str, ...]] | None = None
     heartbeat_timeout: tuple[datetime, float] | None = None
-    effects: Marks[EffectMark] | None = None
-    checks: Marks[CheckMark] | None = None
+    effects: Facts[EffectFact] | None = None
+    checks: Facts[CheckFact] | None = None
     progress: tuple[datetime, str, int | float | str] | None = None
-    pairs: Pairs | None = None
+    pairs: ProgressHistory | None = None
     heartbeat_at: datetime | None = None
-    waits: Marks[WaitMark] | None = None
-    judgements: Marks[CheckMark] | None = None
+    waits: Facts[WaitFact] | None = None
+    judgements: Facts[CheckFact] | None = None
     acknowledged: tuple[datetime, VerdictName, str] | None = None
 
 
@@ -90,11 +89,11 @@ def fold(evidence: Evidence, receipts: Sequence[Receipt]) -> Evidence:
     """Add receipts of one run, as `read_receipt` gives them, to its evidence, in place."""
     for receipt in reversed(receipts):  # Newest first leaves the least to replace.
         at = receipt.at
-        add, speaker = _KINDS[type(receipt)]
+        add, sender = _HANDLERS[type(receipt)]
         add(evidence, receipt)
-        if speaker == "run" and (evidence.heard_at is None or at > evidence.heard_at):
+        if sender == "run" and (evidence.heard_at is None or at > evidence.heard_at):
             evidence.heard_at = at
-        if speaker != "person" and (evidence.latest_at is None or at > evidence.latest_at):
+        if sender != "person" and (evidence.latest_at is None or at > evidence.latest_at):
             evidence.latest_at = at
     _trim(evidence)
     return evidence
@@ -118,15 +117,15 @@ def _status(evidence: Evidence, receipt: Status) -> None:
         timeout = receipt.heartbeat_timeout
         evidence.heartbeat_timeout = _later_or_less(evidence.heartbeat_timeout, at, timeout)
     if receipt.expects is not None:
-        names, held = receipt.expects, evidence.expects
-        if held is None or (at, len(names), names) > (held[0], len(held[1]), held[1]):
+        names, known = receipt.expects, evidence.expects
+        if known is None or (at, len(names), names) > (known[0], len(known[1]), known[1]):
             evidence.expects = (at, names)
 
 
-def _later_or_less(held: tuple[datetime, Any] | None, at: datetime, value: T) -> tuple[datetime, T]:
-    if held is None or at > held[0] or (at == held[0] and value < held[1]):
+def _later_or_less(old: tuple[datetime, Any] | None, at: datetime, value: T) -> tuple[datetime, T]:
+    if old is None or at > old[0] or (at == old[0] and value < old[1]):
         return (at, value)
-    return held
+    return old
 
 
 def _heartbeat(evidence: Evidence, receipt: Heartbeat) -> None:
@@ -135,13 +134,13 @@ def _heartbeat(evidence: Evidence, receipt: Heartbeat) -> None:
 
 
 def _progress(evidence: Evidence, receipt: Progress) -> None:
-    new, held = (receipt.at, receipt.milestone, receipt.value), evidence.progress
-    if held is None or new[0] > held[0] or (new[0] == held[0] and repr(new) > repr(held)):
+    new, old = (receipt.at, receipt.milestone, receipt.value), evidence.progress
+    if old is None or new[0] > old[0] or (new[0] == old[0] and repr(new) > repr(old)):
         evidence.progress = new
     if evidence.status in ENDED:
         return
     if evidence.pairs is None:
-        evidence.pairs = Pairs({})
+        evidence.pairs = ProgressHistory({})
     evidence.pairs.add(receipt.milestone, receipt.value, receipt.at)
 
 
@@ -152,30 +151,30 @@ def _wait(evidence: Evidence, receipt: Wait) -> None:
         concern = CLOSED
     else:
         concern = -deadline if owner and deadline and token else INCOMPLETE
-    mark = WaitMark(receipt.at, concern, owner, deadline, token)
-    evidence.waits = _with(evidence.waits, receipt.wait_id, mark)
+    fact = WaitFact(receipt.at, concern, owner, deadline, token)
+    evidence.waits = _with(evidence.waits, receipt.wait_id, fact)
 
 
 def _effect(evidence: Evidence, receipt: Effect) -> None:
     concern = EFFECT_CONCERN[receipt.state]
-    mark = EffectMark(receipt.at, concern, receipt.target, receipt.evidence or "")
-    evidence.effects = _with(evidence.effects, receipt.operation_id, mark)
+    fact = EffectFact(receipt.at, concern, receipt.target, receipt.evidence or "")
+    evidence.effects = _with(evidence.effects, receipt.operation_id, fact)
 
 
 def _deliverable(evidence: Evidence, receipt: Deliverable) -> None:
     confidence = -1.0 if receipt.confidence is None else receipt.confidence
-    mark = CheckMark(receipt.at, 0 if receipt.passed else 1, confidence, receipt.evidence or "")
+    fact = CheckFact(receipt.at, 0 if receipt.passed else 1, confidence, receipt.evidence or "")
     if receipt.method == "deterministic":
-        evidence.checks = _with(evidence.checks, receipt.check, mark)
+        evidence.checks = _with(evidence.checks, receipt.check, fact)
     else:
-        evidence.judgements = _with(evidence.judgements, receipt.check, mark)
+        evidence.judgements = _with(evidence.judgements, receipt.check, fact)
 
 
-def _with(marks: Marks[M] | None, name: str, mark: M) -> Marks[M]:
-    if marks is None:
-        return Marks({name: mark})
-    marks.add(name, mark)
-    return marks
+def _with(facts: Facts[F] | None, name: str, fact: F) -> Facts[F]:
+    if facts is None:
+        return Facts({name: fact})
+    facts.add(name, fact)
+    return facts
 
 
 def _acknowledged(evidence: Evidence, receipt: Acknowledged) -> None:
@@ -183,14 +182,14 @@ def _acknowledged(evidence: Evidence, receipt: Acknowledged) -> None:
     evidence.acknowledged = max(new, evidence.acknowledged or new)
 
 
-# Who speaks in each kind of receipt. Only the run itself ends a silence.
-_KINDS: dict[type, tuple[Any, Literal["run", "witness", "person"]]] = {
+# How each kind of receipt is added, and who sends it. Only the run itself ends a silence.
+_HANDLERS: dict[type, tuple[Any, Literal["run", "observer", "person"]]] = {
     Status: (_status, "run"),
     Heartbeat: (_heartbeat, "run"),
     Progress: (_progress, "run"),
     Wait: (_wait, "run"),
-    Effect: (_effect, "witness"),
-    Deliverable: (_deliverable, "witness"),
+    Effect: (_effect, "observer"),
+    Deliverable: (_deliverable, "observer"),
     Acknowledged: (_acknowledged, "person"),
 }
 

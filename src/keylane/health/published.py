@@ -12,19 +12,18 @@ from keylane.messages.verdicts import Verdict
 from keylane.settings import Settings
 from keylane.streams import clients
 
-Wanted = Callable[[Verdict], bool]
-
 _decode = msgspec.json.Decoder(Verdict).decode
+_compared = attrgetter("verdict", "reason", "acknowledged_by")
 
 
-class Published:
-    """The verdicts that `wanted` accepts: those that stand now, and then their changes."""
+class VerdictReader:
+    """The verdicts that `wanted` accepts: the current ones, and then their changes."""
 
-    def __init__(self, settings: Settings, wanted: Wanted) -> None:
+    def __init__(self, settings: Settings, wanted: Callable[[Verdict], bool]) -> None:
         self._settings = settings
         self._topic = settings.topic("verdicts")
         self._wanted = wanted
-        self._standing: dict[bytes | None, Verdict] = {}
+        self._current: dict[bytes | None, Verdict] = {}
         self._read_up_to: dict[int | None, int] = {}
 
     def current(self) -> list[Verdict]:
@@ -34,23 +33,23 @@ class Published:
             self._apply(message)
         if not self._read_up_to:
             self._require_topic()
-        return sorted(self._standing.values(), key=attrgetter("at"))
+        return sorted(self._current.values(), key=attrgetter("at"))
 
     def changes(self, stop: threading.Event | None = None) -> Iterator[Verdict]:
         """Since `current`. A record that only brings newer evidence is no change."""
         for message in clients.follow(self._settings, self._topic, stop):
             if clients.offset_of(message) > self._read_up_to.get(message.partition(), -1):
-                old, new = self._standing.get(message.key()), self._apply(message)
-                if new and (old is None or _gist(old) != _gist(new)):
+                old, new = self._current.get(message.key()), self._apply(message)
+                if new and (old is None or _compared(old) != _compared(new)):
                     yield new
 
     def _apply(self, message: Message) -> Verdict | None:
         value = message.value()
         verdict: Verdict | None = _decode(value) if value else None
         if verdict and self._wanted(verdict):
-            self._standing[message.key()] = verdict
+            self._current[message.key()] = verdict
             return verdict
-        self._standing.pop(message.key(), None)
+        self._current.pop(message.key(), None)
         return None
 
     def _require_topic(self) -> None:
@@ -63,6 +62,3 @@ class Published:
                 f"There is no topic {self._topic}. "
                 "Check KEYLANE_ENVIRONMENT, or start `keylane run --role health`."
             )
-
-
-_gist = attrgetter("verdict", "reason", "acknowledged_by")

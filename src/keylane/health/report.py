@@ -1,12 +1,12 @@
-"""Evidence and a finding, as the public record."""
+"""Evidence and its assessment, as the public record."""
 
 from collections.abc import Iterable
 from datetime import datetime
 
 from keylane import clock
-from keylane.health.evidence import CLOSED, EFFECT_CONCERN, CheckMark, Evidence, WaitMark, fold
-from keylane.health.marks import Marks
-from keylane.health.rules import Finding, acknowledged_by, verdict
+from keylane.health.evidence import CLOSED, EFFECT_CONCERN, CheckFact, Evidence, WaitFact, fold
+from keylane.health.facts import Facts
+from keylane.health.rules import Assessment, acknowledged_by, verdict
 from keylane.messages.receipts import Receipt
 from keylane.messages.verdicts import (
     DeliverableSeen,
@@ -30,9 +30,9 @@ def judge(receipts: Iterable[Receipt], now: datetime) -> list[Verdict]:
     for (workflow_id, run_id), own in runs.items():
         evidence = fold(Evidence(), own)
         if evidence.latest_at:
-            finding = verdict(evidence, now)
-            by = acknowledged_by(evidence, finding)
-            verdicts.append(report(workflow_id, run_id, evidence, finding, now, by))
+            assessment = verdict(evidence, now)
+            by = acknowledged_by(evidence, assessment)
+            verdicts.append(report(workflow_id, run_id, evidence, assessment, now, by))
     return verdicts
 
 
@@ -40,7 +40,7 @@ def report(
     workflow_id: str,
     run_id: str,
     evidence: Evidence,
-    finding: Finding,
+    assessment: Assessment,
     at: datetime,
     acknowledged_by: str | None,
 ) -> Verdict:
@@ -48,9 +48,9 @@ def report(
         v=1,
         run_id=run_id,
         workflow_id=workflow_id,
-        verdict=finding.verdict,
-        reason=finding.reason,
-        action=finding.action,
+        verdict=assessment.verdict,
+        reason=assessment.reason,
+        action=assessment.action,
         evidence=_summary(evidence),
         at=at,
         acknowledged_by=acknowledged_by,
@@ -71,9 +71,9 @@ def _summary(evidence: Evidence) -> Summary:
     if evidence.waits:
         summary.wait = _wait(*evidence.waits.latest())
     if evidence.effects:
-        name, mark = evidence.effects.latest()
-        state = _EFFECT_STATE[mark.concern]
-        summary.effect = EffectSeen(mark.at, name, mark.target, state, mark.evidence or None)
+        name, fact = evidence.effects.latest()
+        state = _EFFECT_STATE[fact.concern]
+        summary.effect = EffectSeen(fact.at, name, fact.target, state, fact.evidence or None)
     if evidence.checks:
         summary.deliverable = _deliverable(evidence.checks, "deterministic")
     elif evidence.judgements:
@@ -81,19 +81,19 @@ def _summary(evidence: Evidence) -> Summary:
     return summary
 
 
-def _wait(name: str, mark: WaitMark) -> WaitSeen:
+def _wait(name: str, fact: WaitFact) -> WaitSeen:
     return WaitSeen(
-        mark.at,
+        fact.at,
         name,
-        "closed" if mark.concern == CLOSED else "open",
-        mark.owner or None,
-        clock.to_datetime(mark.deadline) if mark.deadline else None,
-        mark.resume_token or None,
+        "closed" if fact.concern == CLOSED else "open",
+        fact.owner or None,
+        clock.to_datetime(fact.deadline) if fact.deadline else None,
+        fact.resume_token or None,
     )
 
 
-def _deliverable(checks: Marks[CheckMark], method: Method) -> DeliverableSeen:
-    name, mark = checks.latest()
-    confidence = mark.confidence if mark.confidence >= 0 else None
-    passed = not mark.concern
-    return DeliverableSeen(mark.at, name, passed, method, confidence, mark.evidence or None)
+def _deliverable(checks: Facts[CheckFact], method: Method) -> DeliverableSeen:
+    name, fact = checks.latest()
+    confidence = fact.confidence if fact.confidence >= 0 else None
+    passed = not fact.concern
+    return DeliverableSeen(fact.at, name, passed, method, confidence, fact.evidence or None)

@@ -1,12 +1,25 @@
-"""The verdict on a run's evidence at a moment. The first rule that applies gives it."""
+"""The verdict on a run's evidence at a moment. The first rule that applies gives it.
 
+No reason holds an age, which would change with every moment.
+"""
+
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from msgspec import Struct
 
 from keylane import clock
-from keylane.health import reasons
-from keylane.health.evidence import ATTEMPTED, UNKNOWN, VERIFIED, Evidence
+from keylane.health.evidence import (
+    ATTEMPTED,
+    CLOSED,
+    UNKNOWN,
+    VERIFIED,
+    CheckFact,
+    EffectFact,
+    Evidence,
+    WaitFact,
+)
+from keylane.health.facts import Facts
 from keylane.messages.reading import EARLIEST
 from keylane.messages.results import ENDED
 from keylane.messages.verdicts import VerdictName
@@ -16,11 +29,10 @@ _TICK = timedelta(microseconds=1)
 # Stands for the time of a receipt that never came.
 _NEVER = EARLIEST - timedelta(days=200 * 365)
 
-RECONCILE = "reconcile; do not retry"
 COMPARE = "compare the evidence"
 
 
-class Finding(Struct, gc=False):
+class Assessment(Struct, gc=False):
     """`until` is the next moment at which time alone could change it."""
 
     verdict: VerdictName
@@ -29,34 +41,36 @@ class Finding(Struct, gc=False):
     until: datetime | None = None
 
 
-def verdict(evidence: Evidence, now: datetime) -> Finding:
+def verdict(evidence: Evidence, now: datetime) -> Assessment:
     if evidence.status in ENDED:
         return _uncertain_effect(evidence, "the run has ended") or _ended(evidence, now)
     if evidence.status == "queued" and not evidence.effects:
         return _queued(evidence)  # No limit applies, so spare the arithmetic.
     limits = _limits(evidence, now)
     silence = "the run is silent" if now >= limits.silent else None
-    finding = _uncertain_effect(evidence, silence) or _live(evidence, limits, now)
-    finding.until = limits.next_after(now)
-    return finding
+    assessment = _uncertain_effect(evidence, silence) or _live(evidence, limits, now)
+    assessment.until = limits.next_after(now)
+    return assessment
 
 
-def _uncertain_effect(evidence: Evidence, nobody_reports: str | None) -> Finding | None:
+def _uncertain_effect(evidence: Evidence, circumstance: str | None) -> Assessment | None:
     effects = evidence.effects
     if effects is None:
         return None
     unsettled = effects.open()
     if unsettled and (unknown := [name for name, state in unsettled if state == UNKNOWN]):
-        return Finding("uncertain_effect", RECONCILE, reasons.unknown(effects, unknown))
-    if unsettled and nobody_reports:
-        reason = reasons.attempted(effects, [name for name, _ in unsettled], nobody_reports)
-        return Finding("uncertain_effect", RECONCILE, reason)
-    if effects.overflowed:
-        return Finding("uncertain_effect", RECONCILE, "too many effects were unsettled to track")
-    return None
+        reason = f"it is unknown whether {_name_effects(effects, unknown)} happened"
+    elif unsettled and circumstance:
+        attempted = _name_effects(effects, [name for name, _ in unsettled])
+        reason = f"{circumstance}, with {attempted} attempted and not verified"
+    elif effects.overflowed:
+        reason = "too many effects were unsettled to track"
+    else:
+        return None
+    return Assessment("uncertain_effect", "reconcile; do not retry", reason)
 
 
-def _ended(evidence: Evidence, now: datetime) -> Finding:
+def _ended(evidence: Evidence, now: datetime) -> Assessment:
     status, checks, judgements = evidence.status, evidence.checks, evidence.judgements
     failed = checks.open() if checks else []
     all_passed = checks is not None and not failed and not checks.overflowed
@@ -64,21 +78,23 @@ def _ended(evidence: Evidence, now: datetime) -> Finding:
     overdue = _after(evidence.status_at, _stuck_after(evidence)) if missing else None
 
     if status == "cancelled":
-        return Finding("cancelled", "none", "the run was cancelled")
+        return Assessment("cancelled", "none", "the run was cancelled")
     if status == "failed" and all_passed:
-        return Finding("uncertain", COMPARE, "the run failed, yet its checks passed")
+        return Assessment("uncertain", COMPARE, "the run failed, yet its checks passed")
     if status == "failed":
-        return Finding("failed", "read the error", "the run failed")
+        return Assessment("failed", "read the error", "the run failed")
     if checks and not all_passed:
-        return Finding("false_success", "reopen", reasons.failed_checks(failed))
+        names = _name_some("check", [name for name, _ in failed])
+        return Assessment("false_success", "reopen", f"the run completed, but {names} failed")
     if overdue and now >= overdue:
-        return Finding("false_success", "reopen", reasons.missing_checks(missing, "never came"))
+        return Assessment("false_success", "reopen", _missing_reason(missing, "never came"))
     if all_passed and not missing:
-        return Finding("healthy_complete", "close, with the evidence", "every check passed")
+        return Assessment("healthy_complete", "close, with the evidence", "every check passed")
     if not checks and judgements and (doubts := judgements.open()):
-        return Finding("uncertain", COMPARE, reasons.doubted(judgements, doubts), overdue)
-    reason = reasons.missing_checks(missing, "is awaited") if missing else reasons.UNCHECKED
-    return Finding("unverified", "add or await a check", reason, overdue)
+        return Assessment("uncertain", COMPARE, _doubted_reason(judgements, doubts), overdue)
+    unchecked = "the run completed, and no deterministic check has confirmed it"
+    reason = _missing_reason(missing, "is awaited") if missing else unchecked
+    return Assessment("unverified", "add or await a check", reason, overdue)
 
 
 class _Limits(Struct, gc=False):
@@ -95,7 +111,7 @@ class _Limits(Struct, gc=False):
         return min([moment for moment in moments if moment and moment > now], default=None)
 
 
-def _live(evidence: Evidence, limits: _Limits, now: datetime) -> Finding:
+def _live(evidence: Evidence, limits: _Limits, now: datetime) -> Assessment:
     silent, stalled = now >= limits.silent, now >= limits.stalled
     late = limits.late is not None and now >= limits.late
 
@@ -103,19 +119,19 @@ def _live(evidence: Evidence, limits: _Limits, now: datetime) -> Finding:
         return _queued(evidence)
     if evidence.waits and now < limits.wait_over:
         action = "route to the owner, or wait until the deadline"
-        return Finding("waiting", action, reasons.waiting(evidence.waits, limits.wait_over))
+        return Assessment("waiting", action, _waiting_reason(evidence.waits, limits.wait_over))
     if silent and now < limits.verified_long_ago:
         reason = "the run is silent, yet an effect was verified recently"
-        return Finding("uncertain", "check the reporting path", reason)
+        return Assessment("uncertain", "check the reporting path", reason)
     if not (stalled or silent or late):
-        return Finding("working", "leave it alone", "the run is making progress")
-    reason = reasons.stuck(evidence, late=late, silent=silent)
-    return Finding("stuck", "investigate, then one bounded recovery", reason)
+        return Assessment("working", "leave it alone", "the run is making progress")
+    reason = _stuck_reason(evidence, late=late, silent=silent)
+    return Assessment("stuck", "investigate, then one bounded recovery", reason)
 
 
-def _queued(evidence: Evidence) -> Finding:
+def _queued(evidence: Evidence) -> Assessment:
     behind = evidence.behind[1] if evidence.behind else None
-    return Finding("queued", "none", f"behind run {behind}" if behind else "not started yet")
+    return Assessment("queued", "none", f"behind run {behind}" if behind else "not started yet")
 
 
 def _limits(evidence: Evidence, now: datetime) -> _Limits:
@@ -158,16 +174,72 @@ def _after(at: datetime | None, seconds: float) -> datetime:
     return at + timedelta(0, seconds, 1) if at else _NEVER
 
 
-def acknowledged_by(evidence: Evidence, finding: Finding) -> str | None:
-    """Who acknowledged this verdict, if the receipts show that it has held ever since."""
+def acknowledged_by(evidence: Evidence, assessment: Assessment) -> str | None:
+    """Who acknowledged this verdict, if the receipts show that it has old ever since."""
     if evidence.acknowledged is None:
         return None
     at, seen, by = evidence.acknowledged
-    if not by or seen != finding.verdict or verdict(evidence, at).verdict != seen:
+    if not by or seen != assessment.verdict or verdict(evidence, at).verdict != seen:
         return None
-    grounds = [evidence.status_at or _NEVER]
+    times = [evidence.status_at or _NEVER]
     if seen == "uncertain_effect" and evidence.effects:
-        grounds = [evidence.effects.last_time(ATTEMPTED, UNKNOWN) or _NEVER]
+        times = [evidence.effects.last_time(ATTEMPTED, UNKNOWN) or _NEVER]
     elif seen == "stuck" and evidence.waits:
-        grounds.append(evidence.waits.latest()[1].at)
-    return by if all(ground <= at for ground in grounds) else None
+        times.append(evidence.waits.latest()[1].at)
+    return by if all(time <= at for time in times) else None
+
+
+def _name_effects(effects: Facts[EffectFact], names: Sequence[str | None]) -> str:
+    described = [name and f"{name} ({effects.detailed[name].target})" for name in names]
+    return _name_some("effect", described)
+
+
+def _missing_reason(names: Sequence[str], outcome: str) -> str:
+    return f"the run completed, but the result of promised {_name_some('check', names)} {outcome}"
+
+
+def _doubted_reason(judgements: Facts[CheckFact], doubts: Sequence[tuple[str | None, int]]) -> str:
+    def described(name: str) -> str:
+        confidence = judgements.detailed[name].confidence
+        return f"{name} (confidence {confidence:g})" if confidence >= 0 else name
+
+    checks = _name_some("check", [name and described(name) for name, _ in doubts])
+    return f"the run completed, but in a model's judgement {checks} failed"
+
+
+def _waiting_reason(waits: Facts[WaitFact], until: datetime) -> str:
+    concern = -clock.from_datetime(until)
+    for name, wait in sorted(waits.detailed.items()):
+        if wait.concern == concern:
+            return f"wait {name} is with {wait.owner} until {_time(until)}"
+    return f"a wait is open until {_time(until)}"
+
+
+def _stuck_reason(evidence: Evidence, *, late: bool, silent: bool) -> str:
+    # No wait is valid, so one that is not closed is incomplete or overdue.
+    for name, wait in sorted(evidence.waits.detailed.items()) if evidence.waits else ():
+        if wait.concern != CLOSED:
+            return _invalid_wait(name, wait)
+    if late and evidence.deadline:
+        return f"the run is past its deadline of {_time(evidence.deadline[1])}"
+    if silent:
+        return "the run is silent"
+    return "the run is alive, but has made no new progress"
+
+
+def _invalid_wait(name: str, wait: WaitFact) -> str:
+    parts = {"owner": wait.owner, "deadline": wait.deadline, "resume token": wait.resume_token}
+    if absent := [f"no {part}" for part, value in parts.items() if not value]:
+        return f"wait {name} has {' and '.join(absent)}"
+    return f"wait {name} with {wait.owner} was due at {_time(clock.to_datetime(wait.deadline))}"
+
+
+def _name_some(noun: str, names: Sequence[str | None]) -> str:
+    first = min(filter(None, names), default=None)
+    if first is None:
+        return f"{len(names)} earlier {noun}s" if len(names) > 1 else f"an earlier {noun}"
+    return f"{noun} {first} and {len(names) - 1} more" if len(names) > 1 else f"{noun} {first}"
+
+
+def _time(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%dT%H:%M:%SZ}"

@@ -7,6 +7,6 @@ from keylane.errors import UsageError
 if find_spec("temporalio") is None:
     raise UsageError("Temporal support is not installed. Run: pip install 'keylane[temporal]'")
 
-from keylane.health.temporal.activities import activity_run
+from keylane.health.temporal.executions import activity_run
 
 __all__ = ["activity_run"]

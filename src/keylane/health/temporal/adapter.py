@@ -26,7 +26,7 @@ from keylane.streams.clients import ThrottledLog
 # Temporal lists an execution some time after it closes, and its clock is not ours.
 OVERLAP = timedelta(minutes=2)
 # Executions that are looked at together, and the least time that takes, to spare the namespace.
-AT_ONCE, PACE_SECONDS = 20, 0.1
+BATCH, PACE_SECONDS = 20, 0.1
 _REFUSALS = (
     RPCStatusCode.UNAUTHENTICATED,
     RPCStatusCode.PERMISSION_DENIED,
@@ -39,7 +39,7 @@ _REFUSED_CONNECTION = re.compile(
     r"|AlertReceived\((?:\w*Certificate\w*|UnknownCA|AccessDenied)\)"
 )
 
-Execution = tuple[str, str]  # Temporal's workflow id and run id
+ExecutionId = tuple[str, str]  # Temporal's workflow id and run id
 
 
 class TemporalAdapter:
@@ -51,8 +51,8 @@ class TemporalAdapter:
         self._problems = ThrottledLog()
         self._client: Client | None = None
         self._started = self._closed_since = datetime.now(UTC)
-        self._open: dict[Execution, set[Receipt]] = {}
-        self._closed: set[Execution] = set()
+        self._open: dict[ExecutionId, set[Receipt]] = {}
+        self._closed: set[ExecutionId] = set()
         self._has_worked = False
         self.ready = False
 
@@ -128,22 +128,22 @@ class TemporalAdapter:
 
     async def _report_history(self, client: Client) -> None:
         since = _closed_after(self._started - timedelta(days=self._settings.retention_days))
-        page: list[Execution] = []
+        page: list[ExecutionId] = []
         async for execution in _listed(client, since):
             page.append(execution)
-            if len(page) == AT_ONCE:
+            if len(page) == BATCH:
                 await self._report(client, page)
                 page.clear()
         await self._report(client, page)
         await asyncio.to_thread(self._receipts.flush)
 
-    async def _report(self, client: Client, executions: Iterable[Execution]) -> None:
+    async def _report(self, client: Client, executions: Iterable[ExecutionId]) -> None:
         left = list(executions)
-        for start in range(0, len(left), AT_ONCE):
-            looks = [self._report_one(client, each) for each in left[start : start + AT_ONCE]]
-            await asyncio.gather(*looks, asyncio.sleep(PACE_SECONDS))
+        for start in range(0, len(left), BATCH):
+            reports = [self._report_one(client, each) for each in left[start : start + BATCH]]
+            await asyncio.gather(*reports, asyncio.sleep(PACE_SECONDS))
 
-    async def _report_one(self, client: Client, execution: Execution) -> None:
+    async def _report_one(self, client: Client, execution: ExecutionId) -> None:
         found = await describe(client, *execution)
         receipts = await receipts_of(client, found, datetime.now(UTC)) if found else set()
         sent = self._open.pop(execution, set())
@@ -167,7 +167,7 @@ def _refusal(error: RPCError | Unreachable) -> str | None:
     return found[0] if found else None
 
 
-async def _listed(client: Client, query: str) -> AsyncIterator[Execution]:
+async def _listed(client: Client, query: str) -> AsyncIterator[ExecutionId]:
     async for execution in client.list_workflows(query, rpc_timeout=RPC_TIMEOUT):
         yield execution.id, execution.run_id
 
@@ -177,7 +177,7 @@ def _closed_after(moment: datetime) -> str:
 
 
 def _tls(settings: Settings) -> TLSConfig | bool:
-    """On wherever a key or a certificate is given, unless it is turned off in so many words."""
+    """On wherever a key or a certificate is given, unless it is explicitly turned off."""
     ca = _read("CA", settings.temporal_tls_ca)
     cert = _read("CERT", settings.temporal_tls_cert)
     key = _read("KEY", settings.temporal_tls_key)

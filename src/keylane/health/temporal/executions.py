@@ -1,4 +1,4 @@
-"""One Temporal execution, as receipts.
+"""One Temporal execution as receipts, and the reporter for its activities.
 
 Continue-as-new, a retry, a cron schedule and a reset each start another execution in a chain.
 The chain is the run. Every time is Temporal's own, so whoever looks sends the same receipts.
@@ -7,6 +7,7 @@ The chain is the run. Every time is Temporal's own, so whoever looks sends the s
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from temporalio import activity
 from temporalio.client import (
     Client,
     WorkflowExecutionDescription,
@@ -15,8 +16,10 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
+from keylane.errors import UsageError
 from keylane.messages.receipts import Heartbeat, Receipt, Status, Wait
 from keylane.messages.verdicts import RunStatus
+from keylane.receipts import Receipts, Reporter
 
 Description = WorkflowExecutionDescription
 
@@ -54,7 +57,7 @@ async def receipts_of(client: Client, execution: Description, now: datetime) -> 
     receipts: set[Receipt] = {
         # A running status is progress, and merely starting again is none.
         Status(**run, at=await _chain_start(client, execution), status="running"),
-        Heartbeat(**run, at=_last_sign_of_life(execution)),
+        Heartbeat(**run, at=_last_heartbeat(execution)),
     }
     if delay := _delay(run, execution, now):
         receipts.add(delay)
@@ -87,7 +90,7 @@ async def _has_successor(client: Client, execution: Description) -> bool:
     return False
 
 
-def _last_sign_of_life(execution: Description) -> datetime:
+def _last_heartbeat(execution: Description) -> datetime:
     stamps = [
         stamp.ToDatetime(UTC)
         for pending in execution.raw_description.pending_activities
@@ -110,3 +113,17 @@ def _delay(run: dict[str, Any], execution: Description, now: datetime) -> Wait |
         return Wait(**wait, at=min(deadline, execution.close_time or deadline), state="closed")
     wait |= {"owner": "temporal", "resume_token": execution.run_id}
     return Wait(**wait, at=execution.start_time, state="open", deadline=deadline)
+
+
+async def activity_run(receipts: Receipts, client: Client | None = None) -> Reporter:
+    """The reporter of the workflow whose activity is executing.
+
+    It asks Temporal which chain of executions that is. Temporal gives a sync activity no client,
+    so there, pass one: `asyncio.run(activity_run(receipts, client))`.
+    """
+    info = activity.info()
+    if not info.workflow_id:
+        raise UsageError("This activity belongs to no workflow, so it has no run to report on.")
+    client = client or activity.client()
+    handle = client.get_workflow_handle(info.workflow_id, run_id=info.workflow_run_id)
+    return receipts.run(info.workflow_id, chain_of(await handle.describe()))
