@@ -47,7 +47,7 @@ TIMEOUT = 60
 _Json = dict[str, Any]
 
 
-class _Outcome(NamedTuple):
+class _Run(NamedTuple):
     event: dict[str, str]
     result: _Json
     verdict: _Json
@@ -74,19 +74,19 @@ def run_demo() -> None:
                 node.wait_ready(TIMEOUT)
                 console.print(f"Sending {len(EVENTS)} order events to three agents\n")
                 _send_events(settings)
-                runs = len(EVENTS) * len(project.agents)
-                _report(console, project, _await_outcomes(settings, runs, node.watch))
+                count = len(EVENTS) * len(project.agents)
+                _report(console, project, _await_runs(settings, count, node.watch))
 
 
-def _report(console: Console, project: Project, outcomes: list[_Outcome]) -> None:
+def _report(console: Console, project: Project, runs: list[_Run]) -> None:
     rules = {
         name: agent.spec.concurrency.on_conflict
         for name, agent in project.agents.items()
         if agent.spec.concurrency
     }
-    by_id = {outcome.result["run_id"]: outcome for outcome in outcomes}
+    by_id = {run.result["run_id"]: run for run in runs}
     table = Table("agent", "on_conflict", "order", "event", "run", "verdict", box=None)
-    for event, result, verdict in sorted(outcomes, key=_sort_key):
+    for event, result, verdict in sorted(runs, key=_sort_key):
         ending = _ending(result)
         if newer := by_id.get(result["context"].get("superseded_by")):
             ending += f" by {newer.event['status']}"
@@ -94,11 +94,9 @@ def _report(console: Console, project: Project, outcomes: list[_Outcome]) -> Non
         agent = result["agent_name"]
         table.add_row(agent, rules[agent], event["order"], event["status"], ending, judged)
     console.print(table)
-    endings = Counter(_ending(outcome.result) for outcome in outcomes)
-    console.print(
-        "\n" + ", ".join(f"{count} {ending}" for ending, count in endings.most_common()) + "."
-    )
-    for event, result, verdict in outcomes:
+    endings = Counter(_ending(run.result) for run in runs)
+    console.print("\n" + ", ".join(f"{n} {ending}" for ending, n in endings.most_common()) + ".")
+    for event, result, verdict in runs:
         if verdict["verdict"] == "false_success":
             console.print(
                 f'False success: {result["agent_name"]} answered "{result["output"]}" for '
@@ -108,8 +106,8 @@ def _report(console: Console, project: Project, outcomes: list[_Outcome]) -> Non
     console.print("\nNext: keylane init my-project")
 
 
-def _sort_key(outcome: _Outcome) -> tuple[str, str, int]:
-    return outcome.result["agent_name"], outcome.event["order"], outcome.result["source"]["offset"]
+def _sort_key(run: _Run) -> tuple[str, str, int]:
+    return run.result["agent_name"], run.event["order"], run.result["source"]["offset"]
 
 
 def _ending(result: _Json) -> str:
@@ -128,9 +126,7 @@ def _send_events(settings: Settings) -> None:
         raise KeylaneError("Kafka did not take the demo's events.")
 
 
-def _await_outcomes(
-    settings: Settings, count: int, watch: Callable[[float], None]
-) -> list[_Outcome]:
+def _await_runs(settings: Settings, count: int, watch: Callable[[float], None]) -> list[_Run]:
     """`watch` waits that long, and raises if the node has failed."""
     stop = threading.Event()
 
@@ -158,6 +154,6 @@ def _await_outcomes(
         finally:
             stop.set()
     return [
-        _Outcome(EVENTS[result["source"]["offset"]], result, verdicts.result()[run_id])
+        _Run(EVENTS[result["source"]["offset"]], result, verdicts.result()[run_id])
         for run_id, result in results.result().items()
     ]

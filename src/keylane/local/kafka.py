@@ -82,6 +82,7 @@ JAVA_OPTIONS = (
 
 CLEAN_EXIT = 128 + signal.SIGTERM
 STARTED = b"Kafka Server started"
+
 # UnregisterBroker, version 0: its key and version, a correlation id, no client id, and the broker.
 _REQUEST = struct.Struct(">hhihxix")
 _UNREGISTER_BROKER = 64

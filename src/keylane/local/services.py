@@ -21,7 +21,7 @@ log = structlog.get_logger()
 DEFAULT_HTTP_PORT = 8470
 
 # What another command needs to reach the same system. No other variable is written to disk.
-_PUBLISHED = (
+SHARED = (
     "KEYLANE_KAFKA_BOOTSTRAP_SERVERS",
     "KEYLANE_DATABASE_URL",
     "KEYLANE_ENVIRONMENT",
@@ -136,9 +136,7 @@ def dev_settings(given: Settings, services: EmbeddedServices) -> Settings:
 def publish_env_file(settings: Settings, http_address: str | None) -> Iterator[None]:
     """`.keylane/env` exists for the length of the block, so its presence means "ready"."""
     path = settings.directory / ENV_FILE
-    variables = {
-        name: settings.variables[name] for name in _PUBLISHED if name in settings.variables
-    }
+    variables = {name: settings.variables[name] for name in SHARED if name in settings.variables}
     if http_address:
         variables["KEYLANE_HTTP_ADDRESS"] = http_address
     with run_at_exit('rm -f -- "$1"', path):

@@ -40,14 +40,14 @@ def load_connectors(
             cause = f"Keylane has only `type: kafka` connectors, not Connic's others (got {kind!r})"
             problems.append(Problem(node.at("type"), cause))
         elif spec := validate(ConnectorSpec, node, problems, name=PurePosixPath(file).stem):
-            problems.extend(_connector_problems(spec, node, names, agents))
+            problems.extend(_check(spec, node, names, agents))
             loaded.append((spec, node))
     problems.extend(_duplicates(loaded))
     problems.extend(_cycles(loaded))
     return [Connector(spec, Condition(spec.when) if spec.when else None) for spec, _ in loaded]
 
 
-def _connector_problems(
+def _check(
     spec: ConnectorSpec, node: YamlNode, names: Collection[str], agents: dict[str, Agent]
 ) -> Iterator[Problem]:
     for index, name in enumerate(spec.agents):

@@ -46,14 +46,12 @@ class YamlNode:
         return node.place
 
 
-def merge_defaults(base: YamlNode, over: YamlNode, path: Sequence[str] = ()) -> YamlNode:
+def overlay(base: YamlNode, over: YamlNode, path: Sequence[str] = ()) -> YamlNode:
     """`over` on top of `base`: maps merge deeply, tool lists append, and the rest is replaced."""
     if isinstance(base.value, dict) and isinstance(over.value, dict):
         entries = dict(base.value)
         for key, node in over.value.items():
-            entries[key] = (
-                merge_defaults(entries[key], node, (*path, key)) if key in entries else node
-            )
+            entries[key] = overlay(entries[key], node, (*path, key)) if key in entries else node
         return YamlNode(entries, over.place)
     if tuple(path) in _APPENDED and isinstance(base.value, list):
         if isinstance(over.value, list | None):

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from keylane.errors import UsageError
 from keylane.project.code import ProjectCode
 from keylane.project.connectors import load_connectors
-from keylane.project.documents import YamlNode, merge_defaults, read_document
+from keylane.project.documents import YamlNode, overlay, read_document
 from keylane.project.linking import Linker
 from keylane.project.lint import warnings_for
 from keylane.project.model import Agent, Project
@@ -90,7 +90,7 @@ class _Loader:
         for path, node in documents.items():
             if path.stem != "_defaults":
                 layers = [defaults[each] for each in reversed(path.parents) if each in defaults]
-                self._load_agent(functools.reduce(merge_defaults, [*layers, node]), path.stem)
+                self._load_agent(functools.reduce(overlay, [*layers, node]), path.stem)
 
     def _defaults(self, node: YamlNode) -> YamlNode:
         assert isinstance(node.value, dict)
@@ -116,9 +116,7 @@ class _Loader:
         self.nodes.setdefault(spec.name, node)
 
     def _link_members(self) -> None:
-        sequences = {
-            n: agent for n, agent in self.agents.items() if agent.spec.type == "sequential"
-        }
+        sequences = {n: a for n, a in self.agents.items() if a.spec.type == "sequential"}
         for name, agent in sequences.items():
             for index, member in enumerate(agent.spec.agents):
                 place = self.nodes[name].at("agents", index)

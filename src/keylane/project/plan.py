@@ -26,11 +26,9 @@ def plan(agent: Agent) -> dict[str, str]:
         aspects["model"] = spec.model
         aspects["fallback model"] = spec.fallback_model
         aspects["tool list"] = digest_of(_rules([*agent.tools, *agent.builtin_tools]))
-    approvals = _rules(agent.approval_rules)
-    options = (
-        [spec.approval.owner, spec.approval.on_rejection] if spec.approval and approvals else []
-    )
-    aspects["approval rules"] = digest_of([approvals, options])
+    rules = _rules(agent.approval_rules)
+    options = [spec.approval.owner, spec.approval.on_rejection] if spec.approval and rules else []
+    aspects["approval rules"] = digest_of([rules, options])
     if agent.output_schema is not None:
         aspects["output schema file"] = digest_of(agent.output_schema)
     for tool in agent.callable_tools:

@@ -66,17 +66,14 @@ def check_tool(tool: Tool) -> None:
     function, declaration = tool.function, tool.declaration
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise _signature_error(function, "a tool must return its result, not yield it")
-    every = tool.signature.parameters.values()
-    if any(each.kind is each.POSITIONAL_ONLY for each in every):
+    if any(each.kind is each.POSITIONAL_ONLY for each in tool.signature.parameters.values()):
         raise _signature_error(function, "a tool is given its arguments by name, so remove the `/`")
     if declaration.verify is not None:
-        _check_positional(
-            declaration.verify, f"the verify function of {tool.name}", "result", "context"
-        )
-    if declaration.reconcile is not None and all(p.kind is not p.VAR_KEYWORD for p in every):
-        named = [name for name in tool.signature.parameters if name != "context"]
+        role = f"the verify function of {tool.name}"
+        _check_positional(declaration.verify, role, "result", "context")
+    if declaration.reconcile is not None and not tool.takes_any:
         role = f"the reconcile function of {tool.name}"
-        check_keywords(Tool.of(declaration.reconcile), role, named)
+        check_keywords(Tool.of(declaration.reconcile), role, tool.argument_names)
 
 
 def _signature_error(function: Function, expected: str) -> LoadError:

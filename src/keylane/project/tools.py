@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from keylane.project.parameters import Parameters
 
 Function = Callable[..., Any]
+# What each allows after a failure is in journal/effects.py. Journals store these names.
 Safety = Literal["read_only", "idempotent", "reconcile", "undeclared"]
 F = TypeVar("F", bound=Function)
 
@@ -130,11 +131,9 @@ class Tool:
             self.signature = inspect.signature(lambda **arguments: None)
         parameters = self.signature.parameters
         self.takes_context = "context" in parameters
-        self._names = [name for name in parameters if name != "context"]
-        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        self._last_valid: tuple[str, ...] | None = (
-            None  # the last argument names that were accepted
-        )
+        self.argument_names = [name for name in parameters if name != "context"]
+        self.takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        self._last_valid: tuple[str, ...] | None = None  # the argument names of the last valid call
 
     @staticmethod
     @functools.lru_cache(maxsize=4096)
@@ -156,7 +155,7 @@ class Tool:
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Raises TypeError where a plain call would."""
-        arguments = dict(zip(self._names, args, strict=False), **kwargs)
+        arguments = dict(zip(self.argument_names, args, strict=False), **kwargs)
         if len(arguments) < len(args) + len(kwargs) or "context" in kwargs:
             raise TypeError("too many arguments")
         if (names := tuple(arguments)) != self._last_valid:
@@ -166,7 +165,7 @@ class Tool:
 
     def accepted(self, offered: dict[str, Any]) -> dict[str, Any]:
         """Those of the arguments that the function has a parameter for."""
-        if self._takes_any:
+        if self.takes_any:
             return offered
         return {name: value for name, value in offered.items() if name in self.signature.parameters}
 

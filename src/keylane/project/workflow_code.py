@@ -77,9 +77,8 @@ class _TopLevel:
                 case ast.Import() | ast.ImportFrom():
                     self.imports.update(_imported(statement, self.package))
                 case _:
-                    for name in _bound_names([statement]) | (
-                        _altered(statement) - self.imports.keys()
-                    ):
+                    altered = _altered(statement) - self.imports.keys()
+                    for name in _bound_names([statement]) | altered:
                         self.statements[name].append(_Definition(guards, statement))
 
 

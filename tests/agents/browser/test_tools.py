@@ -101,7 +101,7 @@ def test_actions_are_done_or_refused_before_anything_happens(browse, site):
             'input, select')].map(e => e.checked || e.value))">Order</button>
         <a href=/long target=_blank>More</a><p id=out></p>
         <iframe srcdoc="<input aria-label=Stubborn type=checkbox onclick='return false'>">"""
-    site.pages["/long"] = f"<title>Long</title>{'x' * window.PIECE}end"
+    site.pages["/long"] = f"<title>Long</title>{'x' * window.CHUNK}end"
     browser = browse()
     with pytest.raises(PermanentError, match="No page is open"):
         browser.act("click", "e1")

@@ -20,7 +20,6 @@ _CONNECT_BY_NAME = b"\x05\x01\x00\x03"  # Chromium sends an IP address as a name
 _GRANTED = b"\x05\x00\x00\x01" + bytes(6)
 _DENIED = b"\x05\x02\x00\x01" + bytes(6)
 
-Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _GLOBAL_UNICAST = ip_network("2000::/3")
 _NAT64 = ip_network("64:ff9b::/96")  # how a network without IPv4 reaches it
 # `is_global` passes these in some or all versions of Python.
@@ -36,6 +35,8 @@ _NOT_PUBLIC = [
         "3fff::/20",  # documentation
     )
 ]
+
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class _NotConnected(Exception):

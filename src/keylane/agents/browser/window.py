@@ -1,27 +1,46 @@
-"""One run's browser context: its pages, its proxy, and its cookies and local storage."""
+"""One run's browser context: its pages and the actions on them, its proxy, and its cookies."""
 
 import asyncio
+import re
 import tempfile
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-from playwright.async_api import BrowserContext, Dialog, Error, Page, Request
+from playwright.async_api import BrowserContext, Dialog, Error, Locator, Page, Request
 
-from keylane.agents.browser import actions
 from keylane.agents.browser.chromium import shared_chromium
 from keylane.agents.browser.proxy import EgressProxy
 from keylane.errors import PermanentError
 
 CONTEXT_SECONDS = 60  # to open or close one, for which Playwright has no limit
 PAGE_MS = 30_000
+READY_MS = 10_000  # for an element to become visible, still and uncovered
 QUIET_SECONDS = 0.1  # with no request under way, after which a page counts as loaded
 MAX_SETTLE_SECONDS = 3
 CHUNK = 12_000  # characters of a page in one result
 MIN_HIDDEN_COOKIE = 16  # hiding shorter values would blank out ordinary words
+
+# No shortcuts: the clipboard, for one, is shared by every run.
+KEYS = (
+    *("Enter", "Tab", "Escape", "Space", "Backspace", "Delete", "Home", "End"),
+    *("PageUp", "PageDown", "ArrowUp", "ArrowDown", "ArrowLeft", "ArrowRight"),
+)
+_REFERENCE = re.compile(r"\W*(?:ref=)?((?:f\d+)?e\d+)\W*")
+_OPTIONS = "list => [...list.options].filter(o => !o.disabled).map(o => [o.value, o.label])"
+# A field of the same type refuses or empties the same values as the real one.
+_ACCEPTS_VALUE = """(field, value) => {
+    if (field.tagName != 'INPUT') return field.tagName != 'SELECT';
+    if (/checkbox|radio|file|button|submit|reset|image/.test(field.type)) return false;
+    const trial = Object.assign(document.createElement('input'), {type: field.type, value});
+    return !/number|date|time|month|week|color/.test(field.type) || trial.value == value.trim();
+}"""
+
+ReadyAction = Callable[[], Awaitable[object]]
 
 
 class _Saved(msgspec.Struct):
@@ -110,10 +129,18 @@ class Window:
         )
         return await self._chunk("text", str(text), offset)
 
-    async def prepare(self, action: str, target: str, value: str) -> actions.ReadyAction:
-        return await actions.prepare(self._page, action, target, value)
+    async def prepare(self, action: str, target: str, value: str) -> ReadyAction:
+        """Check all that can be checked before anything is done, or raise `PermanentError`."""
+        page = self._page
+        try:
+            return await _check_action(await _element(page, target), action, value)
+        except Error:
+            raise _refused(
+                f"{target} cannot take a {action} now: it is hidden, disabled, covered or of "
+                "another kind. Call web_browser_observe to see the page"
+            ) from None
 
-    async def perform(self, action: actions.ReadyAction) -> dict[str, Any]:
+    async def perform(self, action: ReadyAction) -> dict[str, Any]:
         self._requests.clear()
         await action()
         with suppress(Error):  # it was done, whatever has become of the page
@@ -164,3 +191,50 @@ class Window:
         whole, start = await self.without_cookies(whole), max(offset, 0)
         chunk = await self._summary() | {name: whole[start : start + CHUNK]}
         return chunk | ({"next_offset": start + CHUNK} if start + CHUNK < len(whole) else {})
+
+
+async def _element(page: Page, target: str) -> Locator:
+    if reference := _REFERENCE.fullmatch(target):
+        element = page.locator(f"aria-ref={reference[1]}")
+        if await element.count():
+            return element
+    raise _refused(
+        f"The page has no element {target!r}. Call web_browser_observe, and use one of its "
+        "references, such as e5"
+    )
+
+
+async def _check_action(element: Locator, action: str, value: str) -> ReadyAction:
+    await element.scroll_into_view_if_needed(timeout=READY_MS)
+    match action:
+        case "fill":
+            if not (await element.is_editable() and await element.evaluate(_ACCEPTS_VALUE, value)):
+                raise _refused("That element cannot be filled with this value")
+            return partial(element.fill, value)
+        case "select":
+            await element.click(trial=True, timeout=READY_MS)
+            return partial(element.select_option, await _option(element, value))
+        case "press":
+            if value not in KEYS:
+                raise _refused(f"The value must be one of {', '.join(KEYS)}")
+            return partial(element.press, value)
+        case "check" | "uncheck":
+            await element.set_checked(action == "check", trial=True, timeout=READY_MS)
+            return partial(element.set_checked, action == "check")
+        case "hover":
+            await element.hover(trial=True, timeout=READY_MS)
+            return element.hover
+        case _:
+            await element.click(trial=True, timeout=READY_MS)
+            return element.click
+
+
+async def _option(element: Locator, wanted: str) -> str:
+    for option in await element.evaluate(_OPTIONS):
+        if wanted in option:
+            return str(option[0])
+    raise _refused(f"That list has no option {wanted!r}")
+
+
+def _refused(why: str) -> PermanentError:
+    return PermanentError(f"{why}. Nothing was done.")

@@ -65,7 +65,7 @@ class Conversation:
             return (await self.shown())[:-kept]
 
         kept = await self._steps.replay.ask("cut", "request", choose)
-        if not (kept and (summary := await summarise(self._steps, older))):
+        if not (kept and (summary := await _summarise(self._steps, older))):
             return False
         self._summary, self._start = [Message("summary", summary)], len(self.turn) - kept
         return True
@@ -75,12 +75,8 @@ class Conversation:
         session, options = self._session, self._options and self._options.session_history
         assert session
         number = session.head.runs + 1
-        due = (
-            options
-            and options.interval
-            and session.terms.history
-            and number % options.interval == 0
-        )
+        interval = options and options.interval
+        due = interval and session.terms.history and number % interval == 0
 
         async def choose(_: Step) -> int | None:
             last = number - options.keep_recent_runs if options else 0
@@ -92,11 +88,11 @@ class Conversation:
         if not self._steps.takes("cut", due):
             return None
         through = await self._steps.replay.ask("cut", "session", choose)
-        summary = await summarise(self._steps, older) if through else None
+        summary = await _summarise(self._steps, older) if through else None
         return (through, summary) if summary else None
 
 
-class SummaryState(Struct, frozen=True, omit_defaults=True):
+class _Summary(Struct, frozen=True, omit_defaults=True):
     """Where a summary stands after one request."""
 
     summary: str = ""  # of the transcript up to `offset`
@@ -114,7 +110,7 @@ def find_cut(messages: Sequence[Message], keep: int) -> int:
     return 0 if cut == 1 and messages[0].role == "summary" else cut
 
 
-def transcript(messages: Iterable[Message]) -> str:
+def _transcript(messages: Iterable[Message]) -> str:
     lines = []
     for message in messages:
         speaker = f"result of {message.tool}" if message.tool else message.role
@@ -123,29 +119,27 @@ def transcript(messages: Iterable[Message]) -> str:
     return "\n".join(lines)
 
 
-async def summarise(steps: Steps, source: Callable[[], Awaitable[list[Message]]]) -> str | None:
+async def _summarise(steps: Steps, source: Callable[[], Awaitable[list[Message]]]) -> str | None:
     """The summary, or None if it failed. `source` is called on the worker's loop, if at all."""
-    state, text = SummaryState(), None
+    state, text = _Summary(), None
 
-    async def perform(step: Step) -> SummaryState:
+    async def perform(step: Step) -> _Summary:
         nonlocal text
-        text = text or transcript(await source())
+        text = text or _transcript(await source())
         return await _summarise_chunk(step, steps, text, state)
 
     while not state.done:
-        outcome = msgspec.convert(await steps.replay.ask("summary", "", perform), SummaryState)
+        outcome = msgspec.convert(await steps.replay.ask("summary", "", perform), _Summary)
         state = msgspec.structs.replace(outcome, summary=outcome.summary or state.summary)
     return None if state.error else state.summary
 
 
-async def _summarise_chunk(
-    step: Step, steps: Steps, text: str, state: SummaryState
-) -> SummaryState:
+async def _summarise_chunk(step: Step, steps: Steps, text: str, state: _Summary) -> _Summary:
     spec = steps.agent.spec
     model = (spec.context_compression and spec.context_compression.model) or spec.model
     assert model
     if not (chunk := text[state.offset : state.offset + state.size]):
-        return SummaryState(done=True, error="there was nothing to summarise")
+        return _Summary(done=True, error="there was nothing to summarise")
     earlier = f"summary: {state.summary}\n" if state.summary else ""
     prompt = f"<transcript>\n{earlier}{chunk}\n</transcript>\n\nSummarise this transcript."
     temperature = spec.temperature if model == spec.model else None
@@ -153,11 +147,11 @@ async def _summarise_chunk(
     reply = await send(step, steps, model, request)
     if reply.message and reply.message.text.strip():
         end = state.offset + len(chunk)
-        return SummaryState(reply.message.text, end, state.size, done=end >= len(text))
+        return _Summary(reply.message.text, end, state.size, done=end >= len(text))
     fault = reply.fault
     # A reply that is cut off may have had no room left beside its prompt.
     if fault and fault.kind in ("overflow", "truncated") and len(chunk) >= 2 * MIN_CHUNK:
-        return SummaryState(offset=state.offset, size=(len(chunk) + 1) // 2)
-    return SummaryState(
+        return _Summary(offset=state.offset, size=(len(chunk) + 1) // 2)
+    return _Summary(
         done=True, error=f"{model} failed: {fault.error if fault else 'it wrote no text'}"
     )

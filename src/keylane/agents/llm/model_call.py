@@ -20,12 +20,12 @@ from keylane.errors import StepFailed
 from keylane.journal.effects import backoff
 from keylane.journal.values import decode, digest
 from keylane.messages.conversations import Fault, Message, Reply, Request
-from keylane.project.spec import AgentSpec
 
 _NOT_REPAIRED = " (the summary failed, or nothing was older than `keep_recent_messages`)"
-NextAction = Literal["retry", "fallback", "fail"]
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 MAX_ERROR_LENGTH = 500
+
+NextAction = Literal["retry", "fallback", "fail"]
 
 
 class ModelAnswer(Struct, frozen=True, omit_defaults=True, tag="answer"):
@@ -45,51 +45,6 @@ class FailedAttempt(Struct, frozen=True, omit_defaults=True, tag="setback"):
     repair: bool = False
     not_before: int | None = None
     correction: list[Message] = []  # an invalid reply, and what was wrong with it
-
-
-class RetryState(Struct, frozen=True):
-    """Which model a call is asking, and how often that has failed."""
-
-    may_repair: bool
-    on_fallback: bool = False
-    failures: int = 0  # of the model that is being asked
-
-    def model(self, spec: AgentSpec) -> str:
-        model = (self.on_fallback and spec.fallback_model) or spec.model
-        assert model
-        return model
-
-    def after(self, action: NextAction) -> "RetryState":
-        if action == "fallback":
-            return structs.replace(self, on_fallback=True, failures=0)
-        return structs.replace(self, failures=self.failures + 1)
-
-
-def _next_action(
-    spec: AgentSpec, state: RetryState, fault: Fault, took: float, time_left: float | None
-) -> tuple[NextAction, float, str]:
-    """The action, the seconds to wait before it, and a remark for the error if it is the last."""
-    options, failures = spec.retry_options, state.failures + 1
-    if spec.fallback_model and not state.on_fallback:
-        return "fallback", 0, ""
-    if fault.kind == "overflow":
-        advice = "Compression could not make it fit"
-        if spec.type != "llm":
-            advice = "Shorten the prompt"
-        elif not spec.context_compression:
-            advice = "Set `context_compression` to have the conversation summarised"
-        return "fail", 0, f". {advice}."
-    if fault.kind == "permanent":
-        return "fail", 0, ""
-    if failures >= options.attempts:
-        return "fail", 0, f" (attempt {failures} of {options.attempts})"
-    delay = 0.0
-    if fault.kind != "invalid":  # the model is told what was wrong, so waiting adds nothing
-        retry_after = min(fault.retry_after or 0, MAX_WAIT_SECONDS)
-        delay = backoff(failures, options.initial_delay, options.max_delay, retry_after)
-    if time_left is not None and delay + took >= time_left:
-        return "fail", 0, " (no time was left for another attempt)"
-    return "retry", delay, ""
 
 
 async def send(step: Step, steps: Steps, model: str, request: Request) -> Reply:
@@ -125,7 +80,9 @@ class ModelCall:
         self._compose = compose
         self._accept = accept
         self._repair = repair
-        self._retries = RetryState(may_repair=bool(repair and self._spec.context_compression))
+        self._may_repair = bool(repair and self._spec.context_compression)
+        self._on_fallback = False
+        self._failures = 0  # of the model that is being asked
         self._last_failure: FailedAttempt | None = None
         self._correction: list[Message] = []
 
@@ -140,24 +97,27 @@ class ModelCall:
             failure = self._last_failure = msgspec.convert(outcome, FailedAttempt)
             self._correction = failure.correction or self._correction
             if failure.repair and self._repair:
-                self._retries = structs.replace(self._retries, may_repair=False)
+                self._may_repair = False
                 if await self._repair():
                     continue
             if failure.then != "retry":
                 errors.append(failure.error + _NOT_REPAIRED * failure.repair)
             if failure.then == "fail":
                 raise StepFailed("; then ".join(errors))
-            self._retries = self._retries.after(failure.then)
+            if failure.then == "fallback":
+                self._on_fallback, self._failures = True, 0
+            else:
+                self._failures += 1
 
     async def _perform(self, step: Step) -> object:
-        failure, model = self._last_failure, self._retries.model(self._spec)
+        model = (self._on_fallback and self._spec.fallback_model) or self._spec.model
+        assert model
+        failure = self._last_failure
         if failure and failure.not_before:
             name = f"{step.recorder.record.seed}/{step.state.asked.at}"
             await step.pause(f"{digest(name.encode())}.backoff", "backoff", failure.not_before)
         await step.boundary()
-        request = await self._compose(
-            step, bool(self._retries.failures or self._retries.on_fallback)
-        )
+        request = await self._compose(step, bool(self._failures or self._on_fallback))
         request = structs.replace(request, messages=[*request.messages, *self._correction])
         began = step.host.now()
         reply = await send(step, self._steps, model, request)
@@ -172,10 +132,8 @@ class ModelCall:
         assert fault
         step.reports = False  # a failure is no progress
         now, left = step.host.now(), step.execution.time_left()
-        action, delay, remark = _next_action(
-            self._spec, self._retries, fault, (now - began) / SECOND, left
-        )
-        repair = fault.kind == "overflow" and self._retries.may_repair
+        action, delay, remark = self._next_action(fault, (now - began) / SECOND, left)
+        repair = fault.kind == "overflow" and self._may_repair
         return FailedAttempt(
             error=f"{model} failed: {fault.error.rstrip('.')}{'' if repair else remark}",
             then=action,
@@ -183,6 +141,33 @@ class ModelCall:
             not_before=now + int(delay * SECOND) if delay else None,
             correction=correction,
         )
+
+    def _next_action(
+        self, fault: Fault, took: float, left: float | None
+    ) -> tuple[NextAction, float, str]:
+        """The action, the seconds to wait first, and a remark for the error if it is the last."""
+        spec, failures = self._spec, self._failures + 1
+        options = spec.retry_options
+        if spec.fallback_model and not self._on_fallback:
+            return "fallback", 0, ""
+        if fault.kind == "overflow":
+            advice = "Compression could not make it fit"
+            if spec.type != "llm":
+                advice = "Shorten the prompt"
+            elif not spec.context_compression:
+                advice = "Set `context_compression` to have the conversation summarised"
+            return "fail", 0, f". {advice}."
+        if fault.kind == "permanent":
+            return "fail", 0, ""
+        if failures >= options.attempts:
+            return "fail", 0, f" (attempt {failures} of {options.attempts})"
+        delay = 0.0
+        if fault.kind != "invalid":  # the model is told what was wrong, so waiting adds nothing
+            retry_after = min(fault.retry_after or 0, MAX_WAIT_SECONDS)
+            delay = backoff(failures, options.initial_delay, options.max_delay, retry_after)
+        if left is not None and delay + took >= left:
+            return "fail", 0, " (no time was left for another attempt)"
+        return "retry", delay, ""
 
 
 def _answer(model: str, request: Request, message: Message, reply: Reply) -> ModelAnswer:
