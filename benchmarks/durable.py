@@ -57,7 +57,7 @@ def memory(worker, field):
 
 
 def suspended(world, agent):
-    return next(each["waiting"] for each in list_agents(world.db) if each["agent_name"] == agent)
+    return next(each.waiting for each in list_agents(world.db) if each.agent_name == agent)
 
 
 def measure_artifact(world, worker, megabytes):

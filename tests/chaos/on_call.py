@@ -33,8 +33,8 @@ class Operator:
                 with suppress(Conflict):  # the call's own late result came first
                     self._resolve(db, effect)
             for run in list_quarantined(db):
-                if all(LOST_WORKERS in reason for reason in run["quarantine"]):
-                    decide_quarantine(db, run["run_id"], "migrate", NAME)
+                if all(LOST_WORKERS in reason for reason in run.quarantine):
+                    decide_quarantine(db, run.run_id, "migrate", NAME)
                     self.decided["migrated"] += 1
 
     def waiting(self):
@@ -42,15 +42,15 @@ class Operator:
         with connect(self._settings) as db:
             statuses = "queued", "running", "waiting", "quarantined"
             runs = [run for status in statuses for run in list_runs(db, status=status)]
-            return [f"{run['agent_name']} {run['run_id']} is {run['status']}" for run in runs] + [
-                f"the effect {effect['operation_id']} is unknown" for effect in list_effects(db)
+            return [f"{run.agent_name} {run.run_id} is {run.status}" for run in runs] + [
+                f"the effect {effect.operation_id} is unknown" for effect in list_effects(db)
             ]
 
     def _resolve(self, db, effect):
-        operation_id = effect["operation_id"]
-        noticed = self._noticed.setdefault(effect["resume_token"], time.monotonic_ns())
+        operation_id = effect.operation_id
+        noticed = self._noticed.setdefault(effect.resume_token, time.monotonic_ns())
         may_yet_begin = self._a_stray_may_begin(noticed)
-        calls = self._calls(effect["run_id"], effect["target"].rpartition(".")[2])
+        calls = self._calls(effect.run_id, effect.target.rpartition(".")[2])
         if done := [call for call in calls if call.done]:
             resolve_effect(db, self._artifacts, operation_id, True, b"%d" % done[0].n, NAME)
             self.decided["happened"] += 1

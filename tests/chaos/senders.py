@@ -32,8 +32,8 @@ class Sender:
 
     def send_if_told(self, db, producer):
         for run in runs.list_runs(db, agent=self._agent, key=self._key, limit=BURSTS[self._agent]):
-            if run["run_id"] not in self._ended and self._told(db, run):
-                self._ended.add(run["run_id"])
+            if run.run_id not in self._ended and self._told(db, run):
+                self._ended.add(run.run_id)
         if len(self._ended) < self.sent:
             return
         for place in range(BURSTS[self._agent]):
@@ -43,8 +43,8 @@ class Sender:
 
     def _told(self, db, run):
         if self._way == "wait":
-            return bool(runs.results(db, [run["run_id"]], self._artifacts))
-        return (show_run(db, run["run_id"]) if self._way == "show" else run)["status"] in ENDED
+            return any(runs.read_results(db, [run.run_id], self._artifacts).values())
+        return (show_run(db, run.run_id) if self._way == "show" else run).status in ENDED
 
 
 def send_and_wait(settings, bootstrap, topics, seconds, pace, readers):

@@ -66,18 +66,18 @@ class Matrix:
         """Approve what is open, and return the cases that were left waiting."""
         left = set()
         for approval in waits.list_approvals(self.world.db, limit=1000):
-            case = self.case_of[approval["run_id"]]
+            case = self.case_of[approval.run_id]
             if case.endswith(but):
                 left.add(case)
             else:
-                waits.decide_approval(self.world.db, approval["resume_token"], True, "owner")
+                waits.decide_approval(self.world.db, approval.resume_token, True, "owner")
         return left
 
     def resolve(self):
         """As an operator who looks at the destination."""
         for effect in waits.list_effects(self.world.db):
-            case, operation = self.case_of[effect["run_id"]], effect["operation_id"]
-            step = effect["target"].partition(".")[2]
+            case, operation = self.case_of[effect.run_id], effect.operation_id
+            step = effect.target.partition(".")[2]
             found = self.ask("find", case=case, step=step, operation=operation)
             result = json.dumps(*found).encode() if found else None
             artifacts = self.world.artifacts

@@ -78,14 +78,14 @@ def test_the_archive_survives_and_a_later_approval_reaches_its_run(tmp_path):
         restarted.set()
         start("after.log")
         db = stack.enter_context(open_connection(settings()))
-        command = [*KEYLANE, "approvals", "approve", approval["resume_token"]]
+        command = [*KEYLANE, "approvals", "approve", approval.resume_token]
         subprocess.run(command, cwd=project, env=environ({}), check=True)
         reader = Reader(settings().kafka_bootstrap_servers, settings().topic("results"))
         stack.callback(reader.close)
 
         def all_ended():
             for each in waits.list_approvals(db):
-                waits.decide_approval(db, each["resume_token"], True, "owner")
+                waits.decide_approval(db, each.resume_token, True, "owner")
             return len(reader.values()) >= len(runs)
 
         wait_until(all_ended, what="the three results", timeout=120)
@@ -96,4 +96,4 @@ def test_the_archive_survives_and_a_later_approval_reaches_its_run(tmp_path):
         assert (expected[0] / "data").read_bytes() == b"waiting" * 100_000
         assert len(provider.requests) == 4  # only the one that was cut off is asked again
         for run in runs:
-            assert [effect["attempts"] for effect in show_run(db, run)["effects"]] == [1, 1]
+            assert [effect.attempts for effect in show_run(db, run).effects] == [1, 1]

@@ -61,7 +61,7 @@ def version(world, suffix, renamed_from=None, **fields):
 
 
 def agents(world):
-    return {agent["agent_name"]: agent for agent in list_agents(world.db)}
+    return {agent.agent_name: agent for agent in list_agents(world.db)}
 
 
 def test_a_rolling_rename_and_its_rollback_keep_keys_ids_cap_and_pause(world):
@@ -84,12 +84,12 @@ def test_a_rolling_rename_and_its_rollback_keep_keys_ids_cap_and_pause(world):
 
         ship = agents(world)["ship-2"]
         assert "ship" not in agents(world)
-        assert (ship["other_names"], ship["running"], ship["queued"]) == (["ship"], 2, 4)
-        of_key = [run["run_id"] for run in list_runs(world.db, agent="ship-2", key="k")]
+        assert (ship.other_names, ship.running, ship.queued) == (["ship"], 2, 4)
+        of_key = [run.run_id for run in list_runs(world.db, agent="ship-2", key="k")]
         assert set(of_key) == {holder.run_id, queued.run_id, behind.run_id}
-        assert list_lanes(world.db, agent="ship-2")[0]["waiting"] == 2
-        assert list_deployments(world.db)[0]["renamed"]["ship"] == "ship-2"
-        newest = [run["run_id"] for run in list_runs(world.db, agent="ship", limit=3)]
+        assert list_lanes(world.db, agent="ship-2")[0].waiting == 2
+        assert list_deployments(world.db)[0].renamed["ship"] == "ship-2"
+        newest = [run.run_id for run in list_runs(world.db, agent="ship", limit=3)]
         assert newest == [capped.run_id, behind.run_id, once]
         assert len(list_runs(world.db, key="k")) == 3
         assert "ship" in recipients(world.db).current
@@ -115,7 +115,7 @@ def test_a_rolling_rename_and_its_rollback_keep_keys_ids_cap_and_pause(world):
         paused = world.send("ship-2", key="k")
         paused.show()
         world.send("chat-2").result()  # so the worker has claimed since
-        assert agents(world)["ship-2"]["paused"]
+        assert agents(world)["ship-2"].paused
         assert not paused.log()
 
     # The old worker began before the new name was known.
@@ -148,9 +148,7 @@ def test_started_runs_and_sessions_follow_a_chain_of_renames(world):
     assert node.stop() == 0
     node = world.start("router", "scheduler", "worker", directory=version(world, "-3"))
     assert said("chat-3") == "5"
-    assert [(s["agent_name"], s["runs"]) for s in list_sessions(world.db, "chat")] == [
-        ("chat-3", 3)
-    ]
+    assert [(s.agent_name, s.runs) for s in list_sessions(world.db, "chat")] == [("chat-3", 3)]
     assert world.send("flow-3", key="k").show()["behind"] == waiting.run_id
     filters = {"kinds": ["signal"], "owners": None, "after": None, "limit": 2}
     [wait] = rows_of(world.db, "list_waits", agent="flow-3", **filters)
@@ -192,4 +190,4 @@ def test_a_worker_of_the_release_is_given_no_run_of_another_name(world):
     assert not world.db.execute("select quarantine_removed('{b}')").fetchall()
     world.db.execute("delete from workers_following_renames")
     assert world.db.execute("select quarantine_removed('{b}')").fetchall() == [("2",)]
-    assert [run["run_id"] for run in list_quarantined(world.db, agent="a")] == ["2"]
+    assert [run.run_id for run in list_quarantined(world.db, agent="a")] == ["2"]

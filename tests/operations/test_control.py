@@ -88,7 +88,7 @@ def test_a_run_in_backoff_is_waiting_and_can_be_cancelled(world):
     sent = world.send("patient", "transient")
     sent.judged("waiting")
     sent.reaches("waiting")
-    assert cancel(world, sent)["status"] == "cancelled"
+    assert cancel(world, sent).status == "cancelled"
     assert sent.result()["status"] == "cancelled"
     history = [(line["event"], line["detail"].get("by")) for line in sent.show()["history"]]
     assert ("cancel", "ana") in history

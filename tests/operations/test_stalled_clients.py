@@ -71,9 +71,9 @@ def asking(world):
     sent = world.send("asking")
     sent.reaches("waiting")
     [token] = [
-        each["resume_token"]
+        each.resume_token
         for each in waits.list_approvals(world.direct)
-        if each["run_id"] == sent.run_id
+        if each.run_id == sent.run_id
     ]
     return sent, token
 
@@ -109,19 +109,19 @@ def test_a_suspended_command_stalls_no_run(services, world):
 def test_no_command_and_no_node_holds_a_lock_while_it_waits_for_an_answer(world):
     db, artifacts = world.db, world.artifacts
     (early, token), (late, late_token), (idle, _) = (asking(world) for _ in range(3))
-    assert not waits.signal(db, artifacts, early.run_id, "go", b"1", "ana")["awaited"]
+    assert not waits.signal(db, artifacts, early.run_id, "go", b"1", "ana").awaited
     waits.decide_approval(db, token, True, "ana")
     waits.decide_approval(db, late_token, True, "ana")
-    wait_until(lambda: late.run_id in [each["run_id"] for each in waits.list_signals(db)])
-    assert waits.signal(db, artifacts, late.run_id, "go", b"2", "ana")["awaited"]
+    wait_until(lambda: late.run_id in [each.run_id for each in waits.list_signals(db)])
+    assert waits.signal(db, artifacts, late.run_id, "go", b"2", "ana").awaited
     assert (early.result()["output"], late.result()["output"]) == (1, 2)
     control.recheck(db, early.run_id, "ana")
     control.reopen(db, early.run_id, "ana")
     control.recover(db, idle.run_id, "ana")
-    assert verdicts.standing(db, idle.run_id)["recovered"]
+    assert verdicts.run_state(db, idle.run_id).recovered
     control.cancel(db, idle.run_id, "ana")
     running = world.send("reading", "gate").started()
-    assert control.cancel(db, running.run_id, "ana")["cancel_requested"]
+    assert control.cancel(db, running.run_id, "ana").cancel_requested
     assert idle.result()["status"] == running.result()["status"] == "cancelled"
     running.open()
     for paused in (True, False):
@@ -132,7 +132,7 @@ def test_no_command_and_no_node_holds_a_lock_while_it_waits_for_an_answer(world)
     wait_until(lambda: verdicts.list_verdicts(db, **seen), "its verdict")
     verdicts.acknowledge(db, "hasty", doubtful.run_id, "uncertain_effect", "ana")
     [effect] = wait_until(lambda: waits.list_effects(db), "its unknown effect")
-    waits.resolve_effect(db, artifacts, effect["operation_id"], True, None, "ana")
+    waits.resolve_effect(db, artifacts, effect.operation_id, True, None, "ana")
     doubtful.result()
 
     assert next(world.stalls) > 100

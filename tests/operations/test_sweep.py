@@ -31,9 +31,7 @@ def test_no_artifact_outlives_its_run(fresh_world):
     sent, other = (world.send("plain", "gate").started() for _ in range(2))
     for each in (sent, other):
         large = json.dumps("x" * 100_000).encode()
-        assert not waits.signal(world.db, world.artifacts, each.run_id, "go", large, "ana")[
-            "awaited"
-        ]
+        assert not waits.signal(world.db, world.artifacts, each.run_id, "go", large, "ana").awaited
     world.artifacts.put_bytes(sent.run_id, b"stored by a process that was then killed")
     sent.open()
     wait_until(lambda: kept(world) == {other.run_id}, "the ended run to be removed")
@@ -103,7 +101,7 @@ def deploy(db, name, names, days_ago, left_days_ago=None):
 
 def left_after_pruning(db):
     prune_deployments(db, scalar(db, SQL["now"]) - 30 * DAY)
-    return [each["deployment"] for each in reversed(agents.list_deployments(db))]
+    return [each.deployment for each in reversed(agents.list_deployments(db))]
 
 
 def test_old_deployments_are_pruned_but_for_those_that_something_needs(db):
@@ -152,4 +150,4 @@ def test_a_worker_starts_on_a_deployment_that_is_pruned_just_then(fresh_world):
                 wait_until(lambda: scalar(db, waiting, [pruning.info.backend_pid]), "its wait")
             pruning.execute("delete from deployments")
         assert registering.result(60)
-    assert [each["agent_name"] for each in agents.list_agents(world.db)] == ["plain"]
+    assert [each.agent_name for each in agents.list_agents(world.db)] == ["plain"]

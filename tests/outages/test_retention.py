@@ -49,7 +49,7 @@ def stored(system):
 
 def statuses(system):
     with connect(system.settings) as db:
-        return {run["run_id"]: run["status"] for run in list_runs(db)}
+        return {run.run_id: run.status for run in list_runs(db)}
 
 
 def close_segments_at_once(system, name):

@@ -4,11 +4,12 @@ import json
 import os
 from collections import Counter
 
+from support.as_dicts import runs, waits
 from support.system import System
 from support.waiting import wait_until
 
 from keylane.artifacts.store import Artifacts
-from keylane.operations import agents, runs, waits
+from keylane.operations import agents
 from keylane.store.database import connect
 from keylane.streams.clients import read_to_end
 

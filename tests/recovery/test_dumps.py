@@ -3,12 +3,12 @@
 import signal
 
 from recovery.bank import last_line, names
+from support.as_dicts import show_run
 from support.backups import delete_topics, drop_schema, dump, restore
 from support.waiting import wait_until
 
 from keylane.engine.restored import FORGOTTEN
 from keylane.operations import control
-from keylane.operations.audit import show_run
 from keylane.store.database import open_connection
 
 RENAMED = '"name": "see", "renamed_from": "look"'

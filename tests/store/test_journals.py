@@ -8,7 +8,7 @@ from support.system import LONG_LEASE, write_files
 from support.world import Sent, World
 
 from keylane.operations.control import decide_quarantine, reopen
-from keylane.operations.runs import results
+from keylane.operations.runs import read_results
 from keylane.store.database import scalar
 from keylane.testing import Sandbox
 
@@ -64,7 +64,7 @@ def test_a_journal_that_cannot_be_folded_is_quarantined_and_can_be_aborted(world
     assert "cannot read its record" in bad.reaches("quarantined")["quarantine"][0]
     assert not bad.log()
     decide_quarantine(world.db, bad.run_id, "abort", "ana")
-    assert results(world.db, [bad.run_id], world.artifacts)[bad.run_id].status == "cancelled"
+    assert read_results(world.db, [bad.run_id], world.artifacts)[bad.run_id].status == "cancelled"
     assert behind.result()["status"] == "completed"
     assert world.nodes[-1].running
 
@@ -74,7 +74,7 @@ def test_no_run_inherits_the_ledger_of_a_damaged_journal(world):
     first.result()
     damage(world, first, checkpoint({"type": "finished", "step": 3}))
 
-    again = Sent(world, reopen(world.db, first.run_id, "ana")["run_id"], first.payload)
+    again = Sent(world, reopen(world.db, first.run_id, "ana").run_id, first.payload)
 
     assert "has a damaged journal" in again.reaches("quarantined")["quarantine"][0]
     assert len(first.log()) == 1

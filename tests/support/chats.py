@@ -5,8 +5,9 @@ import threading
 
 import yaml
 
-from keylane.operations.sessions import list_sessions, show_session
+from keylane.operations.sessions import list_sessions
 from keylane.operations.waits import resolve_effect
+from support.as_dicts import sessions
 from support.provider import Provider
 from support.waiting import wait_until
 from support.world import Sent, World
@@ -56,8 +57,8 @@ class Chats(World):
         resolve_effect(self.db, self.artifacts, effect["operation_id"], happened, result, "ana")
 
     def session(self, agent, key=None):
-        found = [row for row in list_sessions(self.db, agent, limit=None) if row["key"] == key]
-        return show_session(self.db, found[0]["session_id"]) if found else None
+        found = [row for row in list_sessions(self.db, agent, limit=None) if row.key == key]
+        return sessions.show_session(self.db, found[0].session_id) if found else None
 
     def stored(self, agent, key=None):
         """The texts of a session's messages."""

@@ -8,11 +8,11 @@ from pathlib import Path
 import yaml
 
 from keylane.artifacts.store import Artifacts
-from keylane.operations.audit import show_run
 from keylane.operations.events import Sender
 from keylane.operations.runs import resolve_ids
 from keylane.store.database import open_connection
 from keylane.streams.clients import read_to_end
+from support.as_dicts import show_run
 from support.system import System
 from support.waiting import wait_until
 

@@ -5,6 +5,7 @@ import shutil
 from collections import Counter, defaultdict
 
 import pytest
+from support.as_dicts import runs, sessions, show_run, waits
 from support.backups import delete_topics
 from support.waiting import wait_until
 from upgrade import samples
@@ -12,8 +13,7 @@ from upgrade.samples import ORDERS, SAMPLES, SHIPMENTS
 from upgrade.shop import open_shop
 
 from keylane.artifacts.store import Artifacts
-from keylane.operations import agents, control, runs, sessions, waits
-from keylane.operations.audit import show_run
+from keylane.operations import agents, control
 from keylane.store.database import open_connection
 
 # The calls that are left to make, by event. `write_samples` shows how far each run had come.

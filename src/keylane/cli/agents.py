@@ -19,7 +19,7 @@ def list_(as_json: JsonOption = False) -> None:
     load = ["running", "max_concurrent_runs", "queued", "waiting", "quarantined"]
     with database() as db:
         agents = list_agents(db)
-    names = ["other_names"] if any(agent["other_names"] for agent in agents) else []
+    names = ["other_names"] if any(agent.other_names for agent in agents) else []
     emit_rows(agents, ["agent_name", "type", "paused", *load, *names], as_json)
 
 
@@ -62,7 +62,6 @@ def deployments(as_json: JsonOption = False) -> None:
     """List the latest versions of the project that workers have run."""
     from keylane.operations.agents import list_deployments
 
+    columns = ["deployment", "introduced_at", "active", "workers"]
     with database() as db:
-        emit_rows(
-            list_deployments(db), ["deployment", "introduced_at", "active", "workers"], as_json
-        )
+        emit_rows(list_deployments(db), columns, as_json)

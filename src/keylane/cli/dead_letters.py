@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from keylane.cli.operator import settings
 from keylane.cli.output import JsonOption, emit_rows
 from keylane.errors import UsageError
 
@@ -20,9 +21,8 @@ def list_(
 ) -> None:
     """List the open dead letters, with their origin and reason."""
     from keylane.operations.dead_letters import list_letters
-    from keylane.settings import load_settings
 
-    letters = list_letters(load_settings(), include_replayed=everything)
+    letters = list_letters(settings(), include_replayed=everything)
     columns = ["letter_id", "at", "agents", "topic", "partition", "offset", "reason"]
     emit_rows(
         (letter for letter in letters if agent in (None, *letter.agents)),
@@ -43,11 +43,10 @@ def replay(
 ) -> None:
     """Send dead letters again, each once. An event that is still unusable becomes a new letter."""
     from keylane.operations.letter_replay import replay_letters
-    from keylane.settings import load_settings
 
     if bool(letter_ids) == bool(everything or agent):
         raise UsageError("Either name the letters to replay, or give --all or --agent.")
-    replays = replay_letters(load_settings(), letter_ids or None, agent=agent)
+    replays = replay_letters(settings(), letter_ids or None, agent=agent)
     emit_rows(replays, ("letter_id", "run_ids", "error"), as_json, empty="No dead letters.")
     if any(each.error for each in replays):
         raise typer.Exit(1)

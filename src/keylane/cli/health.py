@@ -9,6 +9,7 @@ from typing import Annotated, get_args
 import msgspec
 import typer
 
+from keylane.cli.operator import settings
 from keylane.cli.output import JsonOption, emit_line, emit_one, emit_rows
 from keylane.errors import Conflict, KeylaneError, NotFound, UsageError
 from keylane.jsonlines import describe, read_lines
@@ -66,9 +67,8 @@ def health(
         show(_acknowledge(wanted, acknowledge))
     else:
         from keylane.health.published import VerdictReader
-        from keylane.settings import load_settings
 
-        show(VerdictReader(load_settings(), wanted).current())
+        show(VerdictReader(settings(), wanted).current())
 
 
 def _show(verdicts: Sequence[Verdict], run_id: str | None, as_json: bool) -> None:
@@ -108,9 +108,8 @@ def _judge_file(path: Path, now: datetime) -> tuple[list[Verdict], int]:
 
 def _follow(wanted: Callable[[Verdict], bool], as_json: bool) -> None:
     from keylane.health.published import VerdictReader
-    from keylane.settings import load_settings
 
-    published = VerdictReader(load_settings(), wanted)
+    published = VerdictReader(settings(), wanted)
     for verdicts in (published.current(), published.changes()):
         for each in verdicts:
             if as_json:
@@ -126,17 +125,15 @@ def _follow(wanted: Callable[[Verdict], bool], as_json: bool) -> None:
 def _acknowledge(wanted: Callable[[Verdict], bool], by: str) -> list[Verdict]:
     from keylane.health.published import VerdictReader
     from keylane.receipts import Receipts
-    from keylane.settings import load_settings
 
-    settings = load_settings()
-    found = VerdictReader(settings, wanted).current()
+    found = VerdictReader(settings(), wanted).current()
     alarms = [each for each in found if each.verdict in NEEDS_PERSON]
     if found and not alarms:
         raise Conflict(f"The run's verdict is {found[0].verdict}, which needs no person.")
     if len(alarms) > 1:
         workflows = ", ".join(printable(each.workflow_id) for each in alarms)
         raise Conflict(f"Several workflows have this run id: {workflows}. Use keylane.receipts.")
-    with Receipts(settings) as receipts:
+    with Receipts(settings()) as receipts:
         for each in alarms:
             receipts.run(each.workflow_id, each.run_id).acknowledge(each.verdict, by=by)
             each.acknowledged_by = by

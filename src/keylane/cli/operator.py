@@ -2,44 +2,45 @@
 
 import getpass
 import os
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from keylane.cli.output import emit_rows
 from keylane.printable import printable
 
 if TYPE_CHECKING:
     from keylane.artifacts.store import Artifacts
+    from keylane.settings import Settings
     from keylane.store.database import Database
 
-Report = dict[str, Any]
+Item = TypeVar("Item")
 AgentOption = Annotated[str | None, typer.Option(help="Only this agent's.")]
-RunIds = Annotated[list[str], typer.Argument(metavar="ID...")]
+IdArgument = Annotated[str, typer.Argument(metavar="ID")]
 
 PAGE = 1000
 # An id that `keylane send` has just printed is still on its way through Kafka.
 ARRIVAL_SECONDS = 10
 
 
-@contextmanager
-def database() -> Iterator["Database"]:
+def settings() -> "Settings":
     from keylane.settings import load_settings
+
+    return load_settings()
+
+
+def database() -> AbstractContextManager["Database"]:
     from keylane.store.database import connect
 
-    with connect(load_settings()) as db:
-        yield db
+    return connect(settings())
 
 
 def artifacts() -> "Artifacts":
     from keylane.artifacts.store import Artifacts
-    from keylane.settings import load_settings
 
-    return Artifacts(load_settings())
+    return Artifacts(settings())
 
 
 def user() -> str:
@@ -49,7 +50,8 @@ def user() -> str:
         return f"uid {os.getuid()}"
 
 
-def await_arrival(db: "Database", run_id: str) -> None:
+def once_arrived(db: "Database", run_id: str) -> str:
+    """Waits for a recent id to name a run, and returns the same id."""
     from keylane.clock import SECOND, now
     from keylane.ids import first_id_at
     from keylane.operations.runs import resolve_ids
@@ -59,33 +61,11 @@ def await_arrival(db: "Database", run_id: str) -> None:
 
     while recent() and not resolve_ids(db, [run_id]):
         time.sleep(0.05)
+    return run_id
 
 
-def paged(fetch: Callable[[str | None], list[Report]], cursor: str) -> Iterator[Report]:
+def paged(fetch: Callable[[str | None], list[Item]], cursor: str) -> Iterator[Item]:
     page = fetch(None)
     while page:
         yield from page
-        page = fetch(page[-1][cursor])
-
-
-def act_on_each(
-    db: "Database",
-    run_ids: Sequence[str],
-    act: Callable[[str], Report],
-    columns: list[str],
-    as_json: bool,
-) -> None:
-    """One run that cannot be acted on does not stop the others, but the command then fails."""
-    from keylane.operations.endings import act_on_runs
-
-    def once_arrived(run_id: str) -> Report:
-        await_arrival(db, run_id)
-        return act(run_id)
-
-    reports, refused = act_on_runs(db, run_ids, once_arrived)
-    for _, error in refused:
-        print(f"keylane: {printable(str(error))}", file=sys.stderr)
-    if reports or not refused:
-        emit_rows(reports, columns, as_json, empty="No runs.")
-    if refused:
-        raise typer.Exit(1)
+        page = fetch(getattr(page[-1], cursor))

@@ -57,6 +57,10 @@ def emit_line(text: str) -> None:
         print(printable(text))
 
 
+def warn(text: str) -> None:
+    print(f"keylane: {printable(text)}", file=sys.stderr)
+
+
 def cell(value: Any) -> str:
     """A JSON value as one line that is safe on a terminal."""
     if value is None:

@@ -14,20 +14,22 @@ import typer
 from keylane.cli.operator import (
     PAGE,
     AgentOption,
-    RunIds,
-    act_on_each,
+    IdArgument,
     artifacts,
-    await_arrival,
     database,
+    once_arrived,
     paged,
+    settings,
     user,
 )
-from keylane.cli.output import JsonOption, emit_one, emit_rows
+from keylane.cli.output import JsonOption, emit_one, emit_rows, warn
 from keylane.errors import KeylaneError, NotFound, UsageError
+from keylane.messages.runs import BulkChange
 
 app = typer.Typer(help="See runs, and act on them.", no_args_is_help=True)
 
 Status = StrEnum("Status", "queued running waiting quarantined completed failed cancelled")
+RunIds = Annotated[list[str], typer.Argument(metavar="ID...")]
 SomeRunIds = Annotated[list[str] | None, typer.Argument(metavar="[ID]...")]
 EveryOption = Annotated[
     str | None, typer.Option("--agent", help="Every quarantined run of this agent.")
@@ -62,31 +64,30 @@ def list_(
 
 
 @app.command()
-def show(run_id: Annotated[str, typer.Argument(metavar="ID")], as_json: JsonOption = False) -> None:
+def show(run_id: IdArgument, as_json: JsonOption = False) -> None:
     """Show a run: its context, steps, effects, waits and audit history."""
     from keylane.operations.audit import show_run
 
     with database() as db:
-        await_arrival(db, run_id)
         try:
-            emit_one(show_run(db, run_id), as_json)
+            emit_one(show_run(db, once_arrived(db, run_id)), as_json)
         except NotFound as error:
-            raise NotFound(_set_aside_event(run_id) or str(error)) from None
+            raise NotFound(_dead_letter_cause(run_id) or str(error)) from None
 
 
-def _set_aside_event(run_id: str) -> str | None:
-    from keylane.operations.dead_letters import list_letters, set_aside_event
-    from keylane.settings import load_settings
+def _dead_letter_cause(run_id: str) -> str | None:
+    from keylane.operations.dead_letters import find_letter, list_letters, why_no_run
 
     with suppress(KeylaneError):  # showing a run needs no Kafka
-        if re.fullmatch("[0-9a-f]{32}", run_id):
-            return set_aside_event(list_letters(load_settings()), run_id)
+        letters = list_letters(settings()) if re.fullmatch("[0-9a-f]{32}", run_id) else []
+        if letter := find_letter(letters, run_id):
+            return why_no_run(letter)
     return None
 
 
 @app.command()
 def artifact(
-    run_id: Annotated[str, typer.Argument(metavar="ID")],
+    run_id: IdArgument,
     sha256: Annotated[str, typer.Argument(help="From `show`. Its first digits are enough.")],
     output: Annotated[Path | None, typer.Option(help="Write to this file, not stdout.")] = None,
 ) -> None:
@@ -101,10 +102,13 @@ def artifact(
         sys.stdout.buffer.writelines(artifacts().stream(found))
 
 
-@app.command()
-def cancel(run_ids: RunIds, as_json: JsonOption = False) -> None:
-    """Cancel runs. One that is executing ends once its calls have stopped."""
-    _act("cancel", run_ids, as_json)
+def _add_command(action: str, description: str) -> None:
+    @app.command(action, help=description)
+    def act(run_ids: RunIds, as_json: JsonOption = False) -> None:
+        _act(action, run_ids, as_json)
+
+
+_add_command("cancel", "Cancel runs. One that is executing ends once its calls have stopped.")
 
 
 @app.command()
@@ -117,34 +121,21 @@ def retry(
     as_json: JsonOption = False,
 ) -> None:
     """Retry failed runs, each as a linked run that repeats no verified effect."""
-    from keylane.clock import from_datetime
-    from keylane.operations.control import failed_since
+    from keylane.operations.actions import retry_failed
 
     if agent and since and not run_ids:
-        start = from_datetime(_time(since))
+        start = _time(since)
         with database() as db:
-            run_ids = failed_since(db, agent, start)
+            _emit(retry_failed(db, agent, start, user()), "retry", as_json)
     elif agent or since or not run_ids:
         raise UsageError("Either name the runs to retry, or give both --agent and --since.")
-    _act("retry", run_ids, as_json, "retry_of")
+    else:
+        _act("retry", run_ids, as_json)
 
 
-@app.command()
-def reopen(run_ids: RunIds, as_json: JsonOption = False) -> None:
-    """Run completed runs that did not deliver again, each as a linked run."""
-    _act("reopen", run_ids, as_json, "retry_of")
-
-
-@app.command()
-def recheck(run_ids: RunIds, as_json: JsonOption = False) -> None:
-    """Run the deliverable checks of completed runs again."""
-    _act("recheck", run_ids, as_json)
-
-
-@app.command()
-def recover(run_ids: RunIds, as_json: JsonOption = False) -> None:
-    """Cut off a stuck run's calls and resume it from its record. Once per run."""
-    _act("recover", run_ids, as_json)
+_add_command("reopen", "Run completed runs that did not deliver again, each as a linked run.")
+_add_command("recheck", "Run the deliverable checks of completed runs again.")
+_add_command("recover", "Cut off a stuck run's calls and resume it from its record. Once per run.")
 
 
 @app.command()
@@ -176,12 +167,12 @@ def abort(
     _decide("abort", run_ids, agent, as_json)
 
 
-def _act(action: str, run_ids: list[str], as_json: bool, *columns: str) -> None:
-    from keylane.operations import control
+def _act(action: Any, run_ids: list[str], as_json: bool, function: str | None = None) -> None:
+    from keylane.operations.actions import act_on_runs
 
-    act, by = getattr(control, action), user()
     with database() as db:
-        act_on_each(db, run_ids, lambda run: act(db, run, by), [*_COLUMNS, *columns], as_json)
+        arrived = (once_arrived(db, run_id) for run_id in run_ids)
+        _emit(act_on_runs(db, arrived, action, user(), function), action, as_json)
 
 
 def _decide(
@@ -191,19 +182,25 @@ def _decide(
     as_json: bool,
     function: str | None = None,
 ) -> None:
-    from keylane.operations.control import decide_quarantine, list_quarantined
+    from keylane.operations.actions import decide_quarantined
 
-    if bool(run_ids) == bool(agent):
+    if run_ids and not agent:
+        _act(choice, run_ids, as_json, function)
+    elif agent and not run_ids:
+        with database() as db:
+            _emit(decide_quarantined(db, agent, choice, user(), function), choice, as_json)
+    else:
         raise UsageError("Either name the runs, or give --agent.")
-    with database() as db:
-        every = paged(lambda last: list_quarantined(db, agent=agent, before=last), "run_id")
-        act_on_each(
-            db,
-            run_ids or sorted(run["run_id"] for run in every),
-            lambda run: decide_quarantine(db, run, choice, user(), function),
-            _COLUMNS,
-            as_json,
-        )
+
+
+def _emit(done: BulkChange, action: str, as_json: bool) -> None:
+    for each in done.refused:
+        warn(each.error)
+    if done.items or not done.refused:
+        linked = ["retry_of"] if action in ("retry", "reopen") else []
+        emit_rows(done.items, _COLUMNS + linked, as_json, empty="No runs.")
+    if done.refused:
+        raise typer.Exit(1)
 
 
 def _time(text: str) -> datetime:

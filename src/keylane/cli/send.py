@@ -1,22 +1,28 @@
 """`keylane send`."""
 
 import os
-import sys
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keylane.cli.output import JsonOption, emit_line, emit_rows
+from keylane.cli.output import JsonOption, emit_line, emit_rows, warn
 from keylane.errors import KeylaneError, Unreachable, UsageError
+from keylane.messages.dead_letters import Letter
+from keylane.messages.results import Result
+from keylane.messages.runs import RunRef
 from keylane.printable import printable
 
 if TYPE_CHECKING:
-    from keylane.messages.results import Result
-    from keylane.operations.following import Follower
+    from keylane.operations.following import Follower, Outcome
     from keylane.settings import Settings
+
+NOTICE_SECONDS = 10  # after which the user is told that the command still waits
+_warn_once = cache(warn)
 
 
 def send(
@@ -35,6 +41,8 @@ def send(
     as_json: JsonOption = False,
 ) -> None:
     """Submit events to an agent, and print their run ids or results."""
+    from keylane.artifacts.store import Artifacts
+    from keylane.operations.dead_letters import NewLetters
     from keylane.operations.events import Sender
     from keylane.operations.following import Follower
     from keylane.settings import load_settings
@@ -43,31 +51,29 @@ def send(
         raise UsageError("Give one event or --file, not both.")
     settings = load_settings()
     settings.kafka_client()
-    doubtful = _check_agent(settings, agent, need_database=wait)
+    undeployed = _check_agent(settings, agent, need_database=wait)
     sender = Sender(settings)
 
-    def batches() -> Iterator[list[str]]:
+    def send_all() -> list[str]:
         if file:
-            yield from _counted(sender.send_file(agent, file, event_id))
-        else:
-            yield [sender.send(agent, os.fsencode("{}" if event is None else event), event_id)]
+            return _gathered(sender.send_file(agent, file, event_id))
+        return [sender.send(agent, os.fsencode("{}" if event is None else event), event_id)]
 
-    if wait or (event_id and settings.database_url):
-        with closing(Follower(settings, _note)) as follower:
-            run_ids = [run_id for batch in batches() for run_id in batch]
-            if wait:
-                _print_results(follower, run_ids, as_json)
-            else:
-                _print_ids(agent, [_real_id(follower, run_id) for run_id in run_ids], as_json)
-    elif doubtful:
-        with closing(Follower(settings, _note)) as follower:
-            run_ids = [run_id for batch in batches() for run_id in batch]
-            if run_ids:
-                _real_id(follower, run_ids[0], "become a dead letter")
-            _print_ids(agent, run_ids, as_json)
-    else:
+    may_be_duplicate = event_id and settings.database_url
+    if not (wait or may_be_duplicate or undeployed):
         # Printed last: if the reader is `head`, its leaving must not cut the sending short.
-        _print_ids(agent, [run_id for batch in batches() for run_id in batch], as_json)
+        _print_ids(agent, send_all(), as_json)
+        return
+    artifacts = Artifacts(settings) if wait else None
+    with closing(NewLetters(settings)) as letters:  # before sending, so that it misses none
+        run_ids = send_all()
+        if wait:
+            _print_results(settings, Follower(run_ids, letters.find, artifacts), as_json)
+            return
+        if run_ids:
+            risk = "prove to be a duplicate" if may_be_duplicate else "become a dead letter"
+            run_ids[0] = _admitted(settings, Follower(run_ids[:1], letters.find), risk)
+        _print_ids(agent, run_ids, as_json)
 
 
 def _check_agent(settings: "Settings", agent: str, need_database: bool) -> bool:
@@ -95,53 +101,77 @@ def _check_agent(settings: "Settings", agent: str, need_database: bool) -> bool:
     return known.running and agent not in known.current
 
 
-def _counted(batches: Iterable[list[str]]) -> Iterator[list[str]]:
-    sent = 0
+def _gathered(batches: Iterable[list[str]]) -> list[str]:
+    sent = []
     try:
         for batch in batches:
-            sent += len(batch)
-            yield batch
+            sent += batch
     except Unreachable as error:
         raise Unreachable(
-            f"{error} The first {sent} events were sent; more may have been."
+            f"{error} The first {len(sent)} events were sent; more may have been."
         ) from None
     if not sent:
-        _note("The file holds no events.")
+        warn("The file holds no events.")
+    return sent
 
 
-def _real_id(follower: "Follower", run_id: str, doubt: str = "prove to be a duplicate") -> str:
-    found = follower.real_id(run_id)
-    if isinstance(found, tuple):
-        raise KeylaneError(f"The event became a dead letter: {printable(found.reason)}")
-    if found is None:
-        _note(f"The event is sent but not admitted yet, so it may still {doubt}.")
-    return found or run_id
+def _next_outcomes(settings: "Settings", follower: "Follower") -> list["Outcome"]:
+    """Empty if there is none within NOTICE_SECONDS."""
+    from keylane.artifacts.folder import ArtifactError
+    from keylane.store.database import connect
+
+    deadline = time.monotonic() + NOTICE_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            with connect(settings) as db:
+                while time.monotonic() < deadline:
+                    if outcomes := follower.look(lambda: nullcontext(db)):
+                        return outcomes
+                    time.sleep(follower.pause)
+        except ArtifactError:
+            raise
+        except KeylaneError as error:  # the events are sent, so an outage is waited out
+            _warn_once(str(error))
+            time.sleep(1)
+    return []
+
+
+def _admitted(settings: "Settings", follower: "Follower", risk: str) -> str:
+    match _next_outcomes(settings, follower):
+        case [str(run_id)]:
+            return run_id
+        case [Letter(reason=reason)]:
+            raise KeylaneError(f"The event became a dead letter: {printable(reason)}")
+    warn(f"The event is sent but not admitted yet, so it may still {risk}.")
+    return follower.remaining[0]
 
 
 def _print_ids(agent: str, run_ids: list[str], as_json: bool) -> None:
     if as_json:
-        emit_rows(({"run_id": run_id, "agent_name": agent} for run_id in run_ids), (), as_json)
+        emit_rows((RunRef(run_id, agent) for run_id in run_ids), (), as_json)
     else:
         for run_id in run_ids:
             emit_line(run_id)
 
 
-def _print_results(follower: "Follower", run_ids: list[str], as_json: bool) -> None:
-    completed = 0
+def _print_results(settings: "Settings", follower: "Follower", as_json: bool) -> None:
+    not_completed = len(follower.remaining)
 
-    def results() -> Iterator["Result"]:
-        nonlocal completed
-        for end in follower.results(run_ids):
-            if isinstance(end, tuple):
-                _note(f"The event {end.run_id} became a dead letter: {end.reason}")
-            else:
-                completed += end.status == "completed"
-                yield end
+    def results() -> Iterator[Result]:
+        nonlocal not_completed
+        while follower.remaining:
+            if not (outcomes := _next_outcomes(settings, follower)):
+                _warn_once(
+                    f"Still waiting for {follower.remaining[0]}. If `keylane runs show` does not "
+                    "know it, check that every role is running."
+                )
+            for each in outcomes:
+                if isinstance(each, Letter):
+                    warn(f"The event {each.run_id} became a dead letter: {each.reason}")
+                elif isinstance(each, Result):
+                    not_completed -= each.status == "completed"
+                    yield each
 
     emit_rows(results(), ("run_id", "status", "output", "error"), as_json, empty="No results.")
-    if completed < len(run_ids):
+    if not_completed:
         raise typer.Exit(1)
-
-
-def _note(text: str) -> None:
-    print(f"keylane: {printable(text)}", file=sys.stderr)

@@ -1,15 +1,11 @@
 """`keylane sessions`."""
 
-from typing import Annotated
-
 import typer
 
-from keylane.cli.operator import PAGE, AgentOption, database, paged
+from keylane.cli.operator import PAGE, AgentOption, IdArgument, database, paged
 from keylane.cli.output import JsonOption, emit_one, emit_rows
 
 app = typer.Typer(help="See and delete the sessions of LLM agents.", no_args_is_help=True)
-
-SessionId = Annotated[str, typer.Argument(metavar="ID")]
 
 
 @app.command("list")
@@ -24,7 +20,7 @@ def list_(agent: AgentOption = None, as_json: JsonOption = False) -> None:
 
 
 @app.command()
-def show(session_id: SessionId, as_json: JsonOption = False) -> None:
+def show(session_id: IdArgument, as_json: JsonOption = False) -> None:
     """Show a session's conversation."""
     from keylane.operations.sessions import show_session
 
@@ -33,7 +29,7 @@ def show(session_id: SessionId, as_json: JsonOption = False) -> None:
 
 
 @app.command()
-def delete(session_id: SessionId, as_json: JsonOption = False) -> None:
+def delete(session_id: IdArgument, as_json: JsonOption = False) -> None:
     """Delete a session, with its history and cookies. The next run starts a new one."""
     from keylane.operations.sessions import delete_session
 

@@ -5,7 +5,16 @@ from typing import Annotated
 
 import typer
 
-from keylane.cli.operator import PAGE, AgentOption, artifacts, await_arrival, database, paged, user
+from keylane.cli.operator import (
+    PAGE,
+    AgentOption,
+    IdArgument,
+    artifacts,
+    database,
+    once_arrived,
+    paged,
+    user,
+)
 from keylane.cli.output import JsonOption, emit_one, emit_rows
 from keylane.errors import UsageError
 
@@ -25,20 +34,12 @@ def list_approvals(
     """List the open approvals, oldest first."""
     from keylane.operations import waits
 
+    columns = ["resume_token", "agent_name", "owner", "deadline", "message", "tool", "arguments"]
     with database() as db:
         rows = paged(
             lambda last: waits.list_approvals(db, agent=agent, owner=owner, after=last, limit=PAGE),
             "resume_token",
         )
-        columns = [
-            "resume_token",
-            "agent_name",
-            "owner",
-            "deadline",
-            "message",
-            "tool",
-            "arguments",
-        ]
         emit_rows(rows, columns, as_json, empty="No open approvals.")
 
 
@@ -62,16 +63,13 @@ def _decide(token: str, approved: bool, reason: str | None, as_json: bool) -> No
 
 
 def signal(
-    run_id: Annotated[str, typer.Argument(metavar="ID")],
-    name: str,
-    value: JsonArgument = None,
-    as_json: JsonOption = False,
+    run_id: IdArgument, name: str, value: JsonArgument = None, as_json: JsonOption = False
 ) -> None:
     """Send a run a signal. It is kept until the run waits for it."""
     from keylane.operations import waits
 
     with database() as db:
-        await_arrival(db, run_id)
+        once_arrived(db, run_id)
         emit_one(waits.signal(db, artifacts(), run_id, name, _bytes(value), user()), as_json)
 
 
@@ -106,10 +104,10 @@ def resolve(
     if happened == not_happened or (not_happened and result is not None):
         raise UsageError("Give either --happened, with an optional result, or --not-happened.")
     with database() as db:
-        report = waits.resolve_effect(
+        effect = waits.resolve_effect(
             db, artifacts(), operation_id, happened, _bytes(result), user()
         )
-        emit_one(report, as_json)
+        emit_one(effect, as_json)
 
 
 def _bytes(argument: str | None) -> bytes | None:

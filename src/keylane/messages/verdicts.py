@@ -1,4 +1,4 @@
-"""The record on the `verdicts` topic."""
+"""The record on the `verdicts` topic, and the answer to acknowledging one."""
 
 from datetime import datetime
 from typing import Literal
@@ -86,3 +86,10 @@ class Verdict(Struct, kw_only=True, omit_defaults=True, gc=False):
     evidence: Summary
     at: datetime
     acknowledged_by: str | None = None
+
+
+class Acknowledgement(Struct, frozen=True):
+    workflow_id: str
+    run_id: str
+    verdict: VerdictName
+    acknowledged_by: str

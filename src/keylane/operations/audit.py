@@ -6,14 +6,23 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
+from keylane.clock import to_datetime
 from keylane.errors import NotFound
 from keylane.journal import entries as e
 from keylane.journal.entries import Artifact
 from keylane.journal.record import Record, WaitState
 from keylane.journal.values import decode, shown
+from keylane.messages.audit import (
+    ArtifactDetail,
+    EffectDetail,
+    HistoryLine,
+    RunDetail,
+    StepDetail,
+    WaitDetail,
+)
 from keylane.messages.dispatch import Admit, Dismiss
-from keylane.operations.endings import as_told
-from keylane.operations.queries import Report, from_text, moment, rows_of
+from keylane.operations.pending_finishes import visible_state
+from keylane.operations.queries import from_text, moment, rows_of
 from keylane.operations.runs import find
 from keylane.store.database import Database
 
@@ -23,50 +32,61 @@ _NOT_IN_HISTORY = ("seed", "digest", "mark", "request", "result", "context", "ou
 _RESOLVED = {"happened": "verified", "returned": "verified", "not_happened": "none"}
 
 
-def show_run(db: Database, run_id: str) -> Report:
+def show_run(db: Database, run_id: str) -> RunDetail:
     run = find(db, run_id)
     run_id = run.run_id
-    status, rows, record = as_told(db, run)
+    status, rows, record = visible_state(db, run)
     event, ended, dismissed = record.event, record.ended, record.dismissed
     outside = {
         row.token: row
         for row in rows_of(db, "read_decisions", run_id=run_id, tokens=[*record.waits])
     }
     end = ended or dismissed
-    return {
-        "run_id": run_id,
-        "agent_name": event.agent,
-        "status": status,
-        "key": event.key,
-        "behind": run.row.behind,
-        "created_at": moment(event.at),
-        "started_at": moment(record.started_at),
-        "ended_at": moment(end.at) if end else None,
-        "deployment": record.deployment,
-        "lease_owner": run.row.owner,
-        "checkpoint_version": record.version,
-        "current_step": next((s.asked.step for s in record.steps if not s.finished), None),
-        "quarantine": from_text(run.row.quarantine),
-        "retried_as": run.row.retried_as,
-        "recovered": record.recovered,
-        "source": event.source,
-        "payload": decode(record.admission.payload),
-        **contents(record, rows, outside),
-    }
+    return RunDetail(
+        run_id=run_id,
+        agent_name=event.agent,
+        status=status,
+        key=event.key,
+        behind=run.row.behind,
+        created_at=to_datetime(event.at),
+        started_at=moment(record.started_at),
+        ended_at=moment(end.at) if end else None,
+        deployment=record.deployment,
+        lease_owner=run.row.owner,
+        checkpoint_version=record.version,
+        current_step=next((s.asked.step for s in record.steps if not s.finished), None),
+        quarantine=from_text(run.row.quarantine),
+        retried_as=run.row.retried_as,
+        recovered=record.recovered,
+        source=event.source,
+        payload=decode(record.admission.payload),
+        **_contents(record, rows, outside),
+    )
 
 
-def contents(record: Record, rows: list[e.Row], outside: dict[str, Any]) -> Report:
-    """What the journal says. `outside` has the rows of the run's waits, by token."""
+def contents(record: Record, rows: list[e.Row], outside: dict[str, Any]) -> dict[str, Any]:
+    """The part of `show_run` that the journal gives, as plain dicts for the sandbox."""
+    fields = _contents(record, rows, outside)
+    lists = "steps", "effects", "waits", "artifacts", "history"
+    return fields | {name: [structs.asdict(each) for each in fields[name]] for name in lists}
+
+
+def _contents(record: Record, rows: list[e.Row], outside: dict[str, Any]) -> dict[str, Any]:
+    """`outside` has the rows of the run's waits, by token."""
     event, ended, dismissed = record.event, record.ended, record.dismissed
+    added: dict[str, Any] = {}
+    for outcome in record.outcomes:
+        if outcome.context:
+            added |= shown(outcome.context)
     return {
-        "context": _added(record) | event.context() | (dismissed.context if dismissed else {}),
+        "context": added | event.context() | (dismissed.context if dismissed else {}),
         "output": shown(ended.output) if ended else None,
         "error": ended.error if ended else None,
         "token_usage": record.usage,
         "steps": [_step(step, record) for step in record.steps],
         "effects": [_effect(call, record, outside) for call in record.writes()],
         "waits": [_wait(wait, outside) for wait in record.waits.values()],
-        "artifacts": [structs.asdict(artifact) for artifact in record.artifacts()],
+        "artifacts": [ArtifactDetail(**structs.asdict(each)) for each in record.artifacts()],
         "history": [line for row in rows for line in _history(row)],
     }
 
@@ -82,30 +102,22 @@ def find_artifact(db: Database, run_id: str, sha256: str) -> Artifact:
     return found[0]
 
 
-def _added(record: Record) -> Report:
-    added: Report = {}
-    for outcome in record.outcomes:
-        if outcome.context:
-            added |= shown(outcome.context)
-    return added
-
-
-def _step(step: e.StepState, record: Record) -> Report:
+def _step(step: e.StepState, record: Record) -> StepDetail:
     asked, outcome = step.asked, step.finished
     unfinished = "abandoned" if record.ended else "open"
-    return {
-        "step": asked.step,
-        "kind": asked.kind,
-        "name": asked.name,
-        "status": (outcome.failure or "completed") if outcome else unfinished,
-        "attempts": step.attempts,
-        "operation_id": asked.operation_id,
-        "started_at": moment(asked.at),
-        "ended_at": moment(outcome.at) if outcome else None,
-        "input": shown(record.request(step)) if step.attempts else None,
-        "output": shown(outcome.result) if outcome else None,
-        "error": outcome.error if outcome else step.error,
-    }
+    return StepDetail(
+        step=asked.step,
+        kind=asked.kind,
+        name=asked.name,
+        status=(outcome.failure or "completed") if outcome else unfinished,
+        attempts=step.attempts,
+        operation_id=asked.operation_id,
+        started_at=to_datetime(asked.at),
+        ended_at=moment(outcome.at) if outcome else None,
+        input=shown(record.request(step)) if step.attempts else None,
+        output=shown(outcome.result) if outcome else None,
+        error=outcome.error if outcome else step.error,
+    )
 
 
 def _decision(token: str, outside: dict[str, Any]) -> e.Decision | None:
@@ -114,45 +126,45 @@ def _decision(token: str, outside: dict[str, Any]) -> e.Decision | None:
     return msgspec.json.decode(row.decision, type=e.Decision) if row and row.decision else None
 
 
-def _effect(call: e.StepState, record: Record, outside: dict[str, Any]) -> Report:
+def _effect(call: e.StepState, record: Record, outside: dict[str, Any]) -> EffectDetail:
     state, evidence, result = str(call.effect), call.evidence, call.result
     decision = _decision(call.effect_token, outside)
     if state == "unknown" and decision and decision.outcome in _RESOLVED:
         state, result = _RESOLVED[decision.outcome], decision.value
         evidence = "returned" if decision.outcome == "returned" else "operator"
-    return {
-        "operation_id": call.asked.operation_id,
-        "target": call.asked.name,
-        "state": state,
-        "evidence": evidence,
-        "declared": call.safety,
-        "attempts": call.attempts,
-        "inherited_from": call.origin,
-        "request": shown(record.request(call)) if call.request or not call.origin else None,
-        "result": shown(result),
-    }
+    return EffectDetail(
+        operation_id=call.asked.operation_id,
+        target=call.asked.name,
+        state=state,
+        evidence=evidence,
+        declared=call.safety,
+        attempts=call.attempts,
+        inherited_from=call.origin,
+        request=shown(record.request(call)) if call.request or not call.origin else None,
+        result=shown(result),
+    )
 
 
-def _wait(wait: WaitState, outside: dict[str, Any]) -> Report:
+def _wait(wait: WaitState, outside: dict[str, Any]) -> WaitDetail:
     opened = wait.opened
     decision = wait.decision or _decision(opened.token, outside)
     row = outside.get(opened.token)
-    return {
-        "resume_token": opened.token,
-        "kind": opened.kind,
-        "state": "closed" if decision else "open",
-        "owner": opened.owner,
-        "opened_at": moment(opened.at),
-        "deadline": moment(opened.deadline),
-        "outcome": decision.outcome if decision else None,
-        "decided_by": decision.by if decision else None,
-        "decided_at": moment(decision.at) if decision else None,
-        "reason": decision.reason if decision else None,
-        "detail": from_text(row.detail) if row else None,
-    }
+    return WaitDetail(
+        resume_token=opened.token,
+        kind=opened.kind,
+        state="closed" if decision else "open",
+        owner=opened.owner,
+        opened_at=to_datetime(opened.at),
+        deadline=moment(opened.deadline),
+        outcome=decision.outcome if decision else None,
+        decided_by=decision.by if decision else None,
+        decided_at=moment(decision.at) if decision else None,
+        reason=decision.reason if decision else None,
+        detail=from_text(row.detail) if row else None,
+    )
 
 
-def _history(row: e.Row) -> Iterator[Report]:
+def _history(row: e.Row) -> Iterator[HistoryLine]:
     if isinstance(row, e.Checkpoint):
         for entry in row.entries:
             name = str(entry.__struct_config__.tag)
@@ -165,7 +177,7 @@ def _history(row: e.Row) -> Iterator[Report]:
         yield _line(row.at, "dismissed", row.context)
 
 
-def _fields(entry: e.Entry) -> Report:
+def _fields(entry: e.Entry) -> dict[str, Any]:
     fields = structs.asdict(entry)
     if isinstance(entry, e.Closed):
         decision = fields.pop("decision")
@@ -178,14 +190,11 @@ def _fields(entry: e.Entry) -> Report:
 
 
 def _line(
-    at: int, event: str, detail: Report, checkpoint: int | None = None, worker: int | None = None
-) -> Report:
-    return {
-        "at": moment(at),
-        "event": event,
-        "checkpoint": checkpoint,
-        "worker": worker,
-        "detail": {
-            name: moment(value) if name in _TIMES else value for name, value in detail.items()
-        },
-    }
+    at: int,
+    event: str,
+    detail: dict[str, Any],
+    checkpoint: int | None = None,
+    worker: int | None = None,
+) -> HistoryLine:
+    detail = {name: moment(value) if name in _TIMES else value for name, value in detail.items()}
+    return HistoryLine(to_datetime(at), event, checkpoint, worker, detail)

@@ -11,25 +11,19 @@ from keylane.journal.changes import Change, as_text
 from keylane.journal.entries import Note
 from keylane.journal.recorder import Recorder
 from keylane.messages.commands import Submit
-from keylane.operations.queries import (
-    OutOfDate,
-    Report,
-    act,
-    from_text,
-    moment,
-    now,
-    optimistic,
-    rows_of,
-)
+from keylane.messages.runs import ListedStatus, QuarantinedRun, RunChange
+from keylane.operations.queries import OutOfDate, act, now, optimistic, rows_of, structs_of
 from keylane.operations.runs import StoredRun, find
 from keylane.store.arguments import parameters
 from keylane.store.database import Database, scalar
 from keylane.store.outbox import outbox_record
 from keylane.store.sql import SQL
 
+Choice = Literal["migrate", "replan", "abort"]
 
-def _report(run: StoredRun, status: str, **more: object) -> Report:
-    return {"run_id": run.run_id, "agent_name": run.record.event.agent, "status": status, **more}
+
+def _changed(run: StoredRun, status: ListedStatus, cancel_requested: bool = False) -> RunChange:
+    return RunChange(run.run_id, run.record.event.agent, status, cancel_requested)
 
 
 def _require(run: StoredRun, action: str, *statuses: str) -> None:
@@ -41,7 +35,7 @@ def _require(run: StoredRun, action: str, *statuses: str) -> None:
 
 
 @optimistic
-def cancel(db: Database, run_id: str, by: str) -> Report:
+def cancel(db: Database, run_id: str, by: str) -> RunChange:
     """A run that is executing ends when its worker has stopped it; any other ends now."""
     run = find(db, run_id)
     _require(run, "cancelled", "queued", "running", "waiting", "quarantined")
@@ -53,10 +47,10 @@ def cancel(db: Database, run_id: str, by: str) -> Report:
             if find(db, run_id).record.version == run.record.version:
                 raise
     act(db, "request", run_id=run.run_id, action="cancel", detail=as_text({"by": by}))
-    return _report(run, run.row.status, cancel_requested=True)
+    return _changed(run, run.row.status, cancel_requested=True)
 
 
-def _end_now(db: Database, run: StoredRun, action: str, detail: dict[str, str]) -> Report:
+def _end_now(db: Database, run: StoredRun, action: str, detail: dict[str, str]) -> RunChange:
     if run.record.ended or run.record.dismissed:  # since its status was read
         raise OutOfDate
     at = now(db)
@@ -66,17 +60,13 @@ def _end_now(db: Database, run: StoredRun, action: str, detail: dict[str, str]) 
     seen = run.run_id, run.row.status, len(run.journal)
     if not scalar(db, SQL["end_idle_run"], (*seen, *parameters([noted, ended]))):
         raise OutOfDate
-    return _report(run, "cancelled")
+    return _changed(run, "cancelled")
 
 
 @optimistic
 def decide_quarantine(
-    db: Database,
-    run_id: str,
-    choice: Literal["migrate", "replan", "abort"],
-    by: str,
-    function: str | None = None,
-) -> Report:
+    db: Database, run_id: str, choice: Choice, by: str, function: str | None = None
+) -> RunChange:
     """`function` names a migration in the project's `migrations/` folder."""
     if function is not None and not all(part.isidentifier() for part in function.split(".")):
         raise UsageError(f"{function!r} is not a reference such as archive.to_v2.")
@@ -88,30 +78,23 @@ def decide_quarantine(
         return _end_now(db, run, choice, detail)
     seen = {"run_id": run.run_id, "rows": len(run.journal)}
     act(db, "release_quarantine", **seen, action=choice, detail=as_text(detail))
-    return _report(run, "waiting" if run.record.started_at else "queued")
+    return _changed(run, "waiting" if run.record.started_at else "queued")
 
 
 def list_quarantined(
-    db: Database, *, agent: str | None = None, before: str | None = None, limit: int = 100
-) -> list[Report]:
-    return [
-        {
-            "run_id": row.run_id,
-            "agent_name": row.agent,
-            "key": from_text(row.key),
-            "created_at": moment(row.created_at),
-            "quarantine": from_text(row.quarantine),
-        }
-        for row in rows_of(db, "list_quarantined", agent=agent, before=before, limit=limit)
-    ]
+    db: Database, *, agent: str | None = None, before: str | None = None, limit: int | None = 100
+) -> list[QuarantinedRun]:
+    """Newest first."""
+    filters = {"agent": agent, "before": before, "limit": limit}
+    return structs_of(db, QuarantinedRun, "list_quarantined", **filters)
 
 
-def retry(db: Database, run_id: str, by: str) -> Report:
+def retry(db: Database, run_id: str, by: str) -> RunChange:
     """Run a failed run's event again, as a linked run that inherits its ledger."""
     return _link(db, run_id, by, "retry", "retried", "failed")
 
 
-def reopen(db: Database, run_id: str, by: str) -> Report:
+def reopen(db: Database, run_id: str, by: str) -> RunChange:
     """The same for a run that completed, but did not deliver."""
     return _link(db, run_id, by, "reopen", "reopened", "completed")
 
@@ -123,7 +106,7 @@ def failed_since(db: Database, agent: str, since: int, limit: int | None = None)
 
 
 @optimistic
-def _link(db: Database, run_id: str, by: str, action: str, done: str, status: str) -> Report:
+def _link(db: Database, run_id: str, by: str, action: str, done: str, status: str) -> RunChange:
     run, linked = find(db, run_id), new_run_id()
     _require(run, done, status)
     if earlier := run.row.retried_as:
@@ -134,29 +117,29 @@ def _link(db: Database, run_id: str, by: str, action: str, done: str, status: st
         event = structs.replace(event, restored_at=restored_at)
     # The outbox may deliver it twice, and the event id makes that one run.
     submit = Submit(event=event, payload=run.record.admission.payload, event_id=linked)
-    parcel = outbox_record([("commands", event.lane.encode(), msgspec.json.encode(submit))])
+    record = outbox_record([("commands", event.lane.encode(), msgspec.json.encode(submit))])
     detail = as_text({"by": by, "retried_as": linked})
     act(
-        db, "link_run", run_id=run.run_id, retry=linked, action=action, detail=detail, parcel=parcel
+        db, "link_run", run_id=run.run_id, retry=linked, action=action, detail=detail, record=record
     )
-    return {"run_id": linked, "agent_name": event.agent, "status": "queued", "retry_of": run.run_id}
+    return RunChange(linked, event.agent, "queued", retry_of=run.run_id)
 
 
 @optimistic
-def recover(db: Database, run_id: str, by: str) -> Report:
+def recover(db: Database, run_id: str, by: str) -> RunChange:
     """Once per run: cut off its calls, as a timeout would, and resume it from its record."""
     run = find(db, run_id)
     _require(run, "recovered", "running", "waiting")
     if run.record.recovered:
         raise Conflict(f"The run {run.run_id} has had its one recovery. Cancel it instead.")
     act(db, "request", run_id=run.run_id, action="recover", detail=as_text({"by": by}))
-    return _report(run, run.row.status)
+    return _changed(run, run.row.status)
 
 
 @optimistic
-def recheck(db: Database, run_id: str, by: str) -> Report:
+def recheck(db: Database, run_id: str, by: str) -> RunChange:
     """Have a worker run a completed run's deliverable check again."""
     run = find(db, run_id)
     _require(run, "checked again", "completed")
     act(db, "ask_recheck", run_id=run.run_id, detail=as_text({"by": by}))
-    return _report(run, run.row.status)
+    return _changed(run, run.row.status)

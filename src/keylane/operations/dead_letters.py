@@ -1,15 +1,15 @@
 """Dead letters as an operator sees them. This needs Kafka alone."""
 
 from collections.abc import Iterable, Iterator
-from datetime import datetime
 from operator import attrgetter
 
 import msgspec
-from confluent_kafka import KafkaException, Message
+from confluent_kafka import KafkaException, Message, TopicPartition
 from confluent_kafka.admin import AdminClient
 
 from keylane.clock import to_datetime
 from keylane.lanes.payloads import kafka_key_text
+from keylane.messages.dead_letters import Letter
 from keylane.messages.events import ENVELOPE_HEADER, Envelope
 from keylane.router.outbound import outbound_key
 from keylane.settings import Settings
@@ -18,29 +18,6 @@ from keylane.streams.output import headers_of
 
 PREVIEW_BYTES = 200
 _AGE = attrgetter("at", "topic", "partition", "offset")
-
-
-class Letter(msgspec.Struct, frozen=True, kw_only=True):
-    letter_id: str
-    at: datetime  # when it was set aside
-    role: str
-    reason: str
-    topic: str
-    partition: int
-    offset: int
-    agents: list[str]
-    connector: str | None
-    key: str | None  # this and `preview` are cut short
-    preview: str
-    size: int
-    replayed: bool = False
-    run_id: str | None = None  # the one that its sender was given, or that of a result
-
-    @property
-    def outbound_topic(self) -> str | None:
-        """The topic that rejected it, if it is a result."""
-        kind, _, topic = self.role.partition(".")
-        return topic if kind == "outbound" else None
 
 
 class Letters:
@@ -92,6 +69,31 @@ class Letters:
             self._letters[message.key()] = msgspec.structs.replace(letter, replayed=True)
 
 
+class NewLetters:
+    """The letters that come after this is made, without reading the earlier ones."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._by_run_id: dict[str, Letter] = {}
+        try:
+            admin = clients.admin(settings)
+            partitions = clients.partitions_of(admin, settings.topic("dead-letters"))
+            ends = clients.end_offsets(admin, partitions)
+        except KafkaException as error:
+            raise clients.unreachable(settings, error.args[0].str()) from None
+        self._reader = clients.consumer(settings, settings.topic("reader"), fetch_wait_max_ms=100)
+        self._reader.assign([TopicPartition(*partition, end) for partition, end in ends.items()])
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def find(self, run_id: str) -> Letter | None:
+        for message in self._reader.consume(1000, 0):
+            if not message.error() and (envelope := envelope_of(self._settings, message)):
+                self._by_run_id[envelope.run_id] = read_letter(self._settings, message)
+        return self._by_run_id.get(run_id)
+
+
 def list_letters(settings: Settings, *, include_replayed: bool = False) -> list[Letter]:
     return [each for each in Letters(settings).all() if include_replayed or not each.replayed]
 
@@ -137,15 +139,17 @@ def read_letter(settings: Settings, message: Message, *, replayed: bool = False)
     )
 
 
-def set_aside_event(letters: Iterable[Letter], run_id: str) -> str | None:
-    """Why an id that a sender was given names no run, if an open letter explains that."""
-    for letter in letters:
-        if letter.run_id == run_id and not (letter.replayed or letter.outbound_topic):
-            return (
-                f"The event {run_id} became the dead letter {letter.letter_id}: {letter.reason}. "
-                "It has no run unless that letter is replayed."
-            )
-    return None
+def find_letter(letters: Iterable[Letter], run_id: str) -> Letter | None:
+    """The open letter of the event whose sender was given this id."""
+    open_events = (each for each in letters if not (each.replayed or each.outbound_topic))
+    return next((each for each in open_events if each.run_id == run_id), None)
+
+
+def why_no_run(letter: Letter) -> str:
+    return (
+        f"The event {letter.run_id} became the dead letter {letter.letter_id}: {letter.reason}. "
+        "It has no run unless that letter is replayed."
+    )
 
 
 def envelope_of(settings: Settings, message: Message) -> Envelope | None:

@@ -1,112 +1,70 @@
 """Following events that were sent, to their runs and results."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import NamedTuple, TypeVar
+from contextlib import AbstractContextManager
 
-from confluent_kafka import KafkaException, TopicPartition
-
-from keylane.artifacts.folder import ArtifactError
 from keylane.artifacts.store import Artifacts
-from keylane.errors import KeylaneError
+from keylane.messages.dead_letters import Letter
 from keylane.messages.results import Result
-from keylane.operations import runs
-from keylane.operations.dead_letters import envelope_of, read_letter
-from keylane.settings import Settings
-from keylane.store.database import Database, connect
-from keylane.streams import clients
+from keylane.operations.runs import read_results, resolve_ids
+from keylane.store import outbox
+from keylane.store.database import Database
 
-NOTICE_SECONDS = 10  # seconds after which a wait is worth a word
+MIN_PAUSE, MAX_PAUSE = 0.01, 0.5
 _WINDOW = 1000
 
-Answer = TypeVar("Answer")
-
-
-class Refusal(NamedTuple):
-    """The event became a dead letter."""
-
-    run_id: str
-    reason: str
+Connect = Callable[[], AbstractContextManager[Database]]
+Outcome = str | Result | Letter
 
 
 class Follower:
-    """Make it before sending, so that it sees an event that the router sets aside."""
+    """Gives each event's dead letter, or else its run's id, or with `artifacts` its result.
 
-    def __init__(self, settings: Settings, notify: Callable[[str], None]) -> None:
-        self._settings = settings
-        self._notify = notify
-        self._notices: set[str] = set()
-        self._refused: dict[str, str] = {}
-        try:
-            admin = clients.admin(settings)
-            partitions = clients.partitions_of(admin, settings.topic("dead-letters"))
-            ends = clients.end_offsets(admin, partitions)
-        except KafkaException as error:
-            raise clients.unreachable(settings, error.args[0].str()) from None
-        self._letters = clients.consumer(settings, settings.topic("reader"), fetch_wait_max_ms=100)
-        self._letters.assign([TopicPartition(*partition, end) for partition, end in ends.items()])
+    Its caller rests for `pause` seconds after a look that found nothing, so a request that waits
+    need hold no thread and no connection.
+    """
 
-    def close(self) -> None:
-        self._letters.close()
+    def __init__(
+        self,
+        sent: Sequence[str],
+        find_letter: Callable[[str], Letter | None],
+        artifacts: Artifacts | None = None,
+    ) -> None:
+        self.remaining = list(sent)
+        self.runs: dict[str, str] = {}  # the run that each event made or was a duplicate of
+        self.pause = MIN_PAUSE
+        self._find_letter = find_letter
+        self._artifacts = artifacts
+        self._hurried: str | None = None
 
-    def real_id(self, run_id: str) -> str | Refusal | None:
-        """The run that an event made or was a duplicate of. None if that is not known soon."""
-        return self._poll(
-            lambda db: runs.resolve_ids(db, [run_id]).get(run_id) or self._refusal(run_id)
-        )
+    def look(self, connect: Connect) -> list[Outcome]:
+        """The outcomes of the next events, in their order, as far as each has one."""
+        self.pause = min(self.pause * 1.3, MAX_PAUSE)
+        # The first alone, so that a long run does not have all the others read at every look.
+        outcomes = list(self._outcomes(connect, self.remaining[:1]))
+        if outcomes and len(self.remaining) > 1:
+            outcomes = list(self._outcomes(connect, self.remaining[:_WINDOW]))
+            self.pause = MIN_PAUSE
+        del self.remaining[: len(outcomes)]
+        return outcomes
 
-    def results(self, run_ids: Sequence[str]) -> Iterator[Result | Refusal]:
-        """Each event's end, in the order given, however long that takes."""
-        done = 0
-        while done < len(run_ids):
-            if ends := self._poll(partial(self._ends, run_ids[done : done + _WINDOW])):
-                done += len(ends)
-                yield from ends
-            else:
-                self._notice(
-                    f"Still waiting for {run_ids[done]}. If `keylane runs show` does not know it, "
-                    "check that every role is running."
-                )
-
-    def _ends(self, run_ids: Sequence[str], db: Database) -> list[Result | Refusal]:
-        """The ends of the first of these runs, as far as they have all ended."""
-        if len(run_ids) > 1 and not self._ends(run_ids[:1], db):
-            return []  # without reading all the others at every poll
-        real = runs.resolve_ids(db, list(run_ids))
-        ended = runs.results(db, list(real.values()), Artifacts(self._settings))
-        ends: list[Result | Refusal] = []
-        for run_id in run_ids:
-            end = ended.get(real[run_id]) if run_id in real else self._refusal(run_id)
-            if end is None:
-                break
-            ends.append(end)
-        return ends
-
-    def _poll(self, ask: Callable[[Database], Answer]) -> Answer | None:
-        """The first answer that is not empty, or None when patience runs out."""
-        deadline, pause = time.monotonic() + NOTICE_SECONDS, 0.01
-        while time.monotonic() < deadline:
-            try:
-                with connect(self._settings) as db:
-                    while not (answer := ask(db)) and time.monotonic() < deadline:
-                        time.sleep(pause)
-                        pause = min(pause * 1.3, 0.5)
-                    return answer or None
-            except ArtifactError:
-                raise
-            except KeylaneError as error:  # the events are sent, so an outage is waited out
-                self._notice(str(error))
-                time.sleep(1)
-        return None
-
-    def _refusal(self, run_id: str) -> Refusal | None:
-        for message in self._letters.consume(_WINDOW, 0):
-            if not message.error() and (envelope := envelope_of(self._settings, message)):
-                self._refused[envelope.run_id] = read_letter(self._settings, message).reason
-        return Refusal(run_id, self._refused[run_id]) if run_id in self._refused else None
-
-    def _notice(self, text: str) -> None:
-        if text not in self._notices:
-            self._notices.add(text)
-            self._notify(text)
+    def _outcomes(self, connect: Connect, sent: list[str]) -> Iterator[Outcome]:
+        with connect() as db:
+            unknown = [each for each in sent if each not in self.runs]
+            if unknown and (admitted := resolve_ids(db, unknown)):
+                self.runs |= admitted
+                self.pause = MIN_PAUSE
+            ids = [self.runs[each] for each in sent if each in self.runs]
+            results = read_results(db, ids, self._artifacts) if ids and self._artifacts else {}
+        for each in sent:
+            outcome: Outcome | None = (run_id := self.runs.get(each))
+            if run_id is None:
+                outcome = self._find_letter(each)
+            elif self._artifacts:
+                outcome = results.get(run_id)
+            if outcome is None:
+                if run_id in results and run_id != self._hurried:  # only its finish is pending
+                    self._hurried, self.pause = run_id, MIN_PAUSE
+                    outbox.hurry()
+                return
+            yield outcome

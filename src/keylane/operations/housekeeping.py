@@ -13,8 +13,9 @@ from keylane.clock import SECOND
 from keylane.errors import Conflict, KeylaneError, NotFound
 from keylane.journal.changes import Outgoing
 from keylane.journal.recorder import Recorder
-from keylane.operations.agents import all_names, list_agents
-from keylane.operations.queries import Report, now
+from keylane.messages.agents import AgentSummary
+from keylane.operations.agents import list_agents
+from keylane.operations.queries import now
 from keylane.operations.retention import sweep
 from keylane.operations.runs import find
 from keylane.operations.slot_waits import SlotWaits
@@ -52,7 +53,7 @@ class Housekeeper(DatabaseService):
         self._slot_waits = SlotWaits()
         self._transactions = LongTransactions()
         self._vacuumed_at = -math.inf
-        self._agents: list[Report] = []
+        self._agents: list[AgentSummary] = []
         self._trimmed: dict[clients.Partition, int] = {}
 
     def serve(self, db: Database, stop: threading.Event) -> None:
@@ -101,25 +102,25 @@ class Housekeeper(DatabaseService):
         self._trimmed = copied
 
 
-def _publish(agents: list[Report], before: list[Report]) -> None:
-    gone = {agent["agent_name"] for agent in before} - {agent["agent_name"] for agent in agents}
+def _publish(agents: list[AgentSummary], before: list[AgentSummary]) -> None:
+    gone = {agent.agent_name for agent in before} - {agent.agent_name for agent in agents}
     for field, gauge in _GAUGES.items():
         for agent in agents:
-            gauge.labels(agent["agent_name"]).set(agent[field])
+            gauge.labels(agent.agent_name).set(getattr(agent, field))
         for name in gone:
             gauge.remove(name)
 
 
-def _quarantine_removed(db: Database, agents: list[Report], stop: threading.Event) -> None:
+def _quarantine_removed(db: Database, agents: list[AgentSummary], stop: threading.Event) -> None:
     """An agent that no worker has had yet is not listed: its router may just be ahead."""
-    stranded = [a for a in agents if not a["deployed"] and a["queued"] + a["waiting"]]
-    removed = [name for agent in stranded for name in all_names(agent)]
+    stranded = [a for a in agents if not a.deployed and a.queued + a.waiting]
+    removed = [name for agent in stranded for name in agent.names]
     while not stop.is_set():
         taken = removed and scalar(db, SQL["quarantine_removed"], {"agents": removed})
         unreported = db.execute(SQL["unreported_quarantines"]).fetchall()
         for (run_id,) in unreported:
-            parcel = outbox_record(_quarantine_receipts(db, run_id))
-            db.execute(SQL["report_quarantine"], {"run_id": run_id, "parcel": parcel})
+            record = outbox_record(_quarantine_receipts(db, run_id))
+            db.execute(SQL["report_quarantine"], {"run_id": run_id, "record": record})
         if not (taken or unreported):
             return
 

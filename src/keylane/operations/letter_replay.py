@@ -11,10 +11,10 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from keylane import clock
 from keylane.errors import Conflict, NotFound
 from keylane.ids import new_run_id
+from keylane.messages.dead_letters import Letter, Replayed
 from keylane.messages.events import ENVELOPE_HEADER, EVENT_ID_HEADER, Envelope, Origin
 from keylane.messages.receipts import MAX_RECEIPT_BYTES
 from keylane.operations.dead_letters import (
-    Letter,
     envelope_of,
     letter_fields,
     mark_of,
@@ -37,14 +37,6 @@ _NO_SUCH_DESTINATION = (
     KafkaError.UNKNOWN_TOPIC_OR_PART,
     KafkaError.TOPIC_AUTHORIZATION_FAILED,
 )
-
-
-class Replayed(msgspec.Struct, frozen=True):
-    """What became of one letter. A run id names no run if the event is refused or skipped."""
-
-    letter_id: str
-    run_ids: list[str]
-    error: str | None = None  # why it was left where it is
 
 
 class _Record(NamedTuple):
@@ -200,13 +192,13 @@ def _commit_results(
                 error = failure.args[0]
                 if not (is_rejection(error) or error.code() in _NO_SUCH_DESTINATION):
                     raise
-                cause = _refusal(topic, error)
+                cause = _rejection_cause(topic, error)
                 if not is_rejection(error):
                     closed[topic] = cause
         yield plan.replay.letter_id, Replayed(plan.replay.letter_id, [], cause)
 
 
-def _refusal(topic: str, error: KafkaError) -> str:
+def _rejection_cause(topic: str, error: KafkaError) -> str:
     if error.code() == KafkaError.MSG_SIZE_TOO_LARGE:
         return f"it is still too large for {topic}. Raise that topic's max.message.bytes"
     return f"{topic} does not take it: {KafkaError(error.code()).str()}"

@@ -16,11 +16,11 @@ from keylane.store.arguments import parameters
 from keylane.store.database import Database, scalar
 from keylane.store.sql import SQL
 
-Report = dict[str, Any]
 MAX_TRIES = 20
 
 P = ParamSpec("P")
 T = TypeVar("T")
+S = TypeVar("S", bound=msgspec.Struct)
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -32,6 +32,24 @@ def rows_of(db: Database, query: str, **arguments: object) -> list[Any]:
     with db.cursor(row_factory=namedtuple_row) as cursor:
         cursor.execute(SQL[query], arguments, prepare=False)
         return cursor.fetchall() if cursor.description else []
+
+
+def structs_of(db: Database, kind: type[S], query: str, **arguments: object) -> list[S]:
+    return [as_struct(kind, row) for row in rows_of(db, query, **arguments)]
+
+
+def as_struct(kind: type[S], row: Any, **fields: object) -> S:
+    """Each field that is not given comes from the column of its name."""
+    for name, value in row._asdict().items():
+        if name in ("definition", "detail"):  # a JSON object, whose members count as columns
+            fields = (from_text(value) or {}) | fields
+        elif name in ("key", "error", "quarantine", "renamed"):
+            fields.setdefault(name, from_text(value))
+        elif name.endswith("_at") or name == "deadline":
+            fields.setdefault(name, moment(value))
+        else:
+            fields.setdefault(name, value)
+    return kind(**{name: fields[name] for name in kind.__struct_fields__})
 
 
 class OutOfDate(Exception):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -15,13 +15,10 @@ from keylane.journal.values import MAX_PUBLISHED_BYTES, decode, shown
 from keylane.lanes.keys import lane_id
 from keylane.messages.dispatch import Admit
 from keylane.messages.results import Result
-from keylane.operations.queries import Report, from_text, moment, rows_of
+from keylane.messages.runs import ListedStatus, RunSummary
+from keylane.operations.queries import as_struct, rows_of
 from keylane.store.database import Database
 from keylane.store.renames import read_names
-
-ListedStatus = Literal[
-    "queued", "running", "waiting", "quarantined", "completed", "failed", "cancelled"
-]
 
 
 class StoredRun(NamedTuple):
@@ -73,7 +70,7 @@ def list_runs(
     key: str | None = None,
     before: str | None = None,
     limit: int = 100,
-) -> list[Report]:
+) -> list[RunSummary]:
     """Newest first. For the next page, give the last run's id as `before`."""
     names, lanes = read_names(db), None
     wanted = [agent, *names.others(agent)] if agent else []
@@ -84,28 +81,11 @@ def list_runs(
     each: Sequence[str | None] = wanted or [agent]
     rows = [row for name in each for row in rows_of(db, "list_runs", agent=name, **filters)]
     rows.sort(key=attrgetter("run_id"), reverse=True)
-    return [
-        {
-            "run_id": row.run_id,
-            "agent_name": row.agent,
-            "status": row.status,
-            "key": from_text(row.key),
-            "created_at": moment(row.created_at),
-            "started_at": moment(row.started_at),
-            "ended_at": moment(row.ended_at),
-            "error": from_text(row.error),
-        }
-        for row in rows[:limit]
-    ]
+    return [as_struct(RunSummary, row) for row in rows[:limit]]
 
 
-def results(db: Database, ids: list[str], artifacts: Artifacts) -> dict[str, Result]:
-    """Of those runs whose end may be told, as the results topic has them."""
-    return {run_id: result for run_id, result in ends(db, ids, artifacts).items() if result}
-
-
-def ends(db: Database, ids: list[str], artifacts: Artifacts) -> dict[str, Result | None]:
-    """The result of each run that has ended, or None if its end may not be told yet."""
+def read_results(db: Database, ids: list[str], artifacts: Artifacts) -> dict[str, Result | None]:
+    """Of the runs that have ended, as the results topic has them. None for a pending finish."""
     found: dict[str, Result | None] = {}
     for run_id, bodies in rows_of(db, "read_ended_journals", ids=ids):
         if bodies is None:

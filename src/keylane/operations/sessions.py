@@ -1,24 +1,24 @@
 """Sessions, as operators see them. Nothing here reads a session's cookies."""
 
-from typing import Any
-
 import msgspec
+from msgspec import UNSET
 
 from keylane.errors import NotFound
+from keylane.messages.agents import DeletedSession, SessionDetail, SessionMessage, SessionSummary
 from keylane.messages.conversations import Message, Turn
-from keylane.operations.queries import Report, from_text, moment, now, rows_of
+from keylane.operations.queries import as_struct, now, rows_of, structs_of
 from keylane.store.database import Database
 
 
 def list_sessions(
     db: Database, agent: str | None = None, after: str | None = None, limit: int | None = 100
-) -> list[Report]:
-    """In the order of their ids. `key` is None for an agent's shared session."""
+) -> list[SessionSummary]:
+    """In the order of their ids."""
     filters = {"agent": agent, "after": after, "session_id": None, "limit": limit}
-    return [_summary(row) for row in rows_of(db, "list_sessions", now=now(db), **filters)]
+    return structs_of(db, SessionSummary, "list_sessions", now=now(db), **filters)
 
 
-def show_session(db: Database, session_id: str) -> Report:
+def show_session(db: Database, session_id: str) -> SessionDetail:
     """A session with its `messages`, oldest first."""
     filters = {"agent": None, "after": None, "session_id": session_id, "limit": 1}
     if not (rows := rows_of(db, "list_sessions", now=now(db), **filters)):
@@ -26,38 +26,20 @@ def show_session(db: Database, session_id: str) -> Report:
     stored = rows_of(db, "read_history", life=rows[0].life, runs=rows[0].runs)
     turns = [msgspec.json.decode(body, type=Turn) for _, body in stored]
     messages = [_message(turn.run_id, message) for turn in turns for message in turn.messages]
-    return _summary(rows[0]) | {"messages": messages}
+    return as_struct(SessionDetail, rows[0], messages=messages)
 
 
-def delete_session(db: Database, session_id: str) -> Report:
+def delete_session(db: Database, session_id: str) -> DeletedSession:
     """A run that has it open goes on, and saves nothing."""
     if not (rows := rows_of(db, "delete_session", session_id=session_id)):
         raise _missing(session_id)
-    return {"session_id": session_id, "agent_name": rows[0].agent, "deleted": True}
+    return DeletedSession(session_id, rows[0].agent, deleted=True)
 
 
 def _missing(session_id: str) -> NotFound:
     return NotFound(f"No session has the id {session_id}. See `keylane sessions list`.")
 
 
-def _summary(row: Any) -> Report:
-    return {
-        "session_id": row.session_id,
-        "agent_name": row.agent,
-        "key": from_text(row.key),
-        "runs": row.runs,
-        "summarised_runs": row.summarised,
-        "has_browser_state": row.has_browser_state,
-        "created_at": moment(row.created_at),
-        "active_at": moment(row.active_at),
-        "expires_at": moment(row.expires_at),
-    }
-
-
-def _message(run_id: str, message: Message) -> Report:
-    report: Report = {"run_id": run_id, "role": message.role, "text": message.text}
-    if message.calls:
-        report["calls"] = msgspec.to_builtins(list(message.calls))
-    if message.role == "tool":
-        report |= {"tool": message.tool, "call_id": message.call_id}
-    return report
+def _message(run_id: str, message: Message) -> SessionMessage:
+    answers = (message.tool, message.call_id) if message.role == "tool" else (UNSET, UNSET)
+    return SessionMessage(run_id, message.role, message.text, message.calls or UNSET, *answers)

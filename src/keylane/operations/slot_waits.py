@@ -3,8 +3,8 @@
 from keylane.clock import SECOND
 from keylane.journal.changes import Change
 from keylane.journal.receipts import SLOT_NOTICE, slot_receipt
-from keylane.operations.agents import all_names
-from keylane.operations.queries import Report, apply, now, rows_of
+from keylane.messages.agents import AgentSummary
+from keylane.operations.queries import apply, now, rows_of
 from keylane.store.database import Database
 
 VALID_FOR = 300 * SECOND
@@ -14,13 +14,13 @@ class SlotWaits:
     def __init__(self) -> None:
         self._renew_at: dict[tuple[str, str, int], int] = {}
 
-    def report(self, db: Database, agents: list[Report]) -> None:
+    def report(self, db: Database, agents: list[AgentSummary]) -> None:
         """Only where every slot is taken: a ready run beside a free slot really is stuck."""
         full = [
             name
             for agent in agents
-            if agent["waiting"] and agent["running"] >= agent["max_concurrent_runs"]
-            for name in all_names(agent)
+            if agent.waiting and agent.running >= agent.max_concurrent_runs
+            for name in agent.names
         ]
         if not full:
             self._renew_at = {}

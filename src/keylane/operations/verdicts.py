@@ -3,9 +3,9 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -13,8 +13,9 @@ from keylane.clock import SECOND, from_datetime, to_datetime
 from keylane.errors import Conflict, NotFound, UsageError
 from keylane.ids import first_id_at
 from keylane.messages.receipts import Acknowledged, receipt_key
-from keylane.messages.verdicts import NEEDS_PERSON, Verdict, VerdictName
-from keylane.operations.queries import Report, act, from_text, now, optimistic, rows_of
+from keylane.messages.runs import RunState
+from keylane.messages.verdicts import NEEDS_PERSON, Acknowledgement, Verdict, VerdictName
+from keylane.operations.queries import act, as_struct, from_text, now, optimistic, rows_of
 from keylane.operations.runs import no_such_run
 from keylane.store.database import Database
 from keylane.store.outbox import outbox_record
@@ -111,49 +112,43 @@ def recent_activity(db: Database, minutes: int = 60) -> list[Minute]:
     return series[::-1]
 
 
-def standings(db: Database, verdicts: Iterable[Verdict]) -> dict[tuple[str, str], Report]:
-    """Where those runs stand that are Keylane's own, by workflow id and run id."""
-    ids = [verdict.run_id for verdict in verdicts if _is_plain(verdict.run_id)]
-    rows = rows_of(db, "read_standings", ids=ids)
-    return {(row.agent, row.run_id): _standing(row) for row in rows}
+def run_states(db: Database, verdicts: Iterable[Verdict]) -> dict[tuple[str, str], RunState]:
+    """Of those runs that are Keylane's own, by workflow id and run id."""
+    states = _states(db, [verdict.run_id for verdict in verdicts if _is_plain(verdict.run_id)])
+    return {(state.agent_name, state.run_id): state for state in states}
 
 
-def standing(db: Database, run_id: str) -> Report:
-    """What decides which actions are safe for one of Keylane's runs."""
-    if rows := rows_of(db, "read_standings", ids=[run_id]):
-        return _standing(rows[0])
+def run_state(db: Database, run_id: str) -> RunState:
+    if state := next(_states(db, [run_id]), None):
+        return state
     raise no_such_run(run_id)
 
 
-def _standing(row: Any) -> Report:
-    return {
-        "run_id": row.run_id,
-        "status": row.status,
-        "key": from_text(row.key),
-        "quarantine": from_text(row.quarantine),
-        "retried_as": row.retried_as,
-        "recovered": row.recovered,
-        "unknown_effects": [
-            {"operation_id": name, **from_text(detail)} for name, detail in row.effects
-        ],
-    }
+def _states(db: Database, ids: list[str]) -> Iterator[RunState]:
+    for row in rows_of(db, "read_run_states", ids=ids):
+        effects = [{"operation_id": name, **from_text(detail)} for name, detail in row.effects]
+        yield as_struct(RunState, row, unknown_effects=effects)
 
 
 @optimistic
-def acknowledge(db: Database, workflow_id: str, run_id: str, seen: VerdictName, by: str) -> Report:
+def acknowledge(
+    db: Database, workflow_id: str, run_id: str, seen: VerdictName, by: str
+) -> Acknowledgement:
     """Say that a person has seen this verdict. The aggregator then marks it."""
     id = row_id(workflow_id, run_id)
-    if not (rows := rows_of(db, "read_verdict_claim", id=id)):
+    if not (rows := rows_of(db, "read_acknowledgement", id=id)):
         raise NotFound("There is no verdict for that workflow id and run id.")
     verdict = _decode(rows[0].body)
     if verdict.verdict != seen:
         raise Conflict(f"The run's verdict is now {verdict.verdict}, not {seen}.")
     if seen not in NEEDS_PERSON:
         raise Conflict(f"The run's verdict is {seen}, which needs no person.")
-    if earlier := verdict.acknowledged_by or rows[0].claimed_by:
+    if earlier := verdict.acknowledged_by or rows[0].pending_by:
         raise Conflict(f"The verdict was already acknowledged, by {earlier}.")
     at = max(to_datetime(now(db)), verdict.at)
     receipt = Acknowledged(v=1, workflow_id=workflow_id, run_id=run_id, at=at, verdict=seen, by=by)
-    record = "health", receipt_key(workflow_id, run_id), msgspec.json.encode(receipt)
-    act(db, "claim_verdict", id=id, by=by, body=rows[0].body, parcel=outbox_record([record]))
-    return {"workflow_id": workflow_id, "run_id": run_id, "verdict": seen, "acknowledged_by": by}
+    outgoing = "health", receipt_key(workflow_id, run_id), msgspec.json.encode(receipt)
+    act(
+        db, "acknowledge_verdict", id=id, by=by, body=rows[0].body, record=outbox_record([outgoing])
+    )
+    return Acknowledgement(workflow_id, run_id, seen, by)

@@ -14,7 +14,15 @@ from keylane.journal.receipts import effect_receipt
 from keylane.journal.values import MAX_INLINE_BYTES
 from keylane.lanes.payloads import BadEvent, parse
 from keylane.messages.results import ENDED
-from keylane.operations.queries import Report, act, from_text, moment, now, optimistic, rows_of
+from keylane.messages.waits import (
+    AwaitedSignal,
+    DecidedApproval,
+    OpenApproval,
+    ResolvedEffect,
+    SentSignal,
+    UnknownEffect,
+)
+from keylane.operations.queries import act, as_struct, from_text, moment, now, optimistic, rows_of
 from keylane.operations.runs import find
 from keylane.store.artifact_marks import require_shared_store
 from keylane.store.database import Database
@@ -30,10 +38,6 @@ def owner_name(owner: str) -> str:
     return owner.lower().translate(_AS_IN_A_VARIABLE)
 
 
-def _owners(owner: str | None) -> list[str] | None:
-    return None if owner is None else [owner_name(owner)]
-
-
 def count_inbox(db: Database) -> dict[str, int]:
     """The open approvals, unknown effects and quarantined runs, each counted up to 1,000."""
     return dict(rows_of(db, "count_inbox", most=1000)[0]._asdict())
@@ -46,60 +50,32 @@ def list_approvals(
     owner: str | None = None,
     after: str | None = None,
     limit: int = 100,
-) -> list[Report]:
+) -> list[OpenApproval]:
     """The open ones, oldest first. For the next page, give the last token as `after`."""
-    rows = _open(db, "approval", agent, _owners(owner), after, limit)
-    return [_wait(row) | from_text(row.detail) for row in rows]
+    rows = _open(db, "approval", agent, owner, after, limit)
+    return [as_struct(OpenApproval, row) for row in rows]
 
 
 def list_signals(
     db: Database, *, owner: str | None = None, after: str | None = None, limit: int = 100
-) -> list[Report]:
-    """The signals that runs are waiting for."""
-    rows = _open(db, "signal", None, _owners(owner), after, limit)
-    return [_wait(row) | {"name": row.name} for row in rows]
+) -> list[AwaitedSignal]:
+    return [as_struct(AwaitedSignal, row) for row in _open(db, "signal", None, owner, after, limit)]
 
 
 def list_effects(
     db: Database, *, agent: str | None = None, after: str | None = None, limit: int = 100
-) -> list[Report]:
-    """The unknown effects that need an operator."""
-    return [
-        {
-            "operation_id": row.name,
-            "run_id": row.run_id,
-            "agent_name": row.agent,
-            "state": "unknown",
-            "opened_at": moment(row.opened_at),
-            "resume_token": row.token,
-            **from_text(row.detail),
-        }
-        for row in _open(db, "effect", agent, None, after, limit)
-    ]
+) -> list[UnknownEffect]:
+    rows = _open(db, "effect", agent, None, after, limit)
+    return [as_struct(UnknownEffect, row, state="unknown") for row in rows]
 
 
 def _open(
-    db: Database,
-    kind: str,
-    agent: str | None,
-    owners: list[str] | None,
-    after: str | None,
-    limit: int,
+    db: Database, kind: str, agent: str | None, owner: str | None, after: str | None, limit: int
 ) -> list[Any]:
+    owners = None if owner is None else [owner_name(owner)]
     return rows_of(
         db, "list_waits", kinds=[kind], agent=agent, owners=owners, after=after, limit=limit
     )
-
-
-def _wait(row: Any) -> Report:
-    return {
-        "resume_token": row.token,
-        "run_id": row.run_id,
-        "agent_name": row.agent,
-        "owner": row.owner,
-        "opened_at": moment(row.opened_at),
-        "deadline": moment(row.deadline),
-    }
 
 
 @optimistic
@@ -111,7 +87,7 @@ def decide_approval(
     reason: str | None = None,
     *,
     owner: str | None = None,
-) -> Report:
+) -> DecidedApproval:
     """With `owner`, another owner's approval is treated as one that does not exist."""
     if reason and len(reason) > MAX_REASON_LENGTH:
         raise UsageError(f"The reason is longer than {MAX_REASON_LENGTH} characters.")
@@ -123,7 +99,7 @@ def decide_approval(
     _require_open(wait, "The approval", at)
     outcome: Any = "approved" if approved else "rejected"
     _decide(db, wait, Decision(v=1, outcome=outcome, by=by, at=at, reason=reason), [])
-    return _wait(wait) | {"outcome": outcome}
+    return as_struct(DecidedApproval, wait, outcome=outcome)
 
 
 def signal(
@@ -135,7 +111,7 @@ def signal(
     by: str,
     *,
     owner: str | None = None,
-) -> Report:
+) -> SentSignal:
     """`value` is JSON. A signal that the run does not wait for yet is kept until it does.
 
     With `owner`, it only answers an open wait of that owner's.
@@ -152,7 +128,7 @@ def signal(
 @optimistic
 def _signal(
     db: Database, run_id: str, name: str, value: Stored, by: str, owner: str | None
-) -> Report:
+) -> SentSignal:
     waits = _signal_waits(db, run_id, name, owner)
     decision = Decision(v=1, outcome="signalled", by=by, at=now(db), value=value)
     if waits:
@@ -160,7 +136,7 @@ def _signal(
     else:
         detail = as_text({"by": by, "name": name})
         act(db, "keep_signal", run_id=run_id, name=name, decision=as_text(decision), detail=detail)
-    return {"run_id": run_id, "name": name, "awaited": bool(waits)}
+    return SentSignal(run_id, name, awaited=bool(waits))
 
 
 def _signal_waits(db: Database, run_id: str, name: str, owner: str | None) -> list[Any]:
@@ -181,14 +157,14 @@ def resolve_effect(
     happened: bool,
     result: bytes | None,
     by: str,
-) -> Report:
+) -> ResolvedEffect:
     """`result` is JSON: what the tool would have returned, if the effect happened."""
     wait, at = _effect(db, operation_id), now(db)
     _require_open(wait, "The effect", at)
     stored = _stored(db, artifacts, wait.waiter, result)
     outcome: Any = "happened" if happened else "not_happened"
     state = "verified" if happened else "none"
-    fields = {"operation_id": operation_id, "state": state, "evidence": "operator"}
+    fields: dict[str, Any] = {"operation_id": operation_id, "state": state, "evidence": "operator"}
     fields["target"] = from_text(wait.detail)["target"]
     # The run may have ended, and then nobody else would correct its verdict.
     receipts = [
@@ -196,7 +172,7 @@ def resolve_effect(
         for run in {wait.run_id, wait.waiter}
     ]
     _decide(db, wait, Decision(v=1, outcome=outcome, by=by, at=at, value=stored), receipts)
-    return {"run_id": wait.run_id, "agent_name": wait.agent, **fields}
+    return ResolvedEffect(wait.run_id, wait.agent, **fields)
 
 
 def _effect(db: Database, operation_id: str) -> Any:
@@ -236,7 +212,7 @@ def _decide(db: Database, wait: Any, decision: Decision, receipts: list[Outgoing
         decision=as_text(decision),
         action=decision.outcome,
         detail=as_text({"by": decision.by, "token": wait.token, **reason}),
-        parcel=outbox_record(receipts),
+        record=outbox_record(receipts),
     )
 
 

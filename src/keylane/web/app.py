@@ -13,14 +13,15 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from keylane.errors import Conflict, KeylaneError, NotFound, Unreachable, UsageError
+from keylane.messages.api import ApiError
 from keylane.settings import Settings
 from keylane.store.database import DatabaseRefused
 from keylane.web import inbox, pages, sign_in
 from keylane.web.api import agents, dead_letters, events, runs, sessions, verdicts, waits
-from keylane.web.api.shapes import Refusal
 from keylane.web.backend import Backend
 from keylane.web.gate import Gate
-from keylane.web.replies import refusal
+from keylane.web.replies import error_reply
+from keylane.web.routing import SCHEMAS, json_response
 from keylane.web.tokens import Tokens
 
 API_PREFIX = "/api/v1"
@@ -39,8 +40,15 @@ PAGE_ROUTERS = (sign_in.router, pages.router, inbox.owners_router, inbox.router)
 _STATUS = {UsageError: 400, NotFound: 404, Conflict: 409, Unreachable: 503, DatabaseRefused: 503}
 
 
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        document["components"]["schemas"] |= SCHEMAS
+        return document
+
+
 def build_app(settings: Settings, stopping: threading.Event) -> ASGIApp:
-    app = FastAPI(
+    app = _App(
         title="Keylane",
         version=version("keylane"),
         openapi_url="/api/openapi.json",
@@ -54,8 +62,8 @@ def build_app(settings: Settings, stopping: threading.Event) -> ASGIApp:
     app.state.tokens = Tokens(settings)
     described = [Depends(HTTPBearer(auto_error=False))]  # the gate has already checked it
     refused: dict[int | str, Any] = {
-        "4XX": {"model": Refusal, "description": "Refused, with the cause."},
-        503: {"model": Refusal, "description": "PostgreSQL or Kafka is away."},
+        "4XX": json_response(ApiError, "Refused, with the cause."),
+        503: json_response(ApiError, "PostgreSQL or Kafka is away."),
     }
     for router in API_ROUTERS:
         app.include_router(router, prefix=API_PREFIX, dependencies=described, responses=refused)
@@ -70,11 +78,11 @@ def build_app(settings: Settings, stopping: threading.Event) -> ASGIApp:
 
 async def _known_failure(request: Request, error: KeylaneError) -> Response:
     status = next((code for kind, code in _STATUS.items() if isinstance(error, kind)), 500)
-    return refusal(request, status, str(error))
+    return error_reply(request, status, str(error))
 
 
 async def _refused(request: Request, error: HTTPException) -> Response:
-    response = refusal(request, error.status_code, error.detail)
+    response = error_reply(request, error.status_code, error.detail)
     response.headers.update(error.headers or {})
     return response
 
@@ -86,8 +94,8 @@ async def _malformed(request: Request, error: RequestValidationError) -> Respons
     cause = first["msg"]
     if isinstance(first.get("input"), bytes):
         cause = "send it with `Content-Type: application/json`"
-    return refusal(request, 422, f"{field}: {cause}.", field)
+    return error_reply(request, 422, f"{field}: {cause}.", field)
 
 
 async def _abandoned(request: Request, _: ClientDisconnect) -> Response:
-    return refusal(request, 400, "The request was cut short.")
+    return error_reply(request, 400, "The request was cut short.")

@@ -10,7 +10,8 @@ import psycopg
 
 from keylane.artifacts.store import Artifacts
 from keylane.errors import Unreachable
-from keylane.operations.dead_letters import Letter, Letters, set_aside_event
+from keylane.messages.dead_letters import Letter
+from keylane.operations.dead_letters import Letters, find_letter
 from keylane.operations.events import Sender
 from keylane.settings import Settings
 from keylane.store.database import OUTAGE, Database, explained, open_connection, reported_read_only
@@ -40,13 +41,13 @@ class Backend:
         finally:
             self._reading_letters.release()
 
-    def set_aside_event(self, run_id: str) -> str | None:
-        """Why this id names no run, if its event is a dead letter.
+    def find_letter(self, run_id: str) -> Letter | None:
+        """The dead letter that explains why this id names no run, if there is one.
 
         It only adds to an answer, so it waits for no other reader, and rests while Kafka is away.
         """
         if not self._reading_letters.acquire(blocking=False):
-            return set_aside_event(self._letters.known, run_id)
+            return find_letter(self._letters.known, run_id)
         try:
             if time.monotonic() >= self._look_for_letters_at:
                 self._letters.all()
@@ -54,7 +55,7 @@ class Backend:
             self._look_for_letters_at = time.monotonic() + REST_SECONDS
         finally:
             self._reading_letters.release()
-        return set_aside_event(self._letters.known, run_id)
+        return find_letter(self._letters.known, run_id)
 
     def sender(self) -> Sender:
         self._sender = self._sender or Sender(self.settings)

@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from keylane.web.rendering import SIGN_IN_STYLE_HASH
-from keylane.web.replies import refusal
+from keylane.web.replies import error_reply
 from keylane.web.tokens import Caller, Tokens, same
 
 MAX_BODY_BYTES = 1_000_000
@@ -46,7 +46,7 @@ class Gate:
             if scope["path"] != "/login":
                 request.state.caller = self._identify(request)
         except HTTPException as error:
-            app = refusal(request, error.status_code, error.detail)
+            app = error_reply(request, error.status_code, error.detail)
         await app(scope, _limited(request, receive), send_with_headers)
 
     def _identify(self, request: Request) -> Caller:

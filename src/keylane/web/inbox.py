@@ -1,14 +1,11 @@
 """The inbox, which is all that a named token sees of the dashboard."""
 
-from operator import itemgetter
-
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 
 from keylane.errors import NotFound
 from keylane.operations import control, waits
 from keylane.web.api.dead_letters import LetterFilter, letters_page
-from keylane.web.api.waits import token_of
 from keylane.web.context import OPERATOR_ONLY, Stores, Who
 from keylane.web.rendering import ASSETS, render
 from keylane.web.replies import page_of
@@ -36,16 +33,16 @@ def inbox_page(
         asked = waits.list_approvals(db, owner=who.owner, after=approvals, limit=limit)
         awaited = waits.list_signals(db, owner=who.owner, after=signals, limit=limit)
         lists: dict[str, object] = {
-            "approvals": page_of(asked, CARDS, token_of),
-            "signals": page_of(awaited, CARDS, token_of),
+            "approvals": page_of(asked, CARDS, "resume_token"),
+            "signals": page_of(awaited, CARDS, "resume_token"),
         }
         if who.owner is None:
             unknown = waits.list_effects(db, after=effects, limit=limit)
-            held = control.list_quarantined(db, before=quarantined, limit=limit)
+            runs = control.list_quarantined(db, before=quarantined, limit=limit)
             lists |= {
                 "inbox": waits.count_inbox(db),
-                "effects": page_of(unknown, CARDS, token_of),
-                "quarantined": page_of(held, CARDS, itemgetter("run_id")),
+                "effects": page_of(unknown, CARDS, "resume_token"),
+                "quarantined": page_of(runs, CARDS, "run_id"),
             }
     return render(request, "inbox", letters=letters, **lists)
 

@@ -1,21 +1,25 @@
 """The dashboard's pages. They only read: their buttons call the API."""
 
-from operator import itemgetter
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Query, Request
+from fastapi import Query, Request
 from starlette.responses import RedirectResponse, Response
 
 from keylane.errors import NotFound
-from keylane.messages.verdicts import NEEDS_PERSON, VerdictName
+from keylane.messages.agents import LaneSummary
+from keylane.messages.runs import ListedStatus, RunRef
+from keylane.messages.verdicts import NEEDS_PERSON, Verdict, VerdictName
 from keylane.operations import agents, audit, runs, sessions, verdicts
 from keylane.operations.waits import count_inbox
-from keylane.web.context import OPERATOR_ONLY, Stores
+from keylane.store.database import Database
+from keylane.web.context import OPERATOR_ONLY
 from keylane.web.formats import link
 from keylane.web.rendering import render
 from keylane.web.replies import page_of
+from keylane.web.routing import Router
 
-router = APIRouter(include_in_schema=False, dependencies=OPERATOR_ONLY)
+router = Router(include_in_schema=False, dependencies=OPERATOR_ONLY)
 
 ROWS = 50
 CARDS = 20
@@ -25,157 +29,119 @@ ALARMS: tuple[VerdictName, ...] = ("uncertain_effect", "false_success", "stuck",
 Offset = Annotated[int, Query(ge=0, le=2**31)]
 
 
+def _page(request: Request, db: Database, template: str, **values: object) -> Response:
+    return render(request, template, inbox=count_inbox(db), **values)
+
+
+def _verdicts_of(db: Database, found: Sequence[RunRef | LaneSummary]) -> dict[str, Verdict]:
+    judged = verdicts.read_verdicts(db, [(each.agent_name, each.run_id) for each in found])
+    return {verdict.run_id: verdict for verdict in judged}
+
+
 @router.get("/")
-def overview(request: Request, stores: Stores) -> Response:
-    with stores.database() as db:
-        alarms = [
-            verdict
-            for name in ALARMS
-            for verdict in verdicts.list_verdicts(
-                db, verdicts=[name], acknowledged=False, limit=CARDS_OF_EACH_ALARM
-            )
-        ]
-        return render(
-            request,
-            "overview",
-            inbox=count_inbox(db),
-            counts=verdicts.count_verdicts(db),
-            lagging=verdicts.verdicts_lag(db),
-            alarm_names=ALARMS,
-            alarms=alarms,
-            standings=verdicts.standings(db, alarms),
-            activity=verdicts.recent_activity(db),
-            agents=agents.list_agents(db),
+def overview(request: Request, db: Database) -> Response:
+    alarms = [
+        verdict
+        for name in ALARMS
+        for verdict in verdicts.list_verdicts(
+            db, verdicts=[name], acknowledged=False, limit=CARDS_OF_EACH_ALARM
         )
+    ]
+    return _page(
+        request,
+        db,
+        "overview",
+        counts=verdicts.count_verdicts(db),
+        lagging=verdicts.verdicts_lag(db),
+        alarms=alarms,
+        states=verdicts.run_states(db, alarms),
+        activity=verdicts.recent_activity(db),
+        agents=agents.list_agents(db),
+    )
 
 
 @router.get("/verdicts")
 def verdicts_page(
     request: Request,
-    stores: Stores,
+    db: Database,
     verdict: VerdictName | Literal["acknowledged"] | None = None,
     cursor: str | None = None,
 ) -> Response:
-    as_cards = verdict in NEEDS_PERSON
-    limit = CARDS if as_cards else ROWS
-    with stores.database() as db:
-        found = verdicts.list_verdicts(
-            db,
-            verdicts=None if verdict is None or verdict == "acknowledged" else [verdict],
-            acknowledged=None if verdict is None else verdict == "acknowledged",
-            before=cursor,
-            limit=limit + 1,
-        )
-        return render(
-            request,
-            "verdicts",
-            inbox=count_inbox(db),
-            counts=verdicts.count_verdicts(db),
-            chosen=verdict,
-            as_cards=as_cards,
-            page=page_of(found, limit, verdicts.cursor_of),
-            standings=verdicts.standings(db, found),
-        )
+    limit = CARDS if verdict in NEEDS_PERSON else ROWS
+    found = verdicts.list_verdicts(
+        db,
+        verdicts=None if verdict is None or verdict == "acknowledged" else [verdict],
+        acknowledged=None if verdict is None else verdict == "acknowledged",
+        before=cursor,
+        limit=limit + 1,
+    )
+    page = page_of(found, limit, verdicts.cursor_of)
+    counts, states = verdicts.count_verdicts(db), verdicts.run_states(db, found)
+    return _page(request, db, "verdicts", chosen=verdict, page=page, counts=counts, states=states)
 
 
 @router.get("/verdict")
-def verdict_page(request: Request, stores: Stores, workflow_id: str, run_id: str) -> Response:
-    """A run that only its receipts tell of, such as one of Temporal's."""
-    with stores.database() as db:
-        if not (found := verdicts.read_verdicts(db, [(workflow_id, run_id)])):
-            raise NotFound("There is no verdict for that workflow id and run id.")
-        if (workflow_id, run_id) in verdicts.standings(db, found):
-            return RedirectResponse(link("/runs", run_id), 303)
-        return render(request, "verdict", inbox=count_inbox(db), verdict=found[0])
+def verdict_page(request: Request, db: Database, workflow_id: str, run_id: str) -> Response:
+    """A run that is known only by its receipts, such as one of Temporal's."""
+    if not (found := verdicts.read_verdicts(db, [(workflow_id, run_id)])):
+        raise NotFound("There is no verdict for that workflow id and run id.")
+    if (workflow_id, run_id) in verdicts.run_states(db, found):
+        return RedirectResponse(link("/runs", run_id), 303)
+    return _page(request, db, "verdict", verdict=found[0])
 
 
 @router.get("/runs")
 def runs_page(
     request: Request,
-    stores: Stores,
+    db: Database,
     agent: str = "",
-    status: runs.ListedStatus | Literal[""] = "",
+    status: ListedStatus | Literal[""] = "",
     key: str = "",
     cursor: str | None = None,
 ) -> Response:
-    with stores.database() as db:
-        if runs.resolve_ids(db, [key.strip()]) and not (agent or status):
-            return RedirectResponse(link("/runs", key.strip()), 303)
-        found = runs.list_runs(
-            db,
-            agent=agent or None,
-            status=status or None,
-            key=key or None,
-            before=cursor,
-            limit=ROWS + 1,
-        )
-        judged = verdicts.read_verdicts(db, map(itemgetter("agent_name", "run_id"), found))
-        return render(
-            request,
-            "runs",
-            inbox=count_inbox(db),
-            agent_names=runs.agent_names(db),
-            filters={"agent": agent or None, "status": status or None, "key": key or None},
-            page=page_of(found, ROWS, itemgetter("run_id")),
-            verdicts={verdict.run_id: verdict for verdict in judged},
-        )
+    if runs.resolve_ids(db, [key.strip()]) and not (agent or status):
+        return RedirectResponse(link("/runs", key.strip()), 303)
+    filters: dict[str, Any] = {"agent": agent or None, "status": status or None, "key": key or None}
+    found = runs.list_runs(db, **filters, before=cursor, limit=ROWS + 1)
+    page, judged = page_of(found, ROWS, "run_id"), _verdicts_of(db, found)
+    names = runs.agent_names(db)
+    return _page(request, db, "runs", agents=names, filters=filters, page=page, verdicts=judged)
 
 
 @router.get("/runs/{run_id}")
-def run_page(request: Request, stores: Stores, run_id: str) -> Response:
-    with stores.database() as db:
-        run = audit.show_run(db, run_id)
-        judged = verdicts.read_verdicts(db, [(run["agent_name"], run["run_id"])])
-        return render(
-            request,
-            "run",
-            inbox=count_inbox(db),
-            run=run,
-            standing=verdicts.standing(db, run["run_id"]),
-            verdict=judged[0] if judged else None,
-        )
+def run_page(request: Request, db: Database, run_id: str) -> Response:
+    run = audit.show_run(db, run_id)
+    verdict = _verdicts_of(db, [run]).get(run.run_id)
+    state = verdicts.run_state(db, run.run_id)
+    return _page(request, db, "run", run=run, state=state, verdict=verdict)
 
 
 @router.get("/lanes")
 def lanes_page(
-    request: Request, stores: Stores, agent: str | None = None, cursor: Offset = 0
+    request: Request, db: Database, agent: str | None = None, cursor: Offset = 0
 ) -> Response:
-    with stores.database() as db:
-        found = agents.list_lanes(db, agent=agent, offset=cursor, limit=ROWS + 1)
-        judged = verdicts.read_verdicts(db, map(itemgetter("agent_name", "run_id"), found))
-        return render(
-            request,
-            "lanes",
-            inbox=count_inbox(db),
-            agent=agent,
-            page=page_of(found, ROWS, lambda _: cursor + ROWS),
-            verdicts={verdict.run_id: verdict for verdict in judged},
-        )
+    found = agents.list_lanes(db, agent=agent, offset=cursor, limit=ROWS + 1)
+    page = page_of(found, ROWS, lambda _: cursor + ROWS)
+    return _page(request, db, "lanes", agent=agent, page=page, verdicts=_verdicts_of(db, found))
 
 
 @router.get("/sessions")
 def sessions_page(
-    request: Request, stores: Stores, agent: str | None = None, cursor: str | None = None
+    request: Request, db: Database, agent: str | None = None, cursor: str | None = None
 ) -> Response:
-    with stores.database() as db:
-        found = sessions.list_sessions(db, agent, cursor, ROWS + 1)
-        page = page_of(found, ROWS, itemgetter("session_id"))
-        return render(request, "sessions", inbox=count_inbox(db), agent=agent, page=page)
+    found = sessions.list_sessions(db, agent, cursor, ROWS + 1)
+    return _page(request, db, "sessions", agent=agent, page=page_of(found, ROWS, "session_id"))
 
 
 @router.get("/sessions/{session_id}")
-def session_page(request: Request, stores: Stores, session_id: str) -> Response:
-    with stores.database() as db:
-        session = sessions.show_session(db, session_id)
-        return render(request, "session", inbox=count_inbox(db), session=session)
+def session_page(request: Request, db: Database, session_id: str) -> Response:
+    return _page(request, db, "session", session=sessions.show_session(db, session_id))
 
 
 @router.get("/deployments")
-def deployments_page(request: Request, stores: Stores, cursor: Offset = 0) -> Response:
-    with stores.database() as db:
-        found = agents.list_deployments(db, offset=cursor, limit=ROWS + 1)
-        page = page_of(found, ROWS, lambda _: cursor + ROWS)
-        return render(request, "deployments", inbox=count_inbox(db), page=page)
+def deployments_page(request: Request, db: Database, cursor: Offset = 0) -> Response:
+    found = agents.list_deployments(db, offset=cursor, limit=ROWS + 1)
+    return _page(request, db, "deployments", page=page_of(found, ROWS, lambda _: cursor + ROWS))
 
 
 @router.get("/api/docs")

@@ -51,6 +51,9 @@ _templates.globals |= {
     "needs_person": NEEDS_PERSON,
     "style": Markup(_STYLE),
 }
+# The macros that every template may use.
+for _name, _file in {"p": "parts", "decide": "decisions", "health": "health"}.items():
+    _templates.globals[_name] = _templates.get_template(f"{_file}.html").module
 
 
 def render(request: Request, template: str, status: int = 200, /, **values: object) -> Response:

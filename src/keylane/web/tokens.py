@@ -29,8 +29,8 @@ class Caller(NamedTuple):
         return f"Caller({self.name})"
 
     def new_cookie(self) -> str:
-        claim = f"{clock.now() // clock.SECOND + SIGN_IN_SECONDS}.{secrets.token_hex(8)}"
-        return f"{claim}.{self.sign('cookie', claim)}"
+        payload = f"{clock.now() // clock.SECOND + SIGN_IN_SECONDS}.{secrets.token_hex(8)}"
+        return f"{payload}.{self.sign('cookie', payload)}"
 
     def proof(self, cookie: str) -> str:
         return self.sign("proof", cookie)
@@ -63,9 +63,9 @@ class Tokens:
         return found[0] if found else None
 
     def by_cookie(self, cookie: str) -> Caller | None:
-        claim, _, signature = cookie.rpartition(".")
-        found = [each for each in self._callers if same(each.sign("cookie", claim), signature)]
-        if found and int(claim.partition(".")[0]) * clock.SECOND > clock.now():
+        payload, _, signature = cookie.rpartition(".")
+        found = [each for each in self._callers if same(each.sign("cookie", payload), signature)]
+        if found and int(payload.partition(".")[0]) * clock.SECOND > clock.now():
             return found[0]
         return None
 

@@ -79,7 +79,7 @@ def test_a_login_stays_with_its_session_through_an_approval_and_a_crash(system, 
             [approval] = wait_until(lambda: waits.list_approvals(db), "the approval", 120)
             assert "POST /login" not in site.requests
             wait_until(lambda: not proxies_of(first), "the suspended run's context to close")
-            waits.decide_approval(db, approval["resume_token"], True, "ana")
+            waits.decide_approval(db, approval.resume_token, True, "ana")
         wait_until(lambda: not first.running, "the crash", 120)
         system.start()
         for agent, user in [("keeps", "a"), ("keeps", "b"), ("forgets", "a"), ("forgets", "a")]:

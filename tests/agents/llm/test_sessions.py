@@ -86,7 +86,7 @@ def test_a_context_key_is_read_after_middleware_and_a_missing_key_means_no_sessi
     assert [chats.answer("derived", text=text, context=ana) for text in "ab"] == ["a", "a b"]
     assert chats.answer("derived", text="c") == "c"
     assert chats.answer("derived", text="d", context={"user": {"id": None}}) == "d"
-    assert [session["key"] for session in list_sessions(chats.db, "derived")] == ["ana"]
+    assert [session.key for session in list_sessions(chats.db, "derived")] == ["ana"]
 
 
 def test_without_history_each_run_starts_empty(chats):

@@ -102,8 +102,8 @@ select run_id from unreported_quarantines limit 1000;
 -- name: report_quarantine
 with reported as (delete from unreported_quarantines where run_id = %(run_id)s returning run_id)
 insert into outbox (parcel)
-select %(parcel)b::bytea from reported join live using (run_id)
-where quarantine is not null and %(parcel)b::bytea is not null;
+select %(record)b::bytea from reported join live using (run_id)
+where quarantine is not null and %(record)b::bytea is not null;
 
 -- name: awaiting_slots
 select agent, run_id, due from woken_runs where agent = any (%(agents)s) and due < %(before)s;

@@ -7,7 +7,8 @@ with candidates as not materialized (
         and (%(before)s::text is null or run_id < %(before)s)
 )
 (
-    select run_id, agent, key, 'queued' as status, created_at, started_at, ended_at, error
+    select run_id, agent as agent_name, key, 'queued' as status, created_at, started_at, ended_at,
+        error
     from candidates
     where coalesce(%(status)s, 'queued') = 'queued' and started_at is null and quarantine is null
     order by run_id desc limit %(limit)s
@@ -56,7 +57,7 @@ from runs r left join live l using (run_id) left join ended e using (run_id)
 where r.run_id = %(run_id)s;
 
 -- name: read_ended_journals
--- Null for a run whose end may not be told yet.
+-- Null for a run whose finish is pending.
 select run_id, case when run_id not in (select run_id from pending_finishes)
     then array(select body from journal j where j.run_id = e.run_id order by n) end
 from ended e where run_id = any (%(ids)s);
@@ -77,7 +78,7 @@ select request_of_run(%(run_id)s, %(action)s, %(detail)s::json);
 select release_quarantine(%(run_id)s, %(rows)s, %(action)s, %(detail)s::json);
 
 -- name: list_quarantined
-select run_id, agent, key, quarantine, created_at from live
+select run_id, agent as agent_name, key, quarantine, created_at from live
 where quarantine is not null
     and (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
     and (%(before)s::text is null or run_id < %(before)s)
@@ -87,7 +88,7 @@ order by run_id desc limit %(limit)s;
 with marked as (
     update ended set retried_as = %(retry)s where run_id = %(run_id)s and retried_as is null
     returning run_id
-), submitted as (insert into outbox (parcel) select %(parcel)b from marked)
+), submitted as (insert into outbox (parcel) select %(record)b from marked)
 select true, add_note(run_id, %(action)s, %(detail)s::json), wake_workers() from marked;
 
 -- name: list_retriable
@@ -102,7 +103,7 @@ with kept as (select run_id, agent from ended where run_id = %(run_id)s for key 
 select true, add_note(run_id, 'recheck', %(detail)s::json), wake_workers('mail') from kept;
 
 -- name: list_waits
-select * from waits
+select *, token as resume_token, agent as agent_name, name as operation_id from waits
 where decision is null and kind = any (%(kinds)s) and (deadline is null or deadline > now_us())
     and (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
     and (%(owners)s::text[] is null or translate(lower(owner), '-.@ ', '____') = any (%(owners)s))
@@ -111,7 +112,7 @@ where decision is null and kind = any (%(kinds)s) and (deadline is null or deadl
 order by opened_at, token limit %(limit)s;
 
 -- name: read_wait
-select * from waits where token = %(token)s;
+select *, token as resume_token, agent as agent_name from waits where token = %(token)s;
 
 -- name: read_effect
 select * from waits where kind = 'effect' and name = %(operation_id)s
@@ -124,7 +125,7 @@ where run_id = %(run_id)s and kind = 'signal' and name = %(name)s and decision i
 order by opened_at limit 1;
 
 -- name: decide
-select decide_wait(%(token)s, %(waiter)s, %(decision)s, %(action)s, %(detail)s::json, %(parcel)b);
+select decide_wait(%(token)s, %(waiter)s, %(decision)s, %(action)s, %(detail)s::json, %(record)b);
 
 -- name: keep_signal
 select keep_signal(%(run_id)s, %(name)s, %(decision)s, %(detail)s::json);
@@ -147,9 +148,10 @@ with active as (select active_deployment() as id), load as materialized (
 )
 select a.*, total.*, exists (select from paused_agents where agent = any (a.names)) as paused
 from (
-    select *, names_of(agent) as names from (
-        select distinct on (coalesce(r.original, agent)) agent, definition, slots, deployment,
-            coalesce(deployment = active.id, false) as active
+    select *, names_of(agent_name) as names from (
+        select distinct on (coalesce(r.original, agent)) agent as agent_name, definition,
+            slots as max_concurrent_runs, deployment,
+            coalesce(deployment = active.id, false) as deployed
         from deployed_agents
         left join renamed_agents r using (agent)
         join deployments d on d.id = deployment
@@ -160,10 +162,10 @@ from (
     select coalesce(sum(running), 0)::bigint as running, coalesce(sum(queued), 0)::bigint as queued,
         coalesce(sum(waiting), 0)::bigint as waiting,
         coalesce(sum(quarantined), 0)::bigint as quarantined,
-        greatest(0, now_us() - min(oldest)) as oldest_wait
+        round(greatest(0, now_us() - min(oldest)) / 1e6, 3)::float8 as oldest_wait_seconds
     from load where agent = any (a.names)
 ) total
-order by a.agent;
+order by agent_name;
 
 -- name: pause_agent
 -- The lock lets a claim that is under way finish first.
@@ -175,7 +177,7 @@ with resumed as (delete from paused_agents where agent = any (names_of(%(agent)s
 select wake_workers();
 
 -- name: list_lanes
--- A lane with no open run is still busy while its last run's end may not be told.
+-- A lane with no open run is still busy while its last run's finish is pending.
 with busy as (
     select lane, count(*) - 1 as waiting from live
     where key is not null
@@ -187,11 +189,11 @@ with busy as (
         and not exists (select from live where lane = e.lane)
     order by waiting desc, lane limit %(limit)s offset %(offset)s
 ), ending as materialized (select * from ending_runs)
-select head.agent, head.key, head.run_id,
+select head.agent as agent_name, head.key, head.run_id,
     coalesce(head.status, (select status from runs where run_id = head.run_id)) as status,
-    busy.waiting, now_us() - (
+    busy.waiting, round(greatest(0, now_us() - (
         select created_at from live where lane = busy.lane order by seq offset 1 limit 1
-    ) as oldest_wait,
+    )) / 1e6, 3)::float8 as oldest_wait_seconds,
     array(select run_id from live where lane = busy.lane order by seq offset 1 limit 5) as next
 from busy, lateral (
     (select agent, key, run_id, null as status from live where lane = busy.lane order by seq limit 1)
@@ -202,7 +204,7 @@ from busy, lateral (
 order by busy.waiting desc, busy.lane;
 
 -- name: list_deployments
-select d.id, d.introduced_at, coalesce(d.id = (select active_deployment()), false) as active,
+select id as deployment, introduced_at, coalesce(id = (select active_deployment()), false) as active,
     array(select name from workers where deployment = d.id order by id) as workers,
     array(select agent from deployed_agents where deployment = d.id order by agent) as agents,
     (

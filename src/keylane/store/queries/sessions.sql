@@ -53,8 +53,8 @@ select writer = %(writer)s or exists (
 from sessions s where life = %(life)s;
 
 -- name: list_sessions
-select life, session_id, agent, key, runs, summarised, created_at, active_at, expires_at,
-    browser_state is not null as has_browser_state
+select life, session_id, agent as agent_name, key, runs, summarised as summarised_runs,
+    created_at, active_at, expires_at, browser_state is not null as has_browser_state
 from sessions s
 where (runs > 0 or browser_state is not null)
     and (expires_at is null or expires_at > %(now)s or not session_is_idle(s))

@@ -30,17 +30,18 @@ order by at desc, id desc limit %(limit)s;
 -- name: read_verdicts
 select body from verdicts where id = any (%(ids)s);
 
--- name: read_verdict_claim
-select body, case when claimed_at > now_us() - 60000000 then claimed_by end as claimed_by
+-- name: read_acknowledgement
+-- The `claimed` columns hold one that is on its way to the aggregator.
+select body, case when claimed_at > now_us() - 60000000 then claimed_by end as pending_by
 from verdicts where id = %(id)s;
 
--- name: claim_verdict
-with claimed as (
+-- name: acknowledge_verdict
+with marked as (
     update verdicts set claimed_by = %(by)s, claimed_at = now_us()
     where id = %(id)s and body = %(body)s and coalesce(claimed_at, 0) <= now_us() - 60000000
     returning id
-), sent as (insert into outbox (parcel) select %(parcel)b from claimed)
-select true, wake_workers() from claimed;
+), sent as (insert into outbox (parcel) select %(record)b from marked)
+select true, wake_workers() from marked;
 
 -- name: read_activity
 select minute, ended, first_backlog, peak_backlog from activity where minute >= %(first)s;
@@ -48,9 +49,8 @@ select minute, ended, first_backlog, peak_backlog from activity where minute >= 
 -- name: read_backlog
 select backlog();
 
--- name: read_standings
--- What decides which actions are safe for each of these runs.
-select r.run_id, r.agent, r.status, r.key, l.quarantine, e.retried_as,
+-- name: read_run_states
+select r.run_id, r.agent as agent_name, r.status, r.key, l.quarantine, e.retried_as,
     coalesce(l.recovered, false) as recovered,
     array(
         select array[name, detail] from waits w
@@ -71,7 +71,7 @@ select (
         select from waits where decision is null and kind = 'effect' limit %(most)s
     ) effects
 ) as effects, (
-    select count(*) from (select from live where quarantine is not null limit %(most)s) held
+    select count(*) from (select from live where quarantine is not null limit %(most)s) runs
 ) as quarantined;
 
 -- name: find_unjudged

@@ -1,57 +1,54 @@
 """Agents, their lanes, and deployments."""
 
-from operator import itemgetter
+from operator import attrgetter
 from typing import Annotated
 
-from fastapi import APIRouter, Query
-from starlette.responses import Response
+from fastapi import Query
 
+from keylane.messages.agents import AgentSummary, DeploymentSummary, LaneSummary, PauseState
+from keylane.messages.api import Page
 from keylane.operations import agents
-from keylane.web.api.shapes import Listing, Numbered, Paged
-from keylane.web.context import OPERATOR_ONLY, Stores, Who
-from keylane.web.replies import page_of, reply
+from keylane.store.database import Database
+from keylane.web.api.shapes import Numbered, Paged
+from keylane.web.context import OPERATOR_ONLY, Who
+from keylane.web.replies import page_of
+from keylane.web.routing import Router
 
-router = APIRouter(tags=["Agents"], dependencies=OPERATOR_ONLY)
+router = Router(tags=["Agents"], dependencies=OPERATOR_ONLY)
 
 
 class LaneFilter(Numbered):
     agent: str | None = None
 
 
-@router.get("/agents", response_model=Listing)
-def list_agents(stores: Stores, asked: Annotated[Paged, Query()]) -> Response:
+@router.get("/agents")
+def list_agents(db: Database, asked: Annotated[Paged, Query()]) -> Page[AgentSummary]:
     """The agents with their load, by name."""
-    name_of = itemgetter("agent_name")
-    with stores.database() as db:
-        found = [each for each in agents.list_agents(db) if name_of(each) > (asked.cursor or "")]
-    return reply(page_of(sorted(found, key=name_of), asked.limit, name_of))
+    found = [each for each in agents.list_agents(db) if each.agent_name > (asked.cursor or "")]
+    return page_of(sorted(found, key=attrgetter("agent_name")), asked.limit, "agent_name")
 
 
 @router.post("/agents/{agent}/pause")
-def pause_agent(stores: Stores, who: Who, agent: str) -> Response:
+def pause_agent(db: Database, who: Who, agent: str) -> PauseState:
     """Start no new run of the agent. Its events are still admitted."""
-    with stores.database() as db:
-        return reply(agents.set_paused(db, agent, True, who.name))
+    return agents.set_paused(db, agent, True, who.name)
 
 
 @router.post("/agents/{agent}/resume")
-def resume_agent(stores: Stores, who: Who, agent: str) -> Response:
+def resume_agent(db: Database, who: Who, agent: str) -> PauseState:
     """Let a paused agent's runs start again."""
-    with stores.database() as db:
-        return reply(agents.set_paused(db, agent, False, who.name))
+    return agents.set_paused(db, agent, False, who.name)
 
 
-@router.get("/lanes", response_model=Listing)
-def list_lanes(stores: Stores, asked: Annotated[LaneFilter, Query()]) -> Response:
+@router.get("/lanes")
+def list_lanes(db: Database, asked: Annotated[LaneFilter, Query()]) -> Page[LaneSummary]:
     """Busy keys, those with the most queued runs first."""
-    with stores.database() as db:
-        found = agents.list_lanes(db, agent=asked.agent, offset=asked.cursor, limit=asked.limit + 1)
-    return reply(page_of(found, asked.limit, lambda _: asked.cursor + asked.limit))
+    found = agents.list_lanes(db, agent=asked.agent, offset=asked.cursor, limit=asked.limit + 1)
+    return page_of(found, asked.limit, lambda _: asked.cursor + asked.limit)
 
 
-@router.get("/deployments", response_model=Listing)
-def list_deployments(stores: Stores, asked: Annotated[Numbered, Query()]) -> Response:
+@router.get("/deployments")
+def list_deployments(db: Database, asked: Annotated[Numbered, Query()]) -> Page[DeploymentSummary]:
     """The versions of the project that workers have run, newest first."""
-    with stores.database() as db:
-        found = agents.list_deployments(db, offset=asked.cursor, limit=asked.limit + 1)
-    return reply(page_of(found, asked.limit, lambda _: asked.cursor + asked.limit))
+    found = agents.list_deployments(db, offset=asked.cursor, limit=asked.limit + 1)
+    return page_of(found, asked.limit, lambda _: asked.cursor + asked.limit)

@@ -1,19 +1,19 @@
 """Events and receipts that were set aside."""
 
-from operator import attrgetter
 from typing import Annotated
 
-from fastapi import APIRouter, Query
-from starlette.responses import Response
+from fastapi import Query
 
 from keylane.errors import Conflict, UsageError
-from keylane.operations.dead_letters import Letter
+from keylane.messages.api import Page
+from keylane.messages.dead_letters import Letter, Replayed, Replays
 from keylane.operations.letter_replay import replay_letters
-from keylane.web.api.shapes import Listing, OfAgent, Strict
+from keylane.web.api.shapes import OfAgent, Strict
 from keylane.web.context import OPERATOR_ONLY, Stores
-from keylane.web.replies import Page, page_of, reply
+from keylane.web.replies import page_of
+from keylane.web.routing import Router
 
-router = APIRouter(tags=["Dead letters"], dependencies=OPERATOR_ONLY)
+router = Router(tags=["Dead letters"], dependencies=OPERATOR_ONLY)
 
 
 class LetterFilter(OfAgent):
@@ -36,28 +36,27 @@ def letters_page(letters: list[Letter], asked: LetterFilter) -> Page[Letter]:
         for letter in letters[start:]
         if asked.agent in (None, *letter.agents) and (asked.include_replayed or not letter.replayed)
     ]
-    return page_of(found, asked.limit, attrgetter("letter_id"))
+    return page_of(found, asked.limit, "letter_id")
 
 
-@router.get("/dead-letters", response_model=Listing)
-def list_dead_letters(stores: Stores, asked: Annotated[LetterFilter, Query()]) -> Response:
+@router.get("/dead-letters")
+def list_dead_letters(stores: Stores, asked: Annotated[LetterFilter, Query()]) -> Page[Letter]:
     """With their origin and reason, oldest first."""
-    return reply(letters_page(stores.letters(), asked))
+    return letters_page(stores.letters(), asked)
 
 
 @router.post("/dead-letters/{letter_id}/replay")
-def replay_dead_letter(stores: Stores, letter_id: str) -> Response:
+def replay_dead_letter(stores: Stores, letter_id: str) -> Replayed:
     """Route a letter again, once. One that is still unusable becomes a new letter."""
     with stores.replaying:
         [replay] = replay_letters(stores.settings, [letter_id])
     if replay.error:
         raise Conflict(f"The dead letter cannot be replayed: {replay.error}.")
-    return reply(replay)
+    return replay
 
 
 @router.post("/dead-letters/replay")
-def replay_dead_letters(stores: Stores, chosen: Chosen | None = None) -> Response:
+def replay_dead_letters(stores: Stores, chosen: Chosen | None = None) -> Replays:
     """Replay every open letter, or every one that concerns an agent."""
     with stores.replaying:
-        replays = replay_letters(stores.settings, agent=chosen.agent if chosen else None)
-    return reply({"items": replays})
+        return Replays(replay_letters(stores.settings, agent=chosen.agent if chosen else None))

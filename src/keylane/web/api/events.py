@@ -2,34 +2,38 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from typing import Annotated, TypeVar
+from contextlib import suppress
+from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Request
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from keylane.errors import Conflict, NotFound, Unreachable, UsageError
+from keylane.messages.dead_letters import Letter
 from keylane.messages.results import Result
-from keylane.operations import runs
+from keylane.messages.runs import RunRef
+from keylane.operations.dead_letters import why_no_run
 from keylane.operations.events import MAX_EVENT_ID_LENGTH
+from keylane.operations.following import Follower
 from keylane.operations.recipients import recipients
-from keylane.store import outbox
-from keylane.store.database import Database
 from keylane.web.api.shapes import any_json
 from keylane.web.backend import Backend
 from keylane.web.context import OPERATOR_ONLY, Stores
 from keylane.web.replies import reply
+from keylane.web.routing import json_response
 
 router = APIRouter(tags=["Events"], dependencies=OPERATOR_ONLY)
 
-Answer = TypeVar("Answer")
 ADMISSION_SECONDS = 10
 LETTERS_EVERY = 1.0  # seconds between looks for an event among the dead letters
 
 
 @router.post(
-    "/agents/{agent}/events", status_code=202, openapi_extra=any_json("The event.", required=True)
+    "/agents/{agent}/events",
+    status_code=202,
+    openapi_extra=any_json("The event.", required=True),
+    responses={200: json_response(Result), 202: json_response(RunRef)},
 )
 async def submit_event(
     request: Request,
@@ -52,13 +56,8 @@ async def submit_event(
     request.state.body_limit = sender.event_limit
     event_id = key and key.encode("latin-1").decode(errors="backslashreplace")
     sent = await run_in_threadpool(sender.send, agent, await request.body(), event_id)
-    deadline, run_id = time.monotonic() + wait, sent
-    if key or wait:
-        # The id that was sent also finds the first run of a duplicate, so it is a safe answer.
-        run_id = await _admitted(request, stores, sent, wait or ADMISSION_SECONDS) or sent
-    if wait and (result := await _result(request, stores, run_id, deadline)):
-        return reply(result)
-    return reply({"run_id": run_id, "agent_name": agent}, 202)
+    answer = await _follow(request, stores, sent, wait) if key or wait else sent
+    return reply(answer) if isinstance(answer, Result) else reply(RunRef(answer, agent), 202)
 
 
 def _require_agent(stores: Backend, agent: str) -> None:
@@ -70,52 +69,27 @@ def _require_agent(stores: Backend, agent: str) -> None:
         raise NotFound(str(error)) from None
 
 
-async def _admitted(request: Request, stores: Backend, sent: str, seconds: float) -> str | None:
-    """The run that an event made or was a duplicate of, if that is known in time."""
-    deadline = time.monotonic() + seconds
-    while True:
-        left = min(deadline - time.monotonic(), LETTERS_EVERY)
-        found = await _poll(request, stores, lambda db: runs.resolve_ids(db, [sent]), left)
-        if found:
-            return found[sent]
-        if found is None or time.monotonic() >= deadline or request.app.state.stopping.is_set():
+async def _follow(request: Request, stores: Backend, sent: str, wait: float) -> Result | str:
+    """The result if it is waited for and comes in time, or else the run's id."""
+    deadline = time.monotonic() + (wait or ADMISSION_SECONDS)
+    letters_at = time.monotonic() + LETTERS_EVERY
+
+    def find_letter(run_id: str) -> Letter | None:
+        nonlocal letters_at
+        if not letters_at <= time.monotonic() < deadline:
             return None
-        if cause := await run_in_threadpool(stores.set_aside_event, sent):
-            raise Conflict(cause)
+        letter, letters_at = stores.find_letter(run_id), time.monotonic() + LETTERS_EVERY
+        return letter
 
-
-async def _result(request: Request, stores: Backend, run_id: str, deadline: float) -> Result | None:
-    def ends(db: Database) -> dict[str, Result | None]:
-        return runs.ends(db, [run_id], stores.artifacts)
-
-    ended = await _poll(request, stores, ends, deadline - time.monotonic())
-    if not ended:
-        return None
-    if result := ended[run_id]:
-        return result
-    outbox.hurry()
-    # A new poll, because the pauses of the first have grown with the run's length.
-    return await _poll(
-        request, stores, lambda db: ends(db).get(run_id), deadline - time.monotonic()
-    )
-
-
-async def _poll(
-    request: Request, stores: Backend, ask: Callable[[Database], Answer], seconds: float
-) -> Answer | None:
-    """The first answer that is not empty. No thread or connection is held between tries."""
-
-    def once() -> Answer:
-        with stores.database() as db:
-            return ask(db)
-
-    deadline, pause = time.monotonic() + seconds, 0.01
-    try:
-        while not (answer := await run_in_threadpool(once)) and time.monotonic() < deadline:
-            if request.app.state.stopping.is_set():
+    follower = Follower([sent], find_letter, stores.artifacts if wait else None)
+    with suppress(Unreachable):  # the event is sent, and a 503 would have it sent again
+        while True:
+            for outcome in await run_in_threadpool(follower.look, stores.database):
+                if isinstance(outcome, Letter):
+                    raise Conflict(why_no_run(outcome))
+                return outcome
+            if time.monotonic() >= deadline or request.app.state.stopping.is_set():
                 break
-            await asyncio.sleep(pause)
-            pause = min(pause * 1.3, 0.5)
-    except Unreachable:  # the event is sent, and a 503 would have it sent again
-        return None
-    return answer
+            await asyncio.sleep(follower.pause)
+    # The id that was sent also finds the first run of a duplicate, so it is a safe answer.
+    return follower.runs.get(sent, sent)

@@ -1,31 +1,30 @@
 """Runs, and the actions on them."""
 
-from collections.abc import Callable, Sequence
 from itertools import chain
-from operator import itemgetter
-from typing import Annotated, Literal
+from typing import Annotated
 from urllib.parse import quote
 
-from fastapi import APIRouter, Query
+from fastapi import Query
 from pydantic import AwareDatetime, Field
 from starlette.responses import Response, StreamingResponse
 
-from keylane.clock import from_datetime
 from keylane.errors import NotFound
-from keylane.operations import audit, control, runs
-from keylane.operations.endings import act_on_runs
-from keylane.operations.queries import Report
+from keylane.messages.api import Page
+from keylane.messages.audit import RunDetail
+from keylane.messages.runs import BulkChange, ListedStatus, QuarantinedRun, RunChange, RunSummary
+from keylane.operations import actions, audit, control, runs
+from keylane.operations.dead_letters import why_no_run
 from keylane.store.database import Database
-from keylane.web.api.shapes import MAX_ITEMS, Listing, OfAgent, Strict
-from keylane.web.backend import Backend
+from keylane.web.api.shapes import MAX_ITEMS, OfAgent, Strict
 from keylane.web.context import OPERATOR_ONLY, Stores, Who
-from keylane.web.replies import page_of, reply
+from keylane.web.replies import page_of
+from keylane.web.routing import Router
 
-router = APIRouter(tags=["Runs"], dependencies=OPERATOR_ONLY)
+router = Router(tags=["Runs"], dependencies=OPERATOR_ONLY)
 
 
 class RunFilter(OfAgent):
-    status: runs.ListedStatus | None = None
+    status: ListedStatus | None = None
     key: str | None = None
 
 
@@ -39,23 +38,24 @@ class Since(Strict):
     since: AwareDatetime
 
 
-@router.get("/runs", response_model=Listing)
-def list_runs(stores: Stores, asked: Annotated[RunFilter, Query()]) -> Response:
+@router.get("/runs")
+def list_runs(db: Database, asked: Annotated[RunFilter, Query()]) -> Page[RunSummary]:
     """Newest first."""
     filters = asked.model_dump(include={"agent", "status", "key"})
-    with stores.database() as db:
-        found = runs.list_runs(db, **filters, before=asked.cursor, limit=asked.limit + 1)
-    return reply(page_of(found, asked.limit, itemgetter("run_id")))
+    found = runs.list_runs(db, **filters, before=asked.cursor, limit=asked.limit + 1)
+    return page_of(found, asked.limit, "run_id")
 
 
 @router.get("/runs/{run_id}")
-def show_run(stores: Stores, run_id: str) -> Response:
+def show_run(stores: Stores, run_id: str) -> RunDetail:
     """A run with its context, steps, effects, waits, artifacts and audit history."""
     try:
         with stores.database() as db:
-            return reply(audit.show_run(db, run_id))
-    except NotFound as error:
-        raise NotFound(stores.set_aside_event(run_id) or str(error)) from None
+            return audit.show_run(db, run_id)
+    except NotFound:
+        if letter := stores.find_letter(run_id):
+            raise NotFound(why_no_run(letter)) from None
+        raise
 
 
 @router.get("/runs/{run_id}/artifacts/{sha256}", response_class=StreamingResponse)
@@ -73,107 +73,48 @@ def download_artifact(stores: Stores, run_id: str, sha256: str) -> Response:
     return StreamingResponse(chain([first], pieces), 200, headers, "application/octet-stream")
 
 
-@router.post("/runs/{run_id}/cancel")
-def cancel_run(stores: Stores, who: Who, run_id: str) -> Response:
-    """A run that is executing ends once its calls have stopped."""
-    return _act(stores, run_id, lambda db: control.cancel(db, run_id, who.name))
+def _add_route(action: actions.Action, description: str) -> None:
+    @router.post(f"/runs/{{run_id}}/{action}", name=f"{action}_run", description=description)
+    def act(db: Database, who: Who, run_id: str) -> RunChange:
+        return actions.act_on_run(db, run_id, action, who.name)
 
 
-@router.post("/runs/{run_id}/retry")
-def retry_run(stores: Stores, who: Who, run_id: str) -> Response:
-    """Retry a failed run, as a linked run that repeats no verified effect."""
-    return _act(stores, run_id, lambda db: control.retry(db, run_id, who.name))
-
-
-@router.post("/runs/{run_id}/reopen")
-def reopen_run(stores: Stores, who: Who, run_id: str) -> Response:
-    """Run a completed run that did not deliver again, as a linked run."""
-    return _act(stores, run_id, lambda db: control.reopen(db, run_id, who.name))
-
-
-@router.post("/runs/{run_id}/recheck")
-def recheck_run(stores: Stores, who: Who, run_id: str) -> Response:
-    """Run a completed run's deliverable check again."""
-    return _act(stores, run_id, lambda db: control.recheck(db, run_id, who.name))
-
-
-@router.post("/runs/{run_id}/recover")
-def recover_run(stores: Stores, who: Who, run_id: str) -> Response:
-    """Cut off a stuck run's calls and resume it from its record. Once per run."""
-    return _act(stores, run_id, lambda db: control.recover(db, run_id, who.name))
+_add_route("cancel", "A run that is executing ends once its calls have stopped.")
+_add_route("retry", "Retry a failed run, as a linked run that repeats no verified effect.")
+_add_route("reopen", "Run a completed run that did not deliver again, as a linked run.")
+_add_route("recheck", "Run a completed run's deliverable check again.")
+_add_route("recover", "Cut off a stuck run's calls and resume it from its record. Once per run.")
 
 
 @router.post("/runs/{run_id}/migrate")
-def migrate_run(stores: Stores, who: Who, run_id: str, how: Migration | None = None) -> Response:
+def migrate_run(db: Database, who: Who, run_id: str, how: Migration | None = None) -> RunChange:
     """Let a quarantined run carry on under the new definition."""
-    function = how.function if how else None
-    return _act(
-        stores,
-        run_id,
-        lambda db: control.decide_quarantine(db, run_id, "migrate", who.name, function),
-    )
+    return actions.act_on_run(db, run_id, "migrate", who.name, how.function if how else None)
 
 
-@router.post("/runs/{run_id}/replan")
-def replan_run(stores: Stores, who: Who, run_id: str) -> Response:
-    """Start a quarantined run over from its input. It keeps its ledger."""
-    return _act(
-        stores, run_id, lambda db: control.decide_quarantine(db, run_id, "replan", who.name)
-    )
+_add_route("replan", "Start a quarantined run over from its input. It keeps its ledger.")
+_add_route("abort", "End a quarantined run as cancelled.")
 
 
-@router.post("/runs/{run_id}/abort")
-def abort_run(stores: Stores, who: Who, run_id: str) -> Response:
-    """End a quarantined run as cancelled."""
-    return _act(stores, run_id, lambda db: control.decide_quarantine(db, run_id, "abort", who.name))
-
-
-@router.get("/quarantined", response_model=Listing)
-def list_quarantined(stores: Stores, asked: Annotated[OfAgent, Query()]) -> Response:
+@router.get("/quarantined")
+def list_quarantined(db: Database, asked: Annotated[OfAgent, Query()]) -> Page[QuarantinedRun]:
     """Quarantined runs with what changed, newest first."""
-    with stores.database() as db:
-        found = control.list_quarantined(
-            db, agent=asked.agent, before=asked.cursor, limit=asked.limit + 1
-        )
-    return reply(page_of(found, asked.limit, itemgetter("run_id")))
+    found = control.list_quarantined(
+        db, agent=asked.agent, before=asked.cursor, limit=asked.limit + 1
+    )
+    return page_of(found, asked.limit, "run_id")
 
 
 @router.post("/agents/{agent}/quarantined/{choice}")
 def decide_quarantined(
-    stores: Stores,
-    who: Who,
-    agent: str,
-    choice: Literal["migrate", "replan", "abort"],
-    how: Migration | None = None,
-) -> Response:
+    db: Database, who: Who, agent: str, choice: control.Choice, how: Migration | None = None
+) -> BulkChange:
     """Decide up to 1,000 of an agent's quarantined runs. `more` says that others are left."""
     function = how.function if how and choice == "migrate" else None
-    with stores.database() as db:
-        found = control.list_quarantined(db, agent=agent, limit=MAX_ITEMS + 1)
-        return _act_on_each(
-            db,
-            sorted(run["run_id"] for run in found),
-            lambda run_id: control.decide_quarantine(db, run_id, choice, who.name, function),
-        )
+    return actions.decide_quarantined(db, agent, choice, who.name, function, MAX_ITEMS)
 
 
 @router.post("/agents/{agent}/retry")
-def retry_failed(stores: Stores, who: Who, agent: str, asked: Since) -> Response:
+def retry_failed(db: Database, who: Who, agent: str, asked: Since) -> BulkChange:
     """Retry up to 1,000 runs that have failed since a time. `more` says that others are left."""
-    with stores.database() as db:
-        failed = control.failed_since(db, agent, from_datetime(asked.since), MAX_ITEMS + 1)
-        return _act_on_each(db, failed, lambda run_id: control.retry(db, run_id, who.name))
-
-
-def _act(stores: Backend, run_id: str, action: Callable[[Database], Report]) -> Response:
-    with stores.database() as db:
-        done, refusals = act_on_runs(db, [run_id], lambda _: action(db))
-    if refusals:
-        raise refusals[0][1]
-    return reply(done[0])
-
-
-def _act_on_each(db: Database, run_ids: Sequence[str], action: Callable[[str], Report]) -> Response:
-    done, refusals = act_on_runs(db, run_ids[:MAX_ITEMS], action)
-    refused = [{"run_id": run_id, "error": str(error)} for run_id, error in refusals]
-    return reply({"items": done, "refused": refused, "more": len(run_ids) > MAX_ITEMS})
+    return actions.retry_failed(db, agent, asked.since, who.name, MAX_ITEMS)

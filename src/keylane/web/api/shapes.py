@@ -1,4 +1,4 @@
-"""The shapes that several routes' requests and answers share."""
+"""The shapes that several routes' requests share."""
 
 from typing import Annotated, Any
 
@@ -27,16 +27,6 @@ class Numbered(Limited):
 
 class OfAgent(Paged):
     agent: str | None = None
-
-
-class Listing(BaseModel):
-    items: list[dict[str, Any]]
-    next: Annotated[str | None, Field(description="The cursor of the next page, if there is one.")]
-
-
-class Refusal(BaseModel):
-    error: str
-    field: str | None = None
 
 
 def any_json(description: str, *, required: bool = False) -> dict[str, Any]:

@@ -1,19 +1,22 @@
 """Verdicts, on Keylane's runs and on other systems'."""
 
-from typing import Annotated, get_args
+from typing import Annotated, Literal, get_args
 
-from fastapi import APIRouter, Query
+from fastapi import Query
 from pydantic import Field
-from starlette.responses import Response
 
-from keylane.messages.verdicts import VerdictName
+from keylane.messages.api import Page
+from keylane.messages.verdicts import Acknowledgement, Verdict, VerdictName
 from keylane.operations import verdicts
-from keylane.web.api.shapes import Listing, Paged, Strict
-from keylane.web.context import OPERATOR_ONLY, Stores, Who
-from keylane.web.replies import page_of, reply
+from keylane.store.database import Database
+from keylane.web.api.shapes import Paged, Strict
+from keylane.web.context import OPERATOR_ONLY, Who
+from keylane.web.replies import page_of
+from keylane.web.routing import Router
 
-router = APIRouter(tags=["Verdicts"], dependencies=OPERATOR_ONLY)
+router = Router(tags=["Verdicts"], dependencies=OPERATOR_ONLY)
 
+Counted = Literal[VerdictName, "acknowledged"]
 Id = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
@@ -29,33 +32,28 @@ class Seen(Strict):
     verdict: Annotated[VerdictName, Field(description="Refused if it has changed since.")]
 
 
-@router.get("/verdicts", response_model=Listing)
-def list_verdicts(stores: Stores, asked: Annotated[VerdictFilter, Query()]) -> Response:
+@router.get("/verdicts")
+def list_verdicts(db: Database, asked: Annotated[VerdictFilter, Query()]) -> Page[Verdict]:
     """Each run's verdict with its reason, safe action and evidence, newest first."""
-    with stores.database() as db:
-        found = verdicts.list_verdicts(
-            db,
-            verdicts=[asked.verdict] if asked.verdict else None,
-            acknowledged=asked.acknowledged,
-            run_id=asked.run_id,
-            before=asked.cursor,
-            limit=asked.limit + 1,
-        )
-    return reply(page_of(found, asked.limit, verdicts.cursor_of))
+    found = verdicts.list_verdicts(
+        db,
+        verdicts=[asked.verdict] if asked.verdict else None,
+        acknowledged=asked.acknowledged,
+        run_id=asked.run_id,
+        before=asked.cursor,
+        limit=asked.limit + 1,
+    )
+    return page_of(found, asked.limit, verdicts.cursor_of)
 
 
 @router.get("/verdicts/counts")
-def count_verdicts(stores: Stores) -> Response:
+def count_verdicts(db: Database) -> dict[Counted, int]:
     """How many runs have each verdict. An acknowledged one counts as `acknowledged` alone."""
-    with stores.database() as db:
-        counts = verdicts.count_verdicts(db)
-    return reply({name: counts[name] for name in (*get_args(VerdictName), "acknowledged")})
+    counts = verdicts.count_verdicts(db)
+    return {name: counts[name] for name in get_args(Counted)}
 
 
 @router.post("/verdicts/acknowledge")
-def acknowledge_verdict(stores: Stores, who: Who, seen: Seen) -> Response:
+def acknowledge_verdict(db: Database, who: Who, seen: Seen) -> Acknowledgement:
     """Say that a person has seen a verdict. That holds until the verdict changes."""
-    with stores.database() as db:
-        return reply(
-            verdicts.acknowledge(db, seen.workflow_id, seen.run_id, seen.verdict, who.name)
-        )
+    return verdicts.acknowledge(db, seen.workflow_id, seen.run_id, seen.verdict, who.name)

@@ -1,24 +1,30 @@
 """Approvals, signals and unknown effects. A named token reaches its owner's of the first two."""
 
-from operator import itemgetter
 from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Query
+from fastapi import HTTPException, Query
 from pydantic import Field
-from starlette.responses import Response
 
 from keylane.errors import NotFound
+from keylane.messages.api import Page
+from keylane.messages.waits import (
+    AwaitedSignal,
+    DecidedApproval,
+    OpenApproval,
+    ResolvedEffect,
+    SentSignal,
+    UnknownEffect,
+)
 from keylane.operations import waits
-from keylane.web.api.shapes import Listing, OfAgent, Paged, Strict, any_json
-from keylane.web.backend import Backend
+from keylane.store.database import Database
+from keylane.web.api.shapes import OfAgent, Paged, Strict, any_json
 from keylane.web.context import OPERATOR_ONLY, RawBody, Stores, Who
-from keylane.web.replies import page_of, reply
+from keylane.web.replies import page_of
+from keylane.web.routing import Router
 from keylane.web.tokens import Caller
 
-owners_router = APIRouter(tags=["Waits"])
-router = APIRouter(tags=["Effects"], dependencies=OPERATOR_ONLY)
-
-token_of = itemgetter("resume_token")
+owners_router = Router(tags=["Waits"])
+router = Router(tags=["Effects"], dependencies=OPERATOR_ONLY)
 
 
 class OfOwner(Paged):
@@ -36,91 +42,83 @@ class Grounds(Strict):
     ] = None
 
 
-@owners_router.get("/approvals", response_model=Listing)
-def list_approvals(stores: Stores, who: Who, asked: Annotated[ApprovalFilter, Query()]) -> Response:
+@owners_router.get("/approvals")
+def list_approvals(
+    stores: Stores, who: Who, asked: Annotated[ApprovalFilter, Query()]
+) -> Page[OpenApproval]:
     """The open approvals with their exact arguments, oldest first."""
     owner = _owner(who, asked)
     with stores.database() as db:
         found = waits.list_approvals(
             db, agent=asked.agent, owner=owner, after=asked.cursor, limit=asked.limit + 1
         )
-    return reply(page_of(found, asked.limit, token_of))
+    return page_of(found, asked.limit, "resume_token")
 
 
 @owners_router.post("/approvals/{token}/approve")
-def approve(stores: Stores, who: Who, token: str, grounds: Grounds | None = None) -> Response:
+def approve(db: Database, who: Who, token: str, grounds: Grounds | None = None) -> DecidedApproval:
     """Approve the wait that the resume token names."""
-    return _decide(stores, who, token, True, grounds)
+    reason = grounds.reason if grounds else None
+    return waits.decide_approval(db, token, True, who.name, reason, owner=who.owner)
 
 
 @owners_router.post("/approvals/{token}/reject")
-def reject(stores: Stores, who: Who, token: str, grounds: Grounds | None = None) -> Response:
+def reject(db: Database, who: Who, token: str, grounds: Grounds | None = None) -> DecidedApproval:
     """Reject the wait that the resume token names."""
-    return _decide(stores, who, token, False, grounds)
+    reason = grounds.reason if grounds else None
+    return waits.decide_approval(db, token, False, who.name, reason, owner=who.owner)
 
 
-@owners_router.get("/signals", response_model=Listing)
-def list_signals(stores: Stores, who: Who, asked: Annotated[OfOwner, Query()]) -> Response:
+@owners_router.get("/signals")
+def list_signals(
+    stores: Stores, who: Who, asked: Annotated[OfOwner, Query()]
+) -> Page[AwaitedSignal]:
     """The signals that runs are waiting for, oldest first."""
     owner = _owner(who, asked)
     with stores.database() as db:
         found = waits.list_signals(db, owner=owner, after=asked.cursor, limit=asked.limit + 1)
-    return reply(page_of(found, asked.limit, token_of))
+    return page_of(found, asked.limit, "resume_token")
 
 
 @owners_router.post("/runs/{run_id}/signals/{name:path}", openapi_extra=any_json("Its value."))
-def send_signal(stores: Stores, who: Who, run_id: str, name: str, value: RawBody) -> Response:
+def send_signal(
+    db: Database, stores: Stores, who: Who, run_id: str, name: str, value: RawBody
+) -> SentSignal:
     """Send a run a signal. The operator's is kept until the run waits for it."""
-    with stores.database() as db:
-        try:
-            sent = waits.signal(
-                db, stores.artifacts, run_id, name, value, who.name, owner=who.owner
-            )
-        except NotFound:
-            if who.owner:  # the same whether or not the run exists
-                raise NotFound(f"No such run waits for that signal from {who.owner}.") from None
-            raise
-    return reply(sent)
+    try:
+        return waits.signal(db, stores.artifacts, run_id, name, value, who.name, owner=who.owner)
+    except NotFound:
+        if who.owner:  # the same whether or not the run exists
+            raise NotFound(f"No such run waits for that signal from {who.owner}.") from None
+        raise
 
 
-@router.get("/effects", response_model=Listing)
-def list_effects(stores: Stores, asked: Annotated[OfAgent, Query()]) -> Response:
+@router.get("/effects")
+def list_effects(db: Database, asked: Annotated[OfAgent, Query()]) -> Page[UnknownEffect]:
     """The unknown effects, oldest first."""
-    with stores.database() as db:
-        found = waits.list_effects(db, agent=asked.agent, after=asked.cursor, limit=asked.limit + 1)
-    return reply(page_of(found, asked.limit, token_of))
+    found = waits.list_effects(db, agent=asked.agent, after=asked.cursor, limit=asked.limit + 1)
+    return page_of(found, asked.limit, "resume_token")
 
 
 @router.post(
-    "/effects/{operation_id}/happened",
-    openapi_extra=any_json("What the tool would have returned."),
+    "/effects/{operation_id}/happened", openapi_extra=any_json("What the tool would have returned.")
 )
-def effect_happened(stores: Stores, who: Who, operation_id: str, result: RawBody) -> Response:
+def effect_happened(
+    db: Database, stores: Stores, who: Who, operation_id: str, result: RawBody
+) -> ResolvedEffect:
     """The destination shows that the effect happened."""
-    with stores.database() as db:
-        return reply(
-            waits.resolve_effect(db, stores.artifacts, operation_id, True, result, who.name)
-        )
+    return waits.resolve_effect(db, stores.artifacts, operation_id, True, result, who.name)
 
 
 @router.post("/effects/{operation_id}/not-happened")
-def effect_did_not_happen(stores: Stores, who: Who, operation_id: str) -> Response:
+def effect_did_not_happen(
+    db: Database, stores: Stores, who: Who, operation_id: str
+) -> ResolvedEffect:
     """The destination shows that it did not, so the call may be made again."""
-    with stores.database() as db:
-        return reply(
-            waits.resolve_effect(db, stores.artifacts, operation_id, False, None, who.name)
-        )
+    return waits.resolve_effect(db, stores.artifacts, operation_id, False, None, who.name)
 
 
 def _owner(who: Caller, asked: OfOwner) -> str | None:
     if who.owner and asked.owner and waits.owner_name(asked.owner) != waits.owner_name(who.owner):
         raise HTTPException(403, f"This token sees only the waits of {who.owner}.")
     return who.owner or asked.owner
-
-
-def _decide(
-    stores: Backend, who: Caller, token: str, approved: bool, grounds: Grounds | None
-) -> Response:
-    reason = grounds.reason if grounds else None
-    with stores.database() as db:
-        return reply(waits.decide_approval(db, token, approved, who.name, reason, owner=who.owner))

@@ -2,7 +2,7 @@
 "use strict";
 
 const REFRESH_MS = 2000;
-const PATIENCE_MS = 15000;
+const TIMEOUT_MS = 15000;
 const POINTING_MS = 3000;
 const PROOF = "keylane-proof";
 
@@ -17,7 +17,7 @@ let outcomeTimer;
 const hasFocus = (node) => node.contains(document.activeElement);
 const hasTyping = (node) => [...node.querySelectorAll("input")].some((input) => input.value);
 const isGone = (node) => node.classList?.contains("gone");
-const isHeld = (node) => node.hasAttribute?.("data-hold");
+const isKept = (node) => node.hasAttribute?.("data-keep");
 
 // While the pointer moves over a list nothing in it shifts, or a click could hit the wrong button.
 const isPointedAt = (list) => performance.now() - pointedAt < POINTING_MS && list.matches(":hover");
@@ -51,7 +51,7 @@ function patchChildren(parent, fresh) {
       bringForward(match, place);
       patch(match, next);
       place = match.nextSibling;
-    } else if (!(steady && isHeld(next))) {
+    } else if (!(steady && isKept(next))) {
       parent.insertBefore(next, place);
     }
   }
@@ -67,7 +67,7 @@ function dropMissing(parent, fresh, steady) {
   const wanted = new Set([...fresh.children].map((child) => child.id));
   for (const child of [...parent.children]) {
     if (!child.id || wanted.has(child.id)) continue;
-    if (isHeld(child) && (steady || hasFocus(child) || hasTyping(child))) child.classList.add("gone");
+    if (isKept(child) && (steady || hasFocus(child) || hasTyping(child))) child.classList.add("gone");
     else child.remove();
   }
 }
@@ -100,7 +100,7 @@ async function refresh(part) {
   loading.add(part);
   try {
     const address = part.dataset.source || location.pathname + location.search;
-    const response = await fetch(address, { signal: AbortSignal.timeout(PATIENCE_MS) });
+    const response = await fetch(address, { signal: AbortSignal.timeout(TIMEOUT_MS) });
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
     const cause = page.getElementById("cause")?.textContent;
     if (response.status === 401) {

@@ -75,7 +75,7 @@ def test_a_sender_is_not_dropped_however_it_learns_of_the_end(system):
 
     def waiting_for(run_id):
         with connect(system.settings) as db:
-            return runs.results(db, [run_id], Artifacts(system.settings))
+            return runs.read_results(db, [run_id], Artifacts(system.settings)).get(run_id)
 
     ways = {
         "wait": waiting_for,

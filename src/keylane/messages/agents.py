@@ -1,0 +1,85 @@
+"""Agents, their lanes and sessions, and deployments, as the commands and the API show them."""
+
+from datetime import datetime
+
+from msgspec import UNSET, Struct, UnsetType
+
+from keylane.messages.conversations import ToolUse
+from keylane.messages.runs import ListedStatus
+
+
+class AgentSummary(Struct, frozen=True):
+    agent_name: str
+    other_names: list[str]
+    type: str
+    description: str
+    concurrency: dict[str, str] | None
+    max_concurrent_runs: int
+    deployment: str
+    deployed: bool
+    paused: bool
+    running: int
+    queued: int
+    waiting: int
+    quarantined: int
+    oldest_wait_seconds: float
+
+    @property
+    def names(self) -> list[str]:
+        """All that its runs may bear."""
+        return [self.agent_name, *self.other_names]
+
+
+class PauseState(Struct, frozen=True):
+    agent_name: str
+    paused: bool
+
+
+class LaneSummary(Struct, frozen=True):
+    agent_name: str
+    key: str
+    run_id: str
+    status: ListedStatus
+    waiting: int
+    oldest_wait_seconds: float
+    next: list[str]
+
+
+class DeploymentSummary(Struct, frozen=True):
+    deployment: str
+    introduced_at: datetime
+    active: bool
+    workers: list[str]
+    agents: list[str]
+    renamed: dict[str, str]
+
+
+class SessionSummary(Struct, frozen=True):
+    session_id: str
+    agent_name: str
+    key: str | None  # None for an agent's shared session
+    runs: int
+    summarised_runs: int
+    has_browser_state: bool
+    created_at: datetime
+    active_at: datetime
+    expires_at: datetime | None
+
+
+class SessionMessage(Struct, frozen=True):
+    run_id: str
+    role: str
+    text: str
+    calls: tuple[ToolUse, ...] | UnsetType = UNSET
+    tool: str | UnsetType | None = UNSET
+    call_id: str | UnsetType | None = UNSET
+
+
+class SessionDetail(SessionSummary, frozen=True):
+    messages: list[SessionMessage]
+
+
+class DeletedSession(Struct, frozen=True):
+    session_id: str
+    agent_name: str
+    deleted: bool

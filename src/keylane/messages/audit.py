@@ -1,0 +1,92 @@
+"""One run in full, as `keylane runs show` and the API give it."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from keylane.messages.results import Source, TokenUsage
+from keylane.messages.runs import ListedStatus, RunRef
+
+
+class StepDetail(Struct, frozen=True):
+    step: int
+    kind: str
+    name: str
+    status: str
+    attempts: int
+    operation_id: str | None
+    started_at: datetime
+    ended_at: datetime | None
+    input: Any
+    output: Any
+    error: str | None
+
+
+class EffectDetail(Struct, frozen=True):
+    operation_id: str | None
+    target: str
+    state: str
+    evidence: str | None
+    declared: str | None
+    attempts: int
+    inherited_from: str | None
+    request: Any
+    result: Any
+
+
+class WaitDetail(Struct, frozen=True):
+    resume_token: str
+    kind: str
+    state: Literal["open", "closed"]
+    owner: str | None
+    opened_at: datetime
+    deadline: datetime | None
+    outcome: str | None
+    decided_by: str | None
+    decided_at: datetime | None
+    reason: str | None
+    detail: dict[str, Any] | None
+
+
+class ArtifactDetail(Struct, frozen=True):
+    v: Literal[1]
+    run_id: str
+    sha256: str
+    size: int
+    name: str | None
+
+
+class HistoryLine(Struct, frozen=True):
+    at: datetime
+    event: str
+    checkpoint: int | None
+    worker: int | None
+    detail: dict[str, Any]
+
+
+class RunDetail(RunRef, frozen=True):
+    status: ListedStatus
+    key: str | None
+    behind: str | None
+    created_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+    deployment: str | None
+    lease_owner: int | None
+    checkpoint_version: int
+    current_step: int | None
+    quarantine: list[str] | None
+    retried_as: str | None
+    recovered: bool
+    source: Source | None
+    payload: Any
+    context: dict[str, Any]
+    output: Any
+    error: str | None
+    token_usage: TokenUsage
+    steps: list[StepDetail]
+    effects: list[EffectDetail]
+    waits: list[WaitDetail]
+    artifacts: list[ArtifactDetail]
+    history: list[HistoryLine]

@@ -1,0 +1,95 @@
+"""Taking an action on one run or on many, for the commands and the API alike."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from itertools import islice
+from typing import Literal
+
+from msgspec import structs
+
+from keylane.clock import from_datetime
+from keylane.errors import Conflict, KeylaneError, NotFound
+from keylane.messages.results import ENDED
+from keylane.messages.runs import BulkChange, RefusedRun, RunChange
+from keylane.operations import control
+from keylane.operations.pending_finishes import await_finishes
+from keylane.operations.runs import resolve_ids
+from keylane.store.database import Database
+
+Action = Literal["cancel", "retry", "reopen", "recheck", "recover"] | control.Choice
+
+
+def act_on_run(
+    db: Database, run_id: str, action: Action, by: str, function: str | None = None
+) -> RunChange:
+    changes, errors = _act(db, [run_id], action, by, function)
+    if errors:
+        raise errors[0][1]
+    return changes[0]
+
+
+def act_on_runs(
+    db: Database,
+    run_ids: Iterable[str],
+    action: Action,
+    by: str,
+    function: str | None = None,
+    limit: int | None = None,
+) -> BulkChange:
+    """A run that is refused does not stop the others."""
+    remaining = iter(run_ids)
+    changes, errors = _act(db, islice(remaining, limit), action, by, function)
+    refused = [RefusedRun(run_id, str(error)) for run_id, error in errors]
+    return BulkChange(changes, refused, more=any(remaining))
+
+
+def retry_failed(
+    db: Database, agent: str, since: datetime, by: str, limit: int | None = None
+) -> BulkChange:
+    failed = control.failed_since(db, agent, from_datetime(since), limit and limit + 1)
+    return act_on_runs(db, failed, "retry", by, limit=limit)
+
+
+def decide_quarantined(
+    db: Database,
+    agent: str,
+    choice: control.Choice,
+    by: str,
+    function: str | None,
+    limit: int | None = None,
+) -> BulkChange:
+    found = control.list_quarantined(db, agent=agent, limit=limit and limit + 1)
+    return act_on_runs(db, sorted(run.run_id for run in found), choice, by, function, limit)
+
+
+def _act(
+    db: Database, run_ids: Iterable[str], action: Action, by: str, function: str | None
+) -> tuple[list[RunChange], list[tuple[str, KeylaneError]]]:
+    """Neither a change nor an error may reveal an end whose finish is pending."""
+    changes = []
+    errors: list[tuple[str, KeylaneError]] = []
+    for run_id in run_ids:
+        try:
+            if action in ("migrate", "replan", "abort"):
+                changes.append(control.decide_quarantine(db, run_id, action, by, function))
+            else:
+                changes.append(getattr(control, action)(db, run_id, by))
+        except (NotFound, Conflict) as error:
+            errors.append((run_id, error))
+    real = resolve_ids(db, [run_id for run_id, _ in errors]) if errors else {}
+    ended = [change.run_id for change in changes if change.status in ENDED]
+    pending = await_finishes(db, [*ended, *real.values()])
+    for place, change in enumerate(changes):
+        if status := pending.get(change.run_id):
+            changes[place] = structs.replace(change, status=status, cancel_requested=True)
+    return changes, [
+        (run_id, _still_ending(run_id) if real.get(run_id) in pending else error)
+        for run_id, error in errors
+    ]
+
+
+def _still_ending(run_id: str) -> Conflict:
+    return Conflict(
+        f"The run {run_id} is ending, and holds its key until Kafka has heard of that. "
+        "Check that Kafka and a worker or api role are running."
+    )
