@@ -102,7 +102,7 @@ def test_an_end_frees_the_run_that_was_admitted_while_it_waited(url, admin, at, 
         db.execute(SQL["register_worker"], worker)
         add_run(db, "first", 0, "running", 1)
         with db.transaction():
-            db.execute(SQL["lock_scheduling"])
+            db.execute("select lock_scheduling()")
             ending = threads.submit(asyncio.run, end_first())
             wait_until(lambda: scalar(admin, "select true from pg_locks where not granted"))
             add_run(db, "next", 1, "queued")

@@ -47,14 +47,14 @@ def test_it_is_logged_though_keylanes_role_has_no_privilege(url, database, begin
         client(url, application_name="report", **database) as foreign,
         capture_logs() as logs,
     ):
-        assert watch.look(db, 0) == 0
+        assert watch.check(db, 0) == 0
         foreign.execute(begin)
-        watch.look(db, 1)
+        watch.check(db, 1)
         assert logs == []
         for now in (1 + LONG_SECONDS, 2 + LONG_SECONDS, 1 + LONG_SECONDS + REMINDER_SECONDS):
-            assert watch.look(db, now) >= now - 1
+            assert watch.check(db, now) >= now - 1
         foreign.execute(end)
-        assert watch.look(db, now) == 0
+        assert watch.check(db, now) == 0
     assert [each.get("name") for each in logs] == [named, named, None]
     assert "secret" not in str(logs)
 
@@ -71,7 +71,7 @@ def test_what_holds_nothing_back_does_not_count(url):
         elsewhere.execute(SNAPSHOT)
         for now in (0, 100, 200):
             busy.execute(SNAPSHOT)
-            assert watch.look(db, now) == 0
+            assert watch.check(db, now) == 0
             busy.execute("commit")
 
 

@@ -10,7 +10,7 @@ from support.nodes import environ
 
 from keylane.errors import UsageError
 from keylane.journal.changes import Change, End, Move
-from keylane.store.arguments import parameters
+from keylane.store.arguments import commit_arguments
 from keylane.store.database import connect, scalar
 from keylane.store.migrate import FUNCTIONS_REVISION, migrate, migrations
 from keylane.store.pool import Pool
@@ -182,7 +182,7 @@ def test_a_key_is_passed_on_without_reading_the_runs_that_a_long_transaction_kee
 
     def end_and_claim(number):
         ending = Change(str(number), move=End(str(number), "completed", 1))
-        arguments = 1, number + 1, 1, True, *parameters([ending]), None, None, None
+        arguments = 1, number + 1, 1, True, *commit_arguments([ending])
         _, (claimed, *_) = db.execute(SQL["commit_batch"], arguments)
         assert claimed == str(number + 1)
 

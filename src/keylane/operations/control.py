@@ -14,7 +14,7 @@ from keylane.messages.commands import Submit
 from keylane.messages.runs import ListedStatus, QuarantinedRun, RunChange
 from keylane.operations.queries import OutOfDate, act, now, optimistic, rows_of, structs_of
 from keylane.operations.runs import StoredRun, find
-from keylane.store.arguments import parameters
+from keylane.store.arguments import change_arguments
 from keylane.store.database import Database, scalar
 from keylane.store.outbox import outbox_record
 from keylane.store.sql import SQL
@@ -58,7 +58,7 @@ def _end_now(db: Database, run: StoredRun, action: str, detail: dict[str, str]) 
     recorder = Recorder(run.record, lambda: at + 1, None)
     ended = recorder.take(run.record.spent, recorder.end("cancelled"))
     seen = run.run_id, run.row.status, len(run.journal)
-    if not scalar(db, SQL["end_idle_run"], (*seen, *parameters([noted, ended]))):
+    if not scalar(db, SQL["end_idle_run"], (*seen, *change_arguments([noted, ended]))):
         raise OutOfDate
     return _changed(run, "cancelled")
 

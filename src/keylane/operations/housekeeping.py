@@ -67,7 +67,7 @@ class Housekeeper(DatabaseService):
                 _publish(self._agents, before)
                 rest = (time.monotonic() - began) / MAX_DUTY_CYCLE
                 measure_at = began + min(rest, MAX_MEASURE_GAP)
-            oldest_began = began - self._transactions.look(db, began)
+            oldest_began = began - self._transactions.check(db, began)
             self.ready = True
             # One process does the rest, for as long as its connection lasts.
             if in_charge := in_charge or scalar(db, SQL["try_housekeeping_lock"]):

@@ -12,7 +12,7 @@ from psycopg.rows import namedtuple_row
 from keylane.clock import to_datetime
 from keylane.errors import Conflict, UsageError
 from keylane.journal.changes import Change
-from keylane.store.arguments import parameters
+from keylane.store.arguments import change_arguments
 from keylane.store.database import Database, scalar
 from keylane.store.sql import SQL
 
@@ -89,7 +89,7 @@ def now(db: Database) -> int:
 
 
 def apply(db: Database, change: Change) -> None:
-    db.execute(SQL["apply_changes"], parameters([change]))
+    db.execute(SQL["apply_changes"], change_arguments([change]))
 
 
 def moment(at: int | None) -> datetime | None:

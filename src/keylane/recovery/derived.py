@@ -12,6 +12,7 @@ from keylane.router.position_records import ROUTER, STARTS_PARTITION, Reading, S
 from keylane.router.starts import Starts
 from keylane.settings import Settings
 from keylane.store.database import Database
+from keylane.store.renames import note_renames, read_names
 from keylane.streams import clients
 from keylane.streams.output import KafkaRecord
 from keylane.streams.stage import position_record, read_changelog
@@ -24,12 +25,11 @@ def restore_starts(
     kafka = TopicReader(settings, admin)
     stored = read_starts(settings, kafka.ends("positions")[STARTS_PARTITION])
     originals = {start.reading.agent: start.original for start in stored if start.original}
-    for agent, original in originals.items():
-        rows_of(db, "keep_rename", agent=agent, original=original)
+    note_renames(db, originals)
     events = settings.topic("events")
     proposals = [
         Start(reading=Reading(ROUTER, events, agent), topic_id=None, offsets=[], original=original)
-        for agent, original in rows_of(db, "all_renames")
+        for agent, original in read_names(db).originals.items()
         if originals.get(agent) != original
     ]
     if "positions" in diagnosis.lost:

@@ -15,7 +15,7 @@ from keylane.messages.commands import Command
 from keylane.messages.dispatch import Admit, Dispatch
 from keylane.operations.queries import rows_of
 from keylane.operations.runs import journal_rows
-from keylane.store.arguments import admit_arguments, parameters
+from keylane.store.arguments import admit_arguments, change_arguments
 from keylane.store.database import Database
 from keylane.store.outbox import outgoing_in
 from keylane.store.sql import SQL
@@ -88,7 +88,7 @@ class Runs:
 
     def apply(self, changes: Iterable[Change]) -> None:
         for batch in batches(changes):
-            self._db.execute(SQL["apply_changes"], parameters(batch))
+            self._db.execute(SQL["apply_changes"], change_arguments(batch))
 
     def take_commands(self) -> list[Command]:
         """Those that the outbox has yet to send. Its receipts stay."""

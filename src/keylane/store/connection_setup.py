@@ -78,11 +78,11 @@ def require_own_session(
             return
         if _backend(db) != db.info.backend_pid:  # a pooler makes up the id that it announces
             with connect() as other:
-                _require_apart(db, other)
+                _require_separate(db, other)
         _probed.add(address)
 
 
-def _require_apart(one: psycopg.Connection[Any], other: psycopg.Connection[Any]) -> None:
+def _require_separate(one: psycopg.Connection[Any], other: psycopg.Connection[Any]) -> None:
     """A shared pool hands out its latest session, which both then see, or takes them in turn."""
     seen = {(db is one, _backend(db)) for db in (one, one, other, other) * 3}
     if len(seen) != 2 or len({backend for _, backend in seen}) != 2:

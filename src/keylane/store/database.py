@@ -40,7 +40,7 @@ def schema_name(settings: Settings) -> str:
     return f"keylane_{settings.environment}"
 
 
-def _given(settings: Settings) -> dict[str, Any]:
+def _url_options(settings: Settings) -> dict[str, Any]:
     try:
         return conninfo_to_dict(settings.database())
     except psycopg.ProgrammingError:
@@ -53,7 +53,7 @@ def _given(settings: Settings) -> dict[str, Any]:
 
 def conninfo(settings: Settings, **overrides: str) -> str:
     """Where to connect. A connection is of no use until it is set up, as those below are."""
-    given = _given(settings)
+    given = _url_options(settings)
     several = "," in f"{given.get('host')}{given.get('hostaddr')}"
     primary = {"target_session_attrs": "read-write"} if several else {}
     fixed = {"client_encoding": "UTF8"}
@@ -62,7 +62,7 @@ def conninfo(settings: Settings, **overrides: str) -> str:
 
 def _setup(settings: Settings, db: Database | AsyncDatabase) -> sql.Composed:
     idle_ms = int(max(settings.lease_seconds, 5) * 1000)
-    options = _given(settings).get("options", "")
+    options = _url_options(settings).get("options", "")
     return connection_setup.statements(
         schema_name(settings), idle_ms, options, db.info.server_version
     )
@@ -78,7 +78,7 @@ def reported_read_only(db: Database) -> bool:
     return any(db.info.parameter_status(name) == "on" for name in names)
 
 
-class _Writable(Database):
+class _WritableConnection(Database):
     """A service that only polls would never notice that the writers have gone to a new primary."""
 
     watched = False
@@ -92,7 +92,7 @@ class _Writable(Database):
 def open_connection(settings: Settings, *, writable: bool = True, **overrides: str) -> Database:
     """A connection in autocommit. It raises the driver's errors: see OUTAGE."""
     address = conninfo(settings, **overrides)
-    connect = partial(_Writable.connect, address, autocommit=True)
+    connect = partial(_WritableConnection.connect, address, autocommit=True)
     db = connect()
     try:
         connection_setup.require_own_session(db, settings.database(), connect)

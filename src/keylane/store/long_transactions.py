@@ -16,13 +16,13 @@ log = structlog.get_logger()
 
 
 class LongTransactions:
-    """PostgreSQL hides when another role's transaction began, so it counts from its first sight."""
+    """PostgreSQL hides when another role's transaction began, so that is timed from first sight."""
 
     def __init__(self) -> None:
         self._began: dict[str, float] = {}
         self._warned_at = -math.inf
 
-    def look(self, db: Database, now: float) -> float:
+    def check(self, db: Database, now: float) -> float:
         """Returns the age of the oldest, in seconds. `now` is by any steady clock."""
         found = db.cursor(row_factory=dict_row).execute(SQL["open_transactions"]).fetchall()
         holders = {row.pop("id"): row for row in found}

@@ -33,9 +33,9 @@ def outbox_record(records: list[Outgoing]) -> bytes | None:
     return msgspec.msgpack.encode(OutboxRecord(1, records)) if records else None
 
 
-def outgoing_in(parcel: bytes) -> list[Outgoing]:
+def outgoing_in(row: bytes) -> list[Outgoing]:
     try:
-        return _records.decode(parcel).records
+        return _records.decode(row).records
     except msgspec.DecodeError as error:
         raise KeylaneError(
             f"A row of the outbox cannot be read: {error}. "

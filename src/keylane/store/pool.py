@@ -22,7 +22,7 @@ class Pool:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._turns = asyncio.Semaphore(CONNECTIONS)
+        self._available = asyncio.Semaphore(CONNECTIONS)
         self._idle: list[AsyncDatabase] = []
         self._warned = False
 
@@ -37,7 +37,7 @@ class Pool:
         cancels = task.cancelling()
         while True:
             try:
-                return await self._ask(name, parameters)
+                return await self._execute(name, parameters)
             except psycopg.Error as error:
                 if not transient(error):
                     raise DatabaseRefused(f"PostgreSQL refused: {first_line(error)}") from None
@@ -50,8 +50,8 @@ class Pool:
                     raise asyncio.CancelledError
             await asyncio.sleep(RETRY_SECONDS)
 
-    async def _ask(self, name: str, parameters: dict[str, object]) -> list[Any]:
-        async with self._turns:
+    async def _execute(self, name: str, parameters: dict[str, object]) -> list[Any]:
+        async with self._available:
             db = self._idle.pop() if self._idle else await self._connect()
             try:
                 cursor = await db.execute(SQL[name], parameters)

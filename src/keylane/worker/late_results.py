@@ -52,4 +52,4 @@ class LateResults:
     async def _settle(self, wait: WaitRow, target: str, at: int) -> None:
         fields = {"operation_id": wait.name, "target": target, "evidence": "returned"}
         receipt = effect_receipt(wait.agent, wait.run_id, at, state="verified", **fields)
-        await self._pool.query("settle_late", wait=as_text(wait), parcel=outbox_record([receipt]))
+        await self._pool.query("settle_late", wait=as_text(wait), record=outbox_record([receipt]))

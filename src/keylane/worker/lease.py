@@ -185,7 +185,7 @@ class Lease:
             db.execute(SQL["take_over_expired"])
 
     def _read_notifications(self, db: Database) -> None:
-        if notifications := db.execute(SQL["read_mail"], self._parameters).fetchall():
+        if notifications := db.execute(SQL["read_notifications"], self._parameters).fetchall():
             self._tell(self._listener.notified, notifications, [])
         if rechecks := db.execute(SQL["take_rechecks"], self._parameters).fetchall():
             self._tell(self._listener.notified, [], [run_id for (run_id,) in rechecks])

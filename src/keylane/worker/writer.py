@@ -10,7 +10,7 @@ import structlog
 from keylane.errors import KeylaneError
 from keylane.journal.changes import Change
 from keylane.settings import Settings
-from keylane.store.arguments import parameters, successor_parameters
+from keylane.store.arguments import commit_arguments
 from keylane.store.database import DatabaseRefused, conninfo, first_line, schema_name, set_up
 from keylane.store.failures import TRANSIENT, misconfigured, transient
 from keylane.store.sql import SQL
@@ -201,7 +201,7 @@ class Writer:
             return Claims(self._number, [], None, False)
         greedy, self._claim, self._greedy = self._greedy, False, False
         self._number += 1
-        stored = *parameters(changes), *successor_parameters(changes)
+        stored = commit_arguments(changes)
         head, *runs = await self._execute(
             SQL["commit_batch"], (self._worker, self._number, room, greedy, *stored)
         )

@@ -100,9 +100,3 @@ select restored_at from environment;
 
 -- name: results_since
 select results_since from environment;
-
--- name: all_renames
-select agent, original from renamed_agents;
-
--- name: keep_rename
-insert into renamed_agents values (%(agent)s, %(original)s) on conflict do nothing;

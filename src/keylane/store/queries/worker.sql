@@ -1,6 +1,3 @@
--- name: lock_scheduling
-select lock_scheduling();
-
 -- name: introduce_deployment
 with introduced as (
     insert into deployments values (%(deployment)s, now_us()) on conflict do nothing returning id
@@ -30,7 +27,7 @@ select wake_workers() from marked;
 -- name: limit_lock_wait
 select set_config('lock_timeout', %(milliseconds)s, false);
 
--- name: read_mail
+-- name: read_notifications
 select run_id, batch, mail, request from live where owner = %(worker)s and mail > 0;
 
 -- name: take_over_expired
@@ -66,7 +63,7 @@ with settled as (
 ), reported as (
     -- An ended run has nobody else to correct its verdict.
     insert into outbox (parcel)
-    select %(parcel)b from settled where not exists (select from live where run_id = waiter)
+    select %(record)b from settled where not exists (select from live where run_id = waiter)
 )
 select deliver_mail(waiter) from settled;
 
