@@ -174,14 +174,14 @@ def test_a_run_that_resumes_late_does_not_time_out_on_what_came_in_time(sandbox)
 
 
 def test_a_suspended_run_is_freed_without_the_cycle_collector(sandbox, monkeypatch):
-    executions, stay = [], MemoryHost.stay
+    executions, execute = [], MemoryHost.execute
 
-    def forgetful_stay(host, run_id):
-        move = stay(host, run_id)
+    def execute_and_forget(host, run_id):
+        move = execute(host, run_id)
         executions.append(weakref.ref(vars(host).pop("execution")))
         return move
 
-    monkeypatch.setattr(MemoryHost, "stay", forgetful_stay)
+    monkeypatch.setattr(MemoryHost, "execute", execute_and_forget)
     box = sandbox("async def flow(run, payload):\n    await run.approval('Go?')\n")
     gc.disable()
     try:

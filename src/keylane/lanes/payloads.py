@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from keylane.lanes.keys import DotPath, decode_exactly, key_text
+from keylane.messages.events import Origin
 
 MAX_DEPTH = 100
 
@@ -66,6 +67,10 @@ def kafka_key_text(key: bytes | None) -> str | None:
         return None if key is None else key.decode()
     except UnicodeDecodeError:
         return f"base64:{b64encode(key or b'').decode()}"
+
+
+def kafka_field(origin: Origin) -> dict[str, Any]:
+    return msgspec.structs.asdict(origin) | {"key": kafka_key_text(origin.key)}
 
 
 class Payload:

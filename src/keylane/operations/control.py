@@ -5,13 +5,12 @@ from typing import Literal
 import msgspec
 from msgspec import structs
 
-from keylane.errors import Conflict, UsageError
+from keylane.errors import Conflict
 from keylane.ids import new_run_id
-from keylane.journal.changes import Change, as_text
-from keylane.journal.entries import Note
-from keylane.journal.recorder import Recorder
+from keylane.journal.changes import as_text
 from keylane.messages.commands import Submit
 from keylane.messages.runs import ListedStatus, QuarantinedRun, RunChange
+from keylane.operations.decisions import cancellation, choice_detail
 from keylane.operations.queries import OutOfDate, act, now, optimistic, rows_of, structs_of
 from keylane.operations.runs import StoredRun, find
 from keylane.store.arguments import change_arguments
@@ -53,12 +52,9 @@ def cancel(db: Database, run_id: str, by: str) -> RunChange:
 def _end_now(db: Database, run: StoredRun, action: str, detail: dict[str, str]) -> RunChange:
     if run.record.ended or run.record.dismissed:  # since its status was read
         raise OutOfDate
-    at = now(db)
-    noted = Change(run.run_id, msgspec.json.encode(Note(1, at, action, detail)))
-    recorder = Recorder(run.record, lambda: at + 1, None)
-    ended = recorder.take(run.record.spent, recorder.end("cancelled"))
+    changes = cancellation(run.record, action, detail, now(db))
     seen = run.run_id, run.row.status, len(run.journal)
-    if not scalar(db, SQL["end_idle_run"], (*seen, *change_arguments([noted, ended]))):
+    if not scalar(db, SQL["end_idle_run"], (*seen, *change_arguments(changes))):
         raise OutOfDate
     return _changed(run, "cancelled")
 
@@ -67,13 +63,10 @@ def _end_now(db: Database, run: StoredRun, action: str, detail: dict[str, str]) 
 def decide_quarantine(
     db: Database, run_id: str, choice: Choice, by: str, function: str | None = None
 ) -> RunChange:
-    """`function` names a migration in the project's `migrations/` folder."""
-    if function is not None and not all(part.isidentifier() for part in function.split(".")):
-        raise UsageError(f"{function!r} is not a reference such as archive.to_v2.")
+    detail = choice_detail(by, function)
     run = find(db, run_id)
     if run.row.status != "quarantined":
         raise Conflict(f"The run {run.run_id} is {run.row.status}, not quarantined.")
-    detail = {"by": by, **({"function": function} if function else {})}
     if choice == "abort":
         return _end_now(db, run, choice, detail)
     seen = {"run_id": run.run_id, "rows": len(run.journal)}

@@ -12,9 +12,9 @@ from keylane.artifacts.store import Artifacts
 from keylane.clock import SECOND
 from keylane.errors import Conflict, KeylaneError, NotFound
 from keylane.journal.changes import Outgoing
-from keylane.journal.recorder import Recorder
 from keylane.messages.agents import AgentSummary
 from keylane.operations.agents import list_agents
+from keylane.operations.decisions import quarantine_receipts
 from keylane.operations.queries import now
 from keylane.operations.retention import sweep
 from keylane.operations.runs import find
@@ -130,6 +130,4 @@ def _quarantine_receipts(db: Database, run_id: str) -> list[Outgoing]:
         record, at = find(db, run_id).record, now(db)
     except (Conflict, NotFound):  # this version cannot read its record, or it is gone
         return []
-    reporter = Recorder(record, lambda: at, None).reporter
-    reporter.quarantine("open")
-    return reporter.outgoing
+    return quarantine_receipts(record, at)

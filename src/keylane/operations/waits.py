@@ -6,13 +6,10 @@ import msgspec
 from msgspec import Raw
 
 from keylane.artifacts.store import Artifacts
-from keylane.engine.waits import check_name
-from keylane.errors import Conflict, NotFound, UsageError
+from keylane.errors import Conflict, NotFound
 from keylane.journal.changes import Outgoing, as_text
 from keylane.journal.entries import NOTHING, Decision, Stored
-from keylane.journal.receipts import effect_receipt
 from keylane.journal.values import MAX_INLINE_BYTES
-from keylane.lanes.payloads import BadEvent, parse
 from keylane.messages.results import ENDED
 from keylane.messages.waits import (
     AwaitedSignal,
@@ -22,14 +19,13 @@ from keylane.messages.waits import (
     SentSignal,
     UnknownEffect,
 )
-from keylane.operations.queries import act, as_struct, from_text, moment, now, optimistic, rows_of
+from keylane.operations import decisions
+from keylane.operations.queries import act, as_struct, moment, now, optimistic, rows_of
 from keylane.operations.runs import find
 from keylane.store.artifact_marks import require_shared_store
 from keylane.store.database import Database
 from keylane.store.outbox import outbox_record
 
-MAX_VALUE_BYTES = 1_000_000
-MAX_REASON_LENGTH = 2000
 _AS_IN_A_VARIABLE = str.maketrans("-.@ ", "____")
 
 
@@ -89,9 +85,7 @@ def decide_approval(
     owner: str | None = None,
 ) -> DecidedApproval:
     """With `owner`, another owner's approval is treated as one that does not exist."""
-    if reason and len(reason) > MAX_REASON_LENGTH:
-        raise UsageError(f"The reason is longer than {MAX_REASON_LENGTH} characters.")
-    reason = reason and reason.encode(errors="backslashreplace").decode()
+    reason = decisions.checked_reason(reason)
     rows = rows_of(db, "read_wait", token=token)
     if not rows or rows[0].kind != "approval" or not _is_owner(rows[0], owner):
         raise NotFound(f"No approval has the token {token}. See `keylane approvals list`.")
@@ -116,10 +110,7 @@ def signal(
 
     With `owner`, it only answers an open wait of that owner's.
     """
-    try:
-        check_name(name, "A signal's name")
-    except ValueError as error:
-        raise UsageError(f"{error}.") from None
+    decisions.check_signal_name(name)
     run_id = find(db, run_id).run_id
     _signal_waits(db, run_id, name, owner)  # a signal that is refused stores nothing
     return _signal(db, run_id, name, _stored(db, artifacts, run_id, value), by, owner)
@@ -163,16 +154,9 @@ def resolve_effect(
     _require_open(wait, "The effect", at)
     stored = _stored(db, artifacts, wait.waiter, result)
     outcome: Any = "happened" if happened else "not_happened"
-    state = "verified" if happened else "none"
-    fields: dict[str, Any] = {"operation_id": operation_id, "state": state, "evidence": "operator"}
-    fields["target"] = from_text(wait.detail)["target"]
-    # The run may have ended, and then nobody else would correct its verdict.
-    receipts = [
-        effect_receipt(wait.agent, run, max(at, wait.opened_at + 1), **fields)
-        for run in {wait.run_id, wait.waiter}
-    ]
+    receipts = decisions.resolution_receipts(wait, happened, at)
     _decide(db, wait, Decision(v=1, outcome=outcome, by=by, at=at, value=stored), receipts)
-    return ResolvedEffect(wait.run_id, wait.agent, **fields)
+    return ResolvedEffect(wait.run_id, wait.agent, **decisions.resolved_effect(wait, happened))
 
 
 def _effect(db: Database, operation_id: str) -> Any:
@@ -203,7 +187,6 @@ def _require_open(wait: Any, subject: str, at: int) -> None:
 
 
 def _decide(db: Database, wait: Any, decision: Decision, receipts: list[Outgoing]) -> None:
-    reason = {"reason": decision.reason} if decision.reason else {}
     act(
         db,
         "decide",
@@ -211,7 +194,7 @@ def _decide(db: Database, wait: Any, decision: Decision, receipts: list[Outgoing
         waiter=wait.waiter,
         decision=as_text(decision),
         action=decision.outcome,
-        detail=as_text({"by": decision.by, "token": wait.token, **reason}),
+        detail=as_text(decisions.decision_detail(wait, decision)),
         record=outbox_record(receipts),
     )
 
@@ -219,10 +202,7 @@ def _decide(db: Database, wait: Any, decision: Decision, receipts: list[Outgoing
 def _stored(db: Database, artifacts: Artifacts, run_id: str, value: bytes | None) -> Stored:
     if value is None:
         return NOTHING
-    try:
-        value, _ = parse(value, MAX_VALUE_BYTES)
-    except BadEvent as error:
-        raise UsageError(f"{error}.".replace("the event", "The value", 1)) from None
+    value = decisions.checked_value(value)
     if len(value) > MAX_INLINE_BYTES:
         require_shared_store(db, artifacts)
         return Stored(artifact=artifacts.put_bytes(run_id, value))

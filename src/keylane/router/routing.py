@@ -10,7 +10,7 @@ from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, Message
 from keylane import metrics
 from keylane.ids import new_run_id
 from keylane.lanes import keys
-from keylane.lanes.payloads import BadEvent, Payload, kafka_key_text
+from keylane.lanes.payloads import BadEvent, Payload, kafka_field
 from keylane.messages.commands import Event, OnConflict, Submit
 from keylane.messages.events import ENVELOPE_HEADER, EVENT_ID_HEADER, Envelope, Origin
 from keylane.messages.results import Source
@@ -112,14 +112,7 @@ class Routes:
             self._dead_letter(message, [agent], str(fault), out)
 
     def _payload(self, event: bytes, origin: Origin) -> Payload:
-        kafka = {
-            "topic": origin.topic,
-            "partition": origin.partition,
-            "offset": origin.offset,
-            "timestamp": origin.timestamp,
-            "key": kafka_key_text(origin.key),
-        }
-        return Payload(event, kafka, self.event_limit)
+        return Payload(event, kafka_field(origin), self.event_limit)
 
     def _submit(
         self,

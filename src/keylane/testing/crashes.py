@@ -1,27 +1,23 @@
 """Crashes a run at each point that it passes, and compares what comes of it."""
 
-from __future__ import annotations
-
 import copy
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from keylane.clock import SECOND
 from keylane.errors import PermanentError, TransientError
 from keylane.journal import entries as e
 from keylane.project.tools import Happened, NotHappened
 from keylane.testing import likeness, purity
+from keylane.testing.environment import Environment
 from keylane.testing.host import Trial
 from keylane.testing.points import Point, label
 from keylane.testing.report import Crash, CrashReport
 from keylane.testing.sandbox_run import MAX_EXECUTIONS, SandboxRun
 from keylane.testing.script import Report, Resolution, Script
-
-if TYPE_CHECKING:
-    from keylane.testing.sandbox import Sandbox
 
 # The second uninterrupted run starts so much later that every part of a timestamp differs.
 CLOCK_JUMP = (400 * 86400 + 3661) * SECOND
@@ -31,7 +27,7 @@ _short.maxstring = _short.maxother = 200
 _short.maxlist = _short.maxdict = 20
 
 
-class Seen(NamedTuple):
+class Observation(NamedTuple):
     run: SandboxRun
     outcome: Report
     destination: Any
@@ -40,16 +36,16 @@ class Seen(NamedTuple):
 class CrashTest:
     def __init__(
         self,
-        sandbox: Sandbox,
+        environment: Environment,
         agent: str,
         payload: Any,
         script: Script,
         observe: Callable[[], Any] | None,
         reset: Callable[[], object] | None,
     ) -> None:
-        self._sandbox = sandbox
+        self._environment = environment
         self._agent = agent
-        self._payload = payload
+        self._payload = environment.payload_of(payload)  # once, so that its `_kafka` never varies
         self._script = script
         self._observed = observe is not None
         self._observe: Callable[[], Any] = lambda: copy.deepcopy(observe()) if observe else None
@@ -59,34 +55,35 @@ class CrashTest:
         problems: list[str] = []
         self._reset()
         untouched = self._observe()
-        with purity.watching(self._sandbox.project.directory, problems):
-            self._usual = first = self.attempt(())
+        with purity.watching(self._environment.project.directory, problems):
+            self._baseline = first = self.attempt(())
         self._reset()
         if (left := self._observe()) != untouched:
             problems.append(f"reset() left {_short.repr(left)}, not {_short.repr(untouched)}")
-        self._sandbox.memory.skip_to(self._sandbox.memory.now() + CLOCK_JUMP)
+        self._environment.memory.skip_to(self._environment.memory.now() + CLOCK_JUMP)
         second = self.attempt(())
         self._outcome = likeness.common(first.outcome, second.outcome, ordered=True)
         self._destination = likeness.common(first.destination, second.destination, ordered=False)
-        problems += self._doubts(first.run)
+        problems += self._baseline_problems(first.run)
         report = CrashReport(self._agent, _ending(first.run), self._observed, problems)
         for name, pattern in {**self._outcome, "destination": self._destination}.items():
             report.not_compared += likeness.varying(pattern, name)
         report.crashes = [self._crash(point) for point in first.run.trial.points.passed]
         return report
 
-    def _doubts(self, run: SandboxRun) -> Iterator[str]:
+    def _baseline_problems(self, run: SandboxRun) -> Iterator[str]:
         """Why comparing with this run would prove little."""
         if run.status not in ("completed", "failed"):
             yield "The run must end for a crash test to mean anything."
         if self._outcome["status"] is likeness.VARIES or self._destination is likeness.VARIES:
             yield "Two runs without a crash have nothing in common to compare a crashed one with."
 
-    def attempt(self, crashes: Collection[Point]) -> Seen:
+    def attempt(self, crashes: Collection[Point]) -> Observation:
         self._reset()
         trial = Trial(crashes)
-        script = replace(self._script, effects=lambda effect: _truth(trial, effect))
-        run = self._sandbox.start(self._agent, self._payload, script, trial)
+        script = replace(self._script, effects=lambda effect: _resolve_truthfully(trial, effect))
+        event = self._environment.new_event(self._agent)
+        run = SandboxRun(self._environment, event, self._payload, script, trial).advance()
         for _ in range(MAX_EXECUTIONS):  # what the script does not answer expires
             if run.status != "waiting" or not run.due:
                 break
@@ -97,31 +94,31 @@ class CrashTest:
             "error": run.error,
             "deliverable check": run.delivered,
         }
-        return Seen(run, outcome, self._observe())
+        return Observation(run, outcome, self._observe())
 
     def _crash(self, point: Point) -> Crash:
         seen = self.attempt([point])
         recovery = _recovery(seen.run, point) if seen.run.trial.crashed else "(not reached)"
         return Crash(point, recovery, [*self._harm(seen)])
 
-    def _harm(self, seen: Seen) -> Iterator[str]:
-        run, usual = seen.run, self._usual.run
+    def _harm(self, seen: Observation) -> Iterator[str]:
+        run, baseline = seen.run, self._baseline.run
         if run.quarantine:
             yield f"the workflow cannot be replayed: {'; '.join(run.quarantine)}"
             return
         for name, pattern in self._outcome.items():
             if not likeness.fits(pattern, seen.outcome[name], ordered=True):
                 yield _contrast(f"changed {name}", seen.outcome[name], pattern)
-        for tool, extra in (_effects(run) - _effects(usual)).items():
+        for tool, extra in (_effects(run) - _effects(baseline)).items():
             yield f"repeated effect: {tool} took effect {extra} more time{'s' * (extra > 1)}"
         if not likeness.fits(self._destination, seen.destination, ordered=False):
             yield _contrast("changed destination", seen.destination, self._destination)
-            for call in _repeated(run, usual):
+            for call in _repeated(run, baseline):
                 yield f"{call.asked.name} is declared {call.safety}, so it was called again"
 
 
-def _truth(trial: Trial, effect: Report) -> Resolution:
-    """An operator who looks at the destination, and is never wrong."""
+def _resolve_truthfully(trial: Trial, effect: Report) -> Resolution:
+    """As an operator would who can see the destination."""
     call = trial.calls.get(effect["resume_token"])
     if call and call.done and call.error is None:
         return Happened(call.value)
@@ -144,12 +141,12 @@ def _effects(run: SandboxRun) -> Counter[str]:
     return effects
 
 
-def _repeated(run: SandboxRun, usual: SandboxRun) -> list[e.StepState]:
+def _repeated(run: SandboxRun, baseline: SandboxRun) -> list[e.StepState]:
     def calls(of: SandboxRun) -> list[e.StepState]:
         returns = _returns(of)
         return [step for step in of.record.steps if returns[step.asked.operation_id or ""] > 1]
 
-    anyway = {call.asked.name for call in calls(usual)}
+    anyway = {call.asked.name for call in calls(baseline)}
     return [call for call in calls(run) if call.asked.name not in anyway]
 
 

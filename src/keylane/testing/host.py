@@ -6,7 +6,6 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from keylane.agents.code import run_agent
-from keylane.artifacts.store import Artifacts
 from keylane.engine.calls import Call, CallExecutor
 from keylane.engine.execution import Execution
 from keylane.engine.lifecycle import attend
@@ -16,9 +15,8 @@ from keylane.journal.changes import Change, End, Move
 from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
 from keylane.messages.conversations import Models
-from keylane.project.model import Agent, Project
-from keylane.settings import Settings
-from keylane.testing.memory import Memory
+from keylane.project.model import Agent
+from keylane.testing.environment import Environment
 from keylane.testing.points import Point, Points
 
 # How long a call that a crash has cut off gets to reach its destination.
@@ -27,7 +25,7 @@ STRAGGLER_SECONDS = 2
 
 @dataclass
 class Trial:
-    """Where one run is to crash, and what only an onlooker can know about it."""
+    """Where one run is to crash, and what it did that its journal does not show."""
 
     crashes: Collection[Point] = ()
     points: Points = field(default_factory=Points)
@@ -47,46 +45,40 @@ def _engine() -> tuple[asyncio.AbstractEventLoop, CallExecutor]:
 
 
 class MemoryHost:
-    """One stay of one run."""
+    """Hosts one execution of one run."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        project: Project,
-        models: Models,
-        memory: Memory,
-        trial: Trial,
-        worker: int,
-    ) -> None:
-        self.settings = settings
+    def __init__(self, environment: Environment, agent: Agent, trial: Trial, worker: int) -> None:
+        settings = environment.settings
         self.worker = worker
-        self.project = project
-        self.names = memory.names
-        self.models = models
-        self.sessions = memory.sessions
+        self.project = environment.project
+        self.names = environment.names
+        self.models: Models = environment.models(agent)
+        self.sessions = environment.memory.sessions
         self.lease_seconds = settings.lease_seconds
         self.max_journal_bytes = settings.max_journal_mb * 2**20
-        self.artifacts = Artifacts(settings)
-        self._memory = memory
+        self.artifacts = environment.artifacts
+        self._environment = environment
+        self._agent = agent
+        self._memory = environment.memory
         self._trial = trial
         self._crashed = False
         self._move: Move | End | None = None
 
-    def stay(self, run_id: str) -> Move | End | None:
+    def execute(self, run_id: str) -> Move | End | None:
         """Execute the run until it lets go of the worker. None means that the worker crashed."""
+        self.project.code.activate()  # another sandbox may have been used since
         outer = asyncio._get_running_loop()  # an async test has one
         asyncio._set_running_loop(None)
         try:
             loop, self.caller = _engine()
-            loop.run_until_complete(self._stay(run_id))
+            loop.run_until_complete(self._execute(run_id))
         finally:
             asyncio._set_running_loop(outer)
         return self._move
 
-    async def _stay(self, run_id: str) -> None:
+    async def _execute(self, run_id: str) -> None:
         record = Record(self._memory.rows(run_id))
-        agent = self.names.agents(self.project)[record.event.agent]
-        self.execution = Execution(self, agent, Recorder(record, self.now, self.worker))
+        self.execution = Execution(self, self._agent, Recorder(record, self.now, self.worker))
         journal = self._memory.journals[run_id]
         self.execution.recorder.journal_bytes = sum(len(body.encode()) for body in journal)
         self._task = asyncio.create_task(attend(self.execution, run_agent, lambda: None))
@@ -134,9 +126,9 @@ class MemoryHost:
         task = asyncio.current_task()
         for step in self.execution.steps.values():
             if step.task is task and step.state.phase == "attempted":
-                self.execution.loop.call_soon(self._see_call, step, step.call)
+                self.execution.loop.call_soon(self._record_call, step, step.call)
 
-    def _see_call(self, step: Step, earlier: Call | None) -> None:
+    def _record_call(self, step: Step, earlier: Call | None) -> None:
         if step.call and step.call is not earlier:
             self._trial.calls[step.state.effect_token] = step.call
 
@@ -148,10 +140,8 @@ class MemoryHost:
         return self._memory.rows(run_id)
 
     async def agent_named(self, name: str) -> Agent | None:
-        return self.names.agents(self.project).get(name)
+        return self._environment.agents.get(name)
 
     async def plan(self, deployment: str, agent: str) -> dict[str, str]:
-        plans = (
-            self._memory.plans.get((deployment, n)) for n in (agent, *self.names.others(agent))
-        )
-        return next(filter(None, plans), {})
+        names, plans = (agent, *self.names.others(agent)), self._environment.plans
+        return next(filter(None, (plans.get((deployment, name)) for name in names)), {})

@@ -1,17 +1,21 @@
-"""What PostgreSQL keeps for a worker, kept in memory, with a clock that can be put forward."""
+"""The store, in memory, with a clock that can be put forward.
+
+`tests/testing/test_contract.py` holds it to what PostgreSQL does.
+"""
 
 import time
 from collections import defaultdict, deque
 from typing import Any
 
 import msgspec
-from msgspec import structs
+from msgspec import Raw, structs
 
 from keylane import clock
 from keylane.journal import entries as e
-from keylane.journal.changes import Change, WaitRow, as_text
+from keylane.journal.changes import Change, End, WaitRow, as_text
 from keylane.journal.sessions import SessionStore
-from keylane.project.renames import Names
+from keylane.messages.commands import Event
+from keylane.messages.dispatch import Admit
 from keylane.testing.sessions import MemorySessions
 
 
@@ -20,12 +24,10 @@ class Memory:
         self._offset = clock.now() - time.monotonic_ns() // 1000
         self.journals: dict[str, list[str]] = defaultdict(list)
         self.waits: dict[str, WaitRow] = {}
-        self.early_signals: dict[tuple[str, str], deque[e.Decision]] = defaultdict(deque)
-        self.sessions: SessionStore = MemorySessions()
+        self._early_signals: dict[tuple[str, str], deque[e.Decision]] = defaultdict(deque)
+        self._live_runs: set[str] = set()
+        self.sessions: SessionStore = MemorySessions(self._live_runs)
         self.receipts: list[dict[str, Any]] = []
-        self.plans: dict[tuple[str, str], dict[str, str]] = {}  # by deployment and agent
-        self.deployed: list[list[str]] = []  # each deployment's agents, the latest first
-        self.names = Names()
 
     def now(self) -> int:
         return self._offset + time.monotonic_ns() // 1000
@@ -33,23 +35,34 @@ class Memory:
     def skip_to(self, moment: int) -> None:
         self._offset += max(0, moment - self.now())
 
+    def admit(self, event: Event, payload: bytes) -> None:
+        admission = Admit(event=event, payload=Raw(payload), seq=0, state="ready", at=event.at)
+        self.journals[event.run_id].append(as_text(admission))
+        self._live_runs.add(event.run_id)
+
     def rows(self, run_id: str) -> list[e.Row]:
         return e.decode_journal(self.journals[run_id])
 
     def note(self, run_id: str, action: str, **detail: Any) -> None:
         self.journals[run_id].append(as_text(e.Note(1, self.now(), action, detail)))
 
+    def keep_signal(self, run_id: str, name: str, decision: e.Decision) -> None:
+        self._early_signals[run_id, name].append(decision)
+        self.note(run_id, "signalled", by=decision.by, name=name)
+
     def apply(self, change: Change) -> None:
         if change.checkpoint:
             self.journals[change.run_id].append(change.checkpoint.decode())
         for opened in change.opened:
-            wait = self.waits.setdefault(opened.token, structs.replace(opened))
-            wait.waiter = opened.waiter
-            if wait.kind == "signal" and (early := self.early_signals[wait.run_id, wait.name]):
+            wait = structs.replace(opened)
+            if wait.kind == "signal" and (early := self._early_signals[wait.run_id, wait.name]):
                 wait.decision = as_text(early.popleft())
+            self.waits.setdefault(wait.token, wait).waiter = wait.waiter
         for closed in change.closed:
             if known := self.waits.get(closed.token):
                 known.decision = known.decision or closed.decision
+        if type(change.move) is End:
+            self._live_runs.discard(change.run_id)
         self.receipts += [
             msgspec.json.decode(value) for topic, _, value in change.outgoing if topic == "health"
         ]

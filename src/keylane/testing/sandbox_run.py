@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from msgspec import Raw, structs
 
-from keylane.artifacts.store import Artifacts
 from keylane.clock import SECOND, to_datetime
+from keylane.engine.lifecycle import quarantining
 from keylane.errors import Conflict
 from keylane.ids import new_run_id
 from keylane.journal import entries as e
-from keylane.journal.changes import Move, WaitRow, as_text
+from keylane.journal.changes import Change, End, Move, WaitRow, as_text
 from keylane.journal.entries import Artifact
 from keylane.journal.record import Record
-from keylane.journal.recorder import Recorder
 from keylane.journal.values import MAX_INLINE_BYTES, decode, encode
 from keylane.messages.commands import Event
-from keylane.messages.dispatch import Admit
+from keylane.operations import decisions
 from keylane.operations.audit import contents
 from keylane.project.tools import Happened, NotHappened
-from keylane.testing.host import Trial
+from keylane.testing.environment import Environment
+from keylane.testing.host import MemoryHost, Trial
 from keylane.testing.script import Report, Script
-
-if TYPE_CHECKING:
-    from keylane.testing.sandbox import Sandbox
 
 TESTER = "test"
 MAX_EXECUTIONS = 10_000
@@ -36,18 +33,23 @@ class SandboxRun:
     """Each method acts as an operator would, lets the run go as far as it can, and returns it."""
 
     def __init__(
-        self, sandbox: Sandbox, event: Event, payload: bytes, script: Script, trial: Trial
+        self,
+        environment: Environment,
+        event: Event,
+        payload: bytes,
+        script: Script,
+        trial: Trial | None = None,
     ) -> None:
         self.id = event.run_id
-        self.trial = trial
-        self._agent = event.agent
-        self._sandbox = sandbox
-        self._memory = memory = sandbox.memory
-        self._script = script
+        self.trial = trial or Trial()
         self.due: int | None = None  # its next timer or deadline
+        self._agent = event.agent
+        self._environment = environment
+        self._memory = environment.memory
+        self._script = script
         self._worker = 1
-        admission = Admit(event=event, payload=Raw(payload), seq=0, state="ready", at=event.at)
-        memory.journals[self.id].append(as_text(admission))
+        self._retried_as: str | None = None
+        self._memory.admit(event, payload)
 
     def __repr__(self) -> str:
         detail = self.error or "; ".join(self.quarantine)
@@ -67,9 +69,8 @@ class SandboxRun:
     @property
     def output(self) -> Any:
         output = ended.output if (ended := self.record.ended) else e.NOTHING
-        return decode(
-            self._artifacts.read_bytes(output.artifact) if output.artifact else output.json
-        )
+        read = self._environment.artifacts.read_bytes
+        return decode(read(output.artifact) if output.artifact else output.json)
 
     @property
     def error(self) -> str | None:
@@ -77,7 +78,8 @@ class SandboxRun:
 
     @property
     def quarantine(self) -> list[str]:
-        return self.record.quarantine or []
+        record = self.record
+        return [] if record.ended else record.quarantine or []
 
     @property
     def elapsed(self) -> float:
@@ -115,71 +117,78 @@ class SandboxRun:
 
     def read(self, reference: Report) -> bytes:
         """The content of a file or a large value, from its reference in an output."""
-        return self._artifacts.read_bytes(msgspec.convert(reference, Artifact))
+        return self._environment.artifacts.read_bytes(msgspec.convert(reference, Artifact))
 
     def approve(self, token: str | None = None, *, reason: str | None = None) -> SandboxRun:
-        self._decide(self._one("approval", token), "approved", reason=reason)
-        return self.go_on()
+        self._approve(self._one("approval", token), True, reason)
+        return self.advance()
 
     def reject(self, token: str | None = None, *, reason: str | None = None) -> SandboxRun:
-        self._decide(self._one("approval", token), "rejected", reason=reason)
-        return self.go_on()
+        self._approve(self._one("approval", token), False, reason)
+        return self.advance()
 
     def signal(self, name: str, value: Any = None) -> SandboxRun:
         """A signal that the run does not wait for yet is kept until it does."""
+        decisions.check_signal_name(name)
         self._require("waiting", "quarantined")
         if waits := [wait for wait in self._open("signal") if wait.name == name]:
-            self._decide(waits[0], "signalled", value)
-        else:
-            self._memory.early_signals[self.id, name].append(self._decision("signalled", value))
-        return self.go_on()
+            self._decide(waits[0], self._signal(value))
+            return self.advance()
+        self._memory.keep_signal(self.id, name, self._signal(value))
+        # That does not wake it, so it goes on only if its timer does.
+        if self.due and (self.due <= self._memory.now() or not self._memory.undecided(self.id)):
+            self._memory.skip_to(self.due)
+            self.advance()
+        return self
 
     def resolve(
         self, answer: Happened | NotHappened, operation_id: str | None = None
     ) -> SandboxRun:
         self._resolve(self._one("effect", operation_id), answer)
-        return self.go_on()
+        return self.advance()
 
     def wait(self, seconds: float | None = None) -> SandboxRun:
         """Let time pass: this long, or else until the next deadline or timer."""
         until = self.due if seconds is None else self._memory.now() + int(seconds * SECOND)
         while until and self.due and self.due <= until and self.status == "waiting":
             self._memory.skip_to(self.due)
-            self.go_on(until if seconds is not None else None)
+            self.advance(until if seconds is not None else None)
         self._memory.skip_to(until or 0)
         return self
 
     def cancel(self) -> SandboxRun:
         self._require("waiting", "quarantined")
-        self._memory.note(self.id, "cancel", by=TESTER)
-        recorder = Recorder(self.record, self._memory.now, None)
-        self._memory.apply(recorder.take(recorder.record.spent, recorder.end("cancelled")))
+        at = self._memory.now()
+        for change in decisions.cancellation(self.record, "cancel", {"by": TESTER}, at):
+            self._memory.apply(change)
         return self
 
     def migrate(self, function: str | None = None) -> SandboxRun:
-        return self._choose("migrate", **({"function": function} if function else {}))
+        return self._choose("migrate", function)
 
     def replan(self) -> SandboxRun:
         return self._choose("replan")
 
     def retry(self) -> SandboxRun:
-        """Retry a failed run, or reopen a completed one. Returns the linked run."""
+        """Retry a failed run, or reopen a completed one, once. Returns the linked run."""
         self._require("failed", "completed")
-        record, now = self.record, self._memory.now()
-        event = structs.replace(record.event, run_id=new_run_id(), at=now, retry_of=self.id)
+        action, done = ("retry", "retried") if self.status == "failed" else ("reopen", "reopened")
+        if self._retried_as:
+            raise Conflict(f"The run was already {done}, as {self._retried_as}: {self!r}")
+        record, now, self._retried_as = self.record, self._memory.now(), new_run_id()
+        self._memory.note(self.id, action, by=TESTER, retried_as=self._retried_as)
+        event = structs.replace(record.event, run_id=self._retried_as, at=now, retry_of=self.id)
         payload = bytes(record.admission.payload)
-        return SandboxRun(self._sandbox, event, payload, self._script, Trial()).go_on()
+        return SandboxRun(self._environment, event, payload, self._script).advance()
 
-    def go_on(self, until: int | None = None) -> SandboxRun:
+    def advance(self, until: int | None = None) -> SandboxRun:
         """Execute until the run ends, or waits for an answer that the script does not have."""
-        if self.status != "waiting":
-            return self
-        return self._execute(until)
+        return self._advance(until) if self.status == "waiting" else self
 
-    def _execute(self, until: int | None = None) -> SandboxRun:
+    def _advance(self, until: int | None = None) -> SandboxRun:
         memory = self._memory
         for _ in range(MAX_EXECUTIONS):
-            move = self._sandbox.host(self._agent, self.trial, self._worker).stay(self.id)
+            move = self._execute()
             if move is None:
                 self._lose_worker()
                 continue
@@ -194,9 +203,17 @@ class SandboxRun:
             memory.skip_to(move.due)
         raise AssertionError(f"The run was suspended {MAX_EXECUTIONS} times, and has not ended.")
 
+    def _execute(self) -> Move | End | None:
+        if agent := self._environment.agents.get(self._agent):
+            return MemoryHost(self._environment, agent, self.trial, self._worker).execute(self.id)
+        change = quarantining(self.id, self._memory.now(), ["its agent was removed"])
+        change.outgoing = decisions.quarantine_receipts(self.record, self._memory.now())
+        self._memory.apply(change)
+        return change.move
+
     def _lose_worker(self) -> None:
         memory, last_seen = self._memory, self._memory.now()
-        memory.skip_to(last_seen + int(self._sandbox.settings.lease_seconds * SECOND))
+        memory.skip_to(last_seen + int(self._environment.settings.lease_seconds * SECOND))
         memory.note(self.id, "lease_lost", worker=self._worker, last_seen=last_seen)
         self._worker += 1
 
@@ -204,39 +221,50 @@ class SandboxRun:
         script, waits = self._script, self._memory.undecided(self.id)
         for wait in waits:
             if wait.kind == "signal" and wait.name in script.signals:
-                self._decide(wait, "signalled", script.signals[wait.name])
+                self._decide(wait, self._signal(script.signals[wait.name]))
             elif wait.kind == "approval" and (yes := script.approves(_shown(wait))) is not None:
-                self._decide(wait, "approved" if yes else "rejected")
+                self._approve(wait, yes)
             elif wait.kind == "effect" and (answer := script.resolves(_shown(wait))):
                 self._resolve(wait, answer)
         return any(wait.decision for wait in waits)
 
+    def _approve(self, wait: WaitRow, approved: bool, reason: str | None = None) -> None:
+        outcome, reason = "approved" if approved else "rejected", decisions.checked_reason(reason)
+        self._decide(wait, self._decision(outcome, reason=reason))
+
+    def _signal(self, value: Any) -> e.Decision:
+        data = decisions.checked_value(encode(value, "the value"))
+        return self._decision("signalled", value=self._store(data))
+
     def _resolve(self, wait: WaitRow, answer: Happened | NotHappened) -> None:
-        if isinstance(answer, Happened):
-            self._decide(wait, "happened", answer.result)
+        """A crash test answers with whatever a tool returned, so it may be a file, or large."""
+        happened = isinstance(answer, Happened)
+        result = answer.result if isinstance(answer, Happened) else None
+        if isinstance(result, Path):
+            stored = e.Stored(file=self._environment.artifacts.put_file(self.id, result))
         else:
-            self._decide(wait, "not_happened")
+            stored = self._store(encode(result, "the value"))
+        self._decide(wait, self._decision("happened" if happened else "not_happened", value=stored))
+        receipts = decisions.resolution_receipts(wait, happened, self._memory.now())
+        self._memory.apply(Change(self.id, outgoing=receipts))
 
-    def _decide(
-        self, wait: WaitRow, outcome: str, value: Any = None, reason: str | None = None
-    ) -> None:
-        wait.decision = as_text(self._decision(outcome, value, reason))
-        self._memory.note(self.id, outcome, by=TESTER, token=wait.token)
+    def _decide(self, wait: WaitRow, decision: e.Decision) -> None:
+        wait.decision = as_text(decision)
+        self._memory.note(self.id, decision.outcome, **decisions.decision_detail(wait, decision))
 
-    def _decision(self, outcome: Any, value: Any, reason: str | None = None) -> e.Decision:
-        if isinstance(value, Path):
-            stored = e.Stored(file=self._artifacts.put_file(self.id, value))
-        elif len(data := encode(value, "the value")) > MAX_INLINE_BYTES:
-            stored = e.Stored(artifact=self._artifacts.put_bytes(self.id, data))
-        else:
-            stored = e.Stored(Raw(data))
-        at = self._memory.now()
-        return e.Decision(v=1, outcome=outcome, by=TESTER, at=at, reason=reason, value=stored)
+    def _decision(self, outcome: Any, **fields: Any) -> e.Decision:
+        return e.Decision(v=1, outcome=outcome, by=TESTER, at=self._memory.now(), **fields)
 
-    def _choose(self, choice: str, **detail: str) -> SandboxRun:
+    def _store(self, data: bytes) -> e.Stored:
+        if len(data) > MAX_INLINE_BYTES:
+            return e.Stored(artifact=self._environment.artifacts.put_bytes(self.id, data))
+        return e.Stored(Raw(data))
+
+    def _choose(self, choice: str, function: str | None = None) -> SandboxRun:
+        detail = decisions.choice_detail(TESTER, function)
         self._require("quarantined")
-        self._memory.note(self.id, choice, by=TESTER, **detail)
-        return self._execute()
+        self._memory.note(self.id, choice, **detail)
+        return self._advance()
 
     def _require(self, *statuses: str) -> None:
         if self.status not in statuses:
@@ -254,13 +282,10 @@ class SandboxRun:
             raise Conflict(f"Several of the run's {kind}s are open. Name one of {tokens}.")
         return waits[0]
 
-    @property
-    def _artifacts(self) -> Artifacts:
-        return Artifacts(self._sandbox.settings)
-
 
 def _shown(wait: WaitRow) -> Report:
-    shown = {"resume_token": wait.token, "owner": wait.owner, **decode(wait.detail)}
+    shown: Report = {"resume_token": wait.token, "run_id": wait.run_id, "agent_name": wait.agent}
+    shown |= {"owner": wait.owner, "opened_at": to_datetime(wait.opened_at), **decode(wait.detail)}
     if wait.kind == "effect":
         return shown | {"operation_id": wait.name}
     return shown | {"deadline": to_datetime(wait.deadline or 0)}

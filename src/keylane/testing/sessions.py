@@ -1,6 +1,7 @@
 """Sessions, kept in memory."""
 
 import itertools
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from msgspec import structs
@@ -9,59 +10,70 @@ from keylane.journal.sessions import Addition, Head, Opening, Saved
 
 
 @dataclass
-class _Kept:
+class _Session:
     head: Head
+    opened_by: str = ""  # the latest run to open it
+    writer: str | None = None  # of the latest save
     expires_at: int | None = None
-    history: list[tuple[int, str]] = field(default_factory=list)
-    writers: set[str] = field(default_factory=set)
+    summary: str | None = None
+    turns: dict[int, Addition] = field(default_factory=dict)
     browser_state: str | None = None
 
 
 class MemorySessions:
-    def __init__(self) -> None:
-        self._sessions: dict[str, _Kept] = {}
+    def __init__(self, live_runs: Container[str]) -> None:
+        self._live_runs = live_runs
+        self._sessions: dict[str, _Session] = {}
         self._lives = itertools.count(1)
 
-    def _find(self, head: Head) -> _Kept | None:
-        kept = self._sessions.get(head.session_id)
-        return kept if kept and kept.head.life == head.life else None
+    def _find(self, head: Head) -> _Session | None:
+        session = self._sessions.get(head.session_id)
+        return session if session and session.head.life == head.life else None
+
+    def _expired(self, session: _Session, now: int) -> bool:
+        idle = session.opened_by not in self._live_runs
+        return idle and session.expires_at is not None and session.expires_at <= now
 
     async def open(self, opening: Opening) -> Head:
-        kept = self._sessions.get(opening.session_id)
-        if not kept or (kept.expires_at and kept.expires_at <= opening.now):
+        session = self._sessions.get(opening.session_id)
+        if not session or self._expired(session, opening.now):
             head = Head(opening.session_id, next(self._lives), 0, 0, 0)
-            kept = self._sessions[opening.session_id] = _Kept(head)
-        kept.expires_at = opening.expires_at
-        return kept.head
+            session = self._sessions[opening.session_id] = _Session(head)
+        session.opened_by, session.expires_at = opening.run_id, opening.expires_at
+        return session.head
 
     async def history(self, head: Head) -> list[tuple[int, str]]:
-        kept = self._find(head)
-        return [row for row in kept.history if row[0] <= head.runs] if kept else []
+        if not (session := self._find(head)):
+            return []
+        turns = [(n, turn.body) for n, turn in session.turns.items() if n <= head.runs]
+        rows = [(session.head.summarised, session.summary), *turns]
+        return [(number, text) for number, text in rows if text is not None]
 
     async def browser_state(self, head: Head) -> str | None:
-        kept = self._find(head)
-        return kept.browser_state if kept else None
+        session = self._find(head)
+        return session.browser_state if session else None
 
     async def keep_browser_state(self, head: Head, state: str) -> None:
-        if (kept := self._find(head)) and kept.head.runs == head.runs:
-            kept.browser_state = state
+        if (session := self._find(head)) and session.head.runs == head.runs:
+            session.browser_state = state
 
     async def save(self, head: Head, addition: Addition) -> Saved:
-        if not (kept := self._find(head)):
+        if not (session := self._find(head)):
             return "deleted"
-        if kept.head.runs != head.runs:
-            return "saved" if addition.writer in kept.writers else "overtaken"
-        if addition.body:
-            kept.history.append((head.runs + 1, addition.body))
-        if addition.summary:
-            recent = [row for row in kept.history if row[0] > addition.summarised]
-            kept.history = [(addition.summarised, addition.summary), *recent]
-        kept.head = structs.replace(
+        if session.head.runs != head.runs:
+            turn = session.turns.get(head.runs + 1)
+            repeated = addition.writer in (session.writer, turn and turn.writer)
+            return "saved" if repeated else "overtaken"
+        if addition.body is not None:
+            session.turns[head.runs + 1] = addition
+        if addition.summary is not None:
+            session.summary = addition.summary
+            session.turns = {n: t for n, t in session.turns.items() if n > addition.summarised}
+        session.head = structs.replace(
             head,
             runs=head.runs + 1,
             summarised=max(head.summarised, addition.summarised),
             prompt_tokens=addition.prompt_tokens,
         )
-        kept.writers.add(addition.writer)
-        kept.expires_at = addition.expires_at
+        session.writer, session.expires_at = addition.writer, addition.expires_at
         return "saved"

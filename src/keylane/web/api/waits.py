@@ -16,6 +16,7 @@ from keylane.messages.waits import (
     UnknownEffect,
 )
 from keylane.operations import waits
+from keylane.operations.decisions import MAX_REASON_LENGTH
 from keylane.store.database import Database
 from keylane.web.api.shapes import OfAgent, Paged, Strict, any_json
 from keylane.web.context import OPERATOR_ONLY, RawBody, Stores, Who
@@ -38,7 +39,7 @@ class ApprovalFilter(OfOwner, OfAgent):
 class Grounds(Strict):
     reason: Annotated[
         str | None,
-        Field(max_length=waits.MAX_REASON_LENGTH, description="Kept in the audit history."),
+        Field(max_length=MAX_REASON_LENGTH, description="Kept in the audit history."),
     ] = None
 
 

@@ -1,0 +1,76 @@
+"""What an operator's action checks and stores. It uses no database, so the sandbox shares it."""
+
+from typing import Any
+
+import msgspec
+
+from keylane.engine.waits import check_name
+from keylane.errors import UsageError
+from keylane.journal.changes import Change, Outgoing, WaitRow
+from keylane.journal.entries import Decision, Note
+from keylane.journal.receipts import effect_receipt
+from keylane.journal.record import Record
+from keylane.journal.recorder import Recorder
+from keylane.journal.values import decode
+from keylane.lanes.payloads import BadEvent, parse
+
+MAX_VALUE_BYTES = 1_000_000
+MAX_REASON_LENGTH = 2000
+
+
+def checked_reason(reason: str | None) -> str | None:
+    if reason and len(reason) > MAX_REASON_LENGTH:
+        raise UsageError(f"The reason is longer than {MAX_REASON_LENGTH} characters.")
+    return reason and reason.encode(errors="backslashreplace").decode()
+
+
+def check_signal_name(name: str) -> None:
+    try:
+        check_name(name, "A signal's name")
+    except ValueError as error:
+        raise UsageError(f"{error}.") from None
+
+
+def checked_value(value: bytes) -> bytes:
+    try:
+        return parse(value, MAX_VALUE_BYTES)[0]
+    except BadEvent as error:
+        raise UsageError(f"{error}.".replace("the event", "The value", 1)) from None
+
+
+def decision_detail(wait: WaitRow, decision: Decision) -> dict[str, Any]:
+    """For the audit history."""
+    reason = {"reason": decision.reason} if decision.reason else {}
+    return {"by": decision.by, "token": wait.token, **reason}
+
+
+def resolved_effect(wait: WaitRow, happened: bool) -> dict[str, Any]:
+    state, target = "verified" if happened else "none", decode(wait.detail)["target"]
+    return {"operation_id": wait.name, "state": state, "evidence": "operator", "target": target}
+
+
+def resolution_receipts(wait: WaitRow, happened: bool, at: int) -> list[Outgoing]:
+    """The run may have ended, and then nobody else would correct its verdict."""
+    at, fields = max(at, wait.opened_at + 1), resolved_effect(wait, happened)
+    return [effect_receipt(wait.agent, run, at, **fields) for run in {wait.run_id, wait.waiter}]
+
+
+def choice_detail(by: str, function: str | None) -> dict[str, str]:
+    """`function` names a migration in the project's `migrations/` folder."""
+    if function is not None and not all(part.isidentifier() for part in function.split(".")):
+        raise UsageError(f"{function!r} is not a reference such as archive.to_v2.")
+    return {"by": by, **({"function": function} if function else {})}
+
+
+def cancellation(record: Record, action: str, detail: dict[str, str], at: int) -> list[Change]:
+    """The end of a run that no worker has."""
+    noted = Change(record.event.run_id, msgspec.json.encode(Note(1, at, action, detail)))
+    recorder = Recorder(record, lambda: at + 1, None)
+    return [noted, recorder.take(record.spent, recorder.end("cancelled"))]
+
+
+def quarantine_receipts(record: Record, at: int) -> list[Outgoing]:
+    """For a run that was quarantined while no worker had it."""
+    reporter = Recorder(record, lambda: at, None).reporter
+    reporter.quarantine("open")
+    return reporter.outgoing

@@ -1,0 +1,94 @@
+"""What stands in for an environment in a test: a deployed project, its stores and its models."""
+
+import itertools
+import os
+import tempfile
+import weakref
+from dataclasses import replace
+from shutil import rmtree
+from typing import Any
+
+from keylane.agents.llm.models import Providers
+from keylane.agents.llm.providers import models_of, provider_prefix
+from keylane.artifacts.store import Artifacts
+from keylane.errors import NotFound, UsageError
+from keylane.ids import new_run_id
+from keylane.journal.values import encode
+from keylane.lanes.payloads import BadEvent, Payload, kafka_field
+from keylane.messages.commands import Event
+from keylane.messages.events import Origin
+from keylane.project.loader import load_project
+from keylane.project.model import Agent
+from keylane.project.plan import plan
+from keylane.project.problems import suggestion
+from keylane.project.renames import Names
+from keylane.settings import PREFIX, settings_from
+from keylane.testing.memory import Memory
+from keylane.testing.model import Model, serve, stop
+
+
+class Environment:
+    def __init__(
+        self, directory: str | os.PathLike[str] = ".", *, model: Model | None = None
+    ) -> None:
+        """`model` answers in place of every provider: a text, or a function of the messages."""
+        self.memory = Memory()
+        self.names = Names()
+        self.plans: dict[tuple[str, str], dict[str, str]] = {}  # by deployment and agent
+        self._offsets = itertools.count()
+        self._deployed: list[list[str]] = []  # each deployment's agents, the latest first
+        self._model_url = None
+        if model is not None:
+            server = serve(model)
+            weakref.finalize(self, stop, server).atexit = False
+            self._model_url = f"http://127.0.0.1:{server.server_port}/v1"
+        self._folder = tempfile.mkdtemp(prefix="keylane-sandbox-")
+        weakref.finalize(self, rmtree, self._folder, ignore_errors=True)
+        self.deploy(directory)
+
+    def deploy(self, directory: str | os.PathLike[str]) -> None:
+        """Replace the project. A suspended run is checked against it when it is next woken."""
+        project = load_project(directory)
+        self.names = self.names.after(project, self._deployed)
+        self._deployed.insert(0, list(project.agents))
+        self.project, self.agents = project, self.names.agents(project)
+        for name, agent in project.agents.items():
+            self.plans[project.deployment, name] = plan(agent)
+        variables = {name: value for name, value in os.environ.items() if name.startswith(PREFIX)}
+        variables["KEYLANE_ARTIFACTS"] = self._folder
+        for agent in project.agents.values() if self._model_url else ():
+            for model in models_of(agent.spec):
+                prefix = provider_prefix(model.partition("/")[0])
+                variables |= {
+                    f"{prefix}_BASE_URL": f"{self._model_url}",
+                    f"{prefix}_API_KEY": "none",
+                }
+        self.settings = settings_from(variables, project.directory)
+        self.artifacts = Artifacts(self.settings)
+        self._providers: dict[str, Providers] = {}
+
+    def payload_of(self, value: Any) -> bytes:
+        """As the router makes it of an event that was sent. Only a broker limits its size."""
+        event = encode({} if value is None else value, "the payload")
+        topic, milliseconds = self.settings.topic("events"), self.memory.now() // 1000
+        origin = Origin(topic, 0, next(self._offsets), milliseconds, None)
+        try:
+            return Payload(event, kafka_field(origin), len(event)).text
+        except BadEvent as fault:
+            raise UsageError(str(fault)) from None
+
+    def new_event(self, agent: str) -> Event:
+        if not (found := self.agents.get(agent)):
+            hint = suggestion(agent, self.project.agents)
+            raise NotFound(f"{self.project.directory} has no agent {agent!r}{hint}")
+        return Event(run_id=new_run_id(), agent=found.name, lane=agent, at=self.memory.now())
+
+    def models(self, agent: Agent) -> Providers:
+        """Only its own and its members', so that another agent's missing key is no obstacle."""
+        if agent.name not in self._providers:
+            needed = [agent]
+            for each in needed:
+                needed += each.members
+            part = replace(self.project, agents={each.name: each for each in needed})
+            self._providers[agent.name] = Providers(self.settings, part)
+        return self._providers[agent.name]
