@@ -26,7 +26,7 @@ from keylane.router.outbound import outbound_key
 from keylane.settings import Settings
 from keylane.streams import clients, replication, topics
 from keylane.streams.output import headers_of
-from keylane.streams.rejections import is_rejection
+from keylane.streams.refusals import is_rejection
 from keylane.streams.stamps import StampLog
 
 _PER_TRANSACTION = 200

@@ -4,16 +4,17 @@ A handler does no I/O and reads no clock. All that it changes, sends and schedul
 commits in one Kafka transaction with the batch's position, or not at all.
 """
 
-from collections.abc import Sequence
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
 
 from confluent_kafka import Message
 
 Row = TypeVar("Row")
 Headers = list[tuple[str, bytes | None]]
+Action = Callable[[], object]
 
 
-class Table(Protocol, Generic[Row]):
+class Table(Protocol[Row]):
     """One partition's rows, backed by a compacted changelog. RowStore are msgspec values.
 
     A row that was changed in place must be `put` again. It is encoded once per transaction.
@@ -37,20 +38,16 @@ class Output(Protocol):
         """Why a user's topic will not take this record, if an earlier try has shown that."""
 
     def dead_letter(self, message: Message, reason: str, headers: Headers | None = None) -> None:
-        """Set a record aside with its bytes, origin and reason, and these further headers."""
+        """Dead-letter a record with its bytes, origin and reason, and these further headers."""
 
     def owns(self, key: bytes) -> bool:
         """Whether this key hashes to the input partition being handled."""
 
-    def after_commit(self, action: "Action") -> None:
+    def after_commit(self, action: Action) -> None:
         """Call `action` if this transaction commits: for metrics, which must not count aborts."""
 
 
-class Action(Protocol):
-    def __call__(self) -> object: ...
-
-
-class Handler(Protocol, Generic[Row]):
+class Handler(Protocol[Row]):
     def handle(self, messages: Sequence[Message], table: Table[Row], out: Output, now: int) -> None:
         """Process consecutive records of one partition."""
 

@@ -25,7 +25,6 @@ from keylane.streams.job import Job, Task
 from keylane.streams.membership import Membership
 from keylane.streams.output import Batch
 from keylane.streams.pace import Pace
-from keylane.streams.rejections import SIFTING_BATCH
 from keylane.streams.topic_ids import same_topic
 from keylane.streams.transactions import Transactions
 from keylane.streams.watcher import Reconnect, Watcher
@@ -33,6 +32,7 @@ from keylane.streams.watcher import Reconnect, Watcher
 _IDLE_POLL = 0.2
 _RESTORING_POLL = 0.01
 _LAG_EVERY = 2.0
+_ISOLATING_BATCH = 20  # records in a transaction, while each takes a round trip
 
 
 class Loop:
@@ -164,7 +164,9 @@ class Loop:
             self._transactions.record_ownership(adopted)
         if time.monotonic() > self._lag_at:
             self._lag_at = time.monotonic() + _LAG_EVERY
-            self._measure_lag()
+            lag = clients.lag(self._consumer, self._assignment.positions)
+            for topic in self._subscribed:
+                metrics.CONSUMER_LAG.labels(self.name, topic).set(lag[topic])
 
     def _read(self, stop: threading.Event) -> list[Message]:
         timeout = _RESTORING_POLL if self._assignment.restoring else _IDLE_POLL
@@ -179,7 +181,7 @@ class Loop:
             return []
         if pause := self._pace.pause(time.monotonic()):
             stop.wait(pause)
-        most = SIFTING_BATCH if self._transactions.rejections.sifting else self._pace.batch
+        most = _ISOLATING_BATCH if self._transactions.to_isolate else self._pace.batch
         return [first, *self._consumer.consume(most - 1, 0)]
 
     def _transact(self, messages: list[Message]) -> bool:
@@ -205,7 +207,7 @@ class Loop:
         confirm = self._confirm(tasks)
         batch = Batch(self.name, self._dead_letters, self._dead_letter_limit)
         batch.timers = timers
-        batch.rejected = self._transactions.rejections.causes
+        batch.rejected = self._transactions.rejected
         known_rejections = len(batch.rejected)
         positions = {p: task.process(inputs[p], batch, now) for p, task in tasks.items()}
         if self.before_commit:
@@ -216,7 +218,7 @@ class Loop:
         if not self._transactions.commit(batch, positions, self._assignment.generation, confirm):
             for task in tasks.values():
                 task.roll_back()
-            if len(batch.rejected) > known_rejections:  # its task can now set that record aside
+            if len(batch.rejected) > known_rejections:  # its task can now dead-letter that record
                 return self._transact([message for each in inputs.values() for message in each])
             self._assignment.rewind(tasks)
             return False
@@ -261,8 +263,3 @@ class Loop:
             raise KafkaException(error)
         else:
             problems(error)
-
-    def _measure_lag(self) -> None:
-        lag = clients.lag(self._consumer, self._assignment.positions)
-        for topic in self._subscribed:
-            metrics.CONSUMER_LAG.labels(self.name, topic).set(lag[topic])

@@ -82,11 +82,6 @@ def headers_of(message: Message) -> Headers:
         return []
 
 
-@lru_cache(maxsize=2**14)
-def _short_key_hash(key: bytes) -> int:
-    return _murmur2(key)
-
-
 def key_hash(key: bytes) -> int:
     """The hash by which Kafka's Java client, and Keylane, choose a key's partition."""
     return _short_key_hash(key) if len(key) <= 256 else _murmur2(key)
@@ -103,3 +98,6 @@ def _murmur2(data: bytes) -> int:
         code = (code ^ int.from_bytes(data[-rest:], "little")) * factor & mask
     code = (code ^ code >> 13) * factor & mask
     return (code ^ code >> 15) & 0x7FFFFFFF
+
+
+_short_key_hash = lru_cache(maxsize=2**14)(_murmur2)

@@ -1,4 +1,4 @@
-"""Tells what Kafka refuses, which ends a start, from an outage, which is waited out."""
+"""Tells what Kafka refuses for good from an outage, which is waited out."""
 
 import re
 from collections.abc import Sequence
@@ -15,6 +15,11 @@ from keylane.streams import clients
 _BAD_CERTIFICATE = re.compile(r"certificate verify failed|alert (\w+ )?certificate|unknown ca")
 _DENIALS = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.CLUSTER_AUTHORIZATION_FAILED)
 _BAD_SETTINGS = (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG, KafkaError.INVALID_REQUEST)
+_BAD_RECORD = (
+    KafkaError.MSG_SIZE_TOO_LARGE,
+    KafkaError.RECORD_LIST_TOO_LARGE,
+    KafkaError.INVALID_RECORD,
+)
 # A cluster answers these while its brokers are starting, or while it is busy.
 _TRANSIENT = (
     KafkaError.REQUEST_TIMED_OUT,
@@ -36,6 +41,11 @@ def refusal_in(answer: Future[Any]) -> KafkaError | None:
             raise
         return error
     return None
+
+
+def is_rejection(error: KafkaError) -> bool:
+    """Whether it is about what was written. Errors about the topic are waited out."""
+    return error.code() in _BAD_RECORD
 
 
 def is_about_settings(error: KafkaError) -> bool:

@@ -1,18 +1,24 @@
-"""A loop's transactions, under one transactional id."""
+"""A loop's transactions, under one transactional id.
 
+A user's topic rejects a whole batch for one record, and also for the batch's own size. So after a
+rejection the same input is written one record at a time, to isolate those to be dead-lettered.
+"""
+
+import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 
 from keylane import clock
+from keylane.errors import Unreachable
 from keylane.settings import Settings
 from keylane.streams import clients
 from keylane.streams.clients import TIMEOUT, Partition
 from keylane.streams.output import Batch, KafkaRecord
-from keylane.streams.rejections import Rejections, is_rejection
-from keylane.streams.watchdog import Watchdog
+from keylane.streams.refusals import is_rejection
 
 # The group's offsets cost a transaction further requests, so most transactions leave them out.
 _OFFSETS_EVERY = 2.0
@@ -30,7 +36,9 @@ class Transactions:
         self._to_user_topic = to_user_topic
         self._unsent: dict[Partition, int] = {}  # positions that the group's offsets do not show
         self._offsets_due_at = 0.0
-        self.rejections = Rejections()
+        self.rejected: dict[tuple[str, bytes | None, bytes | None], str] = {}  # with the cause
+        self.to_isolate = 0  # records that are still to be written one at a time
+        self._hung = False  # a call never returned, so the producer is of no more use
         errors: list[KafkaError] = []
         self._errors = errors  # of this transaction's records, if they go to a user's topic
         careful: dict[str, Any] = {
@@ -42,7 +50,6 @@ class Transactions:
         }
         options = careful if to_user_topic else {}
         self._producer = transactional_producer(settings, name, self._timeout, **options)
-        self._watchdog = Watchdog(self._timeout + 2)
 
     def record_ownership(self, positions: dict[Partition, int]) -> None:
         """Have the next transaction name this id as the owner of these partitions."""
@@ -69,15 +76,13 @@ class Transactions:
             self._write(batch, unsent if with_offsets else {}, generation)
             last_check()
             self._retry_once(self._producer.commit_transaction)
-        except _Refused as refusal:
-            self._abort(refusal.args[0], batch)
-            return False
-        except KafkaException as failure:
-            if not failure.args[0].txn_requires_abort():
+        except (_Refused, KafkaException) as failure:
+            if isinstance(failure, KafkaException) and not failure.args[0].txn_requires_abort():
                 raise
             self._abort(failure.args[0], batch)
             return False
-        self.rejections.committed(len(batch.records))
+        self.to_isolate = max(0, self.to_isolate - len(batch.records))
+        self.rejected.clear()
         if with_offsets:
             self._unsent, self._offsets_due_at = {}, began + _OFFSETS_EVERY
         else:
@@ -85,13 +90,12 @@ class Transactions:
         return True
 
     def close(self) -> None:
-        self._watchdog.close()
-        if not self._watchdog.gave_up:
+        if not self._hung:
             self._producer.purge(blocking=False)
 
     def _write(self, batch: Batch, offsets: dict[Partition, int], generation: object) -> None:
-        if self.rejections.sifting:
-            self._sift(batch.records)
+        if self.to_isolate:
+            self._produce_singly(batch.records)
         else:
             self._produce(batch.records)
         if self._to_user_topic:
@@ -104,7 +108,7 @@ class Transactions:
         if offsets and not self._to_user_topic:
             self._send_offsets(offsets, generation)
 
-    def _sift(self, records: Iterable[KafkaRecord]) -> None:
+    def _produce_singly(self, records: Iterable[KafkaRecord]) -> None:
         deadline = clock.uptime() + self._timeout
         for record in records:
             try:
@@ -115,14 +119,32 @@ class Transactions:
                     raise _Refused(self._errors[0])
             except _Refused as refusal:
                 if is_rejection(refusal.args[0]):
-                    self.rejections.add(record, refusal.args[0])
+                    topic, value, key, *_ = record
+                    self.rejected[topic, key, value] = refusal.args[0].str()
                 raise
 
     def _send_offsets(self, positions: dict[Partition, int], generation: object) -> None:
         offsets = [TopicPartition(*p, offset, self._name) for p, offset in positions.items()]
         send = partial(self._producer.send_offsets_to_transaction, offsets, generation)
         # librdkafka can wait here for ever, whatever the timeout, if the producer is fenced.
-        self._retry_once(lambda timeout: self._watchdog.call(partial(send, timeout)))
+        self._retry_once(partial(self._call_or_abandon, send))
+
+    def _call_or_abandon(self, call: Callable[[float], object], timeout: float) -> None:
+        done: Future[object] = Future()
+
+        def run() -> None:
+            try:
+                done.set_result(call(timeout))
+            except Exception as error:
+                done.set_exception(error)
+
+        # A daemon, unlike an executor's thread, does not keep the process from ending.
+        threading.Thread(target=run, name="watchdog", daemon=True).start()
+        try:
+            done.result(timeout + 2)
+        except TimeoutError:
+            self._hung = True
+            raise Unreachable(f"the client has not answered for {timeout + 2:g} s") from None
 
     def _produce(self, records: Iterable[KafkaRecord]) -> None:
         produce = self._producer.produce
@@ -149,7 +171,7 @@ class Transactions:
 
     def _abort(self, cause: KafkaError, batch: Batch) -> None:
         if self._to_user_topic and any(map(is_rejection, [cause, *self._errors])):
-            self.rejections.suspect(len(batch.records))
+            self.to_isolate = max(self.to_isolate, len(batch.records))
         self._offsets_due_at = 0  # an abort may renew the id, so the group must vouch for it again
         if cause.code() not in (KafkaError.ILLEGAL_GENERATION, KafkaError.REBALANCE_IN_PROGRESS):
             event = "A transaction was aborted and will be tried again"
