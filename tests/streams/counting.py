@@ -12,6 +12,7 @@ import msgspec
 
 from keylane.errors import KeylaneError
 from keylane.settings import load_settings
+from keylane.streams.loop import Loop
 from keylane.streams.stage import Stage
 
 
@@ -48,8 +49,8 @@ class Counting:
 
 def counting_stage(settings, handler=None, **options):
     handler = handler or Counting(settings)
-    topics = {"source": "commands", "changelog": "lanes"}
-    return Stage(settings, "counter", row_type=Count, handler=handler, **topics, **options)
+    topics = settings.topic("commands"), settings.topic("lanes")
+    return Loop(settings, "counter", Stage(settings, *topics, Count, handler, **options))
 
 
 @contextmanager

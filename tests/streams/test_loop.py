@@ -206,7 +206,7 @@ def test_the_groups_offsets_catch_up_when_the_input_rests(system):
 def test_partitions_that_stay_go_on_while_another_member_restores(system, monkeypatch):
     first, second, spare = (counting_stage(system.settings) for _ in range(3))
     restoring, release = threading.Event(), threading.Event()
-    restore = stage._TableJob.restore
+    restore = stage.Stage.restore
 
     def held(job, *arguments):
         restoring.set()
@@ -215,7 +215,7 @@ def test_partitions_that_stay_go_on_while_another_member_restores(system, monkey
 
     with running(first):
         wait_until(lambda: first.ready)
-        monkeypatch.setattr(stage._TableJob, "restore", held)
+        monkeypatch.setattr(stage.Stage, "restore", held)
         with running(second):
             assert restoring.wait(60)
             send(system, range(100))

@@ -22,6 +22,7 @@ from keylane.messages.verdicts import NEEDS_PERSON, VerdictName
 from keylane.service import Service
 from keylane.settings import Settings
 from keylane.streams.handler import Output, Table
+from keylane.streams.loop import Loop
 from keylane.streams.pace import Pace
 from keylane.streams.stage import Stage
 
@@ -53,18 +54,11 @@ class EvidenceRow(Struct, array_like=True, gc=False):
 
 
 def aggregator_service(settings: Settings) -> Service:
-    return Stage(
-        settings,
-        "aggregator",
-        source="health",
-        changelog="evidence",
-        row_type=EvidenceRow,
-        handler=Aggregator(settings),
-        # A run whose receipts share a batch is loaded, judged and stored only once.
-        pace=Pace(linger=0.25, busy_linger=1, batch=20_000),
-        label=label,
-        gauge=metrics.VERDICTS,
-    )
+    source, changelog = settings.topic("health"), settings.topic("evidence")
+    handler = Aggregator(settings)
+    stage = Stage(settings, source, changelog, EvidenceRow, handler, label, metrics.VERDICTS)
+    # A run whose receipts share a batch is loaded, judged and stored only once.
+    return Loop(settings, "aggregator", stage, pace=Pace(linger=0.25, busy_linger=1, batch=20_000))
 
 
 def label(row: EvidenceRow) -> str:

@@ -113,13 +113,9 @@ def _check_last_read(db: Database, admin: AdminClient, settings: Settings) -> Di
     ends = {partition: end for partition, end in ends.items() if end > first[partition]}
     starts = {p: max(first[p], end - _LOOK_BACK) for p, end in ends.items()}
     latest = {}
-    for batch in clients.read_batches(settings, ends, starts=starts):
-        for message in batch:
-            partition = clients.partition_of(message)
-            if clients.offset_of(message) < ends[partition]:
-                decision = _decode.decode(message.value() or b"")
-                if isinstance(decision, Admit):
-                    latest[partition] = decision.event.run_id
+    for message in clients.read_range(settings, ends, starts):
+        if isinstance(decision := _decode.decode(message.value() or b""), Admit):
+            latest[message.partition()] = decision.event.run_id
     if latest and not db.execute(SQL["known_runs"], {"ids": list(latest.values())}).fetchall():
         return Discrepancy(f"PostgreSQL has read another topic than today's {topic}.")
     return None

@@ -18,6 +18,7 @@ from keylane.messages.results import SOURCE_KEY_HEADER, Ending, Result
 from keylane.service import Service
 from keylane.settings import Settings
 from keylane.streams.handler import Headers, Output, Table
+from keylane.streams.loop import Loop
 from keylane.streams.stage import Stage
 
 
@@ -34,16 +35,11 @@ _encode = msgspec.json.Encoder().encode
 
 
 def scheduler_service(settings: Settings) -> Service:
-    stage: Stage[rules.Row] = Stage(
-        settings,
-        "scheduler",
-        source="commands",
-        changelog="lanes",
-        row_type=rules.Row,
-        handler=Scheduler(settings),
-    )
-    stage.before_commit = ReceiptSender(settings)
-    return stage
+    commands, lanes = settings.topic("commands"), settings.topic("lanes")
+    stage = Stage(settings, commands, lanes, rules.Row, Scheduler(settings))
+    loop = Loop(settings, "scheduler", stage)
+    loop.before_commit = ReceiptSender(settings)
+    return loop
 
 
 class Scheduler:

@@ -62,5 +62,4 @@ def rederive_verdicts(
     if diagnosis.lost.keys() & {"verdicts", "health"}:
         first = clients.first_offsets(admin, kafka.partitions("health"))
         for (_, number), offset in first.items():
-            key, value = position_record(offset, len(first))
-            yield changelog, value, key, number, None
+            yield position_record(changelog, number, offset, len(first))

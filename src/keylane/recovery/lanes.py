@@ -14,7 +14,7 @@ from keylane.operations.queries import rows_of
 from keylane.recovery.topic_reader import StoredRow
 from keylane.store.database import Database
 from keylane.store.sql import SQL
-from keylane.streams.output import key_hash
+from keylane.streams.output import KafkaRecord, key_hash
 from keylane.streams.rows import RowStore
 from keylane.streams.table import ChangelogTable
 
@@ -84,15 +84,16 @@ class Lanes(ChangelogTable[rules.Row]):
             return [decision] if submit.announced and decision.of != decision.run_id else []
         return [decision.admit, *([decision.dismissal.dismiss] if decision.dismissal else [])]
 
-    def records(self, partitions: int) -> Iterator[tuple[bytes, bytes | None, int]]:
-        """The keys, values and partitions that turn the surviving changelog into this table."""
+    def records(self, changelog: str, partitions: int) -> Iterator[KafkaRecord]:
+        """Those that turn the surviving changelog into this table."""
         written = set()
         for key, value, _ in self.changes():
             written.add(key.decode())
-            yield key, value, key_hash(rules.lane_of(key.decode()).encode()) % partitions
+            partition = key_hash(rules.lane_of(key.decode()).encode()) % partitions
+            yield changelog, value, key, partition, None
         for name, (partition, row) in self._surviving.items():
             if name not in written and not self._counts(row):
-                yield name.encode(), None, partition
+                yield changelog, None, name.encode(), partition, None
 
 
 def _admission(db: Database, run_id: str) -> Admit:

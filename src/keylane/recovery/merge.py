@@ -295,10 +295,7 @@ class Merge:
 
     def _set_positions(self) -> None:
         changelog, ends = self._settings.topic("lanes"), self._kafka.ends("commands")
-        for key, value, number in self._lanes.records(len(ends)):
-            self.records.append((changelog, value, key, number, None))
-        for number, end in ends.items():
-            key, value = position_record(end, len(ends))
-            self.records.append((changelog, value, key, number, None))
+        self.records += self._lanes.records(changelog, len(ends))
+        self.records += [position_record(changelog, n, end, len(ends)) for n, end in ends.items()]
         copied = self._kafka.ends("dispatch")
         rows_of(self._db, "set_positions", partitions=list(copied), offsets=list(copied.values()))

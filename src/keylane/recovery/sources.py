@@ -71,12 +71,9 @@ class Sources:
                 for agent, progress in by_agent.items()
             }
             start = {partition: max(first[partition], min(begins.values()))}
-            for batch in clients.read_batches(
-                self._settings, {partition: ends[partition]}, starts=start
-            ):
-                for message in (each for each in batch if offset_of(each) < ends[partition]):
-                    due = {a: r for a, r in by_agent.items() if begins[a] <= offset_of(message)}
-                    yield from self._route(message, due, now)
+            for message in clients.read_range(self._settings, {partition: ends[partition]}, start):
+                due = {a: r for a, r in by_agent.items() if begins[a] <= offset_of(message)}
+                yield from self._route(message, due, now)
             moved = self._batch()
             task.move_to(ends[partition], moved)
             self.records += moved.state
@@ -96,7 +93,7 @@ class Sources:
     def _start(
         self, partition: Partition, task: ReadingTask, agent: str, progress: ReadProgress
     ) -> int:
-        start = self._job.starts[Reading(ROUTER, partition[0], agent)]
+        start = self._job.starts.fixed[Reading(ROUTER, partition[0], agent)]
         return start.offset(task.topic_id, partition[1]) if progress.certain else 0
 
     def _route(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 from datetime import datetime
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 from confluent_kafka import Message, TopicPartition
@@ -23,21 +23,12 @@ from keylane.messages.results import ENDED, Ending, Source
 from keylane.settings import Settings
 from keylane.streams import clients
 from keylane.streams.clients import Partition
-from keylane.streams.job import unreadable
+from keylane.streams.job import decoded
 from keylane.streams.stage import read_changelog
-
-T = TypeVar("T")
 
 _decode_row = msgspec.json.Decoder(tuple[int, int | None, str, rules.Row]).decode
 _decode_command: Callable[[bytes], Command] = msgspec.json.Decoder(Command).decode
 _decode_decision: Callable[[bytes], Dispatch] = msgspec.json.Decoder(Dispatch).decode
-
-
-def _decoded(decode: Callable[[bytes], T], message: Message) -> T:
-    try:
-        return decode(message.value() or b"")
-    except (ValueError, RecursionError):
-        raise unreadable(message) from None
 
 
 class RunOutcome(Struct, gc=False):
@@ -121,16 +112,16 @@ class TopicReader:
             if message.value() is None:
                 rows.pop(key, None)
             else:
-                rows[key] = StoredRow(message.partition() or 0, _decoded(_decode_row, message)[3])
+                rows[key] = StoredRow(message.partition() or 0, decoded(_decode_row, message)[3])
 
         return rows, read_changelog(self._admin, self._settings, self.partitions("lanes"), note)
 
     def commands(self, positions: dict[int, int]) -> Iterator[Command]:
         """Those from these offsets on."""
-        return map(partial(_decoded, _decode_command), self.read("commands", starts=positions))
+        return map(partial(decoded, _decode_command), self.read("commands", starts=positions))
 
     def decisions(self) -> Iterator[Dispatch]:
-        return map(partial(_decoded, _decode_decision), self.read("dispatch"))
+        return map(partial(decoded, _decode_decision), self.read("dispatch"))
 
     def results(self, since: int) -> Iterator[RunOutcome]:
         for message in self.read("results", since=since):

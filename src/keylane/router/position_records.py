@@ -13,7 +13,7 @@ from confluent_kafka.admin import AdminClient
 
 from keylane.settings import Settings
 from keylane.streams import clients
-from keylane.streams.job import unreadable
+from keylane.streams.job import decoded, unreadable
 from keylane.streams.topic_ids import same_topic
 
 ROUTER = "router"  # the role that reads what comes in. Each outbound topic has a role of its own
@@ -30,7 +30,7 @@ class Reading(msgspec.Struct, frozen=True):
 
 
 class Start(msgspec.Struct, frozen=True, kw_only=True):
-    """The first record of a reading fixes its start. Of the last two fields, the latest stands."""
+    """The first record of a reading fixes its start. Of the last two fields, the latest wins."""
 
     v: Literal[1] = 1
     reading: Reading
@@ -114,7 +114,8 @@ def read_positions(
 def read_starts(settings: Settings, end: int) -> list[Start]:
     """In the order of the log, at least as far as this offset."""
     ends = {(settings.topic("positions"), STARTS_PARTITION): end}
-    return [_start(message) for batch in clients.read_batches(settings, ends) for message in batch]
+    batches = clients.read_batches(settings, ends)
+    return [decoded(_decode_start, message) for batch in batches for message in batch]
 
 
 def _encoded(key: PositionKey) -> bytes:
@@ -125,12 +126,5 @@ def _position(message: Message) -> tuple[PositionKey, Position]:
     try:
         role, topic, number = (message.key() or b"").decode().split("/")
         return PositionKey(role, topic, int(number)), _decode_position(message.value() or b"")
-    except ValueError:
-        raise unreadable(message) from None
-
-
-def _start(message: Message) -> Start:
-    try:
-        return _decode_start(message.value() or b"")
     except ValueError:
         raise unreadable(message) from None

@@ -126,7 +126,7 @@ class ReadingJob:
             }
             for reading in self._readings[topic]:
                 sharers = offsets.keys() & {reading.agent, *followers[reading.agent]}
-                start = self.starts[reading].offset(topic_id, number)
+                start = self.starts.fixed[reading].offset(topic_id, number)
                 offset = max((offsets[name] for name in sharers), default=start)
                 offsets[reading.agent] = resume_at(
                     partition, offset, first[partition], ends[partition], agent=reading.agent
@@ -137,7 +137,7 @@ class ReadingJob:
         return tasks
 
     def _started(self, topic: str) -> bool:
-        return all(reading in self.starts for reading in self._readings[topic])
+        return all(reading in self.starts.fixed for reading in self._readings[topic])
 
 
 def _followed(offsets: dict[str, int], followers: Mapping[str, frozenset[str]]) -> dict[str, int]:

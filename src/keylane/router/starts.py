@@ -1,7 +1,7 @@
 """Where each connector starts: fixed once, by the first router that sees it.
 
 Routers append proposals to partition 0 of `positions`, each under a key of its own, and the first
-in the log stands. They are written outside transactions, so a dead router never holds them up.
+in the log wins. They are written outside transactions, so a dead router never holds them up.
 Renames, and who shares a position with whom, are kept there too.
 """
 
@@ -77,19 +77,13 @@ class Starts:
         self._project = project
         self.from_earliest = from_earliest
         self._partition = settings.topic("positions"), STARTS_PARTITION
-        self._fixed: dict[Reading, Start] = {}
+        self.fixed: dict[Reading, Start] = {}
         self._shares: dict[Reading, frozenset[str]] = {}
         self._names = Names()
         self._end = 0  # how far the log has been read
         self._deployment_recorded = False
         self._spare_admin: AdminClient | None = None
         self._lock = threading.RLock()
-
-    def __getitem__(self, reading: Reading) -> Start:
-        return self._fixed[reading]
-
-    def __contains__(self, reading: Reading) -> bool:
-        return reading in self._fixed
 
     def readers(self, role: str) -> Readers:
         with self._lock:
@@ -117,12 +111,12 @@ class Starts:
                 topics.ensure_topics(self._settings)
                 self._record_deployment(admin)
             roles = dict.fromkeys(reading.role for reading in self.from_earliest)
-            new = [r for role in roles for r in self.readers(role).readings if r not in self._fixed]
+            new = [r for role in roles for r in self.readers(role).readings if r not in self.fixed]
             if new and (proposals := self._propose(admin, new)):
                 self.write(proposals)
                 self._load(admin)
                 for proposal in proposals:
-                    self._log_start(self._fixed[proposal.reading])
+                    self._log_start(self.fixed[proposal.reading])
 
     def _record_deployment(self, admin: AdminClient) -> None:
         """Record what this project changes of the last one that a router ran."""
@@ -131,7 +125,7 @@ class Starts:
         self._load(admin)
         stored = positions.get(topology_key(self._settings))
         last = stored.topology if stored else None
-        last = last or sharing.likely_topology(self._fixed, positions, self.topology)
+        last = last or sharing.likely_topology(self.fixed, positions, self.topology)
         names = self._names.after(self._project, [last.agents])
         if changes := [*self._renames(names), *self._replacements(last, names, positions)]:
             self.write(changes)
@@ -151,7 +145,7 @@ class Starts:
             had = before[role, topic]
             starts = {
                 reading.agent: start
-                for reading, start in self._fixed.items()
+                for reading, start in self.fixed.items()
                 if (reading.role, reading.topic) == (role, topic)
             }
             shares = {
@@ -177,9 +171,7 @@ class Starts:
             admin.poll(0)
             self._load(admin)
         except KafkaException as failure:
-            self._spare_admin = clients.admin(
-                self._settings
-            )  # that one may keep to a former leader
+            self._spare_admin = clients.admin(self._settings)  # it may keep to a former leader
             event = "Cannot look for other routers' connectors"
             clients.problems.report(event, event, cause=failure.args[0].str())
 
@@ -188,7 +180,7 @@ class Starts:
             return
         originals = {}
         for start in read_starts(self._settings, end):
-            self._fixed.setdefault(start.reading, start)
+            self.fixed.setdefault(start.reading, start)
             if start.shares is not None:
                 self._shares[start.reading] = frozenset(start.shares)
             if start.original:
@@ -205,7 +197,7 @@ class Starts:
                 error = failure.args[0]
                 if error.code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
                     proposals.append(Start(reading=reading, topic_id=None, offsets=[]))
-                elif self._is_own(reading):
+                elif reading.topic in map(self._settings.topic, ("events", "results")):
                     raise
                 else:
                     event = "Cannot tell where a connector starts"
@@ -221,24 +213,8 @@ class Starts:
         return Start(reading=reading, topic_id=str(topic.topic_id), offsets=offsets)
 
     def write(self, proposals: list[Start]) -> None:
-        producer = clients.producer(self._settings)
-        producer.list_topics(self._partition[0], timeout=clients.TIMEOUT)
-        outcomes: list[KafkaError | None] = []
-        for proposal in proposals:
-            producer.produce(
-                self._partition[0],
-                msgspec.json.encode(proposal),
-                uuid.uuid4().hex,
-                STARTS_PARTITION,
-                on_delivery=lambda error, _: outcomes.append(error),
-            )
-        if producer.flush(clients.TIMEOUT):
-            outcomes.append(KafkaError(KafkaError._MSG_TIMED_OUT))
-        for error in filter(None, outcomes):
-            raise KafkaException(error)
-
-    def _is_own(self, reading: Reading) -> bool:
-        return reading.topic in map(self._settings.topic, ("events", "results"))
+        records = {uuid.uuid4().hex.encode(): msgspec.json.encode(each) for each in proposals}
+        clients.write(clients.producer(self._settings), self._partition, records)
 
     def _log_start(self, start: Start) -> None:
         reading = start.reading

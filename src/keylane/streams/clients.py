@@ -1,4 +1,4 @@
-"""Kafka clients with Keylane's settings, and plain readers for commands."""
+"""Kafka clients with Keylane's settings, and plain reads and writes outside any loop."""
 
 import re
 import threading
@@ -232,6 +232,21 @@ def retry_until_leader_known(ask: Callable[[], Answer]) -> Answer:
             time.sleep(0.05)
 
 
+def write(
+    client: Producer, partition: Partition, records: dict[bytes, bytes], timeout: float = TIMEOUT
+) -> None:
+    """Write these values under their keys, or raise KafkaException. `timeout` is for metadata."""
+    topic, number = partition
+    outcomes: list[KafkaError | None] = []
+    client.list_topics(topic, timeout=timeout)
+    for key, value in records.items():
+        client.produce(topic, value, key, number, on_delivery=lambda e, _: outcomes.append(e))
+    if client.flush(TIMEOUT):
+        outcomes.append(KafkaError(KafkaError._MSG_TIMED_OUT))
+    for error in filter(None, outcomes):
+        raise KafkaException(error)
+
+
 def read_batches(
     settings: Settings,
     ends: dict[Partition, int],
@@ -263,16 +278,22 @@ def read_batches(
             if batch:
                 heard = time.monotonic()
             elif time.monotonic() > heard + _MAX_SILENCE:
-                raise KafkaException(KafkaError(KafkaError._TIMED_OUT, _held_up(min(left))))
+                topic, number = min(left)
+                cause = (
+                    f"no records arrive from {topic} [{number}]. If it has a leader, a "
+                    "transaction may be hanging there: see docs/operations.md"
+                )
+                raise KafkaException(KafkaError(KafkaError._TIMED_OUT, cause))
     finally:
         reader.close()
 
 
-def _held_up(partition: Partition) -> str:
-    return (
-        f"no records arrive from {partition[0]} [{partition[1]}]. If it has a leader, a "
-        "transaction may be hanging there: see docs/operations.md"
-    )
+def read_range(
+    settings: Settings, ends: dict[Partition, int], starts: dict[Partition, int] | None = None
+) -> Iterator[Message]:
+    """As `read_batches`, but record by record, and none from an end on."""
+    for batch in read_batches(settings, ends, starts=starts):
+        yield from (m for m in batch if offset_of(m) < ends[partition_of(m)])
 
 
 def _assign(reader: Consumer, partitions: list[Partition], starts: dict[Partition, int]) -> None:
@@ -319,9 +340,7 @@ def read_to_end(settings: Settings, topic: str) -> Iterator[Message]:
     """A topic's committed records, by its full name, up to its present end, if it exists."""
     client = admin(settings)
     try:
-        ends = end_offsets(client, partitions_of(client, topic))
-        for batch in read_batches(settings, ends):
-            yield from (m for m in batch if offset_of(m) < ends[partition_of(m)])
+        yield from read_range(settings, end_offsets(client, partitions_of(client, topic)))
     except KafkaException as failure:
         raise unreachable(settings, failure.args[0].str()) from None
 

@@ -1,8 +1,8 @@
 """What the loop needs to know of a role: what to read, and the state behind each partition."""
 
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeVar
 
 import structlog
 from confluent_kafka import Message
@@ -14,6 +14,7 @@ from keylane.streams.clients import Partition
 from keylane.streams.output import Batch
 
 log = structlog.get_logger()
+T = TypeVar("T")
 
 
 class Task(Protocol):
@@ -68,6 +69,14 @@ def resume_at(partition: Partition, position: int, first: int, end: int, **who: 
         event = "The topic ends before the stored position; resuming at the earliest record"
         log.error(event, topic=topic, partition=number, position=position, end=end, **who)
     return first
+
+
+def decoded(decode: Callable[[bytes], T], message: Message) -> T:
+    """For a record that only Keylane writes, and that must not be skipped."""
+    try:
+        return decode(message.value() or b"")
+    except (ValueError, RecursionError):
+        raise unreadable(message) from None
 
 
 def unreadable(message: Message) -> KeylaneError:

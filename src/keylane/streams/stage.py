@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Generic, Literal
 
@@ -11,17 +12,15 @@ from confluent_kafka import Message
 from confluent_kafka.admin import AdminClient
 from prometheus_client import Gauge
 
-from keylane.errors import KeylaneError
+from keylane.errors import KeylaneError, Mismatch
 from keylane.settings import Settings
 from keylane.streams import clients, topics
 from keylane.streams.clients import Partition, offset_of
 from keylane.streams.handler import Handler, Row
-from keylane.streams.job import Task, resume_at, unreadable
-from keylane.streams.loop import Loop
-from keylane.streams.output import Batch
-from keylane.streams.pace import Pace
+from keylane.streams.job import Task, decoded, resume_at, unreadable
+from keylane.streams.output import Batch, KafkaRecord
 from keylane.streams.rows import VERSION, RowStore
-from keylane.streams.stamps import lasting_refusal
+from keylane.streams.stamps import StampLog
 from keylane.streams.table import ChangelogTable
 
 MEMORY_LIMIT = 160 * 2**20  # for the rows of all partitions together
@@ -40,49 +39,27 @@ class _Versioned(msgspec.Struct):
     v: int = VERSION
 
 
-class Stage(Loop, Generic[Row]):
-    """`source` and `changelog` are short topic names.
-
-    `gauge` counts this process's rows by their `label`, if they have one.
-    """
-
-    def __init__(
-        self,
-        settings: Settings,
-        name: str,
-        *,
-        source: str,
-        changelog: str,
-        row_type: Any,
-        handler: Handler[Row],
-        pace: Pace | None = None,
-        label: Callable[[Row], str | None] | None = None,
-        gauge: Gauge | None = None,
-        memory_limit: int = MEMORY_LIMIT,
-    ) -> None:
-        job = _TableJob(
-            settings,
-            settings.topic(source),
-            settings.topic(changelog),
-            handler,
-            lambda rows: ChangelogTable(rows, row_type, label, gauge),
-            memory_limit,
-            consumed=settings.topic(source) if source in topics.INTERNAL_INPUTS else None,
-        )
-        super().__init__(settings, name, job, pace=pace)
+_decode_position = msgspec.json.Decoder(_Position).decode
 
 
 @dataclass
-class _TableJob(Generic[Row]):
+class Stage(Generic[Row]):
+    """A `Job` for a `Loop`. `gauge` counts this process's rows by their `label`, if any."""
+
     settings: Settings
-    source: str
+    source: str  # this and the changelog are topics' full names
     changelog: str
+    row_type: Any
     handler: Handler[Row]
-    table: Callable[[RowStore], ChangelogTable[Row]]
-    memory_limit: int
-    consumed: str | None
-    partitions: int = 0
-    ready: bool = True
+    label: Callable[[Row], str | None] | None = None
+    gauge: Gauge | None = None
+    memory_limit: int = MEMORY_LIMIT
+
+    def __post_init__(self) -> None:
+        internal = self.source in map(self.settings.topic, topics.INTERNAL_INPUTS)
+        self.consumed = self.source if internal else None
+        self.partitions = 0
+        self.ready = True
 
     def topics(self, admin: AdminClient) -> dict[str, str]:
         self.partitions = self.partitions or topics.ensure_topics(self.settings)
@@ -103,10 +80,8 @@ class _TableJob(Generic[Row]):
         for partition in partitions:
             number = partition[1]
             rows[number].replayed()
-            if (
-                self.consumed
-                and not first[partition] <= positions.get(number, 0) <= ends[partition]
-            ):
+            in_range = first[partition] <= positions.get(number, 0) <= ends[partition]
+            if self.consumed and not in_range:
                 raise self._refusal(partition, positions.get(number))
             stored = positions.get(number, first[partition])
             position = resume_at(partition, stored, first[partition], ends[partition])
@@ -120,7 +95,9 @@ class _TableJob(Generic[Row]):
         else:
             lost = self.source
             reason = f"The topic {lost} [{partition[1]}] no longer has the offset {position}."
-        return lasting_refusal(self.settings, reason, lost.removeprefix(self.settings.topic("")))
+        with closing(StampLog(self.settings)) as log:  # or it would pass once the topic has grown
+            log.refuse(reason, [lost.removeprefix(self.settings.topic(""))])
+        return Mismatch(reason)
 
     def _replay(
         self, admin: AdminClient, rows: dict[int, RowStore], cancel: threading.Event
@@ -133,7 +110,9 @@ class _TableJob(Generic[Row]):
             for message in batch:
                 key, value = message.key(), message.value()
                 if key == _POSITION_KEY:
-                    positions[message.partition() or 0] = self._position(message)
+                    position = decoded(_decode_position, message)
+                    self._check_count(self.partitions, position.partitions)
+                    positions[message.partition() or 0] = position.offset
                 elif value is None or value.startswith(_ROW_START):
                     changes[message.partition()][key] = value
                 else:
@@ -141,11 +120,6 @@ class _TableJob(Generic[Row]):
             for number, changed in changes.items():
                 rows[number].replay(changed)
         return positions
-
-    def _position(self, message: Message) -> int:
-        position = _read_position(message)
-        self._check_count(self.partitions, position.partitions)
-        return position.offset
 
     def _check_count(self, count: int, former: int) -> None:
         if count != former:
@@ -155,19 +129,10 @@ class _TableJob(Generic[Row]):
             )
 
 
-_decode_position = msgspec.json.Decoder(_Position).decode
-
-
-def _read_position(message: Message) -> _Position:
-    try:
-        return _decode_position(message.value() or b"")
-    except msgspec.DecodeError:
-        raise unreadable(message) from None
-
-
-def position_record(offset: int, partitions: int) -> tuple[bytes, bytes]:
-    """The key and value, in a changelog's partition, that say where its stage reads on."""
-    return _POSITION_KEY, msgspec.json.encode(_Position(1, offset, partitions))
+def position_record(changelog: str, number: int, offset: int, partitions: int) -> KafkaRecord:
+    """The record, in a changelog's partition, that says where its stage reads on."""
+    value = msgspec.json.encode(_Position(1, offset, partitions))
+    return changelog, value, _POSITION_KEY, number, None
 
 
 def read_changelog(
@@ -181,7 +146,7 @@ def read_changelog(
     for batch in clients.read_batches(settings, clients.end_offsets(admin, partitions)):
         for message in batch:
             if message.key() == _POSITION_KEY:
-                positions[message.partition() or 0] = _read_position(message).offset
+                positions[message.partition() or 0] = decoded(_decode_position, message).offset
             else:
                 on_row(message)
     return positions
@@ -189,13 +154,13 @@ def read_changelog(
 
 class _TableTask(Generic[Row]):
     def __init__(
-        self, job: _TableJob[Row], number: int, rows: RowStore, position: int, unsaved: bool
+        self, job: Stage[Row], number: int, rows: RowStore, position: int, unsaved: bool
     ) -> None:
         self.position = self._reached = position
         self._job = job
         self._number = number
         self._rows = rows
-        self._table = job.table(rows)
+        self._table = ChangelogTable(rows, job.row_type, job.label, job.gauge)
         self._unsaved = unsaved
         self._due = rows.next_due()
 
@@ -218,7 +183,8 @@ class _TableTask(Generic[Row]):
             job.handler.wake(keys, table, out, now)
         for key, value, _ in table.changes():
             out.store(job.changelog, self._number, key, value)
-        out.store(job.changelog, self._number, *position_record(self._reached, job.partitions))
+        position = position_record(job.changelog, self._number, self._reached, job.partitions)
+        out.state.append(position)
         return self._reached
 
     def commit(self) -> None:

@@ -4,20 +4,17 @@ That topic is compacted and never trimmed, and its readers pass over keys that t
 These records are written outside transactions, so a dead process never holds them up.
 """
 
-import time
 import uuid
 from collections.abc import Callable, Collection
-from contextlib import closing
 from typing import Literal
 
 import msgspec
 from confluent_kafka import OFFSET_BEGINNING, KafkaError, KafkaException, Message, TopicPartition
 from msgspec import Struct, structs
 
-from keylane.errors import Mismatch
 from keylane.settings import Settings
 from keylane.streams import clients
-from keylane.streams.job import unreadable
+from keylane.streams.job import decoded
 
 _PREFIX = b"identity/"
 # Compaction keeps a key's last record, and a slow beat may land after its successors.
@@ -26,7 +23,7 @@ _DELIVERY_SECONDS = 4
 
 
 class Stamp(Struct, frozen=True, kw_only=True, tag="stamp"):
-    """Which topics make up the environment. The first of the highest generation stands."""
+    """Which topics make up the environment. The first of the highest generation wins."""
 
     v: Literal[1] = 1
     generation: int = 0
@@ -36,7 +33,7 @@ class Stamp(Struct, frozen=True, kw_only=True, tag="stamp"):
     topics: dict[str, str]  # their ids, by short name
     floors: dict[str, int] = {}  # for those with the zero id: a size that they have reached
     refusal: str | None = None  # only `keylane recover` lifts it
-    restored_at: int | None = None  # when that last took calls to have been forgotten
+    restored_at: int | None = None  # when a recovery last assumed that calls were forgotten
     results_since: int = 0  # earlier results were written, and then lost
 
     def refused(self, reason: str, lost: Collection[str]) -> "Stamp":
@@ -78,7 +75,7 @@ class StampLog:
 
     @property
     def beat(self) -> Beat | None:
-        """The highest of the identity that stands."""
+        """The highest beat of the current stamp's id."""
         return self._beats.get(self.stamp.id) if self.stamp else None
 
     def catch_up(self) -> None:
@@ -103,10 +100,7 @@ class StampLog:
     def _note(self, message: Message) -> None:
         if not (message.key() or b"").startswith(_PREFIX):
             return
-        try:
-            record = _decode(message.value() or b"")
-        except msgspec.DecodeError:
-            raise unreadable(message) from None
+        record = decoded(_decode, message)
         if isinstance(record, Beat):
             if record.number > self._beats.setdefault(record.id, record).number:
                 self._beats[record.id] = record
@@ -114,7 +108,7 @@ class StampLog:
             self.stamp = record
 
     def propose(self, stamp: Stamp) -> Stamp:
-        """Offer a successor to the stamp that was read last. Returns the one that then stands."""
+        """Offer a successor to the stamp that was read last. Returns the one that has won."""
         generation = self.stamp.generation + 1 if self.stamp else 0
         self._write(uuid.uuid4().hex, structs.replace(stamp, generation=generation))
         self.catch_up()
@@ -123,7 +117,7 @@ class StampLog:
         return self.stamp
 
     def refuse(self, reason: str, lost: Collection[str] = ()) -> None:
-        """Make a refusal last, and disown the topics that are `lost`. An earlier reason stays."""
+        """Store a refusal, and drop the `lost` topics from the stamp. An earlier reason stays."""
         self.catch_up()
         while self.stamp and (refused := self.stamp.refused(reason, lost)) != self.stamp:
             self.propose(refused)
@@ -132,25 +126,5 @@ class StampLog:
         self._write(f"{beat.id}/{beat.number % _BEAT_KEYS}", beat)
 
     def _write(self, key: str, record: Stamp | Beat) -> None:
-        topic, partition = self._partition
-        outcomes: list[KafkaError | None] = []
-        self._producer.list_topics(topic, timeout=_DELIVERY_SECONDS)
-        self._producer.produce(
-            topic,
-            msgspec.json.encode(record),
-            _PREFIX + key.encode(),
-            partition,
-            on_delivery=lambda error, _: outcomes.append(error),
-        )
-        deadline = time.monotonic() + 2 * _DELIVERY_SECONDS
-        while not outcomes and time.monotonic() < deadline:
-            self._producer.flush(1)
-        if error := outcomes[0] if outcomes else KafkaError(KafkaError._MSG_TIMED_OUT):
-            raise KafkaException(error)
-
-
-def lasting_refusal(settings: Settings, reason: str, lost: str) -> Mismatch:
-    """For a mismatch of offsets, which would be hidden once the topic has grown."""
-    with closing(StampLog(settings)) as log:
-        log.refuse(reason, [lost])
-    return Mismatch(reason)
+        records = {_PREFIX + key.encode(): msgspec.json.encode(record)}
+        clients.write(self._producer, self._partition, records, _DELIVERY_SECONDS)
