@@ -1,8 +1,7 @@
 """Whether the schema belongs with the topics, and the beats by which either can tell."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import NamedTuple, cast
 
 import msgspec
@@ -74,7 +73,7 @@ def examine(
     dispatch: TopicInfo | None,
     before: Identity | None,
 ) -> Discrepancy | None:
-    """What speaks against using the schema with these topics. `before` was read before the log."""
+    """Why the schema must not be used with these topics. `before` was read before the log."""
     after = read_identity(db)
     finding = compare(before, stamp, log.beat.number if log.beat else 0, after)
     if not finding and dispatch:
@@ -142,34 +141,29 @@ class SchemaCheck:
         if db:
             db.close()
 
-    def check(
-        self, log: StampLog, stamp: Stamp, dispatch: TopicInfo
-    ) -> tuple[str | None, Callable[[], None] | None]:
-        """The reason to refuse, if any, and how to make it last. If there is none, it beats."""
+    def check(self, log: StampLog, stamp: Stamp, dispatch: TopicInfo, final: bool) -> str | None:
+        """The reason to refuse, which is stored if it is `final`. If there is none, it beats."""
         with self._connected() as db:
             try:
                 reason = stored_refusal(db, stamp.id)
             except psycopg.errors.UndefinedTable:
-                return "PostgreSQL has lost this environment's tables.", None
+                return "PostgreSQL has lost this environment's tables."
             if reason:
                 raise Mismatch(reason)
             identity = read_identity(db)
             log.catch_up()
             if finding := examine(db, self._settings, log, stamp, dispatch, identity):
-                store = partial(self._store, stamp.id, finding.reason)
-                return finding.reason, store if finding.lasting else None
+                if final and finding.lasting:
+                    store_refusal(db, stamp.id, finding.reason)
+                return finding.reason
             if identity is None:
                 db.execute(SQL["adopt_identity"], {"id": stamp.id})
-                return self.check(log, stamp, dispatch)
+                return self.check(log, stamp, dispatch, final)
             if identity.written:
                 _beat(db, log, identity)
             if not identity.checked:
                 db.execute(SQL["mark_checked"], {"id": identity.id})
-        return None, None
-
-    def _store(self, stamp_id: str, reason: str) -> None:
-        with self._connected() as db:
-            store_refusal(db, stamp_id, reason)
+        return None
 
     @contextmanager
     def _connected(self) -> Iterator[Database]:
@@ -183,7 +177,7 @@ class SchemaCheck:
 
 
 def _beat(db: Database, log: StampLog, identity: Identity) -> None:
-    """Count on from a row that has just been checked, unless another process has."""
+    """Add a beat to a row that has just been checked, unless another process has."""
     fields = {"id": identity.id, "beat": identity.beat}
     if (number := scalar(db, SQL["next_beat"], fields)) is not None:
         log.add_beat(Beat(1, identity.id, number, clock.now()))

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -10,6 +9,7 @@ from confluent_kafka import KafkaException
 
 from keylane.errors import Mismatch, Unreachable
 from keylane.identity import kafka
+from keylane.identity.kafka import TopicInfo
 from keylane.settings import Settings
 from keylane.streams import clients, topics
 from keylane.streams.stamps import StampLog
@@ -64,7 +64,7 @@ class IdentityGuard:
             self.close()
 
     def await_check(self, stop: threading.Event) -> None:
-        """For a service that has failed. If a lost store is why, that is the cause to be told."""
+        """Wait for a check after a service has failed: a lost store may be the real cause."""
         asked = time.monotonic()
         deadline = asked + 2 * (CHECK_SECONDS + CONFIRM_SECONDS)
         while self._passed_at < asked and time.monotonic() < deadline and not stop.wait(0.05):
@@ -81,41 +81,39 @@ class IdentityGuard:
             log.close()
 
     def _check(self, *, final: bool) -> bool:
-        """Says whether anything is amiss. If that is `final`, it is raised instead."""
+        """Whether there is a mismatch. If `final`, it is stored and raised instead."""
         log = self._log = self._log or StampLog(self._settings)
         try:
             log.admin.poll(0)
             found = kafka.find_topics(log.admin, self._settings)
-            reason, make_last = self._check_topics(log, found)
+            reason = self._check_topics(log, found, final)
             if not reason and self._schema and log.stamp:
-                reason, make_last = self._schema.check(log, log.stamp, found["dispatch"])
-            if reason and final:
-                if make_last:
-                    make_last()
-                raise Mismatch(reason)
+                reason = self._schema.check(log, log.stamp, found["dispatch"], final)
         except KafkaException as failure:
             self._close_log()
             raise clients.unreachable(self._settings, failure.args[0].str()) from None
+        if reason and final:
+            raise Mismatch(reason)
         return bool(reason)
 
-    def _check_topics(
-        self, log: StampLog, found: dict[str, kafka.TopicInfo]
-    ) -> tuple[str | None, Callable[[], None] | None]:
+    def _check_topics(self, log: StampLog, found: dict[str, TopicInfo], final: bool) -> str | None:
         settings = self._settings
         if missing := kafka.lost_topics(None, found):
-            return topics.describe_lost(settings, missing), None
+            return topics.describe_lost(settings, missing)
         log.catch_up()
         if not (log.stamp or self._id):
             log.propose(kafka.first_stamp(log.admin, settings, found))
         stamp = log.stamp
         if stamp is None or self._id not in (None, stamp.id):
-            return "Kafka's topics were replaced or recovered while this process ran.", None
+            return "Kafka's topics were replaced or recovered while this process ran."
         if stamp.refusal:
             raise Mismatch(stamp.refusal)
         if lost := kafka.lost_topics(stamp, found):
             reason = topics.describe_lost(settings, lost)
-            return reason, lambda: log.refuse(reason, lost)
+            if final:
+                log.refuse(reason, lost)
+            return reason
         if (amended := kafka.amended(stamp, found)) != stamp:
             log.propose(amended)
         self._id = stamp.id
-        return None, None
+        return None

@@ -86,7 +86,10 @@ def first_stamp(admin: AdminClient, settings: Settings, found: dict[str, TopicIn
 def _check_positions(
     admin: AdminClient, settings: Settings, found: dict[str, TopicInfo]
 ) -> dict[str, str]:
-    """The position check. Schedulers may be running, so each look comes before what it bounds."""
+    """The topics that the positions show lost. Schedulers may be running, so order matters.
+
+    Each lower bound is read before the positions, and each upper bound after them.
+    """
     commands = found["commands"].partitions
     first = clients.first_offsets(admin, commands)
     dispatched = {n for _, n in found["dispatch"].partitions if _has_history(admin, settings, n)}
