@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
-from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, Message
+from confluent_kafka import Message
 from confluent_kafka.admin import AdminClient
 
 from keylane.messages.commands import Submit
@@ -18,6 +18,7 @@ from keylane.recovery.run_index import ReadProgress, RunIndex
 from keylane.recovery.topic_reader import TopicReader
 from keylane.router.position_records import ROUTER, Reading
 from keylane.router.positions import ReadingJob, ReadingTask
+from keylane.router.routing import origin_of
 from keylane.settings import Settings
 from keylane.streams import clients, topics
 from keylane.streams.clients import Partition, offset_of
@@ -99,13 +100,11 @@ class Sources:
     def _route(
         self, message: Message, by_agent: dict[str, ReadProgress], now: int
     ) -> Iterator[Routed]:
-        topic, number = clients.partition_of(message)
-        kind, stamped = message.timestamp()
-        timestamp = None if kind == TIMESTAMP_NOT_AVAILABLE else stamped
-        source = Source(topic, number, offset_of(message))
+        origin = origin_of(message, None)
+        source, timestamp = Source(origin.topic, origin.partition, origin.offset), origin.timestamp
         for agent, progress in by_agent.items():
             out = self._batch()
-            self._job.destination.deliver_from(topic)(message, [agent], out, now)
+            self._job.destination.deliver_from(origin.topic)(message, [agent], out, now)
             for record in out.records:
                 if record[0] != self._letters:
                     submit = _decode_submit(record[1] or b"")

@@ -1,6 +1,6 @@
 """Routing: an event becomes a `Submit` for each agent that it concerns, or a dead letter."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,11 @@ from keylane.messages.results import Source
 from keylane.project.conditions import Condition, ConditionError
 from keylane.project.model import Agent, Connector, Project
 from keylane.project.renames import Names
+from keylane.router.positions import Deliver
 from keylane.settings import Settings
 from keylane.streams.handler import Headers, Output
 from keylane.streams.output import headers_of
+from keylane.streams.topics import DEFAULT_EVENT_LIMIT, event_limit
 
 _encode = msgspec.json.Encoder().encode
 _decode_envelope = msgspec.json.Decoder(Envelope).decode
@@ -55,10 +57,12 @@ def _route(agent: Agent, names: Names, connector: Connector | None = None) -> _R
 
 
 class Routes:
-    def __init__(
-        self, settings: Settings, project: Project, names: Names, event_limit: int
-    ) -> None:
-        self.event_limit = event_limit
+    """The `Destination` of all that comes in."""
+
+    def __init__(self, settings: Settings, project: Project, names: Names) -> None:
+        self._settings = settings
+        self._event_limit = DEFAULT_EVENT_LIMIT
+        self._events = settings.topic("events")
         self._commands = settings.topic("commands")
         self._direct = {name: _route(agent, names) for name, agent in names.agents(project).items()}
         # The loader lets only one connector join a topic and an agent.
@@ -70,18 +74,25 @@ class Routes:
         }
         self._counters: dict[tuple[str, str], Any] = {}
 
-    def route_source(self, message: Message, agents: Iterable[str], out: Output, now: int) -> None:
+    def prepare(self, sources: Sequence[str]) -> None:
+        theirs = [topic for topic in sources if topic != self._events]
+        self._event_limit = event_limit(self._settings, theirs)
+
+    def deliver_from(self, topic: str) -> Deliver:
+        return self._route_event if topic == self._events else self._route_source
+
+    def _route_source(self, message: Message, agents: Sequence[str], out: Output, now: int) -> None:
         """Route a source topic's record to those agents that have yet to see it."""
         event = message.value()
         if event is None:
             for agent in agents:
                 self._count(out, agent, "tombstone")
             return
-        origin = _origin(message, message.key())
+        origin = origin_of(message, message.key())
         try:
             payload = self._payload(event, origin)
         except BadEvent as fault:
-            self._dead_letter(message, list(agents), str(fault), out)
+            self._dead_letter(message, agents, str(fault), out)
             return
         event_id = _header(message, EVENT_ID_HEADER)
         for agent in agents:
@@ -91,8 +102,8 @@ class Routes:
             except BadEvent as fault:
                 self._dead_letter(message, [agent], str(fault), out)
 
-    def route_event(self, message: Message, out: Output, now: int) -> None:
-        """Route a record of the `events` topic."""
+    def _route_event(self, message: Message, _: Sequence[str], out: Output, now: int) -> None:
+        """Route a record of the `events` topic, which names its own agent."""
         try:
             envelope = _decode_envelope(_header(message, ENVELOPE_HEADER) or b"")
         except (ValueError, RecursionError):
@@ -100,7 +111,7 @@ class Routes:
             self._dead_letter(message, [], reason, out)
             return
         agent = envelope.agent
-        origin = envelope.origin or _origin(message, None)
+        origin = envelope.origin or origin_of(message, None)
         try:
             if agent not in self._direct:
                 raise BadEvent(f"the project has no agent named {agent[:100]!r}")
@@ -112,7 +123,7 @@ class Routes:
             self._dead_letter(message, [agent], str(fault), out)
 
     def _payload(self, event: bytes, origin: Origin) -> Payload:
-        return Payload(event, kafka_field(origin), self.event_limit)
+        return Payload(event, kafka_field(origin), self._event_limit)
 
     def _submit(
         self,
@@ -161,7 +172,7 @@ class Routes:
             )
         )
         # Keylane's topics carry at least twice the limit. The rest is for the wrapping to come.
-        if len(command) > 2 * self.event_limit - 4096:
+        if len(command) > 2 * self._event_limit - 4096:
             raise BadEvent(f"the message's key, of {len(origin.key or b''):,} bytes, is too long")
         out.send(self._commands, lane.encode(), command)
         self._count(out, agent, "routed")
@@ -170,7 +181,9 @@ class Routes:
         if route.event_id and not digest:
             self._count(out, agent, "event_id_missing")
 
-    def _dead_letter(self, message: Message, agents: list[str], reason: str, out: Output) -> None:
+    def _dead_letter(
+        self, message: Message, agents: Sequence[str], reason: str, out: Output
+    ) -> None:
         topic = message.topic() or ""
         routes = [self._inbound.get((topic, agent)) for agent in agents]
         connectors = dict.fromkeys(route.connector for route in routes if route and route.connector)
@@ -195,7 +208,7 @@ def _holds(when: Condition, payload: Payload) -> bool:
         raise BadEvent(f"the connector's `when` failed: {error}") from None
 
 
-def _origin(message: Message, key: bytes | None) -> Origin:
+def origin_of(message: Message, key: bytes | None) -> Origin:
     kind, timestamp = message.timestamp()
     at = None if kind == TIMESTAMP_NOT_AVAILABLE else timestamp
     return Origin(message.topic(), message.partition(), message.offset(), at, key)  # type: ignore[arg-type]

@@ -1,23 +1,17 @@
 """The router's services: one loop for all that comes in, and one for each outbound topic."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
 from functools import partial
 
-from confluent_kafka import Message
-
 from keylane.project.model import Project
-from keylane.project.renames import Names
 from keylane.router.outbound import Outbound
 from keylane.router.position_records import ROUTER, Connection, Reading, Topology
-from keylane.router.positions import Deliver, Destination, ReadingJob
+from keylane.router.positions import ReadingJob
 from keylane.router.routing import Routes
 from keylane.router.starts import Readers, Starts
 from keylane.service import Service
 from keylane.settings import Settings
-from keylane.streams.handler import Output
 from keylane.streams.loop import Loop
-from keylane.streams.topics import DEFAULT_EVENT_LIMIT, event_limit
 
 _ANY_AGENT = ""  # a record of `events` names its own
 
@@ -28,7 +22,7 @@ def router_services(settings: Settings, project: Project) -> list[Service]:
 
 
 def reading_jobs(settings: Settings, project: Project) -> list[ReadingJob]:
-    """The one for all that comes in is the first."""
+    """The inbound job, and then one for each outbound topic."""
     from_earliest = {Reading(ROUTER, settings.topic("events"), _ANY_AGENT): True}
     outbound: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     connections = []
@@ -47,9 +41,6 @@ def reading_jobs(settings: Settings, project: Project) -> list[ReadingJob]:
             connections.append(Connection(reading.role, reading.topic, agent, spec.name))
     starts = Starts(settings, project, Topology(list(project.agents), connections), from_earliest)
 
-    def job(role: str, destination_for: Callable[[Readers], Destination]) -> ReadingJob:
-        return ReadingJob(settings, role, starts, destination_for)
-
     def to_topic(topic: str, readers: Readers) -> Outbound:
         statuses: dict[str, set[str]] = defaultdict(set)
         for reading, others in readers.others.items():
@@ -57,28 +48,14 @@ def reading_jobs(settings: Settings, project: Project) -> list[ReadingJob]:
                 statuses[name] |= outbound[topic][reading.agent]
         return Outbound(topic, statuses)
 
-    return [
-        job(ROUTER, lambda readers: _Inbound(settings, project, readers.names)),
-        *(job(_outbound(topic), partial(to_topic, topic)) for topic in outbound),
+    def to_agents(readers: Readers) -> Routes:
+        return Routes(settings, project, readers.names)
+
+    return [ReadingJob(settings, ROUTER, starts, to_agents)] + [
+        ReadingJob(settings, _outbound(topic), starts, partial(to_topic, topic))
+        for topic in outbound
     ]
 
 
 def _outbound(topic: str) -> str:
     return f"outbound.{topic}"
-
-
-class _Inbound:
-    def __init__(self, settings: Settings, project: Project, names: Names) -> None:
-        self._settings = settings
-        self._routes = Routes(settings, project, names, DEFAULT_EVENT_LIMIT)
-        self._events = settings.topic("events")
-
-    def prepare(self, sources: Sequence[str]) -> None:
-        theirs = [topic for topic in sources if topic != self._events]
-        self._routes.event_limit = event_limit(self._settings, theirs)
-
-    def deliver_from(self, topic: str) -> Deliver:
-        return self._route_event if topic == self._events else self._routes.route_source
-
-    def _route_event(self, message: Message, _: Sequence[str], out: Output, now: int) -> None:
-        self._routes.route_event(message, out, now)
