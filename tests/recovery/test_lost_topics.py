@@ -9,7 +9,7 @@ from recovery.bank import Bank, last_line, names
 from support.backups import create_by_hand, delete_topics
 from support.waiting import wait_until
 
-from keylane.recovery.reports import RUN_LOST
+from keylane.recovery.republish import RUN_LOST
 from keylane.streams import clients
 
 

@@ -1,8 +1,6 @@
-"""What can be had again from elsewhere: the connectors' starts, the renames, and the verdicts."""
+"""Rebuilds derived state: the connectors' starts, the renames, and the verdicts."""
 
 from collections.abc import Iterator
-
-from confluent_kafka.admin import AdminClient
 
 from keylane.identity.kafka import find_topics
 from keylane.operations.queries import rows_of
@@ -10,7 +8,6 @@ from keylane.recovery.diagnosis import Diagnosis
 from keylane.recovery.topic_reader import TopicReader
 from keylane.router.position_records import ROUTER, STARTS_PARTITION, Reading, Start, read_starts
 from keylane.router.starts import Starts
-from keylane.settings import Settings
 from keylane.store.database import Database
 from keylane.store.renames import note_renames, read_names
 from keylane.streams import clients
@@ -18,11 +15,9 @@ from keylane.streams.output import KafkaRecord
 from keylane.streams.stage import position_record, read_changelog
 
 
-def restore_starts(
-    settings: Settings, db: Database, admin: AdminClient, starts: Starts, diagnosis: Diagnosis
-) -> None:
+def restore_starts(db: Database, kafka: TopicReader, diagnosis: Diagnosis, starts: Starts) -> None:
     """Before `Starts.fix`, which would begin at the end of `results`, and with no renames."""
-    kafka = TopicReader(settings, admin)
+    settings, admin = kafka.settings, kafka.admin
     stored = read_starts(settings, kafka.ends("positions")[STARTS_PARTITION])
     originals = {start.reading.agent: start.original for start in stored if start.original}
     note_renames(db, originals)
@@ -47,11 +42,12 @@ def restore_starts(
 
 
 def rederive_verdicts(
-    settings: Settings, db: Database, admin: AdminClient, diagnosis: Diagnosis
+    db: Database, kafka: TopicReader, diagnosis: Diagnosis
 ) -> Iterator[KafkaRecord]:
-    """The records that set the aggregator back. It writes a verdict only when that changes."""
+    """The records that rewind the aggregator. It writes a verdict only when that changes."""
     rows_of(db, "copy_verdicts_anew")
-    kafka, changelog = TopicReader(settings, admin), settings.topic("evidence")
+    settings, admin = kafka.settings, kafka.admin
+    changelog = settings.topic("evidence")
     if "verdicts" in diagnosis.lost:
         rows: set[tuple[bytes | None, int]] = set()
         partitions = kafka.partitions("evidence")

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, count
 
-from confluent_kafka.admin import AdminClient
 from msgspec import UNSET, Raw, structs
 
 from keylane.clock import SECOND, from_datetime
@@ -19,7 +18,7 @@ from keylane.lanes import rules
 from keylane.messages.commands import Event, Finish, Submit
 from keylane.messages.dispatch import Admit, Dismiss, Dispatch
 from keylane.operations.queries import now, rows_of
-from keylane.recovery import reports
+from keylane.recovery import endings
 from keylane.recovery.diagnosis import SLACK, Diagnosis
 from keylane.recovery.lanes import Lanes
 from keylane.recovery.republish import Republisher
@@ -28,7 +27,6 @@ from keylane.recovery.runs import Runs, batches, timestamp_of
 from keylane.recovery.sources import Routed, Sources
 from keylane.recovery.topic_reader import RunOutcome, RunReceipts, TopicReader, decode_outcome
 from keylane.router.positions import ReadingJob
-from keylane.settings import Settings
 from keylane.store.database import Database, scalar
 from keylane.store.sql import SQL
 from keylane.streams.output import KafkaRecord
@@ -39,23 +37,17 @@ _LAST_SEQ = 2**48  # a place in a lane behind PostgreSQL's own runs, until all a
 
 class Merge:
     def __init__(
-        self,
-        settings: Settings,
-        db: Database,
-        admin: AdminClient,
-        diagnosis: Diagnosis,
-        restored: bool,
+        self, db: Database, kafka: TopicReader, diagnosis: Diagnosis, restored: bool
     ) -> None:
         """`restored`: PostgreSQL may have forgotten calls."""
         self.counts: Counter[str] = Counter()
         self.lost_runs: list[str] = []
         self.records: list[KafkaRecord] = []
         self.now = now(db)
-        self._settings, self._db, self._admin = settings, db, admin
+        self._db, self._runs, self._kafka = db, Runs(db), kafka
         self._diagnosis, self._restored = diagnosis, restored
-        self._kept_since = self.now - int(settings.retention_days * 86400 * SECOND)
+        self._kept_since = self.now - int(kafka.settings.retention_days * 86400 * SECOND)
         self.results_since = self._last_loss_of_results()
-        self._runs, self._kafka = Runs(db), TopicReader(settings, admin)
         self._outcomes: dict[str, RunOutcome] = {}  # of the runs that PostgreSQL has open
         self._published: set[str] = set()
         self._abandoned: dict[str, str] = {}  # run ids that have a receipt and no run, and agents
@@ -74,11 +66,11 @@ class Merge:
         self._schedule(router)
         if "commands" in self._diagnosis.lost:
             self._find_abandoned(router.starts.topology.agents)
-        self._report(receipts)
+        self._republish(receipts)
         self._set_positions()
 
     def _last_loss_of_results(self) -> int:
-        """Both stores remember an earlier one, since either may be the next to be lost."""
+        """When `results` was last lost. Both stores keep that, as either may be lost next."""
         stamp = self._diagnosis.stamp
         if self._diagnosis.topics_are_new:
             return min(stamp.at, self.now)
@@ -102,7 +94,7 @@ class Merge:
         self._without_record = unknown - self._runs.known(unknown)
 
     def _index_runs(self) -> None:
-        """The events and event ids that PostgreSQL has runs for, as far back as Kafka may not."""
+        """Index the events and event ids of PostgreSQL's runs, as far back as Kafka has gaps."""
         diagnosis = self._diagnosis
         in_transit = (
             diagnosis.is_lost("commands", "dispatch")
@@ -130,7 +122,7 @@ class Merge:
         return event.agent in self._run_index.runs(event.source, timestamp_of(payload))
 
     def _catch_up(self) -> None:
-        """Copy what the intake would, but for the runs that PostgreSQL has, under any id."""
+        """Copy `dispatch` as the intake would, except for events that already have a run."""
         places, remembered_since = count(_LAST_SEQ), self._kept_since
         if not self._diagnosis.is_lost("lanes"):
             remembered_since = max(remembered_since, self._kafka.results_complete_since())
@@ -161,11 +153,11 @@ class Merge:
         return True
 
     def _read_results(self) -> None:
-        """From the moment on at which either store may have stopped hearing of the other."""
+        """Read them from the earliest time at which the two stores may have diverged."""
         self._open = self._runs.ids("open_runs")
         times = [self._span.latest or 0, *map(time_of, self._open | self._open_in_kafka)]
-        self._heard_since = min(self._since, min(times) - SLACK)
-        for outcome in self._kafka.results(self._heard_since):
+        self._diverged_at = min(self._since, min(times) - SLACK)
+        for outcome in self._kafka.results(self._diverged_at):
             self._published.add(outcome.run_id)
             self._note_outcome(outcome)
         for finish in self._finishes.values():
@@ -199,12 +191,12 @@ class Merge:
         """End the runs that had ended. Returns the receipts of those that concern a recovery."""
         in_full = self._open.union(self._owed_results(), self.lost_runs)
         forgotten = self._published if self._restored else ()
-        receipts = self._kafka.receipts(self._heard_since, in_full, forgotten)
+        receipts = self._kafka.receipts(self._diverged_at, in_full, forgotten)
         self._runs.apply(self._endings(receipts))
         if self._restored:
             gone = receipts.keys() - self._runs.known(receipts)
             self._runs.apply(
-                reports.forgotten_effects(id, None, receipts[id], self.now) for id in gone
+                endings.forgotten_effects(id, None, receipts[id], self.now) for id in gone
             )
         return receipts
 
@@ -212,12 +204,12 @@ class Merge:
         for run_id, rows in self._runs.journals(self._open & {*receipts, *self._outcomes}):
             record, reported = SalvagedRecord(rows), receipts.get(run_id) or RunReceipts()
             if self._restored:
-                yield reports.forgotten_effects(run_id, record, reported, self.now)
+                yield endings.forgotten_effects(run_id, record, reported, self.now)
             # A receipt has no output. While the result is still owed, the run makes it again.
-            told = None if run_id in self._open_in_kafka else reports.outcome_in(reported)
-            if outcome := self._outcomes.get(run_id) or told:
+            from_receipt = None if run_id in self._open_in_kafka else endings.outcome_in(reported)
+            if outcome := self._outcomes.get(run_id) or from_receipt:
                 self.counts["runs_ended"] += 1
-                yield reports.ending(record, outcome, reported)
+                yield endings.ending(record, outcome, reported)
                 if not record.started_at and outcome.status == "cancelled":
                     self._dismissed.add(run_id)
                 if outcome.status == "completed" and not reported.end:  # nor its check, then
@@ -226,9 +218,7 @@ class Merge:
     def _schedule(self, router: ReadingJob) -> None:
         """Give a run to each event that has none: those in the backlog, and those not routed."""
         deployed_at = {agent: at // 1000 for agent, at in rows_of(self._db, "first_deployments")}
-        sources = Sources(
-            self._settings, self._admin, router, self._diagnosis, self._run_index, deployed_at
-        )
+        sources = Sources(self._kafka, router, self._diagnosis, self._run_index, deployed_at)
         early: list[Routed] = []
         late: list[Routed] = []  # they are read again, in their order among those that were lost
         for submit in self._submits:
@@ -283,18 +273,18 @@ class Merge:
             run_id: queued[run_id] for run_id in unknown - self._runs.known(unknown)
         }
 
-    def _report(self, receipts: dict[str, RunReceipts]) -> None:
+    def _republish(self, receipts: dict[str, RunReceipts]) -> None:
         still_open = self._runs.ids("open_runs")
-        told = still_open | self._dismissed | self._runs.ids("runs_with_unknown_effects")
-        republisher = Republisher(self._settings, self._runs, receipts, self.now)
-        republisher.restate(told, self._owed_results(), self._finishes)
+        restated = still_open | self._dismissed | self._runs.ids("runs_with_unknown_effects")
+        republisher = Republisher(self._kafka.settings, self._runs, receipts, self.now)
+        republisher.restate(restated, self._owed_results(), self._finishes)
         republisher.fail_lost(self.lost_runs)
         republisher.cancel_abandoned(self._abandoned)
         self.records += republisher.results
         self.counts.update(runs_open=len(still_open), results_written=len(republisher.results))
 
     def _set_positions(self) -> None:
-        changelog, ends = self._settings.topic("lanes"), self._kafka.ends("commands")
+        changelog, ends = self._kafka.settings.topic("lanes"), self._kafka.ends("commands")
         self.records += self._lanes.records(changelog, len(ends))
         self.records += [position_record(changelog, n, end, len(ends)) for n, end in ends.items()]
         copied = self._kafka.ends("dispatch")

@@ -16,6 +16,7 @@ from keylane.recovery.derived import rederive_verdicts, restore_starts
 from keylane.recovery.diagnosis import Diagnosis, Facts, diagnose
 from keylane.recovery.merge import Merge
 from keylane.recovery.project_check import require_deployed_project
+from keylane.recovery.topic_reader import TopicReader
 from keylane.router.service import reading_jobs
 from keylane.settings import Settings
 from keylane.store.artifact_marks import accept_artifact_store
@@ -46,8 +47,8 @@ def recover(
     with _connected(settings) as db:
         diagnosis = diagnose(settings, db)
         restored = _was_restored(diagnosis, restored)
-        admin, jobs = clients.admin(settings), reading_jobs(settings, project)
-        require_deployed_project(settings, db, diagnosis, project, jobs[0].starts.topology, removed)
+        reader, jobs = TopicReader(settings), reading_jobs(settings, project)
+        require_deployed_project(db, reader, diagnosis, project, jobs[0].starts.topology, removed)
         topics.ensure_topics(settings, replace_lost=True)
         quiesce.require_stopped(settings, db)
         accept_artifact_store(settings)
@@ -56,13 +57,13 @@ def recover(
         name = settings.topic("recovery")
         producer = transactional_producer(settings, name, _TRANSACTION_SECONDS)
 
-        restore_starts(settings, db, admin, jobs[0].starts, diagnosis)
-        quiesce.fence_stages(settings, admin, jobs)
+        restore_starts(db, reader, diagnosis, jobs[0].starts)
+        quiesce.fence_stages(settings, reader.admin, jobs)
         with db.transaction():
             db.execute(SQL["allow_idle_transaction"])
-            merge = Merge(settings, db, admin, diagnosis, restored)
+            merge = Merge(db, reader, diagnosis, restored)
             merge.run(jobs[0], by)
-            records = [*merge.records, *rederive_verdicts(settings, db, admin, diagnosis)]
+            records = [*merge.records, *rederive_verdicts(db, reader, diagnosis)]
 
         producer.begin_transaction()
         for topic, value, key, partition, headers in records:

@@ -1,4 +1,4 @@
-"""A recovery reads the sources for its project's connectors, so it must not lack any."""
+"""Checks that the project is the deployed one: a recovery reads only its connectors' topics."""
 
 from collections.abc import Collection
 
@@ -7,37 +7,36 @@ from keylane.operations.queries import rows_of
 from keylane.project.model import Project
 from keylane.project.renames import Names, successors
 from keylane.recovery.diagnosis import Diagnosis
+from keylane.recovery.topic_reader import TopicReader
 from keylane.router.position_records import Topology, read_positions, topology_key
-from keylane.settings import Settings
 from keylane.store.database import Database
 from keylane.store.renames import read_names
-from keylane.streams import clients
 
 
 def require_deployed_project(
-    settings: Settings,
     db: Database,
+    kafka: TopicReader,
     diagnosis: Diagnosis,
     project: Project,
     own: Topology,
     removed: Collection[str],
 ) -> None:
     """`removed`: the agents that the project is meant to lack, or to lack a connector of."""
-    last = _last_topology(settings, db, diagnosis)
+    last = _last_topology(db, kafka, diagnosis)
     if lacking := sorted(_lacking(last, own, project, read_names(db)) - set(removed)):
         raise UsageError(
-            f"The project in {settings.directory} lacks these agents of the last deployment, or a "
-            f"connector of theirs: {', '.join(lacking)}. Their waiting events could be lost, so "
-            "nothing was recovered. Run this in the folder that is deployed. If they were removed "
-            "on purpose, name each with --removed."
+            f"The project in {kafka.settings.directory} lacks these agents of the last deployment, "
+            f"or a connector of theirs: {', '.join(lacking)}. Their waiting events could be lost, "
+            "so nothing was recovered. Run this in the folder that is deployed. If they were "
+            "removed on purpose, name each with --removed."
         )
 
 
-def _last_topology(settings: Settings, db: Database, diagnosis: Diagnosis) -> Topology:
+def _last_topology(db: Database, kafka: TopicReader, diagnosis: Diagnosis) -> Topology:
     """The routers', or else the workers', which has no connectors."""
     if not diagnosis.is_lost("positions"):
-        key = topology_key(settings)
-        stored = read_positions(settings, clients.admin(settings), [key], wait=False).get(key)
+        key = topology_key(kafka.settings)
+        stored = read_positions(kafka.settings, kafka.admin, [key], wait=False).get(key)
         if stored and stored.topology:
             return stored.topology
     return Topology([row.agent for row in rows_of(db, "current_agents") if row.current], [])

@@ -1,25 +1,34 @@
-"""Tells Kafka what it lacks: receipts through the outbox, and results as records to be written."""
+"""Republishes what Kafka lacks: receipts through the outbox, and results as records to write."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, structs
 
 from keylane.artifacts.folder import ArtifactError
 from keylane.artifacts.store import Artifacts
-from keylane.journal.changes import Change
+from keylane.clock import to_datetime
+from keylane.journal import entries as e
+from keylane.journal.changes import Change, Outgoing
+from keylane.journal.receipts import RunReporter
 from keylane.journal.record import Record, SalvagedRecord
 from keylane.journal.recorder import result_of
 from keylane.journal.values import MAX_PUBLISHED_BYTES
 from keylane.messages.commands import Finish
-from keylane.messages.results import SOURCE_KEY_HEADER
-from keylane.recovery import reports
+from keylane.messages.receipts import EffectState, Receipt, Status, receipt_key
+from keylane.messages.results import SOURCE_KEY_HEADER, Result
+from keylane.messages.verdicts import RunStatus
 from keylane.recovery.runs import Runs
 from keylane.recovery.topic_reader import RunReceipts
 from keylane.settings import Settings
 from keylane.streams.handler import Headers
 from keylane.streams.output import ANY_PARTITION, KafkaRecord
+
+RUN_LOST = "the run was lost with its record. An event of a source topic gets another run"
+_RESOLVED: dict[str, EffectState] = {"not_happened": "none", "happened": "verified"}
+
+_encode = msgspec.json.Encoder().encode
 
 
 class Republisher:
@@ -38,28 +47,37 @@ class Republisher:
             self._add_result(run_id, finishes[run_id].result, finishes[run_id].source_key)
 
     def fail_lost(self, ids: Iterable[str]) -> None:
-        """Only a receipt can still name such a run's agent."""
+        """Fail the runs whose record is lost. Only a receipt can still name their agent."""
         ends = []
         for run_id in filter(self._receipts.__contains__, ids):
             agent = self._receipts[run_id].agent
-            self._add_result(run_id, reports.lost_result(agent, run_id, self._now), None)
-            ends.append(reports.status(agent, run_id, "failed", self._now))
+            result = Result(
+                run_id=run_id,
+                agent_name=agent,
+                status="failed",
+                error=RUN_LOST,
+                ended_at=to_datetime(self._now),
+                context={"run_id": run_id, "agent_name": agent},
+                source=None,
+            )
+            self._add_result(run_id, _encode(result), None)
+            ends.append(_status(agent, run_id, "failed", self._now))
         self._runs.apply(Change("", outgoing=[end]) for end in ends)
 
     def cancel_abandoned(self, agents: Mapping[str, str]) -> None:
         """By run id. Their events have other runs, so these get no result."""
-        ends = (reports.status(agent, id, "cancelled", self._now) for id, agent in agents.items())
+        ends = (_status(agent, id, "cancelled", self._now) for id, agent in agents.items())
         self._runs.apply(Change("", outgoing=[end]) for end in ends)
 
     def _from_journals(self, ids: set[str], with_result: set[str]) -> Iterator[Change]:
         decided = self._runs.decisions()
         for run_id, rows in self._runs.journals(ids):
             reported = self._receipts.get(run_id) or RunReceipts()
-            yield Change(run_id, outgoing=reports.restated(rows, decided, reported, self._now))
+            yield Change(run_id, outgoing=_restated(rows, decided, reported, self._now))
             if run_id in with_result:
                 record = SalvagedRecord(rows)
-                result = msgspec.json.encode(result_of(record, self._output(record)))
-                self._add_result(run_id, Raw(result), record.event.source_key)
+                result = _encode(result_of(record, self._output(record)))
+                self._add_result(run_id, result, record.event.source_key)
 
     def _output(self, record: Record) -> object:
         """As a result carries it. An artifact that is too large, or is lost, is referred to."""
@@ -71,6 +89,53 @@ class Republisher:
                 return Raw(self._artifacts.read_bytes(output.artifact))
         return output.artifact or output.json
 
-    def _add_result(self, run_id: str, result: Raw, source_key: bytes | None) -> None:
+    def _add_result(self, run_id: str, result: bytes | Raw, source_key: bytes | None) -> None:
         headers: Headers | None = None if source_key is None else [(SOURCE_KEY_HEADER, source_key)]
         self.results.append((self._topic, bytes(result), run_id.encode(), ANY_PARTITION, headers))
+
+
+def _restated(
+    rows: list[e.Row], decided: Mapping[str, e.Decision], reported: RunReceipts, now: int
+) -> list[Outgoing]:
+    """The receipts that give a run's verdict. Where Kafka has them already, they change nothing."""
+    record = SalvagedRecord(rows)
+    agent, run_id = record.event.agent, record.event.run_id
+    reporter = RunReporter(record, lambda: now)
+    reporter.outgoing.append(_status(agent, run_id, "queued", record.admission.at))
+    if record.started_at:
+        reporter.running(record.started_at, None)
+    entries = [entry for row in rows if isinstance(row, e.Checkpoint) for entry in row.entries]
+    moved = {entry.step: entry.at for entry in entries if isinstance(entry, e.Advanced)}
+    for call in record.writes():
+        at = moved.get(call.asked.step, record.admission.at)
+        decision = decided.get(call.effect_token)
+        if call.effect == "unknown" and decision and decision.outcome != "withdrawn":
+            effect = _RESOLVED.get(decision.outcome, "verified")
+            call, at = structs.replace(call, effect=effect), max(at + 1, decision.at or 0)
+        reporter.step_effect(call, at)
+    for entry in entries:
+        if isinstance(entry, e.Delivered):
+            reporter.delivered(entry)
+    waits = {wait.token: wait for wait in record.open_waits()}
+    for name, wait in reported.waits.items():
+        if wait.state == "open" and name not in waits and not record.quarantine:
+            closed = structs.replace(wait, at=to_datetime(now), state="closed")
+            reporter.outgoing.append(_outgoing(closed))
+    if record.ended:
+        reporter.outgoing.append(_status(agent, run_id, record.ended.status, record.ended.at))
+    elif record.dismissed:
+        reporter.outgoing.append(_status(agent, run_id, "cancelled", record.dismissed.at))
+    elif record.quarantine and record.started_at:
+        reporter.quarantine("open")
+    else:
+        for opened in waits.values():
+            reporter.wait_opened(structs.replace(opened, at=now))
+    return reporter.outgoing
+
+
+def _status(agent: str, run_id: str, name: RunStatus, at: int) -> Outgoing:
+    return _outgoing(Status(v=1, workflow_id=agent, run_id=run_id, at=to_datetime(at), status=name))
+
+
+def _outgoing(receipt: Receipt) -> Outgoing:
+    return "health", receipt_key(receipt.workflow_id, receipt.run_id), _encode(receipt)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import msgspec
 from confluent_kafka import Message
-from confluent_kafka.admin import AdminClient
 
 from keylane.messages.commands import Submit
 from keylane.messages.results import Source
@@ -19,7 +18,6 @@ from keylane.recovery.topic_reader import TopicReader
 from keylane.router.position_records import ROUTER, Reading
 from keylane.router.positions import ReadingJob, ReadingTask
 from keylane.router.routing import origin_of
-from keylane.settings import Settings
 from keylane.streams import clients, topics
 from keylane.streams.clients import Partition, offset_of
 from keylane.streams.output import Batch, KafkaRecord
@@ -36,8 +34,7 @@ class Routed(NamedTuple):
 class Sources:
     def __init__(
         self,
-        settings: Settings,
-        admin: AdminClient,
+        kafka: TopicReader,
         job: ReadingJob,
         diagnosis: Diagnosis,
         index: RunIndex,
@@ -45,14 +42,14 @@ class Sources:
     ) -> None:
         """`deployed_at`: when each agent was first deployed, in milliseconds."""
         self.records: list[KafkaRecord] = []  # positions and dead letters
-        self._settings, self._admin, self._job = settings, admin, job
+        self._kafka, self._job = kafka, job
         self._diagnosis, self._run_index, self._deployed_at = diagnosis, index, deployed_at
-        self._letters = settings.topic("dead-letters")
+        self._letters = kafka.settings.topic("dead-letters")
         self._letter_limit = 0
 
     def route(self, now: int, *, from_start: bool) -> Iterator[Routed]:
         """`from_start`: also the records that the routers had passed."""
-        admin = self._admin
+        settings, admin = self._kafka.settings, self._kafka.admin
         names = self._job.topics(admin)
         self._letter_limit = topics.record_limit(admin, self._letters)
         partitions = [each for name in names for each in clients.partitions_of(admin, name)]
@@ -61,19 +58,16 @@ class Sources:
         ends = clients.stable_offsets(admin, partitions)
         trailing = {}
         if "positions" in self._diagnosis.lost and not self._diagnosis.topics_are_new:
-            trailing = TopicReader(self._settings, admin).group_offsets(ROUTER, partitions)
+            trailing = self._kafka.group_offsets(ROUTER, partitions)
         for partition, task in tasks.items():
             assert isinstance(task, ReadingTask)
             by_agent = self._progress(partition, task, trailing.get(partition, 0), now)
-            begins = {
-                agent: self._start(partition, task, agent, progress)
-                if from_start
-                else progress.position
-                for agent, progress in by_agent.items()
-            }
+            begins = {agent: progress.position for agent, progress in by_agent.items()}
+            if from_start:
+                begins = {agent: self._start(partition, task, agent) for agent in by_agent}
             start = {partition: max(first[partition], min(begins.values()))}
-            for message in clients.read_range(self._settings, {partition: ends[partition]}, start):
-                due = {a: r for a, r in by_agent.items() if begins[a] <= offset_of(message)}
+            for message in clients.read_range(settings, {partition: ends[partition]}, start):
+                due = {a: p for a, p in by_agent.items() if begins[a] <= offset_of(message)}
                 yield from self._route(message, due, now)
             moved = self._batch()
             task.move_to(ends[partition], moved)
@@ -91,11 +85,10 @@ class Sources:
             by_agent[agent] = ReadProgress(position, certain, since, offsets.keys() - {agent})
         return by_agent
 
-    def _start(
-        self, partition: Partition, task: ReadingTask, agent: str, progress: ReadProgress
-    ) -> int:
+    def _start(self, partition: Partition, task: ReadingTask, agent: str) -> int:
         start = self._job.starts.fixed[Reading(ROUTER, partition[0], agent)]
-        return start.offset(task.topic_id, partition[1]) if progress.certain else 0
+        lost = self._diagnosis.is_lost("positions")
+        return 0 if lost else start.offset(task.topic_id, partition[1])
 
     def _route(
         self, message: Message, by_agent: dict[str, ReadProgress], now: int

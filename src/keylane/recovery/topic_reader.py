@@ -1,4 +1,4 @@
-"""What is left on Keylane's topics: the lanes, the commands, and the ends that runs have had."""
+"""Reads what is left on Keylane's topics: lanes, commands, decisions, results and receipts."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 from confluent_kafka import Message, TopicPartition
-from confluent_kafka.admin import AdminClient
 from msgspec import Raw, Struct
 
 from keylane import clock
@@ -53,7 +52,7 @@ class StoredRow(NamedTuple):
 
 
 class RunReceipts:
-    """The last that a run reported."""
+    """A run's latest receipts: its end, and one for each effect and wait."""
 
     agent = ""
     end: Status | None = None
@@ -81,26 +80,26 @@ def _weight(receipt: Effect) -> tuple[datetime, int]:
 
 
 class TopicReader:
-    def __init__(self, settings: Settings, admin: AdminClient) -> None:
-        self._settings = settings
-        self._admin = admin
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.admin = clients.admin(settings)
 
     def partitions(self, name: str) -> list[Partition]:
-        return clients.partitions_of(self._admin, self._settings.topic(name))
+        return clients.partitions_of(self.admin, self.settings.topic(name))
 
     def ends(self, name: str) -> dict[int, int]:
-        ends = clients.end_offsets(self._admin, self.partitions(name))
+        ends = clients.end_offsets(self.admin, self.partitions(name))
         return {number: end for (_, number), end in ends.items()}
 
     def read(
         self, name: str, *, since: int = 0, starts: dict[int, int] | None = None
     ) -> Iterator[Message]:
         """A topic's committed records: all, or from a time, or from these offsets."""
-        ends = clients.end_offsets(self._admin, self.partitions(name))
-        first = clients.first_offsets(self._admin, ends)
-        begin = clients.offsets_at(self._admin, ends, since) if since > 0 else first
+        ends = clients.end_offsets(self.admin, self.partitions(name))
+        first = clients.first_offsets(self.admin, ends)
+        begin = clients.offsets_at(self.admin, ends, since) if since > 0 else first
         begin |= {p: max(first[p], starts[p[1]]) for p in ends if starts and p[1] in starts}
-        for batch in clients.read_batches(self._settings, ends, starts=begin):
+        for batch in clients.read_batches(self.settings, ends, starts=begin):
             yield from batch
 
     def lanes(self) -> tuple[dict[str, StoredRow], dict[int, int]]:
@@ -114,7 +113,7 @@ class TopicReader:
             else:
                 rows[key] = StoredRow(message.partition() or 0, decoded(_decode_row, message)[3])
 
-        return rows, read_changelog(self._admin, self._settings, self.partitions("lanes"), note)
+        return rows, read_changelog(self.admin, self.settings, self.partitions("lanes"), note)
 
     def commands(self, positions: dict[int, int]) -> Iterator[Command]:
         """Those from these offsets on."""
@@ -130,11 +129,11 @@ class TopicReader:
 
     def results_complete_since(self) -> int:
         """Before this time, retention may have removed a run's result."""
-        first = clients.first_offsets(self._admin, self.partitions("results"))
-        ends = clients.end_offsets(self._admin, first)
+        first = clients.first_offsets(self.admin, self.partitions("results"))
+        ends = clients.end_offsets(self.admin, first)
         times = [0]
         for partition in (partition for partition, offset in first.items() if offset):
-            batches = clients.read_batches(self._settings, {partition: ends[partition]})
+            batches = clients.read_batches(self.settings, {partition: ends[partition]})
             batch = next(batches, None) if ends[partition] > first[partition] else None
             times.append(batch[0].timestamp()[1] * 1000 if batch else clock.now())
         return max(times)
@@ -170,6 +169,6 @@ class TopicReader:
 
     def group_offsets(self, group: str, partitions: list[Partition]) -> dict[Partition, int]:
         """They trail a router's positions by two seconds at most, and outlive `positions`."""
-        with closing(clients.consumer(self._settings, self._settings.topic(group))) as reader:
+        with closing(clients.consumer(self.settings, self.settings.topic(group))) as reader:
             stored = reader.committed([TopicPartition(*p) for p in partitions], clients.TIMEOUT)
         return {(each.topic, each.partition): each.offset for each in stored if each.offset >= 0}
