@@ -23,7 +23,7 @@ from keylane.router.position_records import Position, Start
 from keylane.settings import settings_from
 from keylane.store.migrate import migrations
 from keylane.store.outbox import OutboxRecord
-from keylane.streams.stage import _POSITION_KEY, _Position
+from keylane.streams.stage import _POSITION_KEY, _StagePosition
 
 
 def values(topic, where=lambda record: True):
@@ -63,7 +63,7 @@ FORMATS = {
     "starts": (Start, lambda: values("positions", lambda record: record["partition"] == 0)),
     "positions": (Position, lambda: values("positions", lambda record: record["partition"] == 1)),
     "changelog positions": (
-        _Position,
+        _StagePosition,
         lambda: values("lanes", is_position) + values("evidence", is_position),
     ),
     "lanes": (rules.Row, lambda: changelog("lanes")),

@@ -1,10 +1,10 @@
 """Sends the scheduler's receipts outside its transaction, which `health` could otherwise stop.
 
 A `queued` receipt goes just before the commit. Its run exists even after an abort, and the
-aggregator ignores repeats. One that `health` does not confirm rides on the `dispatch` record that
-it is about, in the transaction, and the intake puts it in the outbox.
+aggregator ignores repeats. One that `health` does not confirm goes as a header of its run's
+`dispatch` record, in the transaction, and the intake puts it in the outbox.
 
-A `cancelled` receipt is true only once it is committed, so the scheduler always has it ride. It is
+A `cancelled` receipt is true only once it is committed, so it always goes as such a header. It is
 sent after the commit as well, which is quicker and needs no PostgreSQL.
 """
 
@@ -35,9 +35,11 @@ class ReceiptSender:
         ]
         if not receipts:
             return
-        riding = [each for *_, headers in batch.records if headers for each in receipts_in(headers)]
-        if riding:
-            batch.after_commit(partial(self._send, riding))
+        in_headers = [
+            each for *_, headers in batch.records if headers for each in receipts_in(headers)
+        ]
+        if in_headers:
+            batch.after_commit(partial(self._send, in_headers))
         if self._send(receipts):
             batch.records = [record for record in batch.records if record[0] != self._health]
         else:

@@ -51,7 +51,7 @@ class Queued(Struct, array_like=True, tag="queued", gc=False):
     after: int
 
 
-class Seen(Struct, frozen=True, array_like=True, tag="seen", gc=False):
+class SeenEvent(Struct, frozen=True, array_like=True, tag="seen", gc=False):
     """An event id that has made a run."""
 
     v: Literal[1]
@@ -59,7 +59,7 @@ class Seen(Struct, frozen=True, array_like=True, tag="seen", gc=False):
     until: int
 
 
-Row = Lane | Queued | Seen
+Row = Lane | Queued | SeenEvent
 
 
 class LaneTable(Protocol):
@@ -147,12 +147,12 @@ def _first_run(rows: LaneTable, command: Submit, now: int) -> str | None:
     """The run that this event id has already made. If there is none, this one is remembered."""
     event = command.event
     key = seen_key(event.lane, command.event_id or "")
-    seen = cast("Seen | None", rows.get(key))
+    seen = cast("SeenEvent | None", rows.get(key))
     # By the time of routing, so that a backlog of commands does not change the answer.
     if seen and event.at < seen.until:
         return seen.run_id
     span = dedupe_span(command)
-    rows.put(key, Seen(1, event.run_id, event.at + span), due=max(now, event.at) + span)
+    rows.put(key, SeenEvent(1, event.run_id, event.at + span), due=max(now, event.at) + span)
     return None
 
 

@@ -49,7 +49,7 @@ class Scheduler:
     def handle(
         self, messages: Sequence[Message], table: Table[rules.Row], out: Output, now: int
     ) -> None:
-        batch = _Batch(self._topics, table, out, now)
+        batch = _Commands(self._topics, table, out, now)
         for message in messages:
             try:
                 command = _decode_command(message.value() or b"")
@@ -70,7 +70,9 @@ class Scheduler:
             table.delete(key)
 
 
-class _Batch:
+class _Commands:
+    """Applies one batch of commands."""
+
     def __init__(self, topics: list[str], table: Table[rules.Row], out: Output, now: int) -> None:
         self._dispatch, self._results, self._health = topics
         self._table = table

@@ -1,1 +1,1 @@
-"""`keylane recover`: one state out of whatever a restore or a loss has left in the two stores."""
+"""`keylane recover`: makes PostgreSQL and Kafka agree again after a restore or a loss."""

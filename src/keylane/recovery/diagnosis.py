@@ -25,7 +25,7 @@ Facts = dict[str, Any]
 
 @dataclass(frozen=True)
 class Diagnosis:
-    stamp: Stamp  # the one that stands, or the one that these topics would be given
+    stamp: Stamp  # the current one, or the one that these topics would be given
     beat: Beat | None
     identity: Identity | None
     lost: dict[str, str]  # what became of each lost topic, by short name

@@ -1,4 +1,4 @@
-"""The scheduler's rows, made anew from PostgreSQL's open runs, and then used in its place."""
+"""Rebuilds the scheduler's table from PostgreSQL's open runs, and schedules in its place."""
 
 from collections.abc import Container, Iterator
 from itertools import groupby
@@ -22,35 +22,35 @@ _NO_PAYLOAD = Raw(b"{}")
 
 
 class Lanes(ChangelogTable[rules.Row]):
-    """Of the rows that survive, only the event ids count."""
+    """Of the rows that are left in the changelog, it keeps only the event ids."""
 
-    def __init__(self, surviving: dict[str, StoredRow], now: int, oldest: int) -> None:
+    def __init__(self, stored_rows: dict[str, StoredRow], now: int, oldest: int) -> None:
         """`oldest`: when the oldest event that is yet to be scheduled was routed."""
         super().__init__(RowStore(0), rules.Row)
-        self._surviving = surviving
+        self._stored_rows = stored_rows
         self._now, self._oldest = now, oldest
         self._ever_seen: dict[str, int] = {}
         self.lost_runs: Container[str] = ()  # their events may have another run
 
     def get(self, key: str) -> rules.Row | None:
-        if (row := super().get(key)) is None and (stored := self._surviving.get(key)):
-            return stored.row if self._counts(stored.row) else None
+        if (row := super().get(key)) is None and (stored := self._stored_rows.get(key)):
+            return stored.row if self._keeps(stored.row) else None
         return row
 
-    def _counts(self, row: rules.Row) -> bool:
-        return isinstance(row, rules.Seen) and row.run_id not in self.lost_runs
+    def _keeps(self, row: rules.Row) -> bool:
+        return isinstance(row, rules.SeenEvent) and row.run_id not in self.lost_runs
 
     def remember(self, lane: str, event_id: str, run_id: str, until: int) -> None:
         key = rules.seen_key(lane, event_id)
         self._ever_seen[key] = until = max(until, self._ever_seen.get(key, 0))
-        if until > self._oldest and self.get(key) != (seen := rules.Seen(1, run_id, until)):
+        if until > self._oldest and self.get(key) != (seen := rules.SeenEvent(1, run_id, until)):
             self.put(key, seen, due=until)
 
     def seen_until(self, submit: Submit) -> int:
         """Until when its event id was taken, however long ago. Zero if it has made no run."""
         key = rules.seen_key(submit.event.lane, submit.event_id or "")
         row = self.get(key)
-        return row.until if isinstance(row, rules.Seen) else self._ever_seen.get(key, 0)
+        return row.until if isinstance(row, rules.SeenEvent) else self._ever_seen.get(key, 0)
 
     def rebuild(self, db: Database) -> None:
         """Number each lane's runs from zero, in both stores.
@@ -85,14 +85,14 @@ class Lanes(ChangelogTable[rules.Row]):
         return [decision.admit, *([decision.dismissal.dismiss] if decision.dismissal else [])]
 
     def records(self, changelog: str, partitions: int) -> Iterator[KafkaRecord]:
-        """Those that turn the surviving changelog into this table."""
+        """Those that turn the stored changelog into this table."""
         written = set()
         for key, value, _ in self.changes():
             written.add(key.decode())
             partition = key_hash(rules.lane_of(key.decode()).encode()) % partitions
             yield changelog, value, key, partition, None
-        for name, (partition, row) in self._surviving.items():
-            if name not in written and not self._counts(row):
+        for name, (partition, row) in self._stored_rows.items():
+            if name not in written and not self._keeps(row):
                 yield changelog, None, name.encode(), partition, None
 
 

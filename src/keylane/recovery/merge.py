@@ -86,7 +86,9 @@ class Merge:
         commands += self._runs.take_commands()
         self._submits = [each for each in commands if isinstance(each, Submit)]
         self._finishes = {each.run_id: each for each in commands if isinstance(each, Finish)}
-        self._open_in_kafka = {r.run_id for _, r in rows.values() if not isinstance(r, rules.Seen)}
+        self._open_in_kafka = {
+            r.run_id for _, r in rows.values() if not isinstance(r, rules.SeenEvent)
+        }
         oldest = min([self.now, *(submit.event.at for submit in self._submits)])
         self._lanes = Lanes(rows, self.now, oldest)
         admitted = (d.event.run_id for d in self._kafka.decisions() if isinstance(d, Admit))

@@ -91,7 +91,7 @@ def _connected(settings: Settings) -> Iterator[Database]:
 
 
 def _was_restored(diagnosis: Diagnosis, stated: bool | None) -> bool:
-    """Two stores that were put back to the same moment look whole, so the default is yes."""
+    """Two stores that were restored to the same moment look intact, so the default is yes."""
     if stated is False and diagnosis.database_is_behind:
         raise Conflict(
             "Kafka has seen a later state of PostgreSQL than this one, so calls have been "

@@ -1,4 +1,4 @@
-"""Makes sure that no process acts on the stores during a recovery, or with what it knew before."""
+"""Keeps every process away from the stores during a recovery, and fences the frozen ones."""
 
 import threading
 import time
@@ -63,7 +63,7 @@ def _has_members(settings: Settings, group: str, topic: str) -> bool:
 
 
 def close_stores(settings: Settings, db: Database, diagnosis: Diagnosis) -> None:
-    """Until the recovery ends, every role refuses. One that is begun again finds the same."""
+    """Make every role refuse until the recovery ends, and keep the diagnosis for a retry."""
     with closing(StampLog(settings)) as log:
         log.catch_up()
         if not log.stamp:

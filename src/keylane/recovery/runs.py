@@ -74,7 +74,7 @@ class Runs:
                     yield run_id, journal_rows(run_id, bodies)
 
     def decisions(self) -> dict[str, e.Decision]:
-        """About unknown effects. A run that had ended, or was not yet woken, has not read its."""
+        """Operators' decisions on unknown effects, which a run's journal may not have yet."""
         rows = rows_of(self._db, "decided_effects")
         return {token: msgspec.json.decode(decision, type=e.Decision) for token, decision in rows}
 

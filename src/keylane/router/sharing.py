@@ -61,7 +61,7 @@ def shares_after(
     after = defaultdict(set, {agent: set(others) for agent, others in shares.items()})
     taken = set().union(*(after[agent] for agent in has if agent in had))
     for agent in has:
-        if agent not in had:  # these have gone on without it, in the care of one that stayed
+        if agent not in had:  # these have moved on without it, with an agent that stayed
             after[agent] -= taken
         for other in replaced.get(agent, ()):
             after[agent] |= {other, *shares.get(other, ())}

@@ -38,7 +38,7 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class Readers:
-    """For whom one role reads: its connectors' agents, each with the others that it stands for."""
+    """The agents that one role reads for, each with the other names that share its position."""
 
     others: Mapping[Reading, frozenset[str]]
     names: Names

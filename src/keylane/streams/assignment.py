@@ -46,7 +46,7 @@ class Assignment:
         return {partition: task.position for partition, task in self.tasks.items()}
 
     def has_shrunk(self) -> bool:
-        """Whether a partition was taken away since this was last asked."""
+        """Whether a partition was revoked since the last call."""
         shrunk, self._shrunk = self._shrunk, False
         return shrunk
 

@@ -1,4 +1,4 @@
-"""How long a loop lets its input gather. A transaction costs milliseconds whatever its size."""
+"""How long a loop lingers for more input. A transaction costs milliseconds whatever its size."""
 
 from dataclasses import dataclass
 

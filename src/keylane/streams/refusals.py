@@ -60,7 +60,7 @@ def is_about_credentials(error: KafkaError) -> bool:
 
 
 def explain(settings: Settings, failure: KafkaError, heard: Sequence[KafkaError]) -> KeylaneError:
-    """A request only times out. The reason is among the errors that the client's callback heard."""
+    """A request only times out. The reason is among the errors that the client's callback got."""
     if failure.code() in _DENIALS:
         return KeylaneError(
             f"Kafka denies access to the topics {settings.topic('*')}: {failure.str()}"

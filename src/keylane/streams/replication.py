@@ -33,7 +33,7 @@ _CHECK_EVERY = 30
 
 
 class ReplicationWatch:
-    """A `Service` that asks Kafka nothing until the node is slow to be ready or has troubles."""
+    """A `Service` that looks only when the node is slow to be ready or Kafka reports errors."""
 
     name = "replication"
     ready = True

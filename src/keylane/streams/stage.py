@@ -29,7 +29,7 @@ _POSITION_KEY = b"\xffposition"  # not UTF-8, so no row has this key
 _ROW_START = b"[%d," % VERSION
 
 
-class _Position(msgspec.Struct, gc=False):
+class _StagePosition(msgspec.Struct, gc=False):
     v: Literal[1]
     offset: int
     partitions: int
@@ -39,7 +39,7 @@ class _Versioned(msgspec.Struct):
     v: int = VERSION
 
 
-_decode_position = msgspec.json.Decoder(_Position).decode
+_decode_position = msgspec.json.Decoder(_StagePosition).decode
 
 
 @dataclass
@@ -131,7 +131,7 @@ class Stage(Generic[Row]):
 
 def position_record(changelog: str, number: int, offset: int, partitions: int) -> KafkaRecord:
     """The record, in a changelog's partition, that says where its stage reads on."""
-    value = msgspec.json.encode(_Position(1, offset, partitions))
+    value = msgspec.json.encode(_StagePosition(1, offset, partitions))
     return changelog, value, _POSITION_KEY, number, None
 
 

@@ -112,7 +112,7 @@ def ensure_topics(settings: Settings, *, replace_lost: bool = False) -> int:
 def _require_none_lost(
     client: AdminClient, settings: Settings, counts: dict[str, int]
 ) -> dict[str, int]:
-    """Once any topic has been written to, a missing one has been lost. Anyone writes `health`."""
+    """A missing topic is lost once another has records. `health` has outside writers too."""
     used = [(settings.topic(n), p) for n in counts.keys() - {"health"} for p in range(counts[n])]
     if not any(clients.end_offsets(client, used).values()):
         return counts
