@@ -13,8 +13,7 @@ from keylane.errors import Mismatch, Unreachable
 from keylane.service import Role, Service
 from keylane.settings import Settings
 from keylane.streams.replication import ReplicationWatch
-from keylane.web.lazy_app import OnFirstRequest
-from keylane.web.server import WebServer
+from keylane.web.server import OnFirstRequest, WebServer
 from keylane.web.tokens import Tokens
 
 if TYPE_CHECKING:

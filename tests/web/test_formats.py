@@ -5,8 +5,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keylane.web.charts import HEIGHT, chart
-from keylane.web.formats import as_json
+from keylane.web.formats import HEIGHT, as_json, chart
 
 values = st.recursive(
     st.none() | st.integers() | st.text(),

@@ -11,14 +11,14 @@ from keylane import metrics
 from keylane.artifacts.store import Artifacts
 from keylane.clock import SECOND
 from keylane.errors import Conflict, KeylaneError, NotFound
-from keylane.journal.changes import Outgoing
+from keylane.journal.changes import Change, Outgoing
+from keylane.journal.receipts import SLOT_NOTICE, slot_receipt
 from keylane.messages.agents import AgentSummary
 from keylane.operations.agents import list_agents
 from keylane.operations.decisions import quarantine_receipts
-from keylane.operations.queries import now
+from keylane.operations.queries import apply, now, rows_of
 from keylane.operations.retention import sweep
 from keylane.operations.runs import find
-from keylane.operations.slot_waits import SlotWaits
 from keylane.settings import Settings
 from keylane.store.database import Database, scalar, vacuum
 from keylane.store.long_transactions import LongTransactions
@@ -32,6 +32,7 @@ MAX_DUTY_CYCLE = 0.05  # counting a huge backlog must not keep the database busy
 MAX_MEASURE_GAP = 60.0  # a count may have been slow only because it waited
 MAX_SWEEP_GAP = 30.0
 CLOCK_SLACK = 60 * SECOND  # between a router's clock and a scheduler's
+SLOT_WAIT_SPAN = 300 * SECOND  # for which its receipt holds
 
 _GAUGES = {
     "queued": metrics.QUEUED_RUNS,
@@ -100,6 +101,34 @@ class Housekeeper(DatabaseService):
             copied = clients.offsets_at(admin, copied, kept)
         topics.trim(admin, dict(copied.items() - self._trimmed.items()))
         self._trimmed = copied
+
+
+class SlotWaits:
+    """Reports woken runs that wait for a slot, which would otherwise look overdue and so stuck."""
+
+    def __init__(self) -> None:
+        self._renew_at: dict[tuple[str, str, int], int] = {}
+
+    def report(self, db: Database, agents: list[AgentSummary]) -> None:
+        """Only where every slot is taken: a ready run beside a free slot really is stuck."""
+        full = [
+            name
+            for agent in agents
+            if agent.waiting and agent.running >= agent.max_concurrent_runs
+            for name in agent.names
+        ]
+        if not full:
+            self._renew_at = {}
+            return
+        at = now(db)
+        waiting = rows_of(db, "awaiting_slots", agents=full, before=at - SLOT_NOTICE)
+        renew_at = {tuple(run): self._renew_at.get(run, at) for run in waiting}
+        if due := [run for run, when in renew_at.items() if when <= at]:
+            receipts = [
+                slot_receipt(agent, run_id, at, at + SLOT_WAIT_SPAN) for agent, run_id, _ in due
+            ]
+            apply(db, Change("", outgoing=receipts))
+        self._renew_at = renew_at | dict.fromkeys(due, at + SLOT_WAIT_SPAN // 2)
 
 
 def _publish(agents: list[AgentSummary], before: list[AgentSummary]) -> None:

@@ -16,7 +16,7 @@ from keylane.errors import Conflict, KeylaneError, NotFound, Unreachable, UsageE
 from keylane.messages.api import ApiError
 from keylane.settings import Settings
 from keylane.store.database import DatabaseRefused
-from keylane.web import inbox, pages, sign_in
+from keylane.web import pages, sign_in
 from keylane.web.api import agents, dead_letters, events, runs, sessions, verdicts, waits
 from keylane.web.backend import Backend
 from keylane.web.gate import Gate
@@ -35,7 +35,7 @@ API_ROUTERS = (
     sessions.router,
     dead_letters.router,
 )
-PAGE_ROUTERS = (sign_in.router, pages.router, inbox.owners_router, inbox.router)
+PAGE_ROUTERS = (sign_in.router, pages.router, pages.owners_router)
 
 _STATUS = {UsageError: 400, NotFound: 404, Conflict: 409, Unreachable: 503, DatabaseRefused: 503}
 

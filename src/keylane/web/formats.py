@@ -2,8 +2,9 @@
 
 import json
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 import msgspec
@@ -11,6 +12,7 @@ from markupsafe import Markup
 
 from keylane.printable import printable
 
+HEIGHT, MIN_HEIGHT = 100, 1.5
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 _ID = re.compile(r"\b[0-9a-f]{22}([0-9a-f]{10})\b")
 _UNUSUAL = re.compile(r"[^\n -~]")
@@ -69,3 +71,21 @@ def link(path: str, *segments: str, **query: object) -> str:
     address = "/".join([path, *(quote(segment, safe="") for segment in segments)])
     given = {name: value for name, value in query.items() if value is not None}
     return f"{address}?{urlencode(given)}" if given else address
+
+
+class Chart(NamedTuple):
+    """Bars in a box that is one unit wide for each and HEIGHT high."""
+
+    top: int  # the value at the upper edge
+    heights: list[float]
+
+
+def chart(values: Sequence[int]) -> Chart:
+    top = _round_up(max(values, default=0))
+    return Chart(top, [max(MIN_HEIGHT, round(HEIGHT * v / top, 1)) if v > 0 else 0 for v in values])
+
+
+def _round_up(value: int) -> int:
+    """To an even figure with one significant digit, so that the middle line is round too."""
+    scale: int = 10 ** (len(str(max(value, 1))) - 1)
+    return next(step * scale for step in (2, 4, 6, 8, 10) if step * scale >= value)

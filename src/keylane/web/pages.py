@@ -10,15 +10,15 @@ from keylane.errors import NotFound
 from keylane.messages.agents import LaneSummary
 from keylane.messages.runs import ListedStatus, RunRef
 from keylane.messages.verdicts import NEEDS_PERSON, Verdict, VerdictName
-from keylane.operations import agents, audit, runs, sessions, verdicts
-from keylane.operations.waits import count_inbox
+from keylane.operations import agents, audit, control, runs, sessions, verdicts, waits
 from keylane.store.database import Database
-from keylane.web.context import OPERATOR_ONLY
+from keylane.web.api.dead_letters import LetterFilter, letters_page
 from keylane.web.formats import link
-from keylane.web.rendering import render
+from keylane.web.rendering import ASSETS, render
 from keylane.web.replies import page_of
-from keylane.web.routing import Router
+from keylane.web.routing import OPERATOR_ONLY, Router, Stores, Who
 
+owners_router = Router(include_in_schema=False)  # all that a named token sees
 router = Router(include_in_schema=False, dependencies=OPERATOR_ONLY)
 
 ROWS = 50
@@ -30,7 +30,7 @@ Offset = Annotated[int, Query(ge=0, le=2**31)]
 
 
 def _page(request: Request, db: Database, template: str, **values: object) -> Response:
-    return render(request, template, inbox=count_inbox(db), **values)
+    return render(request, template, inbox=waits.count_inbox(db), **values)
 
 
 def _verdicts_of(db: Database, found: Sequence[RunRef | LaneSummary]) -> dict[str, Verdict]:
@@ -147,3 +147,53 @@ def deployments_page(request: Request, db: Database, cursor: Offset = 0) -> Resp
 @router.get("/api/docs")
 def api_page(request: Request) -> Response:
     return render(request, "api", specification=request.app.openapi())
+
+
+@owners_router.get("/inbox")
+def inbox_page(
+    request: Request,
+    stores: Stores,
+    who: Who,
+    approvals: str | None = None,
+    signals: str | None = None,
+    effects: str | None = None,
+    quarantined: str | None = None,
+    letters: str | None = None,
+) -> Response:
+    """Each parameter is the cursor of its list."""
+    limit = CARDS + 1
+    with stores.database() as db:
+        asked = waits.list_approvals(db, owner=who.owner, after=approvals, limit=limit)
+        awaited = waits.list_signals(db, owner=who.owner, after=signals, limit=limit)
+        lists: dict[str, object] = {
+            "approvals": page_of(asked, CARDS, "resume_token"),
+            "signals": page_of(awaited, CARDS, "resume_token"),
+        }
+        if who.owner is None:
+            unknown = waits.list_effects(db, after=effects, limit=limit)
+            stopped = control.list_quarantined(db, before=quarantined, limit=limit)
+            lists |= {
+                "inbox": waits.count_inbox(db),
+                "effects": page_of(unknown, CARDS, "resume_token"),
+                "quarantined": page_of(stopped, CARDS, "run_id"),
+            }
+    return render(request, "inbox", letters=letters, **lists)
+
+
+@router.get("/inbox/dead-letters")
+def dead_letters_part(
+    request: Request, stores: Stores, cursor: str | None = None, brief: bool = False
+) -> Response:
+    """Fetched apart from its page, which must not wait on Kafka."""
+    letters = stores.letters()
+    page = letters_page(letters, LetterFilter(cursor=cursor, limit=CARDS))
+    count = sum(not letter.replayed for letter in letters)
+    return render(request, "dead_letters", page=page, count=count, brief=brief)
+
+
+@owners_router.get("/static/{name}")
+async def asset(name: str) -> Response:
+    if name not in ASSETS:
+        raise NotFound("There is no such file.")
+    text, media_type = ASSETS[name]
+    return Response(text, media_type=media_type)

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from keylane.messages.verdicts import NEEDS_PERSON
-from keylane.web import charts, formats
+from keylane.web import formats
 
 _MEDIA_TYPES = {
     "dashboard.css": "text/css",
@@ -46,7 +46,7 @@ _templates.filters |= {
     "stamp": formats.stamp,
 }
 _templates.globals |= {
-    "chart": charts.chart,
+    "chart": formats.chart,
     "link": formats.link,
     "needs_person": NEEDS_PERSON,
     "style": Markup(_STYLE),

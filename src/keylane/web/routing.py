@@ -1,19 +1,47 @@
-"""Routes that are lent a connection, and that answer with a struct which OpenAPI describes."""
+"""What a route may ask for, and how its answer becomes JSON that OpenAPI describes."""
 
 import inspect
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter
+from fastapi import APIRouter, Depends, HTTPException, Request
 from starlette.responses import Response
 
-from keylane.web.context import Stores
+from keylane.web.backend import Backend
 from keylane.web.replies import reply
+from keylane.web.tokens import Caller
 
 _REFERENCE = "#/components/schemas/{name}"
 SCHEMAS: dict[str, Any] = {}  # of the structs that `json_response` has met, by name
+
+
+async def _backend(request: Request) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
+async def _body(request: Request) -> bytes | None:
+    return await request.body() or None
+
+
+Stores = Annotated[Backend, Depends(_backend)]
+Who = Annotated[Caller, Depends(_caller)]
+RawBody = Annotated[bytes | None, Depends(_body)]
+
+
+async def _require_operator(caller: Who) -> None:
+    if caller.owner is not None:
+        raise HTTPException(403, f"This token sees and decides only the waits of {caller.owner}.")
+
+
+OPERATOR_ONLY = [Depends(_require_operator)]
 
 
 def json_response(kind: Any, description: str = "") -> dict[str, Any]:

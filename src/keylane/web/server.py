@@ -13,9 +13,10 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from keylane.errors import KeylaneError, UsageError
+from keylane.settings import Settings
 
 # How long a request in flight, or a page's open stream, may hold up a stop.
 STOP_SECONDS = 2
@@ -63,6 +64,26 @@ class WebServer:
         if parts := self._not_ready():
             return PlainTextResponse(f"not ready: {', '.join(parts)}\n", 503)
         return PlainTextResponse("ready\n")
+
+
+class OnFirstRequest:
+    """FastAPI and Jinja are slow to import, and no event should wait for that at a start."""
+
+    def __init__(self, settings: Settings, stopping: threading.Event) -> None:
+        self._settings = settings
+        self._stopping = stopping
+        self._app: ASGIApp | None = None
+        self._building = asyncio.Lock()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._building:
+            self._app = self._app or await asyncio.to_thread(self._build)
+        await self._app(scope, receive, send)
+
+    def _build(self) -> ASGIApp:
+        from keylane.web.app import build_app
+
+        return build_app(self._settings, self._stopping)
 
 
 class _Uvicorn(uvicorn.Server):

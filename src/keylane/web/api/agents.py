@@ -10,9 +10,8 @@ from keylane.messages.api import Page
 from keylane.operations import agents
 from keylane.store.database import Database
 from keylane.web.api.shapes import Numbered, Paged
-from keylane.web.context import OPERATOR_ONLY, Who
 from keylane.web.replies import page_of
-from keylane.web.routing import Router
+from keylane.web.routing import OPERATOR_ONLY, Router, Who
 
 router = Router(tags=["Agents"], dependencies=OPERATOR_ONLY)
 

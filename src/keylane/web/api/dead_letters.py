@@ -9,9 +9,8 @@ from keylane.messages.api import Page
 from keylane.messages.dead_letters import Letter, Replayed, Replays
 from keylane.operations.letter_replay import replay_letters
 from keylane.web.api.shapes import OfAgent, Strict
-from keylane.web.context import OPERATOR_ONLY, Stores
 from keylane.web.replies import page_of
-from keylane.web.routing import Router
+from keylane.web.routing import OPERATOR_ONLY, Router, Stores
 
 router = Router(tags=["Dead letters"], dependencies=OPERATOR_ONLY)
 

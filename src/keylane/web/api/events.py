@@ -19,9 +19,8 @@ from keylane.operations.following import Follower
 from keylane.operations.recipients import recipients
 from keylane.web.api.shapes import any_json
 from keylane.web.backend import Backend
-from keylane.web.context import OPERATOR_ONLY, Stores
 from keylane.web.replies import reply
-from keylane.web.routing import json_response
+from keylane.web.routing import OPERATOR_ONLY, Stores, json_response
 
 router = APIRouter(tags=["Events"], dependencies=OPERATOR_ONLY)
 

@@ -16,9 +16,8 @@ from keylane.operations import actions, audit, control, runs
 from keylane.operations.dead_letters import why_no_run
 from keylane.store.database import Database
 from keylane.web.api.shapes import MAX_ITEMS, OfAgent, Strict
-from keylane.web.context import OPERATOR_ONLY, Stores, Who
 from keylane.web.replies import page_of
-from keylane.web.routing import Router
+from keylane.web.routing import OPERATOR_ONLY, Router, Stores, Who
 
 router = Router(tags=["Runs"], dependencies=OPERATOR_ONLY)
 

@@ -9,9 +9,8 @@ from keylane.messages.api import Page
 from keylane.operations import sessions
 from keylane.store.database import Database
 from keylane.web.api.shapes import OfAgent
-from keylane.web.context import OPERATOR_ONLY
 from keylane.web.replies import page_of
-from keylane.web.routing import Router
+from keylane.web.routing import OPERATOR_ONLY, Router
 
 router = Router(tags=["Sessions"], dependencies=OPERATOR_ONLY)
 

@@ -10,9 +10,8 @@ from keylane.messages.verdicts import Acknowledgement, Verdict, VerdictName
 from keylane.operations import verdicts
 from keylane.store.database import Database
 from keylane.web.api.shapes import Paged, Strict
-from keylane.web.context import OPERATOR_ONLY, Who
 from keylane.web.replies import page_of
-from keylane.web.routing import Router
+from keylane.web.routing import OPERATOR_ONLY, Router, Who
 
 router = Router(tags=["Verdicts"], dependencies=OPERATOR_ONLY)
 

@@ -19,9 +19,8 @@ from keylane.operations import waits
 from keylane.operations.decisions import MAX_REASON_LENGTH
 from keylane.store.database import Database
 from keylane.web.api.shapes import OfAgent, Paged, Strict, any_json
-from keylane.web.context import OPERATOR_ONLY, RawBody, Stores, Who
 from keylane.web.replies import page_of
-from keylane.web.routing import Router
+from keylane.web.routing import OPERATOR_ONLY, RawBody, Router, Stores, Who
 from keylane.web.tokens import Caller
 
 owners_router = Router(tags=["Waits"])
