@@ -55,7 +55,7 @@ def world(services, tmp_path_factory):
 
 
 def retry(world, sent, link=control.retry):
-    return as_sent(world, link(world.db, sent.run_id, "ana"), sent)
+    return as_sent(world, link(world.db, sent.run_id, "ana").run_id, sent)
 
 
 def test_a_retry_takes_stored_results_and_so_does_its_own_retry(world):
@@ -97,7 +97,7 @@ def test_failed_runs_are_retried_in_bulk_each_once(world):
         sent.result()
         sent.open()
     command = "runs", "retry", "--agent=bulk", "--since=1h"
-    linked = {report["retry_of"]: report for report in world.json(*command)}
+    linked = {each["retry_of"]: each["run_id"] for each in world.json(*command)}
     for sent in failed:
         assert as_sent(world, linked[sent.run_id], sent).result()["output"] == "ship"
         assert len(sent.log("charge")) == 1

@@ -89,6 +89,6 @@ def called(sent, what, times=1):
     return wait_until(lambda: len(log := sent.log(what)) >= times and log, what=f"the call {what}")
 
 
-def as_sent(world, change, original):
+def as_sent(world, run_id, original):
     """The run that retries `original`."""
-    return type(original)(world, change.run_id, original.payload)
+    return type(original)(world, run_id, original.payload)
