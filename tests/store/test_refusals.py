@@ -13,7 +13,6 @@ from keylane.store.database import connect, scalar
 from keylane.store.migrate import migrate
 from keylane.store.pool import Pool
 from keylane.store.sql import SQL
-from keylane.worker import writer as writer_module
 from keylane.worker.writer import NotStored, Writer
 
 
@@ -57,7 +56,7 @@ def write(settings, changes):
 
 
 def test_every_transient_state_is_waited_out(settings, db, monkeypatch):
-    monkeypatch.setattr(writer_module, "RETRY_SECONDS", 0)
+    monkeypatch.setattr("keylane.store.pool.RETRY_SECONDS", 0)
     states = [
         "08006",
         "25006",

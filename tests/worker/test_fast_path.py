@@ -65,7 +65,7 @@ class Bench(Executions):
             lease_seconds=1,
             max_journal_bytes=2**20,
             artifacts=None,
-            caller=executor,
+            executor=executor,
             now=clock.now,
             commit=self.commit,
             confirm_lease=lambda: asyncio.sleep(0),

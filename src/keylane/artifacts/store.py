@@ -117,15 +117,15 @@ def _read_source(path: Path) -> Iterator[bytes]:
 
 def _checked(chunks: Iterable[bytes], artifact: Artifact, fault: str) -> Iterator[bytes]:
     """Holds one piece back, so that nobody receives the whole of a wrong content."""
-    digest, size, held = hashlib.sha256(), 0, b""
+    digest, size, previous = hashlib.sha256(), 0, b""
     for chunk in chunks:
         size += len(chunk)
         if size > artifact.size:
             raise ArtifactError(fault)
         digest.update(chunk)
-        if held:
-            yield held
-        held = chunk
+        if previous:
+            yield previous
+        previous = chunk
     if size != artifact.size or digest.hexdigest() != artifact.sha256:
         raise ArtifactError(fault)
-    yield held
+    yield previous

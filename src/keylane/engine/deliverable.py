@@ -21,12 +21,12 @@ log = structlog.get_logger()
 
 
 async def check(execution: Execution, output: Any, added: dict[str, Any]) -> None:
-    agent, record, caller = execution.agent, execution.record, execution.host.caller
+    agent, record, executor = execution.agent, execution.record, execution.host.executor
     assert agent.deliverable and agent.spec.health.deliverable
     await execution.save()
     context = added | record.event.context() | {"payload": decode(record.admission.payload)}
     try:
-        call = await caller.answer(
+        call = await executor.answer(
             agent.deliverable, (output, context), agent.spec.health.stuck_after
         )
     except TimeoutError:

@@ -159,7 +159,7 @@ class Execution:
         steps = [*unstored, *self._wrote, *self.steps.values()]
         for step in steps:
             if step.call and step.call is not step.write:
-                self.host.caller.interrupt(step.call)
+                self.host.executor.interrupt(step.call)
         return steps
 
     def _settle(self, fault: Exception | None = None) -> None:
@@ -186,7 +186,7 @@ class Execution:
         """Store everything so far."""
         if type(move) is End:
             writes = (step.write for step in self.steps.values())
-            assert all(call.done for call in writes if call), "the key is held while a write runs"
+            assert all(call.done for call in writes if call), "a write keeps the key"
         if move or self.recorder.pending or not self._saved:
             self._saved = self.host.commit(self.recorder.take(self.spent(), move))
             if self._wrote:

@@ -20,7 +20,7 @@ class Host(Protocol):
     lease_seconds: float
     max_journal_bytes: int
     artifacts: Artifacts
-    caller: CallExecutor
+    executor: CallExecutor
     models: Models
     sessions: SessionStore
 

@@ -1,4 +1,4 @@
-"""What a worker does with a run that it has claimed: check it, execute it, and let it go."""
+"""What a worker does with a run that it has claimed: check it, execute it, and release it."""
 
 import asyncio
 import contextlib
@@ -26,28 +26,28 @@ log = structlog.get_logger()
 durations = cache(metrics.RUN_DURATION.labels)
 
 
-async def attend(execution: Execution, code: AgentCode, let_go: Callable[[], object]) -> None:
-    """`let_go` is called just before the last commit, after which the run may be claimed again."""
+async def execute_run(execution: Execution, code: AgentCode, release: Callable[[], object]) -> None:
+    """`release` is called just before the last commit, after which the run may be claimed again."""
     try:
         try:
-            move = await _execute(execution, code)
+            move = await _run(execution, code)
         finally:
             execution.drop_code()
-        let_go()
+        release()
         await execution.save(move)
         execution.forget_steps()
     except resume.Quarantine as quarantine:
-        let_go()
+        release()
         await _quarantine(execution, quarantine.reasons)
     except Exception as fault:
         # Failing the run would release its key, perhaps with a call still in flight.
         if not isinstance(fault, KeylaneError):
             log.exception("a fault in Keylane", run_id=execution.record.event.run_id)
-        let_go()
+        release()
         await _quarantine(execution, [describe(fault)])
 
 
-async def _execute(execution: Execution, code: AgentCode) -> Move | End:
+async def _run(execution: Execution, code: AgentCode) -> Move | End:
     record = execution.record
     if record.cancel:
         return _end(execution, "cancelled")
@@ -141,13 +141,13 @@ async def _quarantine(execution: Execution, reasons: list[str]) -> None:
     record, host = execution.record, execution.host
     recorder = Recorder(record, execution.recorder.stamp, host.worker)
     recorder.reporter.quarantine("open")
-    change = quarantining(record.event.run_id, recorder.stamp(), reasons)
+    change = quarantine_change(record.event.run_id, recorder.stamp(), reasons)
     change.outgoing = recorder.reporter.outgoing
     with contextlib.suppress(KeylaneError):
         await host.commit(change)
 
 
-def quarantining(run_id: str, at: int, reasons: list[str]) -> Change:
+def quarantine_change(run_id: str, at: int, reasons: list[str]) -> Change:
     log.warning("run quarantined", run_id=run_id)
     note = msgspec.json.encode(e.Note(1, at, "quarantined", {"reasons": reasons}))
     return Change(run_id, note, move=Move(run_id, "ready", quarantine=as_text(reasons)))

@@ -40,7 +40,7 @@ async def migrate(execution: Execution, reference: str) -> None:
     given = [await _opened(execution, step) for step in record.steps]
     arguments = given, decode(record.admission.payload)
     try:
-        call = await execution.host.caller.answer(function, arguments, TIMEOUT)
+        call = await execution.host.executor.answer(function, arguments, TIMEOUT)
         if call.error is not None:
             raise StepFailed(describe(call.error))
         steps = [

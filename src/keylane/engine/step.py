@@ -157,7 +157,7 @@ class Step:
             raise Abandoned
         self.interruption = None
         progress = partial(note_progress, self.recorder.reporter.reported)
-        call = self.host.caller.start(function, arguments, keywords or {}, self.wake, progress)
+        call = self.host.executor.start(function, arguments, keywords or {}, self.wake, progress)
         return await self.watch(call, timeout, purpose)
 
     async def watch(self, call: Call, timeout: float | None, purpose: Purpose) -> Any:
@@ -174,7 +174,7 @@ class Step:
             elif self.abandoned and purpose == "read":
                 why = why or "its result was no longer wanted"
             if why:
-                self.host.caller.interrupt(call)
+                self.host.executor.interrupt(call)
                 raise CutOff(why, call)
             await self._sleep(deadline - loop.time() + 0.001 if deadline else None)
         if isinstance(call.error, Exception):

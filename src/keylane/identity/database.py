@@ -1,7 +1,5 @@
 """Whether the schema belongs with the topics, and the beats by which either can tell."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple, cast
 
 import msgspec
@@ -143,37 +141,35 @@ class SchemaCheck:
 
     def check(self, log: StampLog, stamp: Stamp, dispatch: TopicInfo, final: bool) -> str | None:
         """The reason to refuse, which is stored if it is `final`. If there is none, it beats."""
-        with self._connected() as db:
-            try:
-                reason = stored_refusal(db, stamp.id)
-            except psycopg.errors.UndefinedTable:
-                return "PostgreSQL has lost this environment's tables."
-            if reason:
-                raise Mismatch(reason)
-            identity = read_identity(db)
-            log.catch_up()
-            if finding := examine(db, self._settings, log, stamp, dispatch, identity):
-                if final and finding.lasting:
-                    store_refusal(db, stamp.id, finding.reason)
-                return finding.reason
-            if identity is None:
-                db.execute(SQL["adopt_identity"], {"id": stamp.id})
-                return self.check(log, stamp, dispatch, final)
-            if identity.written:
-                _beat(db, log, identity)
-            if not identity.checked:
-                db.execute(SQL["mark_checked"], {"id": identity.id})
-        return None
-
-    @contextmanager
-    def _connected(self) -> Iterator[Database]:
         with explained(self._settings):
             try:
                 self._db = self._db or open_connection(self._settings)
-                yield self._db
+                return self._check(self._db, log, stamp, dispatch, final)
+            except psycopg.errors.UndefinedTable:
+                return "PostgreSQL has lost this environment's tables."
             except psycopg.Error:
                 self.close()
                 raise
+
+    def _check(
+        self, db: Database, log: StampLog, stamp: Stamp, dispatch: TopicInfo, final: bool
+    ) -> str | None:
+        if reason := stored_refusal(db, stamp.id):
+            raise Mismatch(reason)
+        identity = read_identity(db)
+        log.catch_up()
+        if finding := examine(db, self._settings, log, stamp, dispatch, identity):
+            if final and finding.lasting:
+                store_refusal(db, stamp.id, finding.reason)
+            return finding.reason
+        if identity is None:
+            db.execute(SQL["adopt_identity"], {"id": stamp.id})
+            return self._check(db, log, stamp, dispatch, final)
+        if identity.written:
+            _beat(db, log, identity)
+        if not identity.checked:
+            db.execute(SQL["mark_checked"], {"id": identity.id})
+        return None
 
 
 def _beat(db: Database, log: StampLog, identity: Identity) -> None:

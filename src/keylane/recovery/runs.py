@@ -93,8 +93,8 @@ class Runs:
     def take_commands(self) -> list[Command]:
         """Those that the outbox has yet to send. Its receipts stay."""
         commands, receipts = [], []
-        for _, parcel in sorted(self._db.execute(SQL["empty_outbox"], binary=True)):
-            records = outgoing_in(parcel)
+        for _, body in sorted(self._db.execute(SQL["empty_outbox"], binary=True)):
+            records = outgoing_in(body)
             commands += [_decode_command(value) for to, _, value in records if to == "commands"]
             receipts.append(Change("", outgoing=[each for each in records if each[0] == "health"]))
         self.apply(receipts)

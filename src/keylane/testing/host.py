@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from keylane.agents.code import run_agent
 from keylane.engine.calls import Call, CallExecutor
 from keylane.engine.execution import Execution
-from keylane.engine.lifecycle import attend
+from keylane.engine.lifecycle import execute_run
 from keylane.engine.step import Step
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, End, Move
@@ -70,7 +70,7 @@ class MemoryHost:
         outer = asyncio._get_running_loop()  # an async test has one
         asyncio._set_running_loop(None)
         try:
-            loop, self.caller = _engine()
+            loop, self.executor = _engine()
             loop.run_until_complete(self._execute(run_id))
         finally:
             asyncio._set_running_loop(outer)
@@ -81,7 +81,7 @@ class MemoryHost:
         self.execution = Execution(self, self._agent, Recorder(record, self.now, self.worker))
         journal = self._memory.journals[run_id]
         self.execution.recorder.journal_bytes = sum(len(body.encode()) for body in journal)
-        self._task = asyncio.create_task(attend(self.execution, run_agent, lambda: None))
+        self._task = asyncio.create_task(execute_run(self.execution, run_agent, lambda: None))
         await asyncio.wait([self._task])
         if self._crashed:
             await self._await_stragglers()
@@ -94,7 +94,7 @@ class MemoryHost:
         while not all(call.done for call in calls) and self.execution.loop.time() < deadline:
             await asyncio.sleep(0.001)
         for call in calls:
-            self.caller.interrupt(call)
+            self.executor.interrupt(call)
 
     def now(self) -> int:
         return self._memory.now()

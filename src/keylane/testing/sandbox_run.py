@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw, structs
 
 from keylane.clock import SECOND, to_datetime
-from keylane.engine.lifecycle import quarantining
+from keylane.engine.lifecycle import quarantine_change
 from keylane.errors import Conflict
 from keylane.ids import new_run_id
 from keylane.journal import entries as e
@@ -206,7 +206,7 @@ class SandboxRun:
     def _execute(self) -> Move | End | None:
         if agent := self._environment.agents.get(self._agent):
             return MemoryHost(self._environment, agent, self.trial, self._worker).execute(self.id)
-        change = quarantining(self.id, self._memory.now(), ["its agent was removed"])
+        change = quarantine_change(self.id, self._memory.now(), ["its agent was removed"])
         change.outgoing = decisions.quarantine_receipts(self.record, self._memory.now())
         self._memory.apply(change)
         return change.move

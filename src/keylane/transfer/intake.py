@@ -15,7 +15,7 @@ from keylane.messages.dispatch import Admit, Dispatch, receipts_in
 from keylane.operations.queries import apply
 from keylane.settings import Settings
 from keylane.store.arguments import admit_arguments
-from keylane.store.database import Database, open_connection, scalar
+from keylane.store.database import Database, scalar
 from keylane.store.reconnect import DatabaseService
 from keylane.store.renames import note_renames
 from keylane.store.sql import SQL
@@ -68,7 +68,7 @@ class Intake(DatabaseService):
         messages, ends = [], {}
         for message in batch:
             if error := message.error():
-                self._on_error(reader, message, error)
+                self._on_error(db, reader, message, error)
                 continue
             partition, offset = clients.partition_of(message)[1], clients.offset_of(message)
             if offset >= self._positions[partition]:
@@ -91,14 +91,16 @@ class Intake(DatabaseService):
             self._positions |= ends
             return
         # The partition's previous reader stored a last batch after this one had been located.
-        held = [each for each in reader.assignment() if each.partition in ends]
-        self._locate(db, held)
-        for each in held:
+        assigned = [each for each in reader.assignment() if each.partition in ends]
+        self._locate(db, assigned)
+        for each in assigned:
             reader.seek(each)
 
-    def _on_error(self, reader: Consumer, message: Message, error: KafkaError) -> None:
+    def _on_error(
+        self, db: Database, reader: Consumer, message: Message, error: KafkaError
+    ) -> None:
         if error.code() == KafkaError._AUTO_OFFSET_RESET:
-            self._out_of_range(reader, TopicPartition(*clients.partition_of(message)))
+            self._out_of_range(db, reader, TopicPartition(*clients.partition_of(message)))
         elif error.code() == KafkaError.INVALID_SESSION_TIMEOUT:
             self._membership.lengthen_session()
             raise KafkaException(error)
@@ -107,24 +109,24 @@ class Intake(DatabaseService):
         else:
             clients.problems(error)
 
-    def _out_of_range(self, reader: Consumer, partition: TopicPartition) -> None:
+    def _out_of_range(self, db: Database, reader: Consumer, partition: TopicPartition) -> None:
         first, end = reader.get_watermark_offsets(partition, timeout=clients.TIMEOUT)
-        with open_connection(self._settings) as db:
-            stored = dict(db.execute(SQL["read_positions"]).fetchall()).get(partition.partition, 0)
+        stored = dict(db.execute(SQL["read_positions"]).fetchall()).get(partition.partition, 0)
         if not first <= stored <= end:
             reason = (
                 f"PostgreSQL has read {self._topic} [{partition.partition}] up to offset {stored}, "
                 f"but Kafka has offsets {first} to {end}."
             )
-            with open_connection(self._settings) as db:
-                if identity := read_identity(db):  # the offsets may grow until it no longer shows
-                    store_refusal(db, identity.id, reason)
+            if identity := read_identity(db):  # the offsets may grow until it no longer shows
+                store_refusal(db, identity.id, reason)
             raise Mismatch(reason)
         raise KafkaException(KafkaError(KafkaError._AUTO_OFFSET_RESET))  # so read from there
 
     def _measure_lag(self, reader: Consumer) -> None:
-        held = {(p.topic, p.partition): self._positions[p.partition] for p in reader.assignment()}
-        lag = clients.lag(reader, held)[self._topic]
+        assigned = {
+            (p.topic, p.partition): self._positions[p.partition] for p in reader.assignment()
+        }
+        lag = clients.lag(reader, assigned)[self._topic]
         metrics.CONSUMER_LAG.labels(self.name, self._topic).set(lag)
 
 

@@ -18,7 +18,7 @@ from keylane.store.reconnect import DatabaseService
 from keylane.store.sql import SQL
 from keylane.streams.topic_writer import TopicWriter
 
-POLL_SECONDS = 0.5  # for parcels that other processes have left
+POLL_SECONDS = 0.5  # for rows that other processes have left
 # Each round costs the scheduler a transaction. So a round waits for a quick run's end to join its
 # start, and under load the rounds of all relays together are further apart.
 GATHER_SECONDS = 0.01
@@ -31,7 +31,7 @@ DELIVERY_SECONDS = 2  # for each topic: together, less than a transaction may st
 class _Row(NamedTuple):
     id: int
     records: list[Outgoing]
-    finishes: list[str] | None  # the runs whose end is not told until `commands` has the parcel
+    finishes: list[str] | None  # the runs whose end is not shown until `commands` has the row
     topics: list[str]  # those that are to get it in this round
 
     def records_for(self, topic: str) -> list[tuple[bytes, bytes]]:
@@ -39,16 +39,16 @@ class _Row(NamedTuple):
 
 
 class _Channel:
-    """One topic's outlet, with the parcels of the batch that it has yet to confirm."""
+    """One topic's writer, with the rows of the batch that it has yet to confirm."""
 
     def __init__(self, settings: Settings, topic: str) -> None:
         self.topic = topic
-        self.outlet = TopicWriter(settings, Relay.name, topic)
+        self.writer = TopicWriter(settings, Relay.name, topic)
         self._batch: set[int] = set()
         self._in_part: set[int] = set()
 
-    def carry(self, rows: Sequence[_Row], withheld: set[bytes]) -> tuple[set[int], set[int]]:
-        """The parcels that the topic now has whole, and those that it has but for `withheld` runs.
+    def send(self, rows: Sequence[_Row], withheld: set[bytes]) -> tuple[set[int], set[int]]:
+        """The rows that the topic now has whole, and those that it has but for `withheld` runs.
 
         They may be those of an earlier round.
         """
@@ -62,13 +62,13 @@ class _Channel:
                 records += kept
         if batch or in_part:
             self._batch, self._in_part = batch, in_part
-            self.outlet.send(records)
-        if self.outlet.confirm(DELIVERY_SECONDS):
+            self.writer.send(records)
+        if self.writer.confirm(DELIVERY_SECONDS):
             return needless | self._batch, self._in_part
         return needless, set()
 
     def close(self) -> None:
-        self.outlet.close()
+        self.writer.close()
 
 
 class Relay(DatabaseService):
@@ -79,31 +79,31 @@ class Relay(DatabaseService):
             closing(_Channel(self._settings, "commands")) as self._commands,
             closing(_Channel(self._settings, "health")) as self._health,
         ):
-            self._carry(db, stop)
+            self._relay(db, stop)
 
-    def _carry(self, db: Database, stop: threading.Event) -> None:
+    def _relay(self, db: Database, stop: threading.Event) -> None:
         self._probe()  # or the first round would wait for the metadata
         while True:
             outbox_written.clear()
-            if hurried := round_wanted.is_set():
+            if wanted := round_wanted.is_set():
                 round_wanted.clear()
             began, stopping = time.monotonic(), stop.is_set()
-            rested = scalar(db, SQL["since_last_round"])
-            if rested is None:  # another relay has delivered whatever this one could not
-                self._commands.outlet.unblock()
-                self._health.outlet.unblock()
+            idle = scalar(db, SQL["since_last_round"])
+            if idle is None:  # another relay has delivered whatever this one could not
+                self._commands.writer.unblock()
+                self._health.writer.unblock()
             self._note_readiness()
-            if rested is not None and rested < PACE_SECONDS and not (stopping or hurried):
-                round_wanted.wait(PACE_SECONDS - rested + random.random() * GATHER_SECONDS)
+            if idle is not None and idle < PACE_SECONDS and not (stopping or wanted):
+                round_wanted.wait(PACE_SECONDS - idle + random.random() * GATHER_SECONDS)
                 continue
-            carried = rested is not None and self._round(db)
+            sent = idle is not None and self._round(db)
             self._note_readiness()
-            if stopping and not (carried and outbox_written.is_set()):
+            if stopping and not (sent and outbox_written.is_set()):
                 return
-            heard = max(self._commands.outlet.heard_at, self._health.outlet.heard_at)
+            heard = max(self._commands.writer.heard_at, self._health.writer.heard_at)
             if began > heard + PROBE_SECONDS:
                 self._probe()
-            elif carried:
+            elif sent:
                 time.sleep(GATHER_SECONDS)  # however many are waiting
                 round_wanted.wait(began + PACE_SECONDS - time.monotonic())
             elif outbox_written.wait(POLL_SECONDS):
@@ -111,31 +111,31 @@ class Relay(DatabaseService):
 
     def _note_readiness(self) -> None:
         """Without `health` a node still does its work, so it must stay in service."""
-        self.ready = not self._commands.outlet.blocked
+        self.ready = not self._commands.writer.blocked
 
     def _probe(self) -> None:
         for channel in (self._commands, self._health):
-            channel.outlet.probe(PROBE_TIMEOUT)
+            channel.writer.probe(PROBE_TIMEOUT)
 
     def _round(self, db: Database) -> bool:
         """A row is deleted only when Kafka has taken every record in it."""
-        free = [channel.topic for channel in (self._commands, self._health) if channel.outlet.free]
+        free = [channel.topic for channel in (self._commands, self._health) if channel.writer.free]
         with db.transaction():
             db.execute(SQL["lock_outbox"])
             found = db.execute(SQL["oldest_parcels"], [free], binary=True)
-            rows = [_Row(number, outgoing_in(parcel), *more) for number, parcel, *more in found]
-            commands, _ = self._commands.carry(rows, set())
+            rows = [_Row(number, outgoing_in(body), *more) for number, body, *more in found]
+            commands, _ = self._commands.send(rows, set())
             # A verdict tells of an end too, so those runs' last receipts follow their `finish`.
-            untold = {
+            pending = {
                 run_id.encode()
                 for row in rows
                 if row.id not in commands
                 for run_id in row.finishes or ()
             }
-            health, in_part = self._health.carry(rows, untold)
-            if carried := bool(commands or health or in_part):
+            health, in_part = self._health.send(rows, pending)
+            if sent := bool(commands or health or in_part):
                 db.execute(SQL["settle_parcels"], [[*commands], [*health], [*in_part]])
-        return carried
+        return sent
 
 
 def _without(receipts: list[tuple[bytes, bytes]], runs: set[bytes]) -> list[tuple[bytes, bytes]]:

@@ -5,7 +5,7 @@ import asyncio
 from keylane.agents.code import run_agent
 from keylane.clock import SECOND
 from keylane.engine.execution import Execution
-from keylane.engine.lifecycle import attend, quarantining
+from keylane.engine.lifecycle import execute_run, quarantine_change
 from keylane.engine.step import Begun, Step
 from keylane.journal.entries import Row
 from keylane.journal.record import Record
@@ -36,12 +36,14 @@ class Executions:
         self.owned[run_id] = execution, claim
         if self.draining:
             execution.leave()
-        task = asyncio.create_task(attend(execution, run_agent, lambda: self.owned.pop(run_id, 0)))
+        task = asyncio.create_task(
+            execute_run(execution, run_agent, lambda: self.owned.pop(run_id, 0))
+        )
         self.tasks[task] = execution
         task.add_done_callback(self.tasks.pop)
 
     def quarantine(self, run_id: str, reason: str) -> None:
-        self._host.commit(quarantining(run_id, self._host.now(), [reason]))
+        self._host.commit(quarantine_change(run_id, self._host.now(), [reason]))
 
     def notify(self, run_id: str, claim: int, count: int, request: str | None) -> None:
         if (owned := self.owned.get(run_id)) and owned[1] == claim:

@@ -172,7 +172,7 @@ class FastPath:
         run.attempt_stored = attempt_stored
         if attempt_stored and self._host.lease.valid:
             returned, progress = partial(self._returned, run), partial(note_progress, run.reported)
-            run.call = self._host.caller.start(
+            run.call = self._host.executor.start(
                 run.tool.function, (), run.keywords, returned, progress
             )
         else:

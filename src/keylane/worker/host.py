@@ -28,7 +28,7 @@ class WorkerHost:
     names: Names
     artifacts: Artifacts
     models: Models
-    caller: CallExecutor
+    executor: CallExecutor
     pool: Pool
     worker: int
 

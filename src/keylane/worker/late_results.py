@@ -6,7 +6,7 @@ from keylane.engine.calls import Call
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
 from keylane.journal import entries as e
-from keylane.journal.changes import WaitRow, as_text
+from keylane.journal.changes import as_text
 from keylane.journal.receipts import effect_receipt
 from keylane.journal.recorder import OPERATOR
 from keylane.store.outbox import outbox_record
@@ -47,9 +47,6 @@ class LateResults:
         wait = step.recorder.wait_row(opened, operation_id, detail, state.origin)
         by = f"worker {step.host.worker}"
         wait.decision = as_text(e.Decision(v=1, outcome="returned", by=by, at=now, value=value))
-        await self._settle(wait, state.asked.name, step.host.now())
-
-    async def _settle(self, wait: WaitRow, target: str, at: int) -> None:
-        fields = {"operation_id": wait.name, "target": target, "evidence": "returned"}
-        receipt = effect_receipt(wait.agent, wait.run_id, at, state="verified", **fields)
+        fields = {"operation_id": wait.name, "target": state.asked.name, "evidence": "returned"}
+        receipt = effect_receipt(wait.agent, wait.run_id, now, state="verified", **fields)
         await self._pool.query("settle_late", wait=as_text(wait), record=outbox_record([receipt]))

@@ -14,6 +14,7 @@ from keylane.journal.entries import decode_journal
 from keylane.journal.failures import describe
 from keylane.messages.dispatch import Admit
 from keylane.store.arguments import SEPARATOR
+from keylane.store.database import DatabaseRefused
 from keylane.store.outbox import outbox_written
 from keylane.worker.executions import Executions
 from keylane.worker.fast_path import FastPath
@@ -63,7 +64,7 @@ class Leaseholder:
     async def _drain_after(self, stop: asyncio.Future[float]) -> None:
         await asyncio.shield(stop)
         host = self._host
-        _spawn(host.pool.query("start_draining", worker=host.worker), self._background)
+        _spawn(self._announce_draining(), self._background)
         self._engine.drain()
         try:
             # A moment more than the grace, for the commits of runs with no call in flight.
@@ -78,6 +79,10 @@ class Leaseholder:
                         return
         except TimeoutError:
             log.warning("the grace period is over", runs=len(self._engine.owned))
+
+    async def _announce_draining(self) -> None:
+        with contextlib.suppress(DatabaseRefused):  # the writer meets the cause too, and says it
+            await self._host.pool.query("start_draining", worker=self._host.worker)
 
     async def _report(self) -> None:
         while True:

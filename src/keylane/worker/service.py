@@ -48,19 +48,19 @@ class Worker:
 
     async def _serve(self, stop: threading.Event) -> None:
         stopped = _as_future(stop)
-        caller, pool = CallExecutor(), Pool(self._settings)
+        executor, pool = CallExecutor(), Pool(self._settings)
         late = LateResults(pool)
         take_lease = partial(reconnecting, self._settings, self.name, self._register, stop, pause=1)
         try:
             while worker := await in_own_thread(take_lease):
                 log.info("worker started", worker=worker, deployment=self._project.deployment)
-                resources = self._names, self._artifacts, self._models, caller, pool
+                resources = self._names, self._artifacts, self._models, executor, pool
                 self._host = WorkerHost(self._settings, self._project, *resources, worker)
                 await Leaseholder(self._host).work(stopped, late)
             grace_left = await stopped + self._settings.grace_seconds - time.monotonic()
             await late.wait(max(grace_left, LATE_SECONDS))
         finally:
-            caller.close()
+            executor.close()
             await pool.close()
 
     def _register(self, db: Database) -> int:

@@ -11,15 +11,15 @@ from keylane.errors import KeylaneError
 from keylane.journal.changes import Change
 from keylane.settings import Settings
 from keylane.store.arguments import commit_arguments
-from keylane.store.database import DatabaseRefused, conninfo, first_line, schema_name, set_up
-from keylane.store.failures import TRANSIENT, misconfigured, transient
+from keylane.store.database import DatabaseRefused, first_line, schema_name
+from keylane.store.failures import TRANSIENT, misconfigured
+from keylane.store.pool import Pool
 from keylane.store.sql import SQL
 
 MAX_CLAIMS = 250
 MAX_BATCH_BYTES = 32 * 2**20
 # Past a gigabyte the server closes the connection, which would look like an outage for ever.
 MAX_CHANGE_BYTES = 256 * 2**20
-RETRY_SECONDS = 0.25
 _FENCED = "KL001"
 
 log = structlog.get_logger()
@@ -59,8 +59,9 @@ _Queued = tuple[Change, asyncio.Future[None]]
 
 class Writer:
     def __init__(self, settings: Settings, worker: int) -> None:
-        self._conninfo = conninfo(settings, application_name=f"{schema_name(settings)}:{worker}")
-        self._settings = settings
+        self._schema = schema_name(settings)
+        name = f"{self._schema}:{worker}"  # by which a takeover finds a frozen worker's session
+        self._db = Pool(settings, "commits", application_name=name, prepare_threshold=0)
         self._worker = worker
         self._loop = asyncio.get_running_loop()
         self._queue: list[_Queued] = []
@@ -70,7 +71,6 @@ class Writer:
         self._greedy = False
         self._timers: dict[bool, asyncio.TimerHandle] = {}
         self._number = 0
-        self._db: psycopg.AsyncConnection[Any] | None = None
 
     def submit(self, change: Change) -> asyncio.Future[None]:
         """Queue a change. Changes are stored in the order in which they were submitted."""
@@ -111,8 +111,7 @@ class Writer:
                 self._work.clear()
                 await self._store(self._next_batch())
         finally:
-            if self._db:
-                await self._db.close()
+            await self._db.close()
 
     def _next_batch(self) -> list[_Queued]:
         size = count = 0
@@ -211,32 +210,17 @@ class Writer:
 
     async def _execute(self, query: bytes, arguments: tuple[object, ...]) -> list[Any]:
         """Send one batch until it is answered. Its number makes a second delivery harmless."""
-        warned = False
-        while True:
-            try:
-                if not self._db or self._db.closed:
-                    self._db = await psycopg.AsyncConnection.connect(
-                        self._conninfo, autocommit=True, prepare_threshold=0
-                    )
-                    await set_up(self._settings, self._db)
-                cursor = await self._db.execute(query, arguments, binary=True)
-                return await cursor.fetchall()
-            except psycopg.Error as error:
-                if error.sqlstate == _FENCED:
-                    raise Fenced from None
-                if misconfigured(error):
-                    raise DatabaseRefused(
-                        f"PostgreSQL refuses this worker's commits: {first_line(error)}. Check "
-                        f"the schema {schema_name(self._settings)}, and its user's privileges."
-                    ) from None
-                if not transient(error):
-                    raise _Refused(first_line(error), error.sqlstate) from None
-                if not warned:
-                    log.warning("commits wait for PostgreSQL", cause=first_line(error))
-                    warned = True
-                if self._db:
-                    await self._db.close()
-                await asyncio.sleep(RETRY_SECONDS)
+        try:
+            return await self._db.execute(query, arguments, binary=True)
+        except psycopg.Error as error:
+            if error.sqlstate == _FENCED:
+                raise Fenced from None
+            if misconfigured(error):
+                raise DatabaseRefused(
+                    f"PostgreSQL refuses this worker's commits: {first_line(error)}. Check "
+                    f"the schema {self._schema}, and its user's privileges."
+                ) from None
+            raise _Refused(first_line(error), error.sqlstate) from None
 
 
 def _size(change: Change) -> int:
