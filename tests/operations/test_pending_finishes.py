@@ -154,7 +154,8 @@ def test_no_ending_is_told_while_commands_refuses_its_finish(system):
             await_end(db, run_id)
         # Under `queue` it cannot matter, and `commands` holds back no receipt.
         assert show(system, queueing)["status"] == "completed"
-        wait_until(lambda: system.verdicts()[queueing]["verdict"] == "unverified")
+        wait_until(lambda: system.verdicts().get(queueing, {}).get("verdict") == "unverified")
+        wait_until(lambda: {dropping, cancelled} <= system.verdicts().keys())
 
         shown = show(system, dropping)
         assert (shown["status"], shown["output"], shown["ended_at"]) == ("running", None, None)
@@ -162,6 +163,8 @@ def test_no_ending_is_told_while_commands_refuses_its_finish(system):
         assert [run["run_id"] for run in listed(system, "d", "completed")] == [queueing]
         [report] = system.json("runs", "cancel", cancelled)
         assert (report["status"], report["cancel_requested"]) == ("running", True)
+        [report] = system.json("runs", "recheck", dropping)
+        assert report["status"] == "running" and "cancel_requested" not in report
         lanes = call(system, "GET", "/lanes?agent=drop")[1]["items"]
         assert {lane["run_id"] for lane in lanes} == {dropping, cancelled}
         assert system.verdicts()[dropping]["verdict"] != "unverified"

@@ -81,7 +81,8 @@ def _act(
     pending = await_finishes(db, [*ended, *real.values()])
     for place, change in enumerate(changes):
         if status := pending.get(change.run_id):
-            changes[place] = structs.replace(change, status=status, cancel_requested=True)
+            cancelled = change.status == "cancelled"
+            changes[place] = structs.replace(change, status=status, cancel_requested=cancelled)
     return changes, [
         (run_id, _still_ending(run_id) if real.get(run_id) in pending else error)
         for run_id, error in errors
