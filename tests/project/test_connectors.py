@@ -1,5 +1,7 @@
 import pytest
 
+from keylane.streams.topics import REQUIRED
+
 AGENTS = {
     f"agents/{name}.yaml": f"name: {name}\ndescription: d\nmodel: x/y" for name in ("aa", "bb")
 }
@@ -32,7 +34,7 @@ def test_defaults_and_condition(load):
         (connector("c", agents="aaa"), 5, "no agent 'aaa'; did you mean 'aa'?"),
         (connector("c", agents=""), 5, "the list is empty"),
         (connector("c", agents="aa, aa"), 5, "list the pair once"),
-        (connector("c", topic="keylane.prod.results"), 4, "own topic"),
+        *((connector("c", topic=f"keylane.prod.{name}"), 4, "own topic") for name in REQUIRED),
         (connector("c", topic="my orders"), 4, "not a topic name"),
         (connector("c", more="when: context.x"), 6, "unknown name `context`"),
         (connector("c", more="statuses: [failed]"), 6, "for outbound connectors only"),

@@ -15,7 +15,7 @@ from keylane.project.validation import validate
 
 _OWN_TOPIC = re.compile(
     r"keylane\.[^.]+\.(events|commands|dispatch|lanes|results|dead-letters|health|verdicts"
-    r"|evidence|positions)|__consumer_offsets|__transaction_state"
+    r"|evidence|positions|replays)|__consumer_offsets|__transaction_state"
 )
 _ONLY_FOR = {
     "when": "inbound",
