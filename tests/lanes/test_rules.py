@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import get_args
 
 import msgspec
 from hypothesis import given, settings
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from keylane.clock import SECOND
 from keylane.lanes import rules
-from keylane.messages.commands import Event, Finish, Submit
+from keylane.messages.commands import Event, Finish, OnConflict, Submit
 from keylane.messages.dispatch import Duplicate
 
 DEDUPE_FOR = 10
@@ -135,7 +136,7 @@ lanes = st.sampled_from("aaab")
 submits = st.tuples(
     st.just("submit"),
     lanes,
-    st.sampled_from(["queue", "queue", "drop", "coalesce"]),
+    st.sampled_from(["queue", *get_args(OnConflict)]),
     st.sampled_from([None, None, None, "x", "y"]),
 )
 others = st.one_of(

@@ -310,10 +310,11 @@ class ToolCall:
             if safety == "read_only" or doubt == "raised" or not await self._let_settle():
                 self._retry()
             return
-        inherited_doubt = state.origin and not state.failures  # failing would get no further
+        # A retry that failed on the doubt that it inherited would fail every time, so it waits.
+        inherited_doubt = state.origin and not state.failures
         if remedy == "fail" and not inherited_doubt:
             raise self._unknown()
-        self.recorder.expose(state)
+        self.recorder.ask_operator(state)
         self._follow(await step.decision(state.effect_token, even_if_abandoned=True))
 
     async def _let_settle(self) -> bool:

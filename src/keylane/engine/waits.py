@@ -13,6 +13,11 @@ from keylane.journal.values import encode, request_digest
 MAX_WAIT_SECONDS = 100 * 365 * 86400
 MAX_NAME_LENGTH = 200
 RECHECK_SECONDS = 0.002
+# What each kind of `DecisionStep` raises at its deadline, and what the message calls it.
+_ON_EXPIRY: dict[e.WaitKind, tuple[type[Exception], str]] = {
+    "approval": (Rejected, "the approval"),
+    "signal": (WaitTimeout, "the signal {name!r}"),
+}
 
 
 def microseconds(seconds: float, what: str) -> int:
@@ -79,7 +84,7 @@ class DecisionStep:
             check_name(owner, "owner")
         encode(detail, "the request")  # refused now, where the run's code can catch it
         recorder, record = replay.recorder, replay.recorder.record
-        # The message may be reworded by a deploy; what is being approved may not change.
+        # A deploy may reword the detail, but may not change what is decided on: its `arguments`.
         covered = request_digest(encode(detail.get("arguments"), "the arguments"))
         stored = replay.upcoming()
         self.decided = replay.ask(kind, name, self._perform, covered)
@@ -89,7 +94,7 @@ class DecisionStep:
             deadline = recorder.now() + duration
             recorder.open_wait(state, self.token, kind, owner, deadline, name, detail)
         self.deadline = record.waits[state.wait].opened.deadline if state.wait else None
-        self._subject = f"the signal {name!r}" if kind == "signal" else "the approval"
+        self._kind, self._name = kind, name
 
     async def _perform(self, step: Step) -> Any:
         decision = await step.decision(self.token)
@@ -102,5 +107,5 @@ class DecisionStep:
             case "rejected":
                 reason = f": {decision.reason}" if decision.reason else ""
                 raise Rejected(f"the approval was rejected by {decision.by}{reason}")
-        expired = WaitTimeout if step.state.asked.kind == "signal" else Rejected
-        raise expired(f"{self._subject} did not come before its deadline")
+        expired, subject = _ON_EXPIRY[self._kind]
+        raise expired(f"{subject.format(name=self._name)} did not come before its deadline")

@@ -5,8 +5,10 @@ from typing import Literal
 from keylane.project.tools import Safety
 
 Doubt = Literal["cut_off", "raised"]
+# Under `operator` the step waits for one. Under `fail` it fails, and one still gets the effect.
 Remedy = Literal["again", "reconcile", "operator", "fail"]
 
+# From the least strict to the most.
 REMEDIES: dict[Safety, dict[Doubt, Remedy]] = {
     "read_only": {"cut_off": "again", "raised": "again"},
     "idempotent": {"cut_off": "again", "raised": "again"},

@@ -214,7 +214,7 @@ class StepState(Struct, omit_defaults=True):
 
     @property
     def effect_token(self) -> str:
-        """Names the present doubt. That the call returned is no answer to a failed `verify`."""
+        """Names the present doubt. A failed `verify` has its own, which no late result ends."""
         return f"{self.attempt_token}.verify" if self.refuted else self.attempt_token
 
 

@@ -62,7 +62,7 @@ class RunReporter(ReceiptBuilder):
             self.heartbeat()
 
     def _running(self) -> None:
-        """This counts as progress, so it is sent only when the run has earned that."""
+        """Health takes this status for progress, so a run that is merely alive sends none."""
         self._deadline_sent = self.deadline
         self.running(self._stamp(), self._health, self.deadline)
 

@@ -143,8 +143,8 @@ class Recorder:
         else:
             self._closed.append(ClosedWait(token, as_text(decision)))
 
-    def expose(self, step: e.StepState) -> None:
-        """Put an unknown effect before an operator."""
+    def ask_operator(self, step: e.StepState) -> None:
+        """Open the wait in which an operator resolves an unknown effect."""
         if step.effect_token in self.record.waits:
             return
         if step.safety == "idempotent" or step.origin:  # this run has not reported it yet
@@ -163,7 +163,7 @@ class Recorder:
         if step.wait and self.record.waits[step.wait].opened.kind != "effect":
             self.close_wait(step.wait, e.WITHDRAWN)
         if step.effect == "unknown":
-            self.expose(step)
+            self.ask_operator(step)
 
     def take(self, spent: int, move: Move | End | None = None) -> Change:
         """Everything since the last time, as one change."""

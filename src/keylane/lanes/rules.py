@@ -36,9 +36,9 @@ class Lane(Struct, array_like=True, tag="lane", gc=False):
     v: Literal[1]
     seq: int
     run_id: str
-    after: int
-    last: int
-    next_seq: int
+    after: int  # the seq of the run behind it
+    last: int  # the seq of the last open run
+    next_seq: int  # for the next run that comes
     held: Held | None = None
 
 

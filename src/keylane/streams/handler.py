@@ -15,7 +15,7 @@ Action = Callable[[], object]
 
 
 class Table(Protocol[Row]):
-    """One partition's rows, backed by a compacted changelog. RowStore are msgspec values.
+    """One partition's rows, backed by a compacted changelog. Rows are msgspec values.
 
     A row that was changed in place must be `put` again. It is encoded once per transaction.
     """

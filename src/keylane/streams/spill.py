@@ -1,4 +1,4 @@
-"""RowStore that do not fit in memory, in a private SQLite file that goes with the process.
+"""Rows that do not fit in memory, in a private SQLite file that goes with the process.
 
 Every call into SQLite gives up the GIL, once per row returned, and getting it back from a busy
 thread takes milliseconds. So rows travel in batches, each as one JSON text.

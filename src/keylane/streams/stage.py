@@ -172,7 +172,7 @@ class _TableTask(Generic[Row]):
         out.partition, out.partitions = self._number, job.partitions
         self._reached = offset_of(messages[-1]) + 1 if messages else self.position
         if messages:
-            # RowStore are often named after the key of the records that concern them.
+            # Rows are often named after the key of the records that concern them.
             self._rows.load(key for message in messages if (key := message.key()))
             job.handler.handle(messages, table, out, now)
             if job.consumed:

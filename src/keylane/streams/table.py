@@ -49,7 +49,7 @@ class ChangelogTable(Generic[Row]):
         self._changed[key] = None, None
 
     def due(self, now: int, limit: int) -> list[str]:
-        """RowStore that were due when this transaction began, and that it has not changed."""
+        """Rows that were due when this transaction began, and that it has not changed."""
         keys = (key.decode("utf-8", "surrogatepass") for key in self._rows.due(now, limit))
         return [key for key in keys if key not in self._changed]
 

@@ -1,4 +1,4 @@
-"""The loop's slow work, on a thread of their own: checking its topics and trimming its input."""
+"""The loop's slow work, on a thread of its own: checking its topics and trimming its input."""
 
 import threading
 import time

@@ -1,4 +1,4 @@
-"""Approvals, signals and unknown effects. A named token reaches its owner's of the first two."""
+"""Approvals, signals and unknown effects. A named token reaches only its owner's waits."""
 
 from typing import Annotated
 
