@@ -6,7 +6,9 @@ from support.backups import copy_volume, restore_volume
 from support.services import Services
 from support.waiting import wait_until
 
+from keylane.identity.database import read_identity
 from keylane.local.services import embedded_services
+from keylane.store.database import connect
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +63,8 @@ def test_an_older_postgresql_under_a_running_worker_makes_no_call(bank, own, tmp
     worker = bank.start("worker")
     bank.ended(50)
     node.stop()
-    wait_until(lambda: str(bank.stored("replays")).count("'beat'") >= 2, what="a later beat")
+    with connect(bank.settings) as db:
+        wait_until(lambda: not read_identity(db).written, what="a beat after the last run")
     restore_volume(own.postgres, copy)
     assert worker.wait() == 1
     assert "PostgreSQL is older than Kafka's topics" in last_line(worker)
