@@ -133,3 +133,17 @@ def test_a_reset_that_does_not_reset_fails_the_test(sandbox, seen):
     box = sandbox(ONE_CALL.format(declaration="", body=APPEND))
     with pytest.raises(AssertionError, match=r"reset\(\) left \['a'\], not \[\]"):
         box.crash_test("flow", observe=seen, reset=lambda: None)
+
+
+def test_a_write_that_raised_is_not_taken_for_one_that_did_not_happen(sandbox, seen):
+    box = sandbox(ONE_CALL.format(declaration="", body=f"{APPEND}; raise OSError('answer lost')"))
+    report = box.crash_test("flow", approvals=True, **seen.watched)
+    [crash] = [each for each in report.crashes if each.point.moment == AFTER_CALL]
+    assert crash.recovery == "waits for an operator"
+
+
+def test_a_crash_test_lets_no_time_pass_for_the_sandbox(sandbox):
+    box = sandbox(ONE_CALL.format(declaration="", body="pass"))
+    waiting = box.run("flow")
+    box.crash_test("flow", approvals=True)
+    assert waiting.approve().output == "done"

@@ -19,7 +19,7 @@ from keylane.testing.report import Crash, CrashReport
 from keylane.testing.sandbox_run import MAX_EXECUTIONS, SandboxRun
 from keylane.testing.script import Report, Resolution, Script
 
-# The second uninterrupted run starts so much later that every part of a timestamp differs.
+# Every run but the first starts so much later that every part of a timestamp differs.
 CLOCK_JUMP = (400 * 86400 + 3661) * SECOND
 
 _short = reprlib.Repr()
@@ -56,11 +56,10 @@ class CrashTest:
         self._reset()
         untouched = self._observe()
         with purity.watching(self._environment.project.directory, problems):
-            self._baseline = first = self.attempt(())
+            self._baseline = first = self.attempt((), later=0)
         self._reset()
         if (left := self._observe()) != untouched:
             problems.append(f"reset() left {_short.repr(left)}, not {_short.repr(untouched)}")
-        self._environment.memory.skip_to(self._environment.memory.now() + CLOCK_JUMP)
         second = self.attempt(())
         self._outcome = likeness.common(first.outcome, second.outcome, ordered=True)
         self._destination = likeness.common(first.destination, second.destination, ordered=False)
@@ -78,12 +77,14 @@ class CrashTest:
         if self._outcome["status"] is likeness.VARIES or self._destination is likeness.VARIES:
             yield "Two runs without a crash have nothing in common to compare a crashed one with."
 
-    def attempt(self, crashes: Collection[Point]) -> Observation:
+    def attempt(self, crashes: Collection[Point], later: int = CLOCK_JUMP) -> Observation:
         self._reset()
         trial = Trial(crashes)
         script = replace(self._script, effects=lambda effect: _resolve_truthfully(trial, effect))
-        event = self._environment.new_event(self._agent)
-        run = SandboxRun(self._environment, event, self._payload, script, trial).advance()
+        environment = copy.copy(self._environment)
+        environment.memory = environment.memory.fork(later)
+        event = environment.new_event(self._agent)
+        run = SandboxRun(environment, event, self._payload, script, trial).advance()
         for _ in range(MAX_EXECUTIONS):  # what the script does not answer expires
             if run.status != "waiting" or not run.due:
                 break
@@ -98,8 +99,15 @@ class CrashTest:
 
     def _crash(self, point: Point) -> Crash:
         seen = self.attempt([point])
+        unknown = any(call.effect == "unknown" for call in seen.run.record.writes())
+        if unknown and seen.run.status == "waiting":
+            return Crash(point, "waits for an operator", [*self._repeats(seen.run)])
         recovery = _recovery(seen.run, point) if seen.run.trial.crashed else "(not reached)"
         return Crash(point, recovery, [*self._harm(seen)])
+
+    def _repeats(self, run: SandboxRun) -> Iterator[str]:
+        for tool, extra in (_effects(run) - _effects(self._baseline.run)).items():
+            yield f"repeated effect: {tool} took effect {extra} more time{'s' * (extra > 1)}"
 
     def _harm(self, seen: Observation) -> Iterator[str]:
         run, baseline = seen.run, self._baseline.run
@@ -109,8 +117,7 @@ class CrashTest:
         for name, pattern in self._outcome.items():
             if not likeness.fits(pattern, seen.outcome[name], ordered=True):
                 yield _contrast(f"changed {name}", seen.outcome[name], pattern)
-        for tool, extra in (_effects(run) - _effects(baseline)).items():
-            yield f"repeated effect: {tool} took effect {extra} more time{'s' * (extra > 1)}"
+        yield from self._repeats(run)
         if not likeness.fits(self._destination, seen.destination, ordered=False):
             yield _contrast("changed destination", seen.destination, self._destination)
             for call in _repeated(run, baseline):
@@ -118,13 +125,13 @@ class CrashTest:
 
 
 def _resolve_truthfully(trial: Trial, effect: Report) -> Resolution:
-    """As an operator would who can see the destination."""
+    """As an operator would who can see the destination. None for a write that raised."""
     call = trial.calls.get(effect["resume_token"])
     if call and call.done and call.error is None:
         return Happened(call.value)
-    if not call or isinstance(call.error, TransientError | PermanentError) or trial.crashed:
+    if not call or isinstance(call.error, TransientError | PermanentError):
         return NotHappened()
-    return None
+    return NotHappened() if trial.crashed and not isinstance(call.error, Exception) else None
 
 
 def _returns(run: SandboxRun) -> Counter[str]:

@@ -14,6 +14,7 @@ from keylane.journal import entries as e
 from keylane.journal.changes import Change, End, Move
 from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
+from keylane.journal.sessions import SessionStore
 from keylane.messages.conversations import Models
 from keylane.project.model import Agent
 from keylane.testing.environment import Environment
@@ -53,7 +54,7 @@ class MemoryHost:
         self.project = environment.project
         self.names = environment.names
         self.models: Models = environment.models(agent)
-        self.sessions = environment.memory.sessions
+        self.sessions: SessionStore = environment.memory.sessions
         self.lease_seconds = settings.lease_seconds
         self.max_journal_bytes = settings.max_journal_mb * 2**20
         self.artifacts = environment.artifacts

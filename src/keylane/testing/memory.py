@@ -13,7 +13,6 @@ from msgspec import Raw, structs
 from keylane import clock
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, End, WaitRow, as_text
-from keylane.journal.sessions import SessionStore
 from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit
 from keylane.testing.sessions import MemorySessions
@@ -26,8 +25,16 @@ class Memory:
         self.waits: dict[str, WaitRow] = {}
         self._early_signals: dict[tuple[str, str], deque[e.Decision]] = defaultdict(deque)
         self._live_runs: set[str] = set()
-        self.sessions: SessionStore = MemorySessions(self._live_runs)
+        self.sessions = MemorySessions(self._live_runs)
         self.receipts: list[dict[str, Any]] = []
+
+    def fork(self, later: int) -> "Memory":
+        """A store of its own, with this one's sessions and a clock that is so much `later`."""
+        fork = Memory()
+        fork._offset = self._offset + later
+        fork._live_runs |= self._live_runs
+        fork.sessions.copy_from(self.sessions, later)
+        return fork
 
     def now(self) -> int:
         return self._offset + time.monotonic_ns() // 1000

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Container
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 from msgspec import structs
@@ -25,6 +26,12 @@ class MemorySessions:
         self._live_runs = live_runs
         self._sessions: dict[str, _Session] = {}
         self._lives = itertools.count(1)
+
+    def copy_from(self, other: "MemorySessions", later: int) -> None:
+        """With the time that each has left to live, for a clock that is `later`."""
+        self._lives, self._sessions = other._lives, deepcopy(other._sessions)
+        for session in self._sessions.values():
+            session.expires_at = session.expires_at and session.expires_at + later
 
     def _find(self, head: Head) -> _Session | None:
         session = self._sessions.get(head.session_id)
