@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -51,53 +51,44 @@ class Folder:
         self.exists(prefix)  # a folder that is not there is made by the first write
 
     def exists(self, key: str) -> bool:
-        try:
-            (self._root / key).stat()
-        except FileNotFoundError:
-            return False
-        except OSError as error:
-            raise self._outage(error) from None
-        return True
+        with self._reaching(), suppress(FileNotFoundError):
+            return bool((self._root / key).stat())
+        return False
 
     def delete(self, key: str) -> None:
-        try:
+        with self._reaching():
             (self._root / key).unlink(missing_ok=True)
-        except OSError as error:
-            raise self._outage(error) from None
 
     def write(self, key: str, chunks: Iterable[bytes], size: int) -> None:
         path = self._root / key
-        try:
+        with self._reaching():
             _make_folder(path.parent)
             write_atomically(path, chunks)
-        except OSError as error:
-            raise self._outage(error) from None
 
     def read(self, key: str) -> Iterator[bytes]:
-        try:
+        with self._reaching(), suppress(FileNotFoundError):
             yield from read_chunks(self._root / key)
-        except FileNotFoundError:
-            raise ArtifactError(
-                f"the artifact {self.locate(key)} is missing. Restore it, or check that "
-                "KEYLANE_ARTIFACTS names the workers' store."
-            ) from None
-        except OSError as error:
-            raise self._outage(error) from None
+            return
+        raise ArtifactError(
+            f"the artifact {self.locate(key)} is missing. Restore it, or check that "
+            "KEYLANE_ARTIFACTS names the workers' store."
+        )
 
     def delete_folders(self, parent: str, folders: set[str]) -> None:
-        try:
-            for folder in folders:
-                with suppress(FileNotFoundError):
-                    shutil.rmtree(self._root / folder)
-        except OSError as error:
-            raise self._outage(error) from None
+        for folder in folders:
+            with self._reaching(), suppress(FileNotFoundError):
+                shutil.rmtree(self._root / folder)
 
     def locate(self, key: str) -> str:
         return str(self._root / key)
 
-    def _outage(self, error: OSError) -> Unreachable:
-        kind = StoreRefused if error.errno in _REFUSALS else Unreachable
-        return kind(f"cannot use the artifact folder {self._root}: {error.strerror}")
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            kind = StoreRefused if error.errno in _REFUSALS else Unreachable
+            raise kind(f"cannot use the artifact folder {self._root}: {error.strerror}") from None
 
 
 def read_chunks(path: Path) -> Iterator[bytes]:

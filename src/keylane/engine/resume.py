@@ -30,9 +30,8 @@ class Quarantine(Exception):
 async def prepare(execution: Execution) -> None:
     """Make the record ready for a replay, or raise `Quarantine`."""
     record = execution.record
-    reasons = [
-        f"the secret {name} is not set" for name in _secrets(execution) if not os.environ.get(name)
-    ]
+    secrets = (name for agent in execution.agent.with_members() for name in agent.spec.secrets)
+    reasons = [f"the secret {name} is not set" for name in secrets if not os.environ.get(name)]
     if record.losses >= MAX_LOSSES:
         reasons.append(f"it lost its worker {record.losses} times without finishing a step")
     if record.seed and execution.recorder.journal_bytes > execution.host.max_journal_bytes:
@@ -55,13 +54,6 @@ async def prepare(execution: Execution) -> None:
             await migration.migrate(execution, function)
     if record.steps or record.inherited:
         await _fetch_artifacts(execution)
-
-
-def _secrets(execution: Execution) -> list[str]:
-    agents = [execution.agent]
-    for agent in agents:
-        agents += agent.members
-    return [name for agent in agents for name in agent.spec.secrets]
 
 
 async def _changed_definition(execution: Execution) -> list[str]:

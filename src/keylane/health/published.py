@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 import msgspec
-from confluent_kafka import KafkaException, Message
+from confluent_kafka import Message
 
 from keylane.errors import NotFound
 from keylane.messages.verdicts import Verdict
@@ -53,10 +53,8 @@ class VerdictReader:
         return None
 
     def _require_topic(self) -> None:
-        try:
+        with clients.reaching(self._settings):
             exists = clients.partitions_of(clients.admin(self._settings), self._topic)
-        except KafkaException as error:
-            raise clients.unreachable(self._settings, error.args[0].str()) from None
         if not exists:
             raise NotFound(
                 f"There is no topic {self._topic}. "

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 import msgspec
-from confluent_kafka import KafkaException, Message, TopicPartition
+from confluent_kafka import Message, TopicPartition
 from confluent_kafka.admin import AdminClient
 
 from keylane.clock import to_datetime
@@ -35,10 +35,8 @@ class Letters:
 
     def all(self) -> list[Letter]:
         """Oldest first, replayed ones included."""
-        try:
+        with clients.reaching(self._settings):
             self._catch_up()
-        except KafkaException as failure:
-            raise clients.unreachable(self._settings, failure.args[0].str()) from None
         return self.known
 
     def _catch_up(self) -> None:
@@ -75,12 +73,10 @@ class NewLetters:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._by_run_id: dict[str, Letter] = {}
-        try:
+        with clients.reaching(settings):
             admin = clients.admin(settings)
             partitions = clients.partitions_of(admin, settings.topic("dead-letters"))
             ends = clients.end_offsets(admin, partitions)
-        except KafkaException as error:
-            raise clients.unreachable(settings, error.args[0].str()) from None
         self._reader = clients.consumer(settings, settings.topic("reader"), fetch_wait_max_ms=100)
         self._reader.assign([TopicPartition(*partition, end) for partition, end in ends.items()])
 

@@ -41,6 +41,10 @@ class Agent:
     def name(self) -> str:
         return self.spec.name
 
+    def with_members(self) -> list["Agent"]:
+        """Itself, and every agent that its sequence runs."""
+        return [self, *(each for member in self.members for each in member.with_members())]
+
     @property
     def callable_tools(self) -> list[Tool]:
         """The project's functions that a run may call: its own, listed, or in its workflow."""

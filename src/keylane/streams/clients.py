@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import structlog
@@ -144,6 +144,14 @@ def unreachable(settings: Settings, cause: str) -> Unreachable:
         f"Cannot reach Kafka at {settings.kafka_bootstrap_servers}: {cause}. "
         f"Check that it is running, and the {PREFIX}KAFKA_ settings."
     )
+
+
+@contextmanager
+def reaching(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except KafkaException as failure:
+        raise unreachable(settings, failure.args[0].str()) from None
 
 
 def partitions_of(client: AdminClient, topic: str) -> list[Partition]:
@@ -339,10 +347,8 @@ def lag(reader: Consumer, positions: dict[Partition, int]) -> Counter[str]:
 def read_to_end(settings: Settings, topic: str) -> Iterator[Message]:
     """A topic's committed records, by its full name, up to its present end, if it exists."""
     client = admin(settings)
-    try:
+    with reaching(settings):
         yield from read_range(settings, end_offsets(client, partitions_of(client, topic)))
-    except KafkaException as failure:
-        raise unreachable(settings, failure.args[0].str()) from None
 
 
 def follow(

@@ -86,9 +86,6 @@ class Environment:
     def models(self, agent: Agent) -> Providers:
         """Only its own and its members', so that another agent's missing key is no obstacle."""
         if agent.name not in self._providers:
-            needed = [agent]
-            for each in needed:
-                needed += each.members
-            part = replace(self.project, agents={each.name: each for each in needed})
+            part = replace(self.project, agents={each.name: each for each in agent.with_members()})
             self._providers[agent.name] = Providers(self.settings, part)
         return self._providers[agent.name]

@@ -154,7 +154,9 @@ class Lease:
         while not self._ended.is_set():
             if time.monotonic() >= next_tick:
                 next_tick = time.monotonic() + self._interval
-                _unless_locked(self._tick, db)
+                # A long wait for a lock would delay the next renewal, so a later tick tries again.
+                with suppress(psycopg.errors.LockNotAvailable):
+                    self._tick(db)
             elif self._notified:
                 reasons, self._notified = self._notified, set()
                 self._tell(self._listener.work_may_be_ready, False)
@@ -189,11 +191,3 @@ class Lease:
             self._tell(self._listener.notified, notifications, [])
         if rechecks := db.execute(SQL["take_rechecks"], self._parameters).fetchall():
             self._tell(self._listener.notified, [], [run_id for (run_id,) in rechecks])
-
-
-def _unless_locked(work: Callable[[Database], None], db: Database) -> None:
-    """Waiting long for a lock would delay the next renewal, so the work is left to a later tick."""
-    try:
-        work(db)
-    except psycopg.errors.LockNotAvailable:
-        log.debug("a lock was busy")
