@@ -2,19 +2,20 @@
 
 import asyncio
 import json
-from urllib.parse import quote
 
 import msgspec
 from msgspec import Raw
 
 from keylane import Happened
+from keylane.artifacts.store import Artifacts
 from keylane.errors import Conflict, NotFound, UsageError
 from keylane.journal import entries as e
 from keylane.journal.changes import as_text
 from keylane.messages.dispatch import Admit
 from keylane.messages.results import ENDED
+from keylane.operations.waits import signal
 from keylane.store.arguments import admit_arguments, change_arguments
-from keylane.store.database import open_connection, scalar
+from keylane.store.database import connect, open_connection, scalar
 from keylane.store.migrate import migrate
 from keylane.store.pool import Pool
 from keylane.store.sessions import PostgresSessions
@@ -155,7 +156,11 @@ class NodeRun:
         return self._decide("reject", token, reason)
 
     def signal(self, name, value=None):
-        return self._act(f"signals/{quote(name)}", value)
+        """As the command does. The API hangs up on a large body before it has all been sent."""
+        settings, data = self._environment.settings, json.dumps(value).encode()
+        with connect(settings) as db:
+            signal(db, Artifacts(settings), self.id, name, data, "operator")
+        return self.settled()
 
     def resolve(self, answer):
         [effect] = self.effects
