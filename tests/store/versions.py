@@ -13,7 +13,6 @@ from keylane.local.postgres import Postgres
 
 TESTS = (
     "tests/store",
-    "tests/store/test_store.py",
     "tests/engine/test_waits.py",
     "tests/agents/llm/test_sessions.py",
     "tests/transfer/test_verdicts.py",
