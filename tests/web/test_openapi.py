@@ -33,7 +33,7 @@ def test_every_json_route_has_a_response_schema(document, routes):
             schema = schema_of(response)
             if reference := schema.get("$ref"):
                 schema = document["components"]["schemas"][reference.rpartition("/")[2]]
-            assert schema.get("properties") or schema.get("propertyNames"), (name, status)
+            assert schema.get("properties") or schema.get("additionalProperties"), (name, status)
 
 
 def test_real_answers_of_every_route_fit_their_schemas(shop, document, routes):
