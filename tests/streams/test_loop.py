@@ -20,6 +20,7 @@ from keylane.errors import KeylaneError
 from keylane.local.process import ChildProcess
 from keylane.settings import settings_from
 from keylane.streams import clients, stage, topics, transactions
+from keylane.streams.loop import Loop
 from keylane.streams.output import key_hash
 from keylane.streams.transactions import Transactions
 
@@ -122,6 +123,19 @@ def test_an_aborted_transaction_leaves_no_trace(system, monkeypatch):
     with running(counting_stage(system.settings)):
         assert_counted_once(system.results(300), 300)
     assert outcomes[:2] == [False, False]
+
+
+def test_a_record_that_the_client_delivers_twice_in_a_batch_is_handled_once(system, monkeypatch):
+    read = Loop._read
+
+    def go_back(self, stop):
+        messages = read(self, stop)
+        return messages + messages[len(messages) // 2 :]
+
+    monkeypatch.setattr(Loop, "_read", go_back)
+    send(system, range(300))
+    with running(counting_stage(system.settings)):
+        assert_counted_once(system.results(300), 300)
 
 
 def test_a_dead_owners_open_transaction_is_ended_by_the_next_owner(system):

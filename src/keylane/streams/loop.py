@@ -244,13 +244,15 @@ class Loop:
         return min(now, read[-1].timestamp()[1] * 1000) if read else 0
 
     def _by_partition(self, messages: list[Message]) -> defaultdict[Partition, list[Message]]:
+        """Each record once. In a rebalance the client may go back, even within a batch."""
         inputs = defaultdict(list)
         positions = self._assignment.positions
         for message in messages:
             if (error := message.error()) is not None:
                 self._on_error(message, error)
-            elif offset_of(message) >= positions.get(partition := partition_of(message), 0):
-                inputs[partition].append(message)
+            elif (offset := offset_of(message)) >= positions.get(where := partition_of(message), 0):
+                inputs[where].append(message)
+                positions[where] = offset + 1
         return inputs
 
     def _on_error(self, message: Message, error: KafkaError) -> None:

@@ -71,7 +71,7 @@ class Intake(DatabaseService):
                 self._on_error(db, reader, message, error)
                 continue
             partition, offset = clients.partition_of(message)[1], clients.offset_of(message)
-            if offset >= self._positions[partition]:
+            if offset >= ends.get(partition, self._positions[partition]):  # the client may go back
                 messages.append(message)
                 ends[partition] = offset + 1
         if not messages:
