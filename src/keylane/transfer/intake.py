@@ -65,7 +65,8 @@ class Intake(DatabaseService):
             each.offset = self._positions[each.partition] = stored.get(each.partition, 0)
 
     def _copy(self, db: Database, reader: Consumer, batch: list[Message]) -> None:
-        messages, ends = [], {}
+        messages = []
+        ends: dict[int, int] = {}
         for message in batch:
             if error := message.error():
                 self._on_error(db, reader, message, error)
