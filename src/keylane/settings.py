@@ -9,6 +9,7 @@ from pydantic import Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from keylane.errors import UsageError
+from keylane.hash_order import DEFAULT_SEED
 from keylane.scrubbing import remember
 
 PREFIX = "KEYLANE_"
@@ -29,6 +30,7 @@ class Settings(BaseSettings):
     retention_days: Annotated[float, Field(gt=0, le=36500)] = 30
     worker_capacity: Annotated[int, Field(ge=1)] = 1000
     max_journal_mb: Annotated[int, Field(ge=1, le=512)] = 64
+    hash_seed: Annotated[int, Field(ge=0, lt=2**32)] = DEFAULT_SEED
     artifacts: str | None = None
     chromium: str | None = None
     browser_sandbox: bool = True

@@ -9,6 +9,7 @@ import urllib.request
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from keylane.hash_order import DEFAULT_SEED
 from keylane.local.process import ChildProcess
 from support.waiting import wait_until
 
@@ -24,7 +25,8 @@ def environ(variables):
         for name, value in os.environ.items()
         if not name.startswith("KEYLANE_") or name == "KEYLANE_MAVEN_MIRROR"
     }
-    merged = inherited | variables
+    # With the seed in place, a node need not start itself again.
+    merged = inherited | {"PYTHONHASHSEED": DEFAULT_SEED} | variables
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 

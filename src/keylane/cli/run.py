@@ -16,6 +16,7 @@ import typer
 from keylane.cli.output import DirectoryArgument, emit_line
 from keylane.errors import KeylaneError
 from keylane.garbage import Collector
+from keylane.hash_order import pin_hash_order
 from keylane.scrubbing import unscrubbed
 from keylane.service import Role
 
@@ -35,11 +36,14 @@ def run(
     with _until_signalled():
         import structlog
 
-        from keylane.node import Node
         from keylane.settings import load_settings
 
-        roles = role or list(Role)
-        with Node(load_settings(directory), roles) as node:
+        roles, settings = role or list(Role), load_settings(directory)
+        if Role.WORKER in roles:
+            pin_hash_order(settings.hash_seed)
+        from keylane.node import Node
+
+        with Node(settings, roles) as node:
             collector = Collector()
             node.wait_ready()
             structlog.get_logger().info("ready", roles=",".join(roles), http=node.address)
@@ -56,6 +60,9 @@ def dev(
 ) -> None:
     """Run every role on an embedded Kafka and PostgreSQL, with their data in DIR/.keylane."""
     with _until_signalled(), ExitStack() as stack:
+        from keylane.settings import ENV_FILE, load_settings
+
+        pin_hash_order(load_settings(directory).hash_seed)
         from keylane.local.services import (
             dev_settings,
             lock_folder,
@@ -65,7 +72,6 @@ def dev(
         )
         from keylane.node import Node
         from keylane.project.loader import load_project
-        from keylane.settings import ENV_FILE, load_settings
 
         project = None if services_only else load_project(directory.resolve())
         folder = directory / ENV_FILE.parent

@@ -50,6 +50,14 @@ class ReplayLoop(asyncio.AbstractEventLoop):
         self._tasks: list[asyncio.Task[Any]] = []
         self._timers: dict[int, asyncio.Future[Any]] = {}
 
+    def unfinished(self) -> list[asyncio.Task[Any]]:
+        return [task for task in self._tasks if not task.done()]
+
+    def errors(self) -> list[BaseException]:
+        """What the finished tasks have raised, apart from being cancelled."""
+        ended = (task for task in self._tasks if task.done() and not task.cancelled())
+        return [error for task in ended if (error := task.exception()) is not None]
+
     def drain(self) -> None:
         """Run the code until all of it waits. Call this from a callback, never from a task."""
         outer = asyncio._get_running_loop()
