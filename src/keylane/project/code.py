@@ -4,9 +4,11 @@ import importlib
 import inspect
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -14,6 +16,9 @@ from typing import Any
 from keylane.project.problems import LoadError, Place, suggestion
 from keylane.project.sources import CODE_FOLDERS
 from keylane.project.tools import Function
+
+LIFESPAN = "lifespan"  # the module
+LifespanFunction = Callable[[], AbstractAsyncContextManager[object]]
 
 
 class _SnapshotLoader(SourceFileLoader):
@@ -40,6 +45,7 @@ class ProjectCode(MetaPathFinder):
             for end in range(1, len(parts)):
                 self.files.setdefault(".".join(parts[:end]), None)
             self.files[".".join(parts)] = path
+        self.lifespan: LifespanFunction | None = None  # the loader sets it
         self._set_aside: dict[str, ModuleType] = {}
         self._failures: dict[str, LoadError] = {}
 
@@ -48,7 +54,8 @@ class ProjectCode(MetaPathFinder):
             return
         for other in [finder for finder in sys.meta_path if isinstance(finder, ProjectCode)]:
             other._deactivate(successor=self)
-        for name in [name for name in sys.modules if name.partition(".")[0] in CODE_FOLDERS]:
+        reserved = (*CODE_FOLDERS, LIFESPAN) if self.files.get(LIFESPAN) else CODE_FOLDERS
+        for name in [name for name in sys.modules if name.partition(".")[0] in reserved]:
             if not self._owns(sys.modules[name]):
                 del sys.modules[name]
         sys.modules.update(self._set_aside)
@@ -63,7 +70,10 @@ class ProjectCode(MetaPathFinder):
         loaded = {name: sys.modules[name] for name in self.files if name in sys.modules}
         self._set_aside = {name: module for name, module in loaded.items() if self._owns(module)}
         # The same code keeps its modules, and with them whatever a user's test has patched.
-        if (successor.directory, successor.sources) != (self.directory, self.sources):
+        # But two imports of it are never mixed, or a tool might see the other's `lifespan`.
+        same = (successor.directory, successor.sources) == (self.directory, self.sources)
+        theirs = successor._set_aside
+        if not same or any(theirs.get(name, own) is not own for name, own in loaded.items()):
             for name in self._set_aside:
                 del sys.modules[name]
 
@@ -82,15 +92,28 @@ class ProjectCode(MetaPathFinder):
         # A project's `email.py` must not take the place of the module that Keylane imports.
         if fullname not in self.files or fullname in (*sys.stdlib_module_names, "keylane"):
             return None
-        spec = PathFinder.find_spec(fullname, [str(self.directory)] if path is None else path)
-        if spec is not None and spec.origin in self._paths:
-            source = self.sources[self._paths[spec.origin]]
-            spec.loader = _SnapshotLoader(fullname, spec.origin, source)
-            return spec
-        if spec is not None and fullname in CODE_FOLDERS:  # before any installed `tools` package
-            spec.submodule_search_locations = [str(self.directory / fullname)]
-            return spec
-        return None
+        found = PathFinder.find_spec(fullname, [str(self.directory)] if path is None else path)
+        if found and found.origin and not found.origin.endswith(".py"):
+            return found  # a compiled module
+        # The rest comes from the snapshot, as the files may since have been changed or removed.
+        if file := self.files[fullname]:
+            origin = str(self.directory / file)
+            loader = _SnapshotLoader(fullname, origin, self.sources[file])
+            return spec_from_file_location(fullname, origin, loader=loader)
+        # A code folder goes before an installed `tools` package, but any other folder gives way.
+        if fullname not in CODE_FOLDERS and self._found_by_python(fullname, path):
+            return None
+        spec = ModuleSpec(fullname, None, is_package=True)
+        spec.submodule_search_locations = [str(self._folder(fullname))]
+        return spec
+
+    def _folder(self, name: str) -> Path:
+        return self.directory.joinpath(*name.split("."))
+
+    def _found_by_python(self, name: str, path: Sequence[str] | None) -> bool:
+        """Of a bare folder: it is still there with no `__init__.py`, or its name is installed."""
+        spec = PathFinder.find_spec(name, path)
+        return spec is not None and Path(spec.origin or "").parent != self._folder(name)
 
     def module(self, name: str) -> ModuleType:
         """Import one of `files`, or raise `LoadError` with the line at which that failed."""

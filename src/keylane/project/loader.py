@@ -9,12 +9,13 @@ from keylane.errors import UsageError
 from keylane.project.code import ProjectCode
 from keylane.project.connectors import load_connectors
 from keylane.project.documents import YamlNode, overlay, read_document
+from keylane.project.lifespan import link_lifespan
 from keylane.project.linking import Linker
 from keylane.project.lint import warnings_for
 from keylane.project.model import Agent, Project
 from keylane.project.problems import InvalidProject, LoadError, Place, Problem
 from keylane.project.renames import agent_hint
-from keylane.project.sources import deployment_of, read_sources
+from keylane.project.sources import Snapshot, read_snapshot
 from keylane.project.spec import AgentSpec
 from keylane.project.validation import validate
 from keylane.scrubbing import declare
@@ -22,20 +23,25 @@ from keylane.scrubbing import declare
 _IDENTITY = ("name", "description", "renamed_from")
 
 
-def load_project(directory: str | os.PathLike[str]) -> Project:
-    """Raises one `UsageError` that lists every problem as `file:line: cause`."""
+def load_project(directory: str | os.PathLike[str], snapshot: Snapshot | None = None) -> Project:
+    """Raises one `UsageError` that lists every problem as `file:line: cause`.
+
+    With a `snapshot`, the project is what the folder held then.
+    """
     root = Path(directory).resolve()
-    if not os.path.isdir(root / "agents"):
+    had_agents = snapshot and any(file.startswith("agents/") for file in snapshot.sources)
+    if not had_agents and not os.path.isdir(root / "agents"):
         cause = "has no agents/ folder" if os.path.isdir(root) else "is not a folder"
         raise UsageError(f"{root} {cause}. Name a project, or make one with `keylane init DIR`.")
-    return _Loader(root).project()
+    return _Loader(root, snapshot or read_snapshot(root)).project()
 
 
 class _Loader:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, snapshot: Snapshot) -> None:
         self.directory = directory
-        self.problems: list[Problem] = []
-        self.sources = read_sources(directory, self.problems)
+        self.problems = list(snapshot.problems)
+        self.sources = snapshot.sources
+        self.deployment = snapshot.deployment
         self.code = ProjectCode(directory, self.sources)
         self.agents: dict[str, Agent] = {}
         self.nodes: dict[str, YamlNode] = {}
@@ -43,6 +49,7 @@ class _Loader:
 
     def project(self) -> Project:
         self.code.activate()
+        link_lifespan(self.code, self.problems)
         self._load_agents()
         self._link_members()
         self._check_renames()
@@ -58,9 +65,8 @@ class _Loader:
             for name, agent in self.agents.items()
             for warning in warnings_for(agent, self.nodes[name], self.code)
         }
-        deployment = deployment_of(self.sources)
         return Project(
-            self.directory, deployment, self.agents, connectors, sorted(warnings), self.code
+            self.directory, self.deployment, self.agents, connectors, sorted(warnings), self.code
         )
 
     def _report(self, place: Place, cause: str) -> None:

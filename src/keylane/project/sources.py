@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,6 +15,21 @@ CODE_FOLDERS = ("tools", "workflows", "checks", "middleware", "hooks", "migratio
 _YAML = (".yaml", ".yml")
 _DATA_SUFFIXES = {"agents": _YAML, "connectors": _YAML, "schemas": (".json",)}
 _CACHES = {"__pycache__", "node_modules", "site-packages"}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A project's files at one moment. Two are equal if they would load alike."""
+
+    sources: dict[str, bytes] = field(compare=False)
+    problems: tuple[Problem, ...]
+    deployment: str
+
+
+def read_snapshot(directory: Path) -> Snapshot:
+    problems: list[Problem] = []
+    sources = read_sources(directory, problems)
+    return Snapshot(sources, tuple(sorted(problems)), deployment_of(sources))
 
 
 def read_sources(directory: Path, problems: list[Problem]) -> dict[str, bytes]:
@@ -56,15 +72,23 @@ def _walk(
     names = {entry.name for entry in entries}
     if folder.parts and names & {"pyvenv.cfg", "conda-meta"}:
         return
+    suffixes = (".py", *_DATA_SUFFIXES.get(folder.parts[0] if folder.parts else "", ()))
     for entry in entries:
         if entry.name.startswith("."):
             continue
-        path = folder / entry.name
-        if not os.path.isdir(entry):
-            if _is_source(path):
-                yield path
-        elif _may_hold_sources(path, entry):
+        if not _is_folder(entry):
+            # `keylane dev` passes here often, and a path for each data file would be slow.
+            if entry.name.lower().endswith(suffixes) and _is_source(folder / entry.name):
+                yield folder / entry.name
+        elif _may_hold_sources(path := folder / entry.name, entry):
             yield from _walk(directory, path, above | {real}, problems)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:
+        return False
 
 
 def _is_layout(path: PurePosixPath) -> bool:
