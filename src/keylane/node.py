@@ -60,18 +60,23 @@ class Node:
     def start(self) -> None:
         """Set up topics and tables and start every service, without waiting for `ready`.
 
-        While a store is away, this waits for it. The probes answer meanwhile.
+        This waits for a store that is away, and for the project's lifespan to be entered. The
+        probes answer meanwhile.
         """
         self._check_inputs()
         web = WebServer(self._settings.http_address, self.not_ready)
         self.address = web.address
         try:
-            self._begin([web, ReplicationWatch(self._settings, self.not_ready)])
+            self._begin([web, ReplicationWatch(self._settings, self.not_ready)], self._new_group())
             self._retry_until_reachable(self._prepare_stores)
-            # Groups stop last to first, so the rest still carry the worker's last results.
             others, workers = self._other_services(web), self._workers()
-            self._begin([self._guard, *others] if self._guard else others)
-            self._begin(workers, self._settings.grace_seconds)
+            # Groups stop last to first, so the rest still carry the worker's last results.
+            carrying, working = self._new_group(), self._new_group(self._settings.grace_seconds)
+            self._begin(workers, working)
+            # If the lifespan fails, no router has acted on this project.
+            while any(getattr(each, "entering", False) for each in workers):
+                self.watch(0.02)
+            self._begin([self._guard, *others] if self._guard else others, carrying)
         except BaseException:
             self.stop()
             raise
@@ -199,9 +204,11 @@ class Node:
         assert self._project
         return [Worker(self._settings, self._project)]
 
-    def _begin(self, services: list[Service], grace: float = 0) -> None:
-        group = _ServiceGroup(grace + HANDOVER_SECONDS)
-        self._groups.append(group)
+    def _new_group(self, grace: float = 0) -> "_ServiceGroup":
+        self._groups.append(_ServiceGroup(grace + HANDOVER_SECONDS))
+        return self._groups[-1]
+
+    def _begin(self, services: list[Service], group: "_ServiceGroup") -> None:
         for service in services:
             thread = threading.Thread(
                 target=self._run, args=(service, group.stopping), name=service.name, daemon=True
@@ -215,10 +222,11 @@ class Node:
             if not stopping.is_set():
                 raise RuntimeError(f"The {service.name} service returned before it was stopped")
         except BaseException as error:
-            if stopping.is_set():
+            guard = None if self._phase or service is self._guard else self._guard  # if it runs
+            if self._phase == "stopping":
                 log.error("service failed while stopping", service=service.name, error=repr(error))
-            elif self._guard and service is not self._guard and not isinstance(error, Mismatch):
-                self._guard.await_check(stopping)
+            elif guard and not stopping.is_set() and not isinstance(error, Mismatch):
+                guard.await_check(stopping)
             self._failures.put(error)
 
 

@@ -6,7 +6,7 @@ import tempfile
 import weakref
 from dataclasses import replace
 from shutil import rmtree
-from typing import Any
+from typing import Any, Self
 
 from keylane.agents.llm.models import Providers
 from keylane.agents.llm.providers import models_of, provider_prefix
@@ -23,6 +23,7 @@ from keylane.project.plan import plan
 from keylane.project.problems import suggestion
 from keylane.project.renames import Names
 from keylane.settings import PREFIX, settings_from
+from keylane.testing.lifespans import exit_lifespan
 from keylane.testing.memory import Memory
 from keylane.testing.model import Model, serve, stop
 
@@ -46,10 +47,23 @@ class Environment:
         weakref.finalize(self, rmtree, self._folder, ignore_errors=True)
         self.deploy(directory)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Exit the project's lifespan, if it is open. A later run would enter it again."""
+        exit_lifespan(self.project.code)
+
     def deploy(self, directory: str | os.PathLike[str]) -> None:
         """Replace the project. A suspended run is checked against it when it is next woken."""
         project = load_project(directory)
         self.names = self.names.after(project, self._deployed)
+        if self._deployed:
+            self.close()
+            project.code.activate()
         self._deployed.insert(0, list(project.agents))
         self.project, self.agents = project, self.names.agents(project)
         for name, agent in project.agents.items():

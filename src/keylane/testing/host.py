@@ -1,12 +1,11 @@
 """A worker that lives in the test's process, keeps its runs in memory, and can be made to crash."""
 
 import asyncio
-import functools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from keylane.agents.code import run_agent
-from keylane.engine.calls import Call, CallExecutor
+from keylane.engine.calls import Call
 from keylane.engine.execution import Execution
 from keylane.engine.lifecycle import execute_run
 from keylane.engine.step import Step
@@ -18,6 +17,8 @@ from keylane.journal.sessions import SessionStore
 from keylane.messages.conversations import Models
 from keylane.project.model import Agent
 from keylane.testing.environment import Environment
+from keylane.testing.lifespans import enter_lifespan
+from keylane.testing.loop import executor, run
 from keylane.testing.points import Point, Points
 
 # How long a call that a crash has cut off gets to reach its destination.
@@ -32,17 +33,6 @@ class Trial:
     points: Points = field(default_factory=Points)
     crashed: list[Point] = field(default_factory=list)
     calls: dict[str, Call] = field(default_factory=dict)  # by the attempt's effect token
-
-
-@functools.cache
-def _engine() -> tuple[asyncio.AbstractEventLoop, CallExecutor]:
-    """One for the process: the clients that tools keep belong to the loop that first used them."""
-
-    async def make() -> CallExecutor:
-        return CallExecutor()
-
-    loop = asyncio.new_event_loop()
-    return loop, loop.run_until_complete(make())
 
 
 class MemoryHost:
@@ -68,16 +58,12 @@ class MemoryHost:
     def execute(self, run_id: str) -> Move | End | None:
         """Execute the run until it lets go of the worker. None means that the worker crashed."""
         self.project.code.activate()  # another sandbox may have been used since
-        outer = asyncio._get_running_loop()  # an async test has one
-        asyncio._set_running_loop(None)
-        try:
-            loop, self.executor = _engine()
-            loop.run_until_complete(self._execute(run_id))
-        finally:
-            asyncio._set_running_loop(outer)
+        enter_lifespan(self.project.code)
+        run(self._execute(run_id))
         return self._move
 
     async def _execute(self, run_id: str) -> None:
+        self.executor = executor()
         record = Record(self._memory.rows(run_id))
         self.execution = Execution(self, self._agent, Recorder(record, self.now, self.worker))
         journal = self._memory.journals[run_id]

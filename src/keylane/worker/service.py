@@ -3,6 +3,8 @@
 import asyncio
 import threading
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 
 import structlog
@@ -11,6 +13,7 @@ import uvloop
 from keylane.agents.llm.models import Providers
 from keylane.artifacts.store import Artifacts
 from keylane.engine.calls import CallExecutor
+from keylane.engine.lifespan import Lifespan
 from keylane.project.model import Project
 from keylane.project.renames import Names
 from keylane.settings import Settings
@@ -38,6 +41,7 @@ class Worker:
         self._models = Providers(settings, project)
         self._names = Names()
         self._host: WorkerHost | None = None
+        self.entering = project.code.lifespan is not None  # until the lifespan is open
 
     @property
     def ready(self) -> bool:
@@ -52,16 +56,34 @@ class Worker:
         late = LateResults(pool)
         take_lease = partial(reconnecting, self._settings, self.name, self._register, stop, pause=1)
         try:
-            while worker := await in_own_thread(take_lease):
-                log.info("worker started", worker=worker, deployment=self._project.deployment)
-                resources = self._names, self._artifacts, self._models, executor, pool
-                self._host = WorkerHost(self._settings, self._project, *resources, worker)
-                await Leaseholder(self._host).work(stopped, late)
-            grace_left = await stopped + self._settings.grace_seconds - time.monotonic()
-            await late.wait(max(grace_left, LATE_SECONDS))
+            async with self._lifespan(executor, stop, stopped):
+                while worker := await in_own_thread(take_lease):
+                    log.info("worker started", worker=worker, deployment=self._project.deployment)
+                    resources = self._names, self._artifacts, self._models, executor, pool
+                    self._host = WorkerHost(self._settings, self._project, *resources, worker)
+                    await Leaseholder(self._host).work(stopped, late)
+                grace_left = await stopped + self._settings.grace_seconds - time.monotonic()
+                await late.wait(max(grace_left, LATE_SECONDS))
         finally:
             executor.close()
             await pool.close()
+
+    @asynccontextmanager
+    async def _lifespan(
+        self, executor: CallExecutor, stop: threading.Event, stopped: asyncio.Future[float]
+    ) -> AsyncIterator[None]:
+        if not (function := self._project.code.lifespan):
+            yield
+            return
+        lifespan = Lifespan(function, executor)
+        try:
+            await lifespan.wait_entered(stopped)
+            self.entering = False
+            lifespan.on_end(stop.set)  # no run may start on what it has closed
+            yield
+            lifespan.check()
+        finally:
+            await lifespan.exit()
 
     def _register(self, db: Database) -> int:
         self._names = record_renames(db, self._project)
