@@ -139,11 +139,11 @@ def test_a_sequence_and_its_member_each_keep_their_own_middleware(sandbox, owner
 def test_branches_that_would_start_in_a_random_order_are_refused(sandbox):
     run = sandbox("""
         async def flow(run, payload):
-            for each in asyncio.as_completed([run.sleep(1), run.sleep(2)]):
+            for each in asyncio.as_completed({run.sleep(1), run.sleep(2)}):
                 await each
     """).run("flow")
     assert (run.status, run.steps) == ("failed", [])
-    assert "asyncio.create_task" in run.error
+    assert "Give it a list" in run.error
     gc.collect()
 
 

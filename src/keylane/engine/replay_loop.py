@@ -9,49 +9,35 @@ of outcomes alone decides what it does, and handing them back in that order repe
 
 import asyncio
 import contextlib
-import sys
 from collections import deque
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from keylane.clock import SECOND
+from keylane.engine.ordered_loop import OrderedLoop
 
 
-class _Branch(asyncio.Task[Any]):
-    """Not hashed by its address, so the sets of `asyncio.wait` have one order on every replay."""
-
-    def __init__(self, code: Any, number: int, **options: Any) -> None:
-        self._number = number
-        super().__init__(code, **options)
-
-    def __hash__(self) -> int:
-        return self._number
-
-
-def _refuse_random_order() -> None:
-    """`as_completed` puts coroutines in a set, which orders them by address, and starts them."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame and frame.f_globals is vars(asyncio.tasks):
-        if frame.f_code.co_qualname.startswith(("as_completed", "_AsCompletedIterator")):
-            raise RuntimeError(
-                "asyncio.as_completed starts coroutines in a random order, which a replay cannot "
-                "repeat. Give it tasks: wrap each in asyncio.create_task"
-            )
-        frame = frame.f_back
+@contextlib.contextmanager
+def _outside_any_task() -> Iterator[None]:
+    """From Python 3.14 a thread is in one task at a time, whichever loop that is on."""
+    loop = asyncio._get_running_loop()
+    task = asyncio.current_task(loop) if loop else None
+    if task:
+        asyncio._leave_task(task.get_loop(), task)
+    try:
+        yield
+    finally:
+        if task:
+            asyncio._enter_task(task.get_loop(), task)
 
 
-class ReplayLoop(asyncio.AbstractEventLoop):
+class ReplayLoop(OrderedLoop):
     def __init__(self, now: int, sleep: Callable[[float], asyncio.Future[Any]]) -> None:
+        super().__init__(now)
         self.now = now  # when the latest outcome was stored
-        self._began = now
         self._sleep = sleep
         self._ready: deque[asyncio.Handle] = deque()
-        self._tasks: list[asyncio.Task[Any]] = []
         self._timers: dict[int, asyncio.Future[Any]] = {}
-
-    def unfinished(self) -> list[asyncio.Task[Any]]:
-        return [task for task in self._tasks if not task.done()]
 
     def errors(self) -> list[BaseException]:
         """What the finished tasks have raised, apart from being cancelled."""
@@ -76,7 +62,8 @@ class ReplayLoop(asyncio.AbstractEventLoop):
         """Cancel the code that still waits, so that its `finally` blocks run now."""
         tasks, self._tasks = self._tasks, []
         if sum(task.cancel() for task in tasks):
-            self.drain()
+            with _outside_any_task():
+                self.drain()
             for task in tasks:
                 # Asking makes a task drop its CancelledError, whose traceback is a cycle.
                 with contextlib.suppress(asyncio.CancelledError, asyncio.InvalidStateError):
@@ -84,6 +71,9 @@ class ReplayLoop(asyncio.AbstractEventLoop):
         del self._sleep
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:
+        owner = getattr(callback, "__self__", None)
+        if isinstance(owner, asyncio.Task) and not hasattr(owner, "_replay_known"):
+            self._adopt(owner)
         handle = asyncio.Handle(callback, args, self, context)
         self._ready.append(handle)
         return handle
@@ -107,20 +97,6 @@ class ReplayLoop(asyncio.AbstractEventLoop):
     def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
         if timer := self._timers.get(id(handle)):
             timer.cancel()
-
-    def create_future(self) -> asyncio.Future[Any]:
-        return asyncio.Future(loop=self)
-
-    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
-        options.pop("eager_start", None)
-        task: asyncio.Task[Any]
-        if self._tasks:
-            _refuse_random_order()
-            task = _Branch(coro, hash((self._began, len(self._tasks))), loop=self, **options)
-        else:
-            task = asyncio.Task(coro, loop=self, **options)
-        self._tasks.append(task)
-        return task
 
     def time(self) -> float:
         return self.now / SECOND
