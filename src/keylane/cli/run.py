@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -58,11 +58,12 @@ def dev(
         bool, typer.Option("--services-only", help="Start Kafka and PostgreSQL, but no role.")
     ] = False,
 ) -> None:
-    """Run every role on an embedded Kafka and PostgreSQL, with their data in DIR/.keylane."""
-    with _until_signalled(), ExitStack() as stack:
-        from keylane.settings import ENV_FILE, load_settings
+    """Run every role on an embedded Kafka and PostgreSQL, and reload when the project changes.
 
-        pin_hash_order(load_settings(directory).hash_seed)
+    Their data is kept in DIR/.keylane.
+    """
+    with _until_signalled(), ExitStack() as stack:
+        from keylane.cli.reload import Reloader
         from keylane.local.services import (
             dev_settings,
             lock_folder,
@@ -70,32 +71,46 @@ def dev(
             publish_env_file,
             running_services,
         )
-        from keylane.node import Node
-        from keylane.project.loader import load_project
+        from keylane.settings import ENV_FILE, load_settings
 
-        project = None if services_only else load_project(directory.resolve())
+        reloader = None
+        if not services_only:
+            reloader = stack.enter_context(Reloader(load_settings(directory)))
+            reloader.load()
         folder = directory / ENV_FILE.parent
         stack.enter_context(lock_folder(folder))
         prepare_folder(folder)
         given = load_settings(directory)
         emit_line("Starting Kafka and PostgreSQL")
         services = stack.enter_context(running_services(folder))
-        settings = dev_settings(given, services)
-        node = None if services_only else stack.enter_context(Node(settings, project=project))
-        collector = Collector()
-        if node:
-            node.wait_ready()
-        stack.enter_context(publish_env_file(settings, node.address if node else None))
+        settings, address = dev_settings(given, services), None
+        if reloader:
+            stack.callback(reloader.stop)  # before the services
+            address = reloader.start(settings, services.restart_ended)
+        stack.enter_context(publish_env_file(settings, address))
         emit_line(f"Kafka     {services.kafka}")
         emit_line(f"Settings  {directory / ENV_FILE}")
-        if node:
+        if address:
             with redirect_stdout(unscrubbed(sys.stdout)):
-                emit_line(f"Sign in   {_sign_in_link(node.address, settings.variables)}")
+                emit_line(f"Sign in   {_sign_in_link(address, settings.variables)}")
         emit_line("Ready. Press Ctrl-C to stop.")
+        if reloader:
+            reloader.follow()
         while True:
-            (node.watch if node else time.sleep)(WAKE_SECONDS)
+            time.sleep(WAKE_SECONDS)
             services.restart_ended()
-            collector.collect_if_due()
+
+
+def dev_node() -> None:
+    """Not a command: the process in which `dev` runs one version of the project."""
+    with suppress(typer.Exit), _until_signalled():
+        from keylane.cli.dev_node import running_node
+
+        with suppress(KeylaneError), running_node(int(sys.argv[1])) as node:  # `dev` prints it
+            collector = Collector()
+            while True:
+                node.watch(WAKE_SECONDS)
+                collector.collect_if_due()
 
 
 def demo() -> None:
