@@ -20,7 +20,7 @@ log = logging.getLogger("keylane")
 
 
 def configure_logs(level: int = logging.INFO) -> None:
-    """Libraries and users' tools that use `logging` get the same form, from warnings up.
+    """Lines from `logging` get the same form: a library's from warnings up, and users' from INFO.
 
     Whatever the process logs or prints from now on is scrubbed of secrets.
     """
@@ -50,14 +50,22 @@ def configure_logs(level: int = logging.INFO) -> None:
             foreign_pre_chain=[
                 structlog.stdlib.add_logger_name,
                 structlog.stdlib.ExtraAdder(["exception"]),
+                _add_run,
                 *stamps,
             ],
             processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *renderers],
         )
     )
-    logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
+    # `journal.logs` marks the records of users' code.
+    handler.addFilter(lambda record: record.levelno >= logging.WARNING or "keylane" in vars(record))
+    logging.basicConfig(level=level, handlers=[handler], force=True)
     logging.captureWarnings(True)
     _log_uncaught_exceptions()
+
+
+def _add_run(_logger: object, _method: str, event: EventDict) -> EventDict:
+    event.update(vars(event["_record"]).get("keylane", {}))
+    return event
 
 
 def _scrub(_logger: object, _method: str, event: EventDict) -> EventDict:

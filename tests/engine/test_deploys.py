@@ -122,7 +122,7 @@ def test_new_runs_start_on_the_new_deployment_and_started_ones_stay_on_theirs(de
 @pytest.mark.parametrize("name", HARMFUL)
 def test_a_change_that_matters_quarantines_and_is_named(deployed, name):
     sent = deployed.runs[name]
-    [reason] = sent.reaches("quarantined")["quarantine"]
+    [reason, *_] = sent.reaches("quarantined")["quarantine"]
     assert HARMFUL[name][1] in reason
     assert not sent.log("second") and not sent.log("second, changed")
     sent.judged("stuck")

@@ -83,6 +83,9 @@ def test_a_new_call_to_a_tool_that_was_used_needs_approval_and_holds_the_lane(wo
     failed = world.send("order", varies=True)
     failed.result()
     again = retry(world, failed.open())
+    [charge] = failed.log("charge")
+    again.judged("uncertain_effect")  # the earlier mail is a write that may have undone the charge
+    waits.resolve_effect(world.db, world.artifacts, charge["operation_id"], True, None, "ana")
     tokens(again)
     behind = world.send("order", key=failed.key).open()
     assert behind.show()["behind"] == again.run_id

@@ -4,8 +4,11 @@ import sys
 
 import pytest
 
+from keylane.agents.approvals import needs_approval
+from keylane.agents.browser.tools import BrowserTools
 from keylane.errors import UsageError
 from keylane.project.loader import load_project
+from keylane.project.tools import Tool
 
 LLM = "name: a-1\ndescription: d\nmodel: x/y\n"
 TOOL = "name: a-1\ndescription: d\ntype: tool\ntool_name: t.f\n"
@@ -46,7 +49,6 @@ def test_wildcards_and_conditions(load):
     ("name", "params", "expected"),
     [
         ("mail.send", {"to": "x"}, True),
-        ("send", {"to": "x"}, True),
         ("web_browser_act", {}, True),
         ("mail.one", {}, False),
         ("mail.pay", {"amount": 5, "force": False}, False),
@@ -60,7 +62,14 @@ def test_wildcards_and_conditions(load):
 def test_approval_fails_closed(load, name, params, expected):
     gates = "[mail.send, web_browser_act, mail.pay: param.amount > 100 or param.force == true]"
     project = load({"agents/a.yaml": f"{LLM}approval:\n  tools: {gates}", "tools/mail.py": MAIL})
-    assert project.agents["a-1"].needs_approval(name, params, {}) is expected
+    agent = project.agents["a-1"]
+    browser = name.startswith("web_")
+    tool = (
+        BrowserTools(agent, "run").get(name)
+        if browser
+        else Tool.of(project.function("tools", name))
+    )
+    assert needs_approval(agent, tool, params, {}) is expected
 
 
 def test_middleware_hooks_checks_and_schema(load):

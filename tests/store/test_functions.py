@@ -15,6 +15,7 @@ from keylane.store.migrate import FUNCTIONS_REVISION, migrate, migrations, scrip
 # Add a line for each new revision or migration. Never change one: databases have what it names.
 REVISIONS = {
     1: "00fac616b8d64fd2",
+    2: "a0c0f63256071a25",
 }
 MIGRATIONS = {
     1: "94c2777a46130d2e",

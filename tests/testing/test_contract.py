@@ -434,9 +434,9 @@ def test_a_run_is_linked_once_and_its_write_is_not_made_again(
     assert (tmp_path / "out").read_text() == "x"
 
 
-def test_a_run_that_has_not_ended_is_neither_retried_nor_migrated(keylane):
+def test_a_run_that_has_not_ended_is_neither_retried_nor_replanned(keylane):
     run = keylane.run("asks", {})
-    for action in (run.retry, run.migrate, run.replan):
+    for action in (run.retry, run.replan):
         with pytest.raises(Conflict):
             action()
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support.system import write_files
 
 from keylane.testing import Sandbox
-from keylane.testing.crashes import CrashTest
+from keylane.testing.crashes import CrashTest, Story
 from keylane.testing.script import Script
 
 INTERPRETER = """
@@ -119,7 +119,7 @@ def box(tmp_path_factory):
 def test_the_end_does_not_depend_on_the_crashes(box, tree, picks):
     seen = box.project.agents["flow"].workflow.__globals__["seen"]
     test = CrashTest(
-        box, "flow", {"tree": tree}, SCRIPT, lambda: sorted(p for p, _ in seen), seen.clear
+        box, "flow", {"tree": tree}, SCRIPT, Story(), lambda: sorted(p for p, _ in seen), seen.clear
     )
     usual = test.attempt(())
     points = usual.run.trial.points.passed

@@ -206,7 +206,7 @@ def test_someone_has_decided_about_every_field():
         "middleware_after hook_before hook_after deliverable output_schema workflow_code",
         spec.AgentSpec: "workflow agents timeout secrets",
         spec.Health: "deliverable",
-        Declaration: "verify timeout",
+        Declaration: "verify timeout undoes",
         Event: "retry_of restored_at",
     }
     for kind, listed in SUPPORTED_FIELDS.items():

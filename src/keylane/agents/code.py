@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from keylane.agents.callables import Invocation
 from keylane.agents.llm.loop import converse
+from keylane.agents.payloads import payload_for
 from keylane.agents.run import Run
 from keylane.agents.steps import Steps
 from keylane.engine.execution import Execution
@@ -13,7 +15,14 @@ from keylane.project.model import Agent
 
 
 async def run_agent(execution: Execution) -> Any:
-    return await _run(execution, execution.agent, bytes(execution.record.admission.payload))
+    payload = bytes(execution.record.admission.payload)
+    try:
+        output = await _run(execution, execution.agent, payload)
+    except StopProcessing as stop:
+        output = stop.response
+    if execution.record.inherited_at:
+        await Steps(execution, execution.agent, payload).review_standing(None)
+    return output
 
 
 async def _run(execution: Execution, agent: Agent, payload: bytes) -> Any:
@@ -34,10 +43,11 @@ async def _run(execution: Execution, agent: Agent, payload: bytes) -> Any:
 async def _work(steps: Steps, payload: bytes) -> Any:
     agent = steps.agent
     if agent.workflow:
-        return await agent.workflow(Run(steps), decode(payload))
+        given = payload_for(steps.execution, agent.workflow, payload)
+        return await agent.workflow(Run(steps), given)
     if agent.tool:
         try:
-            return await steps.call(agent.tool, payload_argument(payload))
+            return await steps.call(Invocation.of_json(agent.tool, payload_argument(payload)))
         except Rejected as rejection:
             if agent.spec.approval and agent.spec.approval.on_rejection == "continue":
                 raise StopProcessing({"rejected": str(rejection)}) from None

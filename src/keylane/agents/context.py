@@ -1,11 +1,14 @@
 """The `context` that users' functions are given, and what they add to it."""
 
+from copy import deepcopy
 from typing import Any
 
 from msgspec import Raw
 
-from keylane.engine.step import Step
-from keylane.journal.values import decode, encode
+from keylane.engine.supplied import LOST
+from keylane.engine.values import Values
+from keylane.journal.entries import Stored
+from keylane.journal.values import decode
 from keylane.messages.commands import Event
 
 _RUNTIME_FIELDS = frozenset(
@@ -19,20 +22,45 @@ class Context(dict[str, Any]):
     def __init__(
         self, event: Event, added: dict[str, Any], agent_name: str, payload: bytes | Raw
     ) -> None:
-        super().__init__(decode(encode(added, "the context")) if added else ())
+        super().__init__(deepcopy(added) if added else ())
         self.update(event.context(), agent_name=agent_name)
         self["payload"] = decode(payload)
         self._before = dict(added)
 
     def changes(self) -> dict[str, Any]:
         """The fields that the call has set."""
+        before = self._before
         return {
             name: value
-            for name, value in self.items()
+            for name, value in list(self.items())
             if name not in _RUNTIME_FIELDS
-            and (name not in self._before or self._before[name] != value)
+            if name not in before or type(before[name]) is not type(value) or before[name] != value
         }
 
-    async def keep(self, step: Step) -> None:
-        if changed := self.changes():
-            step.context = await step.values.store(changed, "the context")
+    async def stored(self, values: Values) -> Stored | None:
+        changed = self.changes()
+        return await values.store(changed, "the context", exact=True) if changed else None
+
+
+class ContextWithGaps(Context):
+    """Reading a field that a cut-off call may have set is an error, and never a default."""
+
+    lost: dict[str, str]  # with the tool that sets each
+
+    def __contains__(self, name: object) -> bool:
+        if not (found := super().__contains__(name)) and name in self.lost:
+            raise RuntimeError(
+                f"the context's {name} {LOST} {self.lost[str(name)]}. Retry the run, and set the "
+                "field in its `reconcile` or with `keylane effects resolve --context`"
+            )
+        return found
+
+    def __missing__(self, name: str) -> Any:
+        self.__contains__(name)
+        raise KeyError(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def setdefault(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else super().setdefault(name, default)

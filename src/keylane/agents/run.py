@@ -5,8 +5,9 @@ import os
 import uuid
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from keylane.agents.callables import invocation
 from keylane.agents.llm.generate import generate
 from keylane.agents.steps import Steps
 from keylane.clock import to_datetime
@@ -16,7 +17,9 @@ from keylane.engine.waits import DecisionStep, check_name
 from keylane.errors import StepFailed
 from keylane.journal.values import encode
 from keylane.project.spec import Approval
-from keylane.project.tools import Tool
+
+if TYPE_CHECKING:
+    from keylane.agents.call_type import Call
 
 DEFAULT_SIGNAL_TIMEOUT = 3600
 
@@ -48,17 +51,16 @@ class Run:
         name = f"{self._execution.record.seed}/uuid/{self._steps.name}/{self._uuids}"
         return uuid.UUID(bytes=hashlib.sha256(name.encode()).digest()[:16], version=4)
 
-    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call a tool. Arguments and result pass through JSON. Raises `StepFailed`."""
+    async def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a tool. Its arguments and its result keep their types. Raises `StepFailed`."""
         if not callable(function):
             raise TypeError("run.call takes the function itself, as in run.call(send, to=...)")
-        tool = Tool.of(function)
-        try:
-            named = tool.by_name(args, kwargs)
-        except TypeError as error:  # before a doomed attempt is stored
-            raise TypeError(f"run.call({tool.name}): {error}") from None
-        arguments = encode(named, f"the arguments of {tool.name}")
-        return await self._steps.call(tool, arguments, strict=False)
+        return await self._steps.call(invocation(function, args, kwargs))
+
+    if TYPE_CHECKING:
+        call: Call
+    else:
+        call = _call
 
     async def generate(self, prompt: str) -> str:
         """Ask the agent's model, with its system prompt and no tools. Raises `StepFailed`."""

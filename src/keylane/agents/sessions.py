@@ -60,7 +60,7 @@ def _find_key(steps: Steps, path: str) -> Any:
     root, _, rest = path.partition(".")
     payload = decode_exactly(steps.payload)
     return DotPath(rest).find(
-        payload if root == "input" else steps.context() | {"payload": payload}
+        payload if root == "input" else steps.json_context() | {"payload": payload}
     )
 
 

@@ -1,24 +1,31 @@
 """The steps that every agent type is made of. These methods run on the replay loop."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
-from keylane.agents.arguments import Arguments
+from keylane.agents.approvals import needs_approval
+from keylane.agents.arguments import Arguments, as_shown
 from keylane.agents.browser.approvals import StandingApprovals
-from keylane.agents.context import Context
+from keylane.agents.callables import Invocation
+from keylane.agents.context import Context, ContextWithGaps
 from keylane.clock import to_datetime
+from keylane.engine import standing
 from keylane.engine.execution import Execution
 from keylane.engine.step import Abandoned, CutOff, Step
 from keylane.engine.tool_call import ToolCall, await_resolution
 from keylane.engine.waits import DecisionStep
 from keylane.errors import AbortTool, StepFailed, StopProcessing
+from keylane.journal import ledger
 from keylane.journal.failures import describe
-from keylane.journal.values import decode, encode, request_digest
+from keylane.journal.requests import Request
+from keylane.journal.values import as_json, comparable, decode, encode
 from keylane.project.model import Agent
 from keylane.project.spec import Approval
-from keylane.project.tools import Function, Tool
+from keylane.project.tools import Function
 
 _HOOK_NAMES = {
     "before": "the `before` middleware",
@@ -46,9 +53,16 @@ class Steps:
         return StandingApprovals()
 
     def context(self) -> Context:
-        return Context(
-            self.execution.record.event, self.replay.added, self._context_name, self.payload
-        )
+        parts = self.execution.record.event, self.replay.added, self._context_name, self.payload
+        if not self.replay.lost:
+            return Context(*parts)
+        context = ContextWithGaps(*parts)
+        context.lost = self.replay.lost
+        return context
+
+    def json_context(self) -> dict[str, Any]:
+        """For conditions and keys."""
+        return dict(as_json(dict(self.context())))
 
     def content(self) -> dict[str, Any]:
         return {"role": "user", "parts": [{"text": self.payload.decode()}]}
@@ -66,14 +80,17 @@ class Steps:
 
     def hook(self, kind: str, function: Function | None, *arguments: Any) -> asyncio.Future[Any]:
         """Middleware or a hook, as a step. It is not retried, but runs again if cut off."""
-        given = encode(arguments, f"the input of {_HOOK_NAMES[kind]}")
+        exact = bool(self.agent.workflow) and kind.endswith("_tool")
+        given = (
+            arguments if exact else decode(encode(arguments, f"the input of {_HOOK_NAMES[kind]}"))
+        )
 
         async def perform(step: Step) -> Any:
-            values, context = decode(given), self.context()
+            values, context, step.exact = deepcopy(given), self.context(), exact
             try:
                 result = await self._invoke(step, kind, function, (*values, context))
             finally:
-                await context.keep(step)
+                step.context = await context.stored(step.values)
             # `before` middleware may change the content in place, and return nothing.
             return values[0] if result is None and kind == "before" else result
 
@@ -102,98 +119,110 @@ class Steps:
             arguments = self.content(), self.context() if context is None else context
             await self._invoke(step, "before", self.agent.middleware_before, arguments)
 
-    async def call(
-        self, tool: Tool, arguments: bytes, *, strict: bool = True, guarded: bool = False
-    ) -> Any:
-        """A tool call, with the agent's hooks and approval rules. `arguments` is a JSON object.
+    async def call(self, call: Invocation, *, guarded: bool = False) -> Any:
+        """A tool call, with the agent's hooks and approval rules.
 
         A model's call is `guarded`: its failure is its result, and so it first waits for an
         operator while an earlier call to the tool is unknown.
         """
-        agent, name = self.agent, tool.short_name
+        agent, name = self.agent, call.tool.short_name
         if self.takes("before_tool", agent.hook_before):
-            params = decode(arguments)
+            params = call.request.arguments()
             try:
                 changes = await self.hook("before_tool", agent.hook_before, name, params)
             except AbortTool as abort:
                 return abort.result
             if not isinstance(changes, dict | None):
                 raise StepFailed("the `before` hook must return changes to params, or None")
-            arguments = encode(params | (changes or {}), "the arguments")
+            call = call.with_arguments(params | changes) if changes else call
         try:
-            result = await self._permitted_call(tool, arguments, strict, guarded)
+            result = await self._permitted_call(call, guarded)
         except StepFailed as failure:
             if not guarded:
                 raise
             result = {"error": str(failure)}
         if self.takes("after_tool", agent.hook_after):
-            given = name, decode(arguments), result
+            given = name, call.request.arguments(), result
             changed = await self.hook("after_tool", agent.hook_after, *given)
             return result if changed is None else changed
         return result
 
-    async def _permitted_call(
-        self, tool: Tool, arguments: bytes, strict: bool, guarded: bool
-    ) -> Any:
-        request, record = request_digest(arguments), self.execution.record
-        if guarded and self._next_is("resolution", tool, record.unknown_calls(tool.name)):
+    async def _permitted_call(self, call: Invocation, guarded: bool) -> Any:
+        tool, request, record = call.tool, call.request, self.execution.record
+        if guarded and self._next_is("resolution", call, lambda: record.unknown_calls(tool.name)):
             resolved = await self.replay.ask(
-                "resolution", tool.name, lambda s: await_resolution(s, tool.name, request)
+                "resolution", tool.name, lambda s: await_resolution(s, tool.name, request.digest)
             )
             if resolved:
                 return resolved[0]
-        reason = self._approval_reason(tool, arguments, request)
-        subject = self.agent.builtin_tools and self._standing.subject(tool.name, arguments)
+        if record.inherited_at:
+            await self.review_standing(call)
+        stored = self.replay.upcoming()
+        reason = None if stored and stored.finished else self._approval_reason(call)
+        subject = self.agent.builtin_tools and self._standing.subject(
+            tool.name, request.packed.json
+        )
         approved = bool(subject) and self._standing.spend(subject)
-        if self._next_is("approval", tool, reason and not approved):
+        if self._next_is("approval", call, lambda: reason and not approved):
             approved = True
             terms = self.agent.spec.approval or Approval()
-            await self.approval(reason or "", terms.owner, terms.timeout, tool, decode(arguments))
-        call = self._ask_tool("tool", tool, arguments, request, strict)
-        return await (self._standing.follow(call, subject, approved) if subject else call)
+            await self.approval(reason or "", terms.owner, terms.timeout, call)
+        made = self._ask_tool("tool", call)
+        return await (self._standing.follow(made, subject, approved) if subject else made)
 
-    def _next_is(self, kind: str, tool: Tool, wanted: object) -> bool:
-        stored = self.replay.upcoming()
-        return (
-            (stored.asked.kind, stored.asked.name) == (kind, tool.name) if stored else bool(wanted)
-        )
+    def _next_is(self, kind: str, call: Invocation, wanted: Callable[[], object]) -> bool:
+        if not (stored := self.replay.upcoming()):
+            return bool(wanted())
+        return stored.asked.kind == kind and call.request.is_named(stored.asked.name)
 
-    def _approval_reason(self, tool: Tool, arguments: bytes, request: str) -> str | None:
-        agent, record = self.agent, self.execution.record
-        if tool.name in record.inherited_tools:
-            earlier = record.inherited_call(tool.name, request)
-            if not earlier:
-                return f"An earlier run or plan already called {tool.name}. This is a new call."
-            if earlier.effect == "verified":
+    async def review_standing(self, call: Invocation | None) -> None:
+        """Before a write, and with no call before the run completes."""
+        record, request = self.execution.record, call and call.request
+        writes = not (call and call.tool.declaration.read_only)
+        due = writes and not self.replay.upcoming() and standing.is_in_question(record, request)
+        if self.takes(standing.KIND, due):
+            await self.replay.ask(standing.KIND, "", lambda step: standing.review(step, request))
+
+    def _approval_reason(self, call: Invocation) -> str | None:
+        agent, record, name = self.agent, self.execution.record, call.tool.name
+        if record.inherited_at:
+            if ledger.is_settled(ledger.earlier_call(record, call.request)):
                 return None  # it takes the stored result, and calls nothing
-        terms = agent.spec.approval
-        if terms and agent.needs_approval(tool.name, decode(arguments), self.context()):
-            return terms.message or f"Allow {tool.name}?"
+            if ledger.is_another_call(record, call.request):
+                return f"An earlier run or plan already called {name}. This is a new call."
+        if not (agent.spec.approval and agent.approval_rules):
+            return None
+        arguments = call.request.arguments()
+        if needs_approval(agent, call.tool, arguments, comparable(dict(self.context()))):
+            return agent.spec.approval.message or f"Allow {name}?"
+        if call.opaque:
+            return (
+                f"No rule can name {name}, and it may call a tool that needs approval. Allow it? "
+                "To be asked by the rules alone, give run.call a top-level function or its partial."
+            )
         return None
 
-    def _ask_tool(
-        self, kind: str, tool: Tool, arguments: bytes, request: str | None, strict: bool
-    ) -> asyncio.Future[Any]:
-        inputs, spec = Arguments(self, tool, arguments, strict=strict), self.agent.spec
+    def _ask_tool(self, kind: str, call: Invocation) -> asyncio.Future[Any]:
+        inputs, spec, tool = Arguments(self, call), self.agent.spec, call.tool
+
+        def perform(step: Step) -> Awaitable[Any]:
+            step.exact = call.typed
+            return ToolCall(step, tool, inputs, spec).perform()
+
+        if kind == "notify":
+            return self.replay.ask(kind, tool.name, perform)
+        typed_by = tool if call.typed else None
         return self.replay.ask(
-            kind,
-            tool.name,
-            lambda step: ToolCall(step, tool, inputs, spec).perform(),
-            request,
-            reports=kind == "tool",
+            kind, tool.name, perform, call.request, reports=True, typed_by=typed_by
         )
 
     async def approval(
-        self,
-        message: str,
-        owner: str,
-        timeout: float,
-        tool: Tool | None = None,
-        arguments: Any = None,
+        self, message: str, owner: str, timeout: float, call: Invocation | None = None
     ) -> Any:
-        name = tool.name if tool else ""
+        name, arguments = (call.tool.name, as_shown(call)) if call else ("", None)
         detail = {"message": message, "tool": name or None, "arguments": arguments}
-        wait = DecisionStep(self.replay, "approval", name, owner, timeout, detail)
+        request = call and call.request
+        wait = DecisionStep(self.replay, "approval", name, owner, timeout, detail, request)
         try:
             await self._notify(wait, owner, detail)
             return await wait.decided
@@ -202,7 +231,7 @@ class Steps:
 
     async def _notify(self, wait: DecisionStep, owner: str, detail: dict[str, Any]) -> None:
         notify = self.agent.notify
-        if not self.takes("notify", notify) or not notify:
+        if not self.takes("notify", notify and not self.execution.record.cancelling) or not notify:
             return
         deadline = to_datetime(wait.deadline or 0).isoformat()
         offered = detail | {"token": wait.token, "owner": owner, "deadline": deadline}
@@ -210,4 +239,5 @@ class Steps:
         offered = notify.accepted(offered)
         # If the owner cannot be told, the approval is still in the inbox.
         with suppress(StepFailed):
-            await self._ask_tool("notify", notify, encode(offered, "the request"), None, False)
+            request = Request.of(notify.name, offered)
+            await self._ask_tool("notify", Invocation(notify, request, typed=True))

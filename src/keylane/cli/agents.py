@@ -1,14 +1,18 @@
 """`keylane agents`, `lanes` and `deployments`."""
 
 import sys
+from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from keylane.cli.operator import AgentOption, database, user
-from keylane.cli.output import JsonOption, emit_one, emit_rows
+from keylane.cli.operator import AgentOption, database, settings, user
+from keylane.cli.output import DirectoryArgument, JsonOption, emit_line, emit_one, emit_rows
+from keylane.hash_order import pin_hash_order
 
 app = typer.Typer(help="See agents, and pause them.", no_args_is_help=True)
+deployments = typer.Typer()
 
 
 @app.command("list")
@@ -58,10 +62,43 @@ def lanes(
         print(f"These are the longest {limit}. --limit shows more.", file=sys.stderr)
 
 
-def deployments(as_json: JsonOption = False) -> None:
-    """List the latest versions of the project that workers have run."""
-    from keylane.operations.agents import list_deployments
+@deployments.callback(invoke_without_command=True)
+def list_deployments(context: typer.Context, as_json: JsonOption = False) -> None:
+    """List the latest versions of the project that workers have run, or preview the next."""
+    from keylane.operations import agents
 
-    columns = ["deployment", "introduced_at", "active", "workers"]
-    with database() as db:
-        emit_rows(list_deployments(db), columns, as_json)
+    if not context.invoked_subcommand:
+        columns = ["deployment", "introduced_at", "active", "workers"]
+        with database() as db:
+            emit_rows(agents.list_deployments(db), columns, as_json)
+
+
+@deployments.command()
+def preview(directory: DirectoryArgument = Path(), as_json: JsonOption = False) -> None:
+    """Replay the open runs against a folder, calling nothing, and say which would go on."""
+    given = settings()
+    if not given.database_url:
+        given = settings(directory)
+    pin_hash_order(given.hash_seed)
+    from keylane.artifacts.store import Artifacts
+    from keylane.project.loader import load_project
+    from keylane.store.database import connect
+    from keylane.worker.preview import preview
+
+    with redirect_stdout(sys.stderr):  # the project's code may print
+        project = load_project(directory)
+        with connect(given) as db:
+            groups = preview(db, Artifacts(given), project)
+    if as_json:
+        emit_rows(groups, [], as_json)
+        return
+    total = sum(group.runs for group in groups)
+    passing = sum(group.runs for group in groups if group.outcome == "passes")
+    emit_line(
+        f"Open runs: {total}. Would pass: {passing}. Would be quarantined: {total - passing}."
+    )
+    for group in groups:
+        fate = "would pass" if group.outcome == "passes" else "would be quarantined"
+        emit_line(f"{group.agent_name}: {group.runs} {fate}, such as {group.example_run_id}")
+        for reason in group.reasons:
+            emit_line(f"  {reason}")

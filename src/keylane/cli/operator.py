@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
@@ -25,10 +26,10 @@ PAGE = 1000
 ARRIVAL_SECONDS = 10
 
 
-def settings() -> "Settings":
+def settings(directory: Path = Path()) -> "Settings":
     from keylane.settings import load_settings
 
-    return load_settings()
+    return load_settings(directory)
 
 
 def database() -> AbstractContextManager["Database"]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from msgspec import structs
 
 from keylane.cli.operator import (
     PAGE,
@@ -22,7 +23,7 @@ from keylane.cli.operator import (
     settings,
     user,
 )
-from keylane.cli.output import JsonOption, emit_one, emit_rows, warn
+from keylane.cli.output import JsonOption, emit_line, emit_one, emit_rows, warn
 from keylane.errors import KeylaneError, NotFound, UsageError
 from keylane.messages.runs import BulkChange
 
@@ -65,14 +66,43 @@ def list_(
 
 @app.command()
 def show(run_id: IdArgument, as_json: JsonOption = False) -> None:
-    """Show a run: its context, steps, effects, waits and audit history."""
+    """Show a run: its context, steps, effects, waits, audit history and tracebacks."""
     from keylane.operations.audit import show_run
 
     with database() as db:
         try:
-            emit_one(show_run(db, once_arrived(db, run_id)), as_json)
+            run = show_run(db, once_arrived(db, run_id))
         except NotFound as error:
             raise NotFound(_dead_letter_cause(run_id) or str(error)) from None
+    fields = structs.asdict(run)
+    tracebacks = [] if as_json else fields.pop("tracebacks")
+    emit_one(fields, as_json)
+    for each in tracebacks:
+        emit_line("")
+        emit_line(each.source if each.step is None else f"step {each.step}, {each.source}")
+        _emit_indented(each.text.split("\n"))
+
+
+@app.command()
+def logs(run_id: IdArgument, as_json: JsonOption = False) -> None:
+    """Show what a run's code has logged, from INFO up."""
+    from keylane.operations.debugging import run_log
+
+    with database() as db:
+        lines = run_log(db, once_arrived(db, run_id))
+    if as_json or not lines:
+        emit_rows(lines, [], as_json, empty="The run has logged nothing.")
+        return
+    for line in lines:
+        step = "" if line.step is None else f" [{line.step} {line.step_name}]"
+        first, *rest = line.text.split("\n")
+        emit_line(f"{line.at:%Y-%m-%dT%H:%M:%SZ} {line.level:7} {line.logger}{step} {first}")
+        _emit_indented(rest)
+
+
+def _emit_indented(lines: list[str]) -> None:
+    for line in lines:
+        emit_line(f"  {line}")
 
 
 def _dead_letter_cause(run_id: str) -> str | None:
@@ -108,7 +138,16 @@ def _add_command(action: str, description: str) -> None:
         _act(action, run_ids, as_json)
 
 
-_add_command("cancel", "Cancel runs. One that is executing ends once its calls have stopped.")
+@app.command()
+def cancel(
+    run_ids: RunIds,
+    force: Annotated[
+        bool, typer.Option("--force", help="Skip a workflow's `except` and `finally` blocks.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Cancel runs. Each ends once its calls have stopped and its workflow's handlers have run."""
+    _act("force_cancel" if force else "cancel", run_ids, as_json)
 
 
 @app.command()
@@ -144,10 +183,13 @@ def migrate(
     function: Annotated[
         str | None, typer.Option("--with", help="A function in migrations/, such as archive.v2.")
     ] = None,
-    agent: EveryOption = None,
+    agent: Annotated[
+        str | None,
+        typer.Option(help="This agent's quarantined runs, and those that wait on other code."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Let quarantined runs carry on under the new definition."""
+    """Let quarantined or waiting runs carry on under the new definition."""
     _decide("migrate", run_ids, agent, as_json, function)
 
 
@@ -163,7 +205,7 @@ def replan(
 def abort(
     run_ids: SomeRunIds = None, agent: EveryOption = None, as_json: JsonOption = False
 ) -> None:
-    """End quarantined runs as cancelled."""
+    """End quarantined runs as cancelled, with no handler run."""
     _decide("abort", run_ids, agent, as_json)
 
 

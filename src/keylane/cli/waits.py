@@ -91,21 +91,30 @@ def resolve(
     operation_id: str,
     result: JsonArgument = None,
     happened: Annotated[
-        bool, typer.Option("--happened", help="It did. JSON is what the tool would have returned.")
+        bool,
+        typer.Option(
+            "--happened", "--stands", help="It did. JSON is what the tool would have returned."
+        ),
     ] = False,
     not_happened: Annotated[
-        bool, typer.Option("--not-happened", help="It did not, so the call may be made again.")
+        bool,
+        typer.Option(
+            "--not-happened", "--undone", help="It did not, so the call may be made again."
+        ),
     ] = False,
+    context: Annotated[
+        str | None, typer.Option(metavar="JSON", help="The fields that it set in its context.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Say what became of an unknown effect, after looking at its destination."""
     from keylane.operations import waits
 
-    if happened == not_happened or (not_happened and result is not None):
+    if happened == not_happened or (not_happened and (result, context) != (None, None)):
         raise UsageError("Give either --happened, with an optional result, or --not-happened.")
     with database() as db:
         effect = waits.resolve_effect(
-            db, artifacts(), operation_id, happened, _bytes(result), user()
+            db, artifacts(), operation_id, happened, _bytes(result), user(), _bytes(context)
         )
         emit_one(effect, as_json)
 

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from keylane.evidence import progress_listener
+from keylane.journal.logs import Speaker, speaker
 
 IDLE_THREAD_SECONDS = 60
 MAX_THREADS = 10_000  # the default, a handful, would let a few hung calls hold up all others
@@ -96,10 +97,12 @@ class CallExecutor:
         keywords: dict[str, Any],
         on_done: Callable[[], None],
         on_progress: Callable[[str, object], None],
+        who: Speaker | None = None,
     ) -> Call:
         """Start a call. `on_done` is called on this loop."""
         call = Call(lambda: function(*arguments, **keywords), on_done)
         call.context.run(progress_listener.set, on_progress)
+        call.context.run(speaker.set, who)
         if inspect.iscoroutinefunction(function):
             self._to_tools.post(self._start_task, call)
         else:
@@ -110,11 +113,11 @@ class CallExecutor:
         return call
 
     async def answer(
-        self, function: Callable[..., Any], arguments: tuple[Any, ...], timeout: float
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], timeout: float, who: Speaker
     ) -> Call:
         """Make a call that is no step, and wait until it is done. Raises `TimeoutError`."""
         done = asyncio.Event()
-        call = self.start(function, arguments, {}, done.set, lambda *_: None)
+        call = self.start(function, arguments, {}, done.set, lambda *_: None, who)
         try:
             async with asyncio.timeout(timeout):
                 await done.wait()

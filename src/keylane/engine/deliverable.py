@@ -6,10 +6,12 @@ from typing import Any
 import structlog
 
 from keylane.artifacts.folder import ArtifactError
+from keylane.engine import tracebacks
 from keylane.engine.execution import Execution
 from keylane.engine.host import Host
 from keylane.evidence import Checked
 from keylane.journal import entries as e
+from keylane.journal.logs import Speaker
 from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
 from keylane.journal.values import decode, digest
@@ -25,16 +27,17 @@ async def check(execution: Execution, output: Any, added: dict[str, Any]) -> Non
     assert agent.deliverable and agent.spec.health.deliverable
     await execution.save()
     context = added | record.event.context() | {"payload": decode(record.admission.payload)}
+    recorder, name = execution.recorder, agent.spec.health.deliverable
+    limit, who = agent.spec.health.stuck_after, Speaker(recorder.log, name=name)
     try:
-        call = await executor.answer(
-            agent.deliverable, (output, context), agent.spec.health.stuck_after
-        )
+        call = await executor.answer(agent.deliverable, (output, context), limit, who)
     except TimeoutError:
         answer = Checked(False, "the check did not answer")
     else:
+        if call.error is not None:
+            tracebacks.report(recorder, call.error, f"the check {name}")
         raised = Checked(False, f"the check raised {type(call.error).__name__}")
         answer = raised if call.failed else _as_checked(call.value)
-    recorder, name = execution.recorder, agent.spec.health.deliverable
     entry = e.Delivered(recorder.stamp(), name, answer.passed, answer.evidence, answer.confidence)
     recorder.add(entry)
     recorder.reporter.delivered(entry)

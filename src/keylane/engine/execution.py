@@ -5,7 +5,8 @@ An execution is in one state, which only the events in `TRANSITIONS` change:
     leave   the worker is stopping, or an operator asks for a recovery. Calls in flight go on,
             but nothing new starts here
     linger  all that is left is a cut-off call. The run keeps its key, and gives up its slot
-    cancel  an operator cancels the run. It only settles the calls that it has made
+    cancel  the run is cancelled, and has no handlers to run (see `cancelling`) or no time left for
+            them. It only settles the calls that it has made
     settle  no step needs this worker any more, or the lease is lost
 
 A run may be cancelled while it leaves or lingers, so each of those states has a cancelling twin.
@@ -13,11 +14,13 @@ An event that a state's row lacks changes nothing.
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Coroutine
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from keylane.clock import SECOND
+from keylane.engine import cancelling
 from keylane.engine.host import Host
 from keylane.engine.replay import Replay
 from keylane.engine.step import Abandoned, Begun, CutOff, Perform, Step
@@ -27,6 +30,7 @@ from keylane.errors import AbortTool, Rejected, StepFailed, StopProcessing, Wait
 from keylane.journal import entries as e
 from keylane.journal.changes import End, Move
 from keylane.journal.failures import describe
+from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
 from keylane.project.model import Agent
 
@@ -73,6 +77,10 @@ _FAILURES: dict[type[Exception], e.Failure] = {
 class Execution:
     notifications = 0  # how many of the decisions and requests since the claim it has been told of
     replay: Replay  # once it is driven
+    _code: AgentCode
+    cancel_asked = False  # and its workflow is to handle that
+    out_of_time = False  # for those handlers
+    _timer: asyncio.TimerHandle | None = None
     _state: State = "running"
     _advance_scheduled = False
     _saved: asyncio.Future[None] | None = None
@@ -86,7 +94,7 @@ class Execution:
         self.recorder = recorder
         self.record = recorder.record
         self.begun = begun  # until its first step takes that over
-        self.values = Values(self.record.event.run_id, host.artifacts)
+        self.values = Values(self.record.event.run_id, host.artifacts, recorder.log.secrets)
         self.loop = asyncio.get_running_loop()
         self.steps: dict[int, Step] = {}
         # Finished steps that wrote: those not yet in a commit, and those in each recent one.
@@ -125,18 +133,38 @@ class Execution:
         self._on("leave")
 
     def notify(self, count: int, request: str | None) -> None:
-        """Something was decided for the run, or an operator asks to `cancel` or `recover` it."""
-        self.values.cancelled |= request == "cancel"  # it may yet have to store its output
+        """Something was decided for the run, or an operator asks to `recover` or `cancel` it.
+
+        `force` is a cancel that skips its handlers.
+        """
+        if request == "cancel" and self.record.cancelling:
+            request = None
+        # It may yet have to store its output.
+        self.values.cancelled |= request in ("cancel", "force")
         if count <= self.notifications or self.settled:
             return  # a run that is about to be suspended is woken by what it has not seen
         self.notifications = count
-        if request == "cancel" and self._on("cancel") and self.steps:
-            self._halt("the run was cancelled")
+        if request == "cancel" and self.may_handle_cancel:
+            self.cancel_asked = True
+            if self._driven:
+                self._advance_soon()
+        elif request in ("cancel", "force") and self._on("cancel") and self.steps:
+            self._halt()
         recovering = request == "recover" and self._on("leave")
         for step in self.steps.values():
             if recovering:
                 step.interrupt("an operator asked for a recovery")
             step.wake()
+
+    @property
+    def may_handle_cancel(self) -> bool:
+        ended = self._driven and self.replay.over
+        return self.agent.has_workflow and cancelling.may_have_handlers(self.record) and not ended
+
+    def only_busy_with(self, kind: str) -> bool:
+        """Whether the code has gone as far as it can without its steps of this kind."""
+        busy = (step.state.asked.kind for step in self.steps.values() if step.mode == "busy")
+        return not self._advance_scheduled and set(busy) <= {kind}
 
     def review(self) -> None:
         """Give up the slot, and if possible the worker, as soon as no step needs them."""
@@ -174,13 +202,22 @@ class Execution:
         return self.record.spent + self.host.now() - self._since
 
     def time_left(self) -> float | None:
+        if stage := self.record.cancelling:
+            return (stage.deadline - self.host.now()) / SECOND if stage.deadline else None
         timeout = self.agent.spec.timeout
         return None if timeout is None else timeout - self.spent() / SECOND
 
     def limit_store_waits(self) -> None:
         """A moment past the timeout, so that the run knows of that first."""
+        left = self.time_left()
+        self.values.deadline = math.inf if left is None else self.loop.time() + left + 0.01
+
+    def _watch_time(self) -> None:
+        if self._timer:
+            self._timer.cancel()
         if (left := self.time_left()) is not None:
-            self.values.deadline = self.loop.time() + left + 0.01
+            self._timer = self.loop.call_later(max(left, 0), self._time_out)
+        self.limit_store_waits()
 
     def save(self, move: Move | End | None = None) -> asyncio.Future[None]:
         """Store everything so far."""
@@ -206,20 +243,35 @@ class Execution:
         """Return when no step needs this worker: they are all finished, or all parked."""
         assert self._driven is None, "an execution is driven once"
         self._driven = self.loop.create_future()
-        self.replay = Replay(self.recorder, self.values, self.sleep)
-        self.replay.begin(code(self))
-        left = self.time_left()
-        timer = None if left is None else self.loop.call_later(max(left, 0), self._time_out)
-        self.limit_store_waits()
+        self._begin(code)
+        self.cancel_asked |= bool(self.record.cancel)
+        self._watch_time()
         self._advance_soon()
         try:
             await self._driven
         finally:
             self._on("settle")
-            if timer:
-                timer.cancel()
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
             for step in self.steps.values():
                 step.task.cancel()
+
+    def _begin(self, code: AgentCode, *, silent: bool = False) -> None:
+        self._code = code
+        self.replay = Replay(self.recorder, self.values, self.sleep, silent=silent)
+        self.replay.begin(code(self))
+
+    def rehearse(self, code: AgentCode, record: Record) -> Replay:
+        """Replay a fork of the record, calling and storing nothing. Never call this in a task."""
+        trial = Execution(self.host, self.agent, Recorder(record, self.host.now, None))
+        trial.values = self.values
+        trial._begin(code, silent=True)
+        try:
+            trial.replay.advance()
+        finally:
+            trial.replay.close()
+        return trial.replay
 
     def _advance_soon(self) -> None:
         if not self._advance_scheduled:
@@ -232,7 +284,7 @@ class Execution:
             self.review()
             return
         try:
-            self.replay.advance()
+            self._run_code()
         except Exception as fault:
             self._settle(fault)
             return
@@ -242,20 +294,53 @@ class Execution:
         elif not 0 < self._follow_code() == len(self.steps):
             self.review()
 
+    def _run_code(self) -> None:
+        self.replay.advance()
+        while self.replay.reordering:
+            self.recorder.add(self.replay.reordering)
+            self.replay.close()
+            self._begin(self._code)
+            self.replay.advance()
+        while self.cancel_asked and (stage := self._next_cancel_stage()):
+            self.recorder.add(stage)
+            self.values.cancelled = stage.stage == "stopping"
+            self._watch_time()
+            self.replay.advance()
+            for step in self.steps.values():
+                step.wake()
+
+    def _next_cancel_stage(self) -> e.Cancelling | None:
+        record, replay, at = self.record, self.replay, self.recorder.stamp()
+        stage = record.cancelling.stage if record.cancelling else None
+        deadline = at + int(self.agent.spec.cancel_timeout * SECOND)
+        if stage == "raised" or replay.over or self.cancelled:
+            return None
+        if stage != "stopping" and replay.cleaning_up:
+            return None if stage else e.Cancelling(at, "deferred", deadline)
+        if stage != "stopping":
+            return e.Cancelling(at, "stopping")
+        if self.steps or replay.wanted:
+            return None
+        handed = cancelling.handed_first(record, at, partial(self.rehearse, self._code))
+        return e.Cancelling(self.recorder.stamp(), "raised", deadline, handed)
+
     def _follow_code(self) -> int:
         """Start the steps that it has asked for, and say how many. Abandon those it has dropped."""
-        replay = self.replay
-        wanted, replay.wanted = replay.wanted, {}
-        for number, (perform, reports) in wanted.items():
-            step = self.steps[number] = Step(self, self.record.steps[number], reports, self.begun)
-            step.task = self.loop.create_task(self._perform(step, perform))
-            self.begun = None
-        if replay.over or self.record.timed_out or self.cancelled:
-            self._halt("the run was cancelled" if self.cancelled else None)
+        replay, record, before = self.replay, self.record, len(self.steps)
+        for number, (perform, reports) in replay.take_wanted().items():
+            if number not in self.steps:  # as it is if the code was run again
+                step = self.steps[number] = Step(self, record.steps[number], reports, self.begun)
+                step.task = self.loop.create_task(self._perform(step, perform))
+                self.begun = None
+        if (replay.over and not replay.withdrawing) or record.timed_out or self.cancelled:
+            self._halt()
+        stopping = record.cancelling and record.cancelling.stage == "stopping"
         for number, step in self.steps.items():
-            if not step.abandoned and replay.unwanted(number):
+            if not step.cancelled and (stopping or number < (replay.first_handler or 0)):
+                step.cancel()
+            elif not step.abandoned and replay.unwanted(number):
                 step.abandon()
-        return len(wanted)
+        return len(self.steps) - before
 
     async def _perform(self, step: Step, perform: Perform) -> None:
         try:
@@ -271,24 +356,30 @@ class Execution:
             del self.steps[outcome.step]
             if step.write:
                 self._wrote += (step,)
-            self.replay.outcomes.append(outcome)
             self._advance_soon()
         except asyncio.CancelledError:
             pass  # nobody awaits this task, and the traceback would keep a suspended run in memory
         except Exception as fault:
             self._settle(fault)
 
-    def _halt(self, interruption: str | None) -> None:
+    def _halt(self, interruption: str | None = None) -> None:
         """The run's outcome is known, and only its calls remain to be settled."""
         self.replay.halt()
         for step in self.steps.values():
-            step.abandon(interruption)
+            if self.cancelled:
+                step.cancel()
+            else:
+                step.abandon(interruption)
 
     def _time_out(self) -> None:
-        if not self.record.timed_out and not (self.replay.over and not self.steps):
+        if self.record.timed_out or (self.replay.over and not self.steps):
+            return
+        if self.record.cancelling:
+            self.out_of_time = self.values.cancelled = self._on("cancel")
+        else:
             self.recorder.add(e.TimedOut(self.recorder.stamp(), self.agent.spec.timeout or 0))
-            if self.steps:
-                self._halt("the run timed out")
+        if self.steps:
+            self._halt("the run timed out")
 
     def drop_code(self) -> None:
         if self._driven:
@@ -311,5 +402,6 @@ async def _outcome(step: Step, perform: Perform) -> tuple[e.Stored, e.Failure | 
     except AbortTool as abort:
         value, failure = abort.result, "aborted"
     if type(value) is not e.Stored:
-        value = await step.values.store(value, f"the result of {step.state.asked.name}")
+        what, exact = f"the result of {step.state.asked.name}", step.exact and failure != "stopped"
+        value = await step.values.store(value, what, exact=exact)
     return value, failure

@@ -10,6 +10,7 @@ from keylane.journal.entries import Decision, Row
 from keylane.journal.sessions import SessionStore
 from keylane.messages.conversations import Models
 from keylane.project.model import Agent, Project
+from keylane.project.plan import Definition
 from keylane.project.renames import Names
 
 
@@ -41,5 +42,5 @@ class Host(Protocol):
     async def agent_named(self, name: str) -> Agent | None:
         """The project's agent that has, had or was later given this name."""
 
-    async def plan(self, deployment: str, agent: str) -> dict[str, str]:
-        """What an agent was in another deployment: see `project.plan`."""
+    async def definition(self, deployment: str, agent: str) -> Definition:
+        """What an agent was in another deployment."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import msgspec
@@ -10,10 +10,10 @@ import structlog
 
 from keylane import metrics
 from keylane.clock import SECOND
-from keylane.engine import deliverable, resume
+from keylane.engine import cancelling, deliverable, resume, tracebacks
 from keylane.engine.execution import AgentCode, Execution
 from keylane.engine.values import StoreWaitEnded
-from keylane.errors import KeylaneError, StepFailed, StopProcessing
+from keylane.errors import KeylaneError, StepFailed
 from keylane.ids import new_seed
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, End, Move, as_text
@@ -49,26 +49,27 @@ async def execute_run(execution: Execution, code: AgentCode, release: Callable[[
 
 async def _run(execution: Execution, code: AgentCode) -> Move | End:
     record = execution.record
-    if record.cancel:
-        return _end(execution, "cancelled")
+    if record.cancel and not execution.may_handle_cancel:
+        return _end(execution, "cancelled", cancelling.cut_short(record, cancelling.FORCED))
     if not execution.begun:
         execution.limit_store_waits()
         try:
-            await resume.prepare(execution)
+            migrated = await resume.prepare(execution, code)
         except StoreWaitEnded as ended:
             if record.choice and not execution.values.cancelled:  # leave it to the operator again
                 raise resume.Quarantine([str(ended)]) from None
-            return _end_waiting_for_store(execution)
+            skipped = str(ended) if execution.may_handle_cancel else None
+            return _end_waiting_for_store(execution, skipped)
         deployment = execution.host.project.deployment
-        execution.recorder.start(execution.agent.spec, deployment, new_seed())
+        execution.recorder.start(execution.agent.spec, deployment, new_seed(), migrated)
     await execution.drive(code)
     replay = execution.replay
     if replay.divergence:
         raise resume.Quarantine([replay.divergence])
-    if execution.cancelled:
-        return _end(execution, "cancelled")
-    if execution.steps:
+    if execution.steps and not execution.cancelled:
         return _suspend(execution)
+    if execution.cancelled or execution.cancel_asked:
+        return _end(execution, "cancelled", _unfinished_compensation(execution))
     if record.timed_out:
         return _end(execution, "failed", f"timed out after {record.timed_out.seconds:g} s")
     try:
@@ -81,6 +82,7 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
     except BaseException as error:
         if isinstance(error, asyncio.CancelledError) and not replay.main.cancelled():
             raise
+        tracebacks.report(execution.recorder, error, "the workflow")
         return _end(execution, "failed", describe(error))
     if execution.agent.deliverable:
         await deliverable.check(execution, decode(output), replay.added)
@@ -88,9 +90,21 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
     return _end(execution, "completed", None, stored, published)
 
 
-def _end_waiting_for_store(execution: Execution) -> End:
-    if execution.values.cancelled:
-        return _end(execution, "cancelled")
+def _unfinished_compensation(execution: Execution) -> str | None:
+    record, replay = execution.record, execution.replay
+    if (error := cancelling.error_of(replay)) is not None:
+        tracebacks.report(execution.recorder, error, "the workflow")
+    if execution.out_of_time:
+        limit = execution.agent.spec.cancel_timeout
+        return f"it took longer than the cancel_timeout of {limit:g} s"
+    if execution.cancelled:
+        return cancelling.cut_short(record, cancelling.FORCED)
+    return cancelling.unfinished(record, replay) if record.cancelling else None
+
+
+def _end_waiting_for_store(execution: Execution, handlers_skipped: str | None = None) -> End:
+    if execution.values.cancelled or execution.record.cancel:
+        return _end(execution, "cancelled", handlers_skipped)
     seconds = execution.agent.spec.timeout or 0
     if not execution.record.timed_out:
         execution.recorder.add(e.TimedOut(execution.recorder.stamp(), seconds))
@@ -104,18 +118,17 @@ def _output(execution: Execution) -> bytes:
         return bytes(execution.values.json(replay.stopped.result))
     if not replay.main.done():
         raise StepFailed("the workflow awaits something that is not a step, so it can never go on")
-    try:
-        output = replay.main.result()
-    except StopProcessing as stop:
-        output = stop.response
-    return encode(output, "the run's output")
+    return encode(replay.main.result(), "the run's output")
 
 
 def _suspend(execution: Execution) -> Move:
     steps, recorder = execution.steps.values(), execution.recorder
     until = min((step.until for step in steps if step.until), default=None)
     counted = max((step.until for step in steps if step.until and step.counted), default=None)
-    recorder.add(e.Suspended(recorder.stamp(), until, counted))
+    if (stage := execution.record.cancelling) and stage.deadline:
+        until = min(until or stage.deadline, stage.deadline)
+    execution.drop_code()
+    recorder.add(e.Suspended(recorder.stamp(), until, counted, not execution.replay.has_handlers))
     return Move(execution.record.event.run_id, "waiting", until, execution.notifications)
 
 
@@ -141,13 +154,18 @@ async def _quarantine(execution: Execution, reasons: list[str]) -> None:
     record, host = execution.record, execution.host
     recorder = Recorder(record, execution.recorder.stamp, host.worker)
     recorder.reporter.quarantine("open")
-    change = quarantine_change(record.event.run_id, recorder.stamp(), reasons)
+    change = quarantine_change(
+        record.event.run_id, recorder.stamp(), reasons, execution.recorder.tracebacks
+    )
     change.outgoing = recorder.reporter.outgoing
     with contextlib.suppress(KeylaneError):
         await host.commit(change)
 
 
-def quarantine_change(run_id: str, at: int, reasons: list[str]) -> Change:
+def quarantine_change(
+    run_id: str, at: int, reasons: list[str], raised: Sequence[e.Traceback] = ()
+) -> Change:
     log.warning("run quarantined", run_id=run_id)
-    note = msgspec.json.encode(e.Note(1, at, "quarantined", {"reasons": reasons}))
+    detail = {"reasons": reasons, **({"tracebacks": raised} if raised else {})}
+    note = msgspec.json.encode(e.Note(1, at, "quarantined", detail))
     return Change(run_id, note, move=Move(run_id, "ready", quarantine=as_text(reasons)))

@@ -6,12 +6,15 @@ from typing import Any
 from msgspec import structs
 
 from keylane.artifacts.folder import ArtifactError
+from keylane.engine import tracebacks
 from keylane.engine.execution import Execution
 from keylane.engine.values import StoreWaitEnded
 from keylane.errors import KeylaneError, StepFailed
 from keylane.journal import entries as e
 from keylane.journal.failures import describe
-from keylane.journal.values import decode, encode, request_digest, shown
+from keylane.journal.logs import Speaker
+from keylane.journal.requests import Request
+from keylane.journal.values import decode, shown
 
 TIMEOUT = 60
 
@@ -39,9 +42,11 @@ async def migrate(execution: Execution, reference: str) -> None:
     before = [await _opened(execution, step) for step in record.steps]
     given = [await _opened(execution, step) for step in record.steps]
     arguments = given, decode(record.admission.payload)
+    who = Speaker(execution.recorder.log, name=reference)
     try:
-        call = await execution.host.executor.answer(function, arguments, TIMEOUT)
+        call = await execution.host.executor.answer(function, arguments, TIMEOUT, who)
         if call.error is not None:
+            tracebacks.report(execution.recorder, call.error, f"the migration {reference}")
             raise StepFailed(describe(call.error))
         steps = [
             await _stored(execution, number, step, before)
@@ -62,6 +67,7 @@ def rewrite(execution: Execution, steps: list[e.StepState]) -> None:
     kept_waits = {step.wait for step in steps}
     kept_calls = {step.asked.operation_id for step in steps}
     left_out = []
+    recorder.withdraw_questions()
     for step in record.steps:
         kept = step.asked.operation_id in kept_calls if step.asked.operation_id else False
         if not (kept or step.finished or (step.wait and step.wait in kept_waits)):
@@ -108,12 +114,12 @@ async def _stored(
     if not was or step.arguments != was.arguments:
         if was and not was.done and state.effect != "none" and step.arguments is not None:
             raise StepFailed(f"the call to {was.name} was already made with other arguments")
-        arguments = encode(step.arguments, "its arguments")
-        digest = None if step.arguments is None else request_digest(arguments)
-        asked = structs.replace(asked, digest=digest)
+        request = None if step.arguments is None else Request.of(step.name, step.arguments)
+        digest, defaults = (request.digest, request.defaults) if request else (None, ())
+        asked = structs.replace(asked, digest=digest, defaults=defaults)
     outcome = state.finished
     if not was or (outcome and step.result != was.result):
-        result = await execution.values.store(step.result, "its result")
+        result = await execution.values.store(step.result, "its result", exact=True)
         outcome = e.Finished(0, number, result, context=outcome.context if outcome else None)
     if outcome:
         # Outcomes are handed back in the order of the list that the function returned.

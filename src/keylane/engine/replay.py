@@ -1,65 +1,116 @@
 """Runs a run's code against its record: stored steps are handed back, new ones are performed."""
 
 import asyncio
-from collections import deque
+import contextvars
+import sys
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from keylane.engine import dropped_waits
 from keylane.engine.replay_loop import ReplayLoop
 from keylane.engine.step import Perform
 from keylane.engine.values import Values
-from keylane.errors import AbortTool, Rejected, StepFailed, StopProcessing, WaitTimeout
+from keylane.errors import (
+    AbortTool,
+    ArgumentError,
+    Rejected,
+    StepFailed,
+    StopProcessing,
+    WaitTimeout,
+)
 from keylane.journal import entries as e
+from keylane.journal.logs import Speaker, speaker
 from keylane.journal.recorder import Recorder
+from keylane.journal.requests import Request
+from keylane.project.tools import Tool
 
 _RAISES: dict[str, type[Exception]] = {"rejected": Rejected, "expired": WaitTimeout}
+_CALLS = ("tool", "notify", "before_tool", "after_tool", "standing")
+
+Wanted = dict[int, tuple[Perform, bool]]
 
 
 class Replay:
     divergence: str | None = None
     stopped: e.Finished | None = None  # by StopProcessing in a step
     halted = False  # the run's outcome is known, so its code is handed nothing more
+    reordering: e.Reordered | None = None  # once this is recorded, the code must be run again
+    first_handler: int | None = None  # the number of its first step after a CancelledError
+    cancelled_tasks: tuple[asyncio.Task[Any], ...] = ()
+    cleanups: frozenset[int] = frozenset()  # the calls that it made while it handled an exception
+    has_handlers = False  # known once it is closed: whether a cancel would have it do anything
     main: asyncio.Task[Any]
+    _waits: dropped_waits.DroppedWaits | None = None
     _raises_stops = False
     _raised_stop = False
+    _closed = False
+    _next = 0
+    _handed = 0  # of the record's outcomes
+    _asked_before = 0  # how many steps it had asked for before the latest of those
+    _outer_error: BaseException | None = None
 
     def __init__(
         self,
         recorder: Recorder,
         values: Values,
         sleep: Callable[[float], asyncio.Future[Any]],
+        *,
+        silent: bool = False,
     ) -> None:
         self.recorder = recorder
         self._record = record = recorder.record
         self._values = values
         self._stored = len(record.steps)
-        self._next = 0
         self._futures: dict[int, asyncio.Future[Any]] = {}
-        self._closed = False
-        self.outcomes = deque(record.outcomes)  # not yet handed to the code
-        self.wanted: dict[int, tuple[Perform, bool]] = {}  # asked for, and not yet started
+        self._typed: dict[int, Tool] = {}  # whose annotation says what a step's result is
+        self._speaker = Speaker(recorder.log)
+        self._muted_until = sys.maxsize if silent else record.followed
+        self.wanted: Wanted = {}  # asked for, and not yet started
         self.added: dict[str, Any] = {}  # what steps have set in the run's context
+        self.lost: dict[str, str] = {}  # what they may have set there, with the tool's name
         self.loop = ReplayLoop(record.plan_started_at, sleep)  # type: ignore[abstract]
 
     def begin(self, code: Coroutine[Any, Any, Any]) -> None:
-        self.main = self.loop.create_task(code)
+        context = contextvars.copy_context()
+        context.run(speaker.set, self._speaker)
+        self.main = self.loop.create_task(code, context=context)
+
+    @property
+    def cancelled(self) -> bool:
+        return self.first_handler is not None
 
     @property
     def over(self) -> bool:
-        return bool(self.divergence or self.stopped) or self.main.done()
+        """After a cancel, each of its branches has handlers of its own to finish."""
+        if self.divergence or self.stopped:
+            return True
+        return self.main.done() and all(task.done() for task in self.cancelled_tasks)
+
+    @property
+    def withdrawing(self) -> list[int]:
+        """The waits that it has dropped. Until they have finished, nothing else follows."""
+        return self._waits.withdrawing if self._waits else []
+
+    @property
+    def cleaning_up(self) -> bool:
+        """Whether all that it awaits are calls in an `except` block."""
+        awaited = {number for number, future in self._futures.items() if not future.done()}
+        return bool(awaited) and awaited <= self.cleanups
 
     def ask(
         self,
         kind: str,
         name: str,
         perform: Perform,
-        request: str | None = None,
+        request: Request | str | None = None,
         *,
         reports: bool = False,
+        typed_by: Tool | None = None,
     ) -> asyncio.Future[Any]:
-        """Ask for the next step. `request` is a digest that a replay must match."""
+        """Ask for the next step. A replay must match the `request`, or its digest."""
         if self._closed:
+            self.has_handlers = True
             raise asyncio.CancelledError
         number, record = self._next, self._record
         self._next += 1
@@ -70,11 +121,30 @@ class Replay:
         if not record.steps[number].finished:
             self.wanted[number] = perform, reports
         future = self._futures[number] = self.loop.create_future()
+        if typed_by:
+            self._typed[number] = typed_by
+        if kind in dropped_waits.KINDS:
+            self._waits = self._waits or dropped_waits.DroppedWaits(record)
+            self._waits.open[number] = future
+        handling = sys.exception() is not self._outer_error
+        if handling and (kind in _CALLS or isinstance(request, Request)):
+            self.cleanups |= {number}
         return future
+
+    def take_wanted(self) -> Wanted:
+        """The steps that may start now."""
+        wanted, self.wanted = self.wanted, {}
+        if self.withdrawing:
+            self.wanted = {n: wanted.pop(n) for n in list(wanted) if n >= self._asked_before}
+        return wanted
 
     def upcoming(self) -> e.StepState | None:
         """The stored step that the next `ask` will be matched with."""
         return self._record.steps[self._next] if self._next < self._stored else None
+
+    def unread_signal(self, name: str) -> e.Stored | None:
+        unread = self._waits.unread[name] if self._waits else None
+        return unread.popleft() if unread else None
 
     @contextmanager
     def raising_stops(self) -> Iterator[None]:
@@ -85,11 +155,20 @@ class Replay:
         finally:
             self._raises_stops = False
 
-    def _compare(self, stored: e.Asked, kind: str, name: str, request: str | None) -> None:
-        if (stored.kind, stored.name) != (kind, name):
+    def _compare(
+        self, stored: e.Asked, kind: str, name: str, request: Request | str | None
+    ) -> None:
+        migrated = self._record.migrated_at
+        if isinstance(request, Request):
+            named, fits = request.is_named(stored.name), request.fits(stored)
+        else:
+            named, fits = stored.name == name, stored.digest == request
+        if stored.kind != kind or not named:
             self._diverge(stored, f"now asks for {kind} {name}".rstrip())
-        elif stored.digest not in (None, request):
+        elif stored.digest is not None and not fits:
             self._diverge(stored, "now asks for it with other arguments")
+        elif isinstance(request, Request) and migrated and request.has_other_owner(stored):
+            self._diverge(stored, f"now asks {request.owners[0]} for it, not {stored.owner}")
 
     def _diverge(self, stored: e.Asked, how: str) -> None:
         was = f"{stored.kind} {stored.name}".rstrip()
@@ -97,29 +176,77 @@ class Replay:
 
     def advance(self) -> None:
         """Hand over the outcomes that are waiting, one at a time."""
-        self.loop.drain()
-        while self.outcomes and not self.over:
-            self._deliver(self.outcomes.popleft())
-            self.loop.drain()
+        record, self._outer_error = self._record, sys.exception()
+        self._drain()
+        while not (self._waits and self._held(self._waits)):
+            if self.over:
+                break
+            if self._handed == record.cancelled_after and not self.cancelled:
+                self._raise_cancel()
+            elif self._handed < len(record.outcomes):
+                outcome, self._asked_before = record.outcomes[self._handed], self._next
+                self._handed += 1
+                self._deliver(outcome)
+                if outcome.step not in record.together or self._handed == len(record.outcomes):
+                    self._drain()
+            else:
+                break
+        else:
+            return
         if self._next < self._stored:
-            self._diverge(self._record.steps[self._next].asked, "no longer reaches it")
+            self._diverge(record.steps[self._next].asked, "no longer reaches it")
+
+    def _drain(self) -> None:
+        self._speaker.after = place = self._handed + self.cancelled
+        self._speaker.muted = place <= self._muted_until
+        self.loop.drain()
+
+    def _held(self, waits: dropped_waits.DroppedWaits) -> bool:
+        if self.divergence or self.stopped or self.cancelled:
+            return False
+        place, keep = self._handed - 1, self._asked_before
+        if (late := waits.look(self.main.done(), place, keep)) is not None:
+            self.reordering = e.Reordered(self.recorder.stamp(), late, place, keep)
+        return bool(self.reordering or waits.withdrawing)
+
+    def _raise_cancel(self) -> None:
+        """As `asyncio.run` does: first the workflow, then the tasks that this did not reach."""
+        assert self._record.cancelling
+        self.first_handler, self.cancelled_tasks = self._next, tuple(self.loop.unfinished())
+        self.loop.now = max(self.loop.now, self._record.cancelling.at)
+        open_steps = list(self._futures.values())
+        self.main.cancel()
+        self._drain()
+        for each in (
+            *(task for task in self.cancelled_tasks if not task.cancelling()),
+            *open_steps,
+        ):
+            each.cancel()
+        self._drain()
 
     def halt(self) -> None:
         self.halted = True
 
     def unwanted(self, number: int) -> bool:
+        if self.withdrawing:
+            return number in self.withdrawing
         future = self._futures.get(number)
         return not future or future.cancelled()
 
     def _deliver(self, outcome: e.Finished) -> None:
+        step = self._record.steps[outcome.step]
         if outcome.step >= self._next:
-            self._diverge(self._record.steps[outcome.step].asked, "no longer reaches it")
+            self._diverge(step.asked, "no longer reaches it")
             return
         future = self._futures.pop(outcome.step)
+        if self._waits:
+            self._waits.open.pop(outcome.step, None)
         self.loop.now = max(self.loop.now, outcome.at)
-        if outcome.context:
-            self.added.update(self._values.load(outcome.context))
-        if outcome.failure == "stopped" and self._raises_stops and not future.cancelled():
+        if outcome.context or step.lost:
+            self._add_context(step, outcome)
+        if outcome.step < (self.first_handler or 0):
+            pass  # it was cancelled with the run
+        elif outcome.failure == "stopped" and self._raises_stops and not future.cancelled():
             future.set_exception(StopProcessing(self._values.load(outcome.result)))
             self._raised_stop = True
         elif outcome.failure == "stopped" and self._raised_stop:
@@ -129,15 +256,46 @@ class Replay:
         elif future.cancelled():
             pass
         elif not outcome.failure:
-            future.set_result(self._values.load(outcome.result))
+            future.set_result(self._result(step.asked, outcome))
         elif outcome.failure == "aborted":
-            future.set_exception(AbortTool(self._values.load(outcome.result)))
+            future.set_exception(AbortTool(self._result(step.asked, outcome)))
         else:
             future.set_exception(_RAISES.get(outcome.failure, StepFailed)(outcome.error))
+
+    def _add_context(self, step: e.StepState, outcome: e.Finished) -> None:
+        misfits: list[str] = []
+        fields = self._values.load(outcome.context, misfits) if outcome.context else {}
+        if misfits:
+            self._diverge(step.asked, f"cannot take its context: {misfits[0]}")
+        self.lost |= dict.fromkeys(step.lost, step.asked.name)
+        self.lost = {name: tool for name, tool in self.lost.items() if name not in fields}
+        self.added |= fields
+        for name in self.lost:
+            self.added.pop(name, None)
+
+    def _result(self, asked: e.Asked, outcome: e.Finished) -> Any:
+        """One that other code stored is converted to what the tool is now said to return."""
+        misfits: list[str] = []
+        value, tool = self._values.load(outcome.result, misfits), self._typed.pop(asked.step, None)
+        stored = outcome.result
+        outdated = outcome.at < self._record.migrated_at and not (stored.exact or stored.file)
+        if tool and value is not None and (misfits or outdated):
+            returns = tool.parameters.returns
+            try:
+                value, misfits = returns.convert(value), misfits if returns.is_json else []
+            except ArgumentError as error:
+                misfits += [] if returns.is_json else [str(error)]
+        if misfits:
+            self._diverge(asked, f"cannot take its result: {misfits[0]}")
+        return value
 
     def close(self) -> None:
         """Drop the code. Nothing that it does from here on is recorded or performed."""
         if not self._closed:
-            self._closed = True
+            self._closed = self._speaker.muted = True
+            self._outer_error = None
+            self.has_handlers = self.cleaning_up or self.cancelled
+            tasks = self.loop.unfinished()
             self.loop.unwind()
+            self.has_handlers |= not all(task.cancelled() for task in tasks)
             self.wanted.clear()

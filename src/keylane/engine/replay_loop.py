@@ -39,11 +39,6 @@ class ReplayLoop(OrderedLoop):
         self._ready: deque[asyncio.Handle] = deque()
         self._timers: dict[int, asyncio.Future[Any]] = {}
 
-    def errors(self) -> list[BaseException]:
-        """What the finished tasks have raised, apart from being cancelled."""
-        ended = (task for task in self._tasks if task.done() and not task.cancelled())
-        return [error for task in ended if (error := task.exception()) is not None]
-
     def drain(self) -> None:
         """Run the code until all of it waits. Call this from a callback, never from a task."""
         outer = asyncio._get_running_loop()

@@ -3,22 +3,17 @@
 import asyncio
 import hashlib
 import os
-from functools import lru_cache
 from pathlib import Path
 
 from msgspec import Raw, structs
 
-from keylane.artifacts.folder import ArtifactError
-from keylane.engine import migration
-from keylane.engine.execution import Execution
+from keylane.engine import deploys, migration, standing
+from keylane.engine.execution import AgentCode, Execution
 from keylane.journal import entries as e
 from keylane.journal.record import DOES_NOT_FOLD, Record
 from keylane.journal.values import decode, encode
-from keylane.project.plan import by_original_names, changes, plan
 
 MAX_LOSSES = 5
-
-plan_of = lru_cache(maxsize=None)(plan)
 
 
 class Quarantine(Exception):
@@ -27,9 +22,9 @@ class Quarantine(Exception):
         self.reasons = reasons
 
 
-async def prepare(execution: Execution) -> None:
-    """Make the record ready for a replay, or raise `Quarantine`."""
-    record = execution.record
+async def prepare(execution: Execution, code: AgentCode) -> bool:
+    """Make the record ready for a replay, or raise `Quarantine`. Says if its code is another."""
+    record, migrated = execution.record, bool(execution.record.choice)
     secrets = (name for agent in execution.agent.with_members() for name in agent.spec.secrets)
     reasons = [f"the secret {name} is not set" for name in secrets if not os.environ.get(name)]
     if record.losses >= MAX_LOSSES:
@@ -40,28 +35,22 @@ async def prepare(execution: Execution) -> None:
             "it, or raise KEYLANE_MAX_JOURNAL_MB and migrate it"
         )
     if record.seed and not record.choice:
-        reasons += await _changed_definition(execution)
-        reasons += await _changed_files(record)
+        migrated, changes = await deploys.examine(execution, code)
+        reasons += [*changes, *await _changed_files(record)]
     if reasons:
         raise Quarantine(reasons)
     if record.event.retry_of and not record.has_ledger:
         await _inherit(execution, record.event.retry_of)
     if record.replanning:
         migration.rewrite(execution, [])
+        await standing.pair_off(execution)
     elif record.choice:
         await _pin_files_again(execution)
         if function := record.choice.detail.get("function"):
             await migration.migrate(execution, function)
-    if record.steps or record.inherited:
-        await _fetch_artifacts(execution)
-
-
-async def _changed_definition(execution: Execution) -> list[str]:
-    host, record = execution.host, execution.record
-    if not record.deployment or record.deployment == host.project.deployment:
-        return []
-    plans = await host.plan(record.deployment, record.event.agent), plan_of(execution.agent)
-    return changes(*(by_original_names(each, host.names) for each in plans))
+    if (record.steps or record.inherited) and (lost := await deploys.fetch_artifacts(execution)):
+        raise Quarantine(lost)
+    return migrated
 
 
 def file_digest(path: str) -> str:
@@ -119,17 +108,5 @@ async def _inherit(execution: Execution, retry_of: str) -> None:
         ) from None
     calls = [earlier.inheritable(call) for call in earlier.writes()]
     execution.recorder.add(e.Inherited(execution.recorder.stamp(), calls))
-
-
-async def _fetch_artifacts(execution: Execution) -> None:
-    reasons = []
-    for value in execution.record.stored_values():
-        try:
-            if value.artifact:
-                await execution.values.fetch(value)
-            elif value.file:
-                await execution.values.verify(value.file)
-        except ArtifactError as error:
-            reasons.append(str(error))
-    if reasons:
-        raise Quarantine(list(dict.fromkeys(reasons)))
+    standing.dispute(execution, earlier)
+    await standing.pair_off(execution)

@@ -6,10 +6,13 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 from keylane.clock import SECOND
+from keylane.engine import tracebacks
 from keylane.engine.calls import Call
 from keylane.engine.host import Host
 from keylane.engine.values import Values
+from keylane.errors import StepFailed
 from keylane.journal import entries as e
+from keylane.journal.logs import Speaker
 from keylane.journal.receipts import note_progress
 from keylane.journal.recorder import Recorder
 from keylane.messages.results import TokenUsage
@@ -19,6 +22,7 @@ Purpose = Literal["read", "write", "settle"]
 
 # How long an interrupted async call gets to unwind before its run gives up the slot.
 UNWINDING_SECONDS = 0.1
+NO_PERSON = "a cancelled run may not wait for a person or a signal"
 
 
 class Abandoned(Exception):
@@ -52,8 +56,9 @@ class Owner(Protocol):
     @property
     def may_start(self) -> bool: ...
 
-    @property
-    def cancelled(self) -> bool: ...
+    def leave(self) -> None: ...
+
+    def only_busy_with(self, kind: str) -> bool: ...
 
     def time_left(self) -> float | None: ...
 
@@ -69,15 +74,18 @@ class Step:
     until: int | None = None
     counted = False  # whether the time until then counts toward the run's timeout
     abandoned = False
+    cancelled = False  # with its run, so it settles no doubt
     interruption: str | None = None  # why the call in flight must stop
     call: Call | None = None
     write: Call | None = None  # the call of its latest attempt, if that writes and was made
+    keywords: dict[str, Any] | None = None  # of that call
     task: asyncio.Task[None]
     _waker: asyncio.Future[None] | None = None
 
     # `perform` may set these, and they are stored with the outcome.
     context: e.Stored | None = None
     usage: TokenUsage | None = None
+    exact = False  # whether its result keeps its type
 
     def __init__(
         self, execution: Owner, state: e.StepState, reports: bool, begun: Begun | None
@@ -90,7 +98,7 @@ class Step:
         self.values = execution.values
         self.begun = begun
         if begun:
-            self.call = begun.call
+            self.call, self.keywords = begun.call, begun.keywords
             self.write = begun.call if state.effect == "attempted" else None
 
     def wake(self) -> None:
@@ -102,6 +110,10 @@ class Step:
         self.abandoned = True
         self.interruption = self.interruption or interruption
         self.wake()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self.abandon("the run was cancelled")
 
     def interrupt(self, why: str) -> None:
         if self.call and not self.call.done:
@@ -157,7 +169,9 @@ class Step:
             raise Abandoned
         self.interruption = None
         progress = partial(note_progress, self.recorder.reporter.reported)
-        call = self.host.executor.start(function, arguments, keywords or {}, self.wake, progress)
+        who = Speaker(self.recorder.log, self.state.asked.step, self.state.asked.name)
+        start = self.host.executor.start
+        call = start(function, arguments, keywords or {}, self.wake, progress, who)
         return await self.watch(call, timeout, purpose)
 
     async def watch(self, call: Call, timeout: float | None, purpose: Purpose) -> Any:
@@ -177,11 +191,18 @@ class Step:
                 self.host.executor.interrupt(call)
                 raise CutOff(why, call)
             await self._sleep(deadline - loop.time() + 0.001 if deadline else None)
+        self.report(call)
         if isinstance(call.error, Exception):
             raise call.error
         if call.failed:
             raise RuntimeError(f"it raised {call.error!r}")
         return call.value
+
+    def report(self, call: Call) -> None:
+        asked = self.state.asked
+        if call.error is not None and asked.kind != "file":
+            source = asked.name if asked.kind == "tool" else f"{asked.kind} {asked.name}"
+            tracebacks.report(self.recorder, call.error, source, asked.step)
 
     async def linger(self, call: Call) -> None:
         """Wait for a cut-off call to end. The run keeps its key meanwhile, but not its slot."""
@@ -191,6 +212,7 @@ class Step:
             self.mode = "lingering"
             self.execution.review()
             await self._sleep(None)
+        self.report(call)
 
     async def pause(
         self, token: str, kind: e.WaitKind, until: int, *, even_if_abandoned: bool = False
@@ -212,14 +234,16 @@ class Step:
         """Wait for an open wait to be decided, or to expire."""
         wait, execution = self.recorder.record.waits[token], self.execution
         while not wait.decision:
-            if execution.cancelled or (self.abandoned and not even_if_abandoned):
+            if self.cancelled or (self.abandoned and not even_if_abandoned):
                 raise Abandoned
-            seen = execution.notifications, self.abandoned, execution.cancelled
+            seen = execution.notifications, self.abandoned, self.cancelled
             await execution.save()
             if decision := await self.host.decision(token):
                 await self.values.fetch(decision.value)
                 return decision
-            if seen == (execution.notifications, self.abandoned, execution.cancelled):
+            if self.recorder.record.cancelling and not self.cancelled:
+                raise StepFailed(NO_PERSON)
+            if seen == (execution.notifications, self.abandoned, self.cancelled):
                 await self._park(wait.opened.deadline)
         await self.values.fetch(wait.decision.value)
         return wait.decision

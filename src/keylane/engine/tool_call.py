@@ -10,20 +10,21 @@ Each phase is stored before the run acts on it. `ToolCall.perform` has one case 
     refused          back off, while attempts are left    again
     denied           the step fails
     raised, cut_off  the remedy in `journal.effects`      again, refused, returned, verified
-    verified         the step has its result
+    verified         the step has its result              cut_off, if a failed check disputes it
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 import structlog
 
 from keylane.clock import SECOND
-from keylane.engine import restored
+from keylane.engine import restored, supplied
 from keylane.engine.calls import Call
 from keylane.engine.step import Abandoned, CutOff, Purpose, Step
 from keylane.engine.waits import MAX_WAIT_SECONDS
-from keylane.errors import PermanentError, StepFailed, StopProcessing, TransientError
+from keylane.errors import ArgumentError, PermanentError, StepFailed, StopProcessing, TransientError
 from keylane.journal import builders, effects
 from keylane.journal import entries as e
 from keylane.journal.failures import describe
@@ -44,7 +45,10 @@ class Inputs(Protocol):
 
     def context(self, step: Step) -> dict[str, Any]: ...
 
-    async def keep_context(self, step: Step, keywords: dict[str, Any]) -> None: ...
+    def by_place(self, keywords: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]: ...
+
+    async def context_set(self, step: Step, keywords: dict[str, Any]) -> e.Stored | None:
+        """The fields that a call with these keywords has set in its context."""
 
     def release(self) -> None: ...
 
@@ -68,6 +72,8 @@ class ToolCall:
                 await self._call(begun.keywords, "none", begun.call)
             elif state.phase == "attempted":
                 self._doubt("cut_off", "its worker was lost", record.lost_at)
+            elif state.phase == "verified" and state.standing == "disputed":
+                self._dispute()
             while state.phase != "verified":
                 match state.phase:
                     case "again" if state.effect == "unknown" and not self._may_repeat():
@@ -90,6 +96,9 @@ class ToolCall:
             result = await step.values.fetch(state.result)
             if state.failure == "stopped":
                 raise StopProcessing(result)
+            if state.origin:  # it may have been stored as JSON alone
+                with suppress(ArgumentError):
+                    return await supplied.as_annotated(step, self.tool, result)
             return result
         finally:
             self.inputs.release()
@@ -113,9 +122,9 @@ class ToolCall:
         await step.boundary()
         before = state.effect  # a refusal says nothing about an earlier attempt that is in doubt
         self._withdraw_inherited_doubt()
-        entry = builders.attempted(self.recorder.stamp(), state.asked.step, self.declared, request)
+        entry = builders.attempted(self.recorder.stamp(), state.asked.step, self.tool, request)
         self.recorder.move(state, entry)
-        step.write = None
+        step.write, step.keywords = None, keywords
         await self._call(keywords, before)
 
     async def _presume_attempt(self) -> None:
@@ -136,31 +145,39 @@ class ToolCall:
         try:
             value = await self._await_value(keywords, running)
         except StopProcessing as stop:
-            self._verified("returned", await self._keep(stop.response), failure="stopped")
+            self._verified(
+                "returned", await self._keep(stop.response, exact=False), failure="stopped"
+            )
         except Abandoned:  # while the attempt was being stored, so the call was never made
             self.recorder.advance(self.state, "again", state=before if self.writes else None)
             raise
         except CutOff as cut:
-            self._doubt("cut_off", str(cut), counts=True)
+            self._doubt("cut_off", str(cut), counts=True, context=await self._set_so_far(keywords))
         except (TransientError, PermanentError) as error:
             self._nothing_happened(error, before)
         except Exception as error:
-            self._doubt("raised", describe(error))
+            self._doubt("raised", describe(error), context=await self._set_so_far(keywords))
         else:
-            result = await self._keep(value)
+            result, context = await self._keep(value), None
             try:
-                await self.inputs.keep_context(self.step, keywords)
+                context = await self.inputs.context_set(self.step, keywords)
             finally:
-                self._took_effect("returned", result)
+                self._took_effect("returned", result, context)
         self.took = (self.recorder.now() - began) / SECOND
+
+    async def _set_so_far(self, keywords: dict[str, Any]) -> e.Stored | None:
+        """It counts if the write turns out to have happened."""
+        with suppress(StepFailed):
+            return await self.inputs.context_set(self.step, keywords) if self.writes else None
+        return None
 
     async def _await_value(self, keywords: dict[str, Any], running: Call | None) -> Any:
         step, timeout = self.step, self.declared.timeout
         purpose: Purpose = "write" if self.writes else "read"
         try:
             if not running:
-                function = self.tool.function
-                return await step.invoke(function, (), keywords, timeout=timeout, purpose=purpose)
+                function, given = self.tool.function, self.inputs.by_place(keywords)
+                return await step.invoke(function, *given, timeout=timeout, purpose=purpose)
             if not running.done:
                 running.on_done = step.wake
             step.execution.save()
@@ -195,27 +212,26 @@ class ToolCall:
 
     # Known outcomes
 
-    async def _keep(self, value: Any, evidence: str = "returned") -> e.Stored:
+    async def _keep(self, value: Any, evidence: str = "returned", exact: bool = True) -> e.Stored:
+        what = f"the result of {self.tool.name}"
+        exact = exact and (self.step.exact or bool(self.declared.verify))
         try:
-            return await self.step.values.store(value, f"the result of {self.tool.name}")
+            return await self.step.values.store(value, what, exact=exact)
         except StepFailed as error:  # it did happen, and must not happen again
             self._verified(evidence, e.NOTHING, failure="failed", error=str(error))
             raise
 
-    def _took_effect(self, evidence: str, result: e.Stored) -> None:
+    def _took_effect(
+        self, evidence: str, result: e.Stored, context: e.Stored | None, lost: tuple[str, ...] = ()
+    ) -> None:
+        known = {"context": context, "lost": lost}
         if self.declared.verify:
-            self.recorder.advance(
-                self.state, "returned", result=result, evidence=evidence, context=self.step.context
-            )
+            self.recorder.advance(self.state, "returned", result=result, evidence=evidence, **known)
         else:
-            self._verified(evidence, result)
+            self._verified(evidence, result, **known)
 
-    def _verified(self, evidence: str, result: e.Stored, **ending: Any) -> None:
-        state, at, more = (
-            self.state,
-            self.recorder.stamp(),
-            {"context": self.step.context, **ending},
-        )
+    def _verified(self, evidence: str, result: e.Stored, **more: Any) -> None:
+        state, at = self.state, self.recorder.stamp()
         wrote = state.effect != "none"
         entry = builders.verified(at, state.asked.step, wrote, evidence, result, **more)
         self.recorder.move(state, entry)
@@ -236,7 +252,7 @@ class ToolCall:
         step, state, verify = self.step, self.state, self.declared.verify
         evidence = "reconciled" if state.evidence == "reconciled" else "checked"
         if not verify:  # a deploy removed it
-            self._verified(state.evidence or "returned", state.result)
+            self._verified(state.evidence or "returned", state.result, lost=state.lost)
             return
         await step.boundary(even_if_abandoned=True)
         arguments = (
@@ -249,7 +265,7 @@ class ToolCall:
         except Exception as problem:
             passed, error = False, f"its verify function failed: {describe(problem)}"
         if passed:
-            self._verified(evidence, state.result)
+            self._verified(evidence, state.result, lost=state.lost)
         elif evidence == "reconciled":
             self._doubt("raised", error, counts=False, refuted=True)
             raise self._unknown()
@@ -272,7 +288,7 @@ class ToolCall:
         error: str,
         since: int | None = None,
         counts: bool | None = None,
-        refuted: bool = False,
+        **more: Any,
     ) -> None:
         """A crash uses none of the attempts: losing workers has a limit of its own."""
         self.recorder.advance(
@@ -281,9 +297,19 @@ class ToolCall:
             state=None if self._safety() == "read_only" else "unknown",
             error=error,
             not_before=(since or self.recorder.now()) + self._settle_time(),
-            refuted=refuted,
             counts=doubt == "raised" if counts is None else counts,
+            **more,
         )
+
+    def _doubt_anew(self, why: str) -> None:
+        """The call is long over, so there is nothing to let settle."""
+        since = self.recorder.now() - self._settle_time()
+        self._doubt("cut_off", why, since, anew=True, lost=self.state.lost)
+
+    def _dispute(self) -> None:
+        lost = ", ".join(self.state.lost)
+        check = "the run that made it failed its check"
+        self._doubt_anew(f"the context's {lost} {supplied.LOST} it" if lost else check)
 
     def _safety(self) -> Safety:
         return effects.stricter(self.state.safety or "undeclared", self.declared.safety)
@@ -300,7 +326,7 @@ class ToolCall:
         remedy = effects.REMEDIES[safety][doubt]
         if safety != "read_only" and await self._already_decided():
             return
-        if step.execution.cancelled or (step.abandoned and remedy == "again"):
+        if step.cancelled or (step.abandoned and remedy == "again"):
             raise Abandoned
         if remedy == "reconcile" and state.effect_token not in self.recorder.record.waits:
             if await self._let_settle() or await self._reconcile():
@@ -314,8 +340,8 @@ class ToolCall:
         inherited_doubt = state.origin and not state.failures
         if remedy == "fail" and not inherited_doubt:
             raise self._unknown()
-        self.recorder.ask_operator(state)
-        self._follow(await step.decision(state.effect_token, even_if_abandoned=True))
+        self.recorder.ask_operator(state, self.tool.context_fields[0])
+        await self._follow(await step.decision(state.effect_token, even_if_abandoned=True))
 
     async def _let_settle(self) -> bool:
         """Wait for a call that may still be on its way. Says whether that answered the doubt."""
@@ -329,20 +355,38 @@ class ToolCall:
         decision = await self.step.host.decision(self.state.effect_token)
         if not decision or decision.outcome == "withdrawn":
             return False
-        self._follow(decision)
+        await self._follow(decision)
         return True
 
-    def _follow(self, decision: e.Decision) -> None:
-        state = self.state
-        self.recorder.close_doubt(state.effect_token, decision)
-        if decision.outcome == "returned" and state.phase == "cut_off":
-            self._took_effect("returned", decision.value)
-        elif decision.outcome == "not_happened":
+    async def _follow(self, decision: e.Decision) -> None:
+        step, state, token = self.step, self.state, self.state.effect_token
+        if decision.outcome == "not_happened":
+            self.recorder.close_doubt(token, decision)
             self.recorder.advance(
                 state, "again", state="none", evidence="operator", cleared_at=decision.at
             )
-        else:
-            self._verified("operator", decision.value)
+            return
+        if decision.outcome == "returned" and state.phase == "cut_off":
+            if decision.context:
+                await step.values.fetch(decision.context)
+            self.recorder.close_doubt(token, decision)
+            self._took_effect("returned", decision.value, decision.context)
+            return
+        # A call that had returned keeps its result, unless the operator gives another.
+        kept = state.standing == "disputed" and decision.value == e.NOTHING
+        try:
+            result = await self._supplied(state.result if kept else decision.value)
+        except ArgumentError as error:
+            self.recorder.close_doubt(token, decision)
+            self._doubt_anew(f"it happened, but give its result again, for {error}")
+            return
+        whole = decision.context is not None
+        context, lost = await supplied.context_of(step, self.tool, decision.context, whole=whole)
+        self.recorder.close_doubt(token, decision)
+        self._verified("operator", result, context=context, lost=lost)
+
+    async def _supplied(self, result: e.Stored) -> e.Stored:
+        return await supplied.as_annotated(self.step, self.tool, result)
 
     async def _reconcile(self) -> bool:
         """Ask the destination. Says whether it could tell."""
@@ -350,7 +394,7 @@ class ToolCall:
         assert reconcile
         await self.step.boundary(even_if_abandoned=True)
         keywords = await self.inputs.keywords(self.step, reconcile)
-        watched = None
+        watched, given = None, dict(keywords)
         if "context" in keywords and restored.may_have_other_ids(recorder.record, state):
             watched = keywords["context"] = restored.WatchedContext(keywords["context"])
         try:
@@ -359,11 +403,9 @@ class ToolCall:
             log.warning("reconcile failed", tool=self.tool.name, error=type(error).__name__)
             return False
         if isinstance(answer, Happened):
-            result = await self._keep(answer.result, "reconciled")
-            decision = e.Decision(v=1, outcome="happened", by="reconcile", value=result)
-            recorder.close_doubt(state.effect_token, decision)
-            self._took_effect("reconciled", result)
-            return True
+            if watched is not None:
+                given["context"].update(watched)
+            return await self._reconciled(answer.result, given)
         if not isinstance(answer, NotHappened) or (watched is not None and watched.used_ids):
             return False
         decision = e.Decision(v=1, outcome="not_happened", by="reconcile")
@@ -371,6 +413,23 @@ class ToolCall:
         recorder.advance(
             state, "refused", state="none", evidence="reconciled", cleared_at=recorder.stamp()
         )
+        return True
+
+    async def _reconciled(self, value: Any, keywords: dict[str, Any]) -> bool:
+        step, state = self.step, self.state
+        kept = state.standing == "disputed" and value is None
+        try:
+            result = state.result if kept else await self._keep(value, "reconciled")
+            result = await self._supplied(result)
+        except ArgumentError as error:
+            why = f"reconcile found that it happened, but give its result, for {error}"
+            self.recorder.advance(state, state.phase, error=why, lost=state.lost)
+            return False
+        fields = await self._set_so_far(keywords)
+        context, lost = await supplied.context_of(step, self.tool, fields, whole=False)
+        decision = e.Decision(v=1, outcome="happened", by="reconcile", value=result)
+        self.recorder.close_doubt(state.effect_token, decision)
+        self._took_effect("reconciled", result, context, lost)
         return True
 
     def _unknown(self) -> StepFailed:

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import structlog
-from msgspec import Raw
+from msgspec import Raw, structs
 
 from keylane.artifacts.folder import ArtifactError
 from keylane.artifacts.store import Artifacts
 from keylane.errors import StepFailed, Unreachable
 from keylane.journal.entries import NOTHING, Artifact, Stored
-from keylane.journal.values import MAX_INLINE_BYTES, decode, encode
+from keylane.journal.exact import from_exact, secrets_in
+from keylane.journal.values import MAX_INLINE_BYTES, Packed, decode, encode, masked, pack
 
 RETRY_SECONDS = 2
 POLL_SECONDS = 0.25  # how often a run that waits for the store looks whether it still may
@@ -35,18 +36,42 @@ class Values:
     cancelled = False
     deadline = math.inf
 
-    def __init__(self, run_id: str, artifacts: Artifacts) -> None:
+    def __init__(self, run_id: str, artifacts: Artifacts, secrets: set[str]) -> None:
+        """`secrets` is told of those that pass."""
+        self.secrets = secrets
         self._run_id = run_id
         self._artifacts = artifacts
         self._cache: dict[str, bytes] = {}
         self._verified: set[str] = set()
 
-    async def store(self, value: object, what: str) -> Stored:
+    async def store(self, value: object, what: str, *, exact: bool = False) -> Stored:
+        """An `exact` value comes back equal and of its type, and any other as JSON."""
         if value is None:
             return NOTHING
         if isinstance(value, Path):
             return Stored(file=await self._put(self._artifacts.put_file, value, _size(value), what))
+        if exact:
+            return await self.store_packed(pack(value, what), what)
         return await self.store_json(encode(value, what), what)
+
+    async def store_packed(self, packed: Packed, what: str, *, keep: bool = True) -> Stored:
+        if packed.tree is None:
+            return await self.store_json(packed.json, what, keep=keep)
+        shown, whole = self._forms(packed)
+        stored = await self.store_json(shown, what, keep=keep)
+        return structs.replace(stored, exact=await self.store_json(whole, what, keep=keep))
+
+    def inline(self, packed: Packed) -> Stored:
+        """For a payload, which the journal already holds at its full size."""
+        if packed.tree is None:
+            return Stored(Raw(packed.json))
+        shown, whole = self._forms(packed)
+        return Stored(Raw(shown), exact=Stored(Raw(whole)))
+
+    def _forms(self, packed: Packed) -> tuple[bytes, bytes]:
+        self.secrets |= (found := secrets_in(packed.tree))
+        shown = encode(masked(decode(packed.json), found), "it") if found else packed.json
+        return shown, encode(packed.tree, "it")
 
     async def store_json(self, data: bytes, what: str, *, keep: bool = True) -> Stored:
         if len(data) <= MAX_INLINE_BYTES:
@@ -65,6 +90,8 @@ class Values:
             raise StepFailed(f"{what} cannot be stored: {error}") from None
 
     async def fetch(self, value: Stored) -> Stored:
+        if value.exact:
+            await self.fetch(value.exact)
         if value.artifact and value.artifact.sha256 not in self._cache:
             data = await self._transfer(
                 value.artifact.size, self._artifacts.read_bytes, value.artifact
@@ -110,8 +137,13 @@ class Values:
             return self._cache[value.artifact.sha256]
         return encode(value.file, "a file") if value.file else value.json
 
-    def load(self, value: Stored) -> Any:
-        return decode(self.json(value))
+    def load(self, value: Stored, misfits: list[str] | None = None) -> Any:
+        """An object that no longer fits its class comes as a dict, and `misfits` is told."""
+        if not value.exact:
+            return decode(self.json(value))
+        tree = decode(self.json(value.exact))
+        self.secrets |= secrets_in(tree)
+        return from_exact(tree, [] if misfits is None else misfits)
 
 
 def _size(path: Path) -> int:

@@ -5,14 +5,16 @@ from typing import Any
 
 from keylane.clock import SECOND
 from keylane.engine.replay import Replay
-from keylane.engine.step import Step
-from keylane.errors import Rejected, WaitTimeout
+from keylane.engine.step import NO_PERSON, Abandoned, Step
+from keylane.errors import Rejected, StepFailed, WaitTimeout
 from keylane.journal import entries as e
+from keylane.journal.requests import Request
 from keylane.journal.values import encode, request_digest
 
 MAX_WAIT_SECONDS = 100 * 365 * 86400
 MAX_NAME_LENGTH = 200
 RECHECK_SECONDS = 0.002
+_NO_REQUEST = request_digest(b"null")
 # What each kind of `DecisionStep` raises at its deadline, and what the message calls it.
 _ON_EXPIRY: dict[e.WaitKind, tuple[type[Exception], str]] = {
     "approval": (Rejected, "the approval"),
@@ -78,26 +80,49 @@ class DecisionStep:
         owner: str | None,
         timeout: float,
         detail: dict[str, Any],
+        request: Request | None = None,
     ) -> None:
+        """A deploy may reword the `detail`, but may not change the `request` that is decided."""
         duration = microseconds(timeout, "timeout")
         if owner is not None:
             check_name(owner, "owner")
         encode(detail, "the request")  # refused now, where the run's code can catch it
         recorder, record = replay.recorder, replay.recorder.record
-        # A deploy may reword the detail, but may not change what is decided on: its `arguments`.
-        covered = request_digest(encode(detail.get("arguments"), "the arguments"))
         stored = replay.upcoming()
-        self.decided = replay.ask(kind, name, self._perform, covered)
+        self.decided = replay.ask(kind, name, self._perform, request or _NO_REQUEST)
         state = stored or record.steps[-1]
         self.token = state.wait or recorder.unique(kind)
-        if not state.wait and not state.finished and not replay.divergence:
-            deadline = recorder.now() + duration
-            recorder.open_wait(state, self.token, kind, owner, deadline, name, detail)
-        self.deadline = record.waits[state.wait].opened.deadline if state.wait else None
-        self._kind, self._name = kind, name
+        opened = record.waits[state.wait].opened if state.wait else None
+        self.deadline = opened.deadline if opened else recorder.now() + duration
+        self._kind, self._name, self._owner, self._detail = kind, name, owner, detail
+        self._unread = replay.unread_signal(name) if kind == "signal" and not opened else None
+
+    async def _decision(self, step: Step) -> e.Decision:
+        if not step.state.wait:
+            if step.abandoned:
+                raise Abandoned
+            if step.recorder.record.cancelling:
+                raise StepFailed(NO_PERSON)
+            terms = self._kind, self._owner, self.deadline, self._name, self._detail
+            step.recorder.open_wait(step.state, self.token, *terms)
+        try:
+            return await step.decision(self.token)
+        except Abandoned:
+            if step.cancelled:
+                raise
+        # The wait's row says which came first: a decision, or the code's dropping of the wait.
+        step.recorder.offer(self.token, e.WITHDRAWN)
+        await step.execution.save()
+        decision = await step.host.decision(self.token)
+        if not decision or decision.outcome not in e.ACCEPTED:
+            raise Abandoned
+        await step.values.fetch(decision.value)
+        return decision
 
     async def _perform(self, step: Step) -> Any:
-        decision = await step.decision(self.token)
+        if self._unread:
+            return self._unread
+        decision = await self._decision(step)
         step.recorder.close_wait(self.token, decision)
         match decision.outcome:
             case "signalled":

@@ -21,6 +21,7 @@ from keylane.health.evidence import (
 )
 from keylane.health.facts import Facts
 from keylane.messages.reading import EARLIEST
+from keylane.messages.receipts import COMPENSATION
 from keylane.messages.results import ENDED
 from keylane.messages.verdicts import VerdictName
 
@@ -77,6 +78,9 @@ def _ended(evidence: Evidence, now: datetime) -> Assessment:
     missing = _missing_checks(evidence)
     overdue = _after(evidence.status_at, _stuck_after(evidence)) if missing else None
 
+    if status == "cancelled" and any(name == COMPENSATION for name, _ in failed):
+        reason = "the run was cancelled, and its compensation is unfinished"
+        return Assessment("uncertain", "read the error, and finish it by hand", reason)
     if status == "cancelled":
         return Assessment("cancelled", "none", "the run was cancelled")
     if status == "failed" and all_passed:
@@ -175,7 +179,7 @@ def _after(at: datetime | None, seconds: float) -> datetime:
 
 
 def acknowledged_by(evidence: Evidence, assessment: Assessment) -> str | None:
-    """Who acknowledged this verdict, if the receipts show that it has old ever since."""
+    """Who acknowledged this verdict, if the receipts show that it has held ever since."""
     if evidence.acknowledged is None:
         return None
     at, seen, by = evidence.acknowledged

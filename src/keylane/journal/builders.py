@@ -14,15 +14,17 @@ from keylane.messages.commands import Event, Finish
 from keylane.messages.dispatch import Admit
 from keylane.messages.results import Result, TokenUsage
 from keylane.project.spec import Health
-from keylane.project.tools import Declaration
+from keylane.project.tools import Tool
 
 NO_USAGE = TokenUsage()
 _encode = msgspec.json.Encoder().encode
 
 
-def attempted(at: int, step: int, declared: Declaration, request: e.Stored | None) -> e.Advanced:
+def attempted(at: int, step: int, tool: Tool, request: e.Stored | None) -> e.Advanced:
+    declared = tool.declaration
     effect: Any = None if declared.read_only else "attempted"
-    return e.Advanced(at, step, "attempted", effect, declared.safety, declared.settle, request)
+    terms = declared.safety, declared.settle
+    return e.Advanced(at, step, "attempted", effect, *terms, request, undoes=tool.undoes)
 
 
 def verified(
@@ -38,6 +40,7 @@ def salted(seed: str | None, *parts: bytes) -> str:
 
 def mark(seed: str | None, asked: e.Asked, result: e.Stored, failure: e.Failure | None) -> str:
     """A step as progress: the same call with the same answer makes none."""
+    result = result.exact or result
     content = result.artifact or result.file
     answer = content.sha256.encode() if content else bytes(result.json)
     return salted(seed, f"{asked.name}/{asked.digest}/{failure}".encode(), answer)

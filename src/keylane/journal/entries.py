@@ -58,11 +58,15 @@ class Artifact(Struct, frozen=True, kw_only=True, rename={"v": _MARK}):
 
 
 class Stored(Struct, frozen=True, omit_defaults=True, gc=False):
-    """A value: its JSON, or the artifact that holds that JSON, or a file that a tool returned."""
+    """A value: its JSON, or the artifact that holds that JSON, or a file that a tool returned.
+
+    Where JSON would change the value, `exact` has it whole. That is for code, and is never shown.
+    """
 
     json: Raw = NULL
     artifact: Artifact | None = None
     file: Artifact | None = None
+    exact: "Stored | None" = None
 
 
 NOTHING = Stored()
@@ -86,8 +90,10 @@ class Decision(Struct, frozen=True, omit_defaults=True, kw_only=True):
     at: int | None = None
     reason: str | None = None
     value: Stored = NOTHING
+    context: Stored | None = None  # the fields that the call had set, if those are known
 
 
+ACCEPTED = ("approved", "rejected", "signalled")  # the outcomes of an approval or a signal in time
 EXPIRED = Decision(v=1, outcome="expired")
 WITHDRAWN = Decision(v=1, outcome="withdrawn")
 
@@ -101,6 +107,7 @@ class Started(_Entry, frozen=True, tag="started"):
 
     deployment: str
     seed: str | None = None  # of its ids, tokens and digests; set once per plan
+    migrated: bool = False  # its stored steps were made by other code
 
 
 class Asked(_Entry, frozen=True, tag="asked"):
@@ -111,6 +118,8 @@ class Asked(_Entry, frozen=True, tag="asked"):
     name: str
     digest: str | None = None  # of the request
     operation_id: str | None = None
+    owner: str | None = None  # the object whose method is called: see `Request`
+    defaults: tuple[str, ...] = ()  # the fields of models in the request that had their default
 
 
 class Advanced(_Entry, frozen=True, tag="advanced"):
@@ -131,6 +140,9 @@ class Advanced(_Entry, frozen=True, tag="advanced"):
     failure: Failure | None = None  # it took effect, yet stopped the run or failed its step
     context: Stored | None = None  # what the call set, in case the step's outcome is not stored
     cleared_at: int | None = None  # when an operator or `reconcile` found that it had not happened
+    undoes: tuple[str, ...] = ()  # the tools whose effects it takes back, with each attempt
+    lost: tuple[str, ...] = ()  # the fields of the context that it may have set, and nobody knows
+    anew: bool = False  # this doubt follows an answer to an earlier one about the same attempt
 
 
 class Opened(_Entry, frozen=True, tag="opened"):
@@ -161,12 +173,45 @@ class Finished(_Entry, frozen=True, tag="finished"):
 class Suspended(_Entry, frozen=True, tag="suspended"):
     until: int | None
     counted_until: int | None = None  # a backoff counts toward the timeout
+    bare: bool = False  # its code would take no step if it were cancelled now
 
 
 class TimedOut(_Entry, frozen=True, tag="timed_out"):
     """From here on the run only settles the calls that it has made."""
 
     seconds: float
+
+
+class Cancelling(_Entry, frozen=True, tag="cancelling"):
+    """How far a workflow's cancel has come. `engine.cancelling` has the stages."""
+
+    stage: Literal["deferred", "stopping", "raised"]
+    deadline: int | None = None
+    handed: tuple[int, ...] = ()  # steps that ended while it stopped, and come before the cancel
+
+
+class Reordered(_Entry, frozen=True, tag="reordered"):
+    """A decision was accepted just as an outcome made the code drop its wait. It goes first."""
+
+    step: int
+    before: int  # the place of that outcome
+    keep: int  # how many steps had been asked for until then. The others had not begun
+
+
+class Converted(_Entry, frozen=True, tag="converted"):
+    """A payload as its workflow's annotation has it. A model's defaults may differ each time."""
+
+    digest: str
+    value: Stored
+
+
+class Reviewed(_Entry, frozen=True, tag="reviewed"):
+    """What has become of inherited effects, by operation id. `ledger` has the rules."""
+
+    stand: tuple[str, ...] = ()
+    undone: tuple[str, ...] = ()
+    stale: tuple[str, ...] = ()
+    disputed: tuple[str, ...] = ()
 
 
 class Delivered(_Entry, frozen=True, tag="delivered"):
@@ -206,6 +251,14 @@ class StepState(Struct, omit_defaults=True):
     failure: Failure | None = None
     origin: str | None = None  # the earlier run that made the call, if this one inherited it
     cleared_at: int | None = None
+    attempted_at: int | None = None  # of the attempt that may have taken effect
+    undoes: tuple[str, ...] = ()
+    lost: tuple[str, ...] = ()
+    doubts: int = 0  # about its latest attempt, that were answered
+    # undone: it was taken back. stale: it may have taken back another, so it is not reused.
+    # disputed: a failed check speaks against it.
+    standing: Literal["undone", "stale", "disputed"] | None = None
+    confirmed_at: int | None = None  # when an operator said that it stands
 
     @property
     def attempt_token(self) -> str:
@@ -215,7 +268,8 @@ class StepState(Struct, omit_defaults=True):
     @property
     def effect_token(self) -> str:
         """Names the present doubt. A failed `verify` has its own, which no late result ends."""
-        return f"{self.attempt_token}.verify" if self.refuted else self.attempt_token
+        token = f"{self.attempt_token}.verify" if self.refuted else self.attempt_token
+        return f"{token}.{self.doubts}" if self.doubts else token
 
 
 class Inherited(_Entry, frozen=True, tag="inherited"):
@@ -244,18 +298,42 @@ Entry = (
     | Ended
     | Inherited
     | Rewritten
+    | Cancelling
+    | Reordered
+    | Converted
+    | Reviewed
 )
+# A checkpoint that has one of these is of version 2.
+SINCE_VERSION_2 = (Cancelling, Reordered, Converted, Reviewed)
 
 
-class Checkpoint(Struct, frozen=True, tag="checkpoint", gc=False):
+class LogLine(Struct, frozen=True, omit_defaults=True, gc=False):
+    at: int
+    level: str
+    logger: str
+    text: str
+    step: int | None = None
+    after: int | None = None  # of a workflow's own line: how many outcomes it had been handed
+
+
+class Traceback(Struct, frozen=True, omit_defaults=True, gc=False):
+    at: int
+    source: str  # a step's name, or the workflow, the check or the migration
+    text: str
+    step: int | None = None
+
+
+class Checkpoint(Struct, frozen=True, omit_defaults=True, tag="checkpoint", gc=False):
     """The entries that one commit stored."""
 
-    v: Literal[1]
+    v: Literal[1, 2]
     version: int  # counts the run's checkpoints
     worker: int | None  # the lease owner; none for an operator's action
     spent: int  # of the run's timeout
     advancing: bool  # it has made progress since its last wait
     entries: list[Entry]
+    log: tuple[LogLine, ...] = ()
+    tracebacks: tuple[Traceback, ...] = ()
 
 
 class Note(Struct, frozen=True, tag="note"):

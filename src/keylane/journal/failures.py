@@ -1,24 +1,88 @@
 """Exceptions as text that can be stored and shown."""
 
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import keylane.errors
 from keylane.errors import KeylaneError, Rejected, StepFailed, WaitTimeout
 from keylane.scrubbing import scrub
 
 MAX_MESSAGE_LENGTH = 4000
-_MAX_SEARCHED = 16 * MAX_MESSAGE_LENGTH  # well past the cut, so that it halves no secret
+MAX_TRACEBACK_LENGTH = 16_000
+MAX_FRAMES = 40  # of one exception: the first and the last
+MAX_EXCEPTIONS = 5  # of one chain or group
 _EXPLAINED = (StepFailed, Rejected, WaitTimeout, KeylaneError)
+_KEYLANE = Path(keylane.errors.__file__).parent
+_RUNTIME = (f"{_KEYLANE}/", f"{Path(traceback.__file__).parent}/asyncio/")
+_DEMO = f"{_KEYLANE}/demo/project/"
+# Their messages are made of the code's own names, and never of data.
+_ABOUT_CODE = (AttributeError, ImportError, NameError, ZeroDivisionError)
 
 
 def describe(error: BaseException) -> str:
     """The error's type and message, without secrets."""
-    try:
-        message = str(error)
-    except Exception:
-        message = ""
     if isinstance(error, BaseExceptionGroup):
         return describe(error.exceptions[0])
+    message = _message(error)
     if not (message and isinstance(error, _EXPLAINED)):
         message = f"{type(error).__name__}: {message}".removesuffix(": ")
-    message = scrub(message[:_MAX_SEARCHED])
-    if len(message) > MAX_MESSAGE_LENGTH:
-        message = message[:MAX_MESSAGE_LENGTH] + "…"
-    return message.encode(errors="backslashreplace").decode()
+    return storable(message, MAX_MESSAGE_LENGTH)
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
+def storable(text: str, most: int) -> str:
+    text = scrub(text[: 16 * most])  # well past the cut, so that it halves no secret
+    if len(text) > most:
+        text = text[:most] + "…"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """Without Keylane's and asyncio's, so the first is the user's own."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return [
+        each
+        for each in frames
+        if not each.filename.startswith(_RUNTIME) or each.filename.startswith(_DEMO)
+    ]
+
+
+def traceback_of(error: BaseException, *, with_data: bool = True) -> str:
+    """The error itself, then its causes. A message may quote data, which a node's log has not."""
+    return storable("\n".join(_blocks(error, "Traceback", [], with_data)), MAX_TRACEBACK_LENGTH)
+
+
+def _blocks(
+    error: BaseException, title: str, seen: list[BaseException], with_data: bool
+) -> Iterator[str]:
+    if len(seen) >= MAX_EXCEPTIONS or any(error is each for each in seen):
+        return
+    seen.append(error)
+    frames, message = users_frames(error), _message(error)
+    lines = traceback.format_list(frames)
+    if len(lines) > MAX_FRAMES:
+        lines[MAX_FRAMES // 2 : -MAX_FRAMES // 2] = [f"  [{len(lines) - MAX_FRAMES} more]\n"]
+    in_source = bool(frames) and f'"{message.strip(chr(39))}"' in _quoted(frames[-1].line or "")
+    if not (with_data or in_source or type(error) in _ABOUT_CODE):
+        message = ""
+    notes = getattr(error, "__notes__", ()) if with_data else ()
+    last = "\n".join([f"{type(error).__name__}: {message}".removesuffix(": "), *map(str, notes)])
+    yield f"{title} (most recent call last):\n{''.join(lines)}{storable(last, MAX_MESSAGE_LENGTH)}"
+    context = None if error.__suppress_context__ else error.__context__
+    for member in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
+        yield from _blocks(member, "In that group", seen, with_data)
+    if error.__cause__ is not None:
+        yield from _blocks(error.__cause__, "Caused by", seen, with_data)
+    elif context is not None:
+        yield from _blocks(context, "While handling", seen, with_data)
+
+
+def _quoted(line: str) -> str:
+    return line.replace("'", '"')

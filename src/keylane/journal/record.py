@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from typing import assert_never
 
 from msgspec import Raw, Struct, structs
@@ -13,6 +14,7 @@ from keylane.messages.results import TokenUsage
 
 # What folding raises when an entry does not follow from those before it.
 DOES_NOT_FOLD = (AssertionError, LookupError, TypeError, ValueError)
+QUESTION = ".stands."  # in the token of such a wait: see `Record.open_questions`
 
 
 def payload_argument(payload: bytes | Raw) -> bytes:
@@ -43,6 +45,17 @@ class Record:
     quarantine: list[str] | None = None
     choice: e.Note | None = None  # an operator's migrate or replan, not yet carried out
     cancel: e.Note | None = None
+    forced = False  # it was cancelled, and its handlers are to be skipped
+    cancelling: e.Cancelling | None = None
+    cancelled_after: int | None = None  # so many outcomes come before the CancelledError
+    withheld: tuple[e.Finished, ...] = ()  # of the steps that have ended since it began to stop
+    together: frozenset[int] = frozenset()  # steps whose outcome is handed over with the next
+    cancel_began_at = 0
+    migrated_at = 0
+    inherited_at = 0
+    restarting = False  # it has used an effect that was undone, so it starts over
+    followed = -1  # its code has run, and been stored, past so many outcomes
+    logged = 0, 0  # its log's lines, and their characters
     recovered = False
     restores: tuple[int, ...] = ()  # the recoveries before which it may have made unrecorded calls
     suspended: e.Suspended | None = None
@@ -63,15 +76,26 @@ class Record:
         self.outcomes: list[e.Finished] = []
         self.waits: dict[str, WaitState] = {}
         self.inherited: dict[str, e.StepState] = {}  # by operation id, until a step takes them
-        self.inherited_tools: set[str] = set()
+        self.converted: dict[str, e.Stored] = {}
         self.marks: list[str] = []  # of the progress that its steps have made
         for row in rows[1:]:
             self._read(row)
+
+    def fork(self) -> "Record":
+        """A copy to try something on."""
+        fork = copy(self)
+        vars(fork).update({k: copy(v) for k, v in vars(self).items() if type(v) in (list, dict)})
+        fork.steps = [structs.replace(step) for step in self.steps]
+        fork.inherited = {id: structs.replace(call) for id, call in self.inherited.items()}
+        return fork
 
     def _read(self, row: e.Row) -> None:
         if isinstance(row, e.Checkpoint):
             for entry in row.entries:
                 self.apply(entry)
+            for line in row.log:
+                self.logged = self.logged[0] + 1, self.logged[1] + len(line.text)
+                self.followed = max(self.followed, -1 if line.after is None else line.after)
             self.version, self.spent, self.advancing = row.version, row.spent, row.advancing
             self._checkpoint_at = self.last_at
         elif isinstance(row, e.Note):
@@ -95,6 +119,7 @@ class Record:
                 self.choice, self.losses = note, 0
             case "cancel":
                 self.cancel = note
+                self.forced |= bool(note.detail.get("force"))
             case "recover":
                 self.recovered = True
             case "restored":
@@ -123,6 +148,7 @@ class Record:
                 self.waits[entry.token].decision = entry.decision
             case e.Suspended():
                 self.suspended, self._executing = entry, False
+                self.followed = self._handed
             case e.TimedOut():
                 self.timed_out = entry
             case e.Delivered():
@@ -132,6 +158,14 @@ class Record:
                 self._inherit(entry.calls)
             case e.Rewritten():
                 self._rewritten(entry)
+            case e.Cancelling():
+                self._cancelling(entry)
+            case e.Reordered():
+                self._reordered(entry)
+            case e.Converted():
+                self.converted[entry.digest] = entry.value
+            case e.Reviewed():
+                self._reviewed(entry)
             case _:
                 assert_never(entry)
 
@@ -141,6 +175,9 @@ class Record:
         if entry.seed:
             self.seed, self.plan_started_at = entry.seed, entry.at
             self.spent, self.timed_out = 0, None
+            self.restarting = False
+        if entry.migrated:
+            self.migrated_at = entry.at
         self.started_at = self.started_at or entry.at
         self.deployment = entry.deployment
         self.suspended = self.quarantine = self.choice = None
@@ -148,6 +185,7 @@ class Record:
 
     def _asked(self, entry: e.Asked) -> None:
         assert entry.step == len(self.steps)
+        self.followed = self._handed
         if earlier := self.inherited.pop(entry.operation_id or "", None):
             self.steps.append(structs.replace(earlier, asked=entry))
         else:
@@ -155,10 +193,12 @@ class Record:
 
     def _advanced(self, entry: e.Advanced) -> None:
         step = self.steps[entry.step]
+        if entry.phase == "attempted" and step.effect == "none":
+            step.attempted_at = entry.at
         step.phase = entry.phase
         step.effect = entry.state or step.effect
         step.result = entry.result or step.result
-        step.context = entry.context or step.context
+        step.context = None if entry.phase == "attempted" else entry.context or step.context
         step.evidence = entry.evidence
         step.error = entry.error or step.error
         step.not_before = entry.not_before
@@ -166,14 +206,21 @@ class Record:
         step.failure = entry.failure
         step.cleared_at = entry.cleared_at or step.cleared_at
         step.refuted = entry.refuted or (step.refuted and entry.phase != "attempted")
+        step.lost = entry.lost
+        step.doubts += entry.anew
+        if entry.phase in ("attempted", "verified"):
+            step.standing = None
         if entry.phase == "attempted":
             step.attempts += 1
+            step.doubts, step.undoes = 0, entry.undoes
             step.safety, step.settle = entry.safety, entry.settle
             step.request = entry.request or step.request
 
     def _finished(self, entry: e.Finished) -> None:
         self.steps[entry.step].finished = entry
-        if not self.timed_out:
+        if self.cancelling and self.cancelling.stage == "stopping":
+            self.withheld += (entry,)
+        elif not self.timed_out:
             self.outcomes.append(entry)
         if entry.mark:
             self.marks.append(entry.mark)
@@ -185,15 +232,60 @@ class Record:
     def _rewritten(self, entry: e.Rewritten) -> None:
         self.steps = [structs.replace(step) for step in entry.steps]
         finished = (step.finished for step in self.steps if step.finished)
-        self.outcomes = sorted(finished, key=lambda outcome: outcome.at)
+        outcomes = sorted(finished, key=lambda outcome: outcome.at)
+        if [each.step for each in self.outcomes] != [each.step for each in outcomes]:
+            self.together = frozenset()
+        if self.cancelled_after is not None:  # what came after the cancel still does
+            self.cancelled_after = max(0, self.cancelled_after + len(outcomes) - len(self.outcomes))
+        self.outcomes, self.withheld = outcomes, ()
+        self.followed = self._handed if self.steps else -1
+        if not self.steps:
+            self.converted = {}
         self._inherit(entry.left_out)
 
     def _inherit(self, calls: list[e.StepState]) -> None:
+        self.inherited_at = self.last_at
         for call in calls:
             assert call.asked.operation_id
-            self.inherited[call.asked.operation_id] = call
-            if call.effect != "none":
-                self.inherited_tools.add(call.asked.name)
+            self.inherited[call.asked.operation_id] = structs.replace(call)
+
+    @property
+    def _handed(self) -> int:
+        """A cancel is handed to the code as an outcome is."""
+        return len(self.outcomes) + (self.cancelled_after is not None)
+
+    def _cancelling(self, entry: e.Cancelling) -> None:
+        self.cancelling, self.cancel_began_at = entry, self.cancel_began_at or entry.at
+        if entry.stage == "raised":
+            self.outcomes += [each for each in self.withheld if each.step in entry.handed]
+            self.cancelled_after = len(self.outcomes)
+            self.outcomes += [each for each in self.withheld if each.step not in entry.handed]
+            self.withheld = ()
+
+    def _reordered(self, entry: e.Reordered) -> None:
+        late = self.steps[entry.step].finished
+        assert late
+        self.outcomes.remove(late)
+        # A migration sorts outcomes by their times.
+        early = structs.replace(late, at=self.outcomes[entry.before].at - 1)
+        self.steps[entry.step].finished = early
+        self.outcomes.insert(entry.before, early)
+        self.together |= {entry.step}
+        self.followed = entry.before
+        dropped, self.steps = self.steps[entry.keep :], self.steps[: entry.keep]
+        taken = {step.asked.operation_id or "": step for step in dropped if step.origin}
+        self.inherited = taken | self.inherited
+
+    def _reviewed(self, entry: e.Reviewed) -> None:
+        for call in self.writes():
+            id = call.asked.operation_id
+            if id in entry.stand:
+                call.confirmed_at = entry.at
+            elif id in entry.undone:
+                call.standing = "undone"
+                self.restarting |= id not in self.inherited
+            elif id in (*entry.stale, *entry.disputed):
+                call.standing = "stale" if id in entry.stale else "disputed"
 
     def request(self, step: e.StepState) -> e.Stored:
         """A call's arguments. They are not stored again if they are just the event's payload."""
@@ -201,7 +293,7 @@ class Record:
 
     @property
     def replanning(self) -> bool:
-        return bool(self.choice and self.choice.action == "replan")
+        return self.restarting or bool(self.choice and self.choice.action == "replan")
 
     def time_ready(self, now: int) -> int:
         """At most how long it has been ready to go on, by its timer or by a decision."""
@@ -209,13 +301,6 @@ class Record:
         if self.suspended and self.last_at == self.suspended.at and until and until <= now:
             return now - until
         return now - self._checkpoint_at
-
-    def inherited_call(self, tool: str, digest: str) -> e.StepState | None:
-        """The earliest call in the inherited ledger with this tool and these arguments."""
-        for call in self.inherited.values():
-            if call.asked.name == tool and call.asked.digest == digest:
-                return call
-        return None
 
     def inheritable(self, call: e.StepState) -> e.StepState:
         """The call as a later step takes it over: with its effect, and with fresh attempts."""
@@ -228,6 +313,7 @@ class Record:
             phase=phase,
             not_before=None if phase == "again" else call.not_before,
             request=self.request(call) if call.effect == "unknown" else call.request,
+            attempted_at=call.attempted_at or call.asked.at,
             origin=call.origin or self.event.run_id,
         )
 
@@ -238,6 +324,11 @@ class Record:
 
     def open_waits(self) -> list[e.Opened]:
         return [wait.opened for wait in self.waits.values() if not wait.decision]
+
+    def open_questions(self) -> dict[str, e.StepState]:
+        """The reused effects of which an operator is asked whether they stand, by token."""
+        waits = (wait for wait in self.open_waits() if QUESTION in wait.token)
+        return {wait.token: self.steps[wait.step] for wait in waits}
 
     def writes(self) -> list[e.StepState]:
         """The ledger: every call that a writing tool was given, inherited ones included."""
@@ -252,6 +343,7 @@ class Record:
             if step.finished:
                 yield step.finished.result
                 yield step.finished.context or e.NOTHING
+        yield from self.converted.values()
 
     def artifacts(self) -> list[Artifact]:
         values = [*self.stored_values(), *(step.request or e.NOTHING for step in self.steps)]

@@ -1,17 +1,20 @@
 """Adds entries to a run's journal, and gathers what must be stored with them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Raw, structs
 
-from keylane.journal import builders
+from keylane.journal import builders, ledger
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, ClosedWait, End, Move, WaitRow, as_text
+from keylane.journal.logs import RunLog
 from keylane.journal.receipts import SLOT_NOTICE, RunReporter
-from keylane.journal.record import Record
+from keylane.journal.record import QUESTION, Record
+from keylane.journal.requests import Request, owner_name
 from keylane.journal.values import digest, shown
+from keylane.messages.receipts import COMPENSATION
 from keylane.messages.results import Ending, Result, TokenUsage
 from keylane.project.spec import AgentSpec
 
@@ -29,6 +32,8 @@ class Recorder:
         self.stamp = _stamps(record.last_at, now)  # a method would make a cycle with the reporter
         self.reporter = RunReporter(record, self.stamp)
         self.journal_bytes = 0  # whoever has read the journal sets it
+        self.log = RunLog(record.event.run_id, record.event.agent, record.logged)
+        self.tracebacks: tuple[e.Traceback, ...] = ()  # not yet stored
         self._worker = worker
         self._version = record.version
         self._entries: list[e.Entry] = []
@@ -37,29 +42,42 @@ class Recorder:
 
     @property
     def pending(self) -> bool:
-        return bool(self._entries or self.reporter.outgoing)
+        return bool(self._entries or self.reporter.outgoing or self._closed or self.has_said)
+
+    @property
+    def has_said(self) -> bool:
+        """Whether there are log lines or tracebacks to store."""
+        return bool(self.log.lines or self.tracebacks)
 
     def add(self, entry: e.Entry) -> None:
         self.record.apply(entry)
         self._entries.append(entry)
 
-    def start(self, spec: AgentSpec, deployment: str, new_seed: str) -> None:
+    def keep_traceback(self, traceback: e.Traceback) -> None:
+        self.tracebacks += (traceback,)
+
+    def start(self, spec: AgentSpec, deployment: str, new_seed: str, migrated: bool) -> None:
         """A worker takes the run up. The seed is used only if a plan begins."""
         record = self.record
         seed = None if record.seed and not record.replanning else new_seed
         released, woken = record.quarantine is not None, record.suspended is not None
         if record.seed and record.time_ready(self.now()) > SLOT_NOTICE // 2:
             self.reporter.slot_taken()
-        self.add(e.Started(self.stamp(), deployment, seed))
+        self.add(e.Started(self.stamp(), deployment, seed, migrated))
         self.reporter.started(spec, bool(seed), released, woken)
 
-    def ask(self, kind: str, name: str, request: str | None) -> e.StepState:
+    def ask(self, kind: str, name: str, request: Request | str | None) -> e.StepState:
         """The next step. A call that the inherited ledger has keeps its operation id."""
         record, at, operation_id = self.record, self.stamp(), None
-        if kind in ("tool", "notify"):
-            earlier = record.inherited and record.inherited_call(name, request or "")
+        if not isinstance(request, Request):
+            operation_id = self.unique("operation") if kind == "notify" else None
+            self.add(e.Asked(at, len(record.steps), kind, name, request, operation_id))
+            return record.steps[-1]
+        if kind == "tool":
+            earlier = record.inherited and ledger.earlier_call(record, request)
             operation_id = earlier.asked.operation_id if earlier else self.unique("operation")
-        self.add(e.Asked(at, len(record.steps), kind, name, request, operation_id))
+        marks = operation_id, request.owners[0] if request.owners else None, request.defaults
+        self.add(e.Asked(at, len(record.steps), kind, name, request.digest, *marks))
         return record.steps[-1]
 
     def unique(self, purpose: str) -> str:
@@ -77,7 +95,7 @@ class Recorder:
         usage: TokenUsage | None = None,
     ) -> e.Finished:
         """A step's outcome. If it `reports`, that is progress."""
-        asked, mark = step.asked, None
+        asked, mark, error = step.asked, None, error and self.log.hide(error)
         self.reporter.send_progress()
         if reports and failure != "abandoned":
             mark = builders.mark(self.record.seed, asked, result, failure)
@@ -88,6 +106,8 @@ class Recorder:
         return outcome
 
     def advance(self, step: e.StepState, phase: e.Phase, **fields: Any) -> None:
+        if fields.get("error"):
+            fields["error"] = self.log.hide(fields["error"])
         self.move(step, e.Advanced(self.stamp(), step.asked.step, phase, **fields))
 
     def move(self, step: e.StepState, entry: e.Advanced) -> None:
@@ -105,12 +125,15 @@ class Recorder:
         deadline: int | None,
         name: str = "",
         detail: object = None,
+        *,
+        own: bool = False,
     ) -> None:
+        """A wait about an inherited effect is listed under the run that made it, unless `own`."""
         entry = e.Opened(self.stamp(), step.asked.step, token, kind, owner, deadline)
         self.add(entry)
         self.reporter.wait_opened(entry)
         if kind in e.DECIDED_OUTSIDE:
-            self._opened.append(self.wait_row(entry, name, detail, step.origin))
+            self._opened.append(self.wait_row(entry, name, detail, None if own else step.origin))
 
     def wait_row(self, wait: e.Opened, name: str, detail: object, origin: str | None) -> WaitRow:
         event = self.record.event
@@ -141,20 +164,51 @@ class Recorder:
         if token in self.record.waits:
             self.close_wait(token, decision)
         else:
-            self._closed.append(ClosedWait(token, as_text(decision)))
+            self.offer(token, decision)
 
-    def ask_operator(self, step: e.StepState) -> None:
-        """Open the wait in which an operator resolves an unknown effect."""
+    def offer(self, token: str, decision: e.Decision) -> None:
+        """Decide a wait's row with the next change, unless someone else already has."""
+        self._closed.append(ClosedWait(token, as_text(decision)))
+
+    def ask_operator(self, step: e.StepState, fields: Sequence[str] = ()) -> None:
+        """Open the wait in which an operator resolves an unknown effect.
+
+        `fields` are those of the context that the call may have set.
+        """
         if step.effect_token in self.record.waits:
             return
         if step.safety == "idempotent" or step.origin:  # this run has not reported it yet
             self.reporter.step_effect(step, self.stamp())
         operation_id, detail = step.asked.operation_id or "", self.effect_detail(step)
+        detail |= {"context_fields": fields} if fields else {}
         self.open_wait(step, step.effect_token, "effect", OPERATOR, None, operation_id, detail)
+
+    def question(self, step: e.StepState, why: str) -> None:
+        id, detail = step.asked.operation_id or "", self.effect_detail(step)
+        token, detail = id + QUESTION + self.unique("question"), detail | {"error": why}
+        self.reporter.effect(self.stamp(), step.asked, "unknown", None)
+        detail["question"] = "stands"
+        self.open_wait(step, token, "effect", OPERATOR, None, id, detail, own=True)
+
+    def close_question(self, token: str, decision: e.Decision) -> None:
+        step = self.record.steps[self.record.waits[token].opened.step]
+        self.close_wait(token, decision)
+        state = "none" if decision.outcome == "not_happened" else "verified"
+        evidence = step.evidence if decision.outcome == "withdrawn" else "operator"
+        self.reporter.effect(self.stamp(), step.asked, state, evidence)
+
+    def withdraw_questions(self) -> None:
+        for token in self.record.open_questions() if self.record.inherited_at else ():
+            self.close_question(token, e.WITHDRAWN)
 
     def effect_detail(self, step: e.StepState) -> dict[str, Any]:
         request = shown(self.record.request(step))
-        return {"target": step.asked.name, "request": request, "error": step.error}
+        detail: dict[str, Any] = {
+            "target": step.asked.name,
+            "request": request,
+            "error": step.error,
+        }
+        return detail | ({"object": name} if (name := owner_name(step.asked)) else {})
 
     def give_up(self, step: e.StepState, why: str) -> None:
         """Leave an unfinished step: a call in flight becomes unknown, and a wait is withdrawn."""
@@ -168,10 +222,12 @@ class Recorder:
     def take(self, spent: int, move: Move | End | None = None) -> Change:
         """Everything since the last time, as one change."""
         record, checkpoint = self.record, None
-        if self._entries:
+        if self._entries or self.has_said:
             self._version += 1
             state = self._version, self._worker, spent, self.reporter.advancing
-            checkpoint = _encode(e.Checkpoint(1, *state, self._entries))
+            said, self.tracebacks = (self.log.take(), self.tracebacks), ()
+            newer = any(type(entry) in e.SINCE_VERSION_2 for entry in self._entries)
+            checkpoint = _encode(e.Checkpoint(2 if newer else 1, *state, self._entries, *said))
             self.journal_bytes += len(checkpoint)
         opened, closed = self._opened, self._closed
         self._entries, self._opened, self._closed = [], [], []
@@ -184,11 +240,19 @@ class Recorder:
         output: e.Stored = e.NOTHING,
         published: bytes | Raw = e.NULL,
     ) -> End:
-        """`published` is the output's JSON as the results topic carries it."""
-        record, event = self.record, self.record.event
+        """`published` is the output's JSON as the results topic carries it.
+
+        A cancelled run has an `error` only if its handlers did not finish.
+        """
+        record, event, error = self.record, self.record.event, error and self.log.hide(error)
         for step in record.steps:
             if not step.finished:
                 self.give_up(step, f"the run ended as {status}")
+        self.withdraw_questions()
+        if status == "cancelled" and error:
+            error = f"its compensation is unfinished: {error}"
+            self.add(unfinished := e.Delivered(self.stamp(), COMPENSATION, False))
+            self.reporter.delivered(unfinished)
         ended = e.Ended(self.stamp(), status, output, error)
         self.add(ended)
         self.reporter.ended(record.admission, ended, result_of(record, Raw(published)))

@@ -1,28 +1,48 @@
-"""Users' values as JSON, and the digests by which a replay knows them."""
+"""Users' values as JSON and in their exact form, and the digests by which a replay knows them."""
 
 import hashlib
+from collections import deque
+from collections.abc import Collection, Iterator
+from decimal import Decimal
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+from pydantic_core import to_jsonable_python
 
 from keylane.errors import StepFailed
+from keylane.journal import exact
 from keylane.journal.entries import Stored
+from keylane.journal.objects import Refused
 
 MAX_INLINE_BYTES = 64 * 1024
 # A larger output is published as a reference to its artifact, so that the result fits a record.
 MAX_PUBLISHED_BYTES = 900_000
+MASK = "**********"
+MIN_SECRET_LENGTH = 4  # a shorter one is not looked for within other text
 
 
-def _as_json(value: object) -> Any:
+def _hook(value: object) -> Any:
     if isinstance(value, PurePath):
         return str(value)
+    if isinstance(value, exact.SECRETS):
+        return MASK
     if hasattr(value, "model_dump"):  # a pydantic model
         return value.model_dump(mode="json")
+    if isinstance(value, deque | range):
+        return list(value)
+    return _not_json(value) if isinstance(value, Iterator) else _by_pydantic(value)
+
+
+def _by_pydantic(value: object) -> Any:
+    return to_jsonable_python(value, fallback=_not_json)
+
+
+def _not_json(value: object) -> Any:
     raise TypeError(f"a {type(value).__name__} is not JSON")
 
 
-_encode = msgspec.json.Encoder(enc_hook=_as_json).encode
+_encode = msgspec.json.Encoder(enc_hook=_hook).encode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 decode = msgspec.json.Decoder().decode
 
@@ -33,6 +53,75 @@ def encode(value: object, what: str) -> bytes:
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError) as error:
         cause = "it holds a lone surrogate" if isinstance(error, UnicodeError) else error
         raise StepFailed(f"{what} cannot be stored: {cause}") from None
+
+
+class Packed(NamedTuple):
+    """A value that crosses a step."""
+
+    json: bytes  # as people and models see it
+    tree: Any = None  # its exact form, unless the JSON is that
+
+    def unpack(self) -> Any:
+        """A copy of the value."""
+        return decode(self.json) if self.tree is None else exact.from_exact(self.tree)
+
+
+def pack(value: object, what: str, *, stored: bool = True) -> Packed:
+    """Raises `StepFailed` unless it will come back equal. If `stored`, in another process too."""
+    try:
+        if exact.is_plain(value):
+            return Packed(encode(value, what))
+        tree = decode(encode(exact.to_exact(value), what))
+        if stored:
+            exact.from_exact(tree)
+    except Refused as refusal:
+        path = "".join(f"[{each!r:.50}]" for each in refusal.path[:10])
+        raise StepFailed(f"{what} cannot be stored: {path and f'at {path}, '}{refusal}") from None
+    except RecursionError:
+        cause = "it holds itself, or is nested too deeply"
+        raise StepFailed(f"{what} cannot be stored: {cause}") from None
+    return Packed(_for_people(value), tree)
+
+
+def _for_people(value: Any) -> bytes:
+    try:
+        return _encode(value)
+    except Exception:  # JSON has no such keys, or a model's own serializer raised
+        if type(value) is dict and all(type(name) is str for name in value):
+            return _encode({name: msgspec.Raw(_for_people(each)) for name, each in value.items()})
+        return _encode(ascii(value))
+
+
+def as_json(value: Any) -> Any:
+    """As people and models see it."""
+    return value if exact.is_plain(value) else decode(_for_people(value))
+
+
+def comparable(value: Any) -> Any:
+    """As a condition reads it: its JSON, but with decimals that are still numbers."""
+
+    def fields(each: Any) -> Any:
+        return each.model_dump() if hasattr(each, "model_dump") else as_json(each)
+
+    return msgspec.to_builtins(value, builtin_types=[Decimal], enc_hook=fields)
+
+
+def masked(value: Any, secrets: Collection[str]) -> Any:
+    """A JSON value without these secrets."""
+    if isinstance(value, dict):
+        return {name: masked(each, secrets) for name, each in value.items()}
+    if isinstance(value, list):
+        return [masked(each, secrets) for each in value]
+    if value is not None and str(value) in secrets:
+        return MASK
+    return hide(value, secrets) if isinstance(value, str) else value
+
+
+def hide(text: str, secrets: Collection[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= MIN_SECRET_LENGTH:
+            text = text.replace(secret, MASK)
+    return text
 
 
 def digest(*parts: bytes) -> str:

@@ -1,6 +1,7 @@
 """Agents, their lanes and sessions, and deployments, as the commands and the API show them."""
 
 from datetime import datetime
+from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -83,3 +84,13 @@ class DeletedSession(Struct, frozen=True):
     session_id: str
     agent_name: str
     deleted: bool
+
+
+class PreviewedRuns(Struct):
+    """Open runs that a deploy would treat alike."""
+
+    agent_name: str
+    outcome: Literal["passes", "quarantined"]
+    runs: int
+    reasons: list[str]
+    example_run_id: str

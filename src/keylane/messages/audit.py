@@ -21,6 +21,7 @@ class StepDetail(Struct, frozen=True):
     input: Any
     output: Any
     error: str | None
+    object: str | None  # whose method was called
 
 
 class EffectDetail(Struct, frozen=True):
@@ -33,6 +34,7 @@ class EffectDetail(Struct, frozen=True):
     inherited_from: str | None
     request: Any
     result: Any
+    standing: Literal["in_question", "undone", "stale", "disputed"] | None
 
 
 class WaitDetail(Struct, frozen=True):
@@ -65,6 +67,24 @@ class HistoryLine(Struct, frozen=True):
     detail: dict[str, Any]
 
 
+class TracebackDetail(Struct, frozen=True):
+    at: datetime
+    step: int | None
+    source: str
+    text: str
+
+
+class LoggedLine(Struct, frozen=True):
+    at: datetime
+    level: str
+    run_id: str
+    agent_name: str
+    step: int | None
+    step_name: str | None
+    logger: str
+    text: str
+
+
 class RunDetail(RunRef, frozen=True):
     status: ListedStatus
     key: str | None
@@ -90,3 +110,4 @@ class RunDetail(RunRef, frozen=True):
     waits: list[WaitDetail]
     artifacts: list[ArtifactDetail]
     history: list[HistoryLine]
+    tracebacks: list[TracebackDetail]

@@ -11,6 +11,8 @@ from keylane.messages.verdicts import Method, RunStatus, VerdictName
 
 MAX_RECEIPT_BYTES = 16 * 1024
 MAX_SECONDS = 100 * 365 * 86400
+# The check that a cancelled run fails if it has not taken back what it did.
+COMPENSATION = "compensation"
 
 Id = Annotated[str, Meta(min_length=1, max_length=1000)]
 Name = Annotated[str, Meta(min_length=1)]

@@ -47,6 +47,9 @@ class UnknownEffect(Struct, frozen=True):
     target: str
     request: Any
     error: str | None
+    question: Literal["happened", "stands"] = "happened"  # the latter, of an effect in a retry
+    object: str | None = None  # whose method was called
+    context_fields: list[str] = []  # that the tool sets in its context
 
 
 class ResolvedEffect(RunRef, frozen=True):

@@ -16,7 +16,7 @@ from keylane.operations.pending_finishes import await_finishes
 from keylane.operations.runs import resolve_ids
 from keylane.store.database import Database
 
-Action = Literal["cancel", "retry", "reopen", "recheck", "recover"] | control.Choice
+Action = Literal["cancel", "force_cancel", "retry", "reopen", "recheck", "recover"] | control.Choice
 
 
 def act_on_run(
@@ -59,7 +59,10 @@ def decide_quarantined(
     limit: int | None = None,
 ) -> BulkChange:
     found = control.list_quarantined(db, agent=agent, limit=limit and limit + 1)
-    return act_on_runs(db, sorted(run.run_id for run in found), choice, by, function, limit)
+    run_ids = sorted(run.run_id for run in found)
+    if choice == "migrate":
+        run_ids += control.list_outdated(db, agent, limit and limit + 1)
+    return act_on_runs(db, dict.fromkeys(run_ids), choice, by, function, limit)
 
 
 def _act(
@@ -72,6 +75,8 @@ def _act(
         try:
             if action in ("migrate", "replan", "abort"):
                 changes.append(control.decide_quarantine(db, run_id, action, by, function))
+            elif action == "force_cancel":
+                changes.append(control.cancel(db, run_id, by, force=True))
             else:
                 changes.append(getattr(control, action)(db, run_id, by))
         except (NotFound, Conflict) as error:

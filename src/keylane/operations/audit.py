@@ -1,6 +1,6 @@
 """One run in full: its steps, effects and waits, and the history of how it came to be so."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -10,8 +10,10 @@ from keylane.clock import to_datetime
 from keylane.errors import NotFound
 from keylane.journal import entries as e
 from keylane.journal.entries import Artifact
+from keylane.journal.exact import secrets_in
 from keylane.journal.record import Record, WaitState
-from keylane.journal.values import decode, shown
+from keylane.journal.requests import owner_name
+from keylane.journal.values import decode, masked, shown
 from keylane.messages.audit import (
     ArtifactDetail,
     EffectDetail,
@@ -21,6 +23,7 @@ from keylane.messages.audit import (
     WaitDetail,
 )
 from keylane.messages.dispatch import Admit, Dismiss
+from keylane.operations import debugging
 from keylane.operations.pending_finishes import visible_state
 from keylane.operations.queries import from_text, moment, rows_of
 from keylane.operations.runs import find
@@ -59,7 +62,7 @@ def show_run(db: Database, run_id: str) -> RunDetail:
         retried_as=run.row.retried_as,
         recovered=record.recovered,
         source=event.source,
-        payload=decode(record.admission.payload),
+        payload=_without_secrets(record)(decode(record.admission.payload)),
         **_contents(record, rows, outside),
     )
 
@@ -67,7 +70,7 @@ def show_run(db: Database, run_id: str) -> RunDetail:
 def contents(record: Record, rows: list[e.Row], outside: dict[str, Any]) -> dict[str, Any]:
     """The part of `show_run` that the journal gives, as plain dicts for the sandbox."""
     fields = _contents(record, rows, outside)
-    lists = "steps", "effects", "waits", "artifacts", "history"
+    lists = "steps", "effects", "waits", "artifacts", "history", "tracebacks"
     return fields | {name: [structs.asdict(each) for each in fields[name]] for name in lists}
 
 
@@ -75,6 +78,7 @@ def _contents(record: Record, rows: list[e.Row], outside: dict[str, Any]) -> dic
     """`outside` has the rows of the run's waits, by token."""
     event, ended, dismissed = record.event, record.ended, record.dismissed
     added: dict[str, Any] = {}
+    mask, questioned = _without_secrets(record), record.open_questions()
     for outcome in record.outcomes:
         if outcome.context:
             added |= shown(outcome.context)
@@ -83,12 +87,23 @@ def _contents(record: Record, rows: list[e.Row], outside: dict[str, Any]) -> dic
         "output": shown(ended.output) if ended else None,
         "error": ended.error if ended else None,
         "token_usage": record.usage,
-        "steps": [_step(step, record) for step in record.steps],
-        "effects": [_effect(call, record, outside) for call in record.writes()],
+        "steps": [_step(step, record, mask) for step in record.steps],
+        "effects": [
+            _effect(call, record, outside, call in questioned.values()) for call in record.writes()
+        ],
         "waits": [_wait(wait, outside) for wait in record.waits.values()],
         "artifacts": [ArtifactDetail(**structs.asdict(each)) for each in record.artifacts()],
         "history": [line for row in rows for line in _history(row)],
+        "tracebacks": debugging.tracebacks(rows),
     }
+
+
+def _without_secrets(record: Record) -> Callable[[Any], Any]:
+    """Text that became a secret type is masked in the payload and the steps that it came from."""
+    values = (*record.stored_values(), *(step.request for step in record.steps))
+    exact = (bytes(value.exact.json) for value in values if value and value.exact)
+    secrets = {each for form in exact if b'"secret"' in form for each in secrets_in(decode(form))}
+    return lambda value: masked(value, secrets) if secrets else value
 
 
 def find_artifact(db: Database, run_id: str, sha256: str) -> Artifact:
@@ -102,7 +117,7 @@ def find_artifact(db: Database, run_id: str, sha256: str) -> Artifact:
     return found[0]
 
 
-def _step(step: e.StepState, record: Record) -> StepDetail:
+def _step(step: e.StepState, record: Record, mask: Callable[[Any], Any]) -> StepDetail:
     asked, outcome = step.asked, step.finished
     unfinished = "abandoned" if record.ended else "open"
     return StepDetail(
@@ -114,9 +129,10 @@ def _step(step: e.StepState, record: Record) -> StepDetail:
         operation_id=asked.operation_id,
         started_at=to_datetime(asked.at),
         ended_at=moment(outcome.at) if outcome else None,
-        input=shown(record.request(step)) if step.attempts else None,
-        output=shown(outcome.result) if outcome else None,
+        input=mask(shown(record.request(step))) if step.attempts else None,
+        output=mask(shown(outcome.result)) if outcome else None,
         error=outcome.error if outcome else step.error,
+        object=owner_name(asked),
     )
 
 
@@ -126,7 +142,9 @@ def _decision(token: str, outside: dict[str, Any]) -> e.Decision | None:
     return msgspec.json.decode(row.decision, type=e.Decision) if row and row.decision else None
 
 
-def _effect(call: e.StepState, record: Record, outside: dict[str, Any]) -> EffectDetail:
+def _effect(
+    call: e.StepState, record: Record, outside: dict[str, Any], questioned: bool
+) -> EffectDetail:
     state, evidence, result = str(call.effect), call.evidence, call.result
     decision = _decision(call.effect_token, outside)
     if state == "unknown" and decision and decision.outcome in _RESOLVED:
@@ -142,6 +160,7 @@ def _effect(call: e.StepState, record: Record, outside: dict[str, Any]) -> Effec
         inherited_from=call.origin,
         request=shown(record.request(call)) if call.request or not call.origin else None,
         result=shown(result),
+        standing="in_question" if questioned else call.standing,
     )
 
 
@@ -170,7 +189,8 @@ def _history(row: e.Row) -> Iterator[HistoryLine]:
             name = str(entry.__struct_config__.tag)
             yield _line(entry.at, name, _fields(entry), row.version, row.worker)
     elif isinstance(row, e.Note):
-        yield _line(row.at, row.action, row.detail)
+        detail = {name: value for name, value in row.detail.items() if name != "tracebacks"}
+        yield _line(row.at, row.action, detail)
     elif isinstance(row, Admit):
         yield _line(row.at, "admitted", {"state": row.state})
     elif isinstance(row, Dismiss):
@@ -179,13 +199,16 @@ def _history(row: e.Row) -> Iterator[HistoryLine]:
 
 def _fields(entry: e.Entry) -> dict[str, Any]:
     fields = structs.asdict(entry)
+    if isinstance(entry, e.Asked):
+        fields |= {"owner": owner_name(entry), "defaults": None}
     if isinstance(entry, e.Closed):
         decision = fields.pop("decision")
         fields |= {"outcome": decision.outcome, "by": decision.by, "reason": decision.reason}
     return {
         name: len(value) if isinstance(value, list) else value
         for name, value in fields.items()
-        if value is not None and value is not False and name not in ("at", *_NOT_IN_HISTORY)
+        if value is not None and value is not False and value != ()
+        if name not in ("at", *_NOT_IN_HISTORY)
     }
 
 

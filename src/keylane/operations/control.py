@@ -1,6 +1,6 @@
 """Acting on a run. `by` names who acts, for the audit history."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import structs
@@ -10,9 +10,10 @@ from keylane.ids import new_run_id
 from keylane.journal.changes import as_text
 from keylane.messages.commands import Submit
 from keylane.messages.runs import ListedStatus, QuarantinedRun, RunChange
-from keylane.operations.decisions import cancellation, choice_detail
+from keylane.operations.decisions import cancellation, check_choice, choice_detail, leaves_handlers
 from keylane.operations.queries import OutOfDate, act, now, optimistic, rows_of, structs_of
 from keylane.operations.runs import StoredRun, find
+from keylane.project.plan import has_workflow, stored_definition
 from keylane.store.arguments import change_arguments
 from keylane.store.database import Database, scalar
 from keylane.store.outbox import outbox_record
@@ -34,22 +35,34 @@ def _require(run: StoredRun, action: str, *statuses: str) -> None:
 
 
 @optimistic
-def cancel(db: Database, run_id: str, by: str) -> RunChange:
-    """A run that is executing ends when its worker has stopped it; any other ends now."""
+def cancel(db: Database, run_id: str, by: str, force: bool = False) -> RunChange:
+    """A run that is executing, or has handlers to run, is ended by a worker. Any other ends now."""
     run = find(db, run_id)
     _require(run, "cancelled", "queued", "running", "waiting", "quarantined")
-    if run.row.owner is None:
+    detail = {"by": by, **({"force": True} if force else {})}
+    quarantined = run.row.status == "quarantined"
+    if run.row.owner is None and not leaves_handlers(
+        run.record, _has_workflow(db, run), quarantined, force
+    ):
         try:
-            return _end_now(db, run, "cancel", {"by": by})
+            return _end_now(db, run, "cancel", detail)
         except OutOfDate:
             # A run that workers keep taking up could outpace every try, so they are asked instead.
             if find(db, run_id).record.version == run.record.version:
                 raise
-    act(db, "request", run_id=run.run_id, action="cancel", detail=as_text({"by": by}))
+    act(db, "request", run_id=run.run_id, action="cancel", detail=as_text(detail))
     return _changed(run, run.row.status, cancel_requested=True)
 
 
-def _end_now(db: Database, run: StoredRun, action: str, detail: dict[str, str]) -> RunChange:
+def _has_workflow(db: Database, run: StoredRun) -> bool:
+    record = run.record
+    if not record.deployment:
+        return False
+    found = rows_of(db, "read_definition", deployment=record.deployment, agent=record.event.agent)
+    return not found or has_workflow(stored_definition(found[0].definition).plan)
+
+
+def _end_now(db: Database, run: StoredRun, action: str, detail: dict[str, Any]) -> RunChange:
     if run.record.ended or run.record.dismissed:  # since its status was read
         raise OutOfDate
     changes = cancellation(run.record, action, detail, now(db))
@@ -65,8 +78,8 @@ def decide_quarantine(
 ) -> RunChange:
     detail = choice_detail(by, function)
     run = find(db, run_id)
-    if run.row.status != "quarantined":
-        raise Conflict(f"The run {run.run_id} is {run.row.status}, not quarantined.")
+    # One whose cut-off call still goes on is listed as waiting, but a worker has it.
+    check_choice(run.record, choice, run.row.status if run.row.owner is None else "running")
     if choice == "abort":
         return _end_now(db, run, choice, detail)
     seen = {"run_id": run.run_id, "rows": len(run.journal)}
@@ -80,6 +93,11 @@ def list_quarantined(
     """Newest first."""
     filters = {"agent": agent, "before": before, "limit": limit}
     return structs_of(db, QuarantinedRun, "list_quarantined", **filters)
+
+
+def list_outdated(db: Database, agent: str, limit: int | None) -> list[str]:
+    """The agent's waiting runs that started under another definition than the active one."""
+    return [row.run_id for row in rows_of(db, "list_outdated", agent=agent, limit=limit)]
 
 
 def retry(db: Database, run_id: str, by: str) -> RunChange:

@@ -4,8 +4,9 @@ from typing import Any
 
 import msgspec
 
+from keylane.engine import cancelling
 from keylane.engine.waits import check_name
-from keylane.errors import UsageError
+from keylane.errors import Conflict, UsageError
 from keylane.journal.changes import Change, Outgoing, WaitRow
 from keylane.journal.entries import Decision, Note
 from keylane.journal.receipts import effect_receipt
@@ -62,11 +63,46 @@ def choice_detail(by: str, function: str | None) -> dict[str, str]:
     return {"by": by, **({"function": function} if function else {})}
 
 
-def cancellation(record: Record, action: str, detail: dict[str, str], at: int) -> list[Change]:
+def leaves_handlers(record: Record, has_workflow: bool, quarantined: bool, force: bool) -> bool:
+    """Whether a cancel is left to a worker, which runs the workflow's handlers."""
+    if force or not (has_workflow and cancelling.may_have_handlers(record)):
+        return False
+    if quarantined:
+        raise Conflict(
+            f"The run {record.event.run_id} is quarantined, so its workflow cannot undo what it "
+            "did. Migrate it and then cancel it, or skip its handlers with `abort` or `--force`."
+        )
+    return True
+
+
+def check_choice(record: Record, choice: str, status: str) -> None:
+    if status != "quarantined" and (choice, status) != ("migrate", "waiting"):
+        allowed = "quarantined or waiting" if choice == "migrate" else "quarantined"
+        raise Conflict(f"The run {record.event.run_id} is {status}, not {allowed}.")
+    if choice == "replan" and record.cancel:
+        raise Conflict(
+            f"The run {record.event.run_id} was cancelled. Migrate it, so that its handlers run, "
+            "or abort it."
+        )
+
+
+def checked_context(context: bytes) -> bytes:
+    if not isinstance(decode(context := checked_value(context)), dict):
+        raise UsageError("The context must be a JSON object of the fields that the call had set.")
+    return context
+
+
+def check_resolution(wait: WaitRow, gives_values: bool) -> None:
+    if gives_values and "question" in decode(wait.detail):
+        raise UsageError("That call keeps its result. Say only whether it stands or was undone.")
+
+
+def cancellation(record: Record, action: str, detail: dict[str, Any], at: int) -> list[Change]:
     """The end of a run that no worker has."""
     noted = Change(record.event.run_id, msgspec.json.encode(Note(1, at, action, detail)))
     recorder = Recorder(record, lambda: at + 1, None)
-    return [noted, recorder.take(record.spent, recorder.end("cancelled"))]
+    end = recorder.end("cancelled", cancelling.cut_short(record, cancelling.FORCED))
+    return [noted, recorder.take(record.spent, end)]
 
 
 def quarantine_receipts(record: Record, at: int) -> list[Outgoing]:

@@ -49,7 +49,7 @@ def as_struct(kind: type[S], row: Any, **fields: object) -> S:
             fields.setdefault(name, moment(value))
         else:
             fields.setdefault(name, value)
-    return kind(**{name: fields[name] for name in kind.__struct_fields__})
+    return kind(**{name: fields[name] for name in kind.__struct_fields__ if name in fields})
 
 
 class OutOfDate(Exception):

@@ -148,14 +148,19 @@ def resolve_effect(
     happened: bool,
     result: bytes | None,
     by: str,
+    context: bytes | None = None,
 ) -> ResolvedEffect:
-    """`result` is JSON: what the tool would have returned, if the effect happened."""
+    """`result` and `context` are JSON: what the tool would have returned, and what it set."""
     wait, at = _effect(db, operation_id), now(db)
     _require_open(wait, "The effect", at)
-    stored = _stored(db, artifacts, wait.waiter, result)
+    decisions.check_resolution(wait, result is not None or context is not None)
+    stored, fields = _stored(db, artifacts, wait.waiter, result), None
+    if context is not None:
+        fields = _stored(db, artifacts, wait.waiter, decisions.checked_context(context))
     outcome: Any = "happened" if happened else "not_happened"
     receipts = decisions.resolution_receipts(wait, happened, at)
-    _decide(db, wait, Decision(v=1, outcome=outcome, by=by, at=at, value=stored), receipts)
+    decision = Decision(v=1, outcome=outcome, by=by, at=at, value=stored, context=fields)
+    _decide(db, wait, decision, receipts)
     return ResolvedEffect(wait.run_id, wait.agent, **decisions.resolved_effect(wait, happened))
 
 

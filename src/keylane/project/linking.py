@@ -102,7 +102,7 @@ class Linker:
             for tool in self.agent.workflow_code.tools:
                 if is_declared(tool.function):  # any other may never be run as a step
                     with self._reporting("workflow"):
-                        signatures.check_tool(tool)
+                        signatures.check_tool(tool, by_name=False)
 
     def _tool(self, reference: str) -> Tool:
         if is_connic_tool(reference) and reference not in BUILTIN_TOOLS:

@@ -6,6 +6,7 @@ from keylane.project.code import ProjectCode
 from keylane.project.documents import YamlNode
 from keylane.project.model import Agent
 from keylane.project.problems import Problem
+from keylane.project.tools import Tool
 
 
 def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Problem]:
@@ -26,6 +27,32 @@ def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Pr
                 "waits for an operator; declare @tool(read_only=True), @tool(idempotent=True) or "
                 "@tool(reconcile=...)",
             )
+        for cause in _after_a_fault(agent, tool):
+            yield Problem(code.place_of(tool.function) or node.place, cause)
+    if agent.workflow_code and agent.approval_rules:
+        for place in agent.workflow_code.lambdas:
+            yield Problem(
+                place,
+                "no approval rule can name a lambda, so each call of this one waits for approval; "
+                "give run.call the function and its arguments",
+            )
+
+
+def _after_a_fault(agent: Agent, tool: Tool) -> Iterator[str]:
+    if reconcile := tool.declaration.reconcile:
+        supplied, others = Tool.of(reconcile).context_fields
+        if not others and (
+            lost := [name for name in tool.context_fields[0] if name not in supplied]
+        ):
+            yield (
+                f"{tool.name} sets {', '.join(lost)} in its context, which is lost if the call is "
+                "cut off; set that in its reconcile function too, or return it"
+            )
+    if tool.undoes and agent.workflow and any(gated is tool for gated, _ in agent.approval_rules):
+        yield (
+            f"{tool.name} needs approval, and a cancelled run may not wait for one; a cancel "
+            "would leave this compensation to an operator"
+        )
 
 
 def _overlapping_session(agent: Agent) -> str | None:

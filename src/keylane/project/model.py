@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from keylane.errors import ArgumentError, UsageError
+from keylane.errors import UsageError
 from keylane.project.code import ProjectCode
-from keylane.project.conditions import Condition, ConditionError
+from keylane.project.conditions import Condition
 from keylane.project.problems import LoadError, Problem
 from keylane.project.spec import AgentSpec, ConnectorSpec
 from keylane.project.tools import Function, Tool
@@ -52,31 +52,9 @@ class Agent:
         reached = self.workflow_code.tools if self.workflow_code else ()
         return list(dict.fromkeys([*own, *(tool for tool, _ in self.tools), *reached]))
 
-    def needs_approval(
-        self, tool_name: str, params: dict[str, Any], context: dict[str, Any]
-    ) -> bool:
-        """`tool_name` is a `Tool.name`, the name that a model calls it by, or a built-in's."""
-        return any(
-            condition is None or _may_hold(condition, gated, params, context)
-            for gated, condition in self.approval_rules
-            if tool_name in ((gated,) if isinstance(gated, str) else (gated.name, gated.short_name))
-        )
-
-
-def _may_hold(
-    condition: Condition, gated: Tool | str, params: dict[str, Any], context: dict[str, Any]
-) -> bool:
-    try:
-        if condition.holds(param=params, context=context):
-            return True
-        # A model may send "true" for a bool, and the tool would then be given True.
-        return isinstance(gated, Tool) and condition.holds(
-            param=gated.parameters.dump(gated.bind(params)), context=context
-        )
-    except ConditionError:
-        return True
-    except ArgumentError:
-        return False  # nothing is converted, so the first answer stands
+    @property
+    def has_workflow(self) -> bool:
+        return any(each.workflow for each in self.with_members())
 
 
 @dataclass(frozen=True)

@@ -2,32 +2,30 @@
 
 import functools
 import inspect
-import operator
-import types
 import typing
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import docstring_parser
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticSerializationError, to_jsonable_python
-from typing_extensions import TypedDict
 
 from keylane.errors import ArgumentError
+from keylane.project.annotations import Annotation, namespace_of, resolved, typed_dict, validated
 from keylane.project.sources import digest_of
 
 _DOC_KEYWORDS = {"title", "description", "examples", "default"}
-_MAX_ERRORS = 10
+_ANYTHING = Annotation(Any)
 
 
 class Parameters:
     def __init__(self, function: Callable[..., Any], signature: inspect.Signature) -> None:
+        self._namespace, self._signature = namespace_of(function), signature
         while isinstance(function, functools.partial):
             function = function.func
         # The docstring, without the part that describes the parameters.
         self.description, self._notes = _read_docstring(inspect.getdoc(function) or "")
-        self._namespace = getattr(inspect.unwrap(function), "__globals__", {})
         every = signature.parameters.values()
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in every)
         self._named = {
@@ -39,14 +37,14 @@ class Parameters:
     @functools.cached_property
     def _adapter(self) -> TypeAdapter[Any]:
         members = {name: self._member(parameter) for name, parameter in self._named.items()}
-        arguments = _typed_dict("Arguments", members)
+        arguments = typed_dict("Arguments", members)
         arguments.__pydantic_config__ = ConfigDict(
             extra="allow" if self._takes_any else "forbid", allow_inf_nan=False
         )
         return TypeAdapter(arguments)
 
     def _member(self, parameter: inspect.Parameter) -> Any:
-        annotation = self._checkable(parameter.annotation)
+        annotation = resolved(parameter.annotation, self._namespace)
         if isinstance(parameter.default, FieldInfo):  # `limit: int = Field(5, gt=0)`
             return Annotated[annotation, parameter.default]
         if parameter.default is parameter.empty:
@@ -55,21 +53,35 @@ class Parameters:
             annotation = annotation | None
         return typing.NotRequired[annotation]
 
-    def _checkable(self, annotation: Any) -> Any:
-        """The annotation, or Any where JSON cannot be checked against it."""
-        if annotation is inspect.Parameter.empty:
-            return Any
+    @functools.cached_property
+    def annotations(self) -> dict[str, Annotation]:
+        """By name. `**` has that of the other keywords."""
+        found = {}
+        for name, parameter in self._signature.parameters.items():
+            kind = resolved(parameter.annotation, self._namespace, open_dicts=True)
+            if isinstance(parameter.default, FieldInfo):
+                kind = Annotated[kind, parameter.default]
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                kind = list[kind]  # type: ignore[valid-type]
+            found["**" if parameter.kind is parameter.VAR_KEYWORD else name] = Annotation(kind)
+        return found
 
-        def holder() -> None: ...
+    def annotation(self, name: str) -> Annotation:
+        return self.annotations.get(name) or self.annotations.get("**", _ANYTHING)
 
-        holder.__annotations__ = {"value": annotation}
-        try:
-            resolved = typing.get_type_hints(holder, self._namespace, include_extras=True)["value"]
-            resolved = _portable(resolved)
-            TypeAdapter(resolved).json_schema()
-        except Exception:  # an annotation is any expression, and may fail in any way
-            return Any
-        return resolved
+    @functools.cached_property
+    def returns(self) -> Annotation:
+        written = self._signature.return_annotation
+        return Annotation(resolved(written, self._namespace, open_dicts=True))
+
+    @functools.cached_property
+    def may_take_secrets(self) -> bool:
+        return any(each.may_hold_secrets for each in self.annotations.values())
+
+    @functools.cached_property
+    def _field_defaults(self) -> dict[str, FieldInfo]:
+        defaults = {name: each.default for name, each in self._named.items()}
+        return {name: each for name, each in defaults.items() if isinstance(each, FieldInfo)}
 
     @functools.cached_property
     def schema(self) -> dict[str, Any]:
@@ -94,25 +106,39 @@ class Parameters:
             raise ArgumentError(f"The arguments of {tool_name} must be a JSON object.")
         if "context" in arguments:
             raise ArgumentError(f"{tool_name} has no argument 'context'; leave it out.")
+        if "payload" in arguments:
+            payload = self.annotation("payload").without_origin(arguments["payload"])
+            arguments = arguments | {"payload": payload}
         try:
-            bound: dict[str, Any] = self._adapter.validate_python(arguments)
-        except ValidationError as error:
-            faults = [
-                f"{'.'.join(map(str, fault['loc']))[:100]}: {fault['msg']}"
-                for fault in error.errors()[:_MAX_ERRORS]
-            ]
+            bound: dict[str, Any] = validated(self._adapter, arguments)
+        except ArgumentError as error:
             raise ArgumentError(
-                f"Wrong arguments for {tool_name}: {'; '.join(faults)}. "
+                f"Wrong arguments for {tool_name}: {error}. "
                 f"Its arguments are: {', '.join(self._named) or 'none'}."
             ) from None
-        except Exception as error:  # from a validator: pydantic passes most kinds on
-            cause = f"a validator raised {type(error).__name__}"
-            raise ArgumentError(f"Wrong arguments for {tool_name}: {cause}.") from None
         return bound
 
-    def dump(self, bound: dict[str, Any]) -> dict[str, Any]:
-        """What `bind` gave, with models and dataclasses as mappings."""
-        return dict(self._adapter.dump_python(bound, warnings=False))
+    def convert(self, arguments: dict[str, Any], faults: list[str]) -> dict[str, Any]:
+        """A workflow's arguments, each as its annotated type if it is not that already.
+
+        One that does not fit stays as it is, as in a plain call. That is a fault only for JSON
+        where the tool counts on something else, such as a model, a decimal or a constraint.
+        """
+        converted = {}
+        for name, value in arguments.items():
+            annotation = self.annotation(name)
+            try:
+                converted[name] = annotation.convert(value)
+            except ArgumentError as error:
+                converted[name] = value
+                if type(value) in (dict, list, str, int, float) and not annotation.is_json:
+                    faults.append(f"{name} does not fit its annotation ({error})")
+        for name, field in self._field_defaults.items():
+            if name not in converted and field.is_required():
+                faults.append(f"{name} is missing")
+            elif name not in converted:
+                converted[name] = field.get_default(call_default_factory=True, validated_data={})
+        return converted
 
 
 def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
@@ -128,28 +154,6 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
     if parsed.returns and parsed.returns.description:
         parts.append(f"Returns: {parsed.returns.description}")
     return "\n\n".join(filter(None, parts)), notes
-
-
-def _typed_dict(name: str, members: dict[str, Any]) -> Any:
-    return TypedDict(name, members)  # type: ignore[operator]
-
-
-def _portable(annotation: Any) -> Any:
-    """With each `typing.TypedDict` rebuilt: pydantic refuses those on Python 3.11 alone."""
-    if typing.is_typeddict(annotation):
-        hints = typing.get_type_hints(annotation, include_extras=True)
-        members = {name: _portable(hint) for name, hint in hints.items()}
-        for name in annotation.__optional_keys__:
-            if typing.get_origin(members[name]) not in (typing.Required, typing.NotRequired):
-                members[name] = typing.NotRequired[members[name]]
-        return _typed_dict(annotation.__name__, members)
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    rebuilt = tuple(map(_portable, arguments))
-    if rebuilt == arguments:
-        return annotation
-    if origin in (types.UnionType, typing.Union):
-        return functools.reduce(operator.or_, rebuilt)
-    return origin[rebuilt if len(rebuilt) > 1 else rebuilt[0]]
 
 
 def _default(parameter: inspect.Parameter) -> dict[str, Any]:

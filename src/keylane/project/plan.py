@@ -1,7 +1,9 @@
 """What a started run relies on in its agent's definition, and what a deploy changed of that."""
 
 import ast
+import json
 import re
+from typing import NamedTuple
 
 from keylane.project.conditions import Condition
 from keylane.project.model import Agent
@@ -11,7 +13,27 @@ from keylane.project.tools import Tool
 
 # The values of these are names that mean something to a reader. The others are digests.
 _NAMES = ("type", "tool", "model", "fallback model", "members")
+# What `on_deploy: replay` leaves to the stored steps.
+_CODE = re.compile(r"(?:member [a-z0-9-]+: )*(?:workflow code|schema of tool .*)")
 _MEMBER = re.compile(r"(?<=member )[a-z0-9-]+(?=: )")
+MAX_NAMED_PARTS = 10
+
+
+class Definition(NamedTuple):
+    """An agent as one deployment had it."""
+
+    plan: dict[str, str]
+    code: dict[str, str] | None  # the parts of its workflows; 0.1.0 did not store them
+
+
+def definition(agent: Agent) -> Definition:
+    reached = (each.workflow_code.parts for each in agent.with_members() if each.workflow_code)
+    return Definition(plan(agent), {name: it for parts in reached for name, it in parts.items()})
+
+
+def stored_definition(text: str | None) -> Definition:
+    stored = json.loads(text or "{}")
+    return Definition(stored.get("plan", {}), stored.get("code"))
 
 
 def plan(agent: Agent) -> dict[str, str]:
@@ -32,7 +54,7 @@ def plan(agent: Agent) -> dict[str, str]:
     if agent.output_schema is not None:
         aspects["output schema file"] = digest_of(agent.output_schema)
     for tool in agent.callable_tools:
-        aspects[f"schema of tool {tool.name}"] = tool.parameters.digest
+        aspects[f"schema of tool {tool.former_name}"] = tool.parameters.digest
     if agent.members:
         aspects["members"] = ", ".join(member.name for member in agent.members)
     for member in dict.fromkeys(agent.members):
@@ -47,6 +69,29 @@ def changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
         for aspect in old | new
         if old.get(aspect) != new.get(aspect)
     ]
+
+
+def changed_parts(old: dict[str, str] | None, new: dict[str, str] | None) -> list[str]:
+    """The functions, classes and constants that differ, in words."""
+    if old is None:
+        return []
+    found = sorted(changes(old, new or {}))
+    more = len(found) - MAX_NAMED_PARTS
+    return found if more <= 1 else [*found[:MAX_NAMED_PARTS], f"so did {more} more"]
+
+
+def without_code(aspects: dict[str, str], agent: Agent) -> dict[str, str]:
+    """Less the code of the agent, or of those of its members, that say `on_deploy: replay`."""
+    replaying = {each.name for each in agent.with_members() if each.spec.on_deploy == "replay"}
+    return {
+        aspect: value
+        for aspect, value in aspects.items()
+        if not (_CODE.fullmatch(aspect) and replaying & {agent.name, *_MEMBER.findall(aspect)})
+    }
+
+
+def has_workflow(aspects: dict[str, str]) -> bool:
+    return any(aspect.endswith("workflow code") for aspect in aspects)
 
 
 def by_original_names(aspects: dict[str, str], names: Names) -> dict[str, str]:

@@ -57,23 +57,27 @@ def check_agent_function(tool: Tool) -> None:
 
 def check_keywords(tool: Tool, role: str, offered: Sequence[str]) -> None:
     """It may leave out any of the `offered` arguments, but cannot need another."""
-    taken = tuple(name for name in (*offered, "context") if name in tool.signature.parameters)
+    kinds = {name: each.kind for name, each in tool.signature.parameters.items()}
+    taken = tuple(name for name in (*offered, "context") if name in kinds)
+    taken = tuple(name for name in taken if kinds[name] != inspect.Parameter.VAR_POSITIONAL)
     if not _accepts(tool.function, by_name=taken):
         raise _signature_error(tool.function, f"{role} may take {', '.join([*offered, 'context'])}")
 
 
-def check_tool(tool: Tool) -> None:
+def check_tool(tool: Tool, *, by_name: bool = True) -> None:
+    """A workflow gives its arguments as it likes. Any other caller gives them `by_name`."""
     function, declaration = tool.function, tool.declaration
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise _signature_error(function, "a tool must return its result, not yield it")
-    if any(each.kind is each.POSITIONAL_ONLY for each in tool.signature.parameters.values()):
+    parameters = tool.signature.parameters.values()
+    if by_name and any(each.kind is each.POSITIONAL_ONLY for each in parameters):
         raise _signature_error(function, "a tool is given its arguments by name, so remove the `/`")
     if declaration.verify is not None:
         role = f"the verify function of {tool.name}"
         _check_positional(declaration.verify, role, "result", "context")
     if declaration.reconcile is not None and not tool.takes_any:
         role = f"the reconcile function of {tool.name}"
-        check_keywords(Tool.of(declaration.reconcile), role, tool.argument_names)
+        check_keywords(Tool.of(declaration.reconcile), role, [*tool.argument_names, *tool.preset])
 
 
 def _signature_error(function: Function, expected: str) -> LoadError:

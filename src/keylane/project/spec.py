@@ -184,6 +184,8 @@ class AgentSpec(Section):
     max_iterations: PositiveCount = 100
     output_schema: str | None = None
     timeout: Annotated[float, Field(ge=5, le=_TEN_YEARS)] | None = None
+    cancel_timeout: PositiveSeconds = 300
+    on_deploy: Literal["quarantine", "replay"] = "quarantine"
     max_concurrent_runs: PositiveCount = 1
     concurrency: Concurrency | None = None
     retry_options: RetryOptions = RetryOptions()

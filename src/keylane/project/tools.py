@@ -7,11 +7,14 @@ import functools
 import inspect
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
+from keylane.project import wrappers
 from keylane.project.problems import suggestion
+from keylane.project.sources import CODE_FOLDERS
 
 if TYPE_CHECKING:
     from keylane.project.parameters import Parameters
@@ -46,6 +49,7 @@ class Declaration:
     verify: Function | None = None
     timeout: float | None = None
     settle: float | None = None
+    undoes: tuple[Function, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("read_only", "idempotent"):
@@ -62,6 +66,10 @@ class Declaration:
             raise TypeError("@tool: declare only one of read_only, idempotent and reconcile")
         if self.read_only and self.settle is not None:
             raise TypeError("@tool: a read_only tool has no effect to settle; remove settle")
+        if not all(map(callable, self.undoes)):
+            raise TypeError("@tool: undoes must be a function or a list of them, not their names")
+        if self.read_only and self.undoes:
+            raise TypeError("@tool: a read_only tool changes nothing, so it undoes nothing")
 
     @property
     def safety(self) -> Safety:
@@ -87,19 +95,23 @@ def tool(
     verify: Function | None = None,
     timeout: float | None = None,
     settle: float | None = None,
+    undoes: Function | Sequence[Function] = (),
 ) -> Callable[[F], F]: ...
 def tool(function: Any = None, /, **options: Any) -> Any:
     """Declare what may be done when a call to this function is cut off or fails.
 
     Give one of `read_only`, `idempotent` and `reconcile`. `verify(result, context)` confirms the
     effect, `timeout` limits one call, and `settle` is how long a cut-off call may still be on its
-    way. The function itself is unchanged, and can be called directly.
+    way. `undoes` names the tool whose effect this one takes back, so that a retry makes that anew.
+    The function itself is unchanged, and can be called directly.
     """
     known = [field.name for field in fields(Declaration)]
     for name in options:
         if name not in known:
             raise TypeError(f"@tool has no option {name!r}{suggestion(name, known)}")
-    declaration = Declaration(**options)
+    undoes: Any = options.pop("undoes", None) or ()
+    several = isinstance(undoes, list | tuple)
+    declaration = Declaration(**options, undoes=tuple(undoes) if several else (undoes,))
 
     def declare(function: Any) -> Any:
         if not callable(function):
@@ -117,51 +129,124 @@ def is_declared(function: Function) -> bool:
     return hasattr(function, _DECLARATION)
 
 
+def declaration_of(function: Function) -> Declaration | None:
+    """Its own, or else that of the function that it only passes its arguments to."""
+    if declaration := getattr(function, _DECLARATION, None):
+        return declaration if isinstance(declaration, Declaration) else None
+    is_partial = isinstance(function, functools.partial)
+    inner = function.func if is_partial else wrappers.passes_on_to(function)  # type: ignore[attr-defined]
+    return declaration_of(inner) if inner and inner is not function else None
+
+
 class Tool:
     """A function as the runtime sees it. Get one with `Tool.of`."""
 
     def __init__(self, function: Function) -> None:
         self.function = function
-        self.name = _reference(function)
+        own, assigned = _own_name(function), _assigned_name(function)
+        in_tools = bool(assigned and assigned.startswith("tools."))
+        # Stored plans and steps of 0.1.0 have this name, which was not always one function's alone.
+        self.former_name = (assigned if assigned and in_tools else own).removeprefix("tools.")
+        self.name = (assigned or own).removeprefix("tools.")
+        self.is_assigned = bool(assigned)  # to a name in the project, other than its own
         self.short_name = self.name.rpartition(".")[2]  # what a model calls it
-        self.declaration: Declaration = getattr(function, _DECLARATION, None) or Declaration()
+        self.declaration = declaration_of(function) or Declaration()
+        self._described = wrappers.described_by(function)
         try:
-            self.signature = inspect.signature(function)
+            self.signature = inspect.signature(self._described)
         except ValueError:  # some built-in functions do not tell
-            self.signature = inspect.signature(lambda **arguments: None)
+            self.signature = inspect.signature(lambda *args, **arguments: None)
         parameters = self.signature.parameters
         self.takes_context = "context" in parameters
         self.argument_names = [name for name in parameters if name != "context"]
         self.takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        self._last_valid: tuple[str, ...] | None = None  # the argument names of the last valid call
+        every = parameters.values()
+        self._positional = [each.name for each in every if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self._leading = [name for name in self._positional if name != "context"]
+        self._rest = next((each.name for each in every if each.kind is each.VAR_POSITIONAL), None)
+        self._last_valid: object = None  # the shape of the last valid call
 
     @staticmethod
-    @functools.lru_cache(maxsize=4096)
     def of(function: Function) -> "Tool":
-        return Tool(function)
+        return _tool_of(function) if isinstance(function, Hashable) else Tool(function)
 
     def __repr__(self) -> str:
         return f"Tool({self.name})"
+
+    def declared(self, declaration: Declaration) -> "Tool":
+        """The same function, under another declaration."""
+        other = copy(self)
+        other.declaration = declaration
+        return other
 
     @functools.cached_property
     def parameters(self) -> "Parameters":
         from keylane.project.parameters import Parameters
 
-        return Parameters(self.function, self.signature)
+        return Parameters(self._described, self.signature)
+
+    @functools.cached_property
+    def is_anonymous(self) -> bool:
+        """Whether no rule could name it, as with a lambda. So it may call anything."""
+        name = getattr(self.function, "__qualname__", "<")
+        unnamed = "<" in name or not getattr(self.function, "__module__", None)
+        return unnamed and not self.is_assigned
+
+    @functools.cached_property
+    def behind(self) -> list[tuple[str, dict[str, Any]]]:
+        """Its name and those of the functions that it holds, with the arguments preset for each."""
+        _, *held = wrappers.behind(self.function)
+        return [(self.name, {}), *((Tool.of(each).name, preset) for each, preset in held)]
+
+    @functools.cached_property
+    def preset(self) -> dict[str, Any]:
+        function = self.function
+        return wrappers.presets(function) if isinstance(function, functools.partial) else {}
+
+    @functools.cached_property
+    def undoes(self) -> tuple[str, ...]:
+        return tuple(Tool.of(each).name for each in self.declaration.undoes)
+
+    @functools.cached_property
+    def context_fields(self) -> tuple[list[str], bool]:
+        """The fields that it sets in its context, and whether it may set others."""
+        return wrappers.fields_set_by(self.function) if self.takes_context else ([], False)
 
     def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Convert JSON arguments to the annotated types, or raise `ArgumentError`."""
         return self.parameters.bind(self.short_name, arguments)
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Raises TypeError where a plain call would."""
-        arguments = dict(zip(self.argument_names, args, strict=False), **kwargs)
-        if len(arguments) < len(args) + len(kwargs) or "context" in kwargs:
-            raise TypeError("too many arguments")
-        if (names := tuple(arguments)) != self._last_valid:
-            self.signature.bind(**arguments, **({"context": None} if self.takes_context else {}))
-            self._last_valid = names
-        return arguments
+        """`*args` are a list under its own name. Raises TypeError where a plain call would."""
+        arguments = dict(zip(self._leading, args, strict=False))
+        if rest := args[len(self._leading) :]:
+            if not self._rest:
+                raise TypeError("too many arguments")
+            arguments[self._rest] = list(rest)
+        if (shape := (len(args), *kwargs)) != self._last_valid:
+            if "context" in kwargs and self.takes_context:
+                raise TypeError("Keylane fills in `context`; leave it out")
+            if twice := kwargs.keys() & {*arguments, self._rest}:
+                raise TypeError(f"multiple values for argument {min(twice)!r}")
+            context = {"context": None} if self.takes_context else {}
+            given, named = self.by_place(arguments | kwargs | context, len(args))
+            self.signature.bind(*given, **named)
+            self._last_valid = shape
+        return arguments | kwargs
+
+    def by_place(
+        self, arguments: dict[str, Any], count: int
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Undoes `by_name`, for a call that gave so many arguments by position."""
+        if not count:
+            return (), arguments
+        named, placed = dict(arguments), list[Any]()
+        for name in self._positional:
+            if name not in named or count <= 0:
+                return tuple(placed), named
+            placed.append(named.pop(name))
+            count -= name != "context"
+        return (*placed, *named.pop(self._rest or "", ())), named
 
     def accepted(self, offered: dict[str, Any]) -> dict[str, Any]:
         """Those of the arguments that the function has a parameter for."""
@@ -170,19 +255,22 @@ class Tool:
         return {name: value for name, value in offered.items() if name in self.signature.parameters}
 
 
-def _reference(function: Function) -> str:
-    """`a.b.f` for `f` in `tools/a/b.py`; the full dotted name for a function from elsewhere."""
+_tool_of = functools.lru_cache(maxsize=4096)(Tool)
+
+
+def _own_name(function: Function) -> str:
     module = getattr(function, "__module__", None) or type(function).__module__
-    name = getattr(function, "__qualname__", type(function).__qualname__)
-    if getattr(sys.modules.get(module), name, None) is not function:
-        # Functions from one factory share a name, but the ledger must tell them apart.
-        module, name = _assigned_name(function) or (module, name)
-    return f"{module}.{name}".removeprefix("tools.")
+    return f"{module}.{getattr(function, '__qualname__', type(function).__qualname__)}"
 
 
-def _assigned_name(function: Function) -> tuple[str, str] | None:
-    for module in sorted(name for name in list(sys.modules) if name.startswith("tools.")):
+def _assigned_name(function: Function) -> str | None:
+    """Functions from one factory or decorator share a name, but the ledger must tell them apart."""
+    module, _, name = _own_name(function).rpartition(".")
+    if getattr(sys.modules.get(module), name, None) is function:
+        return None
+    modules = [each for each in list(sys.modules) if each.partition(".")[0] in CODE_FOLDERS]
+    for module in sorted(modules, key=lambda each: (not each.startswith("tools."), each)):
         for name, value in list(vars(sys.modules[module]).items()):
-            if value is function:
-                return module, name
+            if value is function or (inspect.ismethod(value) and value == function):
+                return f"{module}.{name}"
     return None

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from keylane.project import tools
 from keylane.project.code import ProjectCode
-from keylane.project.problems import LoadError
+from keylane.project.problems import LoadError, Place
 from keylane.project.sources import digest_of
 from keylane.project.tools import Tool
 
@@ -29,16 +29,21 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 class WorkflowCode:
     digest: str
     tools: tuple[Tool, ...]
+    parts: dict[str, str]  # the digest of each function, class and constant
+    lambdas: tuple[Place, ...]  # that it gives to `run.call`
 
 
 def workflow_code(code: ProjectCode, reference: str) -> WorkflowCode:
     serializer = _Serializer(code)
     try:
         start = serializer.follow(f"workflows.{reference}".split("."), "called")
-        digest = digest_of([start, serializer.written()])
+        written = serializer.written()
+        digest = digest_of([start, written])
+        parts = {name: digest_of(each) for name, each in written.items()}
     except RecursionError:
         raise LoadError("the workflow has an expression that is nested too deeply") from None
-    return WorkflowCode(digest, tuple(sorted(serializer.tools, key=lambda tool: tool.name)))
+    reached = tuple(sorted(serializer.tools, key=lambda tool: tool.name))
+    return WorkflowCode(digest, reached, parts, tuple(serializer.lambdas))
 
 
 class _Scope(NamedTuple):
@@ -87,12 +92,13 @@ class _Serializer:
 
     def __init__(self, code: ProjectCode) -> None:
         self.tools: set[Tool] = set()
+        self.lambdas: list[Place] = []
         self._code = code
         self._modules: dict[str, _TopLevel] = {}
         self._pending: list[tuple[str, str]] = []
 
     def written(self) -> dict[str, Any]:
-        """Every definition that was reached, and those that they serializer in turn."""
+        """Every definition that was reached, and those that they reach in turn."""
         written: dict[str, Any] = {}
         while self._pending:
             module, name = self._pending.pop()
@@ -144,7 +150,7 @@ class _Serializer:
         if name in definitions.statements:
             if not rest and (tool := self._tool(module, name, use)):
                 self.tools.add(tool)
-                return f"tool {tool.name}"
+                return f"tool {tool.former_name}"
             self._pending.append((module, name))
             return ".".join([full, *rest])
         for source in reversed(definitions.stars):
@@ -190,6 +196,8 @@ class _Serializer:
     def _call(self, call: ast.Call, scope: _Scope) -> list[Any]:
         function = self._write(call.func, scope, "called")
         is_step = isinstance(call.func, ast.Attribute) and call.func.attr == "call"
+        if is_step and call.args and isinstance(call.args[0], ast.Lambda):
+            self.lambdas.append(Place(self._code.files[scope.module] or "", call.args[0].lineno))
         use: _Use = "called" if function in _CALL_THEIR_ARGUMENTS else "mentioned"
         arguments = [
             self._write(each, scope, "step" if is_step and index == 0 else use)

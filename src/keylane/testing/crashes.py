@@ -27,8 +27,17 @@ _short.maxstring = _short.maxother = 200
 _short.maxlist = _short.maxdict = 20
 
 
+class Story(NamedTuple):
+    """What an operator does to each run."""
+
+    cancel: bool = False
+    retry: bool | Callable[[], object] = False
+    stands: Callable[[Report], bool] | None = None
+
+
 class Observation(NamedTuple):
-    run: SandboxRun
+    run: SandboxRun  # the retry, if there was one
+    first: SandboxRun
     outcome: Report
     destination: Any
 
@@ -40,6 +49,7 @@ class CrashTest:
         agent: str,
         payload: Any,
         script: Script,
+        story: Story,
         observe: Callable[[], Any] | None,
         reset: Callable[[], object] | None,
     ) -> None:
@@ -47,6 +57,7 @@ class CrashTest:
         self._agent = agent
         self._payload = environment.payload_of(payload)  # once, so that its `_kafka` never varies
         self._script = script
+        self._story = story
         self._observed = observe is not None
         self._observe: Callable[[], Any] = lambda: copy.deepcopy(observe()) if observe else None
         self._reset = reset or (lambda: None)
@@ -63,46 +74,67 @@ class CrashTest:
         second = self.attempt(())
         self._outcome = likeness.common(first.outcome, second.outcome, ordered=True)
         self._destination = likeness.common(first.destination, second.destination, ordered=False)
-        problems += self._baseline_problems(first.run)
+        problems += self._baseline_problems(first)
         report = CrashReport(self._agent, _ending(first.run), self._observed, problems)
         for name, pattern in {**self._outcome, "destination": self._destination}.items():
             report.not_compared += likeness.varying(pattern, name)
         report.crashes = [self._crash(point) for point in first.run.trial.points.passed]
         return report
 
-    def _baseline_problems(self, run: SandboxRun) -> Iterator[str]:
+    def _baseline_problems(self, seen: Observation) -> Iterator[str]:
         """Why comparing with this run would prove little."""
-        if run.status not in ("completed", "failed"):
+        run, story = seen.run, self._story
+        if run.record.open_questions():
+            yield "The retry asks which effects stand. Declare `undoes`, or give stands=."
+        elif run.status not in ("completed", "failed", "cancelled"):
             yield "The run must end for a crash test to mean anything."
+        if story.cancel and not seen.first.record.cancel:
+            yield "The run never waits, so it was not cancelled."
+        if story.retry and run is seen.first:
+            yield "The run neither fails nor fails its check, so it was not retried."
         if self._outcome["status"] is likeness.VARIES or self._destination is likeness.VARIES:
             yield "Two runs without a crash have nothing in common to compare a crashed one with."
 
     def attempt(self, crashes: Collection[Point], later: int = CLOCK_JUMP) -> Observation:
         self._reset()
         trial = Trial(crashes)
-        script = replace(self._script, effects=lambda effect: _resolve_truthfully(trial, effect))
+        script = replace(self._script, effects=lambda effect: self._resolve(trial, effect))
         environment = copy.copy(self._environment)
         environment.memory = environment.memory.fork(later)
         event = environment.new_event(self._agent)
-        run = SandboxRun(environment, event, self._payload, script, trial).advance()
-        for _ in range(MAX_EXECUTIONS):  # what the script does not answer expires
-            if run.status != "waiting" or not run.due:
-                break
-            run.wait()
+        run = first = SandboxRun(environment, event, self._payload, script, trial).advance()
+        if self._story.cancel and run.status == "waiting":
+            run.cancel()
+        _let_expire(run)
+        missed = run.status == "failed" or (run.status, run.delivered) == ("completed", False)
+        if (retry := self._story.retry) and missed:
+            if callable(retry):
+                retry()
+            _let_expire(run := first.retry())
         outcome = {
             "status": run.status,
             "output": run.output,
             "error": run.error,
             "deliverable check": run.delivered,
         }
-        return Observation(run, outcome, self._observe())
+        return Observation(run, first, outcome, self._observe())
+
+    def _resolve(self, trial: Trial, effect: Report) -> Resolution:
+        if "question" not in effect:
+            return _resolve_truthfully(trial, effect)
+        if stands := self._story.stands:
+            return Happened() if stands(effect) else NotHappened()
+        return None
 
     def _crash(self, point: Point) -> Crash:
         seen = self.attempt([point])
         unknown = any(call.effect == "unknown" for call in seen.run.record.writes())
         if unknown and seen.run.status == "waiting":
             return Crash(point, "waits for an operator", [*self._repeats(seen.run)])
-        recovery = _recovery(seen.run, point) if seen.run.trial.crashed else "(not reached)"
+        if unknown and seen.run.status == "cancelled":
+            return Crash(point, "left to an operator", [*self._repeats(seen.run)])
+        hit = seen.first if seen.first.record.lost_at else seen.run
+        recovery = _recovery(hit, point) if hit.trial.crashed else "(not reached)"
         return Crash(point, recovery, [*self._harm(seen)])
 
     def _repeats(self, run: SandboxRun) -> Iterator[str]:
@@ -122,6 +154,14 @@ class CrashTest:
             yield _contrast("changed destination", seen.destination, self._destination)
             for call in _repeated(run, baseline):
                 yield f"{call.asked.name} is declared {call.safety}, so it was called again"
+
+
+def _let_expire(run: SandboxRun) -> None:
+    """What the script does not answer."""
+    for _ in range(MAX_EXECUTIONS):
+        if run.status != "waiting" or not run.due:
+            break
+        run.wait()
 
 
 def _resolve_truthfully(trial: Trial, effect: Report) -> Resolution:
@@ -159,21 +199,29 @@ def _repeated(run: SandboxRun, baseline: SandboxRun) -> list[e.StepState]:
 
 def _recovery(run: SandboxRun, point: Point) -> str:
     """A step's checkpoint shares a commit with the next attempt, so another step may be cut off."""
-    moves = [line["detail"] for line in run.show()["history"] if line["event"] == "advanced"]
-    cut_off = next((move["step"] for move in moves if move["phase"] == "cut_off"), None)
+    moves, names, cut_off, step = [], {}, None, ""
+    for line in run.show()["history"]:
+        detail = line["detail"]
+        if line["event"] == "asked":
+            names[detail["step"]] = label(detail["kind"], detail["name"])
+        elif line["event"] == "advanced":
+            moves.append(detail)
+            if cut_off is None and detail["phase"] == "cut_off":
+                cut_off, step = detail["step"], names.get(detail["step"], "")
     if cut_off is None:
         return "resumed"
     evidence = {move.get("evidence") for move in moves if move["step"] == cut_off}
     how = "reconciled" if "reconciled" in evidence else "called again"
     how = "needed an operator" if "operator" in evidence else how
-    step = label(run.record.steps[cut_off].asked)
     return how if step == point.step else f"{step} {how}"
 
 
 def _ending(run: SandboxRun) -> str:
     if run.quarantine:
         return f"is quarantined: {'; '.join(run.quarantine)}"
-    return {"completed": "completes", "failed": f"fails: {run.error}"}.get(run.status, "waits")
+    cancelled = f"is cancelled, and {run.error}" if run.error else "is cancelled"
+    endings = {"completed": "completes", "failed": f"fails: {run.error}", "cancelled": cancelled}
+    return endings.get(run.status, "waits")
 
 
 def _contrast(what: str, found: Any, expected: Any) -> str:

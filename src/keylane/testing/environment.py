@@ -19,7 +19,7 @@ from keylane.messages.commands import Event
 from keylane.messages.events import Origin
 from keylane.project.loader import load_project
 from keylane.project.model import Agent
-from keylane.project.plan import plan
+from keylane.project.plan import Definition, definition
 from keylane.project.problems import suggestion
 from keylane.project.renames import Names
 from keylane.settings import PREFIX, settings_from
@@ -35,7 +35,7 @@ class Environment:
         """`model` answers in place of every provider: a text, or a function of the messages."""
         self.memory = Memory()
         self.names = Names()
-        self.plans: dict[tuple[str, str], dict[str, str]] = {}  # by deployment and agent
+        self.definitions: dict[tuple[str, str], Definition] = {}  # by deployment and agent
         self._offsets = itertools.count()
         self._deployed: list[list[str]] = []  # each deployment's agents, the latest first
         self._model_url = None
@@ -67,7 +67,7 @@ class Environment:
         self._deployed.insert(0, list(project.agents))
         self.project, self.agents = project, self.names.agents(project)
         for name, agent in project.agents.items():
-            self.plans[project.deployment, name] = plan(agent)
+            self.definitions[project.deployment, name] = definition(agent)
         variables = {name: value for name, value in os.environ.items() if name.startswith(PREFIX)}
         variables["KEYLANE_ARTIFACTS"] = self._folder
         for agent in project.agents.values() if self._model_url else ():

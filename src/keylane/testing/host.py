@@ -1,21 +1,26 @@
 """A worker that lives in the test's process, keeps its runs in memory, and can be made to crash."""
 
 import asyncio
-from collections.abc import Collection
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from keylane.agents.code import run_agent
+from keylane.engine import deliverable
 from keylane.engine.calls import Call
 from keylane.engine.execution import Execution
 from keylane.engine.lifecycle import execute_run
 from keylane.engine.step import Step
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, End, Move
+from keylane.journal.logs import listen_to
 from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
 from keylane.journal.sessions import SessionStore
 from keylane.messages.conversations import Models
 from keylane.project.model import Agent
+from keylane.project.plan import Definition
 from keylane.testing.environment import Environment
 from keylane.testing.lifespans import enter_lifespan
 from keylane.testing.loop import executor, run
@@ -33,6 +38,7 @@ class Trial:
     points: Points = field(default_factory=Points)
     crashed: list[Point] = field(default_factory=list)
     calls: dict[str, Call] = field(default_factory=dict)  # by the attempt's effect token
+    contexts: dict[str, object] = field(default_factory=dict)  # that those calls were given
 
 
 class MemoryHost:
@@ -57,15 +63,37 @@ class MemoryHost:
 
     def execute(self, run_id: str) -> Move | End | None:
         """Execute the run until it lets go of the worker. None means that the worker crashed."""
-        self.project.code.activate()  # another sandbox may have been used since
-        enter_lifespan(self.project.code)
-        run(self._execute(run_id))
+        with self._hosting():
+            run(self._execute(run_id))
         return self._move
 
-    async def _execute(self, run_id: str) -> None:
+    def recheck(self, run_id: str) -> None:
+        async def check() -> None:
+            self._take_up(run_id)
+            await deliverable.recheck(self, run_id)
+
+        with self._hosting():
+            run(check())
+
+    @contextmanager
+    def _hosting(self) -> Iterator[None]:
+        self.project.code.activate()  # another sandbox may have been used since
+        listen_to(self.project.directory)
+        enter_lifespan(self.project.code)
+        level = logging.root.level
+        logging.root.setLevel(min(level, logging.INFO))
+        try:
+            yield
+        finally:
+            logging.root.setLevel(level)
+
+    def _take_up(self, run_id: str) -> None:
         self.executor = executor()
         record = Record(self._memory.rows(run_id))
         self.execution = Execution(self, self._agent, Recorder(record, self.now, self.worker))
+
+    async def _execute(self, run_id: str) -> None:
+        self._take_up(run_id)
         journal = self._memory.journals[run_id]
         self.execution.recorder.journal_bytes = sum(len(body.encode()) for body in journal)
         self._task = asyncio.create_task(execute_run(self.execution, run_agent, lambda: None))
@@ -118,6 +146,7 @@ class MemoryHost:
     def _record_call(self, step: Step, earlier: Call | None) -> None:
         if step.call and step.call is not earlier:
             self._trial.calls[step.state.effect_token] = step.call
+            self._trial.contexts[step.state.effect_token] = (step.keywords or {}).get("context")
 
     async def decision(self, token: str) -> e.Decision | None:
         await asyncio.sleep(0.001)  # as with a database, other steps move on meanwhile
@@ -129,6 +158,8 @@ class MemoryHost:
     async def agent_named(self, name: str) -> Agent | None:
         return self._environment.agents.get(name)
 
-    async def plan(self, deployment: str, agent: str) -> dict[str, str]:
-        names, plans = (agent, *self.names.others(agent)), self._environment.plans
-        return next(filter(None, (plans.get((deployment, name)) for name in names)), {})
+    async def definition(self, deployment: str, agent: str) -> Definition:
+        names, plans = (agent, *self.names.others(agent)), self._environment.definitions
+        return next(
+            filter(None, (plans.get((deployment, name)) for name in names)), Definition({}, None)
+        )

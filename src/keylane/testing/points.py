@@ -17,7 +17,7 @@ BEFORE_CHECKPOINT = "before its outcome is stored"
 AFTER_CHECKPOINT = "after the checkpoint"
 BEFORE_END = "before the end is stored"
 
-_HAVE_THEIR_OWN_POINTS = ("tool", "notify", "approval", "signal", "sleep")
+_HAVE_THEIR_OWN_POINTS = ("tool", "notify", "approval", "signal", "sleep", "standing")
 _ANSWERS = ("returned", "verified", "refused", "denied", "raised")
 
 
@@ -55,11 +55,17 @@ class Points:
         for entry in entries:
             if isinstance(entry, e.Ended):
                 yield "(the run)", BEFORE_END
+            if isinstance(entry, e.Cancelling | e.Reviewed):
+                name = "(the cancel)" if isinstance(entry, e.Cancelling) else "(the ledger)"
+                yield from ((name, BEFORE_CHECKPOINT), (name, AFTER_CHECKPOINT))
             if isinstance(entry, e.Asked) and entry.kind not in _HAVE_THEIR_OWN_POINTS:
-                yield label(entry), DURING
+                yield label(entry.kind, entry.name), DURING
             if not isinstance(entry, e.Advanced | e.Opened | e.Finished):
                 continue
-            name = label(record.steps[entry.step].asked)
+            if entry.step >= len(record.steps):  # a replan in the same commit has dropped it
+                continue
+            asked = record.steps[entry.step].asked
+            name = label(asked.kind, asked.name)
             if isinstance(entry, e.Opened):
                 yield from ((name, BEFORE_WAIT), (name, WAITING))
             elif isinstance(entry, e.Finished):
@@ -75,5 +81,5 @@ class Points:
                 yield name, AFTER_CALL
 
 
-def label(asked: e.Asked) -> str:
-    return asked.name if asked.kind == "tool" else f"{asked.kind} {asked.name}".rstrip()
+def label(kind: str, name: str) -> str:
+    return name if kind == "tool" else f"{kind} {name}".rstrip()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from keylane.testing.crashes import CrashTest
+from keylane.testing.crashes import CrashTest, Story
 from keylane.testing.environment import Environment
 from keylane.testing.report import CrashReport
 from keylane.testing.sandbox_run import SandboxRun
@@ -19,12 +19,13 @@ class Sandbox(Environment):
         approvals: bool | Callable[[Report], bool | None] | None = None,
         signals: Mapping[str, Any] | None = None,
         effects: Resolution | Callable[[Report], Resolution] = None,
+        skip_sleeps: bool = True,
     ) -> SandboxRun:
         """Run an agent until it ends, or waits for something that these arguments do not answer.
 
-        Sleeps, backoffs and settle times are skipped. Tools are really called.
+        Backoffs and settle times are skipped. Tools are really called.
         """
-        script = Script(approvals, signals or {}, effects)
+        script = Script(approvals, signals or {}, effects, skip_sleeps)
         return SandboxRun(self, self.new_event(agent), self.payload_of(payload), script).advance()
 
     def crash_test(
@@ -37,18 +38,26 @@ class Sandbox(Environment):
         observe: Callable[[], Any] | None = None,
         reset: Callable[[], object] | None = None,
         check: bool = True,
+        cancel: bool = False,
+        retry: bool | Callable[[], object] = False,
+        stands: Callable[[Report], bool] | None = None,
     ) -> CrashReport:
         """Crash a run at every step boundary, and compare each with a run that did not crash.
 
         `observe` returns what the tools have done to their destination, and `reset` undoes that.
         With `check`, a repeated effect, a changed outcome or a workflow that cannot be replayed
         raises `AssertionError`, with the report as its message.
+
+        With `cancel`, each run is cancelled at its first sleep or unanswered wait. With `retry`, it
+        is retried or reopened once, after a call to `retry` if that is a function. `stands` answers
+        the retry's questions. The crashes then fall in the handlers and the retry too.
         """
         __tracebackhide__ = True
         if observe and not reset:
             raise TypeError("observe needs reset, so that each run finds the same destination")
-        script = Script(approvals, signals or {})
-        report = CrashTest(self, agent, payload, script, observe, reset).perform()
+        script = Script(approvals, signals or {}, skip_sleeps=not cancel)
+        story = Story(cancel, retry, stands)
+        report = CrashTest(self, agent, payload, script, story, observe, reset).perform()
         if check and not report.passed:
             raise AssertionError(str(report))
         return report

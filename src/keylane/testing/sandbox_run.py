@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, structs
 
+from keylane.agents.context import Context
 from keylane.clock import SECOND, to_datetime
 from keylane.engine.lifecycle import quarantine_change
 from keylane.errors import Conflict
@@ -16,10 +17,11 @@ from keylane.journal import entries as e
 from keylane.journal.changes import Change, End, Move, WaitRow, as_text
 from keylane.journal.entries import Artifact
 from keylane.journal.record import Record
-from keylane.journal.values import MAX_INLINE_BYTES, decode, encode
+from keylane.journal.values import MAX_INLINE_BYTES, decode, encode, pack
 from keylane.messages.commands import Event
 from keylane.operations import decisions
 from keylane.operations.audit import contents
+from keylane.operations.debugging import logged, tracebacks
 from keylane.project.tools import Happened, NotHappened
 from keylane.testing.environment import Environment
 from keylane.testing.host import MemoryHost, Trial
@@ -77,6 +79,16 @@ class SandboxRun:
         return ended.error if (ended := self.record.ended) else None
 
     @property
+    def traceback(self) -> str | None:
+        """Of each failure in the project's code, oldest first."""
+        return "\n".join(each.text for each in tracebacks(self._memory.rows(self.id))) or None
+
+    @property
+    def logs(self) -> list[Report]:
+        lines = logged(self.record.event, self._memory.rows(self.id))
+        return [structs.asdict(line) for line in lines]
+
+    @property
     def quarantine(self) -> list[str]:
         record = self.record
         return [] if record.ended else record.quarantine or []
@@ -111,7 +123,7 @@ class SandboxRun:
         return list(self.show()["effects"])
 
     def show(self) -> Report:
-        """The `context`, `steps`, `effects`, `waits` and `history` of `keylane runs show`."""
+        """What `keylane runs show` has from the journal, such as `context` and `history`."""
         rows = self._memory.rows(self.id)
         return contents(Record(rows), rows, self._memory.waits)
 
@@ -142,9 +154,13 @@ class SandboxRun:
         return self
 
     def resolve(
-        self, answer: Happened | NotHappened, operation_id: str | None = None
+        self,
+        answer: Happened | NotHappened,
+        operation_id: str | None = None,
+        *,
+        context: Report | None = None,
     ) -> SandboxRun:
-        self._resolve(self._one("effect", operation_id), answer)
+        self._resolve(self._one("effect", operation_id), answer, context)
         return self.advance()
 
     def wait(self, seconds: float | None = None) -> SandboxRun:
@@ -156,11 +172,24 @@ class SandboxRun:
         self._memory.skip_to(until or 0)
         return self
 
-    def cancel(self) -> SandboxRun:
+    def cancel(self, *, force: bool = False) -> SandboxRun:
         self._require("waiting", "quarantined")
-        at = self._memory.now()
-        for change in decisions.cancellation(self.record, "cancel", {"by": TESTER}, at):
+        detail: Report = {"by": TESTER, **({"force": True} if force else {})}
+        agent, quarantined = self._environment.agents.get(self._agent), bool(self.quarantine)
+        if decisions.leaves_handlers(
+            self.record, not agent or agent.has_workflow, quarantined, force
+        ):
+            self._memory.note(self.id, "cancel", **detail)
+            return self._advance()
+        for change in decisions.cancellation(self.record, "cancel", detail, self._memory.now()):
             self._memory.apply(change)
+        return self
+
+    def recheck(self) -> SandboxRun:
+        self._require("completed")
+        self._memory.note(self.id, "recheck", by=TESTER)
+        if agent := self._environment.agents.get(self._agent):
+            MemoryHost(self._environment, agent, Trial(), self._worker).recheck(self.id)
         return self
 
     def migrate(self, function: str | None = None) -> SandboxRun:
@@ -179,7 +208,7 @@ class SandboxRun:
         self._memory.note(self.id, action, by=TESTER, retried_as=self._retried_as)
         event = structs.replace(record.event, run_id=self._retried_as, at=now, retry_of=self.id)
         payload = bytes(record.admission.payload)
-        return SandboxRun(self._environment, event, payload, self._script).advance()
+        return SandboxRun(self._environment, event, payload, self._script, self.trial).advance()
 
     def advance(self, until: int | None = None) -> SandboxRun:
         """Execute until the run ends, or waits for an answer that the script does not have."""
@@ -200,8 +229,15 @@ class SandboxRun:
                 continue
             if memory.undecided(self.id) or not move.due or (until and move.due > until):
                 return self
+            if not self._script.skip_sleeps and self._sleeps_until(move.due):
+                return self
             memory.skip_to(move.due)
         raise AssertionError(f"The run was suspended {MAX_EXECUTIONS} times, and has not ended.")
+
+    def _sleeps_until(self, due: int) -> bool:
+        record = self.record
+        timers = ((wait.kind, wait.deadline) for wait in record.open_waits())
+        return ("sleep", due) in timers and due > self._memory.now() and not record.cancel
 
     def _execute(self) -> Move | End | None:
         if agent := self._environment.agents.get(self._agent):
@@ -225,8 +261,13 @@ class SandboxRun:
             elif wait.kind == "approval" and (yes := script.approves(_shown(wait))) is not None:
                 self._approve(wait, yes)
             elif wait.kind == "effect" and (answer := script.resolves(_shown(wait))):
-                self._resolve(wait, answer)
+                self._resolve(wait, answer, self._context_set(wait))
         return any(wait.decision for wait in waits)
+
+    def _context_set(self, wait: WaitRow) -> Report | None:
+        """By a call that a crash test cut off. Its operator knows all that the call did."""
+        context = self.trial.contexts.get(wait.token) if self.trial.crashed else None
+        return context.changes() if isinstance(context, Context) else None
 
     def _approve(self, wait: WaitRow, approved: bool, reason: str | None = None) -> None:
         outcome, reason = "approved" if approved else "rejected", decisions.checked_reason(reason)
@@ -236,15 +277,20 @@ class SandboxRun:
         data = decisions.checked_value(encode(value, "the value"))
         return self._decision("signalled", value=self._store(data))
 
-    def _resolve(self, wait: WaitRow, answer: Happened | NotHappened) -> None:
+    def _resolve(
+        self, wait: WaitRow, answer: Happened | NotHappened, context: Report | None = None
+    ) -> None:
         """A crash test answers with whatever a tool returned, so it may be a file, or large."""
         happened = isinstance(answer, Happened)
         result = answer.result if isinstance(answer, Happened) else None
+        decisions.check_resolution(wait, result is not None or context is not None)
         if isinstance(result, Path):
             stored = e.Stored(file=self._environment.artifacts.put_file(self.id, result))
         else:
-            stored = self._store(encode(result, "the value"))
-        self._decide(wait, self._decision("happened" if happened else "not_happened", value=stored))
+            stored = self._store_value(result)
+        fields = None if context is None else self._store_value(context)
+        outcome = "happened" if happened else "not_happened"
+        self._decide(wait, self._decision(outcome, value=stored, context=fields))
         receipts = decisions.resolution_receipts(wait, happened, self._memory.now())
         self._memory.apply(Change(self.id, outgoing=receipts))
 
@@ -255,6 +301,15 @@ class SandboxRun:
     def _decision(self, outcome: Any, **fields: Any) -> e.Decision:
         return e.Decision(v=1, outcome=outcome, by=TESTER, at=self._memory.now(), **fields)
 
+    def _store_value(self, value: Any) -> e.Stored:
+        """With its type, where the engine would keep that."""
+        agent = self._environment.agents.get(self._agent)
+        if not (agent and agent.has_workflow):
+            return self._store(encode(value, "the value"))
+        json, tree = pack(value, "the value")
+        exact = None if tree is None else self._store(encode(tree, "the value"))
+        return structs.replace(self._store(json), exact=exact)
+
     def _store(self, data: bytes) -> e.Stored:
         if len(data) > MAX_INLINE_BYTES:
             return e.Stored(artifact=self._environment.artifacts.put_bytes(self.id, data))
@@ -262,7 +317,7 @@ class SandboxRun:
 
     def _choose(self, choice: str, function: str | None = None) -> SandboxRun:
         detail = decisions.choice_detail(TESTER, function)
-        self._require("quarantined")
+        decisions.check_choice(self.record, choice, self.status)
         self._memory.note(self.id, choice, **detail)
         return self._advance()
 

@@ -17,6 +17,7 @@ class Script:
     approvals: bool | Callable[[Report], bool | None] | None = None
     signals: Mapping[str, Any] = field(default_factory=dict)
     effects: Resolution | Callable[[Report], Resolution] = None
+    skip_sleeps: bool = True
 
     def approves(self, approval: Report) -> bool | None:
         answer = self.approvals(approval) if callable(self.approvals) else self.approvals

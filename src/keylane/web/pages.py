@@ -10,7 +10,7 @@ from keylane.errors import NotFound
 from keylane.messages.agents import LaneSummary
 from keylane.messages.runs import ListedStatus, RunRef
 from keylane.messages.verdicts import NEEDS_PERSON, Verdict, VerdictName
-from keylane.operations import agents, audit, control, runs, sessions, verdicts, waits
+from keylane.operations import agents, audit, control, debugging, runs, sessions, verdicts, waits
 from keylane.store.database import Database
 from keylane.web.api.dead_letters import LetterFilter, letters_page
 from keylane.web.formats import link
@@ -113,7 +113,8 @@ def run_page(request: Request, db: Database, run_id: str) -> Response:
     run = audit.show_run(db, run_id)
     verdict = _verdicts_of(db, [run]).get(run.run_id)
     state = verdicts.run_state(db, run.run_id)
-    return _page(request, db, "run", run=run, state=state, verdict=verdict)
+    log = debugging.run_log(db, run.run_id)
+    return _page(request, db, "run", run=run, state=state, verdict=verdict, log=log)
 
 
 @router.get("/lanes")

@@ -8,6 +8,7 @@ from keylane.engine.execution import Execution
 from keylane.engine.lifecycle import execute_run, quarantine_change
 from keylane.engine.step import Begun, Step
 from keylane.journal.entries import Row
+from keylane.journal.logs import RunLog
 from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
 from keylane.worker.host import WorkerHost
@@ -26,9 +27,12 @@ class Executions:
     def slots_used(self) -> int:
         return sum(not execution.lingering for execution, _ in self.owned.values())
 
-    def create(self, rows: list[Row], begun: Begun | None = None) -> Execution:
+    def create(
+        self, rows: list[Row], begun: Begun | None = None, log: RunLog | None = None
+    ) -> Execution:
         host, record = self._host, Record(rows)
         recorder = Recorder(record, host.now, host.worker)
+        recorder.log = log or recorder.log
         return Execution(host, host.agents[record.event.agent], recorder, begun)
 
     def start(self, execution: Execution, claim: int) -> None:
@@ -59,7 +63,7 @@ class Executions:
             gap = min(execution.agent.spec.health.stuck_after / 4, MAX_HEARTBEAT_GAP)
             if now - reporter.heard_at > gap * SECOND:
                 reporter.heartbeat()
-            if reporter.outgoing:
+            if reporter.outgoing or execution.recorder.has_said:
                 execution.save()
 
     def drain(self) -> None:

@@ -25,6 +25,7 @@ from keylane.ids import new_seed
 from keylane.journal import builders
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, End
+from keylane.journal.logs import RunLog, Speaker
 from keylane.journal.receipts import note_progress
 from keylane.journal.values import MAX_INLINE_BYTES, arguments_digest, decode, encode
 from keylane.messages.commands import Event
@@ -40,7 +41,8 @@ from keylane.worker.host import WorkerHost
 SUPPORTED_FIELDS: dict[type, str] = {
     Agent: "spec tool notify",
     spec.AgentSpec: "version name renamed_from description type tool_name max_concurrent_runs "
-    "concurrency retry_options health approval "  # an approval's rules are in `Agent`
+    "concurrency retry_options health cancel_timeout on_deploy "
+    "approval "  # an approval's rules are in `Agent`
     "model fallback_model system_prompt tools temperature max_iterations output_schema session "
     "context_compression browser",  # from `_defaults.yaml`, for LLM agents
     spec.Concurrency: "key on_conflict",
@@ -54,7 +56,9 @@ _encode = msgspec.json.Encoder().encode
 
 
 def supports(agent: Agent) -> bool:
-    return bool(agent.tool and _supported(agent) and _supported(agent.tool.declaration))
+    if not agent.tool or agent.tool.parameters.may_take_secrets:
+        return False
+    return _supported(agent) and _supported(agent.tool.declaration)
 
 
 def _supported(part: object) -> bool:
@@ -79,10 +83,11 @@ class FastRun:
         arguments = {"payload": decode(admission.payload)}
         request, self.keywords = arguments_digest(arguments), self.tool.bind(arguments)
         self.reported: dict[str, object] = {}  # by `progress()`
+        self.log = RunLog(self.run_id, admission.event.agent)
         self._host, self._seed = host, new_seed()
         self.began = at = max(host.now(), admission.at + 1)
         self._asked = asked = e.Asked(at + 1, 0, "tool", self.tool.name, request, new_seed())
-        attempted = builders.attempted(at + 2, 0, self.tool.declaration, None)
+        attempted = builders.attempted(at + 2, 0, self.tool, None)
         self._receipts = receipts = builders.ReceiptBuilder(agent.name, self.run_id)
         receipts.running(at, agent.spec.health)
         if attempted.state:
@@ -123,7 +128,8 @@ class FastRun:
         receipts.progress(asked, finished)
         receipts.ended(self.admission, ended, builders.result(event, ended, output, self.began))
         durations(event.agent).observe((spent := at - self.began) / SECOND)
-        checkpoint = e.Checkpoint(1, 2, self._host.worker, spent, True, [verified, finished, ended])
+        entries: list[e.Entry] = [verified, finished, ended]
+        checkpoint = e.Checkpoint(1, 2, self._host.worker, spent, True, entries, self.log.take())
         end = End(self.run_id, ended.status, ended.at)
         return Change(self.run_id, _encode(checkpoint), receipts.take(), move=end)
 
@@ -172,8 +178,9 @@ class FastPath:
         run.attempt_stored = attempt_stored
         if attempt_stored and self._host.lease.valid:
             returned, progress = partial(self._returned, run), partial(note_progress, run.reported)
+            who = Speaker(run.log, 0, run.tool.name)
             run.call = self._host.executor.start(
-                run.tool.function, (), run.keywords, returned, progress
+                run.tool.function, (), run.keywords, returned, progress, who
             )
         else:
             self._promote(run)
@@ -224,6 +231,6 @@ class FastPath:
         if not run.attempt_stored:
             return self._engine.create([run.admission])
         begun = Begun(run.keywords, run.call)
-        execution = self._engine.create([run.admission, run.checkpoint], begun)
+        execution = self._engine.create([run.admission, run.checkpoint], begun, run.log)
         execution.recorder.reporter.reported = run.reported  # which the call may still add to
         return execution

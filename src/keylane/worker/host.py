@@ -13,6 +13,7 @@ from keylane.journal.changes import Change, as_text
 from keylane.journal.sessions import SessionStore
 from keylane.messages.conversations import Models
 from keylane.project.model import Agent, Project
+from keylane.project.plan import Definition, stored_definition
 from keylane.project.renames import Names
 from keylane.settings import Settings
 from keylane.store.pool import Pool
@@ -68,7 +69,7 @@ class WorkerHost:
         self.names = Names(dict(await self.pool.query("read_renames")))
         self.agents |= self.names.agents(self.project)
 
-    async def plan(self, deployment: str, agent: str) -> dict[str, str]:
+    async def definition(self, deployment: str, agent: str) -> Definition:
         await self._read_names()  # that deployment may have renamed a sequence's member
         rows = await self.pool.query("read_definition", deployment=deployment, agent=agent)
-        return dict(msgspec.json.decode(rows[0][0])["plan"]) if rows else {}
+        return stored_definition(rows[0][0] if rows else None)

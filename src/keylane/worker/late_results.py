@@ -2,6 +2,7 @@
 
 import asyncio
 
+from keylane.agents.context import Context
 from keylane.engine.calls import Call
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
@@ -39,14 +40,17 @@ class LateResults:
             return
         state, now = step.state, step.host.now()
         try:
-            value = await step.values.store(call.value, "the result")
+            value = await step.values.store(call.value, "the result", exact=step.exact)
+            given = (step.keywords or {}).get("context")
+            context = await given.stored(step.values) if isinstance(given, Context) else None
         except StepFailed:  # a result that cannot be stored leaves the effect unknown
             return
         opened = e.Opened(now, state.asked.step, token, "effect", OPERATOR, None)
         operation_id, detail = state.asked.operation_id or "", step.recorder.effect_detail(state)
         wait = step.recorder.wait_row(opened, operation_id, detail, state.origin)
         by = f"worker {step.host.worker}"
-        wait.decision = as_text(e.Decision(v=1, outcome="returned", by=by, at=now, value=value))
+        decision = e.Decision(v=1, outcome="returned", by=by, at=now, value=value, context=context)
+        wait.decision = as_text(decision)
         fields = {"operation_id": wait.name, "target": state.asked.name, "evidence": "returned"}
         receipt = effect_receipt(wait.agent, wait.run_id, now, state="verified", **fields)
         await self._pool.query("settle_late", wait=as_text(wait), record=outbox_record([receipt]))

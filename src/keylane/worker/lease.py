@@ -17,7 +17,7 @@ import structlog
 
 from keylane import clock
 from keylane.clock import SECOND
-from keylane.engine.resume import plan_of
+from keylane.engine.deploys import definition_of
 from keylane.journal.changes import as_text
 from keylane.project.model import Project
 from keylane.settings import Settings
@@ -65,7 +65,7 @@ def register(db: Database, settings: Settings, project: Project) -> int:
                     "type": agent.spec.type,
                     "description": agent.spec.description,
                     "concurrency": agent.spec.concurrency and agent.spec.concurrency.model_dump(),
-                    "plan": plan_of(agent),
+                    **definition_of(agent)._asdict(),
                 }
             ),
         }
@@ -79,6 +79,7 @@ def register(db: Database, settings: Settings, project: Project) -> int:
     }
     while True:
         db.execute(SQL["introduce_deployment"], parameters)
+        db.execute(SQL["complete_definitions"], parameters)
         # Retention may prune an old deployment just as it comes back.
         with suppress(psycopg.errors.ForeignKeyViolation):
             return int(scalar(db, SQL["register_worker"], parameters))

@@ -14,6 +14,7 @@ from keylane.agents.llm.models import Providers
 from keylane.artifacts.store import Artifacts
 from keylane.engine.calls import CallExecutor
 from keylane.engine.lifespan import Lifespan
+from keylane.journal.logs import listen_to
 from keylane.project.model import Project
 from keylane.project.renames import Names
 from keylane.settings import Settings
@@ -37,6 +38,7 @@ class Worker:
     def __init__(self, settings: Settings, project: Project) -> None:
         self._settings = settings
         self._project = project
+        listen_to(project.directory)
         self._artifacts = Artifacts(settings)
         self._models = Providers(settings, project)
         self._names = Names()

@@ -59,7 +59,7 @@ class BrowserTools:
 
     def get(self, name: str) -> Tool:
         found = Tool(getattr(self, name))
-        found.name = name
+        found.name = found.former_name = name
         return found
 
     def close(self) -> None:

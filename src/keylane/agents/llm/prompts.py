@@ -7,7 +7,7 @@ from typing import Any
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
-from keylane.journal.values import encode
+from keylane.journal.values import as_json, encode
 
 _PLACEHOLDER = re.compile(r"\{([^{}\s]+)\}")
 
@@ -34,7 +34,7 @@ class Instructions:
         self._text = self._filled(steps.context())
 
     def _filled(self, context: Mapping[str, Any]) -> str | None:
-        prompt = fill(self._steps.agent.spec.system_prompt or "", context)
+        prompt = fill(self._steps.agent.spec.system_prompt or "", as_json(dict(context)))
         return "\n\n".join(filter(None, (prompt, _json_instruction(self._schema)))) or None
 
     async def text(self, step: Step, retrying: bool) -> str | None:

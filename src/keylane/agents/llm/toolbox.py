@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import structs
 
+from keylane.agents.callables import Invocation
 from keylane.agents.llm.prompts import as_text
 from keylane.agents.steps import Steps
 from keylane.errors import ArgumentError, Rejected, StopProcessing
@@ -27,7 +28,7 @@ class Toolbox:
 
     def schemas(self) -> list[ToolSchema]:
         """Of the tools whose condition holds now. One that cannot be evaluated does not."""
-        context = self._steps.context() if any(rule for _, rule in self._rules) else {}
+        context = self._steps.json_context() if any(rule for _, rule in self._rules) else {}
         tools = dict.fromkeys(tool for tool, rule in self._rules if _holds(rule, context))
         return [
             ToolSchema(t.short_name, t.parameters.description, t.parameters.schema) for t in tools
@@ -76,9 +77,9 @@ class Toolbox:
         tool, approval = self._tools.get(call.name), self._steps.agent.spec.approval
         if call.id in refusals or not tool:
             return _result_text({"error": refusals.get(call.id, "That tool is no longer there.")})
-        arguments = encode(decode(call.arguments), "the arguments")
+        made = Invocation.of_json(tool, encode(decode(call.arguments), "the arguments"))
         try:
-            return _result_text(await self._steps.call(tool, arguments, guarded=True))
+            return _result_text(await self._steps.call(made, guarded=True))
         except Rejected as rejection:
             if approval and approval.on_rejection == "continue":
                 return _result_text({"error": f"The call was not made: {rejection}"})

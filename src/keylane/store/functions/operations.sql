@@ -20,13 +20,18 @@ begin
     return true;
 end $$;
 
--- Ask a started run's worker, or its next one, to `cancel` or to `recover` it.
+-- Ask a started run's worker, or its next one, to `cancel` or to `recover` it. A cancel whose
+-- detail has `force` skips the workflow's handlers.
 create or replace function request_of_run(run text, action text, detail json) returns boolean
 language plpgsql as $$
 begin
     perform lock_scheduling();
     update live set
-        request = case when request = 'cancel' then request else action end,
+        request = case
+            when request = 'force' or detail ->> 'force' = 'true' then 'force'
+            when request = 'cancel' then request
+            else action
+        end,
         recovered = recovered or action = 'recover'
     where run_id = run and started_at is not null and quarantine is null
         and not (recovered and action = 'recover');
@@ -37,6 +42,7 @@ begin
     return true;
 end $$;
 
+-- A run that is suspended, and not quarantined, may be migrated too. It is woken for that.
 create or replace function release_quarantine(
     run text, seen_rows bigint, action text, detail json
 ) returns boolean language plpgsql as $$
@@ -44,8 +50,10 @@ begin
     perform lock_scheduling();
     update live set quarantine = null,
         state = case state when 'waiting' then 'ready' else state end,
+        due = case when state = 'waiting' and quarantine is null then now_us() else due end,
         deployment = coalesce(active_deployment(), deployment)
-    where run_id = run and quarantine is not null
+    where run_id = run
+        and (quarantine is not null or action = 'migrate' and started_at is not null and owner is null)
         and (select count(*) from journal where run_id = run) = seen_rows;
     if not found then
         return false;

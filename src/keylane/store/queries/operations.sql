@@ -84,6 +84,30 @@ where quarantine is not null
     and (%(before)s::text is null or run_id < %(before)s)
 order by run_id desc limit %(limit)s;
 
+-- name: list_outdated
+-- An agent's suspended runs whose plan the active deployment has changed.
+with plans as materialized (
+    select deployment, (definition::json -> 'plan')::text as plan from deployed_agents
+    where agent = any ((select names_of(%(agent)s))::text[])
+)
+select run_id from live
+where agent = any ((select names_of(%(agent)s))::text[])
+    and started_at is not null and state <> 'running' and owner is null and quarantine is null
+    and deployment in (
+        select old.deployment from plans old, plans new
+        where new.deployment = (select active_deployment()) and old.plan <> new.plan
+    )
+order by run_id limit %(limit)s;
+
+-- name: list_started
+select run_id, quarantine is not null as quarantined,
+    array(select body from journal j where j.run_id = l.run_id order by n) as bodies, agent
+from live l where started_at is not null and run_id > %(after)s order by run_id limit %(limit)s;
+
+-- name: count_unstarted
+select agent, count(*) as runs, min(run_id) as run_id from live where started_at is null
+group by agent;
+
 -- name: link_run
 with marked as (
     update ended set retried_as = %(retry)s where run_id = %(run_id)s and retried_as is null

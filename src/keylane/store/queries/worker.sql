@@ -6,6 +6,13 @@ insert into deployed_agents
 select id, a.* from introduced,
     json_to_recordset(%(agents)s::json) a(agent text, slots integer, definition text);
 
+-- name: complete_definitions
+-- For a deployment that 0.1.0 introduced, without the digests of its functions.
+update deployed_agents d
+set definition = left(d.definition, -1) || ',"code":' || (a.definition::json -> 'code') || '}'
+from json_to_recordset(%(agents)s::json) a(agent text, definition text)
+where d.deployment = %(deployment)s and d.agent = a.agent and d.definition not like '%%"code":{%%';
+
 -- name: register_worker
 with registered as (
     insert into workers (deployment, name, renewed_at, expires_at)

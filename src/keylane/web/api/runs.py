@@ -10,9 +10,9 @@ from starlette.responses import Response, StreamingResponse
 
 from keylane.errors import NotFound
 from keylane.messages.api import Page
-from keylane.messages.audit import RunDetail
+from keylane.messages.audit import LoggedLine, RunDetail
 from keylane.messages.runs import BulkChange, ListedStatus, QuarantinedRun, RunChange, RunSummary
-from keylane.operations import actions, audit, control, runs
+from keylane.operations import actions, audit, control, debugging, runs
 from keylane.operations.dead_letters import why_no_run
 from keylane.store.database import Database
 from keylane.web.api.shapes import MAX_ITEMS, OfAgent, Strict
@@ -33,6 +33,10 @@ class Migration(Strict):
     ] = None
 
 
+class Cancel(Strict):
+    force: Annotated[bool, Field(description="Skip a workflow's handlers.")] = False
+
+
 class Since(Strict):
     since: AwareDatetime
 
@@ -47,7 +51,7 @@ def list_runs(db: Database, asked: Annotated[RunFilter, Query()]) -> Page[RunSum
 
 @router.get("/runs/{run_id}")
 def show_run(stores: Stores, run_id: str) -> RunDetail:
-    """A run with its context, steps, effects, waits, artifacts and audit history."""
+    """A run with its context, steps, effects, waits, artifacts, audit history and tracebacks."""
     try:
         with stores.database() as db:
             return audit.show_run(db, run_id)
@@ -55,6 +59,12 @@ def show_run(stores: Stores, run_id: str) -> RunDetail:
         if letter := stores.find_letter(run_id):
             raise NotFound(why_no_run(letter)) from None
         raise
+
+
+@router.get("/runs/{run_id}/logs")
+def show_run_log(db: Database, run_id: str) -> Page[LoggedLine]:
+    """What the run's code has logged, oldest first, in one page."""
+    return Page(debugging.run_log(db, run_id), None)
 
 
 @router.get("/runs/{run_id}/artifacts/{sha256}", response_class=StreamingResponse)
@@ -78,7 +88,14 @@ def _add_route(action: actions.Action, description: str) -> None:
         return actions.act_on_run(db, run_id, action, who.name)
 
 
-_add_route("cancel", "A run that is executing ends once its calls have stopped.")
+@router.post("/runs/{run_id}/cancel")
+def cancel_run(db: Database, who: Who, run_id: str, how: Cancel | None = None) -> RunChange:
+    """A run ends once its calls have stopped and its workflow's handlers have run."""
+    return actions.act_on_run(
+        db, run_id, "force_cancel" if how and how.force else "cancel", who.name
+    )
+
+
 _add_route("retry", "Retry a failed run, as a linked run that repeats no verified effect.")
 _add_route("reopen", "Run a completed run that did not deliver again, as a linked run.")
 _add_route("recheck", "Run a completed run's deliverable check again.")
@@ -87,7 +104,7 @@ _add_route("recover", "Cut off a stuck run's calls and resume it from its record
 
 @router.post("/runs/{run_id}/migrate")
 def migrate_run(db: Database, who: Who, run_id: str, how: Migration | None = None) -> RunChange:
-    """Let a quarantined run carry on under the new definition."""
+    """Let a quarantined or waiting run carry on under the new definition."""
     return actions.act_on_run(db, run_id, "migrate", who.name, how.function if how else None)
 
 
@@ -108,7 +125,10 @@ def list_quarantined(db: Database, asked: Annotated[OfAgent, Query()]) -> Page[Q
 def decide_quarantined(
     db: Database, who: Who, agent: str, choice: control.Choice, how: Migration | None = None
 ) -> BulkChange:
-    """Decide up to 1,000 of an agent's quarantined runs. `more` says that others are left."""
+    """Decide up to 1,000 of an agent's quarantined runs. `more` says that others are left.
+
+    `migrate` also takes its runs that wait on other code than the active deployment's.
+    """
     function = how.function if how and choice == "migrate" else None
     return actions.decide_quarantined(db, agent, choice, who.name, function, MAX_ITEMS)
 

@@ -104,17 +104,23 @@ def list_effects(db: Database, asked: Annotated[OfAgent, Query()]) -> Page[Unkno
     "/effects/{operation_id}/happened", openapi_extra=any_json("What the tool would have returned.")
 )
 def effect_happened(
-    db: Database, stores: Stores, who: Who, operation_id: str, result: RawBody
+    db: Database,
+    stores: Stores,
+    who: Who,
+    operation_id: str,
+    result: RawBody,
+    context: Annotated[str | None, Query(description="The fields that it set, as JSON.")] = None,
 ) -> ResolvedEffect:
-    """The destination shows that the effect happened."""
-    return waits.resolve_effect(db, stores.artifacts, operation_id, True, result, who.name)
+    """The destination shows that the effect happened, or that it stands."""
+    fields = None if context is None else context.encode()
+    return waits.resolve_effect(db, stores.artifacts, operation_id, True, result, who.name, fields)
 
 
 @router.post("/effects/{operation_id}/not-happened")
 def effect_did_not_happen(
     db: Database, stores: Stores, who: Who, operation_id: str
 ) -> ResolvedEffect:
-    """The destination shows that it did not, so the call may be made again."""
+    """The destination shows that it did not, or was undone, so the call may be made again."""
     return waits.resolve_effect(db, stores.artifacts, operation_id, False, None, who.name)
 
 

@@ -147,13 +147,17 @@ function bodyOf(input) {
   return input.hasAttribute("data-json") ? input.value : JSON.stringify({ [input.name]: input.value });
 }
 
+function queryOf(input) {
+  return input?.value.trim() ? `?${new URLSearchParams({ [input.name]: input.value })}` : "";
+}
+
 async function act(button) {
   const { address, method, body, send, confirm: question, done, then } = button.dataset;
   const group = button.parentElement;
   if (group.ariaBusy || (question && !confirm(question))) return;
   group.ariaBusy = "true";
   try {
-    const response = await fetch(address, {
+    const response = await fetch(address + queryOf(send && group.querySelector("[data-query]")), {
       method: method ?? "POST",
       headers: { "content-type": "application/json", [PROOF]: localStorage.getItem(PROOF) ?? "" },
       body: body ?? bodyOf(send && group.querySelector(`[name=${send}]`)),

@@ -1,0 +1,55 @@
+"""A decision that was accepted is never dropped, even if the code drops its wait at that moment.
+
+When an outcome, such as the timer of a `wait_for`, makes the code drop an open wait, the code is
+held there until the wait's row is withdrawn. If a decision got there first, the code is run again
+and handed the decision ahead of that outcome. A signal that lost to another decision is kept for
+the next wait of its name.
+"""
+
+import asyncio
+from collections import defaultdict, deque
+from typing import Any
+
+from keylane.journal import entries as e
+from keylane.journal.record import Record
+
+KINDS = ("approval", "signal")
+
+
+class DroppedWaits:
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self.open: dict[int, asyncio.Future[Any]] = {}  # by step, until it is handed its outcome
+        self.withdrawing: list[int] = []  # the code is held until these steps have finished
+        self.unread: dict[str, deque[e.Stored]] = defaultdict(deque)
+
+    def look(self, code_ended: bool, place: int, keep: int) -> int | None:
+        """After the outcome at `place`, when `keep` steps had been asked for before it.
+
+        Returns the step whose decision must come ahead of that outcome, if there is one.
+        """
+        record, steps = self._record, self._record.steps
+        dropped = [number for number, it in self.open.items() if code_ended or it.cancelled()]
+        ending = place < 0 or record.cancelling or record.timed_out
+        opened = (number for number in dropped if steps[number].wait)
+        self.withdrawing = [] if ending else [each for each in opened if not steps[each].finished]
+        for number in () if self.withdrawing else dropped:
+            del self.open[number]
+            step = steps[number]
+            if place < 0 or not (step.finished and self._was_decided(step)):
+                continue
+            lost_to_another = self._was_decided(steps[record.outcomes[place].step])
+            begun = any(each.wait or each.attempts or each.finished for each in steps[keep:])
+            if step.asked.kind == "signal" and (lost_to_another or begun):
+                self.unread[step.asked.name].append(step.finished.result)
+            elif not (begun or ending):
+                return number
+        return None
+
+    def _was_decided(self, step: e.StepState) -> bool:
+        if step.asked.kind not in KINDS:
+            return False
+        if not step.wait:  # it took an unread signal
+            return bool(step.finished and not step.finished.failure)
+        decision = self._record.waits[step.wait].decision
+        return bool(decision and decision.outcome in e.ACCEPTED)

@@ -1,0 +1,91 @@
+"""Which inherited effects still stand: by `undoes`, a failed check, or an operator's word."""
+
+import asyncio
+
+from keylane.engine.execution import Execution
+from keylane.engine.step import NO_PERSON, Abandoned, Step
+from keylane.engine.supplied import LOST
+from keylane.errors import StepFailed
+from keylane.journal import entries as e
+from keylane.journal import ledger
+from keylane.journal.record import Record
+from keylane.journal.requests import Request
+
+KIND = "standing"
+RECHECK_SECONDS = 0.01
+
+
+def _ids(calls: list[e.StepState]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(call.asked.operation_id or "" for call in calls))
+
+
+def dispute(execution: Execution, earlier: Record) -> None:
+    """A failed check speaks against every effect, and a lost field against its own call."""
+    missed = bool(earlier.ended and LOST in (earlier.ended.error or ""))
+    calls = [
+        call
+        for call in execution.record.inherited.values()
+        if ledger.is_settled(call) and (earlier.check_failed or (missed and call.lost))
+    ]
+    if calls:
+        execution.recorder.add(e.Reviewed(execution.recorder.stamp(), disputed=_ids(calls)))
+
+
+async def pair_off(execution: Execution) -> None:
+    """Retire each effect that a declared call has undone, with that call."""
+    tools = (tool for agent in execution.agent.with_members() for tool in agent.callable_tools)
+    declared, happened = {tool.name: tool.undoes for tool in tools}, []
+    for call in execution.record.inherited.values():
+        told = call.effect == "unknown" and await execution.host.decision(call.effect_token)
+        if call.effect == "verified" or (told and told.outcome in ("happened", "returned")):
+            happened.append(call)
+    if undone := ledger.undone(happened, declared):
+        execution.recorder.add(e.Reviewed(execution.recorder.stamp(), undone=tuple(undone)))
+
+
+def _taken_over(record: Record, request: Request | None) -> e.StepState | None:
+    return ledger.earlier_call(record, request) if request else None
+
+
+def is_in_question(record: Record, request: Request | None) -> bool:
+    """Before a write, or with no request before the run completes."""
+    earlier = _taken_over(record, request)
+    return not ledger.is_settled(earlier) and bool(ledger.in_question(record, earlier))
+
+
+async def review(step: Step, request: Request | None) -> None:
+    """Ask an operator about each effect in question. If one was undone, the run starts over."""
+    recorder, record = step.recorder, step.recorder.record
+    while not step.execution.only_busy_with(KIND):  # another branch may yet ask for the later write
+        if step.abandoned:
+            raise Abandoned
+        await asyncio.sleep(RECHECK_SECONDS)
+    await step.boundary()
+    doubts = ledger.in_question(record, _taken_over(record, request))
+    if doubts and record.cancelling:
+        raise StepFailed(NO_PERSON)
+    asked = {id(call) for call in record.open_questions().values()}
+    for call, suspects in doubts:
+        if id(call) not in asked:
+            recorder.question(call, _why(call, suspects))
+    questions = record.open_questions()
+    answers = {token: await step.decision(token) for token in questions}
+    for token, answer in answers.items():
+        recorder.close_question(token, answer)
+    gone = [questions[token] for token, it in answers.items() if it.outcome == "not_happened"]
+    undone = _ids(gone)
+    stand = tuple(each for each in _ids([*questions.values()]) if each not in undone)
+    stale = _ids([each for call, later in doubts if call in gone for each in later])
+    if answers:
+        recorder.add(e.Reviewed(recorder.stamp(), stand, undone, stale))
+    if record.restarting:
+        step.execution.leave()
+        await step.boundary(even_if_abandoned=True)
+
+
+def _why(call: e.StepState, suspects: list[e.StepState]) -> str:
+    later = ", ".join(sorted({each.asked.name for each in suspects}))
+    return (
+        f"{call.asked.name} happened, but {later} came after it and may have undone it. Say "
+        "whether it --stands or was --undone. @tool(undoes=...) says that in advance"
+    )

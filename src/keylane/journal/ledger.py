@@ -1,0 +1,118 @@
+"""What a retried, reopened or replanned run may take on trust from the calls that it inherits.
+
+A saga that charges, fails and refunds leaves a verified charge that no longer holds. So an effect
+is in question once the run has reused it, while a later write, which may have undone it, has not
+been asked for again.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from keylane.journal import entries as e
+from keylane.journal.record import Record
+from keylane.journal.requests import Request
+from keylane.journal.values import decode
+
+_RETIRED = ("undone", "stale")
+
+
+def earlier_call(record: Record, request: Request) -> e.StepState | None:
+    """The earliest inherited call that this one repeats, and may take over."""
+    for call in record.inherited.values():
+        if call.standing not in _RETIRED and request.repeats(call.asked):
+            return call
+    return None
+
+
+def is_settled(call: e.StepState | None) -> bool:
+    """Whether a step that takes it over just takes its result."""
+    return bool(call and call.effect == "verified" and not call.standing)
+
+
+def is_another_call(record: Record, request: Request) -> bool:
+    """Whether the tool already has an inherited effect, and this call is not that one."""
+    used = [
+        call
+        for call in record.writes()
+        if call.effect != "none" and request.is_named(call.asked.name)
+        if call.origin and _time(call) <= record.inherited_at
+    ]
+    if any(call.standing == "undone" and request.repeats(call.asked) for call in used):
+        return False
+    return any(call.standing != "undone" for call in used) and not earlier_call(record, request)
+
+
+def in_question(
+    record: Record, about_to: e.StepState | None = None
+) -> list[tuple[e.StepState, list[e.StepState]]]:
+    """Each reused effect that may have been undone, with the calls that may have done that."""
+    unasked = [
+        call
+        for call in record.inherited.values()
+        if call.effect != "none" and call.standing != "undone" and call.asked.kind == "tool"
+        if call is not about_to
+    ]
+    last = max(map(_time, unasked), default=0)
+    reused = (s for s in record.steps if s.origin and s.effect == "verified" and _known(s) < last)
+    found = ((step, [each for each in unasked if _may_undo(each, step)]) for step in reused)
+    return [(step, suspects) for step, suspects in found if suspects]
+
+
+def _may_undo(later: e.StepState, call: e.StepState) -> bool:
+    return _time(later) > _known(call) and call.asked.name in (later.undoes or [call.asked.name])
+
+
+def _known(call: e.StepState) -> int:
+    """The last time at which its effect is known to have stood."""
+    return max(_time(call), call.confirmed_at or 0)
+
+
+def _time(call: e.StepState) -> int:
+    return call.attempted_at or call.asked.at
+
+
+def undone(calls: Iterable[e.StepState], declared: Mapping[str, tuple[str, ...]]) -> list[str]:
+    """The verified calls that `undoes` pairs off, both of each pair. Unclear ones are left out.
+
+    `declared` has today's declarations, which may be newer than the calls.
+    """
+    standing: list[e.StepState] = []
+    paired: list[e.StepState] = []
+    unclear: dict[tuple[int, ...], list[e.StepState]] = {}  # by the calls that they might undo
+    for call in sorted((each for each in calls if each.standing != "undone"), key=_time):
+        for name in declared.get(call.asked.name) or call.undoes:
+            found = _undone_by(call, [each for each in standing if each.asked.name == name])
+            (rivals := unclear.setdefault(tuple(map(id, found)), [])).append(call)
+            if len(rivals) == len(found):
+                paired += [*found, *rivals]
+                standing = [each for each in standing if not any(each is it for it in found)]
+        standing.append(call)
+    return list(dict.fromkeys(call.asked.operation_id or "" for call in paired))
+
+
+def _undone_by(undo: e.StepState, calls: list[e.StepState]) -> list[e.StepState]:
+    """Those that it may refer to. An argument of the same name must have the same value."""
+    given = _arguments(undo)
+    possible = [
+        call
+        for call in calls
+        if all(given.get(name, value) == value for name, value in _arguments(call).items())
+        if not (undo.asked.owner and call.asked.owner) or undo.asked.owner == call.asked.owner
+    ]
+    texts = set(_texts(given))
+    own = [set(_texts([decode(call.result.json), _arguments(call)])) for call in possible]
+    shared = set.intersection(*own) if own else set()
+    named = [call for call, its in zip(possible, own, strict=True) if (its - shared) & texts]
+    return named if len(named) == 1 else possible
+
+
+def _arguments(call: e.StepState) -> dict[str, Any]:
+    return (decode(call.request.json) if call.request else None) or {}
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _texts(each)
+    elif type(value) in (str, int):
+        yield str(value)

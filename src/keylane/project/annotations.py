@@ -1,0 +1,184 @@
+"""One annotation of a user's function, and values as the type that it names."""
+
+import collections.abc
+import functools
+import inspect
+import operator
+import types
+import typing
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from typing_extensions import TypedDict, is_typeddict
+
+from keylane.errors import ArgumentError
+
+ORIGIN = "_kafka"
+_MAX_ERRORS = 10
+_JSON_TYPES = (Any, object, str, int, float, bool, None, type(None), list, dict)
+_JSON_CONTAINERS = (list, dict, typing.Union, types.UnionType)
+_ABSTRACT = (collections.abc.Iterable, collections.abc.Collection, collections.abc.Sequence)
+
+
+def namespace_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """Where the names in its annotations are looked up."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = inspect.unwrap(function)
+    if not inspect.isroutine(function) and not inspect.isclass(function):
+        function = type(function).__call__
+    return getattr(function, "__globals__", {})
+
+
+def resolved(annotation: Any, namespace: dict[str, Any], *, open_dicts: bool = False) -> Any:
+    """The annotation, or Any where JSON cannot be checked against it."""
+    if annotation is inspect.Parameter.empty:
+        return Any
+
+    def holder() -> None: ...
+
+    holder.__annotations__ = {"value": annotation}
+    try:
+        found = typing.get_type_hints(holder, namespace, include_extras=True)["value"]
+        found = _portable(found, open_dicts)
+        TypeAdapter(found).json_schema()
+    except Exception:  # an annotation is any expression, and may fail in any way
+        return Any
+    return found
+
+
+def validated(adapter: TypeAdapter[Any], value: Any, by_name: bool | None = None) -> Any:
+    """JSON as the adapter's type. Raises `ArgumentError`, with each fault and its place."""
+    try:
+        try:
+            return adapter.validate_python(value, by_name=by_name)
+        except ValidationError:
+            from jsonschema import Draft202012Validator
+
+            # A strict type refuses the text for a date, though its schema asks for just that.
+            if not Draft202012Validator(adapter.json_schema()).is_valid(value):
+                raise
+            return adapter.validate_python(value, strict=False, by_name=by_name)
+    except ValidationError as error:
+        faults = [
+            f"{'.'.join(map(str, fault['loc']))[:100]}: {fault['msg']}".removeprefix(": ")
+            for fault in error.errors()[:_MAX_ERRORS]
+        ]
+        raise ArgumentError("; ".join(faults)) from None
+    except Exception as error:  # from a validator: pydantic passes most kinds on
+        raise ArgumentError(f"a validator raised {type(error).__name__}") from None
+
+
+class Annotation:
+    def __init__(self, kind: Any) -> None:
+        """`kind` has been `resolved`."""
+        self._kind = kind
+        self.is_json = _is_json(kind)
+        self.takes_anything = kind in (Any, object, dict, dict[str, Any], dict[Any, Any])
+
+    @functools.cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self._kind)
+
+    @functools.cached_property
+    def may_hold_secrets(self) -> bool:
+        return not self.is_json and "Secret" in repr(self._adapter.core_schema)
+
+    @functools.cached_property
+    def _has_room_for_origin(self) -> bool:
+        schema = self._adapter.json_schema()
+        return any(
+            ORIGIN in each["properties"]
+            if "properties" in each
+            else each.get("type", "object") == "object"
+            and each.get("additionalProperties", True) is True
+            for each in _choices(schema, schema.get("$defs", {}))
+        )
+
+    def without_origin(self, value: Any) -> Any:
+        """An event's payload, less the field that Keylane added, unless the type has it."""
+        if self.takes_anything or type(value) is not dict or ORIGIN not in value:
+            return value
+        if self._has_room_for_origin:
+            return value
+        return {name: each for name, each in value.items() if name != ORIGIN}
+
+    def fits(self, value: Any) -> bool:
+        try:
+            return self.convert(value) is value
+        except ArgumentError:
+            return False
+
+    def convert(self, value: Any, by_name: bool | None = True) -> Any:
+        """The value itself if it is of this type, or else converted. Raises `ArgumentError`.
+
+        With `by_name`, a model's fields are read by their names as well as by their aliases.
+        """
+        kind = self._kind
+        if self.takes_anything or type(value) is kind:
+            return value
+        if isinstance(kind, type) and kind in type(value).__mro__:
+            return value
+        value = self.without_origin(value)
+        try:
+            fitted = self._adapter.validate_python(value, strict=True, by_name=by_name)
+        except Exception:
+            return validated(self._adapter, value, by_name)
+        return value if fitted == value else fitted
+
+
+def _choices(schema: dict[str, Any], definitions: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if "$ref" in schema:
+        name = schema["$ref"].rpartition("/")[2]
+        others = {each: value for each, value in definitions.items() if each != name}
+        yield from _choices(definitions.get(name, {}), others)
+    elif members := schema.get("anyOf") or schema.get("oneOf"):
+        for member in members:
+            yield from _choices(member, definitions)
+    else:
+        yield schema
+
+
+def _is_json(kind: Any) -> bool:
+    """Whether JSON values are of this type as they are."""
+    origin = typing.get_origin(kind)
+    if origin in (*_JSON_CONTAINERS, *_ABSTRACT, collections.abc.Mapping, typing.NotRequired):
+        return all(map(_is_json, typing.get_args(kind)))
+    if origin is typing.Literal:
+        return all(type(each) in _JSON_TYPES for each in typing.get_args(kind))
+    if is_typeddict(kind):
+        return not typing.is_typeddict(kind) and all(map(_is_json, kind.__annotations__.values()))
+    return kind in _JSON_TYPES
+
+
+def typed_dict(name: str, members: dict[str, Any]) -> Any:
+    return TypedDict(name, members)  # type: ignore[operator]
+
+
+def _portable(annotation: Any, open_dicts: bool) -> Any:
+    """With each `typing.TypedDict` rebuilt: pydantic refuses those on Python 3.11 alone.
+
+    With `open_dicts`, they keep keys that they do not name, as they do in plain Python.
+    """
+    if typing.is_typeddict(annotation) or (open_dicts and is_typeddict(annotation)):
+        hints = typing.get_type_hints(annotation, include_extras=True)
+        members = {name: _portable(hint, open_dicts) for name, hint in hints.items()}
+        for name in annotation.__optional_keys__:
+            if typing.get_origin(members[name]) not in (typing.Required, typing.NotRequired):
+                members[name] = typing.NotRequired[members[name]]
+        rebuilt_dict = typed_dict(annotation.__name__, members)
+        if open_dicts:
+            rebuilt_dict.__pydantic_config__ = ConfigDict(extra="allow")
+        return rebuilt_dict
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if open_dicts and collections.abc.Iterable in (origin, annotation):
+        # Pydantic would hand over an iterator in place of the list.
+        item = _portable(arguments[0], open_dicts) if arguments else Any
+        return list[item] | tuple[item, ...] | set[item] | frozenset[item]  # type: ignore[valid-type]
+    rebuilt = tuple(_portable(each, open_dicts) for each in arguments)
+    if rebuilt == arguments:
+        return annotation
+    if origin in (types.UnionType, typing.Union):
+        return functools.reduce(operator.or_, rebuilt)
+    return origin[rebuilt if len(rebuilt) > 1 else rebuilt[0]]

@@ -1,0 +1,120 @@
+"""What lies behind a callable: the function of a partial, and what a decorator has wrapped."""
+
+import ast
+import functools
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+def syntax_of(function: Function) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
+    with suppress(AttributeError, OSError, SyntaxError, TypeError):
+        node = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
+        return node if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else None
+    return None
+
+
+def captured(function: Function) -> dict[str, Any]:
+    """The variables of a closure."""
+    found = {}
+    if inspect.isfunction(function):
+        cells = function.__closure__ or ()
+        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
+            with suppress(ValueError):  # it has not been assigned yet
+                found[name] = cell.cell_contents
+    return found
+
+
+def passes_on_to(function: Function) -> Function | None:
+    """The function that a decorator without `wraps` calls, with just the arguments it is given."""
+    if not (inner := captured(function)) or not (node := syntax_of(function)):
+        return None
+    takes = node.args
+    if takes.args or takes.posonlyargs or takes.kwonlyargs or not (takes.vararg and takes.kwarg):
+        return None
+    rest = f"(*{takes.vararg.arg}, **{takes.kwarg.arg})"
+    calls = {ast.unparse(each) for each in ast.walk(node) if isinstance(each, ast.Call)}
+    called = [each for name, each in inner.items() if name + rest in calls]
+    # Any other use of the arguments, but to print them, may change them.
+    changed = any(
+        (
+            isinstance(each, ast.Subscript | ast.Attribute)
+            and getattr(each.value, "id", None) == takes.kwarg.arg
+        )
+        or (
+            isinstance(each, ast.Name)
+            and isinstance(each.ctx, ast.Store)
+            and each.id in (takes.vararg.arg, takes.kwarg.arg)
+        )
+        for each in ast.walk(node)
+    )
+    return called[0] if len(called) == 1 and callable(called[0]) and not changed else None
+
+
+def described_by(function: Function) -> Function:
+    """The callable whose signature and docstring are this one's."""
+    for _ in range(20):
+        if not (inner := passes_on_to(inspect.unwrap(function))):
+            break
+        function = inner
+    return function
+
+
+def behind(function: Function) -> Iterator[tuple[Function, dict[str, Any]]]:
+    """Itself and every function that it holds, each with the arguments that partials give it."""
+    pending: list[tuple[Any, dict[str, Any]]] = [(function, {})]
+    seen: list[Any] = []
+    while pending and len(seen) < 100:
+        current, preset = pending.pop()
+        if any(current is each for each in seen):
+            continue
+        seen.append(current)
+        yield current, preset
+        held = [*captured(current).values(), getattr(current, "__wrapped__", None)]
+        if isinstance(current, functools.partial):
+            pending.append((current.func, presets(current) | preset))
+            held += [*current.args, *current.keywords.values()]
+        elif not inspect.isroutine(current) and not inspect.isclass(current):
+            held += getattr(current, "__dict__", {}).values()
+        pending += [(each, preset) for each in held if callable(each) and not inspect.isclass(each)]
+
+
+def presets(partial: "functools.partial[Any]") -> dict[str, Any]:
+    """Its arguments, by name."""
+    try:
+        names = [*inspect.signature(partial.func).parameters]
+    except ValueError:
+        names = []
+    return dict(zip(names, partial.args, strict=False)) | partial.keywords
+
+
+def fields_set_by(function: Function) -> tuple[list[str], bool]:
+    """The fields that its source sets in `context`, and whether it may set others."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    if not (node := syntax_of(inspect.unwrap(described_by(function)))):
+        return [], True
+    parents = {child: each for each in ast.walk(node) for child in ast.iter_child_nodes(each)}
+    named: list[Any] = []
+    for use in parents:
+        if not (isinstance(use, ast.Name) and use.id == "context"):
+            continue
+        match parents[use], parents.get(parents[use]):
+            case ast.Subscript(ctx=ast.Store(), slice=key), _:
+                named.append(getattr(key, "value", None))
+            case (ast.Subscript(), _) | (ast.Attribute(attr="get"), _) | (ast.Compare(), _):
+                pass
+            case ast.Attribute(attr="setdefault"), ast.Call(args=[key, *_]):
+                named.append(getattr(key, "value", None))
+            case ast.Attribute(attr="update"), ast.Call(args=given, keywords=keywords):
+                named += [each.arg for each in keywords]
+                for each in given:
+                    named += [getattr(key, "value", None) for key in getattr(each, "keys", [None])]
+            case _:
+                named.append(None)
+    fields = sorted({name for name in named if isinstance(name, str)})
+    return fields, not all(isinstance(name, str) for name in named)
