@@ -30,6 +30,7 @@ PROJECT = {
     "agents/sync.yaml": _tool("sync", "Copies stock levels.", "health: {stuck_after: 1}"),
     "agents/label.yaml": _tool("label", "Prints a shipping label."),
     "agents/charge.yaml": _workflow("charge", "Charges a card."),
+    "agents/saga.yaml": _workflow("saga", "Pays, and takes that back."),
     "agents/archive.yaml": _workflow("archive", "Archives an order's documents."),
     "agents/refund.yaml": _workflow(
         "refund",
@@ -78,6 +79,8 @@ PROJECT = {
             return "paid back"
     """,
     "workflows/shop.py": """
+        import asyncio
+        from keylane import tool
         from tools.shop import charge_card, pay_back
 
         async def charge(run, payload):
@@ -86,6 +89,22 @@ PROJECT = {
         async def refund(run, payload):
             cents = payload.get("cents", 1999)
             return await run.call(pay_back, order=payload["order"], cents=cents)
+
+        async def saga(run, payload):
+            await run.call(pay_back, order=payload["order"], cents=1)
+            if "retry_of" not in run.context:
+                await run.call(pay_back, order=payload["order"], cents=-1)
+                raise ValueError(payload["order"])
+            await run.call(note_receipt)
+            try:
+                await run.signal(run.context["receipt"])
+            finally:
+                await run.call(pay_back, order=payload["order"], cents=-1)
+
+        @tool(timeout=0.2, settle=0.1)
+        async def note_receipt(context):
+            await asyncio.Event().wait()
+            context["receipt"] = "never"
 
         async def track(run, payload):
             return await run.signal("scanned", owner="on-call")

@@ -71,6 +71,7 @@ def test_the_reason_names_what_changed_and_says_that_the_steps_fit(changed):
     [
         (("# start", "await run.call(echo, 1)"), "step 0 was tool workflows.main.quote, but"),
         (('"USD"', '"EUR"'), "with other arguments"),
+        (("# quote", "id: object = dataclasses.field(default_factory=uuid.uuid4)"), "'id' varies"),
         (("# quote", "tax: int"), "Quote cannot be rebuilt: it has no value for its field 'tax'"),
     ],
 )
@@ -87,6 +88,15 @@ def test_under_replay_new_steps_and_optional_fields_pass(changed):
         fields=REPLAY,
     )
     assert run.wait().output == "Quote(price=Decimal('2'), tax=0)"
+
+
+def test_a_new_field_takes_its_default_as_pydantic_makes_it(changed):
+    run = changed(
+        ("@dataclasses.dataclass", "@pydantic.dataclasses.dataclass"),
+        ("# quote", "fee: decimal.Decimal = pydantic.Field('1.5', validate_default=True)"),
+        fields=REPLAY,
+    )
+    assert run.wait().output == "Quote(price=Decimal('2'), fee=Decimal('1.5'))"
 
 
 def test_under_replay_the_other_checks_stay(changed):

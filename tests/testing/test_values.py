@@ -91,6 +91,99 @@ def test_an_argument_that_cannot_cross_is_refused_before_the_call(box, seen, arg
     assert not seen() and not run.effects
 
 
+@pytest.mark.parametrize(
+    ("annotation", "argument"),
+    [
+        ("typing.Annotated[int, pydantic.AfterValidator(lambda n: n * 100)]", "500"),
+        ("float", "Decimal('12345678901234567.89')"),
+        ("list[float]", "[Decimal('0.1')]"),
+        ("datetime.datetime", "datetime.date(2026, 3, 1)"),
+        ("list[Decimal]", "(Decimal(1), Decimal('NaN'))"),
+        ("Page", "Page[typing.Literal['a']](items=['a'])"),
+        ("Page", "Page[typing.Optional[Quote]](items=[None])"),
+        ("Page", "Page[pydantic.PositiveInt](items=[1])"),
+        ("object", "pydantic.NameEmail('Ana', 'ana@example.org')"),
+        ("object", "pydantic.PaymentCardNumber('4111111111111111')"),
+    ],
+)
+def test_only_json_is_converted(box, annotation, argument):
+    code = f"""
+        T = typing.TypeVar("T")
+
+        class Page(BaseModel, typing.Generic[T]):
+            items: list[T]
+
+        VALUE = {argument}
+
+        def take(value: {annotation}):
+            return value
+
+        async def flow(run, payload):
+            back = await run.call(take, VALUE)
+            return (type(back), repr(back)) == (type(VALUE), repr(VALUE))
+    """
+    run = box(code).run("flow")
+    assert run.output is True, run.error
+
+
+def test_a_constraint_holds_for_a_typed_value_and_all_state_crosses(box, seen):
+    code = """
+        class Slotted(Quote):
+            __slots__ = ("own",)
+
+            @functools.cached_property
+            def id(self):
+                return uuid.uuid4()
+
+        def make():
+            made = Slotted(Decimal(1), None)
+            made.own = made.id
+            return made
+
+        def pay(amount: typing.Annotated[Decimal, Field(gt=0)]):
+            seen.append(amount)
+
+        async def flow(run, payload):
+            made = await run.call(make)
+            assert made.own == made.id
+            await run.call(pay, Decimal(-5))
+    """
+    assert (
+        "amount does not fit its annotation (Input should be greater" in box(code).run("flow").error
+    )
+    assert not seen()
+
+
+def test_reconcile_is_given_the_tools_defaults(box):
+    code = """
+        @tool(reconcile=lambda currency: Happened(currency))
+        def pay(amount, currency="EUR"):
+            raise OSError
+
+        async def flow(run, payload):
+            return await run.call(pay, 1)
+    """
+    assert box(code).run("flow").output == "EUR"
+
+
+def test_a_secret_is_masked_in_a_payload_that_does_not_fit(box):
+    code = """
+        class Login(BaseModel):
+            keys: list[SecretStr] | None = Field(alias="apiKeys")
+            amount: int
+
+        def handle(payload: Login): ...
+
+        async def flow(run, payload: Login): ...
+    """
+    agent = "{name: plain, description: x, type: tool, tool_name: t.handle}"
+    files = {"agents/plain.yaml": agent, "tools/t.py": "from workflows.main import handle"}
+    sandbox = box(code, files=files)
+    for name in ("flow", "plain"):
+        run = sandbox.run(name, {"apiKeys": ["hunter2"], "amount": "many"})
+        assert run.status == "failed" and run.show()["payload"]["apiKeys"] == ["**********"]
+
+
 def test_a_result_that_another_process_could_not_rebuild_is_refused(box):
     code = """
         def make():
@@ -263,6 +356,24 @@ BANK = """
     to_savings = functools.partial(transfer, to="savings")
     noted = logged(transfer)
 
+    quick = lambda amount: transfer("a", amount)
+
+    def with_db(function):
+        @functools.wraps(function)
+        def wrapper(*args, **kwargs):
+            return function("db", *args, clock="now", **kwargs)
+        return wrapper
+
+    @with_db
+    def pay(db, amount, fee=0, *, clock):
+        return [db, amount, fee, clock]
+
+    class Account:
+        def withdraw(self, amount): ...
+
+    account = Account()
+    withdraw = account.withdraw
+
     class Retrying:
         def __init__(self, function):
             self.function = function
@@ -301,6 +412,8 @@ def test_a_partial_is_its_function_with_its_declaration_and_rules(sandbox, writt
     [
         ("lambda amount: transfer('a', amount)", "transfer"),
         ("Retrying(transfer)", "transfer"),
+        ("quick", "transfer"),
+        ("functools.partial(Account.withdraw, account)", "withdraw"),
         ("functools.partial(transfer.__call__, 'a')", "transfer"),
         ("functools.partial(logged(transfer), 'a')", "transfer"),
         ("functools.partial(to_savings, client=None)", "to_savings"),
@@ -314,11 +427,58 @@ def test_nothing_gets_round_a_rule(sandbox, written, rule):
     assert ("lambda" in str(box.project.warnings)) == written.startswith("lambda")
 
 
-def test_a_condition_compares_a_decimal_as_a_number(sandbox):
-    code = GATED.format(callable="transfer, 'a'").replace('payload["amount"]', "D(payload['n'])")
-    rule = "approval: {tools: [bank.transfer: param.amount > 100]}"
-    box = sandbox(code + "    from decimal import Decimal as D\n", rule, {"tools/bank.py": BANK})
-    assert [box.run("flow", {"n": n}).status for n in ("99", "101")] == ["completed", "waiting"]
+@pytest.mark.parametrize(
+    ("condition", "waits", "passes"),
+    [
+        ("> 100", "Decimal(101)", "Decimal(99)"),
+        ("== 99.99", "Decimal('99.99')", "Decimal('99.990000000000000001')"),
+        ("> 100", "float('nan')", "1.5"),
+        ("== 'DE1'", "SecretStr('DE1')", "SecretStr('DE2')"),
+    ],
+)
+def test_a_condition_reads_typed_values_as_meant(box, condition, waits, passes):
+    code = f"""
+        from tools.bank import pay
+
+        async def flow(run, payload):
+            return await run.call(pay, {waits} if payload["waits"] else {passes}, 1)
+    """
+    rule = f"approval:\n  tools:\n    - bank.pay: param.amount {condition}"
+    sandbox = box(code, rule, {"tools/bank.py": BANK})
+    assert sandbox.run("flow", {"waits": True}).approvals[0]["arguments"].keys() == {
+        "amount",
+        "fee",
+    }
+    assert sandbox.run("flow", {"waits": False}).output[::2] == ["db", 1]
+
+
+@pytest.mark.parametrize("given", ["charging(name)(pay), None", "pay, Payer().of(name)"])
+def test_a_retry_does_not_take_another_accounts_payment(box, seen, given):
+    code = f"""
+        class Payer(BaseModel):
+            _name: str = ""
+
+            def of(self, name):
+                self._name = name
+                return self
+
+        def pay(payer):
+            return "paid"
+
+        def charging(account):
+            def decorate(function):
+                @functools.wraps(function)
+                def wrapper(*args):
+                    return function(*args) + account
+                return wrapper
+            return decorate
+
+        async def flow(run, payload):
+            name = "new" if "retry_of" in run.context else "old"
+            await run.call({given})
+            assert name == "new"
+    """
+    assert "This is a new call" in box(code).run("flow").retry().approvals[0]["message"]
 
 
 @pytest.mark.parametrize(

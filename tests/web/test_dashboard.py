@@ -297,3 +297,20 @@ def test_six_live_runs_show_six_verdicts_with_their_evidence(shop, page, indexin
         expect(page.locator("#verdict header .badge")).to_have_class(f"badge {name}")
         expect(page.locator("#verdict")).to_contain_text(verdict["action"])
         expect(page.locator(f"#receipt-{receipt}")).to_contain_text(evidence)
+
+
+def test_a_saga_is_answered_and_ended_from_its_page(shop, page):
+    failed = shop.send("saga", MARKUP)
+    shop.run(failed, "failed")
+    page.goto(f"/runs/{failed}")
+    expect(page.locator("#tracebacks")).to_contain_text(f"ValueError: {MARKUP}")
+    again = shop.post(f"/runs/{failed}/retry").json()["run_id"]
+    shop.listed("/effects", again)
+    page.goto(f"/runs/{again}")
+    expect(page.locator("#verdict")).to_contain_text("shop.pay_back still stand?")
+    press(page, "It stands")
+    page.get_by_label("Its context, as JSON").fill('{"receipt": "r&1"}')
+    press(page, "It happened")
+    assert shop.listed("/signals", again)["name"] == "r&1"
+    press(page, "Force its end")
+    assert [step["kind"] for step in shop.run(again, "cancelled")["steps"]][-1] == "signal"

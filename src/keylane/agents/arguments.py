@@ -61,7 +61,8 @@ class Arguments:
         arguments = self._converted(arguments | call.live)
         called = self._tool if function is self._tool.function else Tool.of(function)
         if called is not self._tool:  # a reconcile function may leave out what it does not need
-            arguments = called.accepted(self._tool.preset | arguments)
+            arguments = called.accepted(self._tool.defaults | self._tool.preset | arguments)
+            arguments.pop("context", None)
         context = self.context(step) if called.takes_context else None
         if step.state.attempts and called is self._tool:
             await self._steps.rerun_middleware(step, context)

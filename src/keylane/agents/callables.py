@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from keylane.agents.owners import owners_of, state_of
 from keylane.errors import StepFailed
+from keylane.journal.exact import private_in
 from keylane.journal.requests import Request
 from keylane.journal.values import Packed, encode
 from keylane.project.tools import Tool, declaration_of
@@ -45,6 +46,10 @@ def invocation(
         presets += [*function.args, *function.keywords.values()]
         placed, named = (*function.args, *placed), function.keywords | named
         function = function.func
+    if presets and placed and placed[0] is presets[0]:  # as in `partial(Shop.publish, shop)`
+        method = getattr(placed[0], getattr(function, "__name__", ""), None)
+        if inspect.ismethod(method) and method.__func__ is function:
+            function, placed = method, placed[1:]
     tool = Tool.of(function)
     if function is not given and (declared := declaration_of(given)):
         tool = tool if declared == tool.declaration else tool.declared(declared)
@@ -58,11 +63,11 @@ def invocation(
         if any(value is each for each in presets) and state_of(value) is None
     }
     request = Request.of(tool.name, arguments)
-    if live or tool.is_anonymous or not inspect.isfunction(function):
-        request.owners = owners_of(tool, live)
+    request.owners = owners_of(tool, [*live.values(), *private_in(request.packed.tree)])
     if function is not given or tool.former_name != tool.name:
         request.former = functools.cache(lambda: _as_formerly(given, args, kwargs))
-    opaque = tool.is_anonymous or any(map(callable, live.values()))
+    is_lambda = getattr(function, "__name__", None) == "<lambda>"
+    opaque = tool.is_anonymous or is_lambda or any(map(callable, live.values()))
     return Invocation(tool, request, True, len(placed), live, opaque)
 
 

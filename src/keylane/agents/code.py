@@ -4,7 +4,7 @@ from typing import Any
 
 from keylane.agents.callables import Invocation
 from keylane.agents.llm.loop import converse
-from keylane.agents.payloads import payload_for
+from keylane.agents.payloads import note_secrets, payload_for
 from keylane.agents.run import Run
 from keylane.agents.steps import Steps
 from keylane.engine.execution import Execution
@@ -46,6 +46,7 @@ async def _work(steps: Steps, payload: bytes) -> Any:
         given = payload_for(steps.execution, agent.workflow, payload)
         return await agent.workflow(Run(steps), given)
     if agent.tool:
+        note_secrets(steps.execution, agent.tool.parameters.annotation("payload"), payload)
         try:
             return await steps.call(Invocation.of_json(agent.tool, payload_argument(payload)))
         except Rejected as rejection:

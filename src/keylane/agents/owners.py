@@ -20,28 +20,36 @@ MAX_SEARCHED = 20_000  # values, in the search for an object's name
 _SCALARS = (str, bytes, int, float, bool, type(None))
 
 
-def owners_of(tool: Tool, live: dict[str, Any]) -> tuple[str, ...]:
-    """`live` are a partial's arguments that cross no step."""
-    function, held = tool.function, list(live.values())
+def owners_of(tool: Tool, held: list[Any]) -> tuple[str, ...]:
+    """`held` is what else the call depends on, beside the arguments that a replay compares."""
+    function = tool.function
     bound = getattr(function, "__self__", None)
-    if not tool.is_assigned:
-        if bound is not None and not inspect.ismodule(bound):
-            held.append(bound)
-        elif tool.is_anonymous:
-            held.append(function)
-    if len(held) == 1 and (names := _names(held[0])):
-        return names
+    if bound is not None and not (tool.is_assigned or inspect.ismodule(bound)):
+        held = [*held, bound]
+    elif tool.is_anonymous or _is_made_on_the_spot(tool):
+        held = [*held, function]
     if not held:
         return ()
+    if len(held) == 1 and (names := _names(held[0])):
+        return names
     marks = [_mark(each, 3) for each in held]
     return (UNKNOWN_OWNER if None in marks else UNNAMED_OWNER + arguments_digest(marks),)
+
+
+def _is_made_on_the_spot(tool: Tool) -> bool:
+    """A wrapper of the project's that bears another function's name, through `wraps`."""
+    function: Any = tool.function
+    if tool.is_assigned or not (inspect.isfunction(function) and function.__closure__):
+        return False
+    found = getattr(sys.modules.get(function.__module__), function.__qualname__, function)
+    return found is not function and _is_projects(function.__globals__.get("__name__", ""))
 
 
 def _mark(value: Any, depth: int) -> Any:
     """What it is, as JSON, or None if that cannot be told."""
     if (state := state_of(value)) is not None:
         return state
-    if inspect.isfunction(value) and not Tool.of(value).is_anonymous and not value.__closure__:
+    if inspect.isfunction(value) and not (Tool.of(value).is_anonymous or value.__closure__):
         return Tool.of(value).name
     if names := _names(value):
         return names[0]

@@ -3,6 +3,8 @@
 from functools import lru_cache
 from typing import Any
 
+from pydantic import SecretStr
+
 from keylane.engine.execution import Execution
 from keylane.errors import ArgumentError, StepFailed
 from keylane.journal import entries as e
@@ -30,10 +32,20 @@ def payload_for(execution: Execution, workflow: Function, payload: bytes) -> Any
         if not misfits and (not record.migrated_at or annotation.fits(earlier)):
             return earlier
     try:
-        value = annotation.convert(value, by_name=None)
+        value = annotation.parse(value)
     except ArgumentError as error:
+        note_secrets(execution, annotation, payload)
         raise StepFailed(f"the payload does not fit the annotation of {name}: {error}") from None
     if (packed := pack(value, "the payload")).tree is not None:
         stored = execution.values.inline(packed)
         execution.recorder.add(e.Converted(execution.recorder.stamp(), key, stored))
     return value
+
+
+def note_secrets(execution: Execution, annotation: Annotation, payload: bytes) -> None:
+    """Record which of a payload's texts are secrets, so that it is shown without them."""
+    if not annotation.may_hold_secrets or (key := digest(payload)) in execution.record.converted:
+        return
+    if found := [SecretStr(each) for each in annotation.secrets_in(decode(payload))]:
+        stored = execution.values.inline(pack(found, "the payload"))
+        execution.recorder.add(e.Converted(execution.recorder.stamp(), key, stored))

@@ -21,7 +21,19 @@ class DroppedWaits:
         self._record = record
         self.open: dict[int, asyncio.Future[Any]] = {}  # by step, until it is handed its outcome
         self.withdrawing: list[int] = []  # the code is held until these steps have finished
-        self.unread: dict[str, deque[e.Stored]] = defaultdict(deque)
+        self._unread: dict[str, deque[e.Stored]] = defaultdict(deque)
+        self._took: set[int] = set()
+
+    def take_unread(self, step: e.StepState) -> e.Stored | None:
+        if step.asked.kind != "signal" or not (unread := self._unread[step.asked.name]):
+            return None
+        self._took.add(step.asked.step)
+        return unread.popleft()
+
+    def handed(self, step: e.StepState) -> None:
+        self.open.pop(step.asked.step, None)
+        if not step.wait and self._was_decided(step) and step.asked.step not in self._took:
+            self.take_unread(step)  # as it did before this replay
 
     def look(self, code_ended: bool, place: int, keep: int) -> int | None:
         """After the outcome at `place`, when `keep` steps had been asked for before it.
@@ -41,7 +53,7 @@ class DroppedWaits:
             lost_to_another = self._was_decided(steps[record.outcomes[place].step])
             begun = any(each.wait or each.attempts or each.finished for each in steps[keep:])
             if step.asked.kind == "signal" and (lost_to_another or begun):
-                self.unread[step.asked.name].append(step.finished.result)
+                self._unread[step.asked.name].append(step.finished.result)
             elif not (begun or ending):
                 return number
         return None

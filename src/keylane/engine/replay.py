@@ -88,6 +88,11 @@ class Replay:
         return self.main.done() and all(task.done() for task in self.cancelled_tasks)
 
     @property
+    def waits(self) -> dropped_waits.DroppedWaits:
+        self._waits = self._waits or dropped_waits.DroppedWaits(self._record)
+        return self._waits
+
+    @property
     def withdrawing(self) -> list[int]:
         """The waits that it has dropped. Until they have finished, nothing else follows."""
         return self._waits.withdrawing if self._waits else []
@@ -124,8 +129,7 @@ class Replay:
         if typed_by:
             self._typed[number] = typed_by
         if kind in dropped_waits.KINDS:
-            self._waits = self._waits or dropped_waits.DroppedWaits(record)
-            self._waits.open[number] = future
+            self.waits.open[number] = future
         handling = sys.exception() is not self._outer_error
         if handling and (kind in _CALLS or isinstance(request, Request)):
             self.cleanups |= {number}
@@ -141,10 +145,6 @@ class Replay:
     def upcoming(self) -> e.StepState | None:
         """The stored step that the next `ask` will be matched with."""
         return self._record.steps[self._next] if self._next < self._stored else None
-
-    def unread_signal(self, name: str) -> e.Stored | None:
-        unread = self._waits.unread[name] if self._waits else None
-        return unread.popleft() if unread else None
 
     @contextmanager
     def raising_stops(self) -> Iterator[None]:
@@ -240,7 +240,7 @@ class Replay:
             return
         future = self._futures.pop(outcome.step)
         if self._waits:
-            self._waits.open.pop(outcome.step, None)
+            self._waits.handed(step)
         self.loop.now = max(self.loop.now, outcome.at)
         if outcome.context or step.lost:
             self._add_context(step, outcome)
@@ -282,7 +282,9 @@ class Replay:
         if tool and value is not None and (misfits or outdated):
             returns = tool.parameters.returns
             try:
-                value, misfits = returns.convert(value), misfits if returns.is_json else []
+                value, again = returns.convert(value), returns.convert(value)
+                # A default such as a new id would be another on each replay.
+                misfits = misfits if returns.is_json or value != again else []
             except ArgumentError as error:
                 misfits += [] if returns.is_json else [str(error)]
         if misfits:

@@ -95,7 +95,7 @@ class DecisionStep:
         opened = record.waits[state.wait].opened if state.wait else None
         self.deadline = opened.deadline if opened else recorder.now() + duration
         self._kind, self._name, self._owner, self._detail = kind, name, owner, detail
-        self._unread = replay.unread_signal(name) if kind == "signal" and not opened else None
+        self._unread = replay.waits.take_unread
 
     async def _decision(self, step: Step) -> e.Decision:
         if not step.state.wait:
@@ -120,8 +120,8 @@ class DecisionStep:
         return decision
 
     async def _perform(self, step: Step) -> Any:
-        if self._unread:
-            return self._unread
+        if not (step.state.wait or step.abandoned) and (unread := self._unread(step.state)):
+            return unread
         decision = await self._decision(step)
         step.recorder.close_wait(self.token, decision)
         match decision.outcome:

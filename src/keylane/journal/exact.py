@@ -20,7 +20,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 import msgspec
-from pydantic import ConfigDict, Secret, SecretBytes, SecretStr, TypeAdapter
+from pydantic import ConfigDict, NameEmail, Secret, SecretBytes, SecretStr, TypeAdapter
 
 from keylane.journal import objects
 from keylane.journal.objects import Refused
@@ -37,6 +37,7 @@ _ARGUMENTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     complex: lambda number: (number.real, number.imag),
     range: lambda numbers: (numbers.start, numbers.stop, numbers.step),
     deque: lambda items: (list(items), items.maxlen),
+    NameEmail: lambda address: (address.name, address.email),
     bytearray: lambda data: (bytes(data),),
 }
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
@@ -103,7 +104,7 @@ def _tagged(value: Any, kind: type) -> tuple[str, dict[str, Any]]:
     if isinstance(value, SECRETS):
         return "secret", {"class": objects.name_of(kind), "of": to_exact(value.get_secret_value())}
     if objects.has_fields(kind):
-        return "object", {"class": objects.name_of(kind), **objects.parts(value, _at)}
+        return "object", {"class": objects.name_of(kind), **objects.parts(value, to_exact)}
     return _whole(value, kind)
 
 
@@ -122,7 +123,8 @@ def _whole(value: Any, kind: type) -> tuple[str, dict[str, Any]]:
     for tag, content in _ways(value, kind):
         with suppress(Exception):  # a class may refuse in any way
             back = _make(tag, kind, from_exact(content))
-            if type(back) is kind and (repr(back) == repr(value) or back == value):
+            equal = repr(back) == repr(value) or back == value
+            if type(back) is kind and equal and (tag != "made" or _state(back) == _state(value)):
                 break
     else:
         name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
@@ -131,14 +133,17 @@ def _whole(value: Any, kind: type) -> tuple[str, dict[str, Any]]:
     return tag, {"class": objects.name_of(kind), "of": content}
 
 
+def _state(value: Any) -> Any:
+    return getattr(value, "__dict__", None)
+
+
 def _ways(value: Any, kind: type) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Enum):
         yield "made", [to_exact(value.value)]
     elif isinstance(value, PurePath):
         yield "made", [str(value)]
     elif base := next((each for each in _BASES if isinstance(value, each)), None):
-        if not getattr(value, "__dict__", None):
-            yield "made", [to_exact(base(value))]
+        yield "made", [to_exact(base(value))]
     elif adapter := _adapter(kind):
         try:
             content = to_exact(adapter.dump_python(value, mode="json", warnings=False))
@@ -231,6 +236,11 @@ def secrets_in(tree: Any) -> set[str]:
     found = (from_exact(node["of"], []) for node in _nodes(tree) if node[TAG] == "secret")
     texts = (each.decode(errors="replace") if type(each) is bytes else str(each) for each in found)
     return set(filter(None, texts))
+
+
+def private_in(tree: Any) -> list[Any]:
+    """The private attributes of its models. A replay need not repeat them."""
+    return [node["private"] for node in _nodes(tree) if node.get("private")] if tree else []
 
 
 def defaults_in(tree: Any) -> tuple[str, ...]:

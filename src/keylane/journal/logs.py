@@ -79,6 +79,8 @@ def listen_to(project: Path) -> None:
 
 def _heard(record: logging.LogRecord) -> logging.LogRecord:
     who, path = speaker.get(), record.pathname
+    if not path:  # a blank, which `makeLogRecord` goes on to fill
+        return record
     if who and who.muted:
         record.levelno = MUTED
         return record

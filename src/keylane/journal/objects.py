@@ -8,10 +8,12 @@ import sys
 import types
 import typing
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
+from pydantic.fields import FieldInfo
 
 USE_VALUES = (
     "Use the standard library's value types, a dataclass or a pydantic model, and keep clients "
@@ -20,7 +22,8 @@ USE_VALUES = (
 # Only these factories are called to compare: another may read the clock, or draw a number.
 _EMPTY = (list, dict, set, tuple, frozenset, str)
 _NO_DEFAULT = object()
-_ALIASES: dict[Any, str] = {type(None): "None", Any: "Any", ...: "..."}
+_ALIASES: dict[Any, str] = {type(None): "None", Any: "Any", ...: "...", typing.Union: "Union"}
+_ALIASES[types.UnionType] = "|"
 _NAMED = {name: value for value, name in _ALIASES.items()}
 
 
@@ -35,6 +38,15 @@ class Refused(Exception):
 class _Field(NamedTuple):
     default: Any = _NO_DEFAULT
     factory: Callable[..., Any] | None = None
+    info: FieldInfo | None = None
+
+    def make_default(self, others: dict[str, Any]) -> Any:
+        if not self.info:
+            return self.factory() if self.factory else self.default
+        value = self.info.get_default(call_default_factory=True, validated_data=others)
+        if self.info.validate_default:
+            return TypeAdapter(self.info.rebuild_annotation()).validate_python(value)
+        return value
 
     def is_default(self, value: Any) -> bool:
         default = self.factory() if self.factory and self.factory in _EMPTY else self.default
@@ -46,11 +58,13 @@ def name_of(kind: Any) -> Any:
     if kind in _ALIASES:
         return _ALIASES[kind]
     generic = getattr(kind, "__pydantic_generic_metadata__", None) or {}
-    if origin := generic.get("origin") or typing.get_origin(kind):
-        arguments = generic.get("args") or typing.get_args(kind)
-        return ["|" if origin in (typing.Union, types.UnionType) else name_of(origin)] + [
-            name_of(each) for each in arguments
-        ]
+    if origin := generic.get("origin"):
+        with suppress(Refused, LookupError, TypeError):
+            if class_named(whole := [name_of(origin), *map(name_of, generic["args"])]) is kind:
+                return whole
+        return [name_of(origin), {"titled": kind.__name__}]
+    if origin := typing.get_origin(kind):
+        return [name_of(origin), *map(name_of, typing.get_args(kind))]
     if not isinstance(kind, type):
         raise Refused(f"it rests on a {type(kind).__name__} that has no name. {USE_VALUES}")
     module, name = kind.__module__, kind.__qualname__
@@ -73,6 +87,12 @@ def _find(module: object, name: str) -> Any:
 
 
 def class_named(name: Any) -> Any:
+    if isinstance(name, list) and isinstance(name[-1], dict):
+        # Its arguments have no names, so the project's code must have made it already.
+        made = class_named(name[0]).__subclasses__()
+        if not (same := [each for each in made if each.__name__ == name[-1]["titled"]]):
+            raise LookupError(f"name {name[-1]['titled']} in an annotation, or at the top level")
+        return same[0]
     if isinstance(name, list):
         arguments = tuple(map(class_named, name[1:]))
         if name[0] == "|":
@@ -97,10 +117,11 @@ def has_fields(kind: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _fields(kind: Any) -> dict[str, _Field]:
-    if issubclass(kind, BaseModel):
+    if hasattr(kind, "__pydantic_fields__"):
         return {
-            name: _Field() if it.is_required() else _Field(it.default, it.default_factory)
-            for name, it in kind.model_fields.items()
+            name: _Field() if it.is_required() else _Field(it.default, it.default_factory, it)
+            for name, it in kind.__pydantic_fields__.items()
+            if not it.init_var
         }
     if issubclass(kind, tuple):
         return {name: _Field(kind._field_defaults.get(name, _NO_DEFAULT)) for name in kind._fields}
@@ -118,8 +139,8 @@ def _fields(kind: Any) -> dict[str, _Field]:
     }
 
 
-def parts(value: Any, convert: Callable[[str, Any], Any]) -> dict[str, Any]:
-    """All of its state. `convert` is given each piece, with its name."""
+def parts(value: Any, convert: Callable[[Any], Any]) -> dict[str, Any]:
+    """All of its state, in groups that `convert` is applied to."""
     kind: Any = type(value)
     fields, own = _fields(kind), getattr(value, "__dict__", {})
     if isinstance(value, BaseModel):  # reading a deprecated field would warn
@@ -129,11 +150,16 @@ def parts(value: Any, convert: Callable[[str, Any], Any]) -> dict[str, Any]:
     unset = [
         name for name in values if name not in getattr(value, "__pydantic_fields_set__", values)
     ]
+    slots = (name for base in kind.__mro__ for name in _slots(base) if hasattr(value, name))
+    others = own | {name: getattr(value, name) for name in slots if not name.startswith("__")}
     attributes = {
         name: each
-        for name, each in own.items()
+        for name, each in others.items()
         if not (name in fields or name.startswith("__"))
-        and not isinstance(getattr(kind, name, None), functools.cached_property)
+        and (
+            not isinstance(getattr(kind, name, None), functools.cached_property)
+            or _can(convert, each)
+        )
     }
     groups = {
         "fields": values,
@@ -141,15 +167,22 @@ def parts(value: Any, convert: Callable[[str, Any], Any]) -> dict[str, Any]:
         "extra": getattr(value, "__pydantic_extra__", None),
         "private": getattr(value, "__pydantic_private__", None),
     }
-    found: dict[str, Any] = {
-        group: {name: convert(name, each) for name, each in pieces.items()}
-        for group, pieces in groups.items()
-        if pieces is not None
-    }
-    if "$" in found.get("extra", ()):
-        raise Refused("a model has an extra field named $. Pass it as a dict")
+    found = {group: convert(pieces) for group, pieces in groups.items() if pieces is not None}
     defaults = [name for name in values if name in unset or fields[name].is_default(values[name])]
     return found | {"defaults": defaults} | ({"unset": unset} if unset else {})
+
+
+def _slots(kind: type) -> list[str]:
+    return [name for name, it in vars(kind).items() if isinstance(it, types.MemberDescriptorType)]
+
+
+def _can(convert: Callable[[Any], Any], cached: Any) -> bool:
+    """A cached client is left out, and is made again when it is next asked for."""
+    try:
+        convert(cached)
+    except Refused:
+        return False
+    return True
 
 
 def rebuild(kind: Any, stored: dict[str, Any]) -> Any:
@@ -162,11 +195,10 @@ def rebuild(kind: Any, stored: dict[str, Any]) -> Any:
             values[name] = had[name]
         elif field.factory is None and field.default is _NO_DEFAULT:
             raise LookupError(f"it has no value for its field {name!r}")
-        elif issubclass(kind, BaseModel):
-            info = kind.model_fields[name]
-            values[name] = info.get_default(call_default_factory=True, validated_data=values)
         else:
-            values[name] = field.factory() if field.factory else field.default
+            values[name] = default = field.make_default(values)
+            if field.factory and field.make_default(values) != default:
+                raise LookupError(f"the default of its new field {name!r} varies between replays")
     if issubclass(kind, tuple):
         return tuple.__new__(kind, values.values())
     if issubclass(kind, msgspec.Struct):

@@ -1,6 +1,7 @@
 """Users' values as JSON and in their exact form, and the digests by which a replay knows them."""
 
 import hashlib
+import math
 from collections import deque
 from collections.abc import Collection, Iterator
 from decimal import Decimal
@@ -98,12 +99,27 @@ def as_json(value: Any) -> Any:
 
 
 def comparable(value: Any) -> Any:
-    """As a condition reads it: its JSON, but with decimals that are still numbers."""
+    """As a condition reads it: its JSON, but with decimals as numbers, and with its secrets."""
 
     def fields(each: Any) -> Any:
+        if isinstance(each, exact.SECRETS):
+            return each.get_secret_value()
         return each.model_dump() if hasattr(each, "model_dump") else as_json(each)
 
-    return msgspec.to_builtins(value, builtin_types=[Decimal], enc_hook=fields)
+    return _as_written(msgspec.to_builtins(value, builtin_types=[Decimal], enc_hook=fields))
+
+
+def _as_written(value: Any) -> Any:
+    """A condition's 99.99 is a float, which no decimal equals. NaN is above and below nothing."""
+    if isinstance(value, dict):
+        return {name: _as_written(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_written(each) for each in value]
+    if not isinstance(value, Decimal | float):
+        return value
+    if math.isnan(near := float(value)):
+        return None
+    return near if Decimal(repr(near)) == value else value
 
 
 def masked(value: Any, secrets: Collection[str]) -> Any:

@@ -62,7 +62,6 @@ def show_run(db: Database, run_id: str) -> RunDetail:
         retried_as=run.row.retried_as,
         recovered=record.recovered,
         source=event.source,
-        payload=_without_secrets(record)(decode(record.admission.payload)),
         **_contents(record, rows, outside),
     )
 
@@ -83,8 +82,9 @@ def _contents(record: Record, rows: list[e.Row], outside: dict[str, Any]) -> dic
         if outcome.context:
             added |= shown(outcome.context)
     return {
-        "context": added | event.context() | (dismissed.context if dismissed else {}),
-        "output": shown(ended.output) if ended else None,
+        "payload": mask(decode(record.admission.payload)),
+        "context": mask(added) | event.context() | (dismissed.context if dismissed else {}),
+        "output": mask(shown(ended.output)) if ended else None,
         "error": ended.error if ended else None,
         "token_usage": record.usage,
         "steps": [_step(step, record, mask) for step in record.steps],

@@ -16,9 +16,17 @@ from keylane.errors import ArgumentError
 
 ORIGIN = "_kafka"
 _MAX_ERRORS = 10
+_CONSTRAINTS = (
+    *("greater_than", "less_than", "multiple_of", "too_", "string_too_", "string_pattern"),
+    *("decimal_max", "decimal_whole", "timezone_", "value_error", "assertion_error"),
+)
 _JSON_TYPES = (Any, object, str, int, float, bool, None, type(None), list, dict)
 _JSON_CONTAINERS = (list, dict, typing.Union, types.UnionType)
 _ABSTRACT = (collections.abc.Iterable, collections.abc.Collection, collections.abc.Sequence)
+
+
+class BrokenConstraint(ArgumentError):
+    """The value is of the right type, but outside what the annotation allows."""
 
 
 def namespace_of(function: Callable[..., Any]) -> dict[str, Any]:
@@ -65,7 +73,9 @@ def validated(adapter: TypeAdapter[Any], value: Any, by_name: bool | None = None
             f"{'.'.join(map(str, fault['loc']))[:100]}: {fault['msg']}".removeprefix(": ")
             for fault in error.errors()[:_MAX_ERRORS]
         ]
-        raise ArgumentError("; ".join(faults)) from None
+        kinds = [fault["type"] for fault in error.errors()]
+        broken = any(kind.startswith(_CONSTRAINTS) for kind in kinds)
+        raise (BrokenConstraint if broken else ArgumentError)("; ".join(faults)) from None
     except Exception as error:  # from a validator: pydantic passes most kinds on
         raise ArgumentError(f"a validator raised {type(error).__name__}") from None
 
@@ -110,22 +120,54 @@ class Annotation:
         except ArgumentError:
             return False
 
-    def convert(self, value: Any, by_name: bool | None = True) -> Any:
-        """The value itself if it is of this type, or else converted. Raises `ArgumentError`.
+    def parse(self, payload: Any) -> Any:
+        """An event's payload as this type, as pydantic reads it. Raises `ArgumentError`."""
+        return validated(self._adapter, self.without_origin(payload))
 
-        With `by_name`, a model's fields are read by their names as well as by their aliases.
+    def convert(self, value: Any) -> Any:
+        """JSON as this type, if it is not that already. Raises `ArgumentError`.
+
+        Any other value is checked against the constraints, and is never changed.
         """
         kind = self._kind
-        if self.takes_anything or type(value) is kind:
+        if self.takes_anything or (isinstance(kind, type) and kind in type(value).__mro__):
             return value
-        if isinstance(kind, type) and kind in type(value).__mro__:
-            return value
-        value = self.without_origin(value)
+        given = self.without_origin(value)
         try:
-            fitted = self._adapter.validate_python(value, strict=True, by_name=by_name)
+            fitted = self._adapter.validate_python(given, strict=True, by_name=True)
         except Exception:
-            return validated(self._adapter, value, by_name)
-        return value if fitted == value else fitted
+            return _merged(given, validated(self._adapter, given, by_name=True))
+        return given if fitted == given else _merged(given, fitted)
+
+    def secrets_in(self, value: Any) -> Iterator[str]:
+        """The text in its secret fields, whether or not the rest of the JSON fits."""
+        schema = self._adapter.json_schema()
+        pending = [(schema, value)]
+        while pending:
+            described, part = pending.pop()
+            for each in _choices(described, schema.get("$defs", {})):
+                others = each.get("additionalProperties")
+                if isinstance(part, dict):
+                    known = each.get("properties", {})
+                    inner = [(known.get(name, others), it) for name, it in part.items()]
+                else:
+                    inner = [(each.get("items"), it) for it in part] if type(part) is list else []
+                pending += [pair for pair in inner if isinstance(pair[0], dict)]
+                if each.get("format") == "password" and isinstance(part, str | int):
+                    yield str(part)
+
+
+def _merged(given: Any, converted: Any) -> Any:
+    """What was given, with only those parts converted that were JSON, and of another type."""
+    kind = type(given)
+    if kind not in (*_JSON_TYPES, tuple) or given is None:
+        return given
+    if kind is dict and type(converted) is dict and given.keys() == converted.keys():
+        return {name: _merged(each, converted[name]) for name, each in given.items()}
+    if kind in (list, tuple) and type(converted) in (list, tuple) and len(given) == len(converted):
+        return (tuple if kind is tuple else type(converted))(map(_merged, given, converted))
+    same = type(converted) is kind and kind is not dict
+    return given if same or (kind, type(converted)) == (int, float) else converted
 
 
 def _choices(schema: dict[str, Any], definitions: dict[str, Any]) -> Iterator[dict[str, Any]]:

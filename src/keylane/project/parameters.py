@@ -12,7 +12,14 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from keylane.errors import ArgumentError
-from keylane.project.annotations import Annotation, namespace_of, resolved, typed_dict, validated
+from keylane.project.annotations import (
+    Annotation,
+    BrokenConstraint,
+    namespace_of,
+    resolved,
+    typed_dict,
+    validated,
+)
 from keylane.project.sources import digest_of
 
 _DOC_KEYWORDS = {"title", "description", "examples", "default"}
@@ -121,8 +128,8 @@ class Parameters:
     def convert(self, arguments: dict[str, Any], faults: list[str]) -> dict[str, Any]:
         """A workflow's arguments, each as its annotated type if it is not that already.
 
-        One that does not fit stays as it is, as in a plain call. That is a fault only for JSON
-        where the tool counts on something else, such as a model, a decimal or a constraint.
+        One that does not fit stays as it is, as in a plain call. That is a fault only if it
+        breaks a constraint, or is JSON where the tool counts on something else, such as a model.
         """
         converted = {}
         for name, value in arguments.items():
@@ -131,7 +138,10 @@ class Parameters:
                 converted[name] = annotation.convert(value)
             except ArgumentError as error:
                 converted[name] = value
-                if type(value) in (dict, list, str, int, float) and not annotation.is_json:
+                unconverted = (
+                    type(value) in (dict, list, str, int, float) and not annotation.is_json
+                )
+                if unconverted or isinstance(error, BrokenConstraint):
                     faults.append(f"{name} does not fit its annotation ({error})")
         for name, field in self._field_defaults.items():
             if name not in converted and field.is_required():

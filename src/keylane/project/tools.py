@@ -153,7 +153,7 @@ class Tool:
         self.declaration = declaration_of(function) or Declaration()
         self._described = wrappers.described_by(function)
         try:
-            self.signature = inspect.signature(self._described)
+            self.signature = wrappers.signature_of(self._described)
         except ValueError:  # some built-in functions do not tell
             self.signature = inspect.signature(lambda *args, **arguments: None)
         parameters = self.signature.parameters
@@ -211,6 +211,11 @@ class Tool:
     def context_fields(self) -> tuple[list[str], bool]:
         """The fields that it sets in its context, and whether it may set others."""
         return wrappers.fields_set_by(self.function) if self.takes_context else ([], False)
+
+    @functools.cached_property
+    def defaults(self) -> dict[str, Any]:
+        every = self.signature.parameters.values()
+        return {each.name: each.default for each in every if each.default is not each.empty}
 
     def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Convert JSON arguments to the annotated types, or raise `ArgumentError`."""

@@ -6,6 +6,7 @@ import inspect
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice, takewhile
 from typing import Any
 
 Function = Callable[..., Any]
@@ -62,6 +63,58 @@ def described_by(function: Function) -> Function:
             break
         function = inner
     return function
+
+
+def signature_of(function: Function) -> inspect.Signature:
+    """As its callers see it: without the parameters that a decorator with `wraps` fills in."""
+    signature, layer = inspect.signature(function), getattr(function, "__func__", function)
+    bound = layer is not function
+    dropped, named = set[str](), set[str]()
+    for wrapper in reversed([*islice(_wrapping(layer), 20)]):
+        names = [name for name in signature.parameters if name not in dropped]
+        places, keywords = _supplied_by(wrapper)
+        dropped |= {names[place - bound] for place in places if 0 <= place - bound < len(names)}
+        named |= keywords
+    every = signature.parameters.values()
+    needed = (each.name for each in every if each.default is each.empty)
+    dropped |= named.intersection(needed)
+    fixed = {
+        each.name for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    }
+    return signature.replace(
+        parameters=[each for each in every if each.name not in dropped & fixed]
+    )
+
+
+def _wrapping(function: Any) -> Iterator[Any]:
+    while hasattr(function, "__wrapped__") and not hasattr(function, "__signature__"):
+        yield function
+        function = function.__wrapped__
+
+
+def _supplied_by(wrapper: Any) -> tuple[list[int], set[str]]:
+    """The places and the names of the arguments that it adds to its caller's."""
+    inner = [name for name, each in captured(wrapper).items() if each is wrapper.__wrapped__]
+    if not inner or not (node := syntax_of(wrapper)):
+        return [], set()
+    own = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
+    takes = {*own, *(each.arg for each in node.args.kwonlyargs)}
+    places, names = list[int](), set[str]()
+    for each in ast.walk(node):
+        if isinstance(each, ast.Call) and getattr(each.func, "id", None) in inner:
+            if (
+                len(leading := [*takewhile(_is_single, each.args)]) == len(each.args)
+                and node.args.vararg
+            ):
+                continue  # it has taken its arguments apart, and may have put them back
+            added = [at for at, it in enumerate(leading) if getattr(it, "id", None) not in takes]
+            places = added[: max(len(leading) - len(own), 0)]
+            names |= {it.arg for it in each.keywords if it.arg and it.arg not in takes}
+    return places, names
+
+
+def _is_single(argument: ast.expr) -> bool:
+    return not isinstance(argument, ast.Starred)
 
 
 def behind(function: Function) -> Iterator[tuple[Function, dict[str, Any]]]:
