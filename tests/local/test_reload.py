@@ -1,13 +1,16 @@
-"""One real `keylane dev`, whose project is edited under it. The last test ends it."""
+"""One real `keylane dev`, whose project is edited under it, and a second in a terminal."""
 
 import json
 import os
+import select
 import signal
-from contextlib import closing
+import subprocess
+import sys
+from contextlib import closing, suppress
 
 import pytest
 from local.test_dev import descendants, is_alive
-from support.nodes import Node
+from support.nodes import KEYLANE, Node, environ
 from support.system import write_files
 from support.topics import Reader
 from support.waiting import wait_until
@@ -185,6 +188,79 @@ def test_nothing_outlives_a_kill_during_a_reload(dev):
     os.kill(dev.node.pid, signal.SIGKILL)
 
     wait_until(lambda: not any(map(is_alive, processes)), what="every child to end")
+
+
+# What a shell does for `command &`, and at SIGUSR1 for `fg`.
+SHELL = """
+import fcntl, os, signal, subprocess, sys, termios
+fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+signal.signal(signal.SIGUSR1, lambda *_: os.tcsetpgrp(0, job.pid))
+job = subprocess.Popen(sys.argv[1:], process_group=0)
+sys.exit(job.wait())
+"""
+
+
+class Terminal:
+    """A command as a background job of a pseudo-terminal."""
+
+    def __init__(self, command, **options):
+        self._fd, theirs = os.openpty()
+        streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+        self.shell = subprocess.Popen(
+            [sys.executable, "-c", SHELL, *command], start_new_session=True, **streams, **options
+        )
+        os.close(theirs)
+        self.screen = b""
+
+    def close(self):
+        print(self.screen.decode(errors="replace"))
+        if self.shell.poll() is None:
+            for process in descendants(self.shell)[:1]:
+                process.kill()
+        self.shell.wait()
+        os.close(self._fd)
+
+    def type(self, keys):
+        os.write(self._fd, keys.encode())
+
+    def read(self):
+        with suppress(OSError):  # everything that had it open has ended
+            while select.select([self._fd], [], [], 0)[0] and (more := os.read(self._fd, 4096)):
+                self.screen += more
+        return self.screen.decode(errors="replace")
+
+    def shows(self, text, times=1, timeout=60):
+        wait_until(lambda: self.read().count(text) >= times, what=repr(text), timeout=timeout)
+
+
+def test_a_breakpoint_reads_the_terminal_and_ctrl_c_still_stops_everything(tmp_path):
+    tool = "def answer(payload):\n    breakpoint()\n    return payload['n']"
+    write_files(tmp_path, {"agents/one.yaml": AGENT.format("one"), "tools/main.py": tool})
+    variables = {
+        "KEYLANE_PARTITIONS": 1,
+        "KEYLANE_HTTP_ADDRESS": "127.0.0.1:0",
+        "KEYLANE_GRACE_SECONDS": 600,
+        "PYTHONBREAKPOINT": None,
+    }
+    with closing(Terminal([*KEYLANE, "dev"], cwd=tmp_path, env=environ(variables))) as terminal:
+        terminal.type("p payload['n'] * 1111\n")  # a background job that read it would be stopped
+        terminal.shows("Ready.", timeout=180)
+        terminal.shell.send_signal(signal.SIGUSR1)
+        with closing(Dev(None, tmp_path)) as dev:
+            run_id = dev.send(n=7)
+            terminal.shows("(Pdb) 7777")
+            terminal.type("payload['n'] = 8\ncontinue\n")
+            assert dev.output(run_id) == 8
+
+            dev.send(n=9)
+            terminal.shows("(Pdb) ", times=4)
+        processes = descendants(terminal.shell)
+        terminal.type("\x03")
+
+        wait_until(lambda: terminal.read() and terminal.shell.poll() is not None, what="the end")
+        assert terminal.shell.returncode == 0
+        assert "BdbQuit" in terminal.read()
+        assert not any(map(is_alive, processes))
 
 
 def test_only_a_change_of_the_deployment_counts(tmp_path, monkeypatch):

@@ -1,12 +1,13 @@
 """The node of `keylane dev` as a child process, and what the two say to each other."""
 
 import os
+import select
 import signal
 import sys
 import time
 from contextlib import suppress
 from multiprocessing import Pipe
-from subprocess import TimeoutExpired
+from subprocess import DEVNULL, PIPE, TimeoutExpired
 from typing import Any, NamedTuple
 
 from keylane.errors import KeylaneError
@@ -14,6 +15,7 @@ from keylane.local.process import ChildProcess
 
 # `-P` keeps the working folder off the import path, where it could hide the standard library.
 COMMAND = (sys.executable, "-P", "-c", "from keylane.cli.run import dev_node; dev_node()")
+STDIN, STDOUT = 0, 1
 
 
 class Answer(NamedTuple):
@@ -30,10 +32,15 @@ class NodeProcess:
         with theirs:
             self._child = ChildProcess(
                 [*COMMAND, str(theirs.fileno())],
+                # If the output is piped, the keyboard may be a pager's.
+                stdin=PIPE if os.isatty(STDIN) and os.isatty(STDOUT) else DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "PYTHONHASHSEED": str(hash_seed)},
             )
         self._stop_asked_at: float | None = None
+        self._input = self._child.process.stdin
+        if self._input:
+            os.set_blocking(self._input.fileno(), False)
 
     def send(self, request: object) -> None:
         with suppress(ConnectionError):  # `receive` says how it ended
@@ -41,6 +48,7 @@ class NodeProcess:
 
     def receive(self, seconds: float) -> Answer | None:
         """The next answer, if it comes in time. Raises if the child has failed or ended."""
+        self._pass_on_typing()
         status = self._child.process.poll()
         try:
             answer = self._connection.recv() if self._connection.poll(seconds) else None
@@ -61,6 +69,7 @@ class NodeProcess:
         if self._stop_asked_at is None:  # a second signal would cut its calls off
             self._stop_asked_at = time.monotonic()
             self._child.process.send_signal(signal.SIGTERM)
+            self._close_input()  # or a debugger's prompt would use up the grace
         if not self._wait(seconds) and time.monotonic() < self._stop_asked_at + limit:
             return False
         self.kill()
@@ -70,6 +79,25 @@ class NodeProcess:
         """Along with every process that it has started."""
         self._child.end(signal.SIGKILL)
         self._connection.close()
+        self._close_input()
+
+    def _pass_on_typing(self) -> None:
+        """For `breakpoint()`. The child is out of Ctrl-C's reach, so it cannot read the terminal.
+
+        Nor can this process in the background: it would be stopped.
+        """
+        with suppress(OSError):  # the terminal has gone, or the child does not read
+            if (
+                self._input
+                and os.tcgetpgrp(STDIN) == os.getpgrp()
+                and select.select([STDIN], [], [], 0)[0]
+            ):
+                os.write(self._input.fileno(), os.read(STDIN, select.PIPE_BUF))
+
+    def _close_input(self) -> None:
+        if self._input:
+            self._input.close()
+            self._input = None
 
     def _wait(self, seconds: float) -> bool:
         with suppress(TimeoutExpired):

@@ -42,12 +42,13 @@ class ChildProcess:
         self,
         command: Sequence[str | Path],
         orphan_signal: signal.Signals = signal.SIGKILL,
+        stdin: int = subprocess.DEVNULL,
         **options: Any,
     ) -> None:
         self._watcher = run_at_exit(f"kill -s {orphan_signal.name.removeprefix('SIG')} 0")
         try:
             self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, process_group=self._watcher.pid, **options
+                command, stdin=stdin, process_group=self._watcher.pid, **options
             )
         except BaseException:
             self._watcher.communicate()
