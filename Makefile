@@ -91,7 +91,7 @@ compare: .venv/all.installed
 .PHONY: upgrade-test samples
 
 upgrade-test: .venv/all.installed
-	$(BIN)/pytest --capture=no --timeout=1200 tests/upgrade/rolling.py
+	$(BIN)/pytest --capture=no --timeout=1200 tests/upgrade/typed_runs.py tests/upgrade/rolling.py
 
 samples: .venv/all.installed
 	@PYTHONPATH=tests $(BIN)/python -m upgrade.write_samples

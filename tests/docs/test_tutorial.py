@@ -126,4 +126,4 @@ def test_the_tutorial_does_what_it_shows(tmp_path):
     with closing(Follower(tmp_path)) as follower:
         for language, block in blocks:
             follower.follow(language, block)
-        assert follower.dev.running
+        assert follower.dev.running and "Logging error" not in follower.dev.log

@@ -52,6 +52,18 @@ FINALLY = """
         finally:
             await run.call(release)
 """
+TIMED = """
+    async def flow(run, payload):
+        try:
+            await asyncio.wait_for(run.call(charge), 600)
+            try:
+                await asyncio.wait_for(run.signal("go"), 600)
+            except asyncio.CancelledError:
+                await asyncio.wait_for(run.call(refund), 60)
+                raise
+        finally:
+            await asyncio.wait_for(run.call(release), 60)
+"""
 RACE = """
     async def flow(run, payload):
         wait = run.approval("Go?") if payload["kind"] == "approval" else run.signal("go")
@@ -98,6 +110,7 @@ def world(services, tmp_path_factory):
         plain, declared = (TOOLS.replace("UNDOES", each) for each in ("()", "charge"))
         world.write(flow("saga", plain + SAGA) | flow("declared", declared + SAGA))
         world.write(flow("hurried", plain + SAGA, cancel_timeout=1) | flow("last", plain + FINALLY))
+        world.write(flow("timed", plain + TIMED))
         world.write(flow("race", RACE) | flow("either", EITHER) | flow("context", CONTEXT))
         world.start("router", "scheduler", "health", wait=False)
         world.start("worker")
@@ -131,13 +144,25 @@ def test_a_waiting_saga_is_undone_before_its_key_is_released(world):
 
 @pytest.mark.parametrize(
     ("agent", "slow", "then"),
-    [("saga", "charge", ["refund", "release"]), ("last", "ship", ["release"])],
+    [
+        ("saga", "charge", ["refund", "release"]),
+        ("timed", "charge", ["refund", "release"]),
+        ("last", "ship", ["release"]),
+    ],
 )
 def test_a_write_in_flight_finishes_and_is_undone(world, agent, slow, then):
     sent = world.send(agent, slow=slow, wait=True)
     called(sent, slow)
     result = cancel(world, sent, "stopping").open().result()
     assert (result["status"], result["error"], calls(sent)) == ("cancelled", None, [slow, *then])
+
+
+def test_a_write_that_the_handlers_never_heard_of_needs_a_person(world):
+    sent = world.send("saga", slow="ship")
+    called(sent, "ship")
+    error = cancel(world, sent, "stopping").open().result()["error"]
+    assert "saga.ship took effect as the run was cancelled" in error
+    sent.judged("uncertain")
 
 
 def test_a_cancel_does_not_cut_compensation_that_has_begun(world):

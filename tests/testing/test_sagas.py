@@ -1,11 +1,13 @@
 """Retrying, cancelling and reopening runs that undo their work."""
 
+from pathlib import Path
 from textwrap import dedent
 
 import pytest
 
 from keylane import Happened, NotHappened
 from keylane.errors import Conflict, UsageError
+from keylane.testing import Sandbox
 
 TOOLS = """
 broken = {{"ship"}}
@@ -152,6 +154,37 @@ def test_undoes_pairs_a_refund_with_its_own_charge(shop, refunded, then):
     assert len(questions(again)) == (0 if then else 2)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "pairs"),
+    [
+        ('"A-1", paid', True),
+        ('"A-1", paid, 100, reason="sold out"', True),
+        ('"A-1", reason="sold out"', True),
+        ('"A-1", "last month\'s payment"', False),
+        ('"A-1", paid, 30', False),
+    ],
+)
+def test_a_refund_of_something_else_undoes_nothing_unasked(shop, arguments, pairs):
+    code = f"""
+        def pay(order, amount, context):
+            return once(context, "pay")
+
+        @tool(undoes=pay)
+        def pay_back(order, payment=None, cents=None, reason=None): ...
+
+        async def flow(run, payload):
+            paid = await run.call(pay, "A-1", 100)
+            try:
+                await run.call(ship)
+            except StepFailed:
+                await run.call(pay_back, {arguments})
+                raise
+    """
+    shop = shop(code)
+    again = shop.run().retry()
+    assert (shop.calls(), len(questions(again))) == ((["pay"] * 2, 0) if pairs else (["pay"], 1))
+
+
 def test_branches_that_only_run_ahead_raise_no_question(shop):
     code = """
         async def branch(run, items):
@@ -227,6 +260,51 @@ def test_compensation_that_is_left_unfinished_is_reported(shop, handler, cause):
     assert not run.approvals
     [check] = [receipt for receipt in run.receipts if receipt["kind"] == "deliverable"]
     assert (check["check"], check["passed"]) == ("compensation", False)
+
+
+@pytest.mark.parametrize(
+    ("handler", "finishes"),
+    [
+        ("await undo(run, 6)", True),
+        ("await asyncio.shield(undo(run, 6))", True),
+        ("await asyncio.wait_for(undo(run, 6), 3600)", True),
+        ("await undo(run, 3600)", False),
+    ],
+)
+def test_a_cancel_lets_compensation_finish_or_says_that_it_did_not(shop, handler, finishes):
+    code = f"""
+        async def undo(run, seconds):
+            await run.sleep(seconds)
+            await run.call(refund, "a")
+
+        async def onward(run):
+            await run.sleep(3)
+            await run.call(charge, "after the cancel")
+
+        async def flow(run, payload):
+            aside = asyncio.gather(onward(run), run.approval("More?"))
+            try:
+                await run.call(ship)
+            except StepFailed:
+                {handler}
+                raise
+    """
+    shop = shop(code)
+    run = shop.run().cancel()
+    assert (run.status, shop.calls()) == ("cancelled", ["refund a"] * finishes)
+    assert (run.error is None) == finishes
+
+
+def test_a_task_that_a_handler_starts_is_waited_for(shop):
+    code = """
+        async def flow(run, payload):
+            try:
+                await run.signal("never")
+            finally:
+                asyncio.create_task(run.call(refund, "a"))
+    """
+    shop = shop(code)
+    assert (shop.run().cancel().error, shop.calls()) == (None, ["refund a"])
 
 
 def test_a_quarantined_saga_is_not_cancelled_without_its_handlers(shop, project):
@@ -340,11 +418,18 @@ def test_reconcile_may_set_the_context(sandbox):
 
 
 def test_a_lost_field_is_an_error_to_read_until_it_is_supplied(sandbox):
-    box = sandbox(CONTEXT.format(reconcile="if seen: return seen.clear()"))
+    box = sandbox(CONTEXT.format(reconcile="pass"))
     assert "sets early, receipt in its context" in str(box.project.warnings)
     run = box.run("flow")
     assert "the context's receipt was lost with the result of workflows.main.pay" in run.error
     assert "receipt was lost" in run.logs[0]["text"]
-    box.project.agents["flow"].workflow.__globals__["seen"].append("reconcile cannot tell")
     again = run.retry().resolve(Happened(), context={"receipt": "r-3"})
     assert again.output == [1, "r-3", None]
+
+
+def test_the_manuals_saga_runs(project):
+    page = (Path(__file__).parents[2] / "docs/sagas.md").read_text()
+    code = page.split("```python\n")[1].split("```")[0] + "flow = fulfil"
+    box = Sandbox(project(code))
+    assert box.crash_test("flow", {"order": "A-1"}, cancel=True).outcome == "is cancelled"
+    assert box.run("flow", {"order": "A-1"}).signal("packed").status == "completed"

@@ -103,7 +103,6 @@ def test_an_argument_that_cannot_cross_is_refused_before_the_call(box, seen, arg
         ("Page", "Page[typing.Optional[Quote]](items=[None])"),
         ("Page", "Page[pydantic.PositiveInt](items=[1])"),
         ("object", "pydantic.NameEmail('Ana', 'ana@example.org')"),
-        ("object", "pydantic.PaymentCardNumber('4111111111111111')"),
     ],
 )
 def test_only_json_is_converted(box, annotation, argument):

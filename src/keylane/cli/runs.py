@@ -241,6 +241,8 @@ def _emit(done: BulkChange, action: str, as_json: bool) -> None:
     if done.items or not done.refused:
         linked = ["retry_of"] if action in ("retry", "reopen") else []
         emit_rows(done.items, _COLUMNS + linked, as_json, empty="No runs.")
+    if not as_json and any(each.cancel_requested for each in done.items):
+        print("Accepted. A run ends once its calls and handlers have.", file=sys.stderr)
     if done.refused:
         raise typer.Exit(1)
 

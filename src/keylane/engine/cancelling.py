@@ -1,6 +1,6 @@
 """Cancelling a workflow: its `except CancelledError` and `finally` blocks run, with their steps.
 
-    deferred  it awaits calls in an `except` block, so it is already undoing its work, and goes on
+    deferred  it is already undoing its work, as in an `except` block. Only those steps go on
     stopping  its open steps are interrupted or finish, and their outcomes are withheld
     raised    CancelledError was raised. Its handlers have until the deadline
 
@@ -9,14 +9,13 @@ Each stage is stored, so a crash repeats none.
 
 from collections.abc import Callable
 
-from keylane.engine.replay import Replay
+from keylane.engine.replay import CALLS, Replay
 from keylane.errors import StopProcessing
 from keylane.journal import entries as e
 from keylane.journal.failures import describe
 from keylane.journal.record import Record
 
 FORCED = "an operator ended the run first"
-_Steps = list[tuple[str, str]]
 
 
 def may_have_handlers(record: Record) -> bool:
@@ -31,27 +30,62 @@ def cut_short(record: Record, why: str) -> str | None:
     return why if record.cancelling and record.cancelling.stage != "stopping" else None
 
 
-def handed_first(record: Record, at: int, rehearse: Callable[[Record], Replay]) -> tuple[int, ...]:
-    """The calls that returned while the run stopped, if the code is to see them before the cancel.
+def next_stage(
+    replay: Replay, at: int, deadline: int, rest: bool, rehearse: Callable[[Record], Replay]
+) -> e.Cancelling | None:
+    """If one is due. At `rest`, no step is open."""
+    record = replay.recorder.record
+    stage = record.cancelling
+    if replay.over or (stage and stage.stage == "raised"):
+        return None
+    if stage and stage.stage == "stopping":
+        return _raised(record, at, deadline, rehearse) if rest and not replay.wanted else None
+    limit = (stage.deadline if stage else None) or deadline
+    if any(_may_finish(record, step, limit) for step in replay.open_cleanups):
+        return None if stage else e.Cancelling(at, "deferred", deadline)
+    return e.Cancelling(at, "stopping")
 
-    It should, or a charge that was in flight would never reach the `try` that refunds it. But not
-    if that takes it out of reach of its handlers, or into a `finally` that the cancel then cuts.
+
+def _may_finish(record: Record, step: e.StepState, limit: int) -> bool:
+    """An approval of a call counts: it then fails, which is reported."""
+    if step.asked.kind == "sleep":
+        return not step.wait or (record.waits[step.wait].opened.deadline or 0) < limit
+    return step.asked.kind in CALLS or (step.asked.kind == "approval" and bool(step.asked.name))
+
+
+def _raised(
+    record: Record, at: int, deadline: int, rehearse: Callable[[Record], Replay]
+) -> e.Cancelling:
+    """The code sees the calls that returned while it stopped, and only then the cancel.
+
+    Otherwise a charge that was in flight would never reach the `try` that refunds it. But the
+    cancel comes first if the results would lead into a `finally`, or out of the handlers' reach.
     """
     calls = (each for each in record.withheld if record.steps[each.step].asked.kind == "tool")
     if not (returned := tuple(each.step for each in calls if not each.failure)):
-        return ()
+        return e.Cancelling(at, "raised", deadline)
 
-    def outcome(handed: tuple[int, ...]) -> tuple[_Steps, _Steps]:
+    def outcome(handed: tuple[int, ...]) -> tuple[list[str], list[str]]:
         """The steps that it would ask for before the cancel, and after."""
         trial = record.fork()
         trial.apply(e.Cancelling(at, "raised", None, handed))
         first = rehearse(trial).first_handler
-        asked = [(step.asked.kind, step.asked.name) for step in trial.steps]
-        first = len(asked) if first is None else first
-        return asked[len(record.steps) : first], asked[first:]
+        first = len(trial.steps) if first is None else first
+        return _asked(trial.steps[len(record.steps) : first]), _asked(trial.steps[first:])
 
     (_, at_once), (following, later) = outcome(()), outcome(returned)
-    return () if at_once and (not later or at_once[0] in following) else returned
+    if at_once and at_once[0] in following:
+        return e.Cancelling(at, "raised", deadline)
+    if at_once and not later:
+        writes = (number for number in returned if record.steps[number].effect == "verified")
+        return e.Cancelling(at, "raised", deadline, unseen=tuple(writes))
+    return e.Cancelling(at, "raised", deadline, returned)
+
+
+def _asked(steps: list[e.StepState]) -> list[str]:
+    """Without timers, which all look alike, unless there is nothing else."""
+    asked = [f"{step.asked.kind} {step.asked.name} {step.asked.digest}" for step in steps]
+    return [each for each in asked if not each.startswith("sleep")] or asked
 
 
 def error_of(replay: Replay) -> BaseException | None:
@@ -73,4 +107,10 @@ def unfinished(record: Record, replay: Replay) -> str | None:
             return outcome.error
     if (error := error_of(replay)) is not None:
         return describe(error)
+    if replay.cut_cleanup:
+        return "the cancel came while it waited in an `except` or `finally` block"
+    undone = {name for step in record.steps[first:] for name in step.undoes}
+    for number in record.cancelling.unseen if record.cancelling else ():
+        if (name := record.steps[number].asked.name) not in undone:
+            return f"{name} took effect as the run was cancelled, and its handlers ran without it"
     return None if replay.over else "a handler awaits something that is not a step"

@@ -310,19 +310,11 @@ class Execution:
                 step.wake()
 
     def _next_cancel_stage(self) -> e.Cancelling | None:
-        record, replay, at = self.record, self.replay, self.recorder.stamp()
-        stage = record.cancelling.stage if record.cancelling else None
+        if self.cancelled:
+            return None
+        at, rehearse = self.recorder.stamp(), partial(self.rehearse, self._code)
         deadline = at + int(self.agent.spec.cancel_timeout * SECOND)
-        if stage == "raised" or replay.over or self.cancelled:
-            return None
-        if stage != "stopping" and replay.cleaning_up:
-            return None if stage else e.Cancelling(at, "deferred", deadline)
-        if stage != "stopping":
-            return e.Cancelling(at, "stopping")
-        if self.steps or replay.wanted:
-            return None
-        handed = cancelling.handed_first(record, at, partial(self.rehearse, self._code))
-        return e.Cancelling(self.recorder.stamp(), "raised", deadline, handed)
+        return cancelling.next_stage(self.replay, at, deadline, not self.steps, rehearse)
 
     def _follow_code(self) -> int:
         """Start the steps that it has asked for, and say how many. Abandon those it has dropped."""
@@ -336,6 +328,8 @@ class Execution:
             self._halt()
         stopping = record.cancelling and record.cancelling.stage == "stopping"
         for number, step in self.steps.items():
+            if record.cancelling:
+                step.unattended = replay.cancelled or number in replay.cleanups
             if not step.cancelled and (stopping or number < (replay.first_handler or 0)):
                 step.cancel()
             elif not step.abandoned and replay.unwanted(number):

@@ -26,7 +26,8 @@ from keylane.journal.requests import Request
 from keylane.project.tools import Tool
 
 _RAISES: dict[str, type[Exception]] = {"rejected": Rejected, "expired": WaitTimeout}
-_CALLS = ("tool", "notify", "before_tool", "after_tool", "standing")
+_TIMEOUTS = (WaitTimeout, TimeoutError)
+CALLS = ("tool", "notify", "before_tool", "after_tool", "standing")
 
 Wanted = dict[int, tuple[Perform, bool]]
 
@@ -38,7 +39,10 @@ class Replay:
     reordering: e.Reordered | None = None  # once this is recorded, the code must be run again
     first_handler: int | None = None  # the number of its first step after a CancelledError
     cancelled_tasks: tuple[asyncio.Task[Any], ...] = ()
-    cleanups: frozenset[int] = frozenset()  # the calls that it made while it handled an exception
+    cleanups: frozenset[int] = (
+        frozenset()
+    )  # the steps with which it undoes its work after a failure
+    cut_cleanup = False  # the CancelledError fell on one of those
     has_handlers = False  # known once it is closed: whether a cancel would have it do anything
     main: asyncio.Task[Any]
     _waits: dropped_waits.DroppedWaits | None = None
@@ -48,7 +52,6 @@ class Replay:
     _next = 0
     _handed = 0  # of the record's outcomes
     _asked_before = 0  # how many steps it had asked for before the latest of those
-    _outer_error: BaseException | None = None
 
     def __init__(
         self,
@@ -85,7 +88,7 @@ class Replay:
         """After a cancel, each of its branches has handlers of its own to finish."""
         if self.divergence or self.stopped:
             return True
-        return self.main.done() and all(task.done() for task in self.cancelled_tasks)
+        return self.main.done() and not (self.cancelled and self.loop.unfinished())
 
     @property
     def waits(self) -> dropped_waits.DroppedWaits:
@@ -98,10 +101,9 @@ class Replay:
         return self._waits.withdrawing if self._waits else []
 
     @property
-    def cleaning_up(self) -> bool:
-        """Whether all that it awaits are calls in an `except` block."""
-        awaited = {number for number, future in self._futures.items() if not future.done()}
-        return bool(awaited) and awaited <= self.cleanups
+    def open_cleanups(self) -> list[e.StepState]:
+        awaited = (n for n in self.cleanups if n in self._futures and not self._futures[n].done())
+        return [self._record.steps[number] for number in awaited]
 
     def ask(
         self,
@@ -130,8 +132,9 @@ class Replay:
             self._typed[number] = typed_by
         if kind in dropped_waits.KINDS:
             self.waits.open[number] = future
-        handling = sys.exception() is not self._outer_error
-        if handling and (kind in _CALLS or isinstance(request, Request)):
+        # A wait that follows a timeout, as for a reminder, undoes nothing.
+        handled, is_call = self.loop.handled(), kind in CALLS or isinstance(request, Request)
+        if (handled and (is_call or handled not in _TIMEOUTS)) or (typed_by and typed_by.undoes):
             self.cleanups |= {number}
         return future
 
@@ -140,6 +143,8 @@ class Replay:
         wanted, self.wanted = self.wanted, {}
         if self.withdrawing:
             self.wanted = {n: wanted.pop(n) for n in list(wanted) if n >= self._asked_before}
+        elif self._record.cancelling and self._record.cancelling.stage == "deferred":
+            self.wanted = {n: wanted.pop(n) for n in list(wanted) if n not in self.cleanups}
         return wanted
 
     def upcoming(self) -> e.StepState | None:
@@ -176,7 +181,7 @@ class Replay:
 
     def advance(self) -> None:
         """Hand over the outcomes that are waiting, one at a time."""
-        record, self._outer_error = self._record, sys.exception()
+        record = self._record
         self._drain()
         while not (self._waits and self._held(self._waits)):
             if self.over:
@@ -214,7 +219,7 @@ class Replay:
         assert self._record.cancelling
         self.first_handler, self.cancelled_tasks = self._next, tuple(self.loop.unfinished())
         self.loop.now = max(self.loop.now, self._record.cancelling.at)
-        open_steps = list(self._futures.values())
+        open_steps, self.cut_cleanup = list(self._futures.values()), bool(self.open_cleanups)
         self.main.cancel()
         self._drain()
         for each in (
@@ -295,8 +300,7 @@ class Replay:
         """Drop the code. Nothing that it does from here on is recorded or performed."""
         if not self._closed:
             self._closed = self._speaker.muted = True
-            self._outer_error = None
-            self.has_handlers = self.cleaning_up or self.cancelled
+            self.has_handlers = bool(self.open_cleanups) or self.cancelled
             tasks = self.loop.unfinished()
             self.loop.unwind()
             self.has_handlers |= not all(task.cancelled() for task in tasks)

@@ -9,6 +9,7 @@ of outcomes alone decides what it does, and handing them back in that order repe
 
 import asyncio
 import contextlib
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -36,12 +37,27 @@ class ReplayLoop(OrderedLoop):
         super().__init__(now)
         self.now = now  # when the latest outcome was stored
         self._sleep = sleep
+        self._outer_error: BaseException | None = None  # that the loop's own caller is handling
+        self._started_by: dict[object, type[BaseException]] = {}
         self._ready: deque[asyncio.Handle] = deque()
         self._timers: dict[int, asyncio.Future[Any]] = {}
 
+    def handled(self) -> type[BaseException] | None:
+        """What the running code is handling, in an `except` block or a task that one started."""
+        if (error := sys.exception()) is not self._outer_error:
+            return type(error) if error is not None else None
+        return self._started_by.get(asyncio.current_task(self)) if self._started_by else None
+
+    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        handled = self.handled() if self._tasks else None
+        task = super().create_task(coro, **options)
+        if handled:
+            self._started_by[task] = handled
+        return task
+
     def drain(self) -> None:
         """Run the code until all of it waits. Call this from a callback, never from a task."""
-        outer = asyncio._get_running_loop()
+        outer, self._outer_error = asyncio._get_running_loop(), sys.exception()
         asyncio._set_running_loop(self)
         try:
             while self._ready:
@@ -52,6 +68,7 @@ class ReplayLoop(OrderedLoop):
                         handle._run()
         finally:
             asyncio._set_running_loop(outer)
+            self._outer_error = None
 
     def unwind(self) -> None:
         """Cancel the code that still waits, so that its `finally` blocks run now."""
@@ -63,6 +80,7 @@ class ReplayLoop(OrderedLoop):
                 # Asking makes a task drop its CancelledError, whose traceback is a cycle.
                 with contextlib.suppress(asyncio.CancelledError, asyncio.InvalidStateError):
                     task.exception()
+        self._started_by.clear()
         del self._sleep
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:

@@ -62,7 +62,7 @@ async def review(step: Step, request: Request | None) -> None:
         await asyncio.sleep(RECHECK_SECONDS)
     await step.boundary()
     doubts = ledger.in_question(record, _taken_over(record, request))
-    if doubts and record.cancelling:
+    if doubts and step.unattended:
         raise StepFailed(NO_PERSON)
     asked = {id(call) for call in record.open_questions().values()}
     for call, suspects in doubts:
@@ -85,7 +85,10 @@ async def review(step: Step, request: Request | None) -> None:
 
 def _why(call: e.StepState, suspects: list[e.StepState]) -> str:
     later = ", ".join(sorted({each.asked.name for each in suspects}))
+    advice = (
+        "" if all(each.undoes for each in suspects) else ". @tool(undoes=...) says that for you"
+    )
     return (
         f"{call.asked.name} happened, but {later} came after it and may have undone it. Say "
-        "whether it --stands or was --undone. @tool(undoes=...) says that in advance"
+        f"whether it --stands or was --undone{advice}"
     )

@@ -75,6 +75,7 @@ class Step:
     counted = False  # whether the time until then counts toward the run's timeout
     abandoned = False
     cancelled = False  # with its run, so it settles no doubt
+    unattended = False  # it undoes the work of a cancelled run, so it waits for nobody
     interruption: str | None = None  # why the call in flight must stop
     call: Call | None = None
     write: Call | None = None  # the call of its latest attempt, if that writes and was made
@@ -241,7 +242,7 @@ class Step:
             if decision := await self.host.decision(token):
                 await self.values.fetch(decision.value)
                 return decision
-            if self.recorder.record.cancelling and not self.cancelled:
+            if self.unattended and not self.cancelled:
                 raise StepFailed(NO_PERSON)
             if seen == (execution.notifications, self.abandoned, self.cancelled):
                 await self._park(wait.opened.deadline)

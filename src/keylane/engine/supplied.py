@@ -46,8 +46,10 @@ async def context_of(
         fields, others = list(state.lost), False
     lost = () if whole else tuple(name for name in fields if name not in known)
     if lost or (others and not (whole or supplied)):
-        what = ", ".join(lost) or "any field that it sets"
-        text = f"The context's {what} {LOST} {tool.name}. Set it in `reconcile`, or give --context."
+        what = (
+            f"The context's {', '.join(lost)}" if lost else "Any field that was set in the context"
+        )
+        text = f"{what} {LOST} {tool.name}. Set it in `reconcile`, or give --context."
         line = e.LogLine(step.host.now(), "warning", "keylane", text, state.asked.step)
         step.recorder.log.lines.append(line)
         log.warning("a call's context was lost", run_id=step.recorder.log.run_id, tool=tool.name)

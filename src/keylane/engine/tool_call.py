@@ -427,6 +427,8 @@ class ToolCall:
             return False
         fields = await self._set_so_far(keywords)
         context, lost = await supplied.context_of(step, self.tool, fields, whole=False)
+        if lost and state.lost:  # a run has already failed for want of them
+            return False
         decision = e.Decision(v=1, outcome="happened", by="reconcile", value=result)
         self.recorder.close_doubt(state.effect_token, decision)
         self._took_effect("reconciled", result, context, lost)

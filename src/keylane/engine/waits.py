@@ -101,7 +101,7 @@ class DecisionStep:
         if not step.state.wait:
             if step.abandoned:
                 raise Abandoned
-            if step.recorder.record.cancelling:
+            if step.unattended:
                 raise StepFailed(NO_PERSON)
             terms = self._kind, self._owner, self.deadline, self._name, self._detail
             step.recorder.open_wait(step.state, self.token, *terms)

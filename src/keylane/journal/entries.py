@@ -188,6 +188,7 @@ class Cancelling(_Entry, frozen=True, tag="cancelling"):
     stage: Literal["deferred", "stopping", "raised"]
     deadline: int | None = None
     handed: tuple[int, ...] = ()  # steps that ended while it stopped, and come before the cancel
+    unseen: tuple[int, ...] = ()  # writes that ended then, of which its handlers know nothing
 
 
 class Reordered(_Entry, frozen=True, tag="reordered"):

@@ -5,6 +5,7 @@ is in question once the run has reused it, while a later write, which may have u
 been asked for again.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from keylane.journal.requests import Request
 from keylane.journal.values import decode
 
 _RETIRED = ("undone", "stale")
+_REMARKS = ("reason", "note", "comment", "message", "description")  # arguments that name nothing
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
 def earlier_call(record: Record, request: Request) -> e.StepState | None:
@@ -91,19 +94,33 @@ def undone(calls: Iterable[e.StepState], declared: Mapping[str, tuple[str, ...]]
 
 
 def _undone_by(undo: e.StepState, calls: list[e.StepState]) -> list[e.StepState]:
-    """Those that it may refer to. An argument of the same name must have the same value."""
-    given = _arguments(undo)
-    possible = [
-        call
-        for call in calls
-        if all(given.get(name, value) == value for name, value in _arguments(call).items())
-        if not (undo.asked.owner and call.asked.owner) or undo.asked.owner == call.asked.owner
-    ]
-    texts = set(_texts(given))
+    """Those that it may refer to, narrowed to one if it names what only that one has."""
+    possible = [call for call in calls if _may_refer(undo, call)]
+    texts = set(_texts(_arguments(undo)))
     own = [set(_texts([decode(call.result.json), _arguments(call)])) for call in possible]
     shared = set.intersection(*own) if own else set()
     named = [call for call, its in zip(possible, own, strict=True) if (its - shared) & texts]
     return named if len(named) == 1 else possible
+
+
+def _may_refer(undo: e.StepState, call: e.StepState) -> bool:
+    """Unless it was given a value that points elsewhere: another id, or a part of the amount."""
+    given, asked = _arguments(undo), _arguments(call)
+    if undo.asked.owner and call.asked.owner and undo.asked.owner != call.asked.owner:
+        return False
+    if any(given.get(name, value) != value for name, value in asked.items()):
+        return False
+    texts = set(_texts([value for name, value in given.items() if name not in _REMARKS]))
+    result = set(_texts(decode(call.result.json)))
+    known = result | set(_texts(asked))
+    if _numbers(known) and _numbers(texts) - known:
+        return False
+    names_result = (result - set(_texts(asked)) - _numbers(result)) & texts
+    return bool(names_result) or not (known - _numbers(known) and texts - _numbers(texts) - known)
+
+
+def _numbers(texts: set[str]) -> set[str]:
+    return {text for text in texts if _NUMBER.fullmatch(text)}
 
 
 def _arguments(call: e.StepState) -> dict[str, Any]:
@@ -114,5 +131,6 @@ def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _texts(each)
-    elif type(value) in (str, int):
-        yield str(value)
+    elif type(value) in (str, int, float):
+        text = str(value)
+        yield text.rstrip("0").rstrip(".") if "." in text and _NUMBER.fullmatch(text) else text

@@ -9,6 +9,7 @@ import types
 import typing
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import msgspec
@@ -41,12 +42,9 @@ class _Field(NamedTuple):
     info: FieldInfo | None = None
 
     def make_default(self, others: dict[str, Any]) -> Any:
-        if not self.info:
-            return self.factory() if self.factory else self.default
-        value = self.info.get_default(call_default_factory=True, validated_data=others)
-        if self.info.validate_default:
-            return TypeAdapter(self.info.rebuild_annotation()).validate_python(value)
-        return value
+        if self.info and self.factory:
+            return self.info.get_default(call_default_factory=True, validated_data=others)
+        return self.factory() if self.factory else deepcopy(self.default)
 
     def is_default(self, value: Any) -> bool:
         default = self.factory() if self.factory and self.factory in _EMPTY else self.default
@@ -119,7 +117,7 @@ def has_fields(kind: type) -> bool:
 def _fields(kind: Any) -> dict[str, _Field]:
     if hasattr(kind, "__pydantic_fields__"):
         return {
-            name: _Field() if it.is_required() else _Field(it.default, it.default_factory, it)
+            name: _Field() if it.is_required() else _Field(_default(it), it.default_factory, it)
             for name, it in kind.__pydantic_fields__.items()
             if not it.init_var
         }
@@ -137,6 +135,13 @@ def _fields(kind: Any) -> dict[str, _Field]:
         )
         for each in every
     }
+
+
+def _default(field: FieldInfo) -> Any:
+    if field.validate_default and not field.default_factory:
+        with suppress(Exception):  # its type may be one that only its own model can check
+            return TypeAdapter(field.rebuild_annotation()).validate_python(field.default)
+    return field.default
 
 
 def parts(value: Any, convert: Callable[[Any], Any]) -> dict[str, Any]:

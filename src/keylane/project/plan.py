@@ -54,7 +54,7 @@ def plan(agent: Agent) -> dict[str, str]:
     if agent.output_schema is not None:
         aspects["output schema file"] = digest_of(agent.output_schema)
     for tool in agent.callable_tools:
-        aspects[f"schema of tool {tool.former_name}"] = tool.parameters.digest
+        aspects[f"schema of tool {tool.former_name}"] = tool.schema_digest
     if agent.members:
         aspects["members"] = ", ".join(member.name for member in agent.members)
     for member in dict.fromkeys(agent.members):

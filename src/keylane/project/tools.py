@@ -8,6 +8,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
@@ -184,6 +185,16 @@ class Tool:
         from keylane.project.parameters import Parameters
 
         return Parameters(self._described, self.signature)
+
+    @functools.cached_property
+    def schema_digest(self) -> str:
+        """Stored plans have it, so it does not look behind decorators as `parameters` does."""
+        from keylane.project.parameters import Parameters
+
+        with suppress(ValueError):
+            if (written := inspect.signature(self.function)) != self.signature:
+                return Parameters(self.function, written).digest
+        return self.parameters.digest
 
     @functools.cached_property
     def is_anonymous(self) -> bool:

@@ -227,7 +227,8 @@ class SandboxRun:
             self.due = move.due
             if self._answer():
                 continue
-            if memory.undecided(self.id) or not move.due or (until and move.due > until):
+            awaited = memory.undecided(self.id) and not self.record.cancel
+            if awaited or not move.due or (until and move.due > until):
                 return self
             if not self._script.skip_sleeps and self._sleeps_until(move.due):
                 return self
