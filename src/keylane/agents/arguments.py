@@ -58,7 +58,7 @@ class Arguments:
         arguments = call.request.arguments()
         if b'"$artifact"' in call.request.packed.json:
             await self._open_files(step, arguments)
-        arguments = self._converted(arguments | call.live)
+        arguments = self._converted(arguments | call.live if call.live else arguments)
         called = self._tool if function is self._tool.function else Tool.of(function)
         if called is not self._tool:  # a reconcile function may leave out what it does not need
             arguments = called.accepted(self._tool.defaults | self._tool.preset | arguments)

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from keylane.agents.owners import owners_of, state_of
@@ -41,6 +42,11 @@ def invocation(
     given: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Invocation:
     """Raises `TypeError` as a plain call would, or `StepFailed` if an argument cannot cross."""
+    if type(given) is FunctionType and (tool := Tool.of(given)).is_ordinary:
+        request = Request.of(tool.name, _by_name(tool, args, kwargs))
+        if request.packed.tree:
+            request.owners = owners_of(tool, private_in(request.packed.tree))
+        return Invocation(tool, request, True, len(args))
     function, presets, placed, named = given, [], args, kwargs
     while isinstance(function, functools.partial) and not _is_listed(function):
         presets += [*function.args, *function.keywords.values()]
@@ -53,10 +59,7 @@ def invocation(
     tool = Tool.of(function)
     if function is not given and (declared := declaration_of(given)):
         tool = tool if declared == tool.declaration else tool.declared(declared)
-    try:
-        arguments = tool.by_name(placed, named)
-    except TypeError as error:  # before a doomed attempt is stored
-        raise TypeError(f"run.call({tool.name}): {error}") from None
+    arguments = _by_name(tool, placed, named)
     live = {
         name: arguments.pop(name)
         for name, value in (list(arguments.items()) if presets else ())
@@ -69,6 +72,13 @@ def invocation(
     is_lambda = getattr(function, "__name__", None) == "<lambda>"
     opaque = tool.is_anonymous or is_lambda or any(map(callable, live.values()))
     return Invocation(tool, request, True, len(placed), live, opaque)
+
+
+def _by_name(tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return tool.by_name(args, kwargs)
+    except TypeError as error:  # before a doomed attempt is stored
+        raise TypeError(f"run.call({tool.name}): {error}") from None
 
 
 @functools.lru_cache(maxsize=1024)

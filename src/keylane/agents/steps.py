@@ -119,12 +119,19 @@ class Steps:
             arguments = self.content(), self.context() if context is None else context
             await self._invoke(step, "before", self.agent.middleware_before, arguments)
 
-    async def call(self, call: Invocation, *, guarded: bool = False) -> Any:
+    def call(self, call: Invocation, *, guarded: bool = False) -> Awaitable[Any]:
         """A tool call, with the agent's hooks and approval rules.
 
         A model's call is `guarded`: its failure is its result, and so it first waits for an
         operator while an earlier call to the tool is unknown.
         """
+        agent = self.agent
+        surrounded = agent.hook_before or agent.hook_after or agent.approval_rules
+        if surrounded or guarded or self.execution.record.inherited_at or self.replay.upcoming():
+            return self._surrounded_call(call, guarded)
+        return self._ask_tool("tool", call)
+
+    async def _surrounded_call(self, call: Invocation, guarded: bool) -> Any:
         agent, name = self.agent, call.tool.short_name
         if self.takes("before_tool", agent.hook_before):
             params = call.request.arguments()

@@ -12,6 +12,7 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from types import FunctionType
 from typing import Any, TypeVar
 
 import uvloop
@@ -103,7 +104,7 @@ class CallExecutor:
         call = Call(lambda: function(*arguments, **keywords), on_done)
         call.context.run(progress_listener.set, on_progress)
         call.context.run(speaker.set, who)
-        if inspect.iscoroutinefunction(function):
+        if _is_async(function):
             self._to_tools.post(self._start_task, call)
         else:
             self._jobs.put(call)
@@ -177,6 +178,12 @@ class CallExecutor:
             self._to_tools.post(self._start_task, call)
         else:
             self._to_worker.post(_finish, call)
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    if type(function) is FunctionType and function.__code__.co_flags & inspect.CO_COROUTINE:
+        return True  # far quicker than `inspect`, which looks through methods and partials
+    return inspect.iscoroutinefunction(function)
 
 
 def _finish(call: Call) -> None:

@@ -284,7 +284,9 @@ class Execution:
             self.review()
             return
         try:
-            self._run_code()
+            self.replay.advance()
+            if self.replay.reordering or self.cancel_asked:
+                self._redirect_code()
         except Exception as fault:
             self._settle(fault)
             return
@@ -294,8 +296,7 @@ class Execution:
         elif not 0 < self._follow_code() == len(self.steps):
             self.review()
 
-    def _run_code(self) -> None:
-        self.replay.advance()
+    def _redirect_code(self) -> None:
         while self.replay.reordering:
             self.recorder.add(self.replay.reordering)
             self.replay.close()
@@ -324,17 +325,22 @@ class Execution:
                 step = self.steps[number] = Step(self, record.steps[number], reports, self.begun)
                 step.task = self.loop.create_task(self._perform(step, perform))
                 self.begun = None
-        if (replay.over and not replay.withdrawing) or record.timed_out or self.cancelled:
+        if record.timed_out or self.cancelled or (replay.over and not replay.withdrawing):
             self._halt()
-        stopping = record.cancelling and record.cancelling.stage == "stopping"
+        if record.cancelling:
+            self._follow_cancel(record.cancelling)
         for number, step in self.steps.items():
-            if record.cancelling:
-                step.unattended = replay.cancelled or number in replay.cleanups
-            if not step.cancelled and (stopping or number < (replay.first_handler or 0)):
-                step.cancel()
-            elif not step.abandoned and replay.unwanted(number):
+            if not step.abandoned and replay.unwanted(number):
                 step.abandon()
         return len(self.steps) - before
+
+    def _follow_cancel(self, stage: e.Cancelling) -> None:
+        replay = self.replay
+        for number, step in self.steps.items():
+            step.unattended = replay.cancelled or number in replay.cleanups
+            earlier = stage.stage == "stopping" or number < (replay.first_handler or 0)
+            if earlier and not step.cancelled:
+                step.cancel()
 
     async def _perform(self, step: Step, perform: Perform) -> None:
         try:

@@ -141,7 +141,7 @@ class Replay:
     def take_wanted(self) -> Wanted:
         """The steps that may start now."""
         wanted, self.wanted = self.wanted, {}
-        if self.withdrawing:
+        if self._waits and self._waits.withdrawing:
             self.wanted = {n: wanted.pop(n) for n in list(wanted) if n >= self._asked_before}
         elif self._record.cancelling and self._record.cancelling.stage == "deferred":
             self.wanted = {n: wanted.pop(n) for n in list(wanted) if n not in self.cleanups}
@@ -182,7 +182,8 @@ class Replay:
     def advance(self) -> None:
         """Hand over the outcomes that are waiting, one at a time."""
         record = self._record
-        self._drain()
+        if self.loop.ready:
+            self._drain()
         while not (self._waits and self._held(self._waits)):
             if self.over:
                 break
@@ -202,7 +203,7 @@ class Replay:
             self._diverge(record.steps[self._next].asked, "no longer reaches it")
 
     def _drain(self) -> None:
-        self._speaker.after = place = self._handed + self.cancelled
+        self._speaker.after = place = self._handed + (self.first_handler is not None)
         self._speaker.muted = place <= self._muted_until
         self.loop.drain()
 
@@ -233,7 +234,7 @@ class Replay:
         self.halted = True
 
     def unwanted(self, number: int) -> bool:
-        if self.withdrawing:
+        if self._waits and self._waits.withdrawing:
             return number in self.withdrawing
         future = self._futures.get(number)
         return not future or future.cancelled()
@@ -280,10 +281,10 @@ class Replay:
 
     def _result(self, asked: e.Asked, outcome: e.Finished) -> Any:
         """One that other code stored is converted to what the tool is now said to return."""
-        misfits: list[str] = []
-        value, tool = self._values.load(outcome.result, misfits), self._typed.pop(asked.step, None)
-        stored = outcome.result
+        stored, tool = outcome.result, self._typed.pop(asked.step, None)
         outdated = outcome.at < self._record.migrated_at and not (stored.exact or stored.file)
+        misfits: list[str] = []
+        value = self._values.load(stored, misfits)
         if tool and value is not None and (misfits or outdated):
             returns = tool.parameters.returns
             try:
@@ -300,8 +301,8 @@ class Replay:
         """Drop the code. Nothing that it does from here on is recorded or performed."""
         if not self._closed:
             self._closed = self._speaker.muted = True
-            self.has_handlers = bool(self.open_cleanups) or self.cancelled
             tasks = self.loop.unfinished()
+            self.has_handlers = bool(tasks and (self.open_cleanups or self.cancelled))
             self.loop.unwind()
-            self.has_handlers |= not all(task.cancelled() for task in tasks)
+            self.has_handlers |= bool([task for task in tasks if not task.cancelled()])
             self.wanted.clear()

@@ -39,7 +39,7 @@ class ReplayLoop(OrderedLoop):
         self._sleep = sleep
         self._outer_error: BaseException | None = None  # that the loop's own caller is handling
         self._started_by: dict[object, type[BaseException]] = {}
-        self._ready: deque[asyncio.Handle] = deque()
+        self.ready: deque[asyncio.Handle] = deque()
         self._timers: dict[int, asyncio.Future[Any]] = {}
 
     def handled(self) -> type[BaseException] | None:
@@ -60,8 +60,8 @@ class ReplayLoop(OrderedLoop):
         outer, self._outer_error = asyncio._get_running_loop(), sys.exception()
         asyncio._set_running_loop(self)
         try:
-            while self._ready:
-                handle = self._ready.popleft()
+            while self.ready:
+                handle = self.ready.popleft()
                 if not handle.cancelled():
                     # The task that raised one of these keeps it as its exception.
                     with contextlib.suppress(SystemExit, KeyboardInterrupt):
@@ -88,7 +88,7 @@ class ReplayLoop(OrderedLoop):
         if isinstance(owner, asyncio.Task) and not hasattr(owner, "_replay_known"):
             self._adopt(owner)
         handle = asyncio.Handle(callback, args, self, context)
-        self._ready.append(handle)
+        self.ready.append(handle)
         return handle
 
     def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:
@@ -99,7 +99,7 @@ class ReplayLoop(OrderedLoop):
         def fire(_: object) -> None:
             self._timers.pop(id(handle), None)
             if not timer.cancelled():
-                self._ready.append(handle)
+                self.ready.append(handle)
 
         timer.add_done_callback(fire)
         return handle

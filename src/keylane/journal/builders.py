@@ -49,6 +49,8 @@ def mark(seed: str | None, asked: e.Asked, result: e.Stored, failure: e.Failure 
 class ReceiptBuilder:
     """Gathers one run's receipts. They carry names, times and digests, and never users' data."""
 
+    heard_at = 0  # of the latest receipt that shows the run is not silent
+
     def __init__(self, agent: str, run_id: str) -> None:
         self._agent, self._run_id = agent, run_id
         self._key = receipts.receipt_key(agent, run_id)
@@ -59,9 +61,12 @@ class ReceiptBuilder:
         return outgoing
 
     def send(self, kind: type[receipts.Receipt], at: int, **fields: Any) -> Outgoing:
-        receipt = kind(
-            v=1, workflow_id=self._agent, run_id=self._run_id, at=to_datetime(at), **fields
-        )
+        if kind is not receipts.Effect:
+            self.heard_at = at
+        agent, run_id = self._agent, self._run_id
+        return self._add(kind(v=1, workflow_id=agent, run_id=run_id, at=to_datetime(at), **fields))
+
+    def _add(self, receipt: receipts.Receipt) -> Outgoing:
         self.outgoing.append(record := ("health", self._key, _encode(receipt)))
         return record
 
@@ -75,10 +80,20 @@ class ReceiptBuilder:
             deadline=to_datetime(deadline) if deadline else None,
         )
 
-    def effect(self, at: int, asked: e.Asked, state: str, evidence: str | None) -> Outgoing:
-        id, tool = asked.operation_id, asked.name
-        return self.send(
-            receipts.Effect, at, operation_id=id, target=tool, state=state, evidence=evidence
+    def effect(
+        self, at: int, asked: e.Asked, state: receipts.EffectState, evidence: str | None
+    ) -> Outgoing:
+        return self._add(
+            receipts.Effect(
+                v=1,
+                workflow_id=self._agent,
+                run_id=self._run_id,
+                at=to_datetime(at),
+                operation_id=asked.operation_id or "",
+                target=asked.name,
+                state=state,
+                evidence=evidence,
+            )
         )
 
     def progress(self, asked: e.Asked, outcome: e.Finished) -> None:

@@ -305,7 +305,7 @@ Entry = (
     | Reviewed
 )
 # A checkpoint that has one of these is of version 2.
-SINCE_VERSION_2 = (Cancelling, Reordered, Converted, Reviewed)
+SINCE_VERSION_2 = frozenset((Cancelling, Reordered, Converted, Reviewed))
 
 
 class LogLine(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -49,6 +49,8 @@ class RunLog:
             self.lines.append(LogLine(at, "warning", "keylane", FULL))
 
     def take(self) -> tuple[LogLine, ...]:
+        if not self.lines:
+            return ()
         taken = tuple(self.lines)
         del self.lines[: len(taken)]
         return taken

@@ -29,7 +29,6 @@ _SLOT = "slot"
 class RunReporter(ReceiptBuilder):
     _health: Health | None = None  # the terms of its `running` status, from `started`
     deadline: int | None = None
-    heard_at = 0  # of the latest receipt that shows the run is not silent
     _deadline_sent: int | None = None
 
     def __init__(self, record: Record, stamp: Callable[[], int]) -> None:
@@ -41,11 +40,6 @@ class RunReporter(ReceiptBuilder):
         for mark in record.marks:
             self._remember(mark)
         self.advancing = record.advancing  # it has made progress since its last wait
-
-    def send(self, kind: type[receipts.Receipt], at: int, **fields: Any) -> Outgoing:
-        if kind is not receipts.Effect:
-            self.heard_at = at
-        return super().send(kind, at, **fields)
 
     def started(self, spec: AgentSpec, fresh: bool, released: bool, woken: bool) -> None:
         """For a `Started` entry: of a `fresh` plan, after a quarantine, or after a suspension."""

@@ -193,28 +193,28 @@ class Record:
 
     def _advanced(self, entry: e.Advanced) -> None:
         step = self.steps[entry.step]
-        if entry.phase == "attempted" and step.effect == "none":
-            step.attempted_at = entry.at
+        if entry.phase == "attempted":
+            if step.effect == "none":
+                step.attempted_at = entry.at
+            step.attempts += 1
+            step.safety, step.settle, step.undoes = entry.safety, entry.settle, entry.undoes
+            step.request = entry.request or step.request
+            step.context, step.standing, step.doubts, step.refuted = None, None, 0, False
+        else:
+            step.context = entry.context or step.context
+            step.standing = None if entry.phase == "verified" else step.standing
+            step.doubts += entry.anew
+            step.refuted |= entry.refuted
         step.phase = entry.phase
         step.effect = entry.state or step.effect
         step.result = entry.result or step.result
-        step.context = None if entry.phase == "attempted" else entry.context or step.context
         step.evidence = entry.evidence
         step.error = entry.error or step.error
         step.not_before = entry.not_before
         step.failures += entry.counts
         step.failure = entry.failure
         step.cleared_at = entry.cleared_at or step.cleared_at
-        step.refuted = entry.refuted or (step.refuted and entry.phase != "attempted")
         step.lost = entry.lost
-        step.doubts += entry.anew
-        if entry.phase in ("attempted", "verified"):
-            step.standing = None
-        if entry.phase == "attempted":
-            step.attempts += 1
-            step.doubts, step.undoes = 0, entry.undoes
-            step.safety, step.settle = entry.safety, entry.settle
-            step.request = entry.request or step.request
 
     def _finished(self, entry: e.Finished) -> None:
         self.steps[entry.step].finished = entry

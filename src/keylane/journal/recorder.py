@@ -14,7 +14,7 @@ from keylane.journal.receipts import SLOT_NOTICE, RunReporter
 from keylane.journal.record import QUESTION, Record
 from keylane.journal.requests import Request, owner_name
 from keylane.journal.values import digest, shown
-from keylane.messages.receipts import COMPENSATION
+from keylane.messages.receipts import COMPENSATION, EffectState
 from keylane.messages.results import Ending, Result, TokenUsage
 from keylane.project.spec import AgentSpec
 
@@ -193,7 +193,7 @@ class Recorder:
     def close_question(self, token: str, decision: e.Decision) -> None:
         step = self.record.steps[self.record.waits[token].opened.step]
         self.close_wait(token, decision)
-        state = "none" if decision.outcome == "not_happened" else "verified"
+        state: EffectState = "none" if decision.outcome == "not_happened" else "verified"
         evidence = step.evidence if decision.outcome == "withdrawn" else "operator"
         self.reporter.effect(self.stamp(), step.asked, state, evidence)
 
@@ -225,9 +225,9 @@ class Recorder:
         if self._entries or self.has_said:
             self._version += 1
             state = self._version, self._worker, spent, self.reporter.advancing
-            said, self.tracebacks = (self.log.take(), self.tracebacks), ()
-            newer = any(type(entry) in e.SINCE_VERSION_2 for entry in self._entries)
-            checkpoint = _encode(e.Checkpoint(2 if newer else 1, *state, self._entries, *said))
+            lines, raised, self.tracebacks = self.log.take(), self.tracebacks, ()
+            v: Any = 1 if e.SINCE_VERSION_2.isdisjoint(map(type, self._entries)) else 2
+            checkpoint = _encode(e.Checkpoint(v, *state, self._entries, lines, raised))
             self.journal_bytes += len(checkpoint)
         opened, closed = self._opened, self._closed
         self._entries, self._opened, self._closed = [], [], []

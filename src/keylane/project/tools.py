@@ -7,7 +7,7 @@ import functools
 import inspect
 import math
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, fields
@@ -150,6 +150,8 @@ class Tool:
         self.former_name = (assigned if assigned and in_tools else own).removeprefix("tools.")
         self.name = (assigned or own).removeprefix("tools.")
         self.is_assigned = bool(assigned)  # to a name in the project, other than its own
+        # A function at the top level of a module, under its own name.
+        self.is_ordinary = _is_found(function) and not getattr(function, "__closure__", None)
         self.short_name = self.name.rpartition(".")[2]  # what a model calls it
         self.declaration = declaration_of(function) or Declaration()
         self._described = wrappers.described_by(function)
@@ -169,7 +171,10 @@ class Tool:
 
     @staticmethod
     def of(function: Function) -> "Tool":
-        return _tool_of(function) if isinstance(function, Hashable) else Tool(function)
+        try:
+            return _tool_of(function)
+        except TypeError:  # a callable object that has no hash
+            return Tool(function)
 
     def __repr__(self) -> str:
         return f"Tool({self.name})"
@@ -234,7 +239,7 @@ class Tool:
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """`*args` are a list under its own name. Raises TypeError where a plain call would."""
-        arguments = dict(zip(self._leading, args, strict=False))
+        arguments = dict(zip(self._leading, args, strict=False)) if args else {}
         if rest := args[len(self._leading) :]:
             if not self._rest:
                 raise TypeError("too many arguments")
@@ -279,10 +284,14 @@ def _own_name(function: Function) -> str:
     return f"{module}.{getattr(function, '__qualname__', type(function).__qualname__)}"
 
 
+def _is_found(function: Function) -> bool:
+    module, _, name = _own_name(function).rpartition(".")
+    return getattr(sys.modules.get(module), name, None) is function
+
+
 def _assigned_name(function: Function) -> str | None:
     """Functions from one factory or decorator share a name, but the ledger must tell them apart."""
-    module, _, name = _own_name(function).rpartition(".")
-    if getattr(sys.modules.get(module), name, None) is function:
+    if _is_found(function):
         return None
     modules = [each for each in list(sys.modules) if each.partition(".")[0] in CODE_FOLDERS]
     for module in sorted(modules, key=lambda each: (not each.startswith("tools."), each)):
