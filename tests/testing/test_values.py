@@ -153,6 +153,12 @@ def test_a_constraint_holds_for_a_typed_value_and_all_state_crosses(box, seen):
     assert not seen()
 
 
+def test_a_traceback_has_the_text_that_ran_and_not_that_of_a_later_edit(box):
+    sandbox = box("async def flow(run, payload):\n    return payload['address']")
+    (sandbox.project.directory / "workflows/main.py").write_text("")
+    assert "return payload['address']" in sandbox.run("flow").traceback
+
+
 def test_reconcile_is_given_the_tools_defaults(box):
     code = """
         @tool(reconcile=lambda currency: Happened(currency))

@@ -1,10 +1,12 @@
 """Tells callables of one name apart: by the object of a method, or by what a closure holds."""
 
 import inspect
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
+from types import ModuleType
 from typing import Any
 
 from keylane.errors import StepFailed
@@ -16,7 +18,7 @@ from keylane.project.code import ProjectCode
 from keylane.project.tools import Tool
 from keylane.scrubbing import scrub
 
-MAX_SEARCHED = 20_000  # values, in the search for an object's name
+MAX_SEARCHED = 5000  # values, in the search for an object's name
 _SCALARS = (str, bytes, int, float, bool, type(None))
 
 
@@ -92,6 +94,8 @@ def _names(wanted: Any) -> tuple[str, ...]:
     """Where the project's modules keep the object, as in `tools.shops.SHOPS['us']`."""
     if inspect.isclass(wanted):
         return (f"{wanted.__module__}.{wanted.__qualname__}",)
+    if type(wanted) is dict:  # a model's private attributes
+        return ()
     if id(wanted) not in _named:
         found = (name for name, value in islice(_globals(), MAX_SEARCHED) if value is wanted)
         if not (names := tuple(scrub(name)[:300] for name in found)):
@@ -118,7 +122,7 @@ def _inside(name: str, value: Any) -> list[tuple[str, Any]]:
         return _members(name, value, "[{!r}]")
     if isinstance(value, list | tuple):
         return _members(name, dict(enumerate(value[:1000])), "[{}]")
-    if inspect.ismodule(value) or inspect.isroutine(value) or inspect.isclass(value):
+    if isinstance(value, ModuleType | type | logging.Logger) or inspect.isroutine(value):
         return []
     with suppress(AttributeError):  # a lazy proxy would do work for any other way of asking
         return _members(name, object.__getattribute__(value, "__dict__"), ".{}")

@@ -53,11 +53,16 @@ class Steps:
         return StandingApprovals()
 
     def context(self) -> Context:
-        parts = self.execution.record.event, self.replay.added, self._context_name, self.payload
-        if not self.replay.lost:
+        parts = (
+            self.execution.record.event,
+            self.replay.results.added,
+            self._context_name,
+            self.payload,
+        )
+        if not self.replay.results.lost:
             return Context(*parts)
         context = ContextWithGaps(*parts)
-        context.lost = self.replay.lost
+        context.lost = self.replay.results.lost
         return context
 
     def json_context(self) -> dict[str, Any]:

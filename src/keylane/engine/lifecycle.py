@@ -85,7 +85,7 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
         tracebacks.report(execution.recorder, error, "the workflow")
         return _end(execution, "failed", describe(error))
     if execution.agent.deliverable:
-        await deliverable.check(execution, decode(output), replay.added)
+        await deliverable.check(execution, decode(output), replay.results.added)
     published = output if len(output) <= MAX_PUBLISHED_BYTES else encode(stored.artifact, "")
     return _end(execution, "completed", None, stored, published)
 

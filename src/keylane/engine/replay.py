@@ -9,11 +9,11 @@ from typing import Any
 
 from keylane.engine import dropped_waits
 from keylane.engine.replay_loop import ReplayLoop
+from keylane.engine.results import Results
 from keylane.engine.step import Perform
 from keylane.engine.values import Values
 from keylane.errors import (
     AbortTool,
-    ArgumentError,
     Rejected,
     StepFailed,
     StopProcessing,
@@ -39,10 +39,7 @@ class Replay:
     reordering: e.Reordered | None = None  # once this is recorded, the code must be run again
     first_handler: int | None = None  # the number of its first step after a CancelledError
     cancelled_tasks: tuple[asyncio.Task[Any], ...] = ()
-    cleanups: frozenset[int] = (
-        frozenset()
-    )  # the steps with which it undoes its work after a failure
-    cut_cleanup = False  # the CancelledError fell on one of those
+    cut_cleanup = False  # the CancelledError fell on one of its `cleanups`
     has_handlers = False  # known once it is closed: whether a cancel would have it do anything
     main: asyncio.Task[Any]
     _waits: dropped_waits.DroppedWaits | None = None
@@ -70,8 +67,8 @@ class Replay:
         self._speaker = Speaker(recorder.log)
         self._muted_until = sys.maxsize if silent else record.followed
         self.wanted: Wanted = {}  # asked for, and not yet started
-        self.added: dict[str, Any] = {}  # what steps have set in the run's context
-        self.lost: dict[str, str] = {}  # what they may have set there, with the tool's name
+        self.cleanups: set[int] = set()  # the steps with which it undoes its work after a failure
+        self.results = Results(record, values)
         self.loop = ReplayLoop(record.plan_started_at, sleep)  # type: ignore[abstract]
 
     def begin(self, code: Coroutine[Any, Any, Any]) -> None:
@@ -102,7 +99,7 @@ class Replay:
 
     @property
     def open_cleanups(self) -> list[e.StepState]:
-        awaited = (n for n in self.cleanups if n in self._futures and not self._futures[n].done())
+        awaited = (n for n, it in self._futures.items() if n in self.cleanups and not it.done())
         return [self._record.steps[number] for number in awaited]
 
     def ask(
@@ -135,7 +132,7 @@ class Replay:
         # A wait that follows a timeout, as for a reminder, undoes nothing.
         handled, is_call = self.loop.handled(), kind in CALLS or isinstance(request, Request)
         if (handled and (is_call or handled not in _TIMEOUTS)) or (typed_by and typed_by.undoes):
-            self.cleanups |= {number}
+            self.cleanups.add(number)
         return future
 
     def take_wanted(self) -> Wanted:
@@ -223,10 +220,8 @@ class Replay:
         open_steps, self.cut_cleanup = list(self._futures.values()), bool(self.open_cleanups)
         self.main.cancel()
         self._drain()
-        for each in (
-            *(task for task in self.cancelled_tasks if not task.cancelling()),
-            *open_steps,
-        ):
+        unreached = [task for task in self.cancelled_tasks if not task.cancelling()]
+        for each in (*unreached, *open_steps):
             each.cancel()
         self._drain()
 
@@ -248,8 +243,8 @@ class Replay:
         if self._waits:
             self._waits.handed(step)
         self.loop.now = max(self.loop.now, outcome.at)
-        if outcome.context or step.lost:
-            self._add_context(step, outcome)
+        if (outcome.context or step.lost) and (misfit := self.results.add_context(step, outcome)):
+            self._diverge(step.asked, f"cannot take its context: {misfit}")
         if outcome.step < (self.first_handler or 0):
             pass  # it was cancelled with the run
         elif outcome.failure == "stopped" and self._raises_stops and not future.cancelled():
@@ -268,33 +263,10 @@ class Replay:
         else:
             future.set_exception(_RAISES.get(outcome.failure, StepFailed)(outcome.error))
 
-    def _add_context(self, step: e.StepState, outcome: e.Finished) -> None:
-        misfits: list[str] = []
-        fields = self._values.load(outcome.context, misfits) if outcome.context else {}
-        if misfits:
-            self._diverge(step.asked, f"cannot take its context: {misfits[0]}")
-        self.lost |= dict.fromkeys(step.lost, step.asked.name)
-        self.lost = {name: tool for name, tool in self.lost.items() if name not in fields}
-        self.added |= fields
-        for name in self.lost:
-            self.added.pop(name, None)
-
     def _result(self, asked: e.Asked, outcome: e.Finished) -> Any:
-        """One that other code stored is converted to what the tool is now said to return."""
-        stored, tool = outcome.result, self._typed.pop(asked.step, None)
-        outdated = outcome.at < self._record.migrated_at and not (stored.exact or stored.file)
-        misfits: list[str] = []
-        value = self._values.load(stored, misfits)
-        if tool and value is not None and (misfits or outdated):
-            returns = tool.parameters.returns
-            try:
-                value, again = returns.convert(value), returns.convert(value)
-                # A default such as a new id would be another on each replay.
-                misfits = misfits if returns.is_json or value != again else []
-            except ArgumentError as error:
-                misfits += [] if returns.is_json else [str(error)]
-        if misfits:
-            self._diverge(asked, f"cannot take its result: {misfits[0]}")
+        value, misfit = self.results.load(outcome, self._typed.pop(asked.step, None))
+        if misfit:
+            self._diverge(asked, f"cannot take its result: {misfit}")
         return value
 
     def close(self) -> None:

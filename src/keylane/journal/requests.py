@@ -6,6 +6,7 @@ from typing import Any
 
 from keylane.journal import exact
 from keylane.journal.entries import Asked
+from keylane.journal.objects import Refused
 from keylane.journal.values import Packed, arguments_digest, decode, pack, request_digest
 
 UNKNOWN_OWNER = "?"
@@ -34,8 +35,11 @@ class Request:
         """Raises `StepFailed` if an argument cannot cross a step."""
         packed = pack(arguments, f"the arguments of {name}", stored=False)
         request = cls(name, packed, arguments)
-        if packed.tree is not None:  # a replay makes them anew, so their classes need no name
-            request._typed = deepcopy(arguments)
+        if packed.tree is not None:
+            try:
+                request._typed = packed.unpack()
+            except Refused:  # a replay makes its arguments anew, so their classes need no name
+                request._typed = deepcopy(arguments)
         return request
 
     def arguments(self) -> dict[str, Any]:

@@ -2,13 +2,14 @@
 
 import importlib
 import inspect
+import linecache
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import spec_from_file_location
+from importlib.util import decode_source, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -29,7 +30,11 @@ class _SnapshotLoader(SourceFileLoader):
         self._source = source
 
     def get_code(self, fullname: str) -> CodeType:
-        return self.source_to_code(self._source, self.path)
+        code = self.source_to_code(self._source, self.path)
+        # Tracebacks and `inspect` then read this text too, whatever becomes of the file.
+        lines = [f"{line}\n" for line in decode_source(self._source).split("\n")]
+        linecache.cache[self.path] = len(self._source), None, lines, self.path
+        return code
 
 
 class ProjectCode(MetaPathFinder):

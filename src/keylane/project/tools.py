@@ -6,16 +6,14 @@
 import functools
 import inspect
 import math
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from keylane.project import wrappers
+from keylane.project import names, wrappers
 from keylane.project.problems import suggestion
-from keylane.project.sources import CODE_FOLDERS
 
 if TYPE_CHECKING:
     from keylane.project.parameters import Parameters
@@ -144,14 +142,14 @@ class Tool:
 
     def __init__(self, function: Function) -> None:
         self.function = function
-        own, assigned = _own_name(function), _assigned_name(function)
+        own, assigned = names.own_name(function), names.assigned_name(function)
         in_tools = bool(assigned and assigned.startswith("tools."))
         # Stored plans and steps of 0.1.0 have this name, which was not always one function's alone.
         self.former_name = (assigned if assigned and in_tools else own).removeprefix("tools.")
         self.name = (assigned or own).removeprefix("tools.")
         self.is_assigned = bool(assigned)  # to a name in the project, other than its own
         # A function at the top level of a module, under its own name.
-        self.is_ordinary = _is_found(function) and not getattr(function, "__closure__", None)
+        self.is_ordinary = names.is_found(function) and not getattr(function, "__closure__", None)
         self.short_name = self.name.rpartition(".")[2]  # what a model calls it
         self.declaration = declaration_of(function) or Declaration()
         self._described = wrappers.described_by(function)
@@ -277,25 +275,3 @@ class Tool:
 
 
 _tool_of = functools.lru_cache(maxsize=4096)(Tool)
-
-
-def _own_name(function: Function) -> str:
-    module = getattr(function, "__module__", None) or type(function).__module__
-    return f"{module}.{getattr(function, '__qualname__', type(function).__qualname__)}"
-
-
-def _is_found(function: Function) -> bool:
-    module, _, name = _own_name(function).rpartition(".")
-    return getattr(sys.modules.get(module), name, None) is function
-
-
-def _assigned_name(function: Function) -> str | None:
-    """Functions from one factory or decorator share a name, but the ledger must tell them apart."""
-    if _is_found(function):
-        return None
-    modules = [each for each in list(sys.modules) if each.partition(".")[0] in CODE_FOLDERS]
-    for module in sorted(modules, key=lambda each: (not each.startswith("tools."), each)):
-        for name, value in list(vars(sys.modules[module]).items()):
-            if value is function or (inspect.ismethod(value) and value == function):
-                return f"{module}.{name}"
-    return None

@@ -3,19 +3,27 @@
 import ast
 import functools
 import inspect
-import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice, takewhile
+from types import CodeType
 from typing import Any
 
 Function = Callable[..., Any]
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-def syntax_of(function: Function) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
-    with suppress(AttributeError, OSError, SyntaxError, TypeError):
-        node = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
-        return node if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else None
+def syntax_of(function: Function) -> _Definition | None:
+    code = getattr(function, "__code__", None)
+    return _syntax(code, code.co_filename) if isinstance(code, CodeType) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _syntax(code: CodeType, file: str) -> _Definition | None:
+    with suppress(OSError, SyntaxError, TypeError):
+        text = inspect.getsource(code)
+        tree: Any = ast.parse(f"if 1:\n{text}").body[0] if text[0].isspace() else ast.parse(text)
+        return tree.body[0] if isinstance(tree.body[0], _Definition) else None
     return None
 
 
@@ -40,20 +48,14 @@ def passes_on_to(function: Function) -> Function | None:
     rest = f"(*{takes.vararg.arg}, **{takes.kwarg.arg})"
     calls = {ast.unparse(each) for each in ast.walk(node) if isinstance(each, ast.Call)}
     called = [each for name, each in inner.items() if name + rest in calls]
-    # Any other use of the arguments, but to print them, may change them.
-    changed = any(
-        (
-            isinstance(each, ast.Subscript | ast.Attribute)
-            and getattr(each.value, "id", None) == takes.kwarg.arg
-        )
-        or (
-            isinstance(each, ast.Name)
-            and isinstance(each.ctx, ast.Store)
-            and each.id in (takes.vararg.arg, takes.kwarg.arg)
-        )
-        for each in ast.walk(node)
-    )
+    changed = any(_may_change(each, takes.vararg.arg, takes.kwarg.arg) for each in ast.walk(node))
     return called[0] if len(called) == 1 and callable(called[0]) and not changed else None
+
+
+def _may_change(node: ast.AST, args: str, kwargs: str) -> bool:
+    if isinstance(node, ast.Subscript | ast.Attribute):
+        return getattr(node.value, "id", None) == kwargs
+    return isinstance(node, ast.Name) and type(node.ctx) is ast.Store and node.id in (args, kwargs)
 
 
 def described_by(function: Function) -> Function:
@@ -78,12 +80,9 @@ def signature_of(function: Function) -> inspect.Signature:
     every = signature.parameters.values()
     needed = (each.name for each in every if each.default is each.empty)
     dropped |= named.intersection(needed)
-    fixed = {
-        each.name for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    }
-    return signature.replace(
-        parameters=[each for each in every if each.name not in dropped & fixed]
-    )
+    rest = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+    kept = [each for each in every if each.name not in dropped or each.kind in rest]
+    return signature.replace(parameters=kept)
 
 
 def _wrapping(function: Any) -> Iterator[Any]:
@@ -102,19 +101,13 @@ def _supplied_by(wrapper: Any) -> tuple[list[int], set[str]]:
     places, names = list[int](), set[str]()
     for each in ast.walk(node):
         if isinstance(each, ast.Call) and getattr(each.func, "id", None) in inner:
-            if (
-                len(leading := [*takewhile(_is_single, each.args)]) == len(each.args)
-                and node.args.vararg
-            ):
+            leading = [*takewhile(lambda it: not isinstance(it, ast.Starred), each.args)]
+            if node.args.vararg and len(leading) == len(each.args):
                 continue  # it has taken its arguments apart, and may have put them back
             added = [at for at, it in enumerate(leading) if getattr(it, "id", None) not in takes]
             places = added[: max(len(leading) - len(own), 0)]
             names |= {it.arg for it in each.keywords if it.arg and it.arg not in takes}
     return places, names
-
-
-def _is_single(argument: ast.expr) -> bool:
-    return not isinstance(argument, ast.Starred)
 
 
 def behind(function: Function) -> Iterator[tuple[Function, dict[str, Any]]]:
