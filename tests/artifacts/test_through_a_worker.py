@@ -114,7 +114,7 @@ def test_a_result_too_large_for_kafka_is_published_as_a_reference(world):
 
 def test_a_result_that_cannot_be_stored_fails_the_run_but_keeps_its_effect(world):
     unstorable, absent = world.send("values", size=0), world.send("files", path="no such file")
-    for sent, cause in ((unstorable, "is not JSON"), (absent, "No such file")):
+    for sent, cause in ((unstorable, "of type object"), (absent, "No such file")):
         assert "cannot be stored" in sent.result()["error"] and cause in sent.result()["error"]
         assert [effect["state"] for effect in sent.show()["effects"]] == ["verified"]
 

@@ -75,7 +75,7 @@ class Member:
         node, self.node = self.node, None
         self._records.exits[node.pid] = time.monotonic_ns()
         node.kill()
-        if "Traceback" in node.log:
+        if node.own_tracebacks:
             self._records.crashes.append(f"{node.log_path.name} has a traceback")
 
     @contextmanager

@@ -66,6 +66,12 @@ class Node:
         return self.log_path.read_text(errors="replace")
 
     @property
+    def own_tracebacks(self):
+        """The lines of its log that have a traceback, apart from those of the project's code."""
+        lines = self.log.splitlines()
+        return [line for line in lines if "Traceback" in line and "users' code raised" not in line]
+
+    @property
     def running(self):
         return self.process.poll() is None
 

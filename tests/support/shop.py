@@ -48,11 +48,12 @@ PROJECT = {
         "support", "Answers customers.", "model: scripted/support", "session: {key: input.order}"
     ),
     "tools/shop.py": """
-        import asyncio, itertools, pathlib
+        import asyncio, itertools, logging, pathlib
         from keylane import PermanentError, progress, tool
 
         def ship(payload: dict) -> dict:
             if payload.get("refused"):
+                logging.info("asking the carrier")
                 raise PermanentError(f"the carrier refused {payload['order']}")
             return payload
 

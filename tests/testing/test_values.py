@@ -74,8 +74,8 @@ def test_each_argument_is_converted_by_itself_and_one_that_fits_is_left_alone(bo
     ("argument", "cause"),
     [
         ('{"amount": "many"}', "payout does not fit its annotation (amount: Input should be"),
-        ("[1, {'a': object()}]", "at ['payout'][1]['a'], a object cannot be rebuilt"),
-        ("(n for n in [1])", "a generator cannot be rebuilt from a record. Make a list of it"),
+        ("[1, {'a': object()}]", "at ['payout'][1]['a'], a value of type object cannot be rebuilt"),
+        ("(n for n in [1])", "generator cannot be rebuilt from a record. Make a list of it"),
     ],
 )
 def test_an_argument_that_cannot_cross_is_refused_before_the_call(box, seen, argument, cause):

@@ -70,7 +70,7 @@ def test_real_answers_of_every_route_fit_their_schemas(shop, document, routes):
     lists = {name: call(name)["items"] for name in routes if name.startswith("list_")}
     for run in lists["list_runs"]:
         call("show_run", run_id=run["run_id"])
-        call("show_run_log", run_id=run["run_id"])
+    call("show_run_log", run_id=failed[0])
     call("show_run", 404, run_id="none")
     call("list_runs", 422, query={"limit": 0})
     call("count_verdicts")

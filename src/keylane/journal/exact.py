@@ -129,7 +129,7 @@ def _whole(value: Any, kind: type) -> tuple[str, dict[str, Any]]:
     else:
         name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
         remedy = "Make a list of it" if isinstance(value, Iterator) else objects.USE_VALUES
-        raise Refused(f"a {name} cannot be rebuilt from a record. {remedy}")
+        raise Refused(f"a value of type {name} cannot be rebuilt from a record. {remedy}")
     return tag, {"class": objects.name_of(kind), "of": content}
 
 

@@ -67,10 +67,11 @@ def _blocks(
     seen.append(error)
     frames, message = users_frames(error), _message(error)
     lines = traceback.format_list(frames)
+    if not with_data and frames and (frames[-1].line or "").startswith("raise "):
+        lines[-1] = lines[-1].partition("\n")[0] + "\n"  # that line is the message again
     if len(lines) > MAX_FRAMES:
         lines[MAX_FRAMES // 2 : -MAX_FRAMES // 2] = [f"  [{len(lines) - MAX_FRAMES} more]\n"]
-    in_source = bool(frames) and f'"{message.strip(chr(39))}"' in _quoted(frames[-1].line or "")
-    if not (with_data or in_source or type(error) in _ABOUT_CODE):
+    if not (with_data or type(error) in _ABOUT_CODE or _names_a_literal(error, frames)):
         message = ""
     notes = getattr(error, "__notes__", ()) if with_data else ()
     last = "\n".join([f"{type(error).__name__}: {message}".removesuffix(": "), *map(str, notes)])
@@ -84,5 +85,7 @@ def _blocks(
         yield from _blocks(context, "While handling", seen, with_data)
 
 
-def _quoted(line: str) -> str:
-    return line.replace("'", '"')
+def _names_a_literal(error: BaseException, frames: list[traceback.FrameSummary]) -> bool:
+    """A missing key that is written in the code is no data."""
+    line = (frames[-1].line or "").replace('"', "'") if frames else ""
+    return type(error) is KeyError and f"[{_message(error)}]" in line

@@ -247,7 +247,8 @@ class Record:
         self.inherited_at = self.last_at
         for call in calls:
             assert call.asked.operation_id
-            self.inherited[call.asked.operation_id] = structs.replace(call)
+            at = call.attempted_at or call.asked.at  # 0.1.0 did not store it
+            self.inherited[call.asked.operation_id] = structs.replace(call, attempted_at=at)
 
     @property
     def _handed(self) -> int:
@@ -313,7 +314,6 @@ class Record:
             phase=phase,
             not_before=None if phase == "again" else call.not_before,
             request=self.request(call) if call.effect == "unknown" else call.request,
-            attempted_at=call.attempted_at or call.asked.at,
             origin=call.origin or self.event.run_id,
         )
 
