@@ -41,7 +41,7 @@ test-brokers: .venv/all.installed
 
 # Between them these use every direct dependency.
 LOW := .venv/lower-bounds
-LOW_TESTS := tests/project tests/node tests/cli \
+LOW_TESTS := tests/project tests/node tests/cli tests/journal tests/testing/test_values.py \
 	tests/web/test_api.py tests/web/test_access.py tests/web/test_openapi.py \
 	tests/store/test_store.py tests/artifacts/test_store.py tests/store/test_artifact_marks.py \
 	tests/engine/test_waits.py tests/agents/llm/test_providers.py tests/security/test_leaks.py \

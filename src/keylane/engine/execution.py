@@ -298,8 +298,8 @@ class Execution:
 
     def _redirect_code(self) -> None:
         while self.replay.reordering:
-            self.recorder.add(self.replay.reordering)
             self.replay.close()
+            self.recorder.add(self.replay.reordering)
             self._begin(self._code)
             self.replay.advance()
         while self.cancel_asked and (stage := self._next_cancel_stage()):
