@@ -104,6 +104,15 @@ def test_under_replay_the_other_checks_stay(changed):
     assert "tool list changed" in run.wait().quarantine
 
 
+def test_an_approval_is_not_taken_for_another_unless_an_operator_says_so(sandbox, project):
+    code = "async def flow(run, payload):\n    await run.approval('Is the address right?')"
+    box = sandbox(code)
+    run = box.run("flow")
+    box.deploy(project(code.replace("Is the address right?", "Pay 5000?"), REPLAY))
+    assert "step 0 was an approval with another message or owner" in run.approve().quarantine[-1]
+    assert run.migrate().status == "completed"
+
+
 def test_a_waiting_run_is_migrated_and_keeps_its_timer(changed):
     run = changed(("return 1", "return 2"))
     due = run.due

@@ -185,6 +185,63 @@ def test_a_refund_of_something_else_undoes_nothing_unasked(shop, arguments, pair
     assert (shop.calls(), len(questions(again))) == ((["pay"] * 2, 0) if pairs else (["pay"], 1))
 
 
+@pytest.mark.parametrize(("cards", "asks"), [("aa", False), ("ab", True)])
+def test_a_retry_does_not_pay_with_the_card_that_was_declined_too(shop, cards, asks):
+    code = """
+        def pay(card, context):
+            if "declined" not in broken:
+                broken.add("declined")
+                raise PermanentError("declined")
+            once(context, f"pay {card}")
+
+        async def flow(run, payload):
+            for card in payload["cards"]:
+                try:
+                    await run.call(pay, card)
+                    break
+                except StepFailed:
+                    pass
+            await run.call(ship)
+    """
+    shop = shop(code)
+    failed = shop.run(cards=cards)
+    shop.broken.remove("ship")
+    again = failed.retry()
+    if asks:
+        assert "may have taken its place" in again.approvals[0]["message"]
+        again.reject()
+    assert [call for call in shop.calls() if "pay" in call] == [f"pay {cards[1]}"]
+
+
+def test_a_workflows_own_loop_does_not_repeat_an_unknown_effect_unasked(shop):
+    code = """
+        @tool(idempotent=True)
+        def pay(context):
+            once(context, "pay")
+            raise TimeoutError
+
+        async def flow(run, payload):
+            for _ in range(2):
+                try:
+                    return await run.call(pay)
+                except StepFailed:
+                    pass
+    """
+    shop = shop(code)
+    assert "may have happened" in shop.run().approvals[0]["message"]
+    assert shop.calls() == ["pay"]
+
+
+def test_a_cancel_says_so_if_a_replanned_run_has_not_come_back_to_its_charge(shop, project):
+    code = SAGA.replace(
+        "    await run.call(charge", "    await run.approval('Go?')\n        await run.call(charge"
+    )
+    shop = shop(code)
+    run = shop.run(wait=True).approve()
+    shop.box.deploy(project(TOOLS.format(undoes="") + dedent(code.replace("raise", "return"))))
+    assert "workflows.main.charge" in run.wait().replan().cancel().error
+
+
 def test_branches_that_only_run_ahead_raise_no_question(shop):
     code = """
         async def branch(run, items):

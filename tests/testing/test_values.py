@@ -521,6 +521,15 @@ def test_a_retry_tells_objects_and_closures_apart(sandbox, seen, shop):
         assert seen() == ["eu", "up", "us"]
 
 
+def test_a_sequences_rules_hold_for_its_members(sandbox):
+    chain = "{name: chain, description: x, type: sequential, agents: [flow], "
+    chain += "approval: {tools: [bank.transfer], owner: ana}}"
+    files = {"tools/bank.py": BANK, "agents/chain.yaml": chain}
+    run = sandbox(GATED.format(callable="transfer, 'a'"), files=files).run("chain", {"amount": 5})
+    assert run.approvals[0]["owner"] == "ana"
+    assert run.approve().output == "sent 5 to a"
+
+
 def test_arguments_arrive_as_a_plain_call_gives_them(sandbox):
     code = """
         import decimal

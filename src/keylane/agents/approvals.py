@@ -1,12 +1,49 @@
-"""Whether an agent's approval rules cover a call, however the function was handed over."""
+"""Why a call must wait for approval: an agent's rules cover it, or it may repeat an effect."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from keylane.agents.callables import Invocation
+from keylane.journal import ledger
+from keylane.journal.record import Record
 from keylane.journal.values import comparable
 from keylane.project.conditions import Condition, ConditionError
 from keylane.project.model import Agent
 from keylane.project.tools import Tool
+
+
+def for_the_ledger(record: Record, call: Invocation) -> str | None:
+    tool, request = call.tool, call.request
+    if record.inherited_at:
+        if ledger.is_another_call(record, request):
+            return f"An earlier run or plan already called {tool.name}. This is a new call."
+        if later := ledger.substitutes(record, ledger.earlier_call(record, request)):
+            return (
+                f"In an earlier run or plan this call to {tool.name} failed, and a call to "
+                f"{later[0].asked.name} may have taken its place. Make it again?"
+            )
+    # An idempotent tool that takes no context knows a repeat by its arguments.
+    harmless = tool.declaration.idempotent and not tool.takes_context
+    if (
+        call.typed
+        and record.has_doubts
+        and not harmless
+        and ledger.repeats_a_doubt(record, request)
+    ):
+        return f"The same call to {tool.name} may have happened already. Make it again?"
+    return None
+
+
+def for_the_rules(agent: Agent, call: Invocation, context: dict[str, Any]) -> str | None:
+    assert agent.spec.approval
+    if needs_approval(agent, call.tool, call.request.arguments(), context):
+        return agent.spec.approval.message or f"Allow {call.tool.name}?"
+    if call.opaque:
+        return (
+            f"No rule can name {call.tool.name}, and it may call a tool that needs approval. Allow "
+            "it? To be asked by the rules alone, give run.call a top-level function or its partial."
+        )
+    return None
 
 
 def needs_approval(

@@ -25,8 +25,10 @@ async def run_agent(execution: Execution) -> Any:
     return output
 
 
-async def _run(execution: Execution, agent: Agent, payload: bytes) -> Any:
-    steps = Steps(execution, agent, payload)
+async def _run(
+    execution: Execution, agent: Agent, payload: bytes, outer: tuple[Agent, ...] = ()
+) -> Any:
+    steps = Steps(execution, agent, payload, outer)
     content = None
     if steps.takes("before", agent.middleware_before):
         content = await steps.hook("before", agent.middleware_before, steps.content())
@@ -55,7 +57,7 @@ async def _work(steps: Steps, payload: bytes) -> Any:
             raise
     output = None
     for member in agent.members:
-        output = await _run(steps.execution, member, payload)
+        output = await _run(steps.execution, member, payload, (agent, *steps.outer))
         payload = _wrapped(output)
     return output
 

@@ -7,7 +7,7 @@ from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
-from keylane.agents.approvals import needs_approval
+from keylane.agents import approvals
 from keylane.agents.arguments import Arguments, as_shown
 from keylane.agents.browser.approvals import StandingApprovals
 from keylane.agents.callables import Invocation
@@ -25,7 +25,7 @@ from keylane.journal.requests import Request
 from keylane.journal.values import as_json, comparable, decode, encode
 from keylane.project.model import Agent
 from keylane.project.spec import Approval
-from keylane.project.tools import Function
+from keylane.project.tools import Function, Tool
 
 _HOOK_NAMES = {
     "before": "the `before` middleware",
@@ -38,10 +38,15 @@ _HOOK_NAMES = {
 class Steps:
     """For one agent: the run's own, or a member of its sequence."""
 
-    def __init__(self, execution: Execution, agent: Agent, payload: bytes) -> None:
+    def __init__(
+        self, execution: Execution, agent: Agent, payload: bytes, outer: tuple[Agent, ...] = ()
+    ) -> None:
+        """`outer` are the sequences that it is within, whose approval rules hold too."""
         self.execution = execution
         self.replay = execution.replay
         self.agent = agent
+        self.outer = outer
+        self._ruling = [each for each in (agent, *outer) if each.approval_rules]
         self.payload = payload  # as JSON, before middleware
         # What its steps and ids are named after. No rename changes it while a run is going on.
         own, admitted_as = agent is execution.agent, execution.record.event.agent
@@ -130,9 +135,9 @@ class Steps:
         A model's call is `guarded`: its failure is its result, and so it first waits for an
         operator while an earlier call to the tool is unknown.
         """
-        agent = self.agent
-        surrounded = agent.hook_before or agent.hook_after or agent.approval_rules
-        if surrounded or guarded or self.execution.record.inherited_at or self.replay.upcoming():
+        agent, record = self.agent, self.execution.record
+        surrounded = agent.hook_before or agent.hook_after or self._ruling or guarded
+        if surrounded or record.inherited_at or record.has_doubts or self.replay.upcoming():
             return self._surrounded_call(call, guarded)
         return self._ask_tool("tool", call)
 
@@ -170,15 +175,17 @@ class Steps:
         if record.inherited_at:
             await self.review_standing(call)
         stored = self.replay.upcoming()
-        reason = None if stored and stored.finished else self._approval_reason(call)
+        reason, ruling = (
+            (None, self.agent) if stored and stored.finished else self._approval_for(call)
+        )
         subject = self.agent.builtin_tools and self._standing.subject(
             tool.name, request.packed.json
         )
         approved = bool(subject) and self._standing.spend(subject)
         if self._next_is("approval", call, lambda: reason and not approved):
             approved = True
-            terms = self.agent.spec.approval or Approval()
-            await self.approval(reason or "", terms.owner, terms.timeout, call)
+            terms = ruling.spec.approval or Approval()
+            await self.approval(reason or "", terms.owner, terms.timeout, call, ruling.notify)
         made = self._ask_tool("tool", call)
         return await (self._standing.follow(made, subject, approved) if subject else made)
 
@@ -195,24 +202,16 @@ class Steps:
         if self.takes(standing.KIND, due):
             await self.replay.ask(standing.KIND, "", lambda step: standing.review(step, request))
 
-    def _approval_reason(self, call: Invocation) -> str | None:
-        agent, record, name = self.agent, self.execution.record, call.tool.name
-        if record.inherited_at:
-            if ledger.is_settled(ledger.earlier_call(record, call.request)):
-                return None  # it takes the stored result, and calls nothing
-            if ledger.is_another_call(record, call.request):
-                return f"An earlier run or plan already called {name}. This is a new call."
-        if not (agent.spec.approval and agent.approval_rules):
-            return None
-        arguments = call.request.arguments()
-        if needs_approval(agent, call.tool, arguments, comparable(dict(self.context()))):
-            return agent.spec.approval.message or f"Allow {name}?"
-        if call.opaque:
-            return (
-                f"No rule can name {name}, and it may call a tool that needs approval. Allow it? "
-                "To be asked by the rules alone, give run.call a top-level function or its partial."
-            )
-        return None
+    def _approval_for(self, call: Invocation) -> tuple[str | None, Agent]:
+        """Why the call needs approval, if it does, and on whose terms."""
+        record = self.execution.record
+        if record.inherited_at and ledger.is_settled(ledger.earlier_call(record, call.request)):
+            return None, self.agent  # it takes the stored result, and calls nothing
+        reason = approvals.for_the_ledger(record, call)
+        for agent in self._ruling:
+            if ruled := approvals.for_the_rules(agent, call, comparable(dict(self.context()))):
+                return reason or ruled, agent
+        return reason, self.agent
 
     def _ask_tool(self, kind: str, call: Invocation) -> asyncio.Future[Any]:
         inputs, spec, tool = Arguments(self, call), self.agent.spec, call.tool
@@ -229,20 +228,26 @@ class Steps:
         )
 
     async def approval(
-        self, message: str, owner: str, timeout: float, call: Invocation | None = None
+        self,
+        message: str,
+        owner: str,
+        timeout: float,
+        call: Invocation | None = None,
+        notify: Tool | None = None,
     ) -> Any:
         name, arguments = (call.tool.name, as_shown(call)) if call else ("", None)
         detail = {"message": message, "tool": name or None, "arguments": arguments}
         request = call and call.request
         wait = DecisionStep(self.replay, "approval", name, owner, timeout, detail, request)
         try:
-            await self._notify(wait, owner, detail)
+            await self._notify(notify or self.agent.notify, wait, owner, detail)
             return await wait.decided
         finally:
             wait.decided.cancel()
 
-    async def _notify(self, wait: DecisionStep, owner: str, detail: dict[str, Any]) -> None:
-        notify = self.agent.notify
+    async def _notify(
+        self, notify: Tool | None, wait: DecisionStep, owner: str, detail: dict[str, Any]
+    ) -> None:
         if not self.takes("notify", notify and not self.execution.record.cancelling) or not notify:
             return
         deadline = to_datetime(wait.deadline or 0).isoformat()

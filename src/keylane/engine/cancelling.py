@@ -12,6 +12,7 @@ from collections.abc import Callable
 from keylane.engine.replay import CALLS, Replay
 from keylane.errors import StopProcessing
 from keylane.journal import entries as e
+from keylane.journal import ledger
 from keylane.journal.failures import describe
 from keylane.journal.record import Record
 
@@ -28,6 +29,13 @@ def may_have_handlers(record: Record) -> bool:
 def cut_short(record: Record, why: str) -> str | None:
     """Why a run that is ended at once leaves its compensation unfinished, if it does."""
     return why if record.cancelling and record.cancelling.stage != "stopping" else None
+
+
+def unreached(record: Record) -> str | None:
+    """A replanned run's handlers know nothing of the effects that its code has yet to come to."""
+    if tools := ledger.left_behind(record):
+        return f"it had called {', '.join(tools)} before it was replanned or migrated"
+    return None
 
 
 def next_stage(

@@ -49,7 +49,8 @@ async def _misfit(execution: Execution, code: AgentCode, changed: bool) -> str |
 
     def rehearse() -> None:
         try:
-            found.set_result(execution.rehearse(code, trial).divergence)
+            replay = execution.rehearse(code, trial)
+            found.set_result(replay.divergence or (replay.reworded if changed else None))
         except Exception as fault:
             found.set_exception(fault)
 

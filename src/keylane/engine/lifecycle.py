@@ -50,7 +50,10 @@ async def execute_run(execution: Execution, code: AgentCode, release: Callable[[
 async def _run(execution: Execution, code: AgentCode) -> Move | End:
     record = execution.record
     if record.cancel and not execution.may_handle_cancel:
-        return _end(execution, "cancelled", cancelling.cut_short(record, cancelling.FORCED))
+        unreached = None if record.forced else cancelling.unreached(record)
+        return _end(
+            execution, "cancelled", cancelling.cut_short(record, cancelling.FORCED) or unreached
+        )
     if not execution.begun:
         execution.limit_store_waits()
         try:
@@ -99,7 +102,8 @@ def _unfinished_compensation(execution: Execution) -> str | None:
         return f"it took longer than the cancel_timeout of {limit:g} s"
     if execution.cancelled:
         return cancelling.cut_short(record, cancelling.FORCED)
-    return cancelling.unfinished(record, replay) if record.cancelling else None
+    unfinished = cancelling.unfinished(record, replay) if record.cancelling else None
+    return unfinished or cancelling.unreached(record)
 
 
 def _end_waiting_for_store(execution: Execution, handlers_skipped: str | None = None) -> End:

@@ -34,6 +34,7 @@ Wanted = dict[int, tuple[Perform, bool]]
 
 class Replay:
     divergence: str | None = None
+    reworded: str | None = None  # no divergence, but only an operator can say that it is none
     stopped: e.Finished | None = None  # by StopProcessing in a step
     halted = False  # the run's outcome is known, so its code is handed nothing more
     reordering: e.Reordered | None = None  # once this is recorded, the code must be run again

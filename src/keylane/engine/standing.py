@@ -50,7 +50,10 @@ def _taken_over(record: Record, request: Request | None) -> e.StepState | None:
 def is_in_question(record: Record, request: Request | None) -> bool:
     """Before a write, or with no request before the run completes."""
     earlier = _taken_over(record, request)
-    return not ledger.is_settled(earlier) and bool(ledger.in_question(record, earlier))
+    if ledger.is_settled(earlier):
+        return False
+    # Substitutes lead to an approval, but other branches must first have their turn here.
+    return bool(ledger.in_question(record, earlier) or ledger.substitutes(record, earlier))
 
 
 async def review(step: Step, request: Request | None) -> None:

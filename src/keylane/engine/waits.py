@@ -95,6 +95,17 @@ class DecisionStep:
         opened = record.waits[state.wait].opened if state.wait else None
         self.deadline = opened.deadline if opened else recorder.now() + duration
         self._kind, self._name, self._owner, self._detail = kind, name, owner, detail
+        bare = kind == "approval" and not request
+        self._wording = request_digest(encode(detail["message"], "the message")) if bare else None
+        if (
+            bare
+            and opened
+            and (opened.owner != owner or opened.wording not in (None, self._wording))
+        ):
+            replay.reworded = replay.reworded or (
+                f"step {opened.step} was an approval with another message or owner. A migration "
+                "would take its decision for the new one"
+            )
         self._unread = replay.waits.take_unread
 
     async def _decision(self, step: Step) -> e.Decision:
@@ -104,7 +115,7 @@ class DecisionStep:
             if step.unattended:
                 raise StepFailed(NO_PERSON)
             terms = self._kind, self._owner, self.deadline, self._name, self._detail
-            step.recorder.open_wait(step.state, self.token, *terms)
+            step.recorder.open_wait(step.state, self.token, *terms, wording=self._wording)
         try:
             return await step.decision(self.token)
         except Abandoned:

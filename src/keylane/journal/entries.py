@@ -151,6 +151,7 @@ class Opened(_Entry, frozen=True, tag="opened"):
     kind: WaitKind
     owner: str | None
     deadline: int | None
+    wording: str | None = None  # a digest of the message, for an approval that covers no call
 
 
 class Closed(_Entry, frozen=True, tag="closed"):
@@ -260,6 +261,7 @@ class StepState(Struct, omit_defaults=True):
     # disputed: a failed check speaks against it.
     standing: Literal["undone", "stale", "disputed"] | None = None
     confirmed_at: int | None = None  # when an operator said that it stands
+    caught: bool = False  # it failed, and its run went on without it
 
     @property
     def attempt_token(self) -> str:

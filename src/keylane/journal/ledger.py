@@ -20,11 +20,40 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
 def earlier_call(record: Record, request: Request) -> e.StepState | None:
-    """The earliest inherited call that this one repeats, and may take over."""
-    for call in record.inherited.values():
-        if call.standing not in _RETIRED and request.repeats(call.asked):
+    """The inherited call that this one repeats, and may take over: one with an effect, if any."""
+    every = (call for call in record.inherited.values() if call.standing not in _RETIRED)
+    failed = None
+    for call in (call for call in every if request.repeats(call.asked)):
+        if call.effect != "none":
             return call
-    return None
+        failed = failed or call
+    return failed
+
+
+def substitutes(record: Record, call: e.StepState | None) -> list[e.StepState]:
+    """The writes that its run made in place of a failed call, as far as anyone can tell."""
+    if not (call and call.caught and call.effect == "none"):
+        return []
+    seen = max([_time(call), *(step.confirmed_at or 0 for step in record.steps)])
+    later = (each for each in _unasked(record) if _time(each) > seen)
+    return [each for each in later if not (each.undoes or each.standing == "stale")]
+
+
+def repeats_a_doubt(record: Record, request: Request) -> bool:
+    """Whether this run has made the very call before, and does not know what came of it."""
+    return any(request.repeats(call.asked) for call in record.unknown_calls(request.name))
+
+
+def left_behind(record: Record) -> list[str]:
+    """The tools whose effects the run made under an earlier plan, and has not come back to."""
+    own = (call for call in _unasked(record) if call.origin == record.event.run_id)
+    return sorted({call.asked.name for call in own})
+
+
+def _unasked(record: Record) -> Iterator[e.StepState]:
+    for call in record.inherited.values():
+        if call.effect != "none" and call.standing != "undone" and call.asked.kind == "tool":
+            yield call
 
 
 def is_settled(call: e.StepState | None) -> bool:
@@ -49,12 +78,7 @@ def in_question(
     record: Record, about_to: e.StepState | None = None
 ) -> list[tuple[e.StepState, list[e.StepState]]]:
     """Each reused effect that may have been undone, with the calls that may have done that."""
-    unasked = [
-        call
-        for call in record.inherited.values()
-        if call.effect != "none" and call.standing != "undone" and call.asked.kind == "tool"
-        if call is not about_to
-    ]
+    unasked = [call for call in _unasked(record) if call is not about_to]
     last = max(map(_time, unasked), default=0)
     reused = (s for s in record.steps if s.origin and s.effect == "verified" and _known(s) < last)
     found = ((step, [each for each in unasked if _may_undo(each, step)]) for step in reused)

@@ -56,6 +56,7 @@ class Record:
     restarting = False  # it has used an effect that was undone, so it starts over
     followed = -1  # its code has run, and been stored, past so many outcomes
     logged = 0, 0  # its log's lines, and their characters
+    has_doubts = False  # a step has failed with its effect unknown
     recovered = False
     restores: tuple[int, ...] = ()  # the recoveries before which it may have made unrecorded calls
     suspended: e.Suspended | None = None
@@ -217,7 +218,9 @@ class Record:
         step.lost = entry.lost
 
     def _finished(self, entry: e.Finished) -> None:
-        self.steps[entry.step].finished = entry
+        (step := self.steps[entry.step]).finished = entry
+        if step.effect == "unknown":
+            self.has_doubts = True
         if self.cancelling and self.cancelling.stage == "stopping":
             self.withheld += (entry,)
         elif not self.timed_out:
@@ -306,8 +309,11 @@ class Record:
     def inheritable(self, call: e.StepState) -> e.StepState:
         """The call as a later step takes it over: with its effect, and with fresh attempts."""
         phase = "again" if call.phase in ("refused", "denied") else call.phase
+        error = call.finished.error if call.finished and call.effect == "none" else None
+        ending = (self.ended and self.ended.error) or ""
         return structs.replace(
             call,
+            caught=error not in ending if error else call.caught and not call.finished,
             finished=None,
             wait=None,
             failures=0,

@@ -127,9 +127,10 @@ class Recorder:
         detail: object = None,
         *,
         own: bool = False,
+        wording: str | None = None,
     ) -> None:
         """A wait about an inherited effect is listed under the run that made it, unless `own`."""
-        entry = e.Opened(self.stamp(), step.asked.step, token, kind, owner, deadline)
+        entry = e.Opened(self.stamp(), step.asked.step, token, kind, owner, deadline, wording)
         self.add(entry)
         self.reporter.wait_opened(entry)
         if kind in e.DECIDED_OUTSIDE:

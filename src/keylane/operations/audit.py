@@ -31,7 +31,10 @@ from keylane.store.database import Database
 
 _TIMES = ("at", "deadline", "until", "counted_until", "not_before", "last_seen", "cleared_at")
 # The steps show these, and the seed would let a reader of receipts test guesses at their digests.
-_NOT_IN_HISTORY = ("seed", "digest", "mark", "request", "result", "context", "output", "value")
+_NOT_IN_HISTORY = (
+    *("seed", "digest", "mark", "wording"),
+    *("request", "result", "context", "output", "value"),
+)
 _RESOLVED = {"happened": "verified", "returned": "verified", "not_happened": "none"}
 
 

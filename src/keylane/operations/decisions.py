@@ -101,7 +101,10 @@ def cancellation(record: Record, action: str, detail: dict[str, Any], at: int) -
     """The end of a run that no worker has."""
     noted = Change(record.event.run_id, msgspec.json.encode(Note(1, at, action, detail)))
     recorder = Recorder(record, lambda: at + 1, None)
-    end = recorder.end("cancelled", cancelling.cut_short(record, cancelling.FORCED))
+    unfinished = cancelling.cut_short(record, cancelling.FORCED)
+    if action == "cancel" and not detail.get("force"):
+        unfinished = unfinished or cancelling.unreached(record)
+    end = recorder.end("cancelled", unfinished)
     return [noted, recorder.take(record.spent, end)]
 
 
