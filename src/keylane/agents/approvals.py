@@ -73,7 +73,7 @@ def _may_hold(
     condition: Condition, gated: Tool | str, arguments: dict[str, Any], context: dict[str, Any]
 ) -> bool:
     def holds(given: dict[str, Any]) -> bool:
-        return condition.holds(param=comparable(given), context=context)
+        return condition.holds(param=comparable(given), context=comparable(context))
 
     try:
         if holds(arguments):

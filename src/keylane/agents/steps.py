@@ -22,7 +22,7 @@ from keylane.errors import AbortTool, StepFailed, StopProcessing
 from keylane.journal import ledger
 from keylane.journal.failures import describe
 from keylane.journal.requests import Request
-from keylane.journal.values import as_json, comparable, decode, encode
+from keylane.journal.values import as_json, decode, encode
 from keylane.project.model import Agent
 from keylane.project.spec import Approval
 from keylane.project.tools import Function, Tool
@@ -58,16 +58,11 @@ class Steps:
         return StandingApprovals()
 
     def context(self) -> Context:
-        parts = (
-            self.execution.record.event,
-            self.replay.results.added,
-            self._context_name,
-            self.payload,
-        )
-        if not self.replay.results.lost:
-            return Context(*parts)
-        context = ContextWithGaps(*parts)
-        context.lost = self.replay.results.lost
+        results, event = self.replay.results, self.execution.record.event
+        if not results.lost:
+            return Context(event, results.added, self._context_name, self.payload)
+        context = ContextWithGaps(event, results.added, self._context_name, self.payload)
+        context.lost = results.lost
         return context
 
     def json_context(self) -> dict[str, Any]:
@@ -91,9 +86,8 @@ class Steps:
     def hook(self, kind: str, function: Function | None, *arguments: Any) -> asyncio.Future[Any]:
         """Middleware or a hook, as a step. It is not retried, but runs again if cut off."""
         exact = bool(self.agent.workflow) and kind.endswith("_tool")
-        given = (
-            arguments if exact else decode(encode(arguments, f"the input of {_HOOK_NAMES[kind]}"))
-        )
+        what = f"the input of {_HOOK_NAMES[kind]}"
+        given = arguments if exact else decode(encode(arguments, what))
 
         async def perform(step: Step) -> Any:
             values, context, step.exact = deepcopy(given), self.context(), exact
@@ -174,13 +168,9 @@ class Steps:
                 return resolved[0]
         if record.inherited_at:
             await self.review_standing(call)
-        stored = self.replay.upcoming()
-        reason, ruling = (
-            (None, self.agent) if stored and stored.finished else self._approval_for(call)
-        )
-        subject = self.agent.builtin_tools and self._standing.subject(
-            tool.name, request.packed.json
-        )
+        reason, ruling = self._approval_for(call)
+        arguments = request.packed.json
+        subject = self.agent.builtin_tools and self._standing.subject(tool.name, arguments)
         approved = bool(subject) and self._standing.spend(subject)
         if self._next_is("approval", call, lambda: reason and not approved):
             approved = True
@@ -204,12 +194,14 @@ class Steps:
 
     def _approval_for(self, call: Invocation) -> tuple[str | None, Agent]:
         """Why the call needs approval, if it does, and on whose terms."""
-        record = self.execution.record
+        record, stored = self.execution.record, self.replay.upcoming()
+        if stored and stored.finished:
+            return None, self.agent  # the record says whether it was asked for
         if record.inherited_at and ledger.is_settled(ledger.earlier_call(record, call.request)):
             return None, self.agent  # it takes the stored result, and calls nothing
         reason = approvals.for_the_ledger(record, call)
         for agent in self._ruling:
-            if ruled := approvals.for_the_rules(agent, call, comparable(dict(self.context()))):
+            if ruled := approvals.for_the_rules(agent, call, dict(self.context())):
                 return reason or ruled, agent
         return reason, self.agent
 

@@ -23,6 +23,7 @@ USE_VALUES = (
 # Only these factories are called to compare: another may read the clock, or draw a number.
 _EMPTY = (list, dict, set, tuple, frozenset, str)
 _NO_DEFAULT = object()
+_LIBRARIES = sys.stdlib_module_names | {"pydantic"}
 _ALIASES: dict[Any, str] = {type(None): "None", Any: "Any", ...: "...", typing.Union: "Union"}
 _ALIASES[types.UnionType] = "|"
 _NAMED = {name: value for value, name in _ALIASES.items()}
@@ -67,7 +68,7 @@ def name_of(kind: Any) -> Any:
         raise Refused(f"it rests on a {type(kind).__name__} that has no name. {USE_VALUES}")
     module, name = kind.__module__, kind.__qualname__
     top = module.partition(".")[0]
-    if top in (*sys.stdlib_module_names, "pydantic") and vars(sys.modules[top]).get(name) is kind:
+    if top in _LIBRARIES and vars(sys.modules[top]).get(name) is kind:
         return f"{top}:{name}"  # their inner modules differ between versions
     home = sys.modules.get(module)
     if _find(home, name) is not kind:  # as with `Point = namedtuple("P", ...)`
@@ -160,11 +161,7 @@ def parts(value: Any, convert: Callable[[Any], Any]) -> dict[str, Any]:
     attributes = {
         name: each
         for name, each in others.items()
-        if not (name in fields or name.startswith("__"))
-        and (
-            not isinstance(getattr(kind, name, None), functools.cached_property)
-            or _can(convert, each)
-        )
+        if not (name in fields or name.startswith("__") or _is_spare(kind, name, each, convert))
     }
     groups = {
         "fields": values,
@@ -181,13 +178,14 @@ def _slots(kind: type) -> list[str]:
     return [name for name, it in vars(kind).items() if isinstance(it, types.MemberDescriptorType)]
 
 
-def _can(convert: Callable[[Any], Any], cached: Any) -> bool:
+def _is_spare(kind: type, name: str, value: Any, convert: Callable[[Any], Any]) -> bool:
     """A cached client is left out, and is made again when it is next asked for."""
     try:
-        convert(cached)
+        if isinstance(getattr(kind, name, None), functools.cached_property):
+            convert(value)
     except Refused:
-        return False
-    return True
+        return True
+    return False
 
 
 def rebuild(kind: Any, stored: dict[str, Any]) -> Any:
