@@ -16,7 +16,7 @@ from keylane.journal import entries as e
 from keylane.journal.entries import Artifact
 from keylane.journal.exact import secrets_in
 from keylane.journal.record import payload_argument
-from keylane.journal.values import Packed, decode, masked, pack
+from keylane.journal.values import MAX_INLINE_BYTES, Packed, decode, masked, pack
 from keylane.project.tools import Tool
 
 _PATH = re.compile(r"\b(Pure)?(Posix)?Path\b")  # an annotation may be text, or a union
@@ -101,6 +101,8 @@ class Arguments:
         packed = with_secrets(self._call)
         if packed.json == payload_argument(step.recorder.record.admission.payload):
             return None if packed.tree is None else step.values.inline(packed)
+        if packed.tree is None and len(packed.json) <= MAX_INLINE_BYTES:
+            return step.values.inline(packed)
         return await step.values.store_packed(packed, "the arguments", keep=False)
 
     async def _open_files(self, step: Step, arguments: dict[str, Any]) -> None:

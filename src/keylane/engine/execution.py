@@ -65,6 +65,7 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
     "cancelling_lingering": {"settle": "cancelled"},
     "cancelled": {},
 }
+_CANCELLED = frozenset(state for state in TRANSITIONS if state.startswith("cancel"))
 
 AgentCode = Callable[["Execution"], Coroutine[Any, Any, Any]]
 _FAILURES: dict[type[Exception], e.Failure] = {
@@ -118,7 +119,7 @@ class Execution:
 
     @property
     def cancelled(self) -> bool:
-        return self._state.startswith("cancel")
+        return self._state in _CANCELLED
 
     @property
     def settled(self) -> bool:
@@ -222,8 +223,8 @@ class Execution:
     def save(self, move: Move | End | None = None) -> asyncio.Future[None]:
         """Store everything so far."""
         if type(move) is End:
-            writes = (step.write for step in self.steps.values())
-            assert all(call.done for call in writes if call), "a write keeps the key"
+            for step in self.steps.values():
+                assert not step.write or step.write.done, "a write keeps the key"
         if move or self.recorder.pending or not self._saved:
             self._saved = self.host.commit(self.recorder.take(self.spent(), move))
             if self._wrote:

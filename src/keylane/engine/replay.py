@@ -86,7 +86,7 @@ class Replay:
         """After a cancel, each of its branches has handlers of its own to finish."""
         if self.divergence or self.stopped:
             return True
-        return self.main.done() and not (self.cancelled and self.loop.unfinished())
+        return self.main.done() and (self.first_handler is None or not self.loop.unfinished())
 
     @property
     def waits(self) -> dropped_waits.DroppedWaits:
@@ -126,13 +126,15 @@ class Replay:
         if not record.steps[number].finished:
             self.wanted[number] = perform, reports
         future = self._futures[number] = self.loop.create_future()
-        if typed_by:
+        if typed_by and number < self._stored:
             self._typed[number] = typed_by
         if kind in dropped_waits.KINDS:
             self.waits.open[number] = future
         # A wait that follows a timeout, as for a reminder, undoes nothing.
-        handled, is_call = self.loop.handled(), kind in CALLS or isinstance(request, Request)
-        if (handled and (is_call or handled not in _TIMEOUTS)) or (typed_by and typed_by.undoes):
+        if handled := self.loop.handled():
+            if kind in CALLS or isinstance(request, Request) or handled not in _TIMEOUTS:
+                self.cleanups.add(number)
+        elif typed_by and typed_by.undoes:
             self.cleanups.add(number)
         return future
 
@@ -265,6 +267,8 @@ class Replay:
             future.set_exception(_RAISES.get(outcome.failure, StepFailed)(outcome.error))
 
     def _result(self, asked: e.Asked, outcome: e.Finished) -> Any:
+        if not (outcome.result.exact or self._record.migrated_at):
+            return self._values.load(outcome.result)
         value, misfit = self.results.load(outcome, self._typed.pop(asked.step, None))
         if misfit:
             self._diverge(asked, f"cannot take its result: {misfit}")

@@ -141,6 +141,11 @@ class Step:
         """Then the run is handed over, and its next claim quarantines it."""
         return self.recorder.journal_bytes > self.host.max_journal_bytes
 
+    @property
+    def may_act(self) -> bool:
+        """Whether it would pass a `boundary` at once."""
+        return not self.abandoned and self.execution.may_start and not self.journal_is_full
+
     async def boundary(self, *, even_if_abandoned: bool = False) -> None:
         """Pass before any new action. A run that is being handed over stops here."""
         while True:
@@ -192,12 +197,12 @@ class Step:
                 self.host.executor.interrupt(call)
                 raise CutOff(why, call)
             await self._sleep(deadline - loop.time() + 0.001 if deadline else None)
+        if call.error is None:
+            return call.value
         self.report(call)
         if isinstance(call.error, Exception):
             raise call.error
-        if call.failed:
-            raise RuntimeError(f"it raised {call.error!r}")
-        return call.value
+        raise RuntimeError(f"it raised {call.error!r}")
 
     def report(self, call: Call) -> None:
         asked = self.state.asked

@@ -106,7 +106,8 @@ class ToolCall:
     # Attempts
 
     async def _prepare(self) -> tuple[dict[str, Any], e.Stored | None]:
-        await self.step.boundary()
+        if not self.step.may_act:
+            await self.step.boundary()
         keywords = await self.inputs.keywords(self.step, self.tool.function)
         return keywords, None if self.state.attempts else await self.inputs.request(self.step)
 
@@ -119,7 +120,8 @@ class ToolCall:
         if state.not_before:
             await step.pause(f"{state.effect_token}.backoff", "backoff", state.not_before)
         keywords, request = await self._prepare()
-        await step.boundary()
+        if not step.may_act:
+            await step.boundary()
         before = state.effect  # a refusal says nothing about an earlier attempt that is in doubt
         self._withdraw_inherited_doubt()
         entry = builders.attempted(self.recorder.stamp(), state.asked.step, self.tool, request)
@@ -158,9 +160,10 @@ class ToolCall:
         except Exception as error:
             self._doubt("raised", describe(error), context=await self._set_so_far(keywords))
         else:
-            result, context = await self._keep(value), None
+            result, context = e.NOTHING if value is None else await self._keep(value), None
             try:
-                context = await self.inputs.context_set(self.step, keywords)
+                if self.tool.takes_context:
+                    context = await self.inputs.context_set(self.step, keywords)
             finally:
                 self._took_effect("returned", result, context)
         self.took = (self.recorder.now() - began) / SECOND
@@ -224,7 +227,7 @@ class ToolCall:
     def _took_effect(
         self, evidence: str, result: e.Stored, context: e.Stored | None, lost: tuple[str, ...] = ()
     ) -> None:
-        known = {"context": context, "lost": lost}
+        known = {"context": context, "lost": lost} if context or lost else {}
         if self.declared.verify:
             self.recorder.advance(self.state, "returned", result=result, evidence=evidence, **known)
         else:

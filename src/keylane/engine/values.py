@@ -62,7 +62,7 @@ class Values:
         return structs.replace(stored, exact=await self.store_json(whole, what, keep=keep))
 
     def inline(self, packed: Packed) -> Stored:
-        """For a payload, which the journal already holds at its full size."""
+        """For a small value, or a payload, which the journal already holds at its full size."""
         if packed.tree is None:
             return Stored(Raw(packed.json))
         shown, whole = self._forms(packed)

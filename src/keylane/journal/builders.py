@@ -97,7 +97,17 @@ class ReceiptBuilder:
         )
 
     def progress(self, asked: e.Asked, outcome: e.Finished) -> None:
-        self.send(receipts.Progress, outcome.at, milestone=asked.name, value=outcome.mark)
+        self.heard_at = outcome.at
+        self._add(
+            receipts.Progress(
+                v=1,
+                workflow_id=self._agent,
+                run_id=self._run_id,
+                at=to_datetime(outcome.at),
+                milestone=asked.name,
+                value=outcome.mark or "",
+            )
+        )
 
     def ended(self, admission: Admit, ended: e.Ended, result: Result) -> None:
         """Its last receipt, and the command that frees its key."""

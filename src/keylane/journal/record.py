@@ -131,13 +131,18 @@ class Record:
     def apply(self, entry: e.Entry) -> None:
         if entry.at > self.last_at:
             self.last_at = entry.at
+        # These three are most of a journal, and `match` takes several times as long.
+        if type(entry) is e.Advanced:
+            self._advanced(entry)
+        elif type(entry) is e.Asked:
+            self._asked(entry)
+        elif type(entry) is e.Finished:
+            self._finished(entry)
+        else:
+            self._apply_other(entry)
+
+    def _apply_other(self, entry: e.Entry) -> None:
         match entry:
-            case e.Advanced():
-                self._advanced(entry)
-            case e.Asked():
-                self._asked(entry)
-            case e.Finished():
-                self._finished(entry)
             case e.Started():
                 self._started(entry)
             case e.Ended():
@@ -167,6 +172,8 @@ class Record:
                 self.converted[entry.digest] = entry.value
             case e.Reviewed():
                 self._reviewed(entry)
+            case e.Advanced() | e.Asked() | e.Finished():
+                raise TypeError("`apply` takes these")
             case _:
                 assert_never(entry)
 

@@ -96,7 +96,8 @@ class Recorder:
     ) -> e.Finished:
         """A step's outcome. If it `reports`, that is progress."""
         asked, mark, error = step.asked, None, error and self.log.hide(error)
-        self.reporter.send_progress()
+        if self.reporter.reported:
+            self.reporter.send_progress()
         if reports and failure != "abandoned":
             mark = builders.mark(self.record.seed, asked, result, failure)
         outcome = e.Finished(self.stamp(), asked.step, result, failure, error, context, mark, usage)
