@@ -155,10 +155,15 @@ def test_a_false_success_is_reopened_or_checked_again(shop, page):
     page.goto(f"/runs/{run_id}")
 
     press(page, "Reopen")
-    expect(page.locator("#facts")).to_contain_text("Linked run")
+    # The tool declares nothing, so the linked run asks whether its call took effect.
+    expect(page.locator("#verdict")).to_contain_text("did this call to shop.ship take effect?")
     shop.system.write({"booking": ""})
     press(page, "Check again")
+    expect(page.locator("#verdict header .badge")).to_have_text("Healthy complete")
 
+    page.locator("#facts div", has_text="Linked run").get_by_role("link").click()
+    expect(page.locator("#facts")).to_contain_text("Linked from")
+    press(page, "It happened")
     expect(page.locator("#verdict header .badge")).to_have_text("Healthy complete")
 
 

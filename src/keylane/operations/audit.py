@@ -26,7 +26,7 @@ from keylane.messages.dispatch import Admit, Dismiss
 from keylane.operations import debugging
 from keylane.operations.pending_finishes import visible_state
 from keylane.operations.queries import from_text, moment, rows_of
-from keylane.operations.runs import find
+from keylane.operations.runs import StoredRun, find
 from keylane.store.database import Database
 
 _TIMES = ("at", "deadline", "until", "counted_until", "not_before", "last_seen", "cleared_at")
@@ -39,7 +39,10 @@ _RESOLVED = {"happened": "verified", "returned": "verified", "not_happened": "no
 
 
 def show_run(db: Database, run_id: str) -> RunDetail:
-    run = find(db, run_id)
+    return detail_of(db, find(db, run_id))
+
+
+def detail_of(db: Database, run: StoredRun) -> RunDetail:
     run_id = run.run_id
     status, rows, record = visible_state(db, run)
     event, ended, dismissed = record.event, record.ended, record.dismissed

@@ -10,6 +10,7 @@ from keylane.errors import Conflict, NotFound
 from keylane.journal.changes import Outgoing, as_text
 from keylane.journal.entries import NOTHING, Decision, Stored
 from keylane.journal.values import MAX_INLINE_BYTES
+from keylane.messages.audit import RunDetail
 from keylane.messages.results import ENDED
 from keylane.messages.waits import (
     AwaitedSignal,
@@ -62,6 +63,13 @@ def list_effects(
     db: Database, *, agent: str | None = None, after: str | None = None, limit: int = 100
 ) -> list[UnknownEffect]:
     rows = _open(db, "effect", agent, None, after, limit)
+    return [as_struct(UnknownEffect, row, state="unknown") for row in rows]
+
+
+def inherited_doubts(db: Database, run: RunDetail) -> list[UnknownEffect]:
+    """The unknown effects that a linked run waits on, which are listed under an earlier run."""
+    tokens = [wait.resume_token for wait in run.waits if wait.state == "open"]
+    rows = rows_of(db, "list_inherited_doubts", run_id=run.run_id, tokens=tokens) if tokens else []
     return [as_struct(UnknownEffect, row, state="unknown") for row in rows]
 
 

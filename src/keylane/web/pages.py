@@ -110,11 +110,18 @@ def runs_page(
 
 @router.get("/runs/{run_id}")
 def run_page(request: Request, db: Database, run_id: str) -> Response:
-    run = audit.show_run(db, run_id)
-    verdict = _verdicts_of(db, [run]).get(run.run_id)
-    state = verdicts.run_state(db, run.run_id)
-    log = debugging.run_log(db, run.run_id)
-    return _page(request, db, "run", run=run, state=state, verdict=verdict, log=log)
+    stored = runs.find(db, run_id)
+    run = audit.detail_of(db, stored)
+    return _page(
+        request,
+        db,
+        "run",
+        run=run,
+        state=verdicts.run_state(db, run.run_id),
+        verdict=_verdicts_of(db, [run]).get(run.run_id),
+        inherited_doubts=waits.inherited_doubts(db, run),
+        log=debugging.logged(stored.record.event, stored.journal),
+    )
 
 
 @router.get("/lanes")

@@ -135,6 +135,11 @@ where decision is null and kind = any (%(kinds)s) and (deadline is null or deadl
         or (opened_at, token) > (select opened_at, token from waits where token = %(after)s))
 order by opened_at, token limit %(limit)s;
 
+-- name: list_inherited_doubts
+select *, token as resume_token, agent as agent_name, name as operation_id from waits
+where token = any (%(tokens)s) and kind = 'effect' and decision is null and run_id <> %(run_id)s
+order by opened_at, token;
+
 -- name: read_wait
 select *, token as resume_token, agent as agent_name from waits where token = %(token)s;
 
