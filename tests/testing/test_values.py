@@ -279,6 +279,33 @@ def test_a_secret_crosses_whole_and_is_shown_nowhere(box):
     assert "hunter2" not in shown and "97531" not in shown
 
 
+@pytest.mark.parametrize("padding", [0, 100_000])
+def test_text_that_became_a_secret_is_masked_in_effects_and_waits(box, padding):
+    code = """
+        def sign_in(password: SecretStr, padding): ...
+
+        def send(text):
+            if text.startswith("again"):
+                raise OSError
+            return text
+
+        async def flow(run, payload):
+            await run.call(sign_in, payload["password"], "x" * payload["padding"])
+            await run.call(send, f"first {payload['password']}")
+            await run.call(send, f"again {payload['password']}")
+    """
+    files = {"tools/t.py": "from workflows.main import send"}
+    sandbox = box(code, "approval: {tools: [t.send]}", files)
+    run = sandbox.run("flow", {"password": "hunter2", "padding": padding})
+    asked = [run.approvals, run.approve().approvals]
+    assert run.approve().effects[1]["result"] == "first **********"
+    assert [each["arguments"] for [each] in asked] == [
+        {"text": "first **********"},
+        {"text": "again **********"},
+    ]
+    assert "hunter2" not in repr([run.show(), run.retry().show()["effects"]])
+
+
 def test_context_fields_hooks_and_verify_keep_types(box):
     code = """
         @tool(verify=lambda result, context: result.price == Decimal("1.50"))

@@ -22,7 +22,7 @@ from keylane.errors import AbortTool, StepFailed, StopProcessing
 from keylane.journal import ledger
 from keylane.journal.failures import describe
 from keylane.journal.requests import Request
-from keylane.journal.values import as_json, decode, encode
+from keylane.journal.values import as_json, decode, encode, masked_detail
 from keylane.project.model import Agent
 from keylane.project.spec import Approval
 from keylane.project.tools import Function, Tool
@@ -243,7 +243,8 @@ class Steps:
         if not self.takes("notify", notify and not self.execution.record.cancelling) or not notify:
             return
         deadline = to_datetime(wait.deadline or 0).isoformat()
-        offered = detail | {"token": wait.token, "owner": owner, "deadline": deadline}
+        offered = masked_detail(detail, self.execution.values.secrets)
+        offered |= {"token": wait.token, "owner": owner, "deadline": deadline}
         offered["resume_token"] = wait.token
         offered = notify.accepted(offered)
         # If the owner cannot be told, the approval is still in the inbox.

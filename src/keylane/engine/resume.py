@@ -108,5 +108,6 @@ async def _inherit(execution: Execution, retry_of: str) -> None:
         ) from None
     calls = [earlier.inheritable(call) for call in earlier.writes()]
     execution.recorder.add(e.Inherited(execution.recorder.stamp(), calls))
+    execution.values.secrets |= execution.record.secrets()
     standing.dispute(execution, earlier)
     await standing.pair_off(execution)

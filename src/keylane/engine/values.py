@@ -13,8 +13,8 @@ from keylane.artifacts.folder import ArtifactError
 from keylane.artifacts.store import Artifacts
 from keylane.errors import StepFailed, Unreachable
 from keylane.journal.entries import NOTHING, Artifact, Stored
-from keylane.journal.exact import from_exact, secrets_in
-from keylane.journal.values import MAX_INLINE_BYTES, Packed, decode, encode, masked, pack
+from keylane.journal.exact import from_exact
+from keylane.journal.values import MAX_INLINE_BYTES, Packed, decode, encode, pack, stored_forms
 
 RETRY_SECONDS = 2
 POLL_SECONDS = 0.25  # how often a run that waits for the store looks whether it still may
@@ -57,21 +57,19 @@ class Values:
     async def store_packed(self, packed: Packed, what: str, *, keep: bool = True) -> Stored:
         if packed.tree is None:
             return await self.store_json(packed.json, what, keep=keep)
-        shown, whole = self._forms(packed)
+        shown, whole, secrets = stored_forms(packed)
+        self.secrets.update(secrets)
         stored = await self.store_json(shown, what, keep=keep)
-        return structs.replace(stored, exact=await self.store_json(whole, what, keep=keep))
+        exact = await self.store_json(whole, what, keep=keep)
+        return structs.replace(stored, exact=exact, secrets=secrets)
 
     def inline(self, packed: Packed) -> Stored:
         """For a small value, or a payload, which the journal already holds at its full size."""
         if packed.tree is None:
             return Stored(Raw(packed.json))
-        shown, whole = self._forms(packed)
-        return Stored(Raw(shown), exact=Stored(Raw(whole)))
-
-    def _forms(self, packed: Packed) -> tuple[bytes, bytes]:
-        self.secrets |= (found := secrets_in(packed.tree))
-        shown = encode(masked(decode(packed.json), found), "it") if found else packed.json
-        return shown, encode(packed.tree, "it")
+        shown, whole, secrets = stored_forms(packed)
+        self.secrets.update(secrets)
+        return Stored(Raw(shown), exact=Stored(Raw(whole)), secrets=secrets)
 
     async def store_json(self, data: bytes, what: str, *, keep: bool = True) -> Stored:
         if len(data) <= MAX_INLINE_BYTES:
@@ -141,9 +139,8 @@ class Values:
         """An object that no longer fits its class comes as a dict, and `misfits` is told."""
         if not value.exact:
             return decode(self.json(value))
-        tree = decode(self.json(value.exact))
-        self.secrets |= secrets_in(tree)
-        return from_exact(tree, [] if misfits is None else misfits)
+        self.secrets.update(value.secrets)
+        return from_exact(decode(self.json(value.exact)), [] if misfits is None else misfits)
 
 
 def _size(path: Path) -> int:

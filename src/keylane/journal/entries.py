@@ -67,6 +67,7 @@ class Stored(Struct, frozen=True, omit_defaults=True, gc=False):
     artifact: Artifact | None = None
     file: Artifact | None = None
     exact: "Stored | None" = None
+    secrets: tuple[str, ...] = ()  # the texts of its secret types, to mask wherever they turn up
 
 
 NOTHING = Stored()

@@ -358,6 +358,12 @@ class Record:
                 yield step.finished.context or e.NOTHING
         yield from self.converted.values()
 
+    def secrets(self) -> set[str]:
+        """The texts of the secret types that have crossed its steps."""
+        requests = (call.request for call in (*self.steps, *self.inherited.values()))
+        values = (*self.stored_values(), *filter(None, requests))
+        return {secret for value in values for secret in value.secrets}
+
     def artifacts(self) -> list[Artifact]:
         values = [*self.stored_values(), *(step.request or e.NOTHING for step in self.steps)]
         if self.ended:

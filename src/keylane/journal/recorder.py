@@ -13,7 +13,7 @@ from keylane.journal.logs import RunLog
 from keylane.journal.receipts import SLOT_NOTICE, RunReporter
 from keylane.journal.record import QUESTION, Record
 from keylane.journal.requests import Request, owner_name
-from keylane.journal.values import digest, shown
+from keylane.journal.values import digest, masked_detail, shown
 from keylane.messages.receipts import COMPENSATION, EffectState
 from keylane.messages.results import Ending, Result, TokenUsage
 from keylane.project.spec import AgentSpec
@@ -33,6 +33,8 @@ class Recorder:
         self.reporter = RunReporter(record, self.stamp)
         self.journal_bytes = 0  # whoever has read the journal sets it
         self.log = RunLog(record.event.run_id, record.event.agent, record.logged)
+        if record.seed:
+            self.log.secrets |= record.secrets()
         self.tracebacks: tuple[e.Traceback, ...] = ()  # not yet stored
         self._worker = worker
         self._version = record.version
@@ -125,7 +127,7 @@ class Recorder:
         owner: str | None,
         deadline: int | None,
         name: str = "",
-        detail: object = None,
+        detail: dict[str, Any] | None = None,
         *,
         own: bool = False,
         wording: str | None = None,
@@ -137,7 +139,9 @@ class Recorder:
         if kind in e.DECIDED_OUTSIDE:
             self._opened.append(self.wait_row(entry, name, detail, None if own else step.origin))
 
-    def wait_row(self, wait: e.Opened, name: str, detail: object, origin: str | None) -> WaitRow:
+    def wait_row(
+        self, wait: e.Opened, name: str, detail: dict[str, Any] | None, origin: str | None
+    ) -> WaitRow:
         event = self.record.event
         return WaitRow(
             token=wait.token,
@@ -148,7 +152,7 @@ class Recorder:
             name=name,
             owner=wait.owner,
             deadline=wait.deadline,
-            detail=as_text(detail),
+            detail=as_text(detail and masked_detail(detail, self.log.secrets)),
             opened_at=wait.at,
         )
 

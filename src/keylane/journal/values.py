@@ -67,6 +67,13 @@ class Packed(NamedTuple):
         return decode(self.json) if self.tree is None else exact.from_exact(self.tree)
 
 
+def stored_forms(packed: Packed) -> tuple[bytes, bytes, tuple[str, ...]]:
+    """Of a value that has an exact form: its JSON without its secrets, that form, and those."""
+    secrets = tuple(sorted(exact.secrets_in(packed.tree)))
+    shown = encode(masked(decode(packed.json), secrets), "it") if secrets else packed.json
+    return shown, encode(packed.tree, "it"), secrets
+
+
 def pack(value: object, what: str, *, stored: bool = True) -> Packed:
     """Raises `StepFailed` unless it will come back equal. If `stored`, in another process too."""
     try:
@@ -124,6 +131,8 @@ def _as_written(value: Any) -> Any:
 
 def masked(value: Any, secrets: Collection[str]) -> Any:
     """A JSON value without these secrets."""
+    if not secrets:
+        return value
     if isinstance(value, dict):
         return {name: masked(each, secrets) for name, each in value.items()}
     if isinstance(value, list):
@@ -131,6 +140,12 @@ def masked(value: Any, secrets: Collection[str]) -> Any:
     if value is not None and str(value) in secrets:
         return MASK
     return hide(value, secrets) if isinstance(value, str) else value
+
+
+def masked_detail(detail: dict[str, Any], secrets: Collection[str]) -> dict[str, Any]:
+    """What a wait shows to whoever decides it."""
+    quoting = (name for name in ("message", "arguments", "request") if name in detail)
+    return detail | {name: masked(detail[name], secrets) for name in quoting}
 
 
 def hide(text: str, secrets: Collection[str]) -> str:

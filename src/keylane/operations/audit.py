@@ -1,6 +1,6 @@
 """One run in full: its steps, effects and waits, and the history of how it came to be so."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -10,10 +10,9 @@ from keylane.clock import to_datetime
 from keylane.errors import NotFound
 from keylane.journal import entries as e
 from keylane.journal.entries import Artifact
-from keylane.journal.exact import secrets_in
 from keylane.journal.record import Record, WaitState
 from keylane.journal.requests import owner_name
-from keylane.journal.values import decode, masked, shown
+from keylane.journal.values import decode, masked, masked_detail, shown
 from keylane.messages.audit import (
     ArtifactDetail,
     EffectDetail,
@@ -83,33 +82,29 @@ def _contents(record: Record, rows: list[e.Row], outside: dict[str, Any]) -> dic
     """`outside` has the rows of the run's waits, by token."""
     event, ended, dismissed = record.event, record.ended, record.dismissed
     added: dict[str, Any] = {}
-    mask, questioned = _without_secrets(record), record.open_questions()
+    # Text that became a secret type is also masked in the payload and the steps that it came from.
+    secrets, questioned = record.secrets(), record.open_questions()
     for outcome in record.outcomes:
         if outcome.context:
             added |= shown(outcome.context)
     return {
-        "payload": mask(decode(record.admission.payload)),
-        "context": mask(added) | event.context() | (dismissed.context if dismissed else {}),
-        "output": mask(shown(ended.output)) if ended else None,
+        "payload": masked(decode(record.admission.payload), secrets),
+        "context": masked(added, secrets)
+        | event.context()
+        | (dismissed.context if dismissed else {}),
+        "output": masked(shown(ended.output), secrets) if ended else None,
         "error": ended.error if ended else None,
         "token_usage": record.usage,
-        "steps": [_step(step, record, mask) for step in record.steps],
+        "steps": [_step(step, record, secrets) for step in record.steps],
         "effects": [
-            _effect(call, record, outside, call in questioned.values()) for call in record.writes()
+            _effect(call, record, outside, secrets, call in questioned.values())
+            for call in record.writes()
         ],
-        "waits": [_wait(wait, outside) for wait in record.waits.values()],
+        "waits": [_wait(wait, outside, secrets) for wait in record.waits.values()],
         "artifacts": [ArtifactDetail(**structs.asdict(each)) for each in record.artifacts()],
         "history": [line for row in rows for line in _history(row)],
         "tracebacks": debugging.tracebacks(rows),
     }
-
-
-def _without_secrets(record: Record) -> Callable[[Any], Any]:
-    """Text that became a secret type is masked in the payload and the steps that it came from."""
-    values = (*record.stored_values(), *(step.request for step in record.steps))
-    exact = (bytes(value.exact.json) for value in values if value and value.exact)
-    secrets = {each for form in exact if b'"secret"' in form for each in secrets_in(decode(form))}
-    return lambda value: masked(value, secrets) if secrets else value
 
 
 def find_artifact(db: Database, run_id: str, sha256: str) -> Artifact:
@@ -123,7 +118,7 @@ def find_artifact(db: Database, run_id: str, sha256: str) -> Artifact:
     return found[0]
 
 
-def _step(step: e.StepState, record: Record, mask: Callable[[Any], Any]) -> StepDetail:
+def _step(step: e.StepState, record: Record, secrets: set[str]) -> StepDetail:
     asked, outcome = step.asked, step.finished
     unfinished = "abandoned" if record.ended else "open"
     return StepDetail(
@@ -135,8 +130,8 @@ def _step(step: e.StepState, record: Record, mask: Callable[[Any], Any]) -> Step
         operation_id=asked.operation_id,
         started_at=to_datetime(asked.at),
         ended_at=moment(outcome.at) if outcome else None,
-        input=mask(shown(record.request(step))) if step.attempts else None,
-        output=mask(shown(outcome.result)) if outcome else None,
+        input=masked(shown(record.request(step)), secrets) if step.attempts else None,
+        output=masked(shown(outcome.result), secrets) if outcome else None,
         error=outcome.error if outcome else step.error,
         object=owner_name(asked),
     )
@@ -149,13 +144,14 @@ def _decision(token: str, outside: dict[str, Any]) -> e.Decision | None:
 
 
 def _effect(
-    call: e.StepState, record: Record, outside: dict[str, Any], questioned: bool
+    call: e.StepState, record: Record, outside: dict[str, Any], secrets: set[str], questioned: bool
 ) -> EffectDetail:
     state, evidence, result = str(call.effect), call.evidence, call.result
     decision = _decision(call.effect_token, outside)
     if state == "unknown" and decision and decision.outcome in _RESOLVED:
         state, result = _RESOLVED[decision.outcome], decision.value
         evidence = "returned" if decision.outcome == "returned" else "operator"
+    request = shown(record.request(call)) if call.request or not call.origin else None
     return EffectDetail(
         operation_id=call.asked.operation_id,
         target=call.asked.name,
@@ -164,16 +160,16 @@ def _effect(
         declared=call.safety,
         attempts=call.attempts,
         inherited_from=call.origin,
-        request=shown(record.request(call)) if call.request or not call.origin else None,
-        result=shown(result),
+        request=masked(request, secrets),
+        result=masked(shown(result), secrets),
         standing="in_question" if questioned else call.standing,
     )
 
 
-def _wait(wait: WaitState, outside: dict[str, Any]) -> WaitDetail:
+def _wait(wait: WaitState, outside: dict[str, Any], secrets: set[str]) -> WaitDetail:
     opened = wait.opened
     decision = wait.decision or _decision(opened.token, outside)
-    row = outside.get(opened.token)
+    detail = from_text(row.detail) if (row := outside.get(opened.token)) else None
     return WaitDetail(
         resume_token=opened.token,
         kind=opened.kind,
@@ -185,7 +181,7 @@ def _wait(wait: WaitState, outside: dict[str, Any]) -> WaitDetail:
         decided_by=decision.by if decision else None,
         decided_at=moment(decision.at) if decision else None,
         reason=decision.reason if decision else None,
-        detail=from_text(row.detail) if row else None,
+        detail=detail and masked_detail(detail, secrets),
     )
 
 

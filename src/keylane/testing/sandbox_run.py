@@ -17,7 +17,7 @@ from keylane.journal import entries as e
 from keylane.journal.changes import Change, End, Move, WaitRow, as_text
 from keylane.journal.entries import Artifact
 from keylane.journal.record import Record
-from keylane.journal.values import MAX_INLINE_BYTES, decode, encode, pack
+from keylane.journal.values import MAX_INLINE_BYTES, decode, encode, pack, stored_forms
 from keylane.messages.commands import Event
 from keylane.operations import decisions
 from keylane.operations.audit import contents
@@ -307,9 +307,10 @@ class SandboxRun:
         agent = self._environment.agents.get(self._agent)
         if not (agent and agent.has_workflow):
             return self._store(encode(value, "the value"))
-        json, tree = pack(value, "the value")
-        exact = None if tree is None else self._store(encode(tree, "the value"))
-        return structs.replace(self._store(json), exact=exact)
+        if (packed := pack(value, "the value")).tree is None:
+            return self._store(packed.json)
+        shown, whole, secrets = stored_forms(packed)
+        return structs.replace(self._store(shown), exact=self._store(whole), secrets=secrets)
 
     def _store(self, data: bytes) -> e.Stored:
         if len(data) > MAX_INLINE_BYTES:
