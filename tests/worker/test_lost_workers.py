@@ -22,6 +22,19 @@ READ_THEN_WRITE = """
     def slow_read(context):
         slow_write("first", context)
 """
+VERIFIED = {
+    "agents/verified.yaml": "{name: verified, description: x, type: tool, tool_name: bank.pay}",
+    "tools/bank.py": """
+        from decimal import Decimal
+        from keylane import tool
+        from tools.acts import slow_write
+
+        @tool(verify=lambda result, context: result == Decimal("1.50"))
+        def pay(payload, context):
+            slow_write("first", context)
+            return Decimal("1.50")
+    """,
+}
 POISON = """
     import os
 
@@ -45,17 +58,19 @@ def world(services, tmp_path):
 def test_a_thawed_worker_advances_nothing_and_settles_only_its_own_doubt(world):
     coalesce = {"key": "key", "on_conflict": "coalesce"}
     world.write(flow("writes", TWO_WRITES) | flow("reads", READ_THEN_WRITE, concurrency=coalesce))
+    world.write(VERIFIED)
     world.start("router", "scheduler", "health", wait=False)
     frozen = world.start("worker")
     late, resolved, reader = world.send("writes"), world.send("writes"), world.send("reads")
-    for sent in (late, resolved, reader):
+    typed = world.send("verified")
+    for sent in (late, resolved, reader, typed):
         called(sent, "first")
     replaced, successor = (world.send("reads", key=reader.key).open() for _ in range(2))
     owner = late.show()["lease_owner"]
     frozen.freeze()
 
     heir = world.start("worker")
-    for sent in (late, resolved):
+    for sent in (late, resolved, typed):
         sent.judged("uncertain_effect")
     called(reader, "first", 2)
     operation = resolved.log("first")[0]["operation_id"]
@@ -63,7 +78,7 @@ def test_a_thawed_worker_advances_nothing_and_settles_only_its_own_doubt(world):
     assert resolved.result()["output"] == "by hand"
     assert successor.show()["status"] == "queued"
 
-    for sent in (late, resolved, reader):
+    for sent in (late, resolved, reader, typed):
         sent.open()
     assert successor.result()["status"] == "completed"
     assert reader.log("second")[0]["at"] < successor.log("first")[0]["at"]
@@ -73,6 +88,7 @@ def test_a_thawed_worker_advances_nothing_and_settles_only_its_own_doubt(world):
     assert late.result()["output"] == "first"
     assert late.show()["effects"][0]["evidence"] == "returned"
     late.judged("unverified")
+    assert typed.result()["output"] == "1.50"  # its `verify` was given a Decimal
     assert frozen.stop() == 0  # so it has done all that it ever will
     assert resolved.show()["effects"][0]["result"] == "by hand"
     assert [call["pid"] for call in resolved.log("second") + reader.log("second")] == [heir.pid] * 2

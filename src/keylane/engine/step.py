@@ -87,6 +87,7 @@ class Step:
     context: e.Stored | None = None
     usage: TokenUsage | None = None
     exact = False  # whether its result keeps its type
+    exact_return = False  # whether what its tool returns does, for the run or for `verify`
 
     def __init__(
         self, execution: Owner, state: e.StepState, reports: bool, begun: Begun | None

@@ -63,6 +63,7 @@ class ToolCall:
         self.inputs = inputs
         self.spec = spec
         self.writes = not tool.declaration.read_only
+        step.exact_return = step.exact or bool(self.declared.verify)
         self.took = 0.0  # seconds, of the latest attempt
 
     async def perform(self) -> e.Stored:
@@ -217,7 +218,7 @@ class ToolCall:
 
     async def _keep(self, value: Any, evidence: str = "returned", exact: bool = True) -> e.Stored:
         what = f"the result of {self.tool.name}"
-        exact = exact and (self.step.exact or bool(self.declared.verify))
+        exact = exact and self.step.exact_return
         try:
             return await self.step.values.store(value, what, exact=exact)
         except StepFailed as error:  # it did happen, and must not happen again

@@ -40,7 +40,7 @@ class LateResults:
             return
         state, now = step.state, step.host.now()
         try:
-            value = await step.values.store(call.value, "the result", exact=step.exact)
+            value = await step.values.store(call.value, "the result", exact=step.exact_return)
             given = (step.keywords or {}).get("context")
             context = await given.stored(step.values) if isinstance(given, Context) else None
         except StepFailed:  # a result that cannot be stored leaves the effect unknown
