@@ -28,5 +28,5 @@ def test_no_charge_is_taken_for_undone_that_was_not(moves, refunds_name_their_ch
             arguments = {"payment": f"payment-{charge}"} if refunds_name_their_charge else {}
             calls.append(call(number, "refund", arguments))
             truth |= {f"charge-{charge}", f"refund-{number}"}
-    found = set(undone(calls, {"refund": ("charge",)}))
+    found = set(undone(calls, {"refund": ("charge",)}, b"{}"))
     assert found == truth if refunds_name_their_charge else found <= truth

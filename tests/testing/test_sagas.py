@@ -185,6 +185,63 @@ def test_a_refund_of_something_else_undoes_nothing_unasked(shop, arguments, pair
     assert (shop.calls(), len(questions(again))) == ((["pay"] * 2, 0) if pairs else (["pay"], 1))
 
 
+@pytest.mark.parametrize(
+    ("paid", "refunded", "pairs"),
+    [
+        ("payload", "payload", True),
+        ("{'order': 'A-1'}", "payload", False),
+        ("payload", "payload | {'cents': 30}", False),
+        ("{'cents': 100}", "{'cents': 30, 'scan': 'x' * 100_000}", False),
+        ("{'cents': 100, 'scan': 'x' * 100_000}", "{'cents': 30}", False),
+    ],
+)
+def test_arguments_that_are_stored_elsewhere_are_no_proof_of_a_pair(shop, paid, refunded, pairs):
+    code = f"""
+        def pay(payload, context):
+            once(context, "pay")
+
+        @tool(undoes=pay)
+        def pay_back(payload): ...
+
+        async def flow(run, payload):
+            await run.call(pay, {paid})
+            try:
+                await run.call(ship)
+            except StepFailed:
+                await run.call(pay_back, {refunded})
+                raise
+    """
+    shop = shop(code)
+    again = shop.run(cents=100).retry()
+    assert (shop.calls(), len(questions(again))) == ((["pay"] * 2, 0) if pairs else (["pay"], 1))
+
+
+@pytest.mark.parametrize(
+    "ending", ["await run.call(pay, 'tip')", "raise ValueError(f'paid late, since {declined}')"]
+)
+def test_a_caught_failure_is_not_taken_for_the_one_that_ended_the_run(shop, ending):
+    code = f"""
+        def pay(card, context):
+            if broken and card != "b":
+                raise PermanentError("declined")
+            once(context, f"pay {{card}}")
+
+        async def flow(run, payload):
+            try:
+                await run.call(pay, "a")
+            except StepFailed as error:
+                declined = error
+                await run.call(pay, "b")
+                {ending}
+    """
+    shop = shop(code)
+    failed = shop.run()
+    shop.broken.clear()
+    again = failed.retry()
+    assert shop.calls() == ["pay b"]
+    assert "may have taken its place" in again.approvals[0]["message"]
+
+
 @pytest.mark.parametrize(("cards", "asks"), [("aa", False), ("ab", True)])
 def test_a_retry_does_not_pay_with_the_card_that_was_declined_too(shop, cards, asks):
     code = """
@@ -482,6 +539,21 @@ def test_a_lost_field_is_an_error_to_read_until_it_is_supplied(sandbox):
     assert "receipt was lost" in run.logs[0]["text"]
     again = run.retry().resolve(Happened(), context={"receipt": "r-3"})
     assert again.output == [1, "r-3", None]
+
+
+def test_a_retry_asks_for_a_lost_field_whatever_the_workflow_made_of_the_error(sandbox):
+    wrapped = """
+inner = flow
+
+async def flow(run, payload):
+    with contextlib.suppress(RuntimeError):
+        return await inner(run, payload)
+    await run.sleep(60)
+    raise ValueError("something went wrong")
+"""
+    code = "import contextlib" + CONTEXT.format(reconcile="pass") + wrapped
+    again = sandbox(code).run("flow").retry()
+    assert again.resolve(Happened(), context={"receipt": "r-3"}).output == [1, "r-3", None]
 
 
 def test_the_manuals_saga_runs(project):

@@ -1,5 +1,6 @@
 """The `context` that users' functions are given, and what they add to it."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
@@ -46,9 +47,11 @@ class ContextWithGaps(Context):
     """Reading a field that a cut-off call may have set is an error, and never a default."""
 
     lost: dict[str, str]  # with the tool that sets each
+    on_miss: Callable[[], None]  # so that a retry asks for the field, even if the error is caught
 
     def __contains__(self, name: object) -> bool:
         if not (found := super().__contains__(name)) and name in self.lost:
+            self.on_miss()
             raise RuntimeError(
                 f"the context's {name} {LOST} {self.lost[str(name)]}. Retry the run, and set the "
                 "field in its `reconcile` or with `keylane effects resolve --context`"

@@ -4,7 +4,6 @@ import asyncio
 
 from keylane.engine.execution import Execution
 from keylane.engine.step import NO_PERSON, Abandoned, Step
-from keylane.engine.supplied import LOST
 from keylane.errors import StepFailed
 from keylane.journal import entries as e
 from keylane.journal import ledger
@@ -21,7 +20,7 @@ def _ids(calls: list[e.StepState]) -> tuple[str, ...]:
 
 def dispute(execution: Execution, earlier: Record) -> None:
     """A failed check speaks against every effect, and a lost field against its own call."""
-    missed = bool(earlier.ended and LOST in (earlier.ended.error or ""))
+    missed = earlier.missed and earlier.ended and earlier.ended.status == "failed"
     calls = [
         call
         for call in execution.record.inherited.values()
@@ -39,7 +38,7 @@ async def pair_off(execution: Execution) -> None:
         told = call.effect == "unknown" and await execution.host.decision(call.effect_token)
         if call.effect == "verified" or (told and told.outcome in ("happened", "returned")):
             happened.append(call)
-    if undone := ledger.undone(happened, declared):
+    if undone := ledger.undone(happened, declared, execution.record.admission.payload):
         execution.recorder.add(e.Reviewed(execution.recorder.stamp(), undone=tuple(undone)))
 
 

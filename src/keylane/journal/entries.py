@@ -153,6 +153,7 @@ class Opened(_Entry, frozen=True, tag="opened"):
     owner: str | None
     deadline: int | None
     wording: str | None = None  # a digest of the message, for an approval that covers no call
+    question: bool = False  # it asks whether a reused effect stands, and not whether it happened
 
 
 class Closed(_Entry, frozen=True, tag="closed"):
@@ -338,6 +339,7 @@ class Checkpoint(Struct, frozen=True, omit_defaults=True, tag="checkpoint", gc=F
     entries: list[Entry]
     log: tuple[LogLine, ...] = ()
     tracebacks: tuple[Traceback, ...] = ()
+    missed: bool = False  # its code has asked for a field of the context that was lost
 
 
 class Note(Struct, frozen=True, tag="note"):

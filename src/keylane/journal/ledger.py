@@ -9,8 +9,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from msgspec import Raw
+
 from keylane.journal import entries as e
-from keylane.journal.record import Record
+from keylane.journal.record import Record, payload_argument
 from keylane.journal.requests import Request
 from keylane.journal.values import decode
 
@@ -98,7 +100,9 @@ def _time(call: e.StepState) -> int:
     return call.attempted_at or call.asked.at
 
 
-def undone(calls: Iterable[e.StepState], declared: Mapping[str, tuple[str, ...]]) -> list[str]:
+def undone(
+    calls: Iterable[e.StepState], declared: Mapping[str, tuple[str, ...]], payload: bytes | Raw
+) -> list[str]:
     """The verified calls that `undoes` pairs off, both of each pair. Unclear ones are left out.
 
     `declared` has today's declarations, which may be newer than the calls.
@@ -108,7 +112,8 @@ def undone(calls: Iterable[e.StepState], declared: Mapping[str, tuple[str, ...]]
     unclear: dict[tuple[int, ...], list[e.StepState]] = {}  # by the calls that they might undo
     for call in sorted((each for each in calls if each.standing != "undone"), key=_time):
         for name in declared.get(call.asked.name) or call.undoes:
-            found = _undone_by(call, [each for each in standing if each.asked.name == name])
+            candidates = [each for each in standing if each.asked.name == name]
+            found = _undone_by(call, candidates, payload)
             (rivals := unclear.setdefault(tuple(map(id, found)), [])).append(call)
             if len(rivals) == len(found):
                 paired += [*found, *rivals]
@@ -117,23 +122,30 @@ def undone(calls: Iterable[e.StepState], declared: Mapping[str, tuple[str, ...]]
     return list(dict.fromkeys(call.asked.operation_id or "" for call in paired))
 
 
-def _undone_by(undo: e.StepState, calls: list[e.StepState]) -> list[e.StepState]:
+def _undone_by(
+    undo: e.StepState, calls: list[e.StepState], payload: bytes | Raw
+) -> list[e.StepState]:
     """Those that it may refer to, narrowed to one if it names what only that one has."""
-    possible = [call for call in calls if _may_refer(undo, call)]
-    texts = set(_texts(_arguments(undo)))
-    own = [set(_texts([decode(call.result.json), _arguments(call)])) for call in possible]
+    values = [undo.request, *(value for call in calls for value in (call.request, call.result))]
+    if any(value and value.artifact for value in values):  # too large to have at hand
+        return []
+    possible = [call for call in calls if _may_refer(undo, call, payload)]
+    texts = set(_texts(_arguments(undo, payload)))
+    own = [set(_texts([decode(call.result.json), _arguments(call, payload)])) for call in possible]
     shared = set.intersection(*own) if own else set()
     named = [call for call, its in zip(possible, own, strict=True) if (its - shared) & texts]
     return named if len(named) == 1 else possible
 
 
-def _may_refer(undo: e.StepState, call: e.StepState) -> bool:
+def _may_refer(undo: e.StepState, call: e.StepState, payload: bytes | Raw) -> bool:
     """Unless it was given a value that points elsewhere: another id, or a part of the amount."""
-    given, asked = _arguments(undo), _arguments(call)
+    given, asked = _arguments(undo, payload), _arguments(call, payload)
     if undo.asked.owner and call.asked.owner and undo.asked.owner != call.asked.owner:
         return False
     if any(given.get(name, value) != value for name, value in asked.items()):
         return False
+    if not undo.request:  # the run's own payload points nowhere else
+        return True
     texts = set(_texts([value for name, value in given.items() if name not in _REMARKS]))
     result = set(_texts(decode(call.result.json)))
     known = result | set(_texts(asked))
@@ -147,8 +159,8 @@ def _numbers(texts: set[str]) -> set[str]:
     return {text for text in texts if _NUMBER.fullmatch(text)}
 
 
-def _arguments(call: e.StepState) -> dict[str, Any]:
-    return (decode(call.request.json) if call.request else None) or {}
+def _arguments(call: e.StepState, payload: bytes | Raw) -> dict[str, Any]:
+    return decode(call.request.json if call.request else payload_argument(payload)) or {}
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -14,7 +14,6 @@ from keylane.messages.results import TokenUsage
 
 # What folding raises when an entry does not follow from those before it.
 DOES_NOT_FOLD = (AssertionError, LookupError, TypeError, ValueError)
-QUESTION = ".stands."  # in the token of such a wait: see `Record.open_questions`
 
 
 def payload_argument(payload: bytes | Raw) -> bytes:
@@ -57,6 +56,7 @@ class Record:
     followed = -1  # its code has run, and been stored, past so many outcomes
     logged = 0, 0  # its log's lines, and their characters
     has_doubts = False  # a step has failed with its effect unknown
+    missed = False  # its code has asked for a field of the context that was lost
     recovered = False
     restores: tuple[int, ...] = ()  # the recoveries before which it may have made unrecorded calls
     suspended: e.Suspended | None = None
@@ -98,6 +98,7 @@ class Record:
                 self.logged = self.logged[0] + 1, self.logged[1] + len(line.text)
                 self.followed = max(self.followed, -1 if line.after is None else line.after)
             self.version, self.spent, self.advancing = row.version, row.spent, row.advancing
+            self.missed |= row.missed
             self._checkpoint_at = self.last_at
         elif isinstance(row, e.Note):
             self._note(row)
@@ -316,11 +317,12 @@ class Record:
     def inheritable(self, call: e.StepState) -> e.StepState:
         """The call as a later step takes it over: with its effect, and with fresh attempts."""
         phase = "again" if call.phase in ("refused", "denied") else call.phase
-        error = call.finished.error if call.finished and call.effect == "none" else None
-        ending = (self.ended and self.ended.error) or ""
+        failed = call.finished and call.finished.error and call.effect == "none"
         return structs.replace(
             call,
-            caught=error not in ending if error else call.caught and not call.finished,
+            caught=call.finished is not self._fatal()
+            if failed
+            else call.caught and not call.finished,
             finished=None,
             wait=None,
             failures=0,
@@ -329,6 +331,11 @@ class Record:
             request=self.request(call) if call.effect == "unknown" else call.request,
             origin=call.origin or self.event.run_id,
         )
+
+    def _fatal(self) -> e.Finished | None:
+        """The failure that ended the run. One that its error only quotes had been caught."""
+        error = self.ended and self.ended.error
+        return next((each for each in reversed(self.outcomes) if each.error == error), None)
 
     def unknown_calls(self, tool: str) -> list[e.StepState]:
         """This run's calls to the tool that failed with their effect unknown."""
@@ -340,7 +347,7 @@ class Record:
 
     def open_questions(self) -> dict[str, e.StepState]:
         """The reused effects of which an operator is asked whether they stand, by token."""
-        waits = (wait for wait in self.open_waits() if QUESTION in wait.token)
+        waits = (wait for wait in self.open_waits() if wait.question)
         return {wait.token: self.steps[wait.step] for wait in waits}
 
     def writes(self) -> list[e.StepState]:

@@ -11,7 +11,7 @@ from keylane.journal import entries as e
 from keylane.journal.changes import Change, ClosedWait, End, Move, WaitRow, as_text
 from keylane.journal.logs import RunLog
 from keylane.journal.receipts import SLOT_NOTICE, RunReporter
-from keylane.journal.record import QUESTION, Record
+from keylane.journal.record import Record
 from keylane.journal.requests import Request, owner_name
 from keylane.journal.values import digest, masked_detail, shown
 from keylane.messages.receipts import COMPENSATION, EffectState
@@ -129,15 +129,17 @@ class Recorder:
         name: str = "",
         detail: dict[str, Any] | None = None,
         *,
-        own: bool = False,
+        question: bool = False,
         wording: str | None = None,
     ) -> None:
-        """A wait about an inherited effect is listed under the run that made it, unless `own`."""
-        entry = e.Opened(self.stamp(), step.asked.step, token, kind, owner, deadline, wording)
+        """An inherited effect is listed under the run that made it, but a `question` is not."""
+        terms = token, kind, owner, deadline, wording, question
+        entry = e.Opened(self.stamp(), step.asked.step, *terms)
         self.add(entry)
         self.reporter.wait_opened(entry)
         if kind in e.DECIDED_OUTSIDE:
-            self._opened.append(self.wait_row(entry, name, detail, None if own else step.origin))
+            origin = None if question else step.origin
+            self._opened.append(self.wait_row(entry, name, detail, origin))
 
     def wait_row(
         self, wait: e.Opened, name: str, detail: dict[str, Any] | None, origin: str | None
@@ -191,10 +193,10 @@ class Recorder:
 
     def question(self, step: e.StepState, why: str) -> None:
         id, detail = step.asked.operation_id or "", self.effect_detail(step)
-        token, detail = id + QUESTION + self.unique("question"), detail | {"error": why}
+        token, detail = self.unique("question"), detail | {"error": why}
         self.reporter.effect(self.stamp(), step.asked, "unknown", None)
         detail["question"] = "stands"
-        self.open_wait(step, token, "effect", OPERATOR, None, id, detail, own=True)
+        self.open_wait(step, token, "effect", OPERATOR, None, id, detail, question=True)
 
     def close_question(self, token: str, decision: e.Decision) -> None:
         step = self.record.steps[self.record.waits[token].opened.step]
@@ -233,7 +235,9 @@ class Recorder:
             state = self._version, self._worker, spent, self.reporter.advancing
             lines, raised, self.tracebacks = self.log.take(), self.tracebacks, ()
             v: Any = 1 if e.SINCE_VERSION_2.isdisjoint(map(type, self._entries)) else 2
-            checkpoint = _encode(e.Checkpoint(v, *state, self._entries, lines, raised))
+            checkpoint = _encode(
+                e.Checkpoint(v, *state, self._entries, lines, raised, record.missed)
+            )
             self.journal_bytes += len(checkpoint)
         opened, closed = self._opened, self._closed
         self._entries, self._opened, self._closed = [], [], []
