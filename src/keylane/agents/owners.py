@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from keylane.errors import StepFailed
-from keylane.journal.exact import Essence
+from keylane.journal.exact import essence
 from keylane.journal.requests import UNKNOWN_OWNER, UNNAMED_OWNER
 from keylane.journal.values import arguments_digest, decode, pack
 from keylane.project import wrappers
@@ -75,7 +75,7 @@ def state_of(value: Any) -> list[Any] | None:
         packed = pack([value], "it", stored=False)
     except StepFailed:
         return None
-    state: list[Any] = Essence().of(packed.tree or decode(packed.json))
+    state: list[Any] = essence(packed.tree or decode(packed.json))
     return state
 
 

@@ -82,7 +82,7 @@ class DecisionStep:
         detail: dict[str, Any],
         request: Request | None = None,
     ) -> None:
-        """A deploy may reword the `detail`, but may not change the `request` that is decided."""
+        """A deploy may not change the `request` that is decided, or else an approval's wording."""
         duration = microseconds(timeout, "timeout")
         if owner is not None:
             check_name(owner, "owner")

@@ -5,7 +5,6 @@ format. Objects are rebuilt from their fields, so no validator, alias or seriali
 """
 
 import base64
-import dataclasses
 import math
 import re
 from collections import defaultdict, deque
@@ -40,7 +39,7 @@ _ARGUMENTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     NameEmail: lambda address: (address.name, address.email),
     bytearray: lambda data: (bytes(data),),
 }
-_sorted_json = msgspec.json.Encoder(order="sorted").encode
+sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
 def is_plain(value: Any) -> bool:
@@ -86,7 +85,7 @@ def _tagged(value: Any, kind: type) -> tuple[str, dict[str, Any]]:
         return "dict", {"pairs": _pairs(value)}
     if kind in _COLLECTIONS.values():
         items = to_exact(list(value))
-        return kind.__name__, {"items": items if kind is tuple else sorted(items, key=_sorted_json)}
+        return kind.__name__, {"items": items if kind is tuple else sorted(items, key=sorted_json)}
     if kind is float:
         return "float", {"text": repr(value)}
     if kind is bytes:
@@ -120,36 +119,33 @@ def _whole(value: Any, kind: type) -> tuple[str, dict[str, Any]]:
     """A value that its class makes in one go. It is made once here, to see that it comes back."""
     if kind in _ARGUMENTS:
         return "made", {"class": objects.name_of(kind), "of": to_exact([*_ARGUMENTS[kind](value)])}
-    for tag, content in _ways(value, kind):
+    if way := _way_to_make(value, kind):
+        tag, content = way
         with suppress(Exception):  # a class may refuse in any way
             back = _make(tag, kind, from_exact(content))
             equal = repr(back) == repr(value) or back == value
             if type(back) is kind and equal and (tag != "made" or _state(back) == _state(value)):
-                break
-    else:
-        name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
-        remedy = "Make a list of it" if isinstance(value, Iterator) else objects.USE_VALUES
-        raise Refused(f"a value of type {name} cannot be rebuilt from a record. {remedy}")
-    return tag, {"class": objects.name_of(kind), "of": content}
+                return tag, {"class": objects.name_of(kind), "of": content}
+    name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+    remedy = "Make a list of it" if isinstance(value, Iterator) else objects.USE_VALUES
+    raise Refused(f"a value of type {name} cannot be rebuilt from a record. {remedy}")
 
 
 def _state(value: Any) -> Any:
     return getattr(value, "__dict__", None)
 
 
-def _ways(value: Any, kind: type) -> Iterator[tuple[str, Any]]:
+def _way_to_make(value: Any, kind: type) -> tuple[str, Any] | None:
     if isinstance(value, Enum):
-        yield "made", [to_exact(value.value)]
-    elif isinstance(value, PurePath):
-        yield "made", [str(value)]
-    elif base := next((each for each in _BASES if isinstance(value, each)), None):
-        yield "made", [to_exact(base(value))]
-    elif adapter := _adapter(kind):
-        try:
-            content = to_exact(adapter.dump_python(value, mode="json", warnings=False))
-        except Exception:  # from the class's own serializer
-            return
-        yield "pydantic", content
+        return "made", [to_exact(value.value)]
+    if isinstance(value, PurePath):
+        return "made", [str(value)]
+    if base := next((each for each in _BASES if isinstance(value, each)), None):
+        return "made", [to_exact(base(value))]
+    if adapter := _adapter(kind):
+        with suppress(Exception):  # from the class's own serializer
+            return "pydantic", to_exact(adapter.dump_python(value, mode="json", warnings=False))
+    return None
 
 
 @lru_cache(maxsize=1024)
@@ -253,28 +249,25 @@ def _field(node: dict[str, Any], name: str) -> str:
     return f"{objects.short_name(node['class'])}.{name}"
 
 
-@dataclasses.dataclass(frozen=True)
-class Essence:
-    """What two values share if they are the same, wherever their classes are defined."""
+def essence(tree: Any, added: frozenset[str] = frozenset()) -> Any:
+    """What two values share if they are the same, wherever their classes are defined.
 
-    added: frozenset[str] = frozenset()  # fields to leave out where they have their default
-
-    def of(self, tree: Any) -> Any:
-        if type(tree) is list:
-            return [self.of(each) for each in tree]
-        if type(tree) is not dict:
-            return tree
-        if tree.get(TAG) == "object":
-            left_out = [name for name in tree["defaults"] if _field(tree, name) in self.added]
-            fields = {name: each for name, each in tree["fields"].items() if name not in left_out}
-            tree = {TAG: "object", "class": tree["class"], "fields": fields} | {
-                "extra": tree.get("extra") or None
-            }
-        kept = {name: self.of(each) for name, each in tree.items()}
-        if TAG in kept and "class" in kept:
-            kept["class"] = objects.short_name(tree["class"])
-        if TAG in kept and "pairs" in kept:
-            kept["pairs"].sort(key=_sorted_json)
-        if kept.get(TAG) in ("set", "frozenset"):
-            kept["items"].sort(key=_sorted_json)
-        return kept
+    The `added` fields are left out where they have their default.
+    """
+    if type(tree) is list:
+        return [essence(each, added) for each in tree]
+    if type(tree) is not dict:
+        return tree
+    if tree.get(TAG) == "object":
+        left_out = [name for name in tree["defaults"] if _field(tree, name) in added]
+        fields = {name: each for name, each in tree["fields"].items() if name not in left_out}
+        extra = tree.get("extra") or None
+        tree = {TAG: "object", "class": tree["class"], "fields": fields, "extra": extra}
+    kept = {name: essence(each, added) for name, each in tree.items()}
+    if TAG in kept and "class" in kept:
+        kept["class"] = objects.short_name(tree["class"])
+    if TAG in kept and "pairs" in kept:
+        kept["pairs"].sort(key=sorted_json)
+    if kept.get(TAG) in ("set", "frozenset"):
+        kept["items"].sort(key=sorted_json)
+    return kept

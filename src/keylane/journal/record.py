@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import copy
+from functools import cached_property
 from typing import assert_never
 
 from msgspec import Raw, Struct, structs
@@ -26,7 +27,7 @@ class WaitState(Struct):
 
 
 class Record:
-    """It changes only through `apply` and `_read`, so a run and its replay see the same."""
+    """Apart from `missed`, it changes only through `apply` and `_read`, so replays see the same."""
 
     # Most runs never change most of these, so their defaults live on the class.
     version = 0
@@ -317,12 +318,12 @@ class Record:
     def inheritable(self, call: e.StepState) -> e.StepState:
         """The call as a later step takes it over: with its effect, and with fresh attempts."""
         phase = "again" if call.phase in ("refused", "denied") else call.phase
-        failed = call.finished and call.finished.error and call.effect == "none"
+        caught = call.caught and not call.finished
+        if call.finished and call.finished.error and call.effect == "none":
+            caught = not self.ended or call.finished is not self._fatal
         return structs.replace(
             call,
-            caught=call.finished is not self._fatal()
-            if failed
-            else call.caught and not call.finished,
+            caught=caught,
             finished=None,
             wait=None,
             failures=0,
@@ -332,6 +333,7 @@ class Record:
             origin=call.origin or self.event.run_id,
         )
 
+    @cached_property
     def _fatal(self) -> e.Finished | None:
         """The failure that ended the run. One that its error only quotes had been caught."""
         error = self.ended and self.ended.error

@@ -235,9 +235,8 @@ class Recorder:
             state = self._version, self._worker, spent, self.reporter.advancing
             lines, raised, self.tracebacks = self.log.take(), self.tracebacks, ()
             v: Any = 1 if e.SINCE_VERSION_2.isdisjoint(map(type, self._entries)) else 2
-            checkpoint = _encode(
-                e.Checkpoint(v, *state, self._entries, lines, raised, record.missed)
-            )
+            contents = self._entries, lines, raised, record.missed
+            checkpoint = _encode(e.Checkpoint(v, *state, *contents))
             self.journal_bytes += len(checkpoint)
         opened, closed = self._opened, self._closed
         self._entries, self._opened, self._closed = [], [], []

@@ -27,7 +27,7 @@ class Request:
         if packed.tree is None:
             self.digest = arguments_digest(decode(packed.json) if plain is None else plain)
         else:
-            self.digest = arguments_digest(exact.Essence().of(packed.tree))
+            self.digest = arguments_digest(exact.essence(packed.tree))
             self.defaults = exact.defaults_in(packed.tree)
 
     @classmethod
@@ -60,7 +60,7 @@ class Request:
         if self.packed.tree is not None:
             yield request_digest(self.packed.json)  # as JSON, which is all that 0.1.0 kept
             if added := frozenset(self.defaults) - frozenset(asked.defaults):
-                yield arguments_digest(exact.Essence(added).of(self.packed.tree))
+                yield arguments_digest(exact.essence(self.packed.tree, added))
         if self.former:
             yield request_digest(self.former()[1])
 

@@ -44,7 +44,6 @@ def _not_json(value: object) -> Any:
 
 
 _encode = msgspec.json.Encoder(enc_hook=_hook).encode
-_encode_sorted = msgspec.json.Encoder(order="sorted").encode
 decode = msgspec.json.Decoder().decode
 
 
@@ -165,7 +164,7 @@ def request_digest(arguments: bytes) -> str:
 
 def arguments_digest(arguments: Any) -> str:
     """The same for the same JSON value, whatever the order of its keys."""
-    return digest(_encode_sorted(arguments))
+    return digest(exact.sorted_json(arguments))
 
 
 def shown(value: Stored) -> Any:

@@ -13,6 +13,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from typing_extensions import TypedDict, is_typeddict
 
 from keylane.errors import ArgumentError
+from keylane.project.wrappers import without_presets
 
 ORIGIN = "_kafka"
 _MAX_ERRORS = 10
@@ -31,9 +32,7 @@ class BrokenConstraint(ArgumentError):
 
 def namespace_of(function: Callable[..., Any]) -> dict[str, Any]:
     """Where the names in its annotations are looked up."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    function = inspect.unwrap(function)
+    function = inspect.unwrap(without_presets(function))
     if not inspect.isroutine(function) and not inspect.isclass(function):
         function = type(function).__call__
     return getattr(function, "__globals__", {})

@@ -21,6 +21,7 @@ from keylane.project.annotations import (
     validated,
 )
 from keylane.project.sources import digest_of
+from keylane.project.wrappers import without_presets
 
 _DOC_KEYWORDS = {"title", "description", "examples", "default"}
 _ANYTHING = Annotation(Any)
@@ -29,8 +30,7 @@ _ANYTHING = Annotation(Any)
 class Parameters:
     def __init__(self, function: Callable[..., Any], signature: inspect.Signature) -> None:
         self._namespace, self._signature = namespace_of(function), signature
-        while isinstance(function, functools.partial):
-            function = function.func
+        function = without_presets(function)
         # The docstring, without the part that describes the parameters.
         self.description, self._notes = _read_docstring(inspect.getdoc(function) or "")
         every = signature.parameters.values()

@@ -18,7 +18,7 @@ from keylane.project.problems import suggestion
 if TYPE_CHECKING:
     from keylane.project.parameters import Parameters
 
-Function = Callable[..., Any]
+Function = wrappers.Function
 # What each allows after a failure is in journal/effects.py. Journals store these names.
 Safety = Literal["read_only", "idempotent", "reconcile", "undeclared"]
 F = TypeVar("F", bound=Function)

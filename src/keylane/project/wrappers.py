@@ -129,6 +129,13 @@ def behind(function: Function) -> Iterator[tuple[Function, dict[str, Any]]]:
         pending += [(each, preset) for each in held if callable(each) and not inspect.isclass(each)]
 
 
+def without_presets(function: Function) -> Function:
+    """The function of a partial, or the function itself."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
 def presets(partial: "functools.partial[Any]") -> dict[str, Any]:
     """Its arguments, by name."""
     try:
@@ -140,9 +147,7 @@ def presets(partial: "functools.partial[Any]") -> dict[str, Any]:
 
 def fields_set_by(function: Function) -> tuple[list[str], bool]:
     """The fields that its source sets in `context`, and whether it may set others."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    if not (node := syntax_of(inspect.unwrap(described_by(function)))):
+    if not (node := syntax_of(inspect.unwrap(described_by(without_presets(function))))):
         return [], True
     parents = {child: each for each in ast.walk(node) for child in ast.iter_child_nodes(each)}
     named: list[Any] = []

@@ -1,13 +1,13 @@
 """What a deploy would do to the open runs. It replays them, and calls and stores nothing."""
 
 import asyncio
-import time
 from collections.abc import Iterator
 from functools import cache
 from typing import Any, cast
 
 import msgspec
 
+from keylane import clock
 from keylane.agents.code import run_agent
 from keylane.artifacts.store import Artifacts
 from keylane.engine import deploys
@@ -35,14 +35,12 @@ class _Reader:
     """The part of a `Host` that a replay uses."""
 
     sessions = None
+    now = staticmethod(clock.now)
 
     def __init__(self, db: Database, artifacts: Artifacts, project: Project) -> None:
         self.project, self.artifacts = project, artifacts
         self.names = read_names(db).after(project, [])
         self._read = cache(lambda **whose: rows_of(db, "read_definition", **whose))
-
-    def now(self) -> int:
-        return time.time_ns() // 1000
 
     async def definition(self, deployment: str, agent: str) -> Definition:
         rows = self._read(deployment=deployment, agent=agent)
