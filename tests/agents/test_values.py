@@ -36,6 +36,15 @@ CROSS = """
                 await run.signal("go")
         return wrong
 """
+LOGIN = """
+    from pydantic import BaseModel, SecretStr
+
+    class Login(BaseModel):
+        password: SecretStr
+
+    async def flow(run, payload: Login):
+        await run.signal("go")
+"""
 TAGS = """
     def tags():
         return {f"tag {number}" for number in range(12)}
@@ -96,6 +105,7 @@ def restarted(services, tmp_path_factory):
     for number, value in enumerate(values := examples()):  # the test's own copies, to compare with
         (folder / str(number)).write_bytes(pickle.dumps(value))
     with World(services, folder, {"PYTHONPATH": Path(__file__).parents[1]}) as world:
+        world.write(flow("login", LOGIN, concurrency={"key": "key", "on_conflict": "coalesce"}))
         world.write(flow("cross", CROSS) | flow("tags", TAGS) | flow("secret", SECRET))
         world.write(flow("shops", SHOPS, approval={"tools": ["acts.write"]}))
         world.start("router", "scheduler", wait=False)
@@ -135,6 +145,16 @@ def test_a_secret_is_in_no_command_and_no_result(restarted):
     for command in (["show", sent.run_id], ["artifact", sent.run_id, artifact["sha256"]]):
         shown = world.cli("runs", *command).stdout
         assert "**********" in shown and "hunter2" not in shown
+
+
+def test_a_secret_is_masked_in_the_payload_of_a_run_that_has_not_started(restarted):
+    world, _, _ = restarted
+    first = world.send("login", password="hunter2")
+    first.reaches("waiting")
+    replaced, queued = (world.send("login", key=first.key, password="hunter2") for _ in range(2))
+    assert replaced.result()["status"] == "cancelled"
+    for sent in (replaced, queued):
+        assert sent.show()["payload"]["password"] == "**********"
 
 
 def test_a_retry_in_another_process_calls_the_object_that_failed(restarted):

@@ -45,10 +45,10 @@ async def _run(
 async def _work(steps: Steps, payload: bytes) -> Any:
     agent = steps.agent
     if agent.workflow:
-        given = payload_for(steps.execution, agent.workflow, payload)
+        given = payload_for(steps.execution, agent, payload)
         return await agent.workflow(Run(steps), given)
     if agent.tool:
-        note_secrets(steps.execution, agent.tool.parameters.annotation("payload"), payload)
+        note_secrets(steps.execution, agent, payload)
         try:
             return await steps.call(Invocation.of_json(agent.tool, payload_argument(payload)))
         except Rejected as rejection:

@@ -26,6 +26,7 @@ from keylane.operations import debugging
 from keylane.operations.pending_finishes import visible_state
 from keylane.operations.queries import from_text, moment, rows_of
 from keylane.operations.runs import StoredRun, find
+from keylane.project.annotations import secrets_by_schema
 from keylane.store.database import Database
 
 _TIMES = ("at", "deadline", "until", "counted_until", "not_before", "last_seen", "cleared_at")
@@ -67,23 +68,32 @@ def detail_of(db: Database, run: StoredRun) -> RunDetail:
         retried_as=run.row.retried_as,
         recovered=record.recovered,
         source=event.source,
-        **_contents(record, rows, outside),
+        **_contents(record, rows, outside, record.secrets() | _declared_secrets(db, record)),
     )
+
+
+def _declared_secrets(db: Database, record: Record) -> set[str]:
+    """Those in its payload, which the journal does not know until the run's code has read it."""
+    found = rows_of(db, "read_secret_schemas", agent=record.event.agent)
+    schemas = from_text(found[0].definition)["secret_schemas"] if found else []
+    payload = decode(record.admission.payload) if schemas else None
+    return {secret for schema in schemas for secret in secrets_by_schema(schema, payload) if secret}
 
 
 def contents(record: Record, rows: list[e.Row], outside: dict[str, Any]) -> dict[str, Any]:
     """The part of `show_run` that the journal gives, as plain dicts for the sandbox."""
-    fields = _contents(record, rows, outside)
+    fields = _contents(record, rows, outside, record.secrets())
     lists = "steps", "effects", "waits", "artifacts", "history", "tracebacks"
     return fields | {name: [structs.asdict(each) for each in fields[name]] for name in lists}
 
 
-def _contents(record: Record, rows: list[e.Row], outside: dict[str, Any]) -> dict[str, Any]:
-    """`outside` has the rows of the run's waits, by token."""
+def _contents(
+    record: Record, rows: list[e.Row], outside: dict[str, Any], secrets: set[str]
+) -> dict[str, Any]:
+    """`outside` has the rows of the run's waits, by token. `secrets` are masked as text too."""
     event, ended, dismissed = record.event, record.ended, record.dismissed
     added: dict[str, Any] = {}
-    # Text that became a secret type is also masked in the payload and the steps that it came from.
-    secrets, questioned = record.secrets(), record.open_questions()
+    questioned = record.open_questions()
     for outcome in record.outcomes:
         if outcome.context:
             added |= shown(outcome.context)

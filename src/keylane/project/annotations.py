@@ -7,6 +7,7 @@ import operator
 import types
 import typing
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -138,22 +139,29 @@ class Annotation:
             return _merged(given, validated(self._adapter, given, by_name=True))
         return given if fitted == given else _merged(given, fitted)
 
-    def secrets_in(self, value: Any) -> Iterator[str]:
-        """The text in its secret fields, whether or not the rest of the JSON fits."""
-        schema = self._adapter.json_schema()
-        pending = [(schema, value)]
-        while pending:
-            described, part = pending.pop()
-            for each in _choices(described, schema.get("$defs", {})):
-                others = each.get("additionalProperties")
-                if isinstance(part, dict):
-                    known = each.get("properties", {})
-                    inner = [(known.get(name, others), it) for name, it in part.items()]
-                else:
-                    inner = [(each.get("items"), it) for it in part] if type(part) is list else []
-                pending += [pair for pair in inner if isinstance(pair[0], dict)]
-                if each.get("format") == "password" and isinstance(part, str | int):
-                    yield str(part)
+    @functools.cached_property
+    def secret_schema(self) -> dict[str, Any] | None:
+        """Its JSON Schema, if that may mark a field as a secret."""
+        with suppress(Exception):  # a class may have none, or raise in making it
+            return self._adapter.json_schema() if self.may_hold_secrets else None
+        return None
+
+
+def secrets_by_schema(schema: dict[str, Any], value: Any) -> Iterator[str]:
+    """The text in its secret fields, whether or not the rest of the JSON fits."""
+    pending = [(schema, value)]
+    while pending:
+        described, part = pending.pop()
+        for each in _choices(described, schema.get("$defs", {})):
+            others = each.get("additionalProperties")
+            if isinstance(part, dict):
+                known = each.get("properties", {})
+                inner = [(known.get(name, others), it) for name, it in part.items()]
+            else:
+                inner = [(each.get("items"), it) for it in part] if type(part) is list else []
+            pending += [pair for pair in inner if isinstance(pair[0], dict)]
+            if each.get("format") == "password" and isinstance(part, str | int):
+                yield str(part)
 
 
 def _merged(given: Any, converted: Any) -> Any:

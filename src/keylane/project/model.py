@@ -1,10 +1,12 @@
 """A loaded project: its agents and connectors, with every name resolved to what it names."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from keylane.errors import UsageError
+from keylane.project.annotations import Annotation
 from keylane.project.code import ProjectCode
 from keylane.project.conditions import Condition
 from keylane.project.problems import LoadError, Problem
@@ -40,6 +42,14 @@ class Agent:
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @cached_property
+    def payload_annotation(self) -> Annotation:
+        if self.tool:
+            return self.tool.parameters.annotation("payload")
+        if self.workflow and len(names := [*Tool.of(self.workflow).signature.parameters]) > 1:
+            return Tool.of(self.workflow).parameters.annotation(names[1])
+        return Annotation(Any)
 
     def with_members(self) -> list["Agent"]:
         """Itself, and every agent that its sequence runs."""

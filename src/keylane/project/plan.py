@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keylane.project.conditions import Condition
 from keylane.project.model import Agent
@@ -29,6 +29,12 @@ class Definition(NamedTuple):
 def definition(agent: Agent) -> Definition:
     reached = (each.workflow_code.parts for each in agent.with_members() if each.workflow_code)
     return Definition(plan(agent), {name: it for parts in reached for name, it in parts.items()})
+
+
+def secret_schemas(agent: Agent) -> list[dict[str, Any]]:
+    """They say what to mask in a payload, for processes that do not load the project."""
+    schemas = (each.payload_annotation.secret_schema for each in agent.with_members())
+    return [schema for schema in schemas if schema]
 
 
 def stored_definition(text: str | None) -> Definition:

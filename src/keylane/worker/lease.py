@@ -20,6 +20,7 @@ from keylane.clock import SECOND
 from keylane.engine.deploys import definition_of
 from keylane.journal.changes import as_text
 from keylane.project.model import Project
+from keylane.project.plan import secret_schemas
 from keylane.settings import Settings
 from keylane.store.database import (
     OUTAGE,
@@ -66,6 +67,7 @@ def register(db: Database, settings: Settings, project: Project) -> int:
                     "description": agent.spec.description,
                     "concurrency": agent.spec.concurrency and agent.spec.concurrency.model_dump(),
                     **definition_of(agent)._asdict(),
+                    "secret_schemas": secret_schemas(agent),
                 }
             ),
         }

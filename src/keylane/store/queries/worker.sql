@@ -7,9 +7,10 @@ select id, a.* from introduced,
     json_to_recordset(%(agents)s::json) a(agent text, slots integer, definition text);
 
 -- name: complete_definitions
--- For a deployment that 0.1.0 introduced, without the digests of its functions.
+-- For a deployment that 0.1.0 introduced, without what later releases add to a definition.
 update deployed_agents d
-set definition = left(d.definition, -1) || ',"code":' || (a.definition::json -> 'code') || '}'
+set definition = left(d.definition, -1) || ',"code":' || (a.definition::json -> 'code')
+    || ',"secret_schemas":' || (a.definition::json -> 'secret_schemas') || '}'
 from json_to_recordset(%(agents)s::json) a(agent text, definition text)
 where d.deployment = %(deployment)s and d.agent = a.agent and d.definition not like '%%"code":{%%';
 
