@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from msgspec import Raw
 
 from keylane.journal import entries as e
-from keylane.journal.ledger import undone
+from keylane.journal.undoing import undone
 from keylane.journal.values import encode
 
 

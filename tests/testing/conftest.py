@@ -3,6 +3,7 @@ import sys
 from textwrap import dedent
 
 import pytest
+from support.saga import Shop
 from support.system import write_files
 
 from keylane.testing import Sandbox
@@ -49,3 +50,8 @@ class Seen:
 @pytest.fixture
 def seen():
     return Seen()
+
+
+@pytest.fixture
+def shop(sandbox):
+    return lambda *arguments, **options: Shop(sandbox, *arguments, **options)

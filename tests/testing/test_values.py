@@ -306,6 +306,21 @@ def test_text_that_became_a_secret_is_masked_in_effects_and_waits(box, padding):
     assert "hunter2" not in repr([run.show(), run.retry().show()["effects"]])
 
 
+def test_a_secret_that_an_operator_supplies_to_an_ended_run_is_masked(box):
+    code = """
+        class Card(BaseModel):
+            token: SecretStr
+
+        def register() -> Card:
+            raise OSError
+
+        async def flow(run, payload):
+            await run.call(register)
+    """
+    run = box(code).run("flow").resolve(Happened({"token": "hunter2"}))
+    assert run.effects[0]["result"] == {"token": "**********"}
+
+
 def test_context_fields_hooks_and_verify_keep_types(box):
     code = """
         @tool(verify=lambda result, context: result.price == Decimal("1.50"))

@@ -12,15 +12,22 @@ from keylane.project.model import Agent
 from keylane.project.tools import Tool
 
 
-def for_the_ledger(record: Record, call: Invocation) -> str | None:
+def for_the_ledger(record: Record, call: Invocation, agent: Agent) -> str | None:
     tool, request = call.tool, call.request
     if record.inherited_at:
-        if ledger.is_another_call(record, request):
-            return f"An earlier run or plan already called {tool.name}. This is a new call."
         if later := ledger.substitutes(record, ledger.earlier_call(record, request)):
             return (
                 f"In an earlier run or plan this call to {tool.name} failed, and a call to "
                 f"{later[0].asked.name} may have taken its place. Make it again?"
+                + (" If not, it fails as it did then." if call.typed else "")
+            )
+        if ledger.is_another_call(record, request):
+            return f"An earlier run or plan already called {tool.name}. This is a new call."
+        is_work = call.typed and not (tool.declaration.read_only or tool.undoes)
+        if is_work and (effects := ledger.bypassed(record, request, agent.tool_names)):
+            return (
+                f"An earlier run or plan called {effects[0].asked.name}, and this one goes on "
+                f"without its result. Allow {tool.name}, though it may do the same again?"
             )
     # An idempotent tool that takes no context knows a repeat by its arguments.
     harmless = tool.declaration.idempotent and not tool.takes_context
@@ -31,6 +38,14 @@ def for_the_ledger(record: Record, call: Invocation) -> str | None:
         and ledger.repeats_a_doubt(record, request)
     ):
         return f"The same call to {tool.name} may have happened already. Make it again?"
+    return None
+
+
+def earlier_failure(record: Record, call: Invocation) -> str | None:
+    """What a workflow gets in place of a rejection, so that it falls back as it did before."""
+    earlier = ledger.earlier_call(record, call.request)
+    if earlier and call.typed and ledger.substitutes(record, earlier):
+        return f"{call.tool.name} failed: {earlier.error}"
     return None
 
 

@@ -186,9 +186,9 @@ class Steps:
 
     async def review_standing(self, call: Invocation | None) -> None:
         """Before a write, and with no call before the run completes."""
-        record, request = self.execution.record, call and call.request
+        execution, request = self.execution, call and call.request
         writes = not (call and call.tool.declaration.read_only)
-        due = writes and not self.replay.upcoming() and standing.is_in_question(record, request)
+        due = writes and not self.replay.upcoming() and standing.is_in_question(execution, request)
         if self.takes(standing.KIND, due):
             await self.replay.ask(standing.KIND, "", lambda step: standing.review(step, request))
 
@@ -199,7 +199,7 @@ class Steps:
             return None, self.agent  # the record says whether it was asked for
         if record.inherited_at and ledger.is_settled(ledger.earlier_call(record, call.request)):
             return None, self.agent  # it takes the stored result, and calls nothing
-        reason = approvals.for_the_ledger(record, call)
+        reason = approvals.for_the_ledger(record, call, self.execution.agent)
         for agent in self._ruling:
             if ruled := approvals.for_the_rules(agent, call, dict(self.context())):
                 return reason or ruled, agent
@@ -230,7 +230,8 @@ class Steps:
         name, arguments = (call.tool.name, as_shown(call)) if call else ("", None)
         detail = {"message": message, "tool": name or None, "arguments": arguments}
         request = call and call.request
-        wait = DecisionStep(self.replay, "approval", name, owner, timeout, detail, request)
+        failure = call and approvals.earlier_failure(self.execution.record, call)
+        wait = DecisionStep(self.replay, "approval", name, owner, timeout, detail, request, failure)
         try:
             await self._notify(notify or self.agent.notify, wait, owner, detail)
             return await wait.decided

@@ -31,10 +31,10 @@ def cut_short(record: Record, why: str) -> str | None:
     return why if record.cancelling and record.cancelling.stage != "stopping" else None
 
 
-def unreached(record: Record) -> str | None:
-    """A replanned run's handlers know nothing of the effects that its code has yet to come to."""
-    if tools := ledger.left_behind(record):
-        return f"it had called {', '.join(tools)} before it was replanned or migrated"
+def unreached(record: Record, has_workflow: bool) -> str | None:
+    """A run's handlers know nothing of the inherited effects that its code has yet to come to."""
+    if tools := ledger.left_behind(record, has_workflow):
+        return f"it had called {', '.join(tools)} before it was retried, replanned or migrated"
     return None
 
 

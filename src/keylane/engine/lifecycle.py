@@ -50,7 +50,9 @@ async def execute_run(execution: Execution, code: AgentCode, release: Callable[[
 async def _run(execution: Execution, code: AgentCode) -> Move | End:
     record = execution.record
     if record.cancel and not execution.may_handle_cancel:
-        unreached = None if record.forced else cancelling.unreached(record)
+        unreached = (
+            None if record.forced else cancelling.unreached(record, execution.agent.has_workflow)
+        )
         return _end(
             execution, "cancelled", cancelling.cut_short(record, cancelling.FORCED) or unreached
         )
@@ -103,7 +105,7 @@ def _unfinished_compensation(execution: Execution) -> str | None:
     if execution.cancelled:
         return cancelling.cut_short(record, cancelling.FORCED)
     unfinished = cancelling.unfinished(record, replay) if record.cancelling else None
-    return unfinished or cancelling.unreached(record)
+    return unfinished or cancelling.unreached(record, execution.agent.has_workflow)
 
 
 def _end_waiting_for_store(execution: Execution, handlers_skipped: str | None = None) -> End:

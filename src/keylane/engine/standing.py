@@ -2,11 +2,13 @@
 
 import asyncio
 
+from msgspec import structs
+
 from keylane.engine.execution import Execution
 from keylane.engine.step import NO_PERSON, Abandoned, Step
 from keylane.errors import StepFailed
 from keylane.journal import entries as e
-from keylane.journal import ledger
+from keylane.journal import ledger, undoing
 from keylane.journal.record import Record
 from keylane.journal.requests import Request
 
@@ -33,12 +35,14 @@ def dispute(execution: Execution, earlier: Record) -> None:
 async def pair_off(execution: Execution) -> None:
     """Retire each effect that a declared call has undone, with that call."""
     tools = (tool for agent in execution.agent.with_members() for tool in agent.callable_tools)
-    declared, happened = {tool.name: tool.undoes for tool in tools}, []
+    declared, calls = {tool.name: tool.undoes for tool in tools}, []
     for call in execution.record.inherited.values():
         told = call.effect == "unknown" and await execution.host.decision(call.effect_token)
-        if call.effect == "verified" or (told and told.outcome in ("happened", "returned")):
-            happened.append(call)
-    if undone := ledger.undone(happened, declared, execution.record.admission.payload):
+        if told and told.outcome in ("happened", "returned"):
+            calls.append(structs.replace(call, effect="verified"))
+        elif call.effect != "none" and not (told and told.outcome == "not_happened"):
+            calls.append(call)
+    if undone := undoing.undone(calls, declared, execution.record.admission.payload):
         execution.recorder.add(e.Reviewed(execution.recorder.stamp(), undone=tuple(undone)))
 
 
@@ -46,13 +50,18 @@ def _taken_over(record: Record, request: Request | None) -> e.StepState | None:
     return ledger.earlier_call(record, request) if request else None
 
 
-def is_in_question(record: Record, request: Request | None) -> bool:
+def is_in_question(execution: Execution, request: Request | None) -> bool:
     """Before a write, or with no request before the run completes."""
+    record = execution.record
     earlier = _taken_over(record, request)
     if ledger.is_settled(earlier):
         return False
-    # Substitutes lead to an approval, but other branches must first have their turn here.
-    return bool(ledger.in_question(record, earlier) or ledger.substitutes(record, earlier))
+    # The last two lead to an approval, but other branches must first have their turn here.
+    return bool(
+        ledger.in_question(record, earlier)
+        or ledger.substitutes(record, earlier)
+        or (request and ledger.bypassed(record, request, execution.agent.tool_names))
+    )
 
 
 async def review(step: Step, request: Request | None) -> None:

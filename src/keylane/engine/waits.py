@@ -81,8 +81,12 @@ class DecisionStep:
         timeout: float,
         detail: dict[str, Any],
         request: Request | None = None,
+        failure: str | None = None,
     ) -> None:
-        """A deploy may not change the `request` that is decided, or else an approval's wording."""
+        """A deploy may not change the `request` that is decided, or else an approval's wording.
+
+        With a `failure`, an approval that is not given raises that as `StepFailed`.
+        """
         duration = microseconds(timeout, "timeout")
         if owner is not None:
             check_name(owner, "owner")
@@ -95,6 +99,7 @@ class DecisionStep:
         opened = record.waits[state.wait].opened if state.wait else None
         self.deadline = opened.deadline if opened else recorder.now() + duration
         self._kind, self._name, self._owner, self._detail = kind, name, owner, detail
+        self._failure = failure
         bare = kind == "approval" and not request
         self._wording = request_digest(encode(detail["message"], "the message")) if bare else None
         if (
@@ -140,6 +145,8 @@ class DecisionStep:
                 return decision.value
             case "approved":
                 return {"by": decision.by, "reason": decision.reason}
+            case _ if self._failure:
+                raise StepFailed(self._failure)
             case "rejected":
                 reason = f": {decision.reason}" if decision.reason else ""
                 raise Rejected(f"the approval was rejected by {decision.by}{reason}")

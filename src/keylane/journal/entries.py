@@ -266,6 +266,10 @@ class StepState(Struct, omit_defaults=True):
     caught: bool = False  # it failed, and its run went on without it
 
     @property
+    def made_at(self) -> int:
+        return self.attempted_at or self.asked.at
+
+    @property
     def attempt_token(self) -> str:
         """Names the latest attempt, so that a late result can settle only its own doubt."""
         return f"{self.asked.operation_id}.{self.attempts}"

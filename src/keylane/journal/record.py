@@ -259,7 +259,7 @@ class Record:
         self.inherited_at = self.last_at
         for call in calls:
             assert call.asked.operation_id
-            at = call.attempted_at or call.asked.at  # 0.1.0 did not store it
+            at = call.made_at  # 0.1.0 did not store it
             self.inherited[call.asked.operation_id] = structs.replace(call, attempted_at=at)
 
     @property
@@ -335,9 +335,9 @@ class Record:
 
     @cached_property
     def _fatal(self) -> e.Finished | None:
-        """The failure that ended the run. One that its error only quotes had been caught."""
-        error = self.ended and self.ended.error
-        return next((each for each in reversed(self.outcomes) if each.error == error), None)
+        """The last failure, if it ended the run. One that its error only quotes was caught."""
+        last = next((each for each in reversed(self.outcomes) if each.failure == "failed"), None)
+        return last if last and self.ended and last.error == self.ended.error else None
 
     def unknown_calls(self, tool: str) -> list[e.StepState]:
         """This run's calls to the tool that failed with their effect unknown."""

@@ -12,7 +12,7 @@ from keylane.journal import entries as e
 from keylane.journal.entries import Artifact
 from keylane.journal.record import Record, WaitState
 from keylane.journal.requests import owner_name
-from keylane.journal.values import decode, masked, masked_detail, shown
+from keylane.journal.values import MASK, decode, masked, masked_detail, shown
 from keylane.messages.audit import (
     ArtifactDetail,
     EffectDetail,
@@ -68,32 +68,44 @@ def detail_of(db: Database, run: StoredRun) -> RunDetail:
         retried_as=run.row.retried_as,
         recovered=record.recovered,
         source=event.source,
-        **_contents(record, rows, outside, record.secrets() | _declared_secrets(db, record)),
+        **_contents(record, rows, outside, _secret_schemas(db, event.agent)),
     )
 
 
-def _declared_secrets(db: Database, record: Record) -> set[str]:
-    """Those in its payload, which the journal does not know until the run's code has read it."""
-    found = rows_of(db, "read_secret_schemas", agent=record.event.agent)
-    schemas = from_text(found[0].definition)["secret_schemas"] if found else []
-    payload = decode(record.admission.payload) if schemas else None
-    return {secret for schema in schemas for secret in secrets_by_schema(schema, payload) if secret}
+def _secret_schemas(db: Database, agent: str) -> list[dict[str, Any]]:
+    found = rows_of(db, "read_secret_schemas", agent=agent)
+    return list(from_text(found[0].definition)["secret_schemas"]) if found else []
 
 
-def contents(record: Record, rows: list[e.Row], outside: dict[str, Any]) -> dict[str, Any]:
+def _secrets(record: Record, outside: dict[str, Any], schemas: list[dict[str, Any]]) -> set[str]:
+    """With those in the payload and in operators' results, which no code may have read."""
+    secrets = record.secrets()
+    for each in schemas:
+        values = [] if each["result_of"] else [decode(record.admission.payload)]
+        for call in record.writes():
+            if call.asked.name == each["result_of"]:
+                decision = _decision(call.effect_token, outside)
+                values.append(shown(decision.value if decision else call.result))
+        secrets.update(it for value in values for it in secrets_by_schema(each["schema"], value))
+    return secrets - {"", MASK}
+
+
+def contents(
+    record: Record, rows: list[e.Row], outside: dict[str, Any], schemas: list[dict[str, Any]]
+) -> dict[str, Any]:
     """The part of `show_run` that the journal gives, as plain dicts for the sandbox."""
-    fields = _contents(record, rows, outside, record.secrets())
+    fields = _contents(record, rows, outside, schemas)
     lists = "steps", "effects", "waits", "artifacts", "history", "tracebacks"
     return fields | {name: [structs.asdict(each) for each in fields[name]] for name in lists}
 
 
 def _contents(
-    record: Record, rows: list[e.Row], outside: dict[str, Any], secrets: set[str]
+    record: Record, rows: list[e.Row], outside: dict[str, Any], schemas: list[dict[str, Any]]
 ) -> dict[str, Any]:
-    """`outside` has the rows of the run's waits, by token. `secrets` are masked as text too."""
+    """`outside` has the rows of the run's waits, by token."""
     event, ended, dismissed = record.event, record.ended, record.dismissed
     added: dict[str, Any] = {}
-    questioned = record.open_questions()
+    secrets, questioned = _secrets(record, outside, schemas), record.open_questions()
     for outcome in record.outcomes:
         if outcome.context:
             added |= shown(outcome.context)

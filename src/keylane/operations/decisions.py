@@ -97,13 +97,15 @@ def check_resolution(wait: WaitRow, gives_values: bool) -> None:
         raise UsageError("That call keeps its result. Say only whether it stands or was undone.")
 
 
-def cancellation(record: Record, action: str, detail: dict[str, Any], at: int) -> list[Change]:
+def cancellation(
+    record: Record, action: str, detail: dict[str, Any], at: int, has_workflow: bool
+) -> list[Change]:
     """The end of a run that no worker has."""
     noted = Change(record.event.run_id, msgspec.json.encode(Note(1, at, action, detail)))
     recorder = Recorder(record, lambda: at + 1, None)
     unfinished = cancelling.cut_short(record, cancelling.FORCED)
     if action == "cancel" and not detail.get("force"):
-        unfinished = unfinished or cancelling.unreached(record)
+        unfinished = unfinished or cancelling.unreached(record, has_workflow)
     end = recorder.end("cancelled", unfinished)
     return [noted, recorder.take(record.spent, end)]
 

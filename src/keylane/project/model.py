@@ -51,6 +51,12 @@ class Agent:
             return Tool.of(self.workflow).parameters.annotation(names[1])
         return Annotation(Any)
 
+    @cached_property
+    def tool_names(self) -> frozenset[str]:
+        """Of all that it and its members may call, as stored steps have them."""
+        tools = (tool for each in self.with_members() for tool in each.callable_tools)
+        return frozenset(name for tool in tools for name in (tool.name, tool.former_name))
+
     def with_members(self) -> list["Agent"]:
         """Itself, and every agent that its sequence runs."""
         return [self, *(each for member in self.members for each in member.with_members())]

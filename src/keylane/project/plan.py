@@ -5,6 +5,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
+from keylane.project.annotations import Annotation
 from keylane.project.conditions import Condition
 from keylane.project.model import Agent
 from keylane.project.renames import Names
@@ -32,9 +33,14 @@ def definition(agent: Agent) -> Definition:
 
 
 def secret_schemas(agent: Agent) -> list[dict[str, Any]]:
-    """They say what to mask in a payload, for processes that do not load the project."""
-    schemas = (each.payload_annotation.secret_schema for each in agent.with_members())
-    return [schema for schema in schemas if schema]
+    """They say what to mask in a payload or a tool's result, where no code has read it yet."""
+    members = agent.with_members()
+    annotations: list[tuple[str | None, Annotation]] = [
+        *((None, each.payload_annotation) for each in members),
+        *((it.name, it.parameters.returns) for each in members for it in each.callable_tools),
+    ]
+    schemas = ((tool, annotation.secret_schema) for tool, annotation in annotations)
+    return [{"result_of": tool, "schema": schema} for tool, schema in schemas if schema]
 
 
 def stored_definition(text: str | None) -> Definition:

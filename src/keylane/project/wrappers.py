@@ -165,6 +165,8 @@ def fields_set_by(function: Function) -> tuple[list[str], bool]:
                 named += [each.arg for each in keywords]
                 for each in given:
                     named += [getattr(key, "value", None) for key in getattr(each, "keys", [None])]
+            case ast.AugAssign(op=ast.BitOr(), value=ast.Dict(keys=keys)), _:
+                named += [getattr(key, "value", None) for key in keys]
             case _:
                 named.append(None)
     fields = sorted({name for name in named if isinstance(name, str)})

@@ -22,6 +22,7 @@ from keylane.messages.commands import Event
 from keylane.operations import decisions
 from keylane.operations.audit import contents
 from keylane.operations.debugging import logged, tracebacks
+from keylane.project.plan import secret_schemas
 from keylane.project.tools import Happened, NotHappened
 from keylane.testing.environment import Environment
 from keylane.testing.host import MemoryHost, Trial
@@ -124,8 +125,9 @@ class SandboxRun:
 
     def show(self) -> Report:
         """What `keylane runs show` has from the journal, such as `context` and `history`."""
-        rows = self._memory.rows(self.id)
-        return contents(Record(rows), rows, self._memory.waits)
+        rows, agent = self._memory.rows(self.id), self._environment.agents.get(self._agent)
+        schemas = secret_schemas(agent) if agent else []
+        return contents(Record(rows), rows, self._memory.waits, schemas)
 
     def read(self, reference: Report) -> bytes:
         """The content of a file or a large value, from its reference in an output."""
@@ -176,12 +178,12 @@ class SandboxRun:
         self._require("waiting", "quarantined")
         detail: Report = {"by": TESTER, **({"force": True} if force else {})}
         agent, quarantined = self._environment.agents.get(self._agent), bool(self.quarantine)
-        if decisions.leaves_handlers(
-            self.record, not agent or agent.has_workflow, quarantined, force
-        ):
+        has_workflow = not agent or agent.has_workflow
+        if decisions.leaves_handlers(self.record, has_workflow, quarantined, force):
             self._memory.note(self.id, "cancel", **detail)
             return self._advance()
-        for change in decisions.cancellation(self.record, "cancel", detail, self._memory.now()):
+        now = self._memory.now()
+        for change in decisions.cancellation(self.record, "cancel", detail, now, has_workflow):
             self._memory.apply(change)
         return self
 

@@ -6,9 +6,11 @@ large result, a lost lease) the run is promoted to the engine, with its call sti
 """
 
 import asyncio
+import dataclasses
 from collections import deque
 from functools import partial
 from operator import attrgetter
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -61,9 +63,11 @@ def supports(agent: Agent) -> bool:
     return _supported(agent) and _supported(agent.tool.declaration)
 
 
-def _supported(part: object) -> bool:
-    fields = part.model_dump(exclude_defaults=True) if isinstance(part, BaseModel) else None
-    used = fields if fields is not None else [name for name, it in vars(part).items() if it]
+def _supported(part: Any) -> bool:
+    if isinstance(part, BaseModel):
+        used = [*part.model_dump(exclude_defaults=True)]
+    else:
+        used = [field.name for field in dataclasses.fields(part) if getattr(part, field.name)]
     sections = (value for value in vars(part).values() if type(value) in SUPPORTED_FIELDS)
     listed = SUPPORTED_FIELDS[type(part)].split()
     return all(name in listed for name in used) and all(map(_supported, sections))

@@ -66,7 +66,7 @@ from ended e where run_id = any (%(ids)s);
 select token, detail, decision from waits where run_id = %(run_id)s or token = any (%(tokens)s);
 
 -- name: read_secret_schemas
--- From the newest deployment in which the agent's payload has a secret.
+-- From the newest deployment in which the agent has any.
 select definition from deployed_agents a join deployments d on d.id = a.deployment
 where agent = any ((select names_of(%(agent)s))::text[]) and definition like '%%"secret_schemas":[{%%'
 order by introduced_at desc limit 1;
