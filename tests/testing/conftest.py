@@ -3,8 +3,8 @@ import sys
 from textwrap import dedent
 
 import pytest
-from support.saga import Shop
 from support.system import write_files
+from testing.saga import Shop
 
 from keylane.testing import Sandbox
 

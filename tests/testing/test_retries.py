@@ -3,7 +3,7 @@
 from textwrap import dedent
 
 import pytest
-from support.saga import SAGA, TOOLS
+from testing.saga import SAGA, TOOLS
 
 from keylane import Happened, NotHappened
 from keylane.errors import UsageError

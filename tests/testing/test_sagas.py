@@ -4,7 +4,7 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
-from support.saga import SAGA, TOOLS
+from testing.saga import SAGA, TOOLS
 
 from keylane import Happened, NotHappened
 from keylane.errors import Conflict

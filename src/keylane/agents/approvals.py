@@ -27,7 +27,8 @@ def for_the_ledger(record: Record, call: Invocation, agent: Agent) -> str | None
         if is_work and (effects := ledger.bypassed(record, request, agent.tool_names)):
             return (
                 f"An earlier run or plan called {effects[0].asked.name}, and this one goes on "
-                f"without its result. Allow {tool.name}, though it may do the same again?"
+                f"without its result. Allow {tool.name} and the writes that follow, though one of "
+                "them may do the same again?"
             )
     # An idempotent tool that takes no context knows a repeat by its arguments.
     harmless = tool.declaration.idempotent and not tool.takes_context

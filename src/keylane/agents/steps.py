@@ -62,7 +62,7 @@ class Steps:
         if not results.lost:
             return Context(event, results.added, self._context_name, self.payload)
         context = ContextWithGaps(event, results.added, self._context_name, self.payload)
-        context.lost, context.on_miss = results.lost, results.note_miss
+        context.lost, context.on_miss = results.lost, self.execution.recorder.note_miss
         return context
 
     def json_context(self) -> dict[str, Any]:

@@ -27,10 +27,6 @@ class Results:
             self.added.pop(name, None)
         return misfits[0] if misfits else None
 
-    def note_miss(self) -> None:
-        """From any thread. It is stored with the next checkpoint."""
-        self._record.missed = True
-
     def load(self, outcome: e.Finished, tool: Tool | None) -> tuple[Any, str | None]:
         """With why it does not fit. One that other code stored becomes what `tool` now returns."""
         stored = outcome.result

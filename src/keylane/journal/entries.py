@@ -263,7 +263,9 @@ class StepState(Struct, omit_defaults=True):
     # disputed: a failed check speaks against it.
     standing: Literal["undone", "stale", "disputed"] | None = None
     confirmed_at: int | None = None  # when an operator said that it stands
-    caught: bool = False  # it failed, and its run went on without it
+    caught: bool = False  # it has failed, and a run went on without it
+    failed_at: int | None = None  # when it first did, in the runs that it is inherited from
+    bypassing: bool = False  # a run first made it without having come back to an inherited effect
 
     @property
     def made_at(self) -> int:

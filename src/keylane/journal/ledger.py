@@ -32,7 +32,8 @@ def substitutes(record: Record, call: e.StepState | None) -> list[e.StepState]:
     """
     if not (call and call.effect == "none"):
         return []
-    later = (each for each in _in_force(record) if each.made_at > call.made_at)
+    since = call.failed_at or call.made_at
+    later = (each for each in _in_force(record) if each.made_at > since)
     return [each for each in later if call.caught or each.asked.name == call.asked.name]
 
 
@@ -42,7 +43,9 @@ def bypassed(record: Record, request: Request, tools: Collection[str]) -> list[e
     There are none once the run has made a write of its own, or come back to a later call. A new
     plan may put a step before its effects, so those count only if `tools` has lost theirs.
     """
-    if record.cancelling or earlier_call(record, request) or _was_undone(record, request):
+    earlier = earlier_call(record, request)
+    is_new = not earlier or (earlier.bypassing and earlier.effect == "none")
+    if not is_new or record.cancelling or _was_undone(record, request):
         return []
     taken = [step for step in record.steps if step.attempts and step.safety != "read_only"]
     if failed_again := [step for step in taken if step.origin and step.effect == "unknown"]:

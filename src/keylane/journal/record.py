@@ -27,7 +27,7 @@ class WaitState(Struct):
 
 
 class Record:
-    """Apart from `missed`, it changes only through `apply` and `_read`, so replays see the same."""
+    """It changes only through `apply` and `_read`, so a run and its replay see the same."""
 
     # Most runs never change most of these, so their defaults live on the class.
     version = 0
@@ -318,12 +318,17 @@ class Record:
     def inheritable(self, call: e.StepState) -> e.StepState:
         """The call as a later step takes it over: with its effect, and with fresh attempts."""
         phase = "again" if call.phase in ("refused", "denied") else call.phase
-        caught = call.caught and not call.finished
+        caught, failed_at, bypassing = call.caught, call.failed_at, call.bypassing
         if call.finished and call.finished.error and call.effect == "none":
-            caught = not self.ended or call.finished is not self._fatal
+            caught = caught or not self.ended or call.finished is not self._fatal
+            failed_at = failed_at or call.made_at
+            if not call.origin:
+                bypassing = any(each.effect != "none" for each in self.inherited.values())
         return structs.replace(
             call,
             caught=caught,
+            bypassing=bypassing,
+            failed_at=failed_at,
             finished=None,
             wait=None,
             failures=0,

@@ -36,6 +36,7 @@ class Recorder:
         if record.seed:
             self.log.secrets |= record.secrets()
         self.tracebacks: tuple[e.Traceback, ...] = ()  # not yet stored
+        self._missed = False
         self._worker = worker
         self._version = record.version
         self._entries: list[e.Entry] = []
@@ -54,6 +55,10 @@ class Recorder:
     def add(self, entry: e.Entry) -> None:
         self.record.apply(entry)
         self._entries.append(entry)
+
+    def note_miss(self) -> None:
+        """Code has asked for a lost field of the context. From any thread."""
+        self._missed = True
 
     def keep_traceback(self, traceback: e.Traceback) -> None:
         self.tracebacks += (traceback,)
@@ -235,7 +240,7 @@ class Recorder:
             state = self._version, self._worker, spent, self.reporter.advancing
             lines, raised, self.tracebacks = self.log.take(), self.tracebacks, ()
             v: Any = 1 if e.SINCE_VERSION_2.isdisjoint(map(type, self._entries)) else 2
-            contents = self._entries, lines, raised, record.missed
+            contents = self._entries, lines, raised, self._missed
             checkpoint = _encode(e.Checkpoint(v, *state, *contents))
             self.journal_bytes += len(checkpoint)
         opened, closed = self._opened, self._closed
