@@ -20,7 +20,7 @@ seen = set()
 
 def act(what, context):
     if what in broken:
-        raise PermanentError("refused")
+        raise (ValueError if context["payload"]["plain_errors"] else PermanentError)("refused")
     if (id := context["operation_id"]) not in seen:
         seen.add(id)
         stands[id] = what
@@ -75,7 +75,7 @@ async def flow(run, payload):
                 made.append(await run.call(*other))
         await run.call(confirm)
     except Exception as error:
-        for id in reversed(made) if payload["undoes"] else ():
+        for id in reversed(made[: payload["undoes_first"]]) if payload["undoes"] else ():
             await run.call(undo if payload["undoes"] == "declared" else take_back, id)
         if payload["alerts"]:
             await run.call(alert)
@@ -89,6 +89,8 @@ BOOKINGS = st.fixed_dictionaries(
         "looks_first": st.booleans(),
         "other": st.sampled_from(["card", "wallet"]),
         "undoes": st.sampled_from([None, "declared", "undeclared"]),
+        "undoes_first": st.integers(1, 2),
+        "plain_errors": st.booleans(),
         "alerts": st.booleans(),
         "raises": st.sampled_from(["first", "last", "wrapped"]),
     }
@@ -106,19 +108,23 @@ def box():
             yield box
 
 
-PLAIN = {
-    "holds": 0,
-    "looks_first": 0,
-    "other": "card",
-    "undoes": None,
-    "alerts": 0,
-    "raises": "last",
-}
+PLAIN = {"other": "card", "undoes": None, "undoes_first": 1, "raises": "last"} | dict.fromkeys(
+    ("holds", "looks_first", "plain_errors", "alerts"), False
+)
+HELD = PLAIN | {"holds": True, "undoes": "undeclared"}
 
 
 @settings(max_examples=300)
 @example(booking=PLAIN, faults=[{"pay a"}, {"pay a"}])
-@example(booking=PLAIN | {"looks_first": 1}, faults=[set(), {"pay a", "pay b"}, {"pay a"}])
+@example(booking=PLAIN | {"looks_first": True}, faults=[set(), {"pay a", "pay b"}, {"pay a"}])
+@example(booking=PLAIN | {"plain_errors": True}, faults=[{"pay a"}])
+@example(booking=HELD, faults=[{"pay a"}])
+@example(booking=HELD, faults=[{"pay a"}, {"pay a", "pay b"}])
+@example(booking=HELD | {"plain_errors": True}, faults=[{"pay a"}])
+@example(
+    booking=PLAIN | {"holds": True, "looks_first": True, "other": "wallet", "undoes": "declared"},
+    faults=[{"pay a"}, {"hold"}],
+)
 @given(booking=BOOKINGS, faults=st.lists(FAULTS, min_size=1, max_size=3))
 def test_a_booking_is_never_paid_twice_or_confirmed_unpaid(box, booking, faults):
     world = box.project.agents["flow"].workflow.__globals__
@@ -148,4 +154,4 @@ def test_a_booking_is_never_paid_twice_or_confirmed_unpaid(box, booking, faults)
     if run.status == "completed":
         assert len(paid()) == 1 and ("hold" in stands.values()) == booking["holds"]
     else:
-        assert "rejected" in run.error
+        assert booking["looks_first"] and "rejected" in run.error  # it chose another way to pay

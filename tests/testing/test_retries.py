@@ -29,6 +29,27 @@ def test_a_retry_asks_whether_an_effect_that_may_be_undone_stands(shop, answer, 
     assert shop.calls() == ["charge a", "refund a", *then]
 
 
+@pytest.mark.parametrize("ending", ["raise ValueError('no') from error", "raise ValueError('no')"])
+def test_a_saga_that_wraps_its_error_is_asked_no_more(shop, ending):
+    code = SAGA.replace("CancelledError):", "CancelledError) as error:").replace("raise", ending)
+    shop = shop(code)
+    failed = shop.run()
+    shop.broken.clear()
+    assert failed.retry().resolve(NotHappened()).status == "completed"
+
+
+def test_a_bug_after_a_fallback_does_not_make_that_a_cleanup(shop):
+    code = """
+        async def flow(run, payload):
+            try:
+                await run.call(pay, "a")
+            except StepFailed:
+                return (await run.call(wallet))["id"]
+    """
+    again, paid = paying(shop, code)
+    assert again.approvals and paid() == ["pay wallet"]
+
+
 def test_a_retry_that_would_end_on_an_undone_effect_asks_too(shop):
     code = """
         @tool(read_only=True)
@@ -252,9 +273,43 @@ def test_a_retry_that_may_not_repeat_a_declined_call_goes_on_as_before(
                     {ending}
     """
     again, paid = paying(shop, code)
-    again.resolve(Happened())  # the deposit does stand, which says nothing about the card
     assert "may have taken its place" in again.approvals[0]["message"]
     assert (getattr(again, answer)().status, len(paid())) == ("completed", 1)
+
+
+def test_an_apology_is_no_substitute_for_any_of_the_calls_that_failed(shop):
+    code = """
+        async def flow(run, payload):
+            try:
+                await run.call(pay, "a")
+            except StepFailed:
+                try:
+                    await run.call(ship)
+                finally:
+                    await run.call(charge, "apology")
+    """
+    again, paid = paying(shop, code)
+    assert (again.status, paid()) == ("completed", ["pay a"])
+
+
+@pytest.mark.parametrize(("answer", "status"), [("reject", "completed"), ("wait", "failed")])
+def test_a_write_that_came_after_an_undone_effect_may_be_kept(shop, answer, status):
+    code = """
+        async def flow(run, payload):
+            await run.call(charge, "room")
+            if open := await run.call(works, "ship"):
+                await run.call(pay, "tip")
+            await run.call(wallet)
+            if not open:
+                await run.call(refund, "room")
+                raise ValueError
+    """
+    shop = shop(dedent(PAYING) + dedent(code))
+    failed = shop.run()
+    shop.broken.clear()
+    again = failed.retry().resolve(NotHappened()).approve()  # the tip
+    assert "takes that call's outcome" in again.approvals[0]["message"]
+    assert (getattr(again, answer)().status, shop.calls().count("pay wallet")) == (status, 1)
 
 
 def test_a_failure_that_was_only_reported_is_retried_unasked(shop):

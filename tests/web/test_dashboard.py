@@ -314,6 +314,8 @@ def test_a_saga_is_answered_and_ended_from_its_page(shop, page):
     page.goto(f"/runs/{again}")
     expect(page.locator("#verdict")).to_contain_text("shop.pay_back still stand?")
     press(page, "It stands")
+    expect(page.locator("#waits")).to_contain_text("goes on without its result")
+    press(page, "Approve")
     page.get_by_label("Its context, as JSON").fill('{"receipt": "r&1"}')
     press(page, "It happened")
     assert shop.listed("/signals", again)["name"] == "r&1"

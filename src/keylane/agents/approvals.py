@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from keylane.agents.callables import Invocation
+from keylane.errors import StepFailed
+from keylane.journal import entries as e
 from keylane.journal import ledger
 from keylane.journal.record import Record
+from keylane.journal.recorder import Recorder
 from keylane.journal.values import comparable
 from keylane.project.conditions import Condition, ConditionError
 from keylane.project.model import Agent
@@ -20,6 +23,11 @@ def for_the_ledger(record: Record, call: Invocation, agent: Agent) -> str | None
                 f"In an earlier run or plan this call to {tool.name} failed, and a call to "
                 f"{later[0].asked.name} may have taken its place. Make it again?"
                 + (" If not, it fails as it did then." if call.typed else "")
+            )
+        if call.typed and ledger.stale_call(record, request):
+            return (
+                f"An earlier run or plan made this very call to {tool.name}, after an effect that "
+                "was undone. Make it again? If not, the run takes that call's outcome."
             )
         if ledger.is_another_call(record, request):
             return f"An earlier run or plan already called {tool.name}. This is a new call."
@@ -42,12 +50,19 @@ def for_the_ledger(record: Record, call: Invocation, agent: Agent) -> str | None
     return None
 
 
-def earlier_failure(record: Record, call: Invocation) -> str | None:
-    """What a workflow gets in place of a rejection, so that it falls back as it did before."""
+def go_on_without(recorder: Recorder, call: Invocation, decision: e.Decision) -> bool:
+    """A call that may not be repeated raises its earlier failure, or takes its earlier result."""
+    record = recorder.record
     earlier = ledger.earlier_call(record, call.request)
-    if earlier and call.typed and ledger.substitutes(record, earlier):
-        return f"{call.tool.name} failed: {earlier.error}"
-    return None
+    if not ledger.substitutes(record, earlier):
+        earlier = ledger.stale_call(record, call.request)
+        if decision.outcome != "rejected" or not earlier:
+            return False
+    assert earlier
+    if earlier.effect != "verified":
+        raise StepFailed(f"{call.tool.name} failed: {earlier.error}")
+    recorder.add(e.Reviewed(recorder.stamp(), stand=(earlier.asked.operation_id or "",)))
+    return True
 
 
 def for_the_rules(agent: Agent, call: Invocation, context: dict[str, Any]) -> str | None:

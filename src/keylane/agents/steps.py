@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from keylane.agents import approvals
@@ -176,6 +176,8 @@ class Steps:
             approved = True
             terms = ruling.spec.approval or Approval()
             await self.approval(reason or "", terms.owner, terms.timeout, call, ruling.notify)
+            if record.inherited_at:
+                await self.review_standing(call, approved=True)
         made = self._ask_tool("tool", call)
         return await (self._standing.follow(made, subject, approved) if subject else made)
 
@@ -184,13 +186,19 @@ class Steps:
             return bool(wanted())
         return stored.asked.kind == kind and call.request.is_named(stored.asked.name)
 
-    async def review_standing(self, call: Invocation | None) -> None:
+    async def review_standing(self, call: Invocation | None, approved: bool = False) -> None:
         """Before a write, and with no call before the run completes."""
         execution, request = self.execution, call and call.request
         writes = not (call and call.tool.declaration.read_only)
-        due = writes and not self.replay.upcoming() and standing.is_in_question(execution, request)
+        due = (
+            writes
+            and not self.replay.upcoming()
+            and standing.is_in_question(execution, request, approved)
+        )
         if self.takes(standing.KIND, due):
-            await self.replay.ask(standing.KIND, "", lambda step: standing.review(step, request))
+            await self.replay.ask(
+                standing.KIND, "", lambda step: standing.review(step, request, approved)
+            )
 
     def _approval_for(self, call: Invocation) -> tuple[str | None, Agent]:
         """Why the call needs approval, if it does, and on whose terms."""
@@ -230,8 +238,9 @@ class Steps:
         name, arguments = (call.tool.name, as_shown(call)) if call else ("", None)
         detail = {"message": message, "tool": name or None, "arguments": arguments}
         request = call and call.request
-        failure = call and approvals.earlier_failure(self.execution.record, call)
-        wait = DecisionStep(self.replay, "approval", name, owner, timeout, detail, request, failure)
+        recorder = self.execution.recorder
+        go_on = partial(approvals.go_on_without, recorder, call) if call and call.typed else None
+        wait = DecisionStep(self.replay, "approval", name, owner, timeout, detail, request, go_on)
         try:
             await self._notify(notify or self.agent.notify, wait, owner, detail)
             return await wait.decided

@@ -17,7 +17,7 @@ from keylane.errors import KeylaneError, StepFailed
 from keylane.ids import new_seed
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, End, Move, as_text
-from keylane.journal.failures import describe
+from keylane.journal.failures import describe, raised_for
 from keylane.journal.recorder import Recorder
 from keylane.journal.values import MAX_INLINE_BYTES, MAX_PUBLISHED_BYTES, decode, encode
 from keylane.messages.results import Ending
@@ -88,11 +88,18 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
         if isinstance(error, asyncio.CancelledError) and not replay.main.cancelled():
             raise
         tracebacks.report(execution.recorder, error, "the workflow")
-        return _end(execution, "failed", describe(error))
+        return _end(execution, "failed", describe(error), wraps=_wraps_failure(execution, error))
     if execution.agent.deliverable:
         await deliverable.check(execution, decode(output), replay.results.added)
     published = output if len(output) <= MAX_PUBLISHED_BYTES else encode(stored.artifact, "")
     return _end(execution, "completed", None, stored, published)
+
+
+def _wraps_failure(execution: Execution, error: BaseException) -> bool:
+    if not (last := execution.record.last_failure()):
+        return False
+    _, *reported = (execution.recorder.log.hide(describe(each)) for each in raised_for(error))
+    return last.error in reported
 
 
 def _unfinished_compensation(execution: Execution) -> str | None:
@@ -144,9 +151,10 @@ def _end(
     error: str | None = None,
     output: e.Stored = e.NOTHING,
     published: bytes = b"null",
+    wraps: bool = False,
 ) -> End:
     record = execution.record
-    end = execution.recorder.end(status, error, output, published)
+    end = execution.recorder.end(status, error, output, published, wraps)
     if record.started_at:
         durations(record.event.agent).observe((end.at - record.started_at) / SECOND)
     if status == "failed":

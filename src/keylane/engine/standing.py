@@ -50,12 +50,14 @@ def _taken_over(record: Record, request: Request | None) -> e.StepState | None:
     return ledger.earlier_call(record, request) if request else None
 
 
-def is_in_question(execution: Execution, request: Request | None) -> bool:
+def is_in_question(execution: Execution, request: Request | None, approved: bool) -> bool:
     """Before a write, or with no request before the run completes."""
     record = execution.record
     earlier = _taken_over(record, request)
     if ledger.is_settled(earlier):
         return False
+    if approved:
+        return bool(ledger.in_question(record, earlier))
     # The last two lead to an approval, but other branches must first have their turn here.
     return bool(
         ledger.in_question(record, earlier)
@@ -64,7 +66,7 @@ def is_in_question(execution: Execution, request: Request | None) -> bool:
     )
 
 
-async def review(step: Step, request: Request | None) -> None:
+async def review(step: Step, request: Request | None, approved: bool) -> None:
     """Ask an operator about each effect in question. If one was undone, the run starts over."""
     recorder, record = step.recorder, step.recorder.record
     while not step.execution.only_busy_with(KIND):  # another branch may yet ask for the later write
@@ -72,7 +74,10 @@ async def review(step: Step, request: Request | None) -> None:
             raise Abandoned
         await asyncio.sleep(RECHECK_SECONDS)
     await step.boundary()
-    doubts = ledger.in_question(record, _taken_over(record, request))
+    earlier = _taken_over(record, request)
+    # A call that has substitutes is approved first, for without it the run may come back to them.
+    put_off = not approved and ledger.substitutes(record, earlier)
+    doubts = [] if put_off else ledger.in_question(record, earlier)
     if doubts and step.unattended:
         raise StepFailed(NO_PERSON)
     asked = {id(call) for call in record.open_questions().values()}

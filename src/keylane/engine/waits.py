@@ -1,6 +1,7 @@
 """The steps in which a run waits: for a time, a person or a signal."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from keylane.clock import SECOND
@@ -81,11 +82,11 @@ class DecisionStep:
         timeout: float,
         detail: dict[str, Any],
         request: Request | None = None,
-        failure: str | None = None,
+        go_on: Callable[[e.Decision], bool] | None = None,
     ) -> None:
         """A deploy may not change the `request` that is decided, or else an approval's wording.
 
-        With a `failure`, an approval that is not given raises that as `StepFailed`.
+        `go_on` is asked about an approval that is not given. If it says yes, nothing is raised.
         """
         duration = microseconds(timeout, "timeout")
         if owner is not None:
@@ -99,7 +100,7 @@ class DecisionStep:
         opened = record.waits[state.wait].opened if state.wait else None
         self.deadline = opened.deadline if opened else recorder.now() + duration
         self._kind, self._name, self._owner, self._detail = kind, name, owner, detail
-        self._failure = failure
+        self._go_on = go_on
         bare = kind == "approval" and not request
         self._wording = request_digest(encode(detail["message"], "the message")) if bare else None
         if (
@@ -145,8 +146,8 @@ class DecisionStep:
                 return decision.value
             case "approved":
                 return {"by": decision.by, "reason": decision.reason}
-            case _ if self._failure:
-                raise StepFailed(self._failure)
+            case _ if self._go_on and self._go_on(decision):
+                return None
             case "rejected":
                 reason = f": {decision.reason}" if decision.reason else ""
                 raise Rejected(f"the approval was rejected by {decision.by}{reason}")

@@ -231,6 +231,7 @@ class Ended(_Entry, frozen=True, tag="ended"):
     status: Ending
     output: Stored = NOTHING
     error: str | None = None
+    wraps: bool = False  # its error was raised for the last step failure, in other words
 
 
 class StepState(Struct, omit_defaults=True):
@@ -263,8 +264,8 @@ class StepState(Struct, omit_defaults=True):
     # disputed: a failed check speaks against it.
     standing: Literal["undone", "stale", "disputed"] | None = None
     confirmed_at: int | None = None  # when an operator said that it stands
-    caught: bool = False  # it has failed, and a run went on without it
-    failed_at: int | None = None  # when it first did, in the runs that it is inherited from
+    failed_at: int | None = None  # when it first failed, in the runs that it is inherited from
+    cleanup: bool = False  # it came after the failure that ended its run
     bypassing: bool = False  # a run first made it without having come back to an inherited effect
 
     @property

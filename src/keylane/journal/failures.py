@@ -12,6 +12,7 @@ MAX_MESSAGE_LENGTH = 4000
 MAX_TRACEBACK_LENGTH = 16_000
 MAX_FRAMES = 40  # of one exception: the first and the last
 MAX_EXCEPTIONS = 5  # of one chain or group
+MAX_REPORTED = 100
 _EXPLAINED = (StepFailed, Rejected, WaitTimeout, KeylaneError)
 _KEYLANE = Path(keylane.errors.__file__).parent
 _RUNTIME = (f"{_KEYLANE}/", f"{Path(traceback.__file__).parent}/asyncio/")
@@ -89,3 +90,15 @@ def _names_a_literal(error: BaseException, frames: list[traceback.FrameSummary])
     """A missing key that is written in the code is no data."""
     line = (frames[-1].line or "").replace('"', "'") if frames else ""
     return type(error) is KeyError and f"[{_message(error)}]" in line
+
+
+def raised_for(error: BaseException) -> Iterator[BaseException]:
+    """It, and those that it was raised to report. A bug in an `except` block reports nothing."""
+    pending, count = [error], 0
+    while pending and (count := count + 1) <= MAX_REPORTED:
+        yield (each := pending.pop())
+        frames = users_frames(each)
+        on_purpose = frames and (frames[-1].line or "").startswith("raise")
+        earlier = each.__cause__ or (each.__context__ if on_purpose else None)
+        pending += [] if earlier is None else [earlier]
+        pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()

@@ -30,43 +30,50 @@ def substitutes(record: Record, call: e.StepState | None) -> list[e.StepState]:
 
     After the failure that ended the run, writes to other tools are taken to have cleaned up.
     """
-    if not (call and call.effect == "none"):
+    if not (call and call.failed_at and call.effect != "verified"):
         return []
-    since = call.failed_at or call.made_at
-    later = (each for each in _in_force(record) if each.made_at > since)
-    return [each for each in later if call.caught or each.asked.name == call.asked.name]
+    later = (each for each in _unasked(record) if each.made_at > call.failed_at and not each.undoes)
+    others = (each for each in later if each is not call)
+    return [each for each in others if not each.cleanup or each.asked.name == call.asked.name]
+
+
+def stale_call(record: Record, request: Request) -> e.StepState | None:
+    """The call that this one repeats, if it came after an effect that was undone."""
+    stale = (each for each in _unasked(record) if each.standing == "stale")
+    same = [each for each in stale if request.repeats(each.asked)]
+    made_again = (earlier := earlier_call(record, request)) and earlier.effect != "none"
+    return same[-1] if same and not made_again else None
 
 
 def bypassed(record: Record, request: Request, tools: Collection[str]) -> list[e.StepState]:
     """The inherited effects that a new write may stand in for, as under another name or branch.
 
-    There are none once the run has made a write of its own, or come back to a later call. A new
-    plan may put a step before its effects, so those count only if `tools` has lost theirs.
+    There are none once the run has come back to a later call, or made a write that is not just
+    an undone one again. A new plan may put a step before its effects, so those count only if
+    `tools` has lost theirs.
     """
     earlier = earlier_call(record, request)
-    is_new = not earlier or (earlier.bypassing and earlier.effect == "none")
+    is_new = not earlier or (earlier.bypassing and earlier.effect != "verified")
     if not is_new or record.cancelling or _was_undone(record, request):
         return []
     taken = [step for step in record.steps if step.attempts and step.safety != "read_only"]
     if failed_again := [step for step in taken if step.origin and step.effect == "unknown"]:
         return [step for step in failed_again if step.finished]
+    undone = {(it.asked.name, it.asked.digest) for it in record.writes() if it.standing == "undone"}
+    taken = [it for it in taken if (it.asked.name, it.asked.digest) not in undone]
     if any(not step.origin or step.made_at > record.inherited_at for step in taken):
         return []
     reached = max((step.made_at for step in taken), default=0)
     return [
         each
-        for each in _in_force(record)
-        if each.made_at > reached
+        for each in _unasked(record)
+        if each.made_at > reached and not (each is earlier or each.undoes or each.cleanup)
         if each.origin != record.event.run_id or each.asked.name not in tools
     ]
 
 
 def _was_undone(record: Record, request: Request) -> bool:
     return any(it.standing == "undone" and request.repeats(it.asked) for it in record.writes())
-
-
-def _in_force(record: Record) -> Iterator[e.StepState]:
-    return (each for each in _unasked(record) if not (each.undoes or each.standing == "stale"))
 
 
 def repeats_a_doubt(record: Record, request: Request) -> bool:
@@ -77,8 +84,8 @@ def repeats_a_doubt(record: Record, request: Request) -> bool:
 def left_behind(record: Record, has_workflow: bool) -> list[str]:
     """The tools whose effects an earlier plan or run made, and the run has not come back to."""
     own = record.event.run_id
-    calls = (call for call in _in_force(record) if has_workflow or call.origin == own)
-    return sorted({call.asked.name for call in calls})
+    calls = (call for call in _unasked(record) if has_workflow or call.origin == own)
+    return sorted({it.asked.name for it in calls if not (it.undoes or it.standing == "stale")})
 
 
 def _unasked(record: Record) -> Iterator[e.StepState]:

@@ -294,6 +294,7 @@ class Record:
             id = call.asked.operation_id
             if id in entry.stand:
                 call.confirmed_at = entry.at
+                call.standing = None if call.standing == "stale" else call.standing
             elif id in entry.undone:
                 call.standing = "undone"
                 self.restarting |= id not in self.inherited
@@ -318,15 +319,16 @@ class Record:
     def inheritable(self, call: e.StepState) -> e.StepState:
         """The call as a later step takes it over: with its effect, and with fresh attempts."""
         phase = "again" if call.phase in ("refused", "denied") else call.phase
-        caught, failed_at, bypassing = call.caught, call.failed_at, call.bypassing
-        if call.finished and call.finished.error and call.effect == "none":
-            caught = caught or not self.ended or call.finished is not self._fatal
+        failed_at, bypassing, cleanup = call.failed_at, call.bypassing, call.cleanup
+        if call.finished:
+            cleanup = bool(self.ended and self._fatal and call.asked.at > self._fatal.at)
+        if call.finished and call.finished.error and call.effect != "verified":
             failed_at = failed_at or call.made_at
             if not call.origin:
                 bypassing = any(each.effect != "none" for each in self.inherited.values())
         return structs.replace(
             call,
-            caught=caught,
+            cleanup=cleanup,
             bypassing=bypassing,
             failed_at=failed_at,
             finished=None,
@@ -338,11 +340,14 @@ class Record:
             origin=call.origin or self.event.run_id,
         )
 
+    def last_failure(self) -> e.Finished | None:
+        return next((each for each in reversed(self.outcomes) if each.failure == "failed"), None)
+
     @cached_property
     def _fatal(self) -> e.Finished | None:
         """The last failure, if it ended the run. One that its error only quotes was caught."""
-        last = next((each for each in reversed(self.outcomes) if each.failure == "failed"), None)
-        return last if last and self.ended and last.error == self.ended.error else None
+        last, ended = self.last_failure(), self.ended
+        return last if last and ended and (ended.wraps or last.error == ended.error) else None
 
     def unknown_calls(self, tool: str) -> list[e.StepState]:
         """This run's calls to the tool that failed with their effect unknown."""

@@ -253,6 +253,7 @@ class Recorder:
         error: str | None = None,
         output: e.Stored = e.NOTHING,
         published: bytes | Raw = e.NULL,
+        wraps: bool = False,
     ) -> End:
         """`published` is the output's JSON as the results topic carries it.
 
@@ -267,7 +268,7 @@ class Recorder:
             error = f"its compensation is unfinished: {error}"
             self.add(unfinished := e.Delivered(self.stamp(), COMPENSATION, False))
             self.reporter.delivered(unfinished)
-        ended = e.Ended(self.stamp(), status, output, error)
+        ended = e.Ended(self.stamp(), status, output, error, wraps)
         self.add(ended)
         self.reporter.ended(record.admission, ended, result_of(record, Raw(published)))
         error = as_text(error) if error else None
