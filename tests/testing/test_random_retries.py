@@ -121,6 +121,7 @@ HELD = PLAIN | {"holds": True, "undoes": "undeclared"}
 @example(booking=HELD, faults=[{"pay a"}])
 @example(booking=HELD, faults=[{"pay a"}, {"pay a", "pay b"}])
 @example(booking=HELD | {"plain_errors": True}, faults=[{"pay a"}])
+@example(booking=HELD | {"plain_errors": True}, faults=[{"pay a"}, set(), {"pay a"}])
 @example(
     booking=PLAIN | {"holds": True, "looks_first": True, "other": "wallet", "undoes": "declared"},
     faults=[{"pay a"}, {"hold"}],
@@ -143,7 +144,8 @@ def test_a_booking_is_never_paid_twice_or_confirmed_unpaid(box, booking, faults)
             assert len(paid()) <= 1
             if asked := run.approvals:
                 tool, card = asked[0]["tool"], asked[0]["arguments"].get("card", "wallet")
-                pays = tool.endswith(("pay", "wallet")) and f"pay {card}" not in broken
+                harmless = f"pay {card}" in broken - {*paid()}  # it will only be declined
+                pays = tool.endswith(("pay", "wallet")) and not harmless
                 run.reject() if pays and paid() else run.approve()
             else:
                 waits = (it for it in run.show()["waits"] if it["state"] == "open")

@@ -50,15 +50,17 @@ def for_the_ledger(record: Record, call: Invocation, agent: Agent) -> str | None
     return None
 
 
-def go_on_without(recorder: Recorder, call: Invocation, decision: e.Decision) -> bool:
+def go_on_without(recorder: Recorder, call: Invocation, agent: Agent, decision: e.Decision) -> bool:
     """A call that may not be repeated raises its earlier failure, or takes its earlier result."""
-    record = recorder.record
-    earlier = ledger.earlier_call(record, call.request)
+    record, request = recorder.record, call.request
+    earlier = ledger.earlier_call(record, request)
     if not ledger.substitutes(record, earlier):
-        earlier = ledger.stale_call(record, call.request)
-        if decision.outcome != "rejected" or not earlier:
-            return False
-    assert earlier
+        if stale := ledger.stale_call(record, request):
+            earlier = stale if decision.outcome == "rejected" else None
+        elif earlier and not ledger.bypassed(record, request, agent.tool_names):
+            earlier = None
+    if not earlier:
+        return False
     if earlier.effect != "verified":
         raise StepFailed(f"{call.tool.name} failed: {earlier.error}")
     recorder.add(e.Reviewed(recorder.stamp(), stand=(earlier.asked.operation_id or "",)))

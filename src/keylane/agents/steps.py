@@ -190,11 +190,8 @@ class Steps:
         """Before a write, and with no call before the run completes."""
         execution, request = self.execution, call and call.request
         writes = not (call and call.tool.declaration.read_only)
-        due = (
-            writes
-            and not self.replay.upcoming()
-            and standing.is_in_question(execution, request, approved)
-        )
+        is_new = writes and not self.replay.upcoming()
+        due = is_new and standing.is_in_question(execution, request, approved)
         if self.takes(standing.KIND, due):
             await self.replay.ask(
                 standing.KIND, "", lambda step: standing.review(step, request, approved)
@@ -238,8 +235,9 @@ class Steps:
         name, arguments = (call.tool.name, as_shown(call)) if call else ("", None)
         detail = {"message": message, "tool": name or None, "arguments": arguments}
         request = call and call.request
-        recorder = self.execution.recorder
-        go_on = partial(approvals.go_on_without, recorder, call) if call and call.typed else None
+        go_on, execution = None, self.execution
+        if call and call.typed:
+            go_on = partial(approvals.go_on_without, execution.recorder, call, execution.agent)
         wait = DecisionStep(self.replay, "approval", name, owner, timeout, detail, request, go_on)
         try:
             await self._notify(notify or self.agent.notify, wait, owner, detail)

@@ -26,9 +26,8 @@ def undone(
     standing: list[e.StepState] = []
     paired: list[e.StepState] = []
     unclear: dict[tuple[int, ...], list[e.StepState]] = {}  # by the calls that they might undo
-    for call in sorted(
-        (each for each in calls if each.standing != "undone"), key=attrgetter("made_at")
-    ):
+    unpaired = (each for each in calls if each.standing != "undone")
+    for call in sorted(unpaired, key=attrgetter("made_at")):
         undoes = declared.get(call.asked.name) or call.undoes
         for name in undoes if call.effect == "verified" else ():
             candidates = [each for each in standing if each.asked.name == name]
