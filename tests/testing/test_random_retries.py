@@ -122,6 +122,7 @@ HELD = PLAIN | {"holds": True, "undoes": "undeclared"}
 @example(booking=HELD, faults=[{"pay a"}, {"pay a", "pay b"}])
 @example(booking=HELD | {"plain_errors": True}, faults=[{"pay a"}])
 @example(booking=HELD | {"plain_errors": True}, faults=[{"pay a"}, set(), {"pay a"}])
+@example(booking=HELD | {"plain_errors": True}, faults=[{"pay a", "pay b"}, {"pay a"}, {"pay a"}])
 @example(
     booking=PLAIN | {"holds": True, "looks_first": True, "other": "wallet", "undoes": "declared"},
     faults=[{"pay a"}, {"hold"}],

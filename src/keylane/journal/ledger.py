@@ -42,7 +42,9 @@ def stale_call(record: Record, request: Request) -> e.StepState | None:
     stale = (each for each in _unasked(record) if each.standing == "stale")
     same = [each for each in stale if request.repeats(each.asked)]
     made_again = (earlier := earlier_call(record, request)) and earlier.effect != "none"
-    return same[-1] if same and not made_again else None
+    if made_again or not same:
+        return None
+    return max(same, key=lambda call: (call.effect == "verified", call.made_at))
 
 
 def bypassed(record: Record, request: Request, tools: Collection[str]) -> list[e.StepState]:
