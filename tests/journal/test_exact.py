@@ -42,3 +42,8 @@ def test_a_value_that_holds_itself_is_refused():
     (loop := []).append((loop,))
     with pytest.raises(StepFailed, match="it holds itself"):
         pack(loop, "it")
+
+
+def test_a_long_range_is_not_spelled_out():
+    packed = pack([range(10**6)], "it")
+    assert (len(packed.json) < 100, packed.unpack()) == (True, [range(10**6)])

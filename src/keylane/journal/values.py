@@ -19,6 +19,7 @@ from keylane.journal.objects import Refused
 MAX_INLINE_BYTES = 64 * 1024
 # A larger output is published as a reference to its artifact, so that the result fits a record.
 MAX_PUBLISHED_BYTES = 900_000
+MAX_RANGE = 10_000  # a longer one is not spelled out: it could fill the memory
 MASK = "**********"
 MIN_SECRET_LENGTH = 4  # a shorter one is not looked for within other text
 
@@ -30,6 +31,8 @@ def _hook(value: object) -> Any:
         return MASK
     if hasattr(value, "model_dump"):  # a pydantic model
         return value.model_dump(mode="json")
+    if isinstance(value, range) and value[MAX_RANGE:]:
+        raise TypeError(f"a range of over {MAX_RANGE:,} numbers is not JSON. Make a list of it")
     if isinstance(value, deque | range):
         return list(value)
     return _not_json(value) if isinstance(value, Iterator) else _by_pydantic(value)
