@@ -11,6 +11,7 @@ from support.system import write_files
 from support.waiting import wait_until
 
 from keylane.engine.replay_loop import ReplayLoop
+from keylane.engine.step import Step
 from keylane.testing import Sandbox
 
 REPLAYS = 6
@@ -204,6 +205,19 @@ def replayed(run):
 @pytest.mark.parametrize("case", ANY_ORDER)
 def test_every_replay_sees_one_order(start, case):
     assert len(replayed(start(ANY_ORDER[case]))) > 1
+
+
+def test_timers_keep_their_order_if_the_worker_stalls_between_them(start, monkeypatch):
+    pause = Step.pause
+
+    async def stalling(step, token, kind, until):
+        if step.state.asked.step == 8 and step.state.wait:
+            step.host._environment.memory.skip_to(until + 500_000)
+        await pause(step, token, kind, until)
+
+    monkeypatch.setattr(Step, "pause", stalling)
+    body = IN_ORDER["timers that are due together"].replace("(5,", "(5 + n / 100,")
+    assert replayed(start(body)) == list(range(12))
 
 
 @pytest.mark.parametrize("case", IN_ORDER)

@@ -62,12 +62,23 @@ class Sleeps:
     def _release(self) -> None:
         self._due = [due for due in self._due if not due[2].cancelled()]
         busy = (step.state.asked.kind for step in self._steps.values() if step.mode == "busy")
-        if self._due and any(kind in e.DECIDED_OUTSIDE for kind in busy):
+        if self._due and (any(kind in e.DECIDED_OUTSIDE for kind in busy) or self._wake_earlier()):
             asyncio.get_running_loop().call_later(RECHECK_SECONDS, self._release)
             return
         due, self._due = self._due, []
         for _, _, turn in sorted(due):
             turn.set_result(None)
+
+    def _wake_earlier(self) -> bool:
+        """Those that were not yet due when they looked, just before a later one found it was."""
+        latest, found = max(deadline for deadline, _, _ in self._due), False
+        for step in self._steps.values():
+            if step.state.asked.kind == "sleep" and step.state.wait:
+                wait = step.recorder.record.waits[step.state.wait]
+                if not wait.decision and (wait.opened.deadline or 0) < latest:
+                    step.wake()
+                    found = True
+        return found
 
 
 class DecisionStep:
