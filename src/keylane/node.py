@@ -189,6 +189,10 @@ class Node:
             from keylane.transfer.outbox import Relay
 
             services += [service(self._settings) for service in (Intake, Relay, Housekeeper)]
+        if self._roles & {Role.API, Role.HEALTH} and self._settings.database_url:
+            from keylane.operations.no_worker import NoWorkerWatch
+
+            services.append(NoWorkerWatch(self._settings))
         if Role.API in self._roles:
             from keylane.transfer.verdicts import Projector
 
