@@ -4,6 +4,9 @@ from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
+# Every role
+READY = Gauge("keylane_ready", "1 while a service of a role can do its work.", ["role", "service"])
+
 # Router
 EVENTS = Counter("keylane_events", "Events read, by what became of them.", ["agent", "outcome"])
 DEAD_LETTERS = Counter("keylane_dead_letters", "Records set aside as unusable.", ["role"])
@@ -31,6 +34,12 @@ RUN_DURATION = Histogram(
 )
 OLDEST_TRANSACTION = Gauge(
     "keylane_oldest_transaction_seconds", "Age of the oldest transaction that holds back vacuum."
+)
+ABANDONED_THREADS = Gauge(
+    "keylane_abandoned_threads", "Threads still in a call whose run has stopped waiting for it."
+)
+LOST_PROCESSES = Counter(
+    "keylane_lost_processes", "Processes for user code that died or froze.", ["process"]
 )
 TOKENS = Counter("keylane_tokens", "Model tokens used.", ["agent", "direction"])
 
