@@ -1,4 +1,4 @@
-"""A node: one process's roles, each made of services that run in threads of their own."""
+"""A node: its roles, each made of services with a thread each. The worker has a child process."""
 
 import queue
 import threading
@@ -8,21 +8,24 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Self
 
 import structlog
+from prometheus_client import REGISTRY, Metric
 
+from keylane import metrics
 from keylane.errors import Mismatch, Unreachable
 from keylane.service import Role, Service
 from keylane.settings import Settings
 from keylane.streams.replication import ReplicationWatch
+from keylane.systemd import Watchdog
 from keylane.web.server import OnFirstRequest, WebServer
 from keylane.web.tokens import Tokens
 
 if TYPE_CHECKING:
     from keylane.identity.guard import IdentityGuard
     from keylane.project.model import Project
+    from keylane.worker.supervisor import Supervisor
 
 log = structlog.get_logger()
 
-NEED_PROJECT = {Role.ROUTER, Role.WORKER}
 NEED_DATABASE = {Role.WORKER, Role.API}
 
 # How long a service may take to hand over, besides the worker's grace for calls in flight.
@@ -38,11 +41,14 @@ class Node:
     """
 
     def __init__(
-        self, settings: Settings, roles: Iterable[Role] = Role, project: "Project | None" = None
+        self, settings: Settings, roles: Iterable[Role] = Role, worker: "Supervisor | None" = None
     ) -> None:
+        """A `worker` that is given has begun to load the project already."""
         self._settings = settings
         self._roles = set(roles)
-        self._project = project
+        self._worker = worker
+        self._project: Project | None = None
+        self._roles_of: dict[Service, set[Role]] = {}
         self._groups: list[_ServiceGroup] = []
         self._guard: IdentityGuard | None = None  # it checked the stores at the start, and goes on
         self._phase: str | None = "starting"
@@ -63,18 +69,19 @@ class Node:
         This waits for a store that is away, and for the project's lifespan to be entered. The
         probes answer meanwhile.
         """
-        self._check_inputs()
-        web = WebServer(self._settings.http_address, self.not_ready)
-        self.address = web.address
         try:
-            self._begin([web, ReplicationWatch(self._settings, self.not_ready)], self._new_group())
+            self._check_inputs()
+            web = WebServer(self._settings.http_address, self)
+            self.address = web.address
+            watches = ReplicationWatch(self._settings, self.not_ready), Watchdog(self.unwell)
+            self._begin([web, *watches], self._new_group())
             self._retry_until_reachable(self._prepare_stores)
-            others, workers = self._other_services(web), self._workers()
+            others = self._other_services(web)
             # Groups stop last to first, so the rest still carry the worker's last results.
             carrying, working = self._new_group(), self._new_group(self._settings.grace_seconds)
-            self._begin(workers, working)
+            self._begin(self._of({Role.WORKER}, [self._worker] if self._worker else []), working)
             # If the lifespan fails, no router has acted on this project.
-            while any(getattr(each, "entering", False) for each in workers):
+            while self._worker and self._worker.entering:
                 self.watch(0.02)
             self._begin([self._guard, *others] if self._guard else others, carrying)
         except BaseException:
@@ -87,6 +94,21 @@ class Node:
         if self._phase:
             return [self._phase]
         return [name for group in self._groups for name in group.not_ready()]
+
+    def unwell(self) -> list[str]:
+        """The parts that a restart of the node might cure."""
+        return [] if not self._worker or self._worker.well else [self._worker.name]
+
+    def collect(self) -> "Iterable[Metric]":
+        """Its metrics, with those of its children."""
+        not_ready = self.not_ready()
+        services = {(role, role.value): False for role in self._roles} if self._phase else {}
+        for service, roles in {} if self._phase else self._roles_of.items():
+            services |= {(role, service.name): service.name not in not_ready for role in roles}
+        metrics.READY.clear()
+        for (role, name), ready in services.items():
+            metrics.READY.labels(role.value, name).set(ready)
+        return self._worker.collect() if self._worker else REGISTRY.collect()
 
     def watch(self, seconds: float) -> None:
         """Wait for that long. A service's exception is raised here, at once."""
@@ -108,6 +130,8 @@ class Node:
         self._phase = "stopping"
         for group in reversed(self._groups):
             group.stop()
+        if self._worker:
+            self._worker.close()
 
     def _check_inputs(self) -> None:
         """A missing setting or a bad project is reported before anything is touched."""
@@ -116,14 +140,17 @@ class Node:
             self._settings.database()
         if Role.API in self._roles:
             Tokens(self._settings)
-        if self._roles & NEED_PROJECT and self._project is None:
+        if Role.WORKER in self._roles:
+            from keylane.worker.supervisor import Supervisor
+
+            settings = self._settings
+            self._worker = self._worker or Supervisor(settings.directory, settings.hash_seed)
+            self._project = self._worker.load()
+            self._worker.prepare(settings)
+        elif Role.ROUTER in self._roles:
             from keylane.project.loader import load_project
 
             self._project = load_project(self._settings.directory)
-        if Role.WORKER in self._roles and self._project:
-            from keylane.agents.browser.installation import require_browser
-
-            require_browser(self._settings, self._project)
 
     def _retry_until_reachable(self, step: Callable[[], None]) -> None:
         """Any other failure, such as a wrong password, ends the start."""
@@ -170,25 +197,26 @@ class Node:
             from keylane.router.service import router_services
 
             assert self._project
-            services += router_services(self._settings, self._project)
+            services += self._of({Role.ROUTER}, [*router_services(self._settings, self._project)])
         if Role.SCHEDULER in self._roles:
             from keylane.lanes.scheduler import scheduler_service
 
-            services.append(scheduler_service(self._settings))
+            services += self._of({Role.SCHEDULER}, [scheduler_service(self._settings)])
         if Role.HEALTH in self._roles:
             from keylane.health.aggregator import aggregator_service
 
-            services.append(aggregator_service(self._settings))
+            services += self._of({Role.HEALTH}, [aggregator_service(self._settings)])
         if Role.HEALTH in self._roles and self._settings.temporal_address:
             from keylane.health.temporal.adapter import TemporalAdapter
 
-            services.append(TemporalAdapter(self._settings))
+            services += self._of({Role.HEALTH}, [TemporalAdapter(self._settings)])
         if self._roles & NEED_DATABASE:
             from keylane.operations.housekeeping import Housekeeper
             from keylane.transfer.intake import Intake
             from keylane.transfer.outbox import Relay
 
-            services += [service(self._settings) for service in (Intake, Relay, Housekeeper)]
+            copiers = Intake(self._settings), Relay(self._settings)
+            services += self._of(NEED_DATABASE, [*copiers, Housekeeper(self._settings)])
         if self._roles & {Role.API, Role.HEALTH} and self._settings.database_url:
             from keylane.operations.no_worker import NoWorkerWatch
 
@@ -197,16 +225,13 @@ class Node:
             from keylane.transfer.verdicts import Projector
 
             web.mount(OnFirstRequest(self._settings, web.stopping))
-            services.append(Projector(self._settings))
+            services += self._of({Role.API}, [Projector(self._settings)])
         return services
 
-    def _workers(self) -> list[Service]:
-        if Role.WORKER not in self._roles:
-            return []
-        from keylane.worker.service import Worker
-
-        assert self._project
-        return [Worker(self._settings, self._project)]
+    def _of(self, roles: set[Role], services: list[Service]) -> list[Service]:
+        """Note which of this node's roles they serve."""
+        self._roles_of |= dict.fromkeys(services, roles & self._roles)
+        return services
 
     def _new_group(self, grace: float = 0) -> "_ServiceGroup":
         self._groups.append(_ServiceGroup(grace + HANDOVER_SECONDS))

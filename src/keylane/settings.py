@@ -29,6 +29,8 @@ class Settings(BaseSettings):
     grace_seconds: Annotated[float, Field(ge=0, le=86400)] = 60
     retention_days: Annotated[float, Field(gt=0, le=36500)] = 30
     worker_capacity: Annotated[int, Field(ge=1)] = 1000
+    max_processes: Annotated[int, Field(ge=1)] = 16
+    max_abandoned_threads: Annotated[int, Field(ge=1)] = 100
     max_journal_mb: Annotated[int, Field(ge=1, le=512)] = 64
     hash_seed: Annotated[int, Field(ge=0, lt=2**32)] = DEFAULT_SEED
     artifacts: str | None = None

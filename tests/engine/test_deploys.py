@@ -115,8 +115,8 @@ def decide(deployed, name, choice, function=None):
 
 def test_new_runs_start_on_the_new_deployment_and_started_ones_stay_on_theirs(deployed):
     fresh, stays = deployed.runs["fresh"], deployed.runs["stays"]
-    assert fresh.log("second, changed")[0]["pid"] == deployed.new.pid
-    assert stays.log("second")[0]["pid"] == deployed.old.pid
+    assert fresh.log("second, changed")[0]["node"] == deployed.new.address
+    assert stays.log("second")[0]["node"] == deployed.old.address
 
 
 @pytest.mark.parametrize("name", HARMFUL)
@@ -132,9 +132,9 @@ def test_a_change_that_matters_quarantines_and_is_named(deployed, name):
 def test_a_harmless_change_does_not(deployed, name):
     sent = deployed.runs[name]
     assert sent.result()["output"] == ["first", "second"]
-    assert [call["pid"] for call in sent.log("first") + sent.log("second")] == [
-        deployed.old.pid,
-        deployed.new.pid,
+    assert [call["node"] for call in sent.log("first") + sent.log("second")] == [
+        deployed.old.address,
+        deployed.new.address,
     ]
 
 
@@ -183,7 +183,7 @@ def test_a_quarantined_run_keeps_its_key_until_it_is_aborted(deployed):
     assert queued.show()["behind"] == sent.run_id
     deployed.world.json("runs", "abort", sent.run_id)
     assert sent.result()["status"] == "cancelled"
-    assert called(queued, "first")[0]["pid"] == deployed.new.pid
+    assert called(queued, "first")[0]["node"] == deployed.new.address
 
 
 def test_the_runs_of_a_removed_agent_are_quarantined(deployed):

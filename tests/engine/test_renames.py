@@ -105,7 +105,7 @@ def test_a_rolling_rename_and_its_rollback_keep_keys_ids_cap_and_pause(world):
         runs = [holder, other, queued, behind, capped]
         assert [run.result()["status"] for run in runs] == ["completed"] * 5
         assert (most_at_once(runs), most_at_once([holder, queued, behind])) == (2, 1)
-        assert queued.log()[0]["pid"] == newer.pid
+        assert queued.log()[0]["node"] == newer.address
         assert queued.judged("unverified")["workflow_id"] == queued.result()["agent_name"] == "ship"
 
         failed = world.send("ship-2", "permanent", "ok")

@@ -5,6 +5,7 @@ import signal
 import sys
 import urllib.error
 import urllib.request
+from contextlib import suppress
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -25,7 +26,7 @@ def environ(variables):
         for name, value in os.environ.items()
         if not name.startswith("KEYLANE_") or name == "KEYLANE_MAVEN_MIRROR"
     }
-    # With the seed in place, a node need not start itself again.
+    # With the seed in place, `deployments preview` need not start itself again.
     merged = inherited | {"PYTHONHASHSEED": DEFAULT_SEED} | variables
     return {name: str(value) for name, value in merged.items() if value is not None}
 
@@ -48,7 +49,8 @@ class Metrics(dict):
 
 class Node:
     def __init__(self, arguments, *, directory, variables, log_path, command=KEYLANE):
-        self.url = f"http://{variables.get('KEYLANE_HTTP_ADDRESS')}"
+        self.address = variables.get("KEYLANE_HTTP_ADDRESS")  # which its children have too
+        self.url = f"http://{self.address}"
         self.log_path = log_path
         with log_path.open("wb") as log:
             self._child = ChildProcess(
@@ -111,10 +113,46 @@ class Node:
         return self._child.end(signal.SIGTERM, timeout)
 
     def kill(self):
+        """All its processes, as when its machine is lost."""
+        descendants = self.processes[1:] if self.running else []
         self._child.end(signal.SIGKILL)
+        for process in descendants:
+            with suppress(psutil.NoSuchProcess):
+                if name_of(process) != "sh" and "keylane.worker." in " ".join(process.cmdline()):
+                    process.kill()
+                else:
+                    process.resume()  # a frozen watcher has a group to end
+
+    @property
+    def processes(self):
+        """Itself first, then those that run its project's code, and their watchers."""
+        own = psutil.Process(self.pid)
+        return [own, *own.children(recursive=True)]
+
+    def pids_of(self, module):
+        """Of its descendants that run `service`, `apart_process` or `tool_process`."""
+        found = []
+        for process in self.processes:
+            with suppress(psutil.NoSuchProcess):
+                if f"keylane.worker.{module} " in " ".join(process.cmdline()):
+                    found.append(process.pid)
+        return found
+
+    @property
+    def worker_pid(self):
+        [pid] = self.pids_of("service")
+        return pid
 
     def freeze(self):
+        """All its processes, as when its machine is paused."""
         self.process.send_signal(signal.SIGSTOP)
+        self._signal_all(signal.SIGSTOP)
 
     def thaw(self):
-        self.process.send_signal(signal.SIGCONT)
+        self._signal_all(signal.SIGCONT)
+
+    def _signal_all(self, number):
+        if self.running:
+            for process in reversed(self.processes):
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)

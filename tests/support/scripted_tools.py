@@ -29,6 +29,7 @@ def _world():
 
 def log(what, payload, context=None, **more):
     entry = {"what": what, "id": payload["id"], "at": time.monotonic(), "pid": os.getpid(), **more}
+    entry["node"] = os.environ.get("KEYLANE_HTTP_ADDRESS")
     entry["operation_id"] = (context or {}).get("operation_id")
     with (_world() / f"{payload['id']}.log").open("a") as file:
         file.write(json.dumps(entry) + "\n")

@@ -1,11 +1,11 @@
-"""A worker that freezes, a run that kills workers, and a crash in a coalescing lane."""
+"""A node that freezes, and what its worker may still do when it thaws."""
 
 import pytest
 from support.flows import called, flow
 from support.waiting import wait_until
 from support.world import World
 
-from keylane.operations import control, waits
+from keylane.operations import waits
 
 TWO_WRITES = """
     async def flow(run, payload):
@@ -35,18 +35,6 @@ VERIFIED = {
             return Decimal("1.50")
     """,
 }
-POISON = """
-    import os
-
-    async def flow(run, payload):
-        return await run.call(crash)
-
-    @tool(read_only=True)
-    def crash(context):
-        write("called", context)
-        if not opened(context):
-            os.kill(os.getpid(), 9)
-"""
 
 
 @pytest.fixture
@@ -91,7 +79,9 @@ def test_a_thawed_worker_advances_nothing_and_settles_only_its_own_doubt(world):
     assert typed.result()["output"] == "1.50"  # its `verify` was given a Decimal
     assert frozen.stop() == 0  # so it has done all that it ever will
     assert resolved.show()["effects"][0]["result"] == "by hand"
-    assert [call["pid"] for call in resolved.log("second") + reader.log("second")] == [heir.pid] * 2
+    assert {call["node"] for call in resolved.log("second") + reader.log("second")} == {
+        heir.address
+    }
     assert [len(late.log(what)) for what in ("first", "second")] == [1, 1]
     for sent in (late, resolved, reader):
         history = sent.show()["history"]
@@ -114,20 +104,3 @@ def test_a_worker_that_is_stopped_after_losing_its_lease_still_reports_its_call(
     wait_until(lambda: world.db.execute("select from workers").rowcount == 1, "its hand-over")
     assert late.open().result()["output"] == "first"
     assert (frozen.wait(), len(late.log("first"))) == (0, 1)
-
-
-def test_a_run_that_keeps_killing_workers_is_quarantined(world):
-    world.write(flow("poison", POISON))
-    nodes = [world.start("router", "scheduler", wait=False)]
-    nodes += [world.start("worker", wait=False) for _ in range(6)]
-    for node in nodes:
-        node.wait_ready()
-    sent = world.send("poison")
-    behind = world.send("poison", key=sent.key).open()
-
-    [reason] = sent.reaches("quarantined")["quarantine"]
-    assert "lost its worker 5 times" in reason
-    assert 0 < len(sent.log("called")) <= 5 and behind.show()["status"] == "queued"
-
-    control.decide_quarantine(world.db, sent.open().run_id, "migrate", "ana")
-    assert sent.result()["status"] == behind.result()["status"] == "completed"

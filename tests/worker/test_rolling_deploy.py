@@ -46,7 +46,7 @@ def test_keys_stay_held_and_no_effect_becomes_unknown(services, tmp_path):
                     return
 
         def working(node):
-            return any(c["pid"] == node.pid for each in sent[::-1] for c in each.log("second"))
+            return any(c["node"] == node.address for each in sent[::-1] for c in each.log("second"))
 
         (sender := threading.Thread(target=load)).start()
         try:

@@ -38,6 +38,13 @@ class Context(dict[str, Any]):
             if name not in before or type(before[name]) is not type(value) or before[name] != value
         }
 
+    def outcome(self) -> Any:
+        """Of a call in another process, for `adopt` in the run's own."""
+        return self.changes()
+
+    def adopt(self, outcome: Any) -> None:
+        self.update(outcome)
+
     async def stored(self, values: Values) -> Stored | None:
         changed = self.changes()
         return await values.store(changed, "the context", exact=True) if changed else None
@@ -48,6 +55,19 @@ class ContextWithGaps(Context):
 
     lost: dict[str, str]  # with the tool that sets each
     on_miss: Callable[[], None]  # so that a retry asks for the field, even if the error is caught
+
+    def __getstate__(self) -> dict[str, Any]:
+        missed: list[bool] = []
+        return vars(self) | {"_missed": missed, "on_miss": lambda: missed.append(True)}
+
+    def outcome(self) -> Any:
+        return self.changes(), vars(self).get("_missed")
+
+    def adopt(self, outcome: Any) -> None:
+        changes, missed = outcome
+        self.update(changes)
+        if missed:
+            self.on_miss()
 
     def __contains__(self, name: object) -> bool:
         if not (found := super().__contains__(name)) and name in self.lost:

@@ -23,7 +23,7 @@ from keylane.journal import ledger
 from keylane.journal.failures import describe
 from keylane.journal.requests import Request
 from keylane.journal.values import as_json, decode, encode, masked_detail
-from keylane.project.model import Agent
+from keylane.project.model import BUILTIN_TOOLS, Agent
 from keylane.project.spec import Approval
 from keylane.project.tools import Function, Tool
 
@@ -47,6 +47,7 @@ class Steps:
         self.agent = agent
         self.outer = outer
         self._ruling = [each for each in (agent, *outer) if each.approval_rules]
+        self._isolated = any(each.spec.isolation == "process" for each in (agent, *outer))
         self.payload = payload  # as JSON, before middleware
         # What its steps and ids are named after. No rename changes it while a run is going on.
         own, admitted_as = agent is execution.agent, execution.record.event.agent
@@ -212,10 +213,12 @@ class Steps:
 
     def _ask_tool(self, kind: str, call: Invocation) -> asyncio.Future[Any]:
         inputs, spec, tool = Arguments(self, call), self.agent.spec, call.tool
+        # The browser's tools keep their window in the worker, and Chromium has its own processes.
+        isolated = self._isolated and tool.name not in BUILTIN_TOOLS
 
         def perform(step: Step) -> Awaitable[Any]:
             step.exact = call.typed
-            return ToolCall(step, tool, inputs, spec).perform()
+            return ToolCall(step, tool, inputs, spec, isolated).perform()
 
         if kind == "notify":
             return self.replay.ask(kind, tool.name, perform)

@@ -16,7 +16,6 @@ import typer
 from keylane.cli.output import DirectoryArgument, emit_line
 from keylane.errors import KeylaneError
 from keylane.garbage import Collector
-from keylane.hash_order import pin_hash_order
 from keylane.scrubbing import unscrubbed
 from keylane.service import Role
 
@@ -39,11 +38,14 @@ def run(
         from keylane.settings import load_settings
 
         roles, settings = role or list(Role), load_settings(directory)
+        worker = None
         if Role.WORKER in roles:
-            pin_hash_order(settings.hash_seed)
+            from keylane.worker.supervisor import Supervisor
+
+            worker = Supervisor(settings.directory, settings.hash_seed)
         from keylane.node import Node
 
-        with Node(settings, roles) as node:
+        with Node(settings, roles, worker) as node:
             collector = Collector()
             node.wait_ready()
             structlog.get_logger().info("ready", roles=",".join(roles), http=node.address)

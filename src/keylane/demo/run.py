@@ -22,10 +22,10 @@ from keylane.local.ports import LOOPBACK, free_port
 from keylane.local.services import dev_settings, embedded_services
 from keylane.messages.results import ENDED
 from keylane.node import Node
-from keylane.project.loader import load_project
 from keylane.project.model import Project
 from keylane.settings import Settings, settings_from
 from keylane.streams import clients
+from keylane.worker.supervisor import Supervisor
 
 _COLOURS = {"healthy_complete": "green", "false_success": "bold red", "cancelled": "dim"}
 TOPIC = "orders"
@@ -60,17 +60,18 @@ def run_demo() -> None:
         with as_file(files("keylane.demo") / "project") as bundled:
             shutil.copytree(bundled, directory, copy_function=shutil.copyfile)
         (directory / "world").mkdir()
-        project = load_project(directory)
         address = f"{LOOPBACK}:{free_port()}"
         given = settings_from(
             {"KEYLANE_PARTITIONS": "2", "KEYLANE_HTTP_ADDRESS": address}, directory
         )
+        worker = Supervisor(directory, given.hash_seed)
         console.print("Starting Kafka and PostgreSQL")
         with embedded_services(directory / ".keylane") as services:
             settings = dev_settings(given, services)
             admin = clients.admin(settings)
             admin.create_topics([NewTopic(TOPIC, 1)])[TOPIC].result()
-            with Node(settings, project=project) as node:
+            with Node(settings, worker=worker) as node:
+                project = worker.load()
                 node.wait_ready(TIMEOUT)
                 console.print(f"Sending {len(EVENTS)} order events to three agents\n")
                 _send_events(settings)

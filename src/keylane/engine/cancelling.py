@@ -10,7 +10,7 @@ Each stage is stored, so a crash repeats none.
 from collections.abc import Callable
 
 from keylane.engine.replay import CALLS, Replay
-from keylane.errors import StopProcessing
+from keylane.errors import StepFailed, StopProcessing
 from keylane.journal import entries as e
 from keylane.journal import ledger
 from keylane.journal.failures import describe
@@ -98,6 +98,8 @@ def _asked(steps: list[e.StepState]) -> list[str]:
 
 def error_of(replay: Replay) -> BaseException | None:
     """What a handler raised."""
+    if replay.loop.overrun:
+        return StepFailed(replay.loop.overrun.error)
     ended = (task for task in replay.cancelled_tasks if task.done() and not task.cancelled())
     errors = (task.exception() for task in ended)
     return next((e for e in errors if e is not None and not isinstance(e, StopProcessing)), None)

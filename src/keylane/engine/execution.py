@@ -19,6 +19,7 @@ from collections.abc import Callable, Coroutine
 from functools import cached_property, partial
 from typing import Any, Literal
 
+from keylane.calls.call import Call
 from keylane.clock import SECOND
 from keylane.engine import cancelling
 from keylane.engine.host import Host
@@ -84,6 +85,7 @@ class Execution:
     _timer: asyncio.TimerHandle | None = None
     _state: State = "running"
     _advance_scheduled = False
+    _yielding = False
     _saved: asyncio.Future[None] | None = None
     _driven: asyncio.Future[None] | None = None
 
@@ -132,6 +134,13 @@ class Execution:
 
     def leave(self) -> None:
         self._on("leave")
+        for step in self.steps.values():
+            if step.call and step.call.began_at is None:
+                step.wake()
+
+    def leave_when_cleared(self) -> None:
+        """For a run that goes on apart, while others wait for its process."""
+        self._yielding = True
 
     def notify(self, count: int, request: str | None) -> None:
         """Something was decided for the run, or an operator asks to `recover` or `cancel` it.
@@ -187,11 +196,19 @@ class Execution:
             unstored.append(Step(self, self.record.steps[0], False, self.begun))
         steps = [*unstored, *self._wrote, *self.steps.values()]
         for step in steps:
-            if step.call and step.call is not step.write:
-                self.host.executor.interrupt(step.call)
+            step.drop_call()
         return steps
 
-    def _settle(self, fault: Exception | None = None) -> None:
+    def drop_calls(self) -> list[Call]:
+        """For a run that cannot go on. Returns the writes that still do."""
+        steps = list(self.steps.values())
+        if self.begun:
+            steps.append(Step(self, self.record.steps[0], False, self.begun))
+        for step in steps:
+            step.drop_call()
+        return [step.write for step in steps if step.write and not step.write.ended]
+
+    def _settle(self, fault: BaseException | None = None) -> None:
         assert self._driven
         if self._on("settle") and not self._driven.done():
             if fault:
@@ -288,7 +305,7 @@ class Execution:
             self.replay.advance()
             if self.replay.reordering or self.cancel_asked:
                 self._redirect_code()
-        except Exception as fault:
+        except BaseException as fault:
             self._settle(fault)
             return
         if self.replay.divergence:
@@ -357,10 +374,12 @@ class Execution:
             del self.steps[outcome.step]
             if step.write:
                 self._wrote += (step,)
+            if self._yielding and self.record.cleared:
+                self.leave()
             self._advance_soon()
         except asyncio.CancelledError:
             pass  # nobody awaits this task, and the traceback would keep a suspended run in memory
-        except Exception as fault:
+        except BaseException as fault:  # a validator may raise anything
             self._settle(fault)
 
     def _halt(self, interruption: str | None = None) -> None:

@@ -4,7 +4,8 @@ import asyncio
 from typing import Protocol
 
 from keylane.artifacts.store import Artifacts
-from keylane.engine.calls import CallExecutor
+from keylane.calls.call import Processes
+from keylane.calls.executor import CallExecutor
 from keylane.journal.changes import Change
 from keylane.journal.entries import Decision, Row
 from keylane.journal.sessions import SessionStore
@@ -22,6 +23,7 @@ class Host(Protocol):
     max_journal_bytes: int
     artifacts: Artifacts
     executor: CallExecutor
+    processes: Processes
     models: Models
     sessions: SessionStore
 

@@ -39,7 +39,9 @@ async def execute_run(execution: Execution, code: AgentCode, release: Callable[[
     except resume.Quarantine as quarantine:
         release()
         await _quarantine(execution, quarantine.reasons)
-    except Exception as fault:
+    except (asyncio.CancelledError, GeneratorExit):
+        raise
+    except BaseException as fault:
         # Failing the run would release its key, perhaps with a call still in flight.
         if not isinstance(fault, KeylaneError):
             log.exception("a fault in Keylane", run_id=execution.record.event.run_id)
@@ -69,6 +71,8 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
         execution.recorder.start(execution.agent.spec, deployment, new_seed(), migrated)
     await execution.drive(code)
     replay = execution.replay
+    if replay.loop.overrun:
+        tracebacks.report_overrun(execution.recorder, replay.loop.overrun)
     if replay.divergence:
         raise resume.Quarantine([replay.divergence])
     if execution.steps and not execution.cancelled:
@@ -127,6 +131,8 @@ def _end_waiting_for_store(execution: Execution, handlers_skipped: str | None = 
 def _output(execution: Execution) -> bytes:
     """The JSON of what the run's code came to. Raises what the code raised."""
     replay = execution.replay
+    if replay.loop.overrun:
+        raise StepFailed(replay.loop.overrun.error)
     if replay.stopped:
         return bytes(execution.values.json(replay.stopped.result))
     if not replay.main.done():
@@ -173,6 +179,16 @@ async def _quarantine(execution: Execution, reasons: list[str]) -> None:
     )
     change.outgoing = recorder.reporter.outgoing
     with contextlib.suppress(KeylaneError):
+        if writes := execution.drop_calls():
+            # It keeps its worker until they end, so that no operator can free its key before.
+            released = change.move
+            assert isinstance(released, Move)
+            change.move = msgspec.structs.replace(released, state="lingering")
+            with contextlib.suppress(KeylaneError):
+                await host.commit(change)
+            for call in writes:
+                await call.wait()
+            change = Change(change.run_id, move=released)
         await host.commit(change)
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import structlog
 
-from keylane.engine.calls import CallExecutor
+from keylane.calls.call import Order
+from keylane.calls.executor import CallExecutor
 from keylane.errors import KeylaneError
 from keylane.printable import printable
 from keylane.project.code import LifespanFunction
@@ -29,15 +30,16 @@ class Lifespan:
 
     def __init__(self, function: LifespanFunction, executor: CallExecutor) -> None:
         self._function = function
-        self._executor = executor
         self._entered: Future[None] = Future()
         self._leaving: Future[None] = Future()
-        self.ended = self._reported = False
+        self._held = self._reported = False
         self._error: BaseException | None = None
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._call = executor.start(
-            self._hold, (), {}, lambda: self._ended.set_result(None), lambda *_: None
-        )
+        self._call = executor.start(Order(self._hold, (), {}), lambda: self._ended.set_result(None))
+
+    @property
+    def ended(self) -> bool:
+        return self._held or self._call.ended  # which it also has if it never began
 
     def on_end(self, callback: Callable[[], None]) -> None:
         """It may end by itself, as when a task of its `TaskGroup` raises."""
@@ -62,10 +64,10 @@ class Lifespan:
             return
         self._leaving.set_result(None)
         if not self._entered.done():
-            self._executor.interrupt(self._call)
+            self._call.interrupt()
         await asyncio.wait([self._ended], timeout=EXIT_SECONDS)
         if not self.ended:
-            self._executor.interrupt(self._call)
+            self._call.interrupt()
             log.error("the lifespan did not exit in time", seconds=EXIT_SECONDS)
         elif self._error is not None and not self._was_cancelled():
             log.error("the lifespan failed to exit", exception=_traceback(self._error))
@@ -78,9 +80,9 @@ class Lifespan:
             async with self._function():
                 self._entered.set_result(None)
                 await asyncio.shield(asyncio.wrap_future(self._leaving))
-        except BaseException as error:  # a failed call would wait for every thread that it began
+        except BaseException as error:
             self._error = error
-        self.ended = True
+        self._held = True
 
 
 def _traceback(error: BaseException) -> str:

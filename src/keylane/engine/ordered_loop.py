@@ -2,7 +2,8 @@
 
 asyncio keeps futures in sets, and hashes them by address. Those of an `OrderedLoop` are hashed by
 a number that is the same on every replay. Where asyncio does not ask the loop, the last lines of
-this file patch it. On any other loop, each patch does what asyncio did.
+this file patch it. On any other loop each does what asyncio did, but `all_tasks` shows a tool only
+its own.
 """
 
 import asyncio
@@ -11,6 +12,8 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 from weakref import WeakSet
+
+from keylane.calls.tool_loop import ToolLoop
 
 _REMEDY = "Use loop.create_future() for asyncio.Future(), and asyncio.create_task for asyncio.Task"
 
@@ -171,6 +174,8 @@ def _all_tasks(loop: asyncio.AbstractEventLoop | None = None) -> set[asyncio.Tas
     asked = asyncio._get_running_loop() if loop is None else loop
     if isinstance(asked, OrderedLoop):
         return _set_of(asked.unfinished())
+    if isinstance(asked, ToolLoop) and (own := asked.visible_tasks()) is not None:
+        return own
     return _asyncio_all_tasks(loop)
 
 

@@ -84,7 +84,7 @@ class Replay:
     @property
     def over(self) -> bool:
         """After a cancel, each of its branches has handlers of its own to finish."""
-        if self.divergence or self.stopped:
+        if self.divergence or self.stopped or self.loop.overrun:
             return True
         return self.main.done() and (self.first_handler is None or not self.loop.unfinished())
 
@@ -114,7 +114,7 @@ class Replay:
         typed_by: Tool | None = None,
     ) -> asyncio.Future[Any]:
         """Ask for the next step. A replay must match the `request`, or its digest."""
-        if self._closed:
+        if self._closed or self.loop.overrun:
             self.has_handlers = True
             raise asyncio.CancelledError
         number, record = self._next, self._record
@@ -200,7 +200,8 @@ class Replay:
         else:
             return
         if self._next < self._stored:
-            self._diverge(record.steps[self._next].asked, "no longer reaches it")
+            how = "now runs too long before it" if self.loop.overrun else "no longer reaches it"
+            self._diverge(record.steps[self._next].asked, how)
 
     def _drain(self) -> None:
         self._speaker.after = place = self._handed + (self.first_handler is not None)
@@ -208,7 +209,7 @@ class Replay:
         self.loop.drain()
 
     def _held(self, waits: dropped_waits.DroppedWaits) -> bool:
-        if self.divergence or self.stopped or self.cancelled:
+        if self.divergence or self.stopped or self.cancelled or self.loop.overrun:
             return False
         place, keep = self._handed - 1, self._asked_before
         if (late := waits.look(self.main.done(), place, keep)) is not None:

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from keylane.calls.overruns import Interrupted, Overrun, turns
 from keylane.clock import SECOND
 from keylane.engine.ordered_loop import OrderedLoop
 
@@ -33,6 +34,9 @@ def _outside_any_task() -> Iterator[None]:
 
 
 class ReplayLoop(OrderedLoop):
+    overrun: Overrun | None = None  # its code held the worker's loop for too long
+    _stopped = False
+
     def __init__(self, now: int, sleep: Callable[[float], asyncio.Future[Any]]) -> None:
         super().__init__(now)
         self.now = now  # when the latest outcome was stored
@@ -59,20 +63,26 @@ class ReplayLoop(OrderedLoop):
         """Run the code until all of it waits. Call this from a callback, never from a task."""
         outer, self._outer_error = asyncio._get_running_loop(), sys.exception()
         asyncio._set_running_loop(self)
+        replaying, turns.replaying = turns.replaying, self
+        turns.count += 1
         try:
-            while self.ready:
+            while self.ready and not self._stopped:
                 handle = self.ready.popleft()
                 if not handle.cancelled():
                     # The task that raised one of these keeps it as its exception.
-                    with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                    with contextlib.suppress(SystemExit, KeyboardInterrupt, Interrupted):
                         handle._run()
         finally:
+            turns.replaying = replaying
             asyncio._set_running_loop(outer)
             self._outer_error = None
 
+    def stop_for(self, overrun: Overrun) -> None:
+        self.overrun, self._stopped = self.overrun or overrun, True
+
     def unwind(self) -> None:
         """Cancel the code that still waits, so that its `finally` blocks run now."""
-        tasks, self._tasks = self._tasks, []
+        tasks, self._tasks, self._stopped = self._tasks, [], False
         if sum(task.cancel() for task in tasks):
             with _outside_any_task():
                 self.drain()

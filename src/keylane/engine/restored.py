@@ -25,6 +25,16 @@ class WatchedContext(dict[str, Any]):
 
     used_ids = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.outcome()[0],)
+
+    def outcome(self) -> tuple[dict[str, Any], bool]:
+        return dict(dict.items(self)), self.used_ids
+
+    def adopt(self, outcome: tuple[dict[str, Any], bool]) -> None:
+        self.update(outcome[0])
+        self.used_ids |= outcome[1]
+
     def __getitem__(self, name: str) -> Any:
         self.used_ids |= name in _IDS
         return super().__getitem__(name)

@@ -13,8 +13,6 @@ from keylane.journal import entries as e
 from keylane.journal.record import DOES_NOT_FOLD, Record
 from keylane.journal.values import decode, encode
 
-MAX_LOSSES = 5
-
 
 class Quarantine(Exception):
     def __init__(self, reasons: list[str]) -> None:
@@ -27,8 +25,6 @@ async def prepare(execution: Execution, code: AgentCode) -> bool:
     record, migrated = execution.record, bool(execution.record.choice)
     secrets = (name for agent in execution.agent.with_members() for name in agent.spec.secrets)
     reasons = [f"the secret {name} is not set" for name in secrets if not os.environ.get(name)]
-    if record.losses >= MAX_LOSSES:
-        reasons.append(f"it lost its worker {record.losses} times without finishing a step")
     if record.seed and execution.recorder.journal_bytes > execution.host.max_journal_bytes:
         reasons.append(
             f"its journal is larger than {execution.host.max_journal_bytes // 2**20} MiB: abort "

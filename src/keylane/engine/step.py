@@ -1,13 +1,15 @@
 """One step in progress: how it calls users' code, waits, and is told to stop."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
+from keylane.calls.call import Call, NotMade, Order, Process
+from keylane.calls.transport import ProcessLost
 from keylane.clock import SECOND
 from keylane.engine import tracebacks
-from keylane.engine.calls import Call
 from keylane.engine.host import Host
 from keylane.engine.values import Values
 from keylane.errors import StepFailed
@@ -22,6 +24,7 @@ Purpose = Literal["read", "write", "settle"]
 
 # How long an interrupted async call gets to unwind before its run gives up the slot.
 UNWINDING_SECONDS = 0.1
+RESERVING_SECONDS = 0.25  # how often a step that waits for a process looks whether it still may
 NO_PERSON = "a cancelled run may not wait for a person or a signal"
 
 
@@ -81,6 +84,7 @@ class Step:
     write: Call | None = None  # the call of its latest attempt, if that writes and was made
     keywords: dict[str, Any] | None = None  # of that call
     task: asyncio.Task[None]
+    _process: Process | None = None  # reserved for its next call
     _waker: asyncio.Future[None] | None = None
 
     # `perform` may set these, and they are stored with the outcome.
@@ -121,6 +125,13 @@ class Step:
         if self.call and not self.call.done:
             self.interruption = why
 
+    def drop_call(self) -> None:
+        """Nobody will watch it any more. Only a write that has begun goes on."""
+        if self.call and self.call is self.write:
+            self.call.withdraw()
+        elif self.call:
+            self.call.interrupt()
+
     async def _sleep(self, seconds: float | None) -> None:
         loop = self.execution.loop
         self._waker = waker = loop.create_future()
@@ -133,6 +144,7 @@ class Step:
 
     async def _park(self, until: int | None, *, counted: bool = False, timer: bool = True) -> None:
         """If every step is parked, the run is suspended and this never returns."""
+        self.release_process()
         self.mode, self.until, self.counted = "parked", until, counted
         self.execution.review()
         await self._sleep((until - self.host.now()) / SECOND if until and timer else None)
@@ -156,6 +168,24 @@ class Step:
                 return
             await self._park(self.host.now(), timer=False)
 
+    async def reserve_process(self, *, even_if_abandoned: bool = False) -> None:
+        """For its next call. It precedes the attempt, so a crash meanwhile leaves no doubt."""
+        while not self._process:
+            await self.boundary(even_if_abandoned=even_if_abandoned)
+            reserving = self.host.processes.reserve()
+            try:
+                while not reserving.done() and self.execution.may_start:
+                    if self.abandoned and not even_if_abandoned:
+                        break
+                    await asyncio.wait([reserving], timeout=RESERVING_SECONDS)
+            finally:
+                self._process = None if reserving.cancel() else reserving.result()
+
+    def release_process(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.release()
+
     async def invoke(
         self,
         function: Callable[..., Any],
@@ -164,11 +194,30 @@ class Step:
         *,
         timeout: float | None = None,
         purpose: Purpose = "read",
+        isolated: bool = False,
     ) -> Any:
-        """Call users' code once everything so far is stored. Raises what it raises, or `CutOff`.
+        """`call_once`, but a call that never began is made wherever the run goes on."""
+        while True:
+            if isolated:
+                await self.reserve_process(even_if_abandoned=purpose == "settle")
+            try:
+                return await self.call_once(function, arguments, keywords or {}, timeout, purpose)
+            except NotMade:
+                await self.boundary(even_if_abandoned=purpose == "settle")
 
-        If the step is abandoned, a call to read is interrupted, one to write is left to finish,
-        and one to settle an earlier write is still made.
+    async def call_once(
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        keywords: dict[str, Any],
+        timeout: float | None,
+        purpose: Purpose,
+    ) -> Any:
+        """Call users' code once everything so far is stored.
+
+        Raises what it raises, `CutOff` or `NotMade`. If the step is abandoned, a call to read is
+        interrupted, one to write is left to finish, and one to settle an earlier write is still
+        made.
         """
         await self.execution.save()
         await self.host.confirm_lease()
@@ -177,27 +226,33 @@ class Step:
         self.interruption = None
         progress = partial(note_progress, self.recorder.reporter.reported)
         who = Speaker(self.recorder.log, self.state.asked.step, self.state.asked.name)
-        start = self.host.executor.start
-        call = start(function, arguments, keywords or {}, self.wake, progress, who)
-        return await self.watch(call, timeout, purpose)
+        order = Order(function, arguments, keywords, who, progress, purpose == "write")
+        place, self._process = self._process or self.host.executor, None
+        return await self.watch(place.start(order, self.wake), timeout, purpose)
 
     async def watch(self, call: Call, timeout: float | None, purpose: Purpose) -> Any:
-        """The rest of `invoke`, for a call that has been started."""
-        loop = self.execution.loop
-        deadline = loop.time() + timeout if timeout else None
+        """The rest of `call_once`, for a call that has been started."""
         self.call = call
         if purpose == "write":
             self.write = call
         while not call.done:
+            # Its time begins when it does, which another call that blocks the loop may delay.
+            left = timeout and timeout - (time.monotonic() - call.began_at if call.began_at else 0)
             why = self.interruption
-            if deadline and loop.time() >= deadline:
+            if timeout and left is not None and left <= 0:
                 why = f"it took longer than {timeout:g} s"
             elif self.abandoned and purpose == "read":
                 why = why or "its result was no longer wanted"
-            if why:
-                self.host.executor.interrupt(call)
+            if why and not call.ended:
+                call.interrupt()
                 raise CutOff(why, call)
-            await self._sleep(deadline - loop.time() + 0.001 if deadline else None)
+            if not self.execution.may_start:
+                call.withdraw()
+            await self._sleep(left + 0.001 if left and not call.ended else None)
+        if isinstance(call.error, ProcessLost):
+            if purpose != "write":  # or `linger` does
+                self.report(call)
+            raise CutOff(call.error.text, call)
         if call.error is None:
             return call.value
         self.report(call)

@@ -19,9 +19,10 @@ from typing import Any, Protocol
 
 import structlog
 
+from keylane.calls.call import Call, NotMade
+from keylane.calls.transport import Unsent
 from keylane.clock import SECOND
 from keylane.engine import restored, supplied
-from keylane.engine.calls import Call
 from keylane.engine.step import Abandoned, CutOff, Purpose, Step
 from keylane.engine.waits import MAX_WAIT_SECONDS
 from keylane.errors import ArgumentError, PermanentError, StepFailed, StopProcessing, TransientError
@@ -54,8 +55,11 @@ class Inputs(Protocol):
 
 
 class ToolCall:
-    def __init__(self, step: Step, tool: Tool, inputs: Inputs, spec: AgentSpec) -> None:
+    def __init__(
+        self, step: Step, tool: Tool, inputs: Inputs, spec: AgentSpec, isolated: bool
+    ) -> None:
         self.step = step
+        self.isolated = isolated
         self.state = step.state
         self.recorder = step.recorder
         self.tool = tool
@@ -103,6 +107,7 @@ class ToolCall:
             return result
         finally:
             self.inputs.release()
+            step.release_process()
 
     # Attempts
 
@@ -121,6 +126,8 @@ class ToolCall:
         if state.not_before:
             await step.pause(f"{state.effect_token}.backoff", "backoff", state.not_before)
         keywords, request = await self._prepare()
+        if self.isolated:
+            await step.reserve_process()
         if not step.may_act:
             await step.boundary()
         before = state.effect  # a refusal says nothing about an earlier attempt that is in doubt
@@ -154,6 +161,9 @@ class ToolCall:
         except Abandoned:  # while the attempt was being stored, so the call was never made
             self.recorder.advance(self.state, "again", state=before if self.writes else None)
             raise
+        except NotMade:
+            self.step.write = None
+            self.recorder.advance(self.state, "again", state=before if self.writes else None)
         except CutOff as cut:
             self._doubt("cut_off", str(cut), counts=True, context=await self._set_so_far(keywords))
         except (TransientError, PermanentError) as error:
@@ -181,7 +191,7 @@ class ToolCall:
         try:
             if not running:
                 function, given = self.tool.function, self.inputs.by_place(keywords)
-                return await step.invoke(function, *given, timeout=timeout, purpose=purpose)
+                return await step.call_once(function, *given, timeout, purpose)
             if not running.done:
                 running.on_done = step.wake
             step.execution.save()
@@ -191,7 +201,7 @@ class ToolCall:
                 await step.linger(cut.call)
                 if cut.call.error is None:
                     return cut.call.value
-                if isinstance(cut.call.error, TransientError | PermanentError):
+                if isinstance(cut.call.error, TransientError | PermanentError | NotMade):
                     raise cut.call.error from None
             raise
 
@@ -220,6 +230,8 @@ class ToolCall:
         what = f"the result of {self.tool.name}"
         exact = exact and self.step.exact_return
         try:
+            if type(value) is Unsent:
+                raise StepFailed(f"{what} cannot be stored: {value.cause}")
             return await self.step.values.store(value, what, exact=exact)
         except StepFailed as error:  # it did happen, and must not happen again
             self._verified(evidence, e.NOTHING, failure="failed", error=str(error))
@@ -280,9 +292,12 @@ class ToolCall:
         self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Any:
         timeout = self.declared.timeout or self.spec.timeout
-        return await self.step.invoke(
-            function, arguments, keywords, timeout=timeout, purpose="settle"
+        answer = await self.step.invoke(
+            function, arguments, keywords, timeout=timeout, purpose="settle", isolated=self.isolated
         )
+        if type(answer) is Unsent:  # which would count as a yes
+            raise StepFailed(answer.cause)
+        return answer
 
     # Doubts
 

@@ -2,18 +2,31 @@
 
 import structlog
 
+from keylane.calls.overruns import Overrun
 from keylane.errors import AbortTool, StopProcessing
 from keylane.journal.entries import Traceback
-from keylane.journal.failures import traceback_of, users_frames
+from keylane.journal.failures import Relayed, traceback_of, users_frames
 from keylane.journal.recorder import Recorder
 
 log = structlog.get_logger()
 
 
 def report(recorder: Recorder, error: BaseException, source: str, step: int | None = None) -> None:
-    if isinstance(error, AbortTool | StopProcessing) or not users_frames(error):
+    if isinstance(error, AbortTool | StopProcessing):
         return
+    if error.tracebacks[0] if isinstance(error, Relayed) else users_frames(error):
+        traces = traceback_of(error), traceback_of(error, with_data=False)
+        _keep(recorder, "users' code raised", source, step, *traces)
+
+
+def report_overrun(recorder: Recorder, overrun: Overrun) -> None:
+    _keep(recorder, "a workflow did not yield", "the workflow", None, overrun.stack, overrun.stack)
+
+
+def _keep(
+    recorder: Recorder, event: str, source: str, step: int | None, text: str, without_data: str
+) -> None:
     own = recorder.log
-    recorder.keep_traceback(Traceback(recorder.now(), source, own.hide(traceback_of(error)), step))
+    recorder.keep_traceback(Traceback(recorder.now(), source, own.hide(text), step))
     fields = {"run_id": own.run_id, "agent": own.agent, "step": step, "source": source}
-    log.warning("users' code raised", **fields, exception=traceback_of(error, with_data=False))
+    log.warning(event, **fields, exception=without_data)

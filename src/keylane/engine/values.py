@@ -110,7 +110,7 @@ class Values:
         loop = asyncio.get_running_loop()
         while True:
             hung_at = loop.time() + MIN_TRANSFER_SECONDS + size / MIN_BYTES_A_SECOND
-            attempt = loop.run_in_executor(None, operation, *arguments)
+            attempt = _in_thread(operation, *arguments)
             try:
                 while not (await asyncio.wait([attempt], timeout=POLL_SECONDS))[0]:
                     if loop.time() > hung_at:
@@ -148,3 +148,13 @@ def _size(path: Path) -> int:
         return path.stat().st_size
     except (OSError, ValueError):  # storing it will say why
         return 0
+
+
+def _in_thread(operation: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    loop = asyncio.get_running_loop()
+    try:
+        return loop.run_in_executor(None, operation, *arguments)
+    except RuntimeError:  # other runs' calls have them all
+        refused: asyncio.Future[T] = loop.create_future()
+        refused.set_exception(Unreachable("the worker cannot start a thread"))
+        return refused

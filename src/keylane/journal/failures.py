@@ -1,7 +1,7 @@
 """Exceptions as text that can be stored and shown."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import keylane.errors
@@ -21,8 +21,20 @@ _DEMO = f"{_KEYLANE}/demo/project/"
 _ABOUT_CODE = (AttributeError, ImportError, NameError, ZeroDivisionError)
 
 
+class Relayed:
+    """An exception of another process, which has put it into words."""
+
+    text: str
+    tracebacks: tuple[str, str]  # with data, and without. Empty if it had none of users' frames
+
+    def __repr__(self) -> str:
+        return self.text
+
+
 def describe(error: BaseException) -> str:
     """The error's type and message, without secrets."""
+    if isinstance(error, Relayed):
+        return error.text
     if isinstance(error, BaseExceptionGroup):
         return describe(error.exceptions[0])
     message = _message(error)
@@ -34,7 +46,7 @@ def describe(error: BaseException) -> str:
 def _message(error: BaseException) -> str:
     try:
         return str(error)
-    except Exception:
+    except BaseException:
         return ""
 
 
@@ -47,7 +59,10 @@ def storable(text: str, most: int) -> str:
 
 def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
     """Without Keylane's and asyncio's, so the first is the user's own."""
-    frames = traceback.extract_tb(error.__traceback__)
+    return _users(traceback.extract_tb(error.__traceback__))
+
+
+def _users(frames: Iterable[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
     return [
         each
         for each in frames
@@ -57,7 +72,21 @@ def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
 
 def traceback_of(error: BaseException, *, with_data: bool = True) -> str:
     """The error itself, then its causes. A message may quote data, which a node's log has not."""
+    if isinstance(error, Relayed):
+        return error.tracebacks[not with_data]
     return storable("\n".join(_blocks(error, "Traceback", [], with_data)), MAX_TRACEBACK_LENGTH)
+
+
+def stack_of(frames: Iterable[traceback.FrameSummary]) -> str:
+    """Of code that is running. It quotes no data."""
+    lines = _shortened(traceback.format_list(_users(frames)))
+    return storable(f"Stack (most recent call last):\n{lines}".rstrip(), MAX_TRACEBACK_LENGTH)
+
+
+def _shortened(lines: list[str]) -> str:
+    if len(lines) > MAX_FRAMES:
+        lines[MAX_FRAMES // 2 : -MAX_FRAMES // 2] = [f"  [{len(lines) - MAX_FRAMES} more]\n"]
+    return "".join(lines)
 
 
 def _blocks(
@@ -70,13 +99,12 @@ def _blocks(
     lines = traceback.format_list(frames)
     if not with_data and frames and (frames[-1].line or "").startswith("raise "):
         lines[-1] = lines[-1].partition("\n")[0] + "\n"  # that line is the message again
-    if len(lines) > MAX_FRAMES:
-        lines[MAX_FRAMES // 2 : -MAX_FRAMES // 2] = [f"  [{len(lines) - MAX_FRAMES} more]\n"]
     if not (with_data or type(error) in _ABOUT_CODE or _names_a_literal(error, frames)):
         message = ""
     notes = getattr(error, "__notes__", ()) if with_data else ()
     last = "\n".join([f"{type(error).__name__}: {message}".removesuffix(": "), *map(str, notes)])
-    yield f"{title} (most recent call last):\n{''.join(lines)}{storable(last, MAX_MESSAGE_LENGTH)}"
+    last = storable(last, MAX_MESSAGE_LENGTH)
+    yield f"{title} (most recent call last):\n{_shortened(lines)}{last}"
     context = None if error.__suppress_context__ else error.__context__
     for member in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
         yield from _blocks(member, "In that group", seen, with_data)

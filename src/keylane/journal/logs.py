@@ -43,10 +43,15 @@ class RunLog:
             text += "\n" + failures.traceback_of(error)
         text = failures.storable(self.hide(text), MAX_LINE_LENGTH)
         name = failures.storable(record.name, 200)
-        self.lines.append(LogLine(at, record.levelname.lower(), name, text, step, after))
-        self._count, self._characters = self._count + 1, self._characters + len(text)
+        self.keep(LogLine(at, record.levelname.lower(), name, text, step, after))
+
+    def keep(self, line: LogLine) -> None:
         if self.full:
-            self.lines.append(LogLine(at, "warning", "keylane", FULL))
+            return
+        self.lines.append(line)
+        self._count, self._characters = self._count + 1, self._characters + len(line.text)
+        if self.full:
+            self.lines.append(LogLine(line.at, "warning", "keylane", FULL))
 
     def take(self) -> tuple[LogLine, ...]:
         if not self.lines:
@@ -68,15 +73,21 @@ class Speaker:
 
 
 speaker: ContextVar[Speaker | None] = ContextVar("speaker", default=None)
-_projects: set[str] = set()
+_projects: tuple[str, ...] = ()
 
 
 def listen_to(project: Path) -> None:
     """From now on, see every log record before any handler does."""
+    global _projects
     if not _projects:
         earlier = logging.getLogRecordFactory()
         logging.setLogRecordFactory(lambda *args, **kwargs: _heard(earlier(*args, **kwargs)))
-    _projects.add(f"{project}/")
+    _projects = tuple({*_projects, f"{project}/"})
+
+
+def in_project(path: str) -> bool:
+    """Whether the file is a project's own, and no library that is installed in its folder."""
+    return path.startswith(_projects) and "/site-packages/" not in path
 
 
 def _heard(record: logging.LogRecord) -> logging.LogRecord:
@@ -86,9 +97,8 @@ def _heard(record: logging.LogRecord) -> logging.LogRecord:
     if who and who.muted:
         record.levelno = MUTED
         return record
-    own = path.startswith(tuple(_projects)) and "/site-packages/" not in path
     # A library's chatter, such as each URL that it fetches, counts only if it was asked for.
-    if not (own or record.levelno >= logging.WARNING or _has_level(record.name)):
+    if not (in_project(path) or record.levelno >= logging.WARNING or _has_level(record.name)):
         return record
     fields: dict[str, Any] = {}
     if who:

@@ -138,9 +138,9 @@ class RunReporter(ReceiptBuilder):
         if not self.reported:
             return
         for milestone in list(self.reported):
-            value = self.reported.pop(milestone)
-            name = scrub(milestone if _is_name(milestone) else ascii(milestone))[:100]
-            shown = value if _is_number(value) else salted(self._record.seed, ascii(value).encode())
+            value = self.reported.pop(milestone, None)
+            name = scrub(_name(milestone))[:100]
+            shown = value if _is_number(value) else salted(self._record.seed, _text(value).encode())
             if self._remember((name, shown)):
                 self.send(receipts.Progress, self._stamp(), milestone=name, value=shown)
                 self._renew_deadline()
@@ -167,8 +167,23 @@ def note_progress(reported: dict[str, object], milestone: str, value: object) ->
         reported[milestone] = value
 
 
-def _is_name(text: object) -> bool:
-    return isinstance(text, str) and 0 < len(text) <= 100 and text.isprintable()
+def plain_progress(milestone: object, value: object) -> tuple[str, object]:
+    """As it can go to another process."""
+    return _name(milestone), value if _is_number(value) else _text(value)
+
+
+def _text(value: object) -> str:
+    """Whatever the value. A number of over 4,300 digits has no decimal form."""
+    try:
+        return hex(value) if type(value) is int else ascii(value)
+    except BaseException:
+        return type(value).__name__
+
+
+def _name(milestone: object) -> str:
+    if isinstance(milestone, str) and 0 < len(milestone) <= 100 and milestone.isprintable():
+        return str.__str__(milestone)
+    return _text(milestone)
 
 
 def _is_number(value: object) -> bool:

@@ -39,6 +39,8 @@ class Record:
     seed: str | None = None
     usage = TokenUsage()
     losses = 0  # workers lost since a step last finished
+    crashes: tuple[e.Note, ...] = ()  # the losses under suspicion that only hit users' process
+    suspect_until: int | None = None  # it may have caused a loss, until so many steps have finished
     lost_at: int | None = None  # when the latest was declared lost, until the run is taken up
     timed_out: e.TimedOut | None = None
     has_ledger = False
@@ -115,11 +117,14 @@ class Record:
                 self._executing = False
                 self.losses += 1
                 self.lost_at = note.at
+                # The next step may have been under way, and not yet stored.
+                self.suspect_until = len(self.steps) + 1
+                self.crashes += (note,) if "cause" in note.detail else ()
             case "quarantined":
                 self.quarantine, self.choice = note.detail["reasons"], None
                 self._executing = False
             case "migrate" | "replan":
-                self.choice, self.losses = note, 0
+                self.choice, self.losses, self.crashes = note, 0, self.crashes[-1:]
             case "cancel":
                 self.cancel = note
                 self.forced |= bool(note.detail.get("force"))
@@ -157,6 +162,8 @@ class Record:
             case e.Suspended():
                 self.suspended, self._executing = entry, False
                 self.followed = self._handed
+                if self.suspect_until and self.cleared:
+                    self.suspect_until, self.crashes = None, ()
             case e.TimedOut():
                 self.timed_out = entry
             case e.Delivered():
@@ -304,6 +311,12 @@ class Record:
     def request(self, step: e.StepState) -> e.Stored:
         """A call's arguments. They are not stored again if they are just the event's payload."""
         return step.request or e.Stored(Raw(payload_argument(self.admission.payload)))
+
+    @property
+    def cleared(self) -> bool:
+        """Whether it has come past all that it may have been doing when its worker was lost."""
+        count = self.suspect_until or 0
+        return len(self.steps) >= count and all(step.finished for step in self.steps[:count])
 
     @property
     def replanning(self) -> bool:

@@ -35,17 +35,24 @@ class ChildProcess:
     """A child that is sent `orphan_signal` when this process ends, however it ends.
 
     It joins the process group of a watcher, which signals that group. Ctrl-C reaches neither,
-    so the parent decides in which order things stop.
+    so the parent decides in which order things stop. Without an `own_group` it stays in this
+    process's, and is signalled alone.
     """
 
     def __init__(
         self,
         command: Sequence[str | Path],
         orphan_signal: signal.Signals = signal.SIGKILL,
-        stdin: int = subprocess.DEVNULL,
+        stdin: int | None = subprocess.DEVNULL,
+        own_group: bool = True,
         **options: Any,
     ) -> None:
-        self._watcher = run_at_exit(f"kill -s {orphan_signal.name.removeprefix('SIG')} 0")
+        kill, self._own_group = f"kill -s {orphan_signal.name.removeprefix('SIG')}", own_group
+        if not own_group:
+            self.process = subprocess.Popen(command, stdin=stdin, **options)
+            self._watcher = run_at_exit(f"{kill} {self.process.pid}")
+            return
+        self._watcher = run_at_exit(f"{kill} 0")
         try:
             self.process = subprocess.Popen(
                 command, stdin=stdin, process_group=self._watcher.pid, **options
@@ -63,6 +70,8 @@ class ChildProcess:
         except subprocess.TimeoutExpired:
             self.process.kill()
         if self._watcher.returncode is None:
+            if not self._own_group:  # the child's id may soon be another's
+                self._watcher.kill()
             self._watcher.communicate()
         return self.process.wait()
 

@@ -186,6 +186,7 @@ class AgentSpec(Section):
     timeout: Annotated[float, Field(ge=5, le=_TEN_YEARS)] | None = None
     cancel_timeout: PositiveSeconds = 300
     on_deploy: Literal["quarantine", "replay"] = "quarantine"
+    isolation: Literal["thread", "process"] = "thread"
     max_concurrent_runs: PositiveCount = 1
     concurrency: Concurrency | None = None
     retry_options: RetryOptions = RetryOptions()

@@ -1,7 +1,7 @@
 """A worker's connections: a few for its runs' queries, and one for its group commit."""
 
 import asyncio
-from typing import Any
+from typing import Any, Protocol
 
 import psycopg
 import structlog
@@ -17,6 +17,10 @@ RETRY_SECONDS = 0.25
 log = structlog.get_logger()
 
 
+class Queries(Protocol):
+    async def query(self, name: str, **parameters: object) -> list[Any]: ...
+
+
 class Pool:
     """Not psycopg's pool, which loses a connection for good when many waiters are cancelled."""
 
@@ -25,7 +29,7 @@ class Pool:
         self._settings, self._purpose, self._options = settings, purpose, options
         self._available = asyncio.Semaphore(CONNECTIONS)
         self._idle: list[AsyncDatabase] = []
-        self._warned = False
+        self.failing = False  # the latest try met an outage
 
     async def close(self) -> None:
         while self._idle:
@@ -49,9 +53,9 @@ class Pool:
             except psycopg.Error as error:
                 if not transient(error):
                     raise
-                if not self._warned:
+                if not self.failing:
                     log.warning(f"{self._purpose} wait for PostgreSQL", cause=first_line(error))
-                self._warned = True
+                self.failing = True
             finally:
                 # Under Python 3.11, `wait_for` drops a cancel that comes just with the answer.
                 if task.cancelling() > cancels:
@@ -68,7 +72,7 @@ class Pool:
                 await db.close()  # it may be alive, but to a server that is now read-only
                 raise
             self._idle.append(db)
-        self._warned = False
+        self.failing = False
         return rows
 
     async def _connect(self) -> AsyncDatabase:

@@ -3,11 +3,11 @@
 from msgspec import structs
 
 from keylane.journal.sessions import Addition, Head, Opening, Saved
-from keylane.store.pool import Pool
+from keylane.store.pool import Queries
 
 
 class PostgresSessions:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Queries) -> None:
         self._query = pool.query
 
     async def open(self, opening: Opening) -> Head:

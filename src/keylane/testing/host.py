@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from keylane.agents.code import run_agent
+from keylane.calls.call import Call, Processes
 from keylane.engine import deliverable
-from keylane.engine.calls import Call
 from keylane.engine.execution import Execution
 from keylane.engine.lifecycle import execute_run
 from keylane.engine.step import Step
@@ -22,6 +22,7 @@ from keylane.messages.conversations import Models
 from keylane.project.model import Agent
 from keylane.project.plan import Definition
 from keylane.testing.environment import Environment
+from keylane.testing.isolation import InThisProcess, interrupting_overruns
 from keylane.testing.lifespans import enter_lifespan
 from keylane.testing.loop import executor, run
 from keylane.testing.points import Point, Points
@@ -83,12 +84,14 @@ class MemoryHost:
         level = logging.root.level
         logging.root.setLevel(min(level, logging.INFO))
         try:
-            yield
+            with interrupting_overruns(self.lease_seconds):
+                yield
         finally:
             logging.root.setLevel(level)
 
     def _take_up(self, run_id: str) -> None:
         self.executor = executor()
+        self.processes: Processes = InThisProcess(self.executor)
         record = Record(self._memory.rows(run_id))
         self.execution = Execution(self, self._agent, Recorder(record, self.now, self.worker))
 
@@ -109,7 +112,7 @@ class MemoryHost:
         while not all(call.done for call in calls) and self.execution.loop.time() < deadline:
             await asyncio.sleep(0.001)
         for call in calls:
-            self.executor.interrupt(call)
+            call.interrupt()
 
     def now(self) -> int:
         return self._memory.now()

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from keylane.engine.calls import CallExecutor
+from keylane.calls.executor import CallExecutor
 
 T = TypeVar("T")
 

@@ -4,11 +4,12 @@ import asyncio
 import errno
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Iterable
+from typing import Protocol
 
 import uvicorn
 import uvloop
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
@@ -22,18 +23,27 @@ from keylane.settings import Settings
 STOP_SECONDS = 2
 
 
+class Probed(Protocol):
+    def not_ready(self) -> list[str]: ...
+
+    def unwell(self) -> list[str]: ...
+
+    def collect(self) -> Iterable[Metric]: ...
+
+
 class WebServer:
     """A `Service`. It takes its port at once, so that a node fails before it does any work."""
 
     name = "http"
 
-    def __init__(self, address: str, not_ready: Callable[[], list[str]]) -> None:
-        self._not_ready = not_ready
+    def __init__(self, address: str, node: Probed) -> None:
+        self._node = node
+        self._scraping = threading.Lock()
         self._socket = _listen(address)
         self._app = Starlette(
             routes=[
-                Route("/metrics", _metrics),
-                Route("/healthz", _healthz),
+                Route("/metrics", self._metrics),
+                Route("/healthz", self._healthz),
                 Route("/readyz", self._readyz),
             ]
         )
@@ -60,8 +70,17 @@ class WebServer:
         with self._socket:
             uvloop.run(_Uvicorn(config, stop, self.stopping).serve([self._socket]))
 
+    def _metrics(self, _: Request) -> Response:
+        with self._scraping:
+            return Response(generate_latest(self._node), media_type=CONTENT_TYPE_LATEST)
+
+    async def _healthz(self, _: Request) -> Response:
+        if parts := self._node.unwell():
+            return PlainTextResponse(f"cannot advance: {', '.join(parts)}\n", 503)
+        return PlainTextResponse("ok\n")
+
     async def _readyz(self, _: Request) -> Response:
-        if parts := self._not_ready():
+        if parts := self._node.not_ready():
             return PlainTextResponse(f"not ready: {', '.join(parts)}\n", 503)
         return PlainTextResponse("ready\n")
 
@@ -105,14 +124,6 @@ class _Uvicorn(uvicorn.Server):
 
         threading.Thread(target=relay, name="http-stop", daemon=True).start()
         await stopped.wait()
-
-
-def _metrics(_: Request) -> Response:
-    return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
-
-
-async def _healthz(_: Request) -> Response:
-    return PlainTextResponse("ok\n")
 
 
 def _listen(address: str) -> socket.socket:

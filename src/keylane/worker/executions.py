@@ -11,15 +11,16 @@ from keylane.journal.entries import Row
 from keylane.journal.logs import RunLog
 from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
-from keylane.worker.host import WorkerHost
+from keylane.worker.host import DatabaseHost
 
 MAX_HEARTBEAT_GAP = 30
+REPORT_SECONDS = 0.5  # how often `progress()` is passed on
 
 
 class Executions:
     draining = False
 
-    def __init__(self, host: WorkerHost) -> None:
+    def __init__(self, host: DatabaseHost) -> None:
         self._host = host
         self.owned: dict[str, tuple[Execution, int]] = {}  # with the commit that claimed each
         self.tasks: dict[asyncio.Task[None], Execution] = {}  # until the last commit is in
@@ -35,7 +36,7 @@ class Executions:
         recorder.log = log or recorder.log
         return Execution(host, host.agents[record.event.agent], recorder, begun)
 
-    def start(self, execution: Execution, claim: int) -> None:
+    def start(self, execution: Execution, claim: int) -> asyncio.Task[None]:
         run_id = execution.record.event.run_id
         self.owned[run_id] = execution, claim
         if self.draining:
@@ -45,6 +46,7 @@ class Executions:
         )
         self.tasks[task] = execution
         task.add_done_callback(self.tasks.pop)
+        return task
 
     def quarantine(self, run_id: str, reason: str) -> None:
         self._host.commit(quarantine_change(run_id, self._host.now(), [reason]))
@@ -53,7 +55,7 @@ class Executions:
         if (owned := self.owned.get(run_id)) and owned[1] == claim:
             owned[0].notify(count, request)
 
-    def report(self, now: int) -> None:
+    def report(self, now: int, *, at_once: bool = False) -> None:
         """Pass on what `progress()` was told, or else a heartbeat if one is due."""
         for execution, _ in self.owned.values():
             if not execution.has_saved:
@@ -61,7 +63,7 @@ class Executions:
             reporter = execution.recorder.reporter
             reporter.send_progress()
             gap = min(execution.agent.spec.health.stuck_after / 4, MAX_HEARTBEAT_GAP)
-            if now - reporter.heard_at > gap * SECOND:
+            if at_once or now - reporter.heard_at > gap * SECOND:
                 reporter.heartbeat()
             if reporter.outgoing or execution.recorder.has_said:
                 execution.save()

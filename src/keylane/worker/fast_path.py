@@ -17,12 +17,11 @@ from msgspec import Raw
 from pydantic import BaseModel
 
 from keylane.agents.context import Context
+from keylane.calls.call import Call, Order
 from keylane.clock import SECOND
-from keylane.engine.calls import Call
 from keylane.engine.execution import Execution
 from keylane.engine.lifecycle import durations
 from keylane.engine.step import Begun, Step
-from keylane.errors import ArgumentError, StepFailed
 from keylane.ids import new_seed
 from keylane.journal import builders
 from keylane.journal import entries as e
@@ -108,13 +107,15 @@ class FastRun:
         """None unless the call has returned a small, plain value, and has done nothing else."""
         assert self.call
         value, context = self.call.value, self.keywords.get("context")
-        if self.call.failed or self.reported or (context and context.changes()):
+        if self.call.failed or self.reported:
             return None
         if not (value is None or type(value) in (dict, list, str, int, float, bool)):
             return None
         try:
+            if context and context.changes():
+                return None
             output = Raw(encode(value, "the result"))
-        except StepFailed:
+        except BaseException:  # users' serializers may raise anything
             return None
         result = e.NOTHING if value is None else e.Stored(output)
         return self._end(result, output) if len(output) <= MAX_INLINE_BYTES else None
@@ -173,7 +174,7 @@ class FastPath:
         try:
             others = any(_other_fields(admission.event))
             return None if others else FastRun(self._host, agent, admission)
-        except ArgumentError:
+        except BaseException:  # a validator may raise anything. The engine then says what
             return None
 
     def _call(self, run: FastRun, attempt_stored: bool) -> None:
@@ -183,9 +184,9 @@ class FastPath:
         if attempt_stored and self._host.lease.valid:
             returned, progress = partial(self._returned, run), partial(note_progress, run.reported)
             who = Speaker(run.log, 0, run.tool.name)
-            run.call = self._host.executor.start(
-                run.tool.function, (), run.keywords, returned, progress, who
-            )
+            writes = not run.tool.declaration.read_only
+            order = Order(run.tool.function, (), run.keywords, who, progress, writes)
+            run.call = self._host.executor.start(order, returned)
         else:
             self._promote(run)
 

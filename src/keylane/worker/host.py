@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import msgspec
 
 from keylane.artifacts.store import Artifacts
-from keylane.engine.calls import CallExecutor
+from keylane.calls.call import Processes
+from keylane.calls.executor import CallExecutor
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, as_text
 from keylane.journal.sessions import SessionStore
@@ -16,21 +18,24 @@ from keylane.project.model import Agent, Project
 from keylane.project.plan import Definition, stored_definition
 from keylane.project.renames import Names
 from keylane.settings import Settings
-from keylane.store.pool import Pool
+from keylane.store.pool import Queries
 from keylane.store.sessions import PostgresSessions
 from keylane.worker.lease import Lease
 from keylane.worker.writer import Writer
 
 
 @dataclass
-class WorkerHost:
+class DatabaseHost(ABC):
+    """What is the same in the worker's process and in those of runs that go on apart."""
+
     settings: Settings
     project: Project
     names: Names
     artifacts: Artifacts
     models: Models
     executor: CallExecutor
-    pool: Pool
+    processes: Processes
+    pool: Queries
     worker: int
 
     def __post_init__(self) -> None:
@@ -38,18 +43,15 @@ class WorkerHost:
         self.max_journal_bytes = self.settings.max_journal_mb * 2**20
         self.sessions: SessionStore = PostgresSessions(self.pool)
         self.agents = self.names.agents(self.project)  # by each of their names
-        self.lease = Lease(self.settings, self.project.deployment, self.worker)
-        self.writer = Writer(self.settings, self.worker)
 
-    def now(self) -> int:
-        return time.time_ns() // 1000 + self.lease.clock_offset
+    @abstractmethod
+    def now(self) -> int: ...
 
-    def commit(self, change: Change) -> asyncio.Future[None]:
-        return self.writer.submit(change)
+    @abstractmethod
+    def commit(self, change: Change) -> asyncio.Future[None]: ...
 
-    async def confirm_lease(self) -> None:
-        while not self.lease.valid:
-            await asyncio.sleep(0.02)
+    @abstractmethod
+    async def confirm_lease(self) -> None: ...
 
     async def decision(self, token: str) -> e.Decision | None:
         rows = await self.pool.query("read_decision", token=token, expired=as_text(e.EXPIRED))
@@ -66,10 +68,30 @@ class WorkerHost:
         return self.agents.get(name)
 
     async def _read_names(self) -> None:
-        self.names = Names(dict(await self.pool.query("read_renames")))
-        self.agents |= self.names.agents(self.project)
+        self.know(Names(dict(await self.pool.query("read_renames"))))
+
+    def know(self, names: Names) -> None:
+        self.names = names
+        self.agents |= names.agents(self.project)
 
     async def definition(self, deployment: str, agent: str) -> Definition:
         await self._read_names()  # that deployment may have renamed a sequence's member
         rows = await self.pool.query("read_definition", deployment=deployment, agent=agent)
         return stored_definition(rows[0][0] if rows else None)
+
+
+class WorkerHost(DatabaseHost):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.lease = Lease(self.settings, self.project.deployment, self.worker)
+        self.writer = Writer(self.settings, self.worker)
+
+    def now(self) -> int:
+        return time.time_ns() // 1000 + self.lease.clock_offset
+
+    def commit(self, change: Change) -> asyncio.Future[None]:
+        return self.writer.submit(change)
+
+    async def confirm_lease(self) -> None:
+        while not self.lease.valid:
+            await asyncio.sleep(0.02)

@@ -3,7 +3,8 @@
 import asyncio
 
 from keylane.agents.context import Context
-from keylane.engine.calls import Call
+from keylane.calls.call import Call
+from keylane.calls.transport import Unsent
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
 from keylane.journal import entries as e
@@ -11,32 +12,31 @@ from keylane.journal.changes import as_text
 from keylane.journal.receipts import effect_receipt
 from keylane.journal.recorder import OPERATOR
 from keylane.store.outbox import outbox_record
-from keylane.store.pool import Pool
+from keylane.store.pool import Queries
 
 
 class LateResults:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Queries) -> None:
         self._pool = pool
-        self._offers: set[asyncio.Task[None]] = set()
+        self._offers: set[asyncio.Future[None]] = set()
 
     def offer(self, steps: list[Step]) -> None:
         """The result of each step's latest attempt to write, now or when it returns."""
         for call, step in {step.write: step for step in steps if step.write}.items():
-            task = asyncio.create_task(self._offer(step, step.state.attempt_token, call))
-            self._offers.add(task)
-            task.add_done_callback(self._offers.discard)
+            self.expect(asyncio.create_task(self._offer(step, step.state.attempt_token, call)))
 
-    async def wait(self, seconds: float) -> None:
+    def expect(self, offer: asyncio.Future[None]) -> None:
+        self._offers.add(offer)
+        offer.add_done_callback(self._offers.discard)
+
+    async def wait(self, seconds: float | None) -> None:
         """Until every call has ended and its result is stored, or for that long."""
         if self._offers:
             await asyncio.wait(self._offers, timeout=seconds)
 
     async def _offer(self, step: Step, token: str, call: Call) -> None:
-        if not call.done:
-            returned = asyncio.Event()
-            call.on_done = returned.set
-            await returned.wait()
-        if call.failed:
+        await call.wait()
+        if call.failed or type(call.value) is Unsent:
             return
         state, now = step.state, step.host.now()
         try:

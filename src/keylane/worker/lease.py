@@ -45,6 +45,9 @@ class Listener(Protocol):
     def work_may_be_ready(self, overdue: bool) -> None: ...
     def notified(self, notifications: list[Notification], rechecks: list[str]) -> None: ...
 
+    def lease_regained(self) -> None:
+        """It had run out, but nobody took its runs."""
+
     def lease_lost(self) -> None: ...
 
 
@@ -182,6 +185,8 @@ class Lease:
             self.clock_offset = renewed_at - after
         if not self._connected_since or clock.uptime() - self._renewed > self._seconds:
             self._connected_since = clock.uptime()
+        if self._renewed and not self.valid:
+            self._tell(self._listener.lease_regained)
         self._renewed, self._valid_until = asked, asked + self._seconds
         self._tell(self._listener.work_may_be_ready, True)
         self._read_notifications(db)

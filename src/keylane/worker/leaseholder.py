@@ -10,20 +10,22 @@ import structlog
 
 from keylane.clock import SECOND
 from keylane.engine.deliverable import recheck
+from keylane.engine.execution import Execution
 from keylane.journal.entries import decode_journal
 from keylane.journal.failures import describe
 from keylane.messages.dispatch import Admit
 from keylane.store.arguments import SEPARATOR
 from keylane.store.database import DatabaseRefused
 from keylane.store.outbox import outbox_written
-from keylane.worker.executions import Executions
+from keylane.worker.apart import Apart, Suspect
+from keylane.worker.executions import REPORT_SECONDS, Executions
 from keylane.worker.fast_path import FastPath
 from keylane.worker.host import WorkerHost
 from keylane.worker.late_results import LateResults
 from keylane.worker.lease import Notification, in_own_thread
+from keylane.worker.starter import Starter
 from keylane.worker.writer import Claimed, Claims, Fenced
 
-REPORT_SECONDS = 0.5  # how often `progress()` is passed on
 MAX_FAST_CALL = SECOND // 4
 OTHERS_TURN_SECONDS = 0.03  # how long slots beyond this worker's share are left for others
 
@@ -31,20 +33,24 @@ log = structlog.get_logger()
 
 
 class Leaseholder:
-    def __init__(self, host: WorkerHost) -> None:
-        self._host = host
+    def __init__(self, host: WorkerHost, starter: Starter, late: LateResults) -> None:
+        self._host, self._late = host, late
+        self._apart = Apart(host, starter, self._go_on_here)
         self._engine = Executions(host)
         self._fast = FastPath(host, self._engine)
         self._looking_up: set[asyncio.Task[None]] = set()  # for claimed runs of unknown agents
         self._background: set[asyncio.Task[Any]] = set()
         self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    async def work(self, stop: asyncio.Future[float], late: LateResults) -> None:
-        """Return when the lease is lost, or when the runs have been handed over after `stop`."""
+    async def work(self, stop: asyncio.Future[float], retire: asyncio.Future[None]) -> None:
+        """Return when the lease is lost, or when the runs have been handed over.
+
+        Calls in flight have the grace after `stop`, and after `retire` as long as they need.
+        """
         lease = self._host.lease
         lease.start(self)
         writing = asyncio.create_task(self._host.writer.run(self._room, self._committed))
-        draining = asyncio.create_task(self._drain_after(stop))
+        draining = asyncio.create_task(self._drain_after(stop, retire))
         tasks = [writing, asyncio.create_task(self._report()), draining]
         try:
             done, _ = await asyncio.wait([*tasks, self._lost], return_when=asyncio.FIRST_COMPLETED)
@@ -55,30 +61,42 @@ class Leaseholder:
             if not draining.done():
                 log.warning("another worker has taken over", runs=len(self._engine.owned))
         finally:
-            late.offer([*self._fast.lose_lease(), *self._engine.lose_lease()])
+            self._late.offer([*self._fast.lose_lease(), *self._engine.lose_lease()])
+            for gone in self._apart.lose_lease():
+                self._late.expect(gone)
             for task in (*tasks, *self._looking_up):
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             await in_own_thread(lease.end)
 
-    async def _drain_after(self, stop: asyncio.Future[float]) -> None:
-        await asyncio.shield(stop)
-        host = self._host
+    async def _drain_after(self, stop: asyncio.Future[float], retire: asyncio.Future[None]) -> None:
+        either: list[asyncio.Future[Any]] = [stop, retire]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         _spawn(self._announce_draining(), self._background)
         self._engine.drain()
+        self._apart.drain()
+        either = [stop, drained := asyncio.create_task(self._drained())]
         try:
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             # A moment more than the grace, for the commits of runs with no call in flight.
-            async with asyncio.timeout(host.settings.grace_seconds + 1):
-                while True:
-                    await host.writer.settled()  # a claim may be on its way
-                    self._fast.promote_slow_runs(host.now())
-                    if busy := {*self._engine.tasks, *self._looking_up}:
-                        await asyncio.wait(busy)
-                    elif not self._fast.running:
-                        await host.writer.settled()
-                        return
+            await asyncio.wait_for(drained, self._host.settings.grace_seconds + 1)
         except TimeoutError:
             log.warning("the grace period is over", runs=len(self._engine.owned))
+        finally:
+            drained.cancel()
+
+    async def _drained(self) -> None:
+        host = self._host
+        while True:
+            await host.writer.settled()  # a claim may be on its way
+            self._fast.promote_slow_runs(host.now())
+            if busy := {*self._engine.tasks, *self._looking_up}:
+                await asyncio.wait(busy)
+            elif self._apart.busy:
+                await asyncio.sleep(REPORT_SECONDS / 5)
+            elif not self._fast.running:
+                await host.writer.settled()
+                return
 
     async def _announce_draining(self) -> None:
         with contextlib.suppress(DatabaseRefused):  # the writer meets the cause too, and says it
@@ -90,12 +108,13 @@ class Leaseholder:
             now = self._host.now()
             self._fast.promote_slow_runs(now - MAX_FAST_CALL)
             self._engine.report(now)
+            self._apart.report(now)
 
     def _room(self) -> int:
         if self._engine.draining:
             return 0
         used = self._engine.slots_used() + len(self._fast.running) + len(self._looking_up)
-        return max(0, self._host.settings.worker_capacity - used)
+        return max(0, self._host.settings.worker_capacity - used - self._apart.slots_used())
 
     def _committed(self, claims: Claims) -> None:
         outbox_written.set()
@@ -124,8 +143,21 @@ class Leaseholder:
             reason = f"this Keylane cannot read its record: {describe(error)}"
             self._engine.quarantine(run_id, reason)
             return
+        record = execution.record
+        runs_no_code = record.cancel and not execution.may_handle_cancel
+        if record.suspect_until and not runs_no_code:
+            self._apart.take(record, journal, claim)
+        else:
+            self._start(execution, journal, claim)
+
+    def _start(self, execution: Execution, journal: str, claim: int) -> None:
         execution.recorder.journal_bytes = len(journal.encode())
         self._engine.start(execution, claim)
+
+    def _go_on_here(self, suspect: Suspect) -> None:
+        execution = self._engine.create(decode_journal(suspect.journal.split(SEPARATOR)))
+        self._start(execution, suspect.journal, suspect.claim)
+        self._engine.notify(suspect.run_id, suspect.claim, *suspect.mail)
 
     async def _take_up_renamed(self, name: str, claimed: Claimed, claim: int) -> None:
         """For a name that was given after this worker started."""
@@ -146,8 +178,13 @@ class Leaseholder:
     def notified(self, notifications: list[Notification], rechecks: list[str]) -> None:
         for notification in notifications:
             self._engine.notify(*notification)
+            self._apart.notify(*notification)
         for run_id in rechecks:
             _spawn(self._recheck(run_id), self._background)
+
+    def lease_regained(self) -> None:
+        self._engine.report(self._host.now(), at_once=True)
+        self._apart.tell("lease_regained")
 
     def lease_lost(self) -> None:
         self._lost.set_result(None)

@@ -71,6 +71,14 @@ class Writer:
         self._greedy = False
         self._timers: dict[bool, asyncio.TimerHandle] = {}
         self._number = 0
+        self._patience = settings.lease_seconds
+        self._sent_at: float | None = None  # the commit that is under way
+
+    @property
+    def working(self) -> bool:
+        """False while its commits fail, or one has had no answer for a lease."""
+        sent_at = self._sent_at
+        return not (self._db.failing or (sent_at and self._loop.time() - sent_at > self._patience))
 
     def submit(self, change: Change) -> asyncio.Future[None]:
         """Queue a change. Changes are stored in the order in which they were submitted."""
@@ -210,6 +218,7 @@ class Writer:
 
     async def _execute(self, query: bytes, arguments: tuple[object, ...]) -> list[Any]:
         """Send one batch until it is answered. Its number makes a second delivery harmless."""
+        self._sent_at = self._loop.time()
         try:
             return await self._db.execute(query, arguments, binary=True)
         except psycopg.Error as error:
@@ -221,6 +230,8 @@ class Writer:
                     f"the schema {self._schema}, and its user's privileges."
                 ) from None
             raise _Refused(first_line(error), error.sqlstate) from None
+        finally:
+            self._sent_at = None
 
 
 def _size(change: Change) -> int:

@@ -29,6 +29,13 @@ $$;
 
 -- End these workers' leases, and make their runs ready for others.
 create or replace function release_workers(ids bigint[]) returns void language plpgsql as $$
+begin
+    perform lose_workers(ids, '{}');
+end $$;
+
+-- The same, with what their node knows of the cause, for each run's journal.
+create or replace function lose_workers(ids bigint[], cause jsonb)
+returns void language plpgsql as $$
 declare
     lost workers;
 begin
@@ -40,7 +47,9 @@ begin
         )
         insert into journal (run_id, body)
         select run_id,
-            note('lease_lost', json_build_object('worker', lost.id, 'last_seen', lost.renewed_at))
+            note('lease_lost', (
+                jsonb_build_object('worker', lost.id, 'last_seen', lost.renewed_at) || cause
+            )::json)
         from freed;
     end loop;
     perform wake_workers();

@@ -44,6 +44,9 @@ select take_over_expired();
 -- name: release_worker
 select release_workers(array[%(worker)s::bigint]);
 
+-- name: lose_worker
+select lose_workers(array[%(worker)s::bigint], %(detail)s::jsonb);
+
 -- name: commit_batch
 select * from commit_batch(
     %s::bigint, %s::bigint, %s::integer, %s, %s, %s, %s::json, %s::json, %s::json, %s::json, %b,

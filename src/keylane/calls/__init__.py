@@ -1,0 +1,1 @@
+"""Calling users' functions, so that none can stall or end the worker."""

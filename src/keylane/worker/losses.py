@@ -1,0 +1,53 @@
+"""What a node does to the lease of a worker's process that is silent, or has died."""
+
+import threading
+import time
+from functools import partial
+
+from keylane.clock import SECOND
+from keylane.journal.changes import as_text
+from keylane.processes.deaths import Death
+from keylane.settings import Settings
+from keylane.store.database import Database
+from keylane.store.reconnect import reconnecting
+from keylane.store.sql import SQL
+
+LAST_WAIT_SECONDS = 5
+
+
+class Losses:
+    """Each statement has a thread and a connection of its own, so an outage holds nothing up."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._releases: list[threading.Thread] = []
+        self._renew_at: dict[int, float] = {}
+
+    def keep_lease(self, worker: int) -> None:
+        """A frozen process cannot. Were its lease to expire, nobody would know why it had."""
+        lease, now = self._settings.lease_seconds, time.monotonic()
+        if now >= self._renew_at.get(worker, 0):
+            self._renew_at[worker] = now + lease / 4
+            self._execute("renew_lease", False, worker=worker, lease=int(lease * SECOND))
+
+    def release(self, worker: int, death: Death) -> None:
+        """Its runs go on at once, as suspects."""
+        self._renew_at.pop(worker, None)
+        detail = as_text({"cause": death.cause, "functions": death.functions})
+        self._releases = [thread for thread in self._releases if thread.is_alive()]
+        self._releases.append(self._execute("lose_worker", True, worker=worker, detail=detail))
+
+    def wait(self) -> None:
+        for thread in self._releases:
+            thread.join(LAST_WAIT_SECONDS)
+
+    def _execute(self, name: str, insist: bool, **parameters: object) -> threading.Thread:
+        def execute(db: Database) -> None:
+            db.execute(SQL[name], parameters)
+
+        give_up = threading.Event()
+        outage = (lambda: None) if insist else give_up.set
+        work = partial(reconnecting, self._settings, "worker", execute, give_up, outage, 0.1)
+        thread = threading.Thread(target=work, name="losses", daemon=True)
+        thread.start()
+        return thread
