@@ -52,7 +52,7 @@ PASSES_A_FILE = """
 
 
 def memory(worker, field):
-    lines = Path(f"/proc/{worker.pid}/status").read_text().splitlines()
+    lines = Path(f"/proc/{worker.worker_pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / MB
 
 
@@ -75,7 +75,7 @@ def measure_artifact(world, worker, megabytes):
 
 def measure_resume(world, worker, steps):
     """From the signal to the next call. The median of three."""
-    process, samples = psutil.Process(worker.pid), []
+    process, samples = psutil.Process(worker.worker_pid), []
     began = time.monotonic()
     sent = world.send("steps", steps=steps)
     [first] = wait_until(lambda: sent.log("waiting"), timeout=PATIENCE)

@@ -41,7 +41,7 @@ def hold_runs(chats, runs):
     model = chats.script("slow", held := Held(says("At last."), longest=900))
     chats.start("router", "scheduler")
     settings = {"KEYLANE_WORKER_CAPACITY": runs, "KEYLANE_LEASE_SECONDS": None}
-    worker = psutil.Process(chats.start("worker", env=settings).pid)
+    worker = psutil.Process(chats.start("worker", env=settings).worker_pid)
     idle, cpu = worker.memory_info().rss, sum(worker.cpu_times()[:2])
     events = (json.dumps({"chat": number, "text": "hello " * 100}) for number in range(runs))
     sent = chats.cli("send", "slow", "--file", "-", input="\n".join(events))

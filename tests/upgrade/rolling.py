@@ -34,7 +34,8 @@ TOOLS = """
     def work(what: str, context: dict) -> str:
         for edge in ("start", "end"):
             event = context["payload"]
-            call = {"n": event["n"], "what": f"{what} {edge}", "pid": os.getpid()}
+            node = os.environ["KEYLANE_HTTP_ADDRESS"]
+            call = {"n": event["n"], "what": f"{what} {edge}", "node": node}
             with open(os.environ["CALLS"], "a") as calls:
                 calls.write(json.dumps(call) + "\\n")
             time.sleep(0.01)
@@ -127,8 +128,8 @@ class Upgrade(System):
         """Until more runs have ended, and every serving worker and API has had its part."""
         ended, made = len(self.results()), len(self.calls())
         self.until(lambda: len(self.results()) >= ended + STRETCH, "more results")
-        workers = {node.pid for node in self.serving if "worker" in node.roles}
-        self.until(lambda: workers <= {c["pid"] for c in self.calls()[made:]}, "each worker's call")
+        workers = {node.address for node in self.serving if "worker" in node.roles}
+        self.until(lambda: workers <= {c["node"] for c in self.calls()[made:]}, "their calls")
         for node in self.serving:
             self.until(lambda node=node: node.get("/readyz")[0] == 200, f"{node.roles} to be ready")
             for page in PAGES if "api" in node.roles else ():

@@ -2,10 +2,8 @@
 
 import signal
 
-import pytest
 from support.waiting import wait_until
 
-from keylane.errors import KeylaneError
 from keylane.node import Node
 from keylane.service import Role
 from keylane.store.database import open_connection
@@ -103,7 +101,7 @@ def test_a_failure_to_enter_ends_the_node_with_a_scrubbed_traceback(system):
     assert node.log.count('  File "') == 1
 
 
-def test_an_embedded_node_enters_it_only_for_a_worker_and_fails_if_it_ends(system):
+def test_an_embedded_node_enters_it_only_for_a_worker_and_again_if_it_ends(system):
     body = """
     async def fail():
         await until("may-fail")
@@ -122,5 +120,6 @@ def test_an_embedded_node_enters_it_only_for_a_worker_and_fails_if_it_ends(syste
     with embedded(system, Role.WORKER) as node:
         assert notes() == ["enter"]
         (system.directory / "may-fail").touch()
-        with pytest.raises(KeylaneError, match=r"(?s)ended while in use.*the feed broke"):
-            node.watch(60)
+        wait_until(lambda: notes()[:2] == ["enter"] * 2, what="another worker")
+        (system.directory / "may-fail").unlink()
+        node.wait_ready(60)

@@ -141,21 +141,13 @@ def test_the_slot_comes_back_each_time_a_worker_dies_before_its_first_step(fresh
             """
         }
     )
-    world.start(*CARRIERS)
-    backlog = [world.send("single") for _ in range(20)]
-    lease, workers, deaths = {"KEYLANE_LEASE_SECONDS": "1"}, [], set()
+    node = world.start()
+    backlog = [world.send("single") for _ in range(5)]
 
-    def drained():
-        deaths.update(worker.pid for worker in workers if not worker.running)
-        while sum(worker.running for worker in workers) < 3:
-            workers.append(world.start("worker", env=lease, wait=False))
-        return len(world.results()) == len(backlog)
-
-    wait_until(drained, what="the backlog to drain", timeout=220)
-    assert len(deaths) == 20
     assert [(sent.result()["status"], len(sent.log())) for sent in backlog] == [
         ("completed", 1)
-    ] * 20
+    ] * 5
+    assert node.metrics().value("keylane_lost_processes_total") == 5
 
 
 def test_two_nodes_are_each_killed_under_load(fresh_world):
@@ -176,9 +168,9 @@ def test_two_nodes_are_each_killed_under_load(fresh_world):
         share = events[number * third : (number + 1) * third]
         world.produce(topic, share, key=lambda event: str(event["key"]))
         if node:
-            wait_until(lambda node=node, share=share: _calls_by(world, share, node.pid) > 10)
+            wait_until(lambda node=node, share=share: _calls_by(world, share, node.address) > 10)
             node.kill()
-            killed[node.pid] = time.monotonic()
+            killed[node.address] = time.monotonic()
             world.start()
 
     results = world.results(len(events), timeout=120)
@@ -192,7 +184,7 @@ def test_two_nodes_are_each_killed_under_load(fresh_world):
         assert ends, f"{event} was lost"
         assert len({entry["operation_id"] for entry in sent.log()}) == 1
         for entry in sent.log():
-            end = ends.get(entry["pid"]) or killed[entry["pid"]]
+            end = ends.get(entry["pid"]) or killed[entry["node"]]
             calls[event["key"]].append((entry["at"], end, place))
     for timeline in calls.values():
         for earlier, later in pairwise(sorted(timeline)):
@@ -208,8 +200,8 @@ def test_two_nodes_are_each_killed_under_load(fresh_world):
     assert len(world.results()) == len(events)
 
 
-def _calls_by(world, events, pid):
-    return sum(entry["pid"] == pid for event in events for entry in Sent(world, None, event).log())
+def _calls_by(world, events, node):
+    return sum(call["node"] == node for event in events for call in Sent(world, None, event).log())
 
 
 def test_a_rollback_quarantines_the_runs_of_the_agent_that_it_removes(fresh_world):

@@ -29,6 +29,10 @@ class Interrupted(BaseException):
     """Raised in a workflow that has overrun. No `except Exception` catches it."""
 
 
+class DidNotYield(StepFailed):
+    """Raised in any other of the project's code."""
+
+
 class Replaying(Protocol):
     overrun: Overrun | None
 
@@ -55,6 +59,8 @@ def interval_for(lease: float) -> float:
 
 
 class OverrunWatch:
+    last: Overrun | None = None  # outside a workflow, where no run reports it
+
     def __init__(self, lease: float) -> None:
         self._limit, self.interval = limit_for(lease), interval_for(lease)
         self._count = self._looks = 0
@@ -84,7 +90,10 @@ class OverrunWatch:
             replaying.stop_for(Overrun(f"the workflow {held}. {advice}", self._stack))
         if not frames.runs_project(frame):
             return None
-        return Interrupted() if replaying else StepFailed(f"the project's code {held}")
+        if replaying:
+            return Interrupted()
+        self.last = Overrun(f"the project's code {held}", self._stack)
+        return DidNotYield(self.last.error)
 
 
 def _beneath_project(frame: FrameType | None) -> list[str]:

@@ -79,7 +79,7 @@ def register(db: Database, settings: Settings, project: Project) -> int:
     parameters = {
         "deployment": project.deployment,
         "agents": as_text(agents),
-        "name": f"{socket.gethostname()}:{os.getpid()}",
+        "name": f"{socket.gethostname()}:{os.getppid()}",  # its node
         "lease": int(settings.lease_seconds * SECOND),
     }
     while True:

@@ -107,6 +107,7 @@ class Worker:
                 await late.wait(max(grace_left, LATE_SECONDS))
                 await starter.stop_all()
         finally:
+            self._parent.send("metrics", self._metrics.collect())
             executor.close()
             await pool.close()
 

@@ -162,9 +162,11 @@ class Supervisor:
 
     def collect(self) -> "list[Metric]":
         """The metrics of the whole node."""
-        if (process := self._current) and process.working and not process.death:
+        working = [each for each in self._processes() if each.working and not each.death]
+        for process in working:
             process.counted.clear()
             process.child.send("metrics")
+        for process in working:
             process.counted.wait(METRICS_SECONDS)
         return self._counts.collect()
 

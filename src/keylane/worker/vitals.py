@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
+import structlog
+
 from keylane.calls.blocking import BlockWatch
 from keylane.calls.executor import CallExecutor
 from keylane.calls.overruns import OverrunWatch, turns
@@ -13,6 +15,8 @@ from keylane.garbage import Collector
 from keylane.processes.launch import LOOK
 
 COLLECT_SECONDS = 1
+
+log = structlog.get_logger()
 
 
 class Vitals:
@@ -35,6 +39,9 @@ class Vitals:
         turns.count += 1
         self.blocks.look(interval)
         self._speak()
+        if overrun := self._overruns.last:
+            self._overruns.last = None
+            log.warning(overrun.error, exception=overrun.stack)
         if (now := time.monotonic()) > self._collect_at:
             self._collect_at = now + COLLECT_SECONDS
             self._collector.collect_if_due()
