@@ -29,3 +29,8 @@ def test_every_bar_fits_and_only_nothing_is_invisible(counts):
     assert drawn.top % 2 == 0 and drawn.top >= max(counts, default=0)
     assert all(height <= HEIGHT for height in drawn.heights)
     assert [height > 0 for height in drawn.heights] == [count > 0 for count in counts]
+
+
+def test_a_deep_value_is_not_indented():
+    text = "[" * 500 + ", ".join("0" * 10_000) + "]" * 500
+    assert as_json(json.loads(text)) == text

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import sys
 from collections import deque
 from collections.abc import Collection, Iterator
 from decimal import Decimal
@@ -15,6 +16,7 @@ from keylane.errors import StepFailed
 from keylane.journal import exact
 from keylane.journal.entries import Stored
 from keylane.journal.objects import Refused
+from keylane.messages.depth import MAX_DEPTH, RECURSION_LIMIT, deeper_than, make_room
 
 MAX_INLINE_BYTES = 64 * 1024
 # A larger output is published as a reference to its artifact, so that the result fits a record.
@@ -22,6 +24,9 @@ MAX_PUBLISHED_BYTES = 900_000
 MAX_RANGE = 10_000  # a longer one is not spelled out: it could fill the memory
 MASK = "**********"
 MIN_SECRET_LENGTH = 4  # a shorter one is not looked for within other text
+_CONTAINERS = (dict, list, tuple, deque)
+
+make_room()
 
 
 def _hook(value: object) -> Any:
@@ -52,10 +57,38 @@ decode = msgspec.json.Decoder().decode
 
 def encode(value: object, what: str) -> bytes:
     try:
-        return _encode(value)
-    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError) as error:
+        _spare_the_stack(value)
+        data = _encode(value)
+    except RecursionError:
+        raise _too_deep(what) from None
+    except (TypeError, ValueError, OverflowError, msgspec.EncodeError) as error:
         cause = "it holds a lone surrogate" if isinstance(error, UnicodeError) else error
         raise StepFailed(f"{what} cannot be stored: {cause}") from None
+    if deeper_than(data, MAX_DEPTH):
+        raise _too_deep(what)
+    return data
+
+
+def _too_deep(what: str) -> StepFailed:
+    cause = f"it holds itself, or is nested more than {MAX_DEPTH:,} deep"
+    return StepFailed(f"{what} cannot be stored: {cause}")
+
+
+def _spare_the_stack(value: object) -> None:
+    """Where a project has lifted the recursion limit, a deep value would crash the process."""
+    if sys.getrecursionlimit() <= 2 * RECURSION_LIMIT:
+        return
+    level: Collection[Any] = [value] if isinstance(value, _CONTAINERS) else []
+    for _ in range(MAX_DEPTH + 1):
+        if not level:
+            return
+        level = {
+            id(each): each
+            for outer in level
+            for each in (outer.values() if isinstance(outer, dict) else outer)
+            if isinstance(each, _CONTAINERS)
+        }.values()
+    raise RecursionError
 
 
 class Packed(NamedTuple):
@@ -79,6 +112,7 @@ def stored_forms(packed: Packed) -> tuple[bytes, bytes, tuple[str, ...]]:
 def pack(value: object, what: str, *, stored: bool = True) -> Packed:
     """Raises `StepFailed` unless it will come back equal. If `stored`, in another process too."""
     try:
+        _spare_the_stack(value)
         if exact.is_plain(value):
             return Packed(encode(value, what))
         tree = decode(encode(exact.to_exact(value), what))
@@ -88,8 +122,7 @@ def pack(value: object, what: str, *, stored: bool = True) -> Packed:
         path = "".join(f"[{each!r:.50}]" for each in refusal.path[:10])
         raise StepFailed(f"{what} cannot be stored: {path and f'at {path}, '}{refusal}") from None
     except RecursionError:
-        cause = "it holds itself, or is nested too deeply"
-        raise StepFailed(f"{what} cannot be stored: {cause}") from None
+        raise _too_deep(what) from None
     return Packed(_for_people(value), tree)
 
 

@@ -2,12 +2,12 @@
 
 import codecs
 from base64 import b64encode
-from itertools import accumulate
 from typing import Any
 
 import msgspec
 
 from keylane.lanes.keys import DotPath, decode_exactly, key_text
+from keylane.messages.depth import deeper_than
 from keylane.messages.events import Origin
 
 MAX_DEPTH = 100
@@ -15,7 +15,6 @@ MAX_DEPTH = 100
 _decode = msgspec.json.Decoder().decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _WHITESPACE = b" \t\r\n"
 
 
@@ -28,7 +27,7 @@ def parse(event: bytes, limit: int) -> tuple[bytes, Any]:
     if len(event) > limit:
         raise BadEvent(f"the event has {len(event):,} bytes, and the limit is {limit:,}")
     text = event.removeprefix(codecs.BOM_UTF8).strip(_WHITESPACE)
-    if _too_deep(text):
+    if deeper_than(text, MAX_DEPTH):
         raise BadEvent(f"the event is nested more than {MAX_DEPTH} deep")
     try:
         return text, _decode(text)
@@ -36,15 +35,6 @@ def parse(event: bytes, limit: int) -> tuple[bytes, Any]:
         raise BadEvent("the event holds a number that is out of range") from None
     except ValueError as error:
         raise BadEvent(_why_not_json(text, error)) from None
-
-
-def _too_deep(text: bytes) -> bool:
-    """Measured on the text, before a decoder can run out of stack on it."""
-    if text.count(b"{") + text.count(b"[") <= MAX_DEPTH:
-        return False
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    brackets = b"".join(marks.split(b'"')[::2])
-    return max(accumulate(1 if mark in b"[{" else -1 for mark in brackets), default=0) > MAX_DEPTH
 
 
 def _why_not_json(text: bytes, error: ValueError) -> str:

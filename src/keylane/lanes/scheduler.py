@@ -12,6 +12,7 @@ from keylane.clock import to_datetime
 from keylane.lanes import rules
 from keylane.lanes.receipt_sender import ReceiptSender
 from keylane.messages.commands import Command, Event, Finish, Submit
+from keylane.messages.depth import make_room
 from keylane.messages.dispatch import Duplicate, receipt_header
 from keylane.messages.receipts import Status, receipt_key
 from keylane.messages.results import SOURCE_KEY_HEADER, Ending, Result
@@ -35,6 +36,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def scheduler_service(settings: Settings) -> Service:
+    make_room()  # to pass on a deeply nested result
     commands, lanes = settings.topic("commands"), settings.topic("lanes")
     stage = Stage(settings, commands, lanes, rules.Row, Scheduler(settings))
     loop = Loop(settings, "scheduler", stage)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from functools import partial
 
+from keylane.messages.depth import make_room
 from keylane.project.model import Project
 from keylane.router.outbound import Outbound
 from keylane.router.position_records import ROUTER, Connection, Reading, Topology
@@ -17,6 +18,7 @@ _ANY_AGENT = ""  # a record of `events` names its own
 
 
 def router_services(settings: Settings, project: Project) -> list[Service]:
+    make_room()  # to pass on a deeply nested result
     jobs = reading_jobs(settings, project)
     return [Loop(settings, job.role, job, to_user_topic=job.role != ROUTER) for job in jobs]
 

@@ -10,9 +10,11 @@ from urllib.parse import quote, urlencode
 import msgspec
 from markupsafe import Markup
 
+from keylane.messages.depth import deeper_than
 from keylane.printable import printable
 
 HEIGHT, MIN_HEIGHT = 100, 1.5
+MAX_INDENTED_DEPTH = 30  # a deeper value would be mostly spaces
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 _ID = re.compile(r"\b[0-9a-f]{22}([0-9a-f]{10})\b")
 _UNUSUAL = re.compile(r"[^\n -~]")
@@ -27,7 +29,9 @@ def visible(value: object) -> object:
 
 def as_json(value: Any, indent: int = 2) -> str:
     """Invisible characters become JSON's own escapes, so the text still means the same value."""
-    text = msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
+    data = msgspec.json.encode(value)
+    indent = 0 if deeper_than(data, MAX_INDENTED_DEPTH) else indent
+    text = msgspec.json.format(data, indent=indent).decode()
     return _UNUSUAL.sub(lambda c: c[0] if c[0].isprintable() else json.dumps(c[0])[1:-1], text)
 
 
