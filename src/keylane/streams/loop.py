@@ -25,6 +25,7 @@ from keylane.streams.job import Job, Task
 from keylane.streams.membership import Membership
 from keylane.streams.output import Batch
 from keylane.streams.pace import Pace
+from keylane.streams.stalls import Stalls
 from keylane.streams.topic_ids import same_topic
 from keylane.streams.transactions import Transactions
 from keylane.streams.watcher import Reconnect, Watcher
@@ -59,6 +60,7 @@ class Loop:
         self._ids = (f"{self._member}-{number}" for number in itertools.count(1))
         self._transactional_id: str | None = None
         self._membership = Membership(settings)
+        self._stalls = Stalls(settings, name)
         self._connected = False
 
     @property
@@ -69,6 +71,7 @@ class Loop:
             and self._assignment.generation is not None
             and not self._assignment.restoring
             and self._job.ready
+            and not self._stalls.stuck
         )
 
     def run(self, stop: threading.Event) -> None:
@@ -135,6 +138,7 @@ class Loop:
     def _work(self, stop: threading.Event) -> None:
         failures = 0
         while not stop.is_set():
+            self._stalls.turn()
             self._sync_assignment()
             messages = self._read(stop)
             self._pace.note(len(messages), time.monotonic())
@@ -167,6 +171,7 @@ class Loop:
             lag = clients.lag(self._consumer, self._assignment.positions)
             for topic in self._subscribed:
                 metrics.CONSUMER_LAG.labels(self.name, topic).set(lag[topic])
+            self._stalls.measure(self._consumer, self._assignment.positions)
 
     def _read(self, stop: threading.Event) -> list[Message]:
         timeout = _RESTORING_POLL if self._assignment.restoring else _IDLE_POLL
@@ -215,7 +220,10 @@ class Loop:
         # An action may refer to its batch, and a cycle would keep every record in memory.
         actions, batch.actions = batch.actions, []
         began = time.monotonic()
-        if not self._transactions.commit(batch, positions, self._assignment.generation, confirm):
+        with self._stalls.storing(tasks) as attempt:
+            generation = self._assignment.generation
+            attempt.stored = self._transactions.commit(batch, positions, generation, confirm)
+        if not attempt.stored:
             for task in tasks.values():
                 task.roll_back()
             if len(batch.rejected) > known_rejections:  # its task can now dead-letter that record

@@ -16,18 +16,18 @@ from keylane.operations.queries import apply
 from keylane.settings import Settings
 from keylane.store.arguments import admit_arguments
 from keylane.store.database import Database, scalar
-from keylane.store.reconnect import DatabaseService
 from keylane.store.renames import note_renames
 from keylane.store.sql import SQL
 from keylane.streams import clients
 from keylane.streams.membership import Membership
 from keylane.streams.output import headers_of
+from keylane.transfer.copier import Copier
 
 BATCH = 1000
 _decisions: msgspec.json.Decoder[Dispatch] = msgspec.json.Decoder(Dispatch)
 
 
-class Intake(DatabaseService):
+class Intake(Copier):
     name = "intake"
 
     def __init__(self, settings: Settings) -> None:
@@ -51,6 +51,7 @@ class Intake(DatabaseService):
             reader.subscribe([self._topic], on_assign=assigned)
             measure_at = 0.0
             while not stop.is_set():
+                self._stalls.turn()
                 if time.monotonic() > measure_at:
                     measure_at = time.monotonic() + 2
                     self._measure_lag(reader)
@@ -75,8 +76,13 @@ class Intake(DatabaseService):
             if offset >= ends.get(partition, self._positions[partition]):  # the client may go back
                 messages.append(message)
                 ends[partition] = offset + 1
-        if not messages:
-            return
+        if messages:
+            with self._stalls.storing([(self._topic, partition) for partition in ends]):
+                self._store(db, reader, messages, ends)
+
+    def _store(
+        self, db: Database, reader: Consumer, messages: list[Message], ends: dict[int, int]
+    ) -> None:
         if receipts := _receipts(messages):  # before the position moves past them
             apply(db, Change("", outgoing=receipts))
         positions = [
@@ -129,6 +135,7 @@ class Intake(DatabaseService):
         }
         lag = clients.lag(reader, assigned)[self._topic]
         metrics.CONSUMER_LAG.labels(self.name, self._topic).set(lag)
+        self._stalls.measure(reader, assigned)
 
 
 def _receipts(messages: Sequence[Message]) -> list[Outgoing]:

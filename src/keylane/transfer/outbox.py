@@ -14,9 +14,9 @@ from keylane.journal.changes import Outgoing
 from keylane.settings import Settings
 from keylane.store.database import Database, scalar
 from keylane.store.outbox import outbox_written, outgoing_in, round_wanted
-from keylane.store.reconnect import DatabaseService
 from keylane.store.sql import SQL
 from keylane.streams.topic_writer import TopicWriter
+from keylane.transfer.copier import Copier
 
 POLL_SECONDS = 0.5  # for rows that other processes have left
 # Each round costs the scheduler a transaction. So a round waits for a quick run's end to join its
@@ -26,6 +26,7 @@ PACE_SECONDS = 0.1
 PROBE_SECONDS = 3  # with nothing to send, this is how an outage of Kafka is noticed
 PROBE_TIMEOUT = 4
 DELIVERY_SECONDS = 2  # for each topic: together, less than a transaction may stay idle
+_OUTBOX = ("the outbox", 0)  # as the one partition that the relay reads
 
 
 class _Row(NamedTuple):
@@ -71,7 +72,7 @@ class _Channel:
         self.writer.close()
 
 
-class Relay(DatabaseService):
+class Relay(Copier):
     name = "outbox"
 
     def serve(self, db: Database, stop: threading.Event) -> None:
@@ -96,7 +97,8 @@ class Relay(DatabaseService):
             if idle is not None and idle < PACE_SECONDS and not (stopping or wanted):
                 round_wanted.wait(PACE_SECONDS - idle + random.random() * GATHER_SECONDS)
                 continue
-            sent = idle is not None and self._round(db)
+            with self._stalls.storing([_OUTBOX]):
+                sent = idle is not None and self._round(db)
             self._note_readiness()
             if stopping and not (sent and outbox_written.is_set()):
                 return

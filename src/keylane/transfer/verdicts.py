@@ -5,6 +5,7 @@ Every api node reads the whole topic. The first to store a stretch wins, and the
 
 import re
 import threading
+import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
@@ -20,20 +21,21 @@ from keylane.messages.verdicts import Verdict
 from keylane.operations.verdicts import PLAIN_ID, row_id
 from keylane.store.arguments import SEPARATOR
 from keylane.store.database import Database, scalar
-from keylane.store.reconnect import DatabaseService
 from keylane.store.sql import SQL
 from keylane.streams import clients
+from keylane.transfer.copier import Copier
 
 BATCH = 10_000
 # A short run's verdicts mostly come within this time, and then only its last one is written.
 GATHER_SECONDS = 0.5
 STAND_BACK_SECONDS = 2
+MEASURE_SECONDS = 2
 
 _plain_key = re.compile(f"({PLAIN_ID})/({PLAIN_ID})".encode()).fullmatch
 _decode = msgspec.json.Decoder(Verdict).decode
 
 
-class Projector(DatabaseService):
+class Projector(Copier):
     name = "projector"
 
     def serve(self, db: Database, stop: threading.Event) -> None:
@@ -56,8 +58,13 @@ class Projector(DatabaseService):
                 for number in found.partitions
             ]
         )
-        self.ready, behind = True, False
+        self.ready, behind, measure_at = True, False, 0.0
         while not stop.is_set():
+            self._stalls.turn()
+            if time.monotonic() > measure_at:
+                measure_at = time.monotonic() + MEASURE_SECONDS
+                reached = {(topic, number): offsets.get(number, 0) for number in found.partitions}
+                self._stalls.measure(reader, reached)
             if (first := reader.poll(GATHER_SECONDS)) is None:
                 continue
             if not behind:
@@ -67,8 +74,9 @@ class Projector(DatabaseService):
             if not (latest := _latest(batch, offsets)):
                 continue
             expected, position = position, as_text(offsets)
-            if not scalar(db, SQL["copy_verdicts"], (expected, position, *_columns(latest))):
-                return
+            with self._stalls.storing([(topic, number) for number in found.partitions]):
+                if not scalar(db, SQL["copy_verdicts"], (expected, position, *_columns(latest))):
+                    return
 
 
 def _latest(batch: Sequence[Message], offsets: dict[int, int]) -> dict[bytes, bytes | None]:
