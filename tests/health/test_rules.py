@@ -271,3 +271,40 @@ def test_a_verdict_shows_the_latest_receipt_of_each_kind():
     assert (seen.wait.wait_id, seen.wait.state, seen.wait.at) == ("w2", "closed", after_noon(-6))
     assert (seen.effect.operation_id, seen.effect.state) == ("z", "none")
     assert (seen.deliverable.check, seen.deliverable.passed) == ("b", False)
+
+
+def no_worker(at, state="open"):
+    return receipt("wait", at, wait_id="worker", state=state, owner="keylane")
+
+
+@pytest.mark.parametrize(
+    ("records", "expected"),
+    [
+        ([running()], "stuck"),
+        ([receipt("status", 0, status="queued")], "stuck"),  # its start is still in the outbox
+        ([running(), wait(1)], "stuck"),
+        ([running(), effect(1, "a", "verified")], "stuck"),
+        ([running(), effect(1, "a", "attempted")], "uncertain_effect"),
+        ([running(), no_worker(2, "closed"), effect(6, "a", "none")], "stuck"),
+        ([running(), receipt("heartbeat", 6)], "working"),
+        ([running(), wait(1), no_worker(6, "closed")], "waiting"),
+        ([running(), receipt("status", 1, status="completed")], "unverified"),
+    ],
+)
+def test_a_run_has_no_worker_until_it_is_heard_from(records, expected):
+    for seed in range(5):
+        found = judged(jumbled([*records, no_worker(5)], random.Random(seed)), 10)
+        assert found.verdict == expected
+        assert ("no worker is alive" in found.reason) == (expected in ("stuck", "uncertain_effect"))
+
+
+def test_the_reports_of_workers_are_no_sign_of_life_and_no_wait():
+    records = [running(), no_worker(5), no_worker(299, "closed")]
+    assert judged(records, 301).reason == "the run is silent"
+
+
+def test_losing_its_worker_ends_the_acknowledgement_of_a_stuck_run():
+    seen = receipt("acknowledged", 400, verdict="stuck", by="ana")
+    for lost_at, by in ((399, "ana"), (401, None)):
+        evidence = folded([running(), seen, no_worker(lost_at)])
+        assert acknowledged_by(evidence, verdict(evidence, after_noon(500))) == by

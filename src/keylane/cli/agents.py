@@ -8,7 +8,14 @@ from typing import Annotated
 import typer
 
 from keylane.cli.operator import AgentOption, database, settings, user
-from keylane.cli.output import DirectoryArgument, JsonOption, emit_line, emit_one, emit_rows
+from keylane.cli.output import (
+    DirectoryArgument,
+    JsonOption,
+    emit_line,
+    emit_one,
+    emit_rows,
+    warn_of_no_worker,
+)
 from keylane.hash_order import pin_hash_order
 
 app = typer.Typer(help="See agents, and pause them.", no_args_is_help=True)
@@ -18,13 +25,15 @@ deployments = typer.Typer()
 @app.command("list")
 def list_(as_json: JsonOption = False) -> None:
     """List the agents, with their load."""
-    from keylane.operations.agents import list_agents
+    from keylane.operations.agents import lacking_workers, list_agents
 
     load = ["running", "max_concurrent_runs", "queued", "waiting", "quarantined"]
     with database() as db:
         agents = list_agents(db)
     names = ["other_names"] if any(agent.other_names for agent in agents) else []
-    emit_rows(agents, ["agent_name", "type", "paused", *load, *names], as_json)
+    emit_rows(agents, ["agent_name", "type", "paused", "workers", *load, *names], as_json)
+    if lacking := [agent.agent_name for agent in lacking_workers(agents)]:
+        warn_of_no_worker(lacking if len(lacking) < len(agents) else ())
 
 
 @app.command()
@@ -71,6 +80,8 @@ def list_deployments(context: typer.Context, as_json: JsonOption = False) -> Non
         columns = ["deployment", "introduced_at", "active", "workers"]
         with database() as db:
             emit_rows(agents.list_deployments(db), columns, as_json)
+            if agents.none_alive(db):
+                warn_of_no_worker()
 
 
 @deployments.command()

@@ -61,6 +61,11 @@ def warn(text: str) -> None:
     print(f"keylane: {printable(text)}", file=sys.stderr)
 
 
+def warn_of_no_worker(agents: Sequence[str] = ()) -> None:
+    whose = f" for {', '.join(agents)}" if agents else ""
+    warn(f"No worker is alive{whose}. Start one with `keylane run` in the project's folder.")
+
+
 def cell(value: Any) -> str:
     """A JSON value as one line that is safe on a terminal."""
     if value is None:

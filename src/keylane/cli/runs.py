@@ -23,7 +23,7 @@ from keylane.cli.operator import (
     settings,
     user,
 )
-from keylane.cli.output import JsonOption, emit_line, emit_one, emit_rows, warn
+from keylane.cli.output import JsonOption, emit_line, emit_one, emit_rows, warn, warn_of_no_worker
 from keylane.errors import KeylaneError, NotFound, UsageError
 from keylane.messages.runs import BulkChange
 
@@ -81,6 +81,8 @@ def show(run_id: IdArgument, as_json: JsonOption = False) -> None:
         emit_line("")
         emit_line(each.source if each.step is None else f"step {each.step}, {each.source}")
         _emit_indented(each.text.split("\n"))
+    if run.workers == 0:
+        warn_of_no_worker([run.agent_name])
 
 
 @app.command()

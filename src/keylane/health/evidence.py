@@ -13,6 +13,8 @@ from msgspec import Struct
 from keylane import clock
 from keylane.health.facts import F, Fact, Facts, ProgressHistory
 from keylane.messages.receipts import (
+    RUNTIME,
+    WORKER_WAIT,
     Acknowledged,
     Deliverable,
     Effect,
@@ -83,6 +85,7 @@ class Evidence(Struct, array_like=True, gc=False):
     waits: Facts[WaitFact] | None = None
     judgements: Facts[CheckFact] | None = None
     acknowledged: tuple[datetime, VerdictName, str] | None = None
+    deserted: tuple[datetime, bool] | None = None  # whether it was last found to have no worker
 
 
 def fold(evidence: Evidence, receipts: Sequence[Receipt]) -> Evidence:
@@ -90,6 +93,8 @@ def fold(evidence: Evidence, receipts: Sequence[Receipt]) -> Evidence:
     for receipt in reversed(receipts):  # Newest first leaves the least to replace.
         at = receipt.at
         add, sender = _HANDLERS[type(receipt)]
+        if type(receipt) is Wait and (receipt.wait_id, receipt.owner) == (WORKER_WAIT, RUNTIME):
+            add, sender = _worker_wait, "observer"
         add(evidence, receipt)
         if sender == "run" and (evidence.heard_at is None or at > evidence.heard_at):
             evidence.heard_at = at
@@ -153,6 +158,11 @@ def _wait(evidence: Evidence, receipt: Wait) -> None:
         concern = -deadline if owner and deadline and token else INCOMPLETE
     fact = WaitFact(receipt.at, concern, owner, deadline, token)
     evidence.waits = _with(evidence.waits, receipt.wait_id, fact)
+
+
+def _worker_wait(evidence: Evidence, receipt: Wait) -> None:
+    new = (receipt.at, receipt.state == "open")
+    evidence.deserted = max(new, evidence.deserted or new)
 
 
 def _effect(evidence: Evidence, receipt: Effect) -> None:

@@ -23,7 +23,7 @@ from keylane.health.facts import Facts
 from keylane.messages.reading import EARLIEST
 from keylane.messages.receipts import COMPENSATION
 from keylane.messages.results import ENDED
-from keylane.messages.verdicts import VerdictName
+from keylane.messages.verdicts import NO_WORKER, VerdictName
 
 DEFAULT_STUCK_AFTER = 300.0
 _TICK = timedelta(microseconds=1)
@@ -45,6 +45,9 @@ class Assessment(Struct, gc=False):
 def verdict(evidence: Evidence, now: datetime) -> Assessment:
     if evidence.status in ENDED:
         return _uncertain_effect(evidence, "the run has ended") or _ended(evidence, now)
+    if _deserted_at(evidence):
+        stuck = Assessment("stuck", "start a worker", NO_WORKER)
+        return _uncertain_effect(evidence, NO_WORKER) or stuck
     if evidence.status == "queued" and not evidence.effects:
         return _queued(evidence)  # No limit applies, so spare the arithmetic.
     limits = _limits(evidence, now)
@@ -52,6 +55,12 @@ def verdict(evidence: Evidence, now: datetime) -> Assessment:
     assessment = _uncertain_effect(evidence, silence) or _live(evidence, limits, now)
     assessment.until = limits.next_after(now)
     return assessment
+
+
+def _deserted_at(evidence: Evidence) -> datetime | None:
+    """When it was found to have no worker, unless it has been heard from since."""
+    at, deserted = evidence.deserted or (_NEVER, False)
+    return at if deserted and at >= (evidence.heard_at or _NEVER) else None
 
 
 def _uncertain_effect(evidence: Evidence, circumstance: str | None) -> Assessment | None:
@@ -188,8 +197,10 @@ def acknowledged_by(evidence: Evidence, assessment: Assessment) -> str | None:
     times = [evidence.status_at or _NEVER]
     if seen == "uncertain_effect" and evidence.effects:
         times = [evidence.effects.last_time(ATTEMPTED, UNKNOWN) or _NEVER]
-    elif seen == "stuck" and evidence.waits:
-        times.append(evidence.waits.latest()[1].at)
+    elif seen == "stuck":
+        times.append(_deserted_at(evidence) or _NEVER)
+        if evidence.waits:
+            times.append(evidence.waits.latest()[1].at)
     return by if all(time <= at for time in times) else None
 
 

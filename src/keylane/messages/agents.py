@@ -18,6 +18,7 @@ class AgentSummary(Struct, frozen=True):
     max_concurrent_runs: int
     deployment: str
     deployed: bool
+    workers: int  # those that have the agent, and whose lease has not run out
     paused: bool
     running: int
     queued: int
@@ -29,6 +30,10 @@ class AgentSummary(Struct, frozen=True):
     def names(self) -> list[str]:
         """All that its runs may bear."""
         return [self.agent_name, *self.other_names]
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running + self.queued + self.waiting)
 
 
 class PauseState(Struct, frozen=True):

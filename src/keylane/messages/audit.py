@@ -94,6 +94,7 @@ class RunDetail(RunRef, frozen=True):
     ended_at: datetime | None
     deployment: str | None
     lease_owner: int | None
+    workers: int | None  # the live ones that have its agent, until the run has ended
     checkpoint_version: int
     current_step: int | None
     quarantine: list[str] | None

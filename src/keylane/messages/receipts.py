@@ -13,6 +13,8 @@ MAX_RECEIPT_BYTES = 16 * 1024
 MAX_SECONDS = 100 * 365 * 86400
 # The check that a cancelled run fails if it has not taken back what it did.
 COMPENSATION = "compensation"
+# While this wait is open with this owner, no worker is alive to go on with the run.
+WORKER_WAIT, RUNTIME = "worker", "keylane"
 
 Id = Annotated[str, Meta(min_length=1, max_length=1000)]
 Name = Annotated[str, Meta(min_length=1)]

@@ -25,6 +25,7 @@ Method = Literal["deterministic", "judged"]
 NEEDS_PERSON: frozenset[VerdictName] = frozenset(
     {"uncertain_effect", "false_success", "stuck", "uncertain"}
 )
+NO_WORKER = "no worker is alive"  # a reason, or the start of one
 
 
 class ProgressSeen(Struct, omit_defaults=True, gc=False):

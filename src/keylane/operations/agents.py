@@ -22,6 +22,12 @@ def list_agents(db: Database) -> list[AgentSummary]:
     ]
 
 
+def lacking_workers(agents: list[AgentSummary]) -> list[AgentSummary]:
+    """Those that have no worker. While others have one, only those that also have work."""
+    some_alive = any(agent.workers for agent in agents)
+    return [each for each in agents if not each.workers and (each.has_work or not some_alive)]
+
+
 def set_paused(db: Database, agent: str, paused: bool, by: str) -> PauseState:
     """A paused agent's events are still admitted, and the runs that have started go on."""
     known = agent_names(db)
@@ -40,3 +46,8 @@ def list_lanes(
 
 def list_deployments(db: Database, *, offset: int = 0, limit: int = 100) -> list[DeploymentSummary]:
     return structs_of(db, DeploymentSummary, "list_deployments", offset=offset, limit=limit)
+
+
+def none_alive(db: Database) -> bool:
+    """Whether there have been workers, and each has stopped or has let its lease run out."""
+    return bool(rows_of(db, "none_alive")[0][0])

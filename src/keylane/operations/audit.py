@@ -62,6 +62,7 @@ def detail_of(db: Database, run: StoredRun) -> RunDetail:
         ended_at=moment(end.at) if end else None,
         deployment=record.deployment,
         lease_owner=run.row.owner,
+        workers=None if end else rows_of(db, "count_workers", agent=event.agent)[0].workers,
         checkpoint_version=record.version,
         current_step=next((s.asked.step for s in record.steps if not s.finished), None),
         quarantine=from_text(run.row.quarantine),

@@ -41,6 +41,7 @@ _GAUGES = {
     "running": metrics.SLOTS_USED,
     "waiting": metrics.SUSPENDED_RUNS,
     "quarantined": metrics.QUARANTINED_RUNS,
+    "workers": metrics.WORKERS,
 }
 
 
@@ -110,7 +111,10 @@ class SlotWaits:
         self._renew_at: dict[tuple[str, str, int], int] = {}
 
     def report(self, db: Database, agents: list[AgentSummary]) -> None:
-        """Only where every slot is taken: a ready run beside a free slot really is stuck."""
+        """Only where every slot is taken: a ready run beside a free slot really is stuck.
+
+        So is one whose slots a dead worker holds.
+        """
         full = [
             name
             for agent in agents

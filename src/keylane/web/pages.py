@@ -47,6 +47,7 @@ def overview(request: Request, db: Database) -> Response:
             db, verdicts=[name], acknowledged=False, limit=CARDS_OF_EACH_ALARM
         )
     ]
+    listed = agents.list_agents(db)
     return _page(
         request,
         db,
@@ -56,7 +57,8 @@ def overview(request: Request, db: Database) -> Response:
         alarms=alarms,
         states=verdicts.run_states(db, alarms),
         activity=verdicts.recent_activity(db),
-        agents=agents.list_agents(db),
+        agents=listed,
+        lacking=agents.lacking_workers(listed),
     )
 
 
@@ -149,7 +151,8 @@ def session_page(request: Request, db: Database, session_id: str) -> Response:
 @router.get("/deployments")
 def deployments_page(request: Request, db: Database, cursor: Offset = 0) -> Response:
     found = agents.list_deployments(db, offset=cursor, limit=ROWS + 1)
-    return _page(request, db, "deployments", page=page_of(found, ROWS, lambda _: cursor + ROWS))
+    page = page_of(found, ROWS, lambda _: cursor + ROWS)
+    return _page(request, db, "deployments", page=page, none_alive=agents.none_alive(db))
 
 
 @router.get("/api/docs")

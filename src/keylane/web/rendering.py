@@ -9,7 +9,7 @@ from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from keylane.messages.verdicts import NEEDS_PERSON
+from keylane.messages.verdicts import NEEDS_PERSON, NO_WORKER
 from keylane.web import formats
 
 _MEDIA_TYPES = {
@@ -49,6 +49,7 @@ _templates.globals |= {
     "chart": formats.chart,
     "link": formats.link,
     "needs_person": NEEDS_PERSON,
+    "no_worker": NO_WORKER,
     "style": Markup(_STYLE),
 }
 # The macros that every template may use.

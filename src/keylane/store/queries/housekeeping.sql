@@ -106,4 +106,38 @@ select %(record)b::bytea from reported join live using (run_id)
 where quarantine is not null and %(record)b::bytea is not null;
 
 -- name: awaiting_slots
-select agent, run_id, due from woken_runs where agent = any (%(agents)s) and due < %(before)s;
+select agent, run_id, due from woken_runs
+where due < %(before)s and agent = any (array(
+    select unnest(names_of(agent)) from deployed_agents join workers using (deployment)
+    where expires_at >= now_us()
+    intersect select unnest(%(agents)s::text[])
+));
+
+-- name: deserted_agents
+-- Every name of the agents whose last lease has run out, and when it did. A worker that stopped
+-- leaves a lease's time for its successor.
+with attended as (
+    select id, greatest(
+        0, left_at + %(lease)s, (select max(expires_at) from workers where deployment = d.id)
+    ) as until
+    from deployments d
+), agents as materialized (
+    select agent, max(until) as until from deployed_agents join attended on id = deployment
+    group by agent
+)
+select name, max(until) as since from agents, unnest(names_of(agent)) name
+group by name having max(until) < %(at)s;
+
+-- name: unattended_runs
+-- Started runs that should be going on: those of a worker whose lease has run out, and those that
+-- became ready, or whose timer came due, in a span of time. Each branch has its own index.
+select agent, run_id from live
+where %(since)s = 0 and agent = any (%(agents)s) and owner is not null and quarantine is null
+    and owner in (select id from workers where expires_at < %(at)s)
+union all
+select agent, run_id from woken_runs
+where agent = any (%(agents)s) and due >= %(since)s and due < %(until)s
+union all
+select agent, run_id from live
+where state = 'waiting' and due >= %(since)s and due < %(until)s
+    and agent = any (%(agents)s) and quarantine is null;

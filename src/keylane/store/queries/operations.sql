@@ -181,7 +181,11 @@ with active as (select active_deployment() as id), load as materialized (
         min(created_at) filter (where started_at is null and quarantine is null) as oldest
     from live group by agent
 )
-select a.*, total.*, exists (select from paused_agents where agent = any (a.names)) as paused
+select a.*, total.*, exists (select from paused_agents where agent = any (a.names)) as paused, (
+    select count(*) from workers where expires_at >= now_us() and deployment in (
+        select deployment from deployed_agents where agent = any (a.names)
+    )
+) as workers
 from (
     select *, names_of(agent_name) as names from (
         select distinct on (coalesce(r.original, agent)) agent as agent_name, definition,
@@ -201,6 +205,15 @@ from (
     from load where agent = any (a.names)
 ) total
 order by agent_name;
+
+-- name: count_workers
+select count(*) as workers from workers where expires_at >= now_us() and deployment in (
+    select deployment from deployed_agents where agent = any ((select names_of(%(agent)s))::text[])
+);
+
+-- name: none_alive
+select exists (select from deployments)
+    and not exists (select from workers where expires_at >= now_us());
 
 -- name: pause_agent
 -- The lock lets a claim that is under way finish first.
@@ -239,8 +252,12 @@ from busy, lateral (
 order by busy.waiting desc, busy.lane;
 
 -- name: list_deployments
-select id as deployment, introduced_at, coalesce(id = (select active_deployment()), false) as active,
-    array(select name from workers where deployment = d.id order by id) as workers,
+-- A dead worker keeps its row until another takes its runs over.
+with alive as materialized (select * from workers where expires_at >= now_us())
+select id as deployment, introduced_at,
+    coalesce(id = (select active_deployment()), false)
+        and exists (select from alive where deployment = d.id and not draining) as active,
+    array(select name from alive where deployment = d.id order by id) as workers,
     array(select agent from deployed_agents where deployment = d.id order by agent) as agents,
     (
         select coalesce(json_object_agg(earlier, agent order by earlier), '{}')::text
