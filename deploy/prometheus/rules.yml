@@ -39,6 +39,17 @@ groups:
         annotations:
           summary: "Quarantined runs of {{ $labels.agent }}: {{ $value }}"
 
+      - alert: KeylaneNoWorker
+        expr: |
+          max by (environment, agent) (
+            keylane_queued_runs + keylane_slots_used + keylane_suspended_runs
+          ) > 0
+          and max by (environment, agent) (keylane_workers) == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "No worker is alive for {{ $labels.agent }}. Its open runs: {{ $value }}"
+
       - alert: KeylaneOldBacklog
         expr: max by (environment, agent) (keylane_oldest_wait_seconds) > 900
         for: 5m
@@ -86,6 +97,17 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "A transaction has held back vacuum for {{ $value | humanizeDuration }}"
+
+      # The average also catches a service that is ready for a moment after each reconnect.
+      - alert: KeylaneRoleNotReady
+        expr: |
+          min by (environment, instance, role) (
+            avg_over_time(keylane_ready[2m]) and keylane_ready
+          ) < 0.75
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "The {{ $labels.role }} role of {{ $labels.instance }} is not ready"
 
       - alert: KeylaneNodeDown
         expr: up{job="keylane"} == 0 or absent(up{job="keylane"})

@@ -64,6 +64,53 @@ tests:
           - exp_labels: { environment: e, agent: x, severity: warning }
             exp_annotations: { summary: "A run of x has waited 21m 0s to start" }
 
+  - name: an agent with work of any kind and no worker, but not a restart, and not an idle one
+    interval: 1m
+    input_series:
+      - { series: 'keylane_workers{environment="e", agent="queued"}', values: 1 0+0x5 }
+      - { series: 'keylane_queued_runs{environment="e", agent="queued"}', values: 7+0x6 }
+      - { series: 'keylane_slots_used{environment="e", agent="queued"}', values: 0+0x6 }
+      - { series: 'keylane_suspended_runs{environment="e", agent="queued"}', values: 0+0x6 }
+      - { series: 'keylane_workers{environment="e", agent="started"}', values: 1 0+0x5 }
+      - { series: 'keylane_queued_runs{environment="e", agent="started"}', values: 0+0x6 }
+      - { series: 'keylane_slots_used{environment="e", agent="started"}', values: 1+0x6 }
+      - { series: 'keylane_suspended_runs{environment="e", agent="started"}', values: 2+0x6 }
+      - { series: 'keylane_workers{environment="e", agent="idle"}', values: 0+0x6 }
+      - { series: 'keylane_queued_runs{environment="e", agent="idle"}', values: 0+0x6 }
+      - { series: 'keylane_slots_used{environment="e", agent="idle"}', values: 0+0x6 }
+      - { series: 'keylane_suspended_runs{environment="e", agent="idle"}', values: 0+0x6 }
+      - { series: 'keylane_workers{environment="e", agent="restarted"}', values: 1 0 0 1+0x3 }
+      - { series: 'keylane_queued_runs{environment="e", agent="restarted"}', values: 7+0x6 }
+      - { series: 'keylane_slots_used{environment="e", agent="restarted"}', values: 1+0x6 }
+      - { series: 'keylane_suspended_runs{environment="e", agent="restarted"}', values: 0+0x6 }
+    alert_rule_test:
+      - { eval_time: 2m, alertname: KeylaneNoWorker }
+      - eval_time: 3m
+        alertname: KeylaneNoWorker
+        exp_alerts:
+          - exp_labels: { environment: e, agent: queued, severity: critical }
+            exp_annotations: { summary: "No worker is alive for queued. Its open runs: 7" }
+          - exp_labels: { environment: e, agent: started, severity: critical }
+            exp_annotations: { summary: "No worker is alive for started. Its open runs: 3" }
+
+  - name: a role with one service that is stuck or keeps failing, but not one that starts
+    interval: 30s
+    input_series:
+      - { series: 'keylane_ready{environment="e", instance="a", role="health", service="aggregator"}', values: 1 0+0x20 }
+      - { series: 'keylane_ready{environment="e", instance="a", role="health", service="temporal"}', values: 1+0x21 }
+      - { series: 'keylane_ready{environment="e", instance="b", role="health", service="aggregator"}', values: 0+0x4 1+0x16 }
+      - { series: 'keylane_ready{environment="e", instance="b", role="api", service="intake"}', values: 1 0 0 1 0 1 0 0 1 0 1 0 0 1 0 }
+      - { series: 'keylane_ready{environment="e", instance="gone", role="api", service="intake"}', values: 0+0x8 stale }
+    alert_rule_test:
+      - { eval_time: 5m, alertname: KeylaneRoleNotReady }
+      - eval_time: 6m
+        alertname: KeylaneRoleNotReady
+        exp_alerts:
+          - exp_labels: { environment: e, instance: a, role: health, severity: critical }
+            exp_annotations: { summary: The health role of a is not ready }
+          - exp_labels: { environment: e, instance: b, role: api, severity: critical }
+            exp_annotations: { summary: The api role of b is not ready }
+
   - name: lag that lasts is reported, and a burst is not
     interval: 1m
     input_series:

@@ -25,7 +25,7 @@ LONGEST_STOP = Settings.model_fields["grace_seconds"].default + 3 * HANDOVER_SEC
 def labels_by_series():
     suffixes = {"counter": ["_total"], "gauge": [""], "histogram": ["_bucket", "_sum", "_count"]}
     return {
-        family.name + suffix: {*metric._labelnames, "environment", "le"}
+        family.name + suffix: {*metric._labelnames, "environment", "instance", "le"}
         for metric in vars(metrics).values()
         if isinstance(metric, MetricWrapperBase)
         for family in metric.describe()
