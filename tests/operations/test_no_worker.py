@@ -8,6 +8,7 @@ from psycopg.conninfo import make_conninfo
 from support.flows import called, flow, tokens
 from support.postgres import own_postgres
 from support.services import Services
+from support.system import LONG_LEASE
 from support.waiting import wait_until
 from support.world import World
 
@@ -154,7 +155,7 @@ def test_a_run_that_the_new_worker_has_no_room_for_is_no_longer_said_to_have_non
 
 
 def test_a_takeover_and_a_restart_change_no_verdict(world):
-    world.env |= {"KEYLANE_LEASE_SECONDS": "8", "KEYLANE_GRACE_SECONDS": "0"}
+    world.env |= LONG_LEASE | {"KEYLANE_GRACE_SECONDS": "0"}
     world.start(*OTHERS)
     first = world.start("worker")
     read = world.send("reads", "gate").started()
