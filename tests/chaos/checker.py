@@ -7,6 +7,8 @@ for an undeclared effect that happened twice.
 
 A restore forgets calls. After it a step may have another operation id, and a call that has no
 effect may be made again. No effect may.
+
+The rules for poison events are in `bystanders`.
 """
 
 from bisect import bisect
@@ -14,10 +16,11 @@ from collections import defaultdict
 from itertools import pairwise
 
 from chaos.agents import AGENTS, NEW_NAMES
+from chaos.bystanders import Harm
+from chaos.records import NEVER, grouped, name_of
 
 # A call that was about to begin when its worker froze does so within this time of the thaw.
 STRAY_NANOSECONDS = 1_000_000_000
-NEVER = 2**63
 # Verdicts that say how a run ended. None may be given wrongly, even for a moment.
 CONCLUSIONS = {"healthy_complete", "false_success", "failed", "cancelled"}
 
@@ -25,22 +28,10 @@ CONCLUSIONS = {"healthy_complete", "false_success", "failed", "cancelled"}
 def check(records):
     """Each kind of violation, with a description of every case. Empty means that all held."""
     history, found = History(records), defaultdict(list)
-    for rule in (_results, _rules, _senders, _steps, _keys, _slots, _verdicts, _remains):
+    for rule in (_results, _rules, _senders, _steps, _keys, _slots, _verdicts, _remains, _harm):
         for kind, case in rule(history):
             found[kind].append(case)
     return dict(found)
-
-
-def _grouped(items, key):
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
-
-
-def _name(item):
-    """Of an event, or of the event that a call was made for."""
-    return item.agent, item.key, item.n
 
 
 class History:
@@ -48,22 +39,23 @@ class History:
 
     def __init__(self, records):
         self.records = records
-        self.events = {_name(event): event for event in records.events.values()}
-        self.results = _grouped(
+        self.events = {name_of(event): event for event in records.events.values()}
+        self.results = grouped(
             records.results,
-            lambda r: r.source in records.events and _name(records.events[r.source]),
+            lambda r: r.source in records.events and name_of(records.events[r.source]),
         )
-        self.calls = _grouped(records.calls, _name)
+        self.calls = grouped(records.calls, name_of)
         self.runs = [
             (name, event, self.results[name][0])
             for name, event in self.events.items()
             if name in self.results
         ]
+        self.harm = Harm(records)
         self.strays = self._strays()
         self.overtaken = {
             call
             for call in self.strays
-            if any(other.step == call.step and other != call for other in self.calls[_name(call)])
+            if any(other.step == call.step and other != call for other in self.calls[name_of(call)])
         }
 
     def era(self, call):
@@ -73,11 +65,11 @@ class History:
         """Whether it had no effect, and was first made before a restore."""
         return (call.step == "read_only" or not call.done) and any(
             other.step == call.step and self.era(other) < self.era(call)
-            for other in self.calls[_name(call)]
+            for other in self.calls[name_of(call)]
         )
 
     def end(self, call):
-        return call.ended or self.records.exits.get(call.pid, NEVER)
+        return call.ended or max(self.records.exits.get(call.pid, NEVER), call.began + 1)
 
     def span(self, call, excused):
         """When the call counts as executing: an excused one only until its worker froze."""
@@ -94,8 +86,12 @@ class History:
                 and call.began < freeze.thawed + STRAY_NANOSECONDS
                 and self.end(call) > freeze.thawed
             ]
-            for calls in _grouped(caught, _name).values():
+            for calls in grouped(caught, name_of).values():
                 strays.setdefault(min(calls, key=lambda call: call.began), freeze.frozen)
+        for pid, frozen in self.harm.freezes_without_a_lease():  # these never thaw
+            for call in self.records.calls:
+                if call.pid == pid and not call.ended:
+                    strays[call] = min(frozen, strays.get(call, NEVER))
         return strays
 
 
@@ -106,12 +102,14 @@ def _results(history):
             yield "result_twice" if count else "event_lost", f"{name} has {count} results"
     for result in history.results.get(False, ()):
         yield "wrong_result", f"{result.run_id} comes from no event"
-    for run_id, runs in _grouped(history.runs, lambda run: run[2].run_id).items():
+    for run_id, runs in grouped(history.runs, lambda run: run[2].run_id).items():
         if len(runs) > 1:
             yield "wrong_result", f"{run_id} stands for several events"
     for name, event, result in history.runs:
         if result.agent_name not in (event.agent, NEW_NAMES[event.agent]):
             yield "wrong_result", f"{name} was run by {result.agent_name}"
+        if event.fate == "poison" or (result.status == "failed" and event.fate != "fail"):
+            continue  # `Harm` judges these
         wanted = ("failed", None) if event.fate == "fail" else ("completed", event.n)
         if result.status != "cancelled" and (result.status, result.output) != wanted:
             yield "wrong_result", f"{name} is {result.status}, with {result.output!r}"
@@ -123,7 +121,7 @@ def _rules(history):
     holders = {}  # by lane, the result of the latest run that was given the key
     for name, result in sorted(results.items()):
         agent, key, n = name
-        if result.status != "cancelled":
+        if result.status != "cancelled" or history.events[name].fate == "poison":
             holders[agent, key] = result
             continue
         if name in history.calls:
@@ -157,8 +155,8 @@ def _steps(history):
         if result.status == "completed" and done != set(AGENTS[name[0]].steps):
             yield "effect_lost", f"{name} completed with only {sorted(done)}"
     for name, calls in history.calls.items():
-        for step, attempts in _grouped(calls, lambda call: call.step).items():
-            eras = _grouped(attempts, history.era).values()
+        for step, attempts in grouped(calls, lambda call: call.step).items():
+            eras = grouped(attempts, history.era).values()
             if any(len({call.operation_id for call in era}) > 1 for era in eras):
                 yield "operation_id", f"{name} called {step} under several operation ids"
             effects = [call for call in attempts if call.done]
@@ -168,24 +166,24 @@ def _steps(history):
                 effects = {call.operation_id for call in effects}
             if step != "read_only" and len(effects) > 1:
                 yield "effect_twice", f"{name} had its {step} effect {len(effects)} times"
-    for operation_id, calls in _grouped(history.records.calls, lambda c: c.operation_id).items():
-        if len({(_name(call), call.step) for call in calls}) > 1:
+    for operation_id, calls in grouped(history.records.calls, lambda c: c.operation_id).items():
+        if len({(name_of(call), call.step) for call in calls}) > 1:
             yield "operation_id", f"{operation_id} stands for several steps"
 
 
 def _keys(history):
     """A key's calls are made one at a time, run after run and step after step."""
-    for (agent, _), calls in _grouped(history.records.calls, lambda c: (c.agent, c.key)).items():
+    for (agent, _), calls in grouped(history.records.calls, lambda c: (c.agent, c.key)).items():
         spans = [(*history.span(call, history.overtaken), call) for call in calls]
         spans = sorted((span for span in spans if span[0] < span[1]), key=lambda span: span[0])
         for (_, ended, before), (began, _, call) in pairwise(spans):
             if began < ended:
-                yield "overlap", f"{_name(call)} {call.step}, during {before.n} {before.step}"
+                yield "overlap", f"{name_of(call)} {call.step}, during {before.n} {before.step}"
         place, started = AGENTS[agent].steps.index, set()
         counted = (call for _, _, call in spans if not history.is_forgotten_and_harmless(call))
         for before, call in pairwise(counted):
             started.add(before.n)
-            case = f"{_name(call)} {call.step}, after {before.n} {before.step}"
+            case = f"{name_of(call)} {call.step}, after {before.n} {before.step}"
             if call.n != before.n and call.n in started:
                 yield "overlap", case
             elif call.n < before.n:
@@ -197,7 +195,7 @@ def _keys(history):
 def most_at_once(history):
     """By agent. A run makes one call at a time, so this many of its runs were executing."""
     most = {}
-    for agent, calls in _grouped(history.records.calls, lambda call: call.agent).items():
+    for agent, calls in grouped(history.records.calls, lambda call: call.agent).items():
         spans = [history.span(call, history.strays) for call in calls]
         changes = [c for began, ended in spans if began < ended for c in ((began, 1), (ended, -1))]
         executing = most[agent] = 0
@@ -233,8 +231,13 @@ def _verdicts(history):
             yield "left_waiting", f"{run_id} has no result, and is {verdicts[run_id][-1]}"
 
 
+def _harm(history):
+    return history.harm.violations
+
+
 def _remains(history):
     records = history.records
     yield from (("left_waiting", what) for what in records.waiting)
     yield from (("dead_letter", repr(value)[:200]) for value in records.dead_letters)
+    yield from (("node_exited", what) for what in records.node_exits)
     yield from (("crash", what) for what in records.crashes)

@@ -6,18 +6,19 @@ import re
 import threading
 import time
 from collections import Counter, defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import NamedTuple
 
+from chaos.agents import LEASE_SECONDS
 from chaos.cluster import BROKERS
 from chaos.fleet import ROLES
 from chaos.losses import LOSABLE
 
-LEASE_SECONDS = 3
 READY_SECONDS = 2  # how long a fault waits for a node that has started to be at work
 CALL_SECONDS = 4  # and for a worker to make a call
 NODES = range(len(ROLES))
 WHOLE_CLUSTER = None
+UNDECLARED_CALL = re.compile(r"^begin (\d+) .* undeclared 0$", re.MULTILINE)
 NODE_FAULTS = ("kill_node", "freeze_node", "restore", "delete_topic", "deploy", "rename")
 
 
@@ -60,8 +61,8 @@ def schedule(seed, seconds, *, brief=False):
 
 
 class Injector:
-    def __init__(self, cluster, members, next_version, destination, log, pace):
-        self.made = Counter()
+    def __init__(self, cluster, members, next_version, destination, records, log, pace):
+        self.made, self._records = Counter(), records
         self._cluster, self._members = cluster, members
         self._next_version, self._log = next_version, log
         self._destination, self._pace = destination, pace
@@ -120,11 +121,12 @@ class Injector:
             member.await_start(READY_SECONDS)
             return
         member.await_start(0)
-        call = re.compile(rf"^begin {member.node.pid} .* undeclared 0$", re.MULTILINE)
         deadline = time.monotonic() + CALL_SECONDS
         with self._destination.open() as record:
             record.seek(0, os.SEEK_END)
-            while not call.search(record.read()) and time.monotonic() < deadline:
+            while time.monotonic() < deadline:
+                if member.processes().keys() & map(int, UNDECLARED_CALL.findall(record.read())):
+                    return
                 time.sleep(0.002)
 
     def _kill_node(self, fault):
@@ -155,7 +157,8 @@ class Injector:
         self._restart(self._cluster.postgres, self._cluster.postgres.kill, fault.seconds)
 
     def _restart(self, server, end, seconds):
-        with self.locks[server]:
+        outage = self._records.outage(None) if server is self._cluster.postgres else nullcontext()
+        with self.locks[server], outage:
             end()
             time.sleep(seconds)
             server.start()
@@ -165,14 +168,16 @@ class Injector:
         self._disturb(proxies if fault.target is WHOLE_CLUSTER else [proxies[fault.target]], fault)
 
     def _cut_postgres(self, fault):
-        self._disturb([self._members[fault.target].proxy], fault)
+        member = self._members[fault.target]
+        self._disturb([member.proxy], fault, None if fault.delay else member.outage())
 
     _delay_kafka, _delay_postgres = _cut_kafka, _cut_postgres
 
-    def _disturb(self, proxies, fault):
+    def _disturb(self, proxies, fault, outage=None):
         with ExitStack() as stack:
             for proxy in proxies:
                 stack.enter_context(self.locks[proxy])
+            stack.enter_context(outage or nullcontext())
             for proxy in proxies:
                 stack.enter_context(proxy.delayed(fault.delay) if fault.delay else proxy.cut())
             time.sleep(fault.seconds)

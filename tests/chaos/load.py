@@ -6,12 +6,13 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
-from chaos.agents import AGENTS, NEW_NAMES
+from chaos.agents import AGENTS, NEW_NAMES, POISONS
 from confluent_kafka import Producer
 
 CODE = Path(__file__).with_name("project")
 FATES = {None: 197, "fail": 1, "undelivered": 2}
 CALL_MILLISECONDS = {1: 700, 10: 280, 50: 18, 400: 2}
+POISON_MILLISECONDS = 600  # of a poison's own call, which its key's next run must wait for
 
 
 def write_project(system, directory, topics, version, *, renamed=False):
@@ -28,7 +29,9 @@ def write_project(system, directory, topics, version, *, renamed=False):
             "concurrency": {"key": "key", "on_conflict": agent.rule},
             "retry_options": {"attempts": 10, "initial_delay": 0.1, "max_delay": 1},
         }
-        if len(agent.steps) == 1:
+        if original in POISONS:
+            spec |= _poisonous(original)
+        elif len(agent.steps) == 1:
             spec |= {"type": "tool", "tool_name": f"destination.{agent.steps[0]}"}
         else:
             spec |= {"type": "workflow", "workflow": "orders.fulfil"}
@@ -42,14 +45,36 @@ def write_project(system, directory, topics, version, *, renamed=False):
         system.write({path: json.dumps(value) for path, value in files.items()}, directory)
 
 
-def plan_events(seed, count):
-    """(agent, event) pairs. An event's `n` is its place among those of its key."""
+def _poisonous(name):
+    """With no backoff its attempts stay on one worker."""
+    spec = {"retry_options": {"attempts": POISONS[name].attempts, "initial_delay": 0}}
+    if name == "spins":
+        return spec | {"type": "workflow", "workflow": "spinning.spins"}
+    if name == "isolated":
+        spec["isolation"] = "process"
+    return spec | {"type": "tool", "tool_name": f"poison.{name}"}
+
+
+def plan_events(seed, count, doses):
+    """(agent, event) pairs: `count` ordinary ones, and among them each poison `doses` times."""
+    events, chance = list(_ordinary_events(seed, count)), random.Random(f"poisons {seed}")
+    for name, poison in POISONS.items():
+        for dose in range(doses):
+            event = {"key": f"p{dose}", "n": 0, "ms": POISON_MILLISECONDS, "fate": "poison"}
+            successors = [(name, event | {"n": 1, "ms": 1, "fate": None})] if poison.step else []
+            at = int(count * chance.uniform(0.05, 0.75))
+            events[at:at] = [(name, event), *successors]
+    return events
+
+
+def _ordinary_events(seed, count):
+    """An event's `n` is its place among those of its key."""
     chance, sent = random.Random(f"events {seed}"), Counter()
 
     def draw(weights):
         return chance.choices(list(weights), list(weights.values()), k=count)
 
-    shares = {name: agent.share for name, agent in AGENTS.items()}
+    shares = {name: agent.share for name, agent in AGENTS.items() if agent.share}
     for name, fate, ms in zip(draw(shares), draw(FATES), draw(CALL_MILLISECONDS), strict=True):
         key = f"k{chance.randrange(AGENTS[name].keys)}"
         yield name, {"key": key, "n": sent[name, key], "ms": ms, "fate": fate}

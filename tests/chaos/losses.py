@@ -41,10 +41,11 @@ class Losses:
         with self.whole_fleet() as running:
             with self._pace.at(1):
                 time.sleep(0.5)
-            delete_topics(self._system, name)
-            self._records.deleted.append(name)
-            for member in running:
-                member.await_refusal(self._system.settings.topic(name))
+            with self._records.outage(None, gentle=True):
+                delete_topics(self._system, name)
+                self._records.deleted.append(name)
+                for member in running:
+                    member.await_refusal(self._system.settings.topic(name))
             self._recover(name)
 
     @contextmanager

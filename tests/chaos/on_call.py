@@ -4,18 +4,20 @@ import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 
+from chaos.agents import ORIGINALS, POISONS
 from chaos.checker import STRAY_NANOSECONDS
-from chaos.records import read_calls
+from chaos.records import Quarantine, read_calls
 
 from keylane.artifacts.store import Artifacts
 from keylane.errors import Conflict, Unreachable
+from keylane.messages.results import ENDED
+from keylane.operations.audit import show_run
 from keylane.operations.control import decide_quarantine, list_quarantined
 from keylane.operations.runs import list_runs
 from keylane.operations.waits import list_effects, resolve_effect
 from keylane.store.database import connect
 
 NAME = "chaos"
-LOST_WORKERS = "lost its worker"
 
 
 class Operator:
@@ -33,9 +35,8 @@ class Operator:
                 with suppress(Conflict):  # the call's own late result came first
                     self._resolve(db, effect)
             for run in list_quarantined(db):
-                if all(LOST_WORKERS in reason for reason in run.quarantine):
-                    decide_quarantine(db, run.run_id, "migrate", NAME)
-                    self.decided["migrated"] += 1
+                with suppress(Conflict):  # a worker has it still
+                    self._inspect(db, run)
 
     def waiting(self):
         """The first of whatever has not ended, or still needs a person."""
@@ -46,12 +47,27 @@ class Operator:
                 f"the effect {effect.operation_id} is unknown" for effect in list_effects(db)
             ]
 
+    def _inspect(self, db, listed):
+        """It notes every quarantine for the checker, and ends only that of a poison."""
+        run = show_run(db, listed.run_id)
+        agent, event = ORIGINALS.get(run.agent_name, run.agent_name), run.payload
+        why = "; ".join(listed.quarantine), "\n".join(each.text for each in run.tracebacks)
+        seen = Quarantine(run.run_id, agent, event["key"], event["n"], event.get("fate"), *why)
+        if seen not in self._records.quarantines:
+            self._records.quarantines.append(seen)
+        if seen.fate == "poison":
+            decide_quarantine(db, run.run_id, "abort", NAME)
+            self.decided["aborted"] += 1
+
     def _resolve(self, db, effect):
         operation_id = effect.operation_id
         noticed = self._noticed.setdefault(effect.resume_token, time.monotonic_ns())
         may_yet_begin = self._a_stray_may_begin(noticed)
-        calls = self._calls(effect.run_id, effect.target.rpartition(".")[2])
+        tool = effect.target.rpartition(".")[2]
+        calls = self._calls(effect.run_id, POISONS[tool].step if tool in POISONS else tool)
         if done := [call for call in calls if call.done]:
+            if tool in POISONS and show_run(db, effect.run_id).status not in ENDED:
+                self._records.vouched_for.add(effect.run_id)
             resolve_effect(db, self._artifacts, operation_id, True, b"%d" % done[0].n, NAME)
             self.decided["happened"] += 1
         elif not may_yet_begin and all(c.ended or c.pid in self._records.exits for c in calls):

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections import defaultdict
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,10 @@ import msgspec
 from chaos.agents import ORIGINALS
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
 from msgspec import Struct
+
+SECOND = 10**9
+NEVER = 2**63
+PIDS = 10**7  # every `pid` here is the system's, plus its process's start time in these units
 
 
 class Event(Struct, gc=False):
@@ -34,6 +39,7 @@ class Result(Struct, gc=False):
     output: Any = None
     context: dict[str, Any] = {}
     written: int = 0  # the record's timestamp
+    error: str | None = None
 
 
 class Verdict(Struct, gc=False):
@@ -62,6 +68,47 @@ class Freeze(Struct):
     thawed: int | None = None  # just before the one that let it go on
 
 
+class Process(Struct):
+    """One of a node's descendants that has loaded the project."""
+
+    kind: str  # service (the worker), apart_process or tool_process
+    parent: int
+    place: int  # its node's, in the fleet
+    node: str
+    exited: bool = False  # in good order
+    killed: bool = False  # with its node, by the harness
+    reported_lost: bool = False  # by its node
+
+
+class Strike(Struct):
+    """A poison is about to do its harm."""
+
+    pid: int
+    at: int
+    agent: str
+    key: str
+    n: int
+
+
+class Outage(Struct):
+    """A fault that may cost a node its lease. A gentle one leaves it time to record a loss."""
+
+    place: int | None  # None is every node
+    began: int
+    ended: int = NEVER
+    gentle: bool = False
+
+
+class Quarantine(Struct):
+    run_id: str
+    agent: str
+    key: str
+    n: int
+    fate: str | None
+    reason: str
+    stack: str
+
+
 @dataclass
 class Records:
     events: dict[Source, Event] = field(default_factory=dict)
@@ -69,13 +116,39 @@ class Records:
     verdicts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by run id
     dead_letters: list[bytes] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+    processes: dict[int, Process] = field(default_factory=dict)
+    strikes: list[Strike] = field(default_factory=list)
     # These come from the harness.
+    outages: list[Outage] = field(default_factory=list)
+    quarantines: list[Quarantine] = field(default_factory=list)
+    vouched_for: set[str] = field(default_factory=set)  # open poison runs whose write had happened
     freezes: list[Freeze] = field(default_factory=list)
     restores: list[int] = field(default_factory=list)  # when PostgreSQL was set back
     deleted: list[str] = field(default_factory=list)  # topics
     exits: dict[int, int] = field(default_factory=dict)  # when each process ended
+    node_exits: list[str] = field(default_factory=list)  # that nobody had asked for
     crashes: list[str] = field(default_factory=list)
     waiting: list[str] = field(default_factory=list)  # what the operator's lists still show
+
+    @contextmanager
+    def outage(self, place, *, gentle=False):
+        self.outages.append(outage := Outage(place, time.monotonic_ns(), gentle=gentle))
+        try:
+            yield
+        finally:
+            outage.ended = time.monotonic_ns()
+
+
+def grouped(items, key):
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def name_of(item):
+    """Of an event, or of the event that a call, a strike or a quarantine was for."""
+    return item.agent, item.key, item.n
 
 
 def read_calls(lines):

@@ -14,14 +14,16 @@ from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
+import msgspec
 from chaos import checker, load
-from chaos.agents import AGENTS, ORIGINALS
+from chaos.agents import AGENTS, LEASE_SECONDS, MAX_ABANDONED_THREADS, ORIGINALS, POISONS
 from chaos.cluster import Cluster
-from chaos.faults import LEASE_SECONDS, Injector, schedule
+from chaos.faults import Injector, schedule
 from chaos.fleet import fleet, supervise
 from chaos.losses import Losses
 from chaos.on_call import Operator
 from chaos.pace import Pace
+from chaos.processes import watching
 from chaos.records import Records, Topics, read_calls
 from chaos.renames import Rename
 from chaos.senders import send_and_wait
@@ -29,6 +31,7 @@ from support.system import System
 
 EVENTS = 50_000
 SECONDS = 45
+DOSES = 2  # of each poison
 PATIENCE = 60  # seconds without a new record, after which what is missing counts as lost
 
 
@@ -39,7 +42,7 @@ class Trial:
         self.records = Records()
         self.awaited = 0  # the events of senders that wait for their results, beside the load
         self._cluster, self._system, self._destination = cluster, system, destination
-        self._sources = {name: system.topic(name) for name in AGENTS}
+        self._sources = {name: system.topic(name, 1 if name in POISONS else 2) for name in AGENTS}
         self._operator = Operator(system.settings, destination, self.records)
         self._readers = threading.Lock()  # the harness stays out of a schema that is being restored
         self._next_version = system.folder / "project-2"
@@ -51,7 +54,10 @@ class Trial:
     def run(self, events, seconds, faults):
         """Fills `records`, and gives the counts of what was done."""
         system, records = self._system, self.records
-        with fleet(system, self._cluster.postgres, records) as self._members:
+        with (
+            watching(system.env["CHAOS_PROCESSES"], records),
+            fleet(system, self._cluster.postgres, records) as self._members,
+        ):
             first = self._members[0]
             first.start()
             assert first.await_start(120), "the first node did not become ready"
@@ -73,9 +79,8 @@ class Trial:
 
     def _disturb(self, events, seconds, faults):
         system, members, pace = self._system, self._members, Pace()
-        injector = Injector(
-            self._cluster, members, self._next_version, self._destination, self._log, pace
-        )
+        paths = self._next_version, self._destination
+        injector = Injector(self._cluster, members, *paths, self.records, self._log, pace)
         locks = {"postgres": injector.locks[self._cluster.postgres], "readers": self._readers}
         losses = Losses(system, members, self.records, pace, log=self._log, **locks)
         rename = Rename(members, self._renamed, losses, pace, seconds)
@@ -131,23 +136,29 @@ def run_seed(cluster, folder, seed, count=EVENTS, seconds=SECONDS, *, brief=Fals
         "KEYLANE_LEASE_SECONDS": LEASE_SECONDS,
         "KEYLANE_GRACE_SECONDS": 5,
         "KEYLANE_PARTITIONS": 3,
+        "KEYLANE_MAX_ABANDONED_THREADS": MAX_ABANDONED_THREADS,
         "CHAOS_DESTINATION": destination,
+        "CHAOS_PROCESSES": folder / "processes.log",
     }
     cluster.heal()
     with System(cluster.services, folder, env) as system:
         destination.touch()
         trial = Trial(cluster, system, destination)
-        events = list(load.plan_events(seed, count))
+        events = load.plan_events(seed, count, 1 if brief else DOSES)
         done = trial.run(events, seconds, schedule(seed, seconds, brief=brief))
     violations, history = checker.check(trial.records), checker.History(trial.records)
-    sent = count + trial.awaited
+    sent = len(events) + trial.awaited
     assert len(history.events) == sent, "the checker has not seen every event that was sent"
     if violations:
         (folder / "violations.json").write_text(json.dumps(violations, indent=1))
+        kept = "processes", "exits", "freezes", "outages", "restores", "quarantines"
+        seen = msgspec.json.encode({name: getattr(trial.records, name) for name in kept})
+        (folder / "harness.json").write_bytes(seen)
     return {
         "seed": seed,
         "ok": not violations,
         "events": count,
+        "poison_events": sum(event["fate"] == "poison" for _, event in events),
         "awaited_events": trial.awaited,
         "faults": sum(done["by_kind"].values()),
         "seconds": round(time.monotonic() - began, 1),
@@ -157,7 +168,10 @@ def run_seed(cluster, folder, seed, count=EVENTS, seconds=SECONDS, *, brief=Fals
         "under_new_names": sum(result.agent_name in ORIGINALS for result in trial.records.results),
         "calls": len(trial.records.calls),
         "excused_calls": {"slot": len(history.strays), "key": len(history.overtaken)},
-        "most_at_once": checker.most_at_once(history),
+        "most_at_once": {
+            a: n for a, n in checker.most_at_once(history).items() if a not in POISONS
+        },
+        "bystanders": history.harm.counts(),
     }
 
 

@@ -1,5 +1,6 @@
-"""`make chaos` in small: every kind of fault, once."""
+"""`make chaos` in small: every kind of fault and of poison, once."""
 
+from chaos.agents import POISONS
 from chaos.cluster import Cluster
 from chaos.run import run_seed
 
@@ -9,6 +10,7 @@ def test_the_promises_hold_through_every_kind_of_fault(tmp_path):
         report = run_seed(cluster, tmp_path, seed=0, count=3000, seconds=15, brief=True)
     assert report["violations"] == {}, f"The logs are in {tmp_path}"
     assert len(report["by_kind"]) == 15
+    assert report["bystanders"]["strikes"].keys() == POISONS.keys()
     assert 0 < report["under_new_names"] < report["events"]
     assert all(each["runs_open"] for each in report["recoveries"].values())
     assert report["results"].keys() == {"completed", "failed", "cancelled"}
