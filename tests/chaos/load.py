@@ -13,6 +13,10 @@ CODE = Path(__file__).with_name("project")
 FATES = {None: 197, "fail": 1, "undelivered": 2}
 CALL_MILLISECONDS = {1: 700, 10: 280, 50: 18, 400: 2}
 POISON_MILLISECONDS = 600  # of a poison's own call, which its key's next run must wait for
+DOSES = 2  # of each poison
+# In a brief run the fatal ones come before there is a backlog, all of whose runs would have to be
+# tried apart. `hangs` comes after the losses, so that it is no suspect, and meets a worker.
+BRIEF_PLACES = {"segfaults": 0.02, "backtracks": 0.06, "hangs": 0.9}
 
 
 def write_project(system, directory, topics, version, *, renamed=False):
@@ -55,14 +59,15 @@ def _poisonous(name):
     return spec | {"type": "tool", "tool_name": f"poison.{name}"}
 
 
-def plan_events(seed, count, doses):
-    """(agent, event) pairs: `count` ordinary ones, and among them each poison `doses` times."""
+def plan_events(seed, count, *, brief=False):
+    """(agent, event) pairs: `count` ordinary ones, and among them the poisons, once if brief."""
     events, chance = list(_ordinary_events(seed, count)), random.Random(f"poisons {seed}")
     for name, poison in POISONS.items():
-        for dose in range(doses):
+        for dose in range(1 if brief else DOSES):
             event = {"key": f"p{dose}", "n": 0, "ms": POISON_MILLISECONDS, "fate": "poison"}
             successors = [(name, event | {"n": 1, "ms": 1, "fate": None})] if poison.step else []
-            at = int(count * chance.uniform(0.05, 0.75))
+            place = chance.uniform(0.05, 0.75)
+            at = int(count * (BRIEF_PLACES.get(name, place) if brief else place))
             events[at:at] = [(name, event), *successors]
     return events
 

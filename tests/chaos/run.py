@@ -31,7 +31,6 @@ from support.system import System
 
 EVENTS = 50_000
 SECONDS = 45
-DOSES = 2  # of each poison
 PATIENCE = 60  # seconds without a new record, after which what is missing counts as lost
 
 
@@ -144,7 +143,7 @@ def run_seed(cluster, folder, seed, count=EVENTS, seconds=SECONDS, *, brief=Fals
     with System(cluster.services, folder, env) as system:
         destination.touch()
         trial = Trial(cluster, system, destination)
-        events = load.plan_events(seed, count, 1 if brief else DOSES)
+        events = load.plan_events(seed, count, brief=brief)
         done = trial.run(events, seconds, schedule(seed, seconds, brief=brief))
     violations, history = checker.check(trial.records), checker.History(trial.records)
     sent = len(events) + trial.awaited

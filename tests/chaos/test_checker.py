@@ -345,8 +345,8 @@ def test_an_operator_may_complete_a_gather_that_was_cut_off(story):
 
 
 def test_every_poison_is_in_the_load():
-    events = plan_events(1, 100, doses=1)
-    assert events == plan_events(1, 100, doses=1)
+    events = plan_events(1, 100, brief=True)
+    assert events == plan_events(1, 100, brief=True)
     assert sorted(name for name, event in events if event["fate"] == "poison") == sorted(POISONS)
 
 
