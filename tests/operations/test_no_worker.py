@@ -207,3 +207,17 @@ def test_a_health_node_is_ready_whatever_the_database_does(world, fault):
     assert node.get("/readyz")[0] == 200
     assert node.stop() == 0
     assert node.own_tracebacks == []
+
+
+def test_a_frozen_worker_that_comes_back_is_heard_from_at_once(world):
+    world.start(*OTHERS)
+    worker = world.start("worker")
+    write = world.send("writes", "gate").started()
+    write.judged("working")
+    worker.freeze()
+    assert write.judged("uncertain_effect")["reason"].startswith(REASON)
+    worker.thaw()
+    thawed = time.monotonic()
+    write.judged("working")
+    assert time.monotonic() < thawed + 10
+    write.open().judged("unverified")
