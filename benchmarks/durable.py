@@ -1,4 +1,4 @@
-"""What durability costs a worker: suspended runs, long journals and large files.
+"""What durability costs a worker: suspended runs, long journals, large files and isolation.
 
 PYTHONPATH=tests python -m benchmarks.durable [--suspended N] [--steps N] [--megabytes N]
 """
@@ -8,6 +8,7 @@ import json
 import os
 import time
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import psutil
@@ -36,6 +37,16 @@ STEPS = """
 
     async def step(number: int):
         return number
+"""
+CALLS = """
+    import time
+
+    async def flow(run, payload):
+        times = [await run.call(clock) for _ in range(payload["calls"])]
+        return [later - earlier for earlier, later in zip(times, times[1:])]
+
+    def clock():
+        return time.monotonic()
 """
 PASSES_A_FILE = """
     async def flow(run, payload):
@@ -110,6 +121,22 @@ def measure_suspended(world, worker, runs):
     return {"runs": runs, "added_mb": round(memory(worker, "VmRSS") - before, 1)}
 
 
+def measure_isolation(world, worker, calls=500, rounds=5):
+    """The median time from one empty call to the next, with its commit: with it and without."""
+    began = time.monotonic()
+    world.send("process", calls=1).result()
+    first, gaps = time.monotonic() - began, {"thread": [], "process": []}
+    for _ in range(rounds):
+        for agent, found in gaps.items():
+            found += world.send(agent, calls=calls).result()["output"]
+    [pid] = worker.pids_of("tool_process")
+    return {
+        **{f"{agent}_ms": round(median(found) * 1000, 2) for agent, found in gaps.items()},
+        "first_run_seconds": round(first, 2),
+        "process_mb": round(psutil.Process(pid).memory_full_info().uss / MB),
+    }
+
+
 def main():
     parser = argparse.ArgumentParser()
     for name, default in (("suspended", 100_000), ("steps", 10_000), ("megabytes", 1000)):
@@ -122,9 +149,11 @@ def main():
     ):
         world.write(flow("suspends", SUSPENDS, max_concurrent_runs=500))
         world.write(flow("steps", STEPS) | flow("file", PASSES_A_FILE))
+        world.write(flow("thread", CALLS) | flow("process", CALLS, isolation="process"))
         world.start("router", "scheduler", wait=False)
         worker = world.start("worker")
         report = {
+            "isolation": measure_isolation(world, worker),
             "artifact": measure_artifact(world, worker, sizes.megabytes),
             "resume": [measure_resume(world, worker, n) for n in (sizes.steps // 10, sizes.steps)],
         }

@@ -8,6 +8,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 from confluent_kafka import Producer
 from support.services import Services
 from support.system import System
@@ -46,6 +47,7 @@ def add_agent(system, name, *, slots, partitions=6, topic_config=None, **fields)
 
 
 def cpu_seconds(pids):
+    pids = [*pids, *(c.pid for pid in pids for c in psutil.Process(pid).children(recursive=True))]
     stats = (path for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
     return sum(int(path.read_text().split()[0]) for path in stats) / 1e9
 

@@ -39,7 +39,7 @@ def world(services, tmp_path_factory):
 @pytest.fixture
 def full_disk(world):
     """The kernel refuses the node's large writes. Call it to make room."""
-    process = psutil.Process(world.nodes[0].pid)
+    process = psutil.Process(world.nodes[0].worker_pid)
     before = process.rlimit(psutil.RLIMIT_FSIZE)
     process.rlimit(psutil.RLIMIT_FSIZE, (LIMIT, before[1]))
     yield lambda: process.rlimit(psutil.RLIMIT_FSIZE, before)

@@ -34,7 +34,7 @@ def answer(payload: dict) -> dict:
         while not os.path.exists(gate):
             time.sleep(0.01)
     from helpers.words import WORD
-    return {"word": WORD, "pid": os.getpid(), "seed": os.environ["PYTHONHASHSEED"]}
+    return {"word": WORD, "pid": os.getppid(), "seed": os.environ["PYTHONHASHSEED"]}
 """
 LIFESPAN = """
 import fcntl
@@ -131,7 +131,7 @@ def test_an_invalid_project_leaves_the_last_good_process_at_work(dev):
     assert dev.printed.count("tools/main.py:1: SyntaxError") == 1
     assert dev.printed.count("agents/two.yaml:") == 1
 
-    dev.edit({"tools/main.py": "import os; os._exit(3)"}).prints("ended with status 3")
+    dev.edit({"tools/main.py": "import os; os._exit(3)"}).prints("exited with status 3")
 
     (dev.folder / "agents/two.yaml").unlink()
     merged = AGENT.format("one") + "renamed_from: two"

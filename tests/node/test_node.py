@@ -18,12 +18,21 @@ class Part:
         self._stopped.append(self.name)
 
 
+class Worker(Part):
+    entering, well = False, True
+
+    def close(self):
+        pass
+
+
 @pytest.fixture
 def node_of(settings):
-    def make(carriers, workers=()):
-        node = Node(settings.model_copy(update={"http_address": "127.0.0.1:0"}), [Role.HEALTH])
+    def make(carriers, worker=None):
+        node = Node(
+            settings.model_copy(update={"http_address": "127.0.0.1:0"}), [Role.HEALTH], worker
+        )
         node._prepare_stores = lambda: None
-        node._other_services, node._workers = lambda _: carriers, lambda: workers
+        node._other_services = lambda _: carriers
         return node
 
     return make
@@ -49,7 +58,7 @@ def test_readyz_names_the_parts_that_are_not_ready(node_of):
 def test_the_worker_stops_before_the_services_that_carry_its_results(node_of):
     stopped = []
 
-    with node_of([Part("outbox", stopped)], [Part("worker", stopped)]):
+    with node_of([Part("outbox", stopped)], Worker("worker", stopped)):
         assert stopped == []
 
     assert stopped == ["worker", "outbox"]

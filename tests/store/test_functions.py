@@ -16,6 +16,7 @@ from keylane.store.migrate import FUNCTIONS_REVISION, migrate, migrations, scrip
 REVISIONS = {
     1: "00fac616b8d64fd2",
     2: "a0c0f63256071a25",
+    3: "5f453b998fe08f8b",
 }
 MIGRATIONS = {
     1: "94c2777a46130d2e",

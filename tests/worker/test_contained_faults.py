@@ -37,6 +37,31 @@ SPINS = """
             while True:
                 pass
 """
+THINKS = """
+    import threading, time
+
+    async def flow(run, payload):
+        await run.call(start_spinners)
+        began, wall = time.thread_time(), time.monotonic()
+        while time.thread_time() < began + 0.15:
+            sum(abs(number) for number in range(100))
+        spinning.clear()
+        return time.monotonic() - wall
+
+    spinning = []
+
+    def start_spinners():
+        def spin():
+            go.wait()
+            while spinning:
+                pass
+
+        go = threading.Event()
+        spinning.append(True)
+        for _ in range(15):
+            threading.Thread(target=spin).start()
+        go.set()
+"""
 FAULTS_BESIDE_A_WRITE = """
     import os, time
     from tools.typed import take
@@ -81,7 +106,7 @@ def world(services, tmp_path_factory):
         add_agents(world, "exits", "stops_the_loop", "branches", "reports", "blocks", "spins")
         world.agent("typed", "", tool_name="typed.take")
         world.write(flow("spinner", SPINS) | flow("faulty", FAULTS_BESIDE_A_WRITE))
-        world.write({"tools/typed.py": TYPED})
+        world.write({"tools/typed.py": TYPED} | flow("thinker", THINKS))
         node = world.start()
         worker = node.worker_pid
         yield world
@@ -136,6 +161,10 @@ def test_a_workflow_that_does_not_yield_fails_with_its_stack(world, how):
     assert "workflows/spinner.py" in tracebacks(culprit) and "in spin" in tracebacks(culprit)
     assert "in spin" in logged(world, culprit.run_id + '", "agent')["exception"]
     assert [len(culprit.log(what)) for what in ("before", "caught", "after")] == [1, 0, 0]
+
+
+def test_a_workflow_is_not_failed_for_the_time_that_other_threads_take(world):
+    assert world.send("thinker").result()["error"] is None
 
 
 @pytest.mark.parametrize("how", ["spin", "exit"])

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pydantic import create_model
 
 from keylane import PermanentError, clock, progress, tool
-from keylane.engine.calls import CallExecutor
+from keylane.calls.executor import CallExecutor
 from keylane.journal.changes import End
 from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit
@@ -75,7 +75,7 @@ class Bench(Executions):
 
     def start(self, execution, claim):
         self.on_engine = True
-        super().start(execution, claim)
+        return super().start(execution, claim)
 
     def commit(self, change):
         self.changes.append(change)

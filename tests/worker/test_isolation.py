@@ -24,7 +24,8 @@ EVERY_KIND_OF_CALL = """
             self.lock, self.pid = threading.Lock(), os.getpid()
 
         def where(self):
-            return self.pid == os.getpid() == lifespan.entered_in
+            kind = os.environ["KEYLANE_PROCESS"]
+            return self.pid == os.getpid() == lifespan.entered_in and kind == "tool"
 
     class Declined(Exception):
         def __init__(self, card, code):

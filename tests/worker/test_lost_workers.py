@@ -59,6 +59,7 @@ def test_a_thawed_worker_advances_nothing_and_settles_only_its_own_doubt(world):
 
     heir = world.start("worker")
     for sent in (late, resolved, typed):
+        sent.reaches("waiting")
         sent.judged("uncertain_effect")
     called(reader, "first", 2)
     operation = resolved.log("first")[0]["operation_id"]
@@ -96,7 +97,7 @@ def test_a_worker_that_is_stopped_after_losing_its_lease_still_reports_its_call(
     called(late := world.send("writes"), "first")
     frozen.freeze()
     world.start("worker")
-    late.judged("uncertain_effect")
+    late.reaches("waiting")
     frozen.thaw()
     wait_until(lambda: frozen.log.count("worker started") == 2, "its second lease")
 

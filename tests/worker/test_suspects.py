@@ -137,18 +137,25 @@ def test_a_suspect_waits_for_a_process_and_a_cleared_one_gives_its_own_up(world)
     assert last.result()["status"] == "completed" and len(last.log()) == 2
 
 
-def test_suspects_go_on_in_the_worker_if_the_project_cannot_be_loaded_twice(world):
+def test_suspects_are_tried_in_the_worker_if_no_other_process_starts(world):
     takes_a_port = f"""
-        import socket
-        from tools.script import reading
+        import os, socket
 
-        server = socket.socket(socket.AF_UNIX)
-        server.bind("\\0{world.environment}")
+        async def lifespan():
+            with socket.socket(socket.AF_UNIX) as server:
+                server.bind("\\0{world.environment}")
+                yield
     """
-    world.write({"tools/serving.py": takes_a_port})
-    world.agent("reader", "", tool_name="serving.reading")
+    world.write({"lifespan.py": takes_a_port})
     node = world.start()
-    [sent] = start_innocents(world, 1, ["reader"])
-    os.kill(node.worker_pid, signal.SIGKILL)
-    assert sent.started(2).open().result()["status"] == "completed"
-    assert sent.log()[1]["pid"] == node.worker_pid and "Address already in use" in node.log
+    writes = start_innocents(world)
+    [read], culprit = start_innocents(world, 1, ["reader"]), world.send("segfaults")
+
+    wait_until(lambda: losses(culprit) >= 2, "its second try")
+    read.open()
+    [reason] = culprit.reaches("quarantined")["quarantine"]
+    assert "SIGSEGV" in reason and len(culprit.log()) == 3
+    for sent in writes:
+        resolve(world, sent)
+    assert {sent.result()["status"] for sent in (read, *writes)} == {"completed"}
+    assert "Address already in use" in node.log

@@ -63,15 +63,21 @@ class OverrunWatch:
 
     def __init__(self, lease: float) -> None:
         self._limit, self.interval = limit_for(lease), interval_for(lease)
-        self._count = self._looks = 0
+        self._count = 0
+        self._looks = 0.0
         self._stack = ""
 
-    def advances(self, frame: FrameType | None) -> bool:
-        """Look at the loop's thread, and say whether it is well."""
+    @property
+    def stalled(self) -> float:
+        """Seconds."""
+        return self._looks * self.interval
+
+    def advances(self, frame: FrameType | None, weight: float = 1) -> bool:
+        """Look at the loop's thread, and say whether it is well. A look may count for less."""
         if turns.count != self._count or frames.in_debugger(frame):
             self._count, self._looks, self._stack = turns.count, 0, ""
             return True
-        self._looks += 1
+        self._looks += weight
         if frame and frames.runs_project(frame):
             self._stack = frames.users_stack(frame)
         return False
@@ -80,7 +86,7 @@ class OverrunWatch:
         """What to raise in that thread now, after a look at which it did not advance."""
         replaying = turns.replaying
         unwinding = replaying and replaying.overrun and self._looks >= LOOKS_TO_UNWIND
-        if not self._stack or not (unwinding or self._looks * self.interval >= self._limit):
+        if not self._stack or not (unwinding or self.stalled >= self._limit):
             return None
         if any(file.endswith(_UNINTERRUPTIBLE) for file in _beneath_project(frame)):
             return None

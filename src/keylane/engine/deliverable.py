@@ -83,7 +83,14 @@ def _as_checked(answer: object) -> Checked:
         isinstance(confidence, int | float) and 0 <= confidence <= 1
     ):
         return Checked(False, "the check's confidence is not between 0 and 1")
-    evidence = None if answer.evidence is None else scrub(str(answer.evidence))
+    evidence = None if answer.evidence is None else scrub(_as_text(answer.evidence))
     if evidence and not (len(evidence) <= MAX_EVIDENCE_LENGTH and evidence.isprintable()):
         evidence = digest(evidence.encode(errors="backslashreplace"))
     return Checked(bool(answer.passed), evidence or None, confidence)
+
+
+def _as_text(evidence: object) -> str:
+    try:
+        return str(evidence)
+    except BaseException:  # it is too deep or too long, or its own `__str__` raised
+        return type(evidence).__name__

@@ -39,8 +39,9 @@ class Record:
     seed: str | None = None
     usage = TokenUsage()
     losses = 0  # workers lost since a step last finished
-    crashes: tuple[e.Note, ...] = ()  # the losses under suspicion that only hit users' process
+    crashes: tuple[e.Note, ...] = ()  # the losses since it was last cleared whose cause is known
     suspect_until: int | None = None  # it may have caused a loss, until so many steps have finished
+    conviction: e.Note | None = None  # the crash of a worker that was trying it alone
     lost_at: int | None = None  # when the latest was declared lost, until the run is taken up
     timed_out: e.TimedOut | None = None
     has_ledger = False
@@ -67,6 +68,7 @@ class Record:
     check_failed = False  # the latest deliverable check, if there was one
     dismissed: Dismiss | None = None
     _executing = False
+    _alone = False
 
     def __init__(self, rows: Sequence[e.Row]) -> None:
         admission = rows[0]
@@ -119,12 +121,17 @@ class Record:
                 self.lost_at = note.at
                 # The next step may have been under way, and not yet stored.
                 self.suspect_until = len(self.steps) + 1
-                self.crashes += (note,) if "cause" in note.detail else ()
+                if "cause" in note.detail:
+                    self.crashes += (note,)
+                    self.conviction = note if self._alone else self.conviction
+                self._alone = False
+            case "tried_alone":
+                self._alone = True
             case "quarantined":
                 self.quarantine, self.choice = note.detail["reasons"], None
-                self._executing = False
+                self._executing, self._alone, self.conviction = False, False, None
             case "migrate" | "replan":
-                self.choice, self.losses, self.crashes = note, 0, self.crashes[-1:]
+                self.choice, self.losses = note, 0
             case "cancel":
                 self.cancel = note
                 self.forced |= bool(note.detail.get("force"))
@@ -160,7 +167,7 @@ class Record:
             case e.Closed():
                 self.waits[entry.token].decision = entry.decision
             case e.Suspended():
-                self.suspended, self._executing = entry, False
+                self.suspended, self._executing, self._alone = entry, False, False
                 self.followed = self._handed
                 if self.suspect_until and self.cleared:
                     self.suspect_until, self.crashes = None, ()

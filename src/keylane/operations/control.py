@@ -34,6 +34,14 @@ def _require(run: StoredRun, action: str, *statuses: str) -> None:
         )
 
 
+def _require_no_write(run: StoredRun) -> None:
+    if run.row.status == "quarantined" and run.row.owner is not None:
+        raise Conflict(
+            f"The run {run.run_id} is quarantined, but one of its writes is still going on. It "
+            "keeps its key until that ends, or until its worker is stopped."
+        )
+
+
 @optimistic
 def cancel(db: Database, run_id: str, by: str, force: bool = False) -> RunChange:
     """A run that is executing, or has handlers to run, is ended by a worker. Any other ends now."""
@@ -41,6 +49,7 @@ def cancel(db: Database, run_id: str, by: str, force: bool = False) -> RunChange
     _require(run, "cancelled", "queued", "running", "waiting", "quarantined")
     detail = {"by": by, **({"force": True} if force else {})}
     quarantined = run.row.status == "quarantined"
+    _require_no_write(run)
     if run.row.owner is None and not leaves_handlers(
         run.record, _has_workflow(db, run), quarantined, force
     ):
@@ -78,6 +87,7 @@ def decide_quarantine(
 ) -> RunChange:
     detail = choice_detail(by, function)
     run = find(db, run_id)
+    _require_no_write(run)
     # One whose cut-off call still goes on is listed as waiting, but a worker has it.
     check_choice(run.record, choice, run.row.status if run.row.owner is None else "running")
     if choice == "abort":

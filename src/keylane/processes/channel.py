@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 Message = tuple[Any, ...]
+FINISHED = ("finished",)  # a child's last message, if it ends of its own accord
 _LENGTH = struct.Struct("!Q")
 _CHUNK = 2**18
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from keylane.local.process import ChildProcess
-from keylane.processes.channel import Channel, Message
+from keylane.processes.channel import FINISHED, Channel, Message
 from keylane.processes.deaths import Death, death_of
 from keylane.processes.launch import DUMP, LOOK, Launch
 
@@ -26,10 +26,12 @@ class Child:
     silent = 0.0  # seconds. Those in which this process was frozen too do not count
     freeze_limit: float | None = None
     _interval = 0.25
+    _finished = False  # it has said so. Users' code, too, can exit with status 0
 
     def __init__(
         self,
         module: str,
+        kind: str,
         launch: Launch,
         heard: Callable[[Message], None],
         ended: Callable[[Death], None],
@@ -53,7 +55,7 @@ class Child:
                     stdin=None if in_foreground else subprocess.DEVNULL,
                     own_group=not in_foreground,
                     pass_fds=descriptors,
-                    env=launch.environ,
+                    env=launch.environ | {"KEYLANE_PROCESS": kind},
                     cwd=launch.cwd,
                 )
             undo.callback(self._child.end, signal.SIGKILL)
@@ -85,7 +87,8 @@ class Child:
             with self._dump as dump:
                 dump.seek(0)
                 stacks = dump.read().decode(errors="replace")
-            self._ended(death_of(status, stacks, self._launch.directory, frozen_for))
+            death = death_of(status, stacks, self._launch.directory, frozen_for)
+            self._ended(death._replace(clean=self._finished))
 
     def _listen(self) -> float | None:
         """Until it ends, or has frozen. Then this says for how long."""
@@ -97,7 +100,9 @@ class Child:
             ):
                 self.silent = self.silent + self._interval if said is None else 0
                 for message in said or ():
-                    self._heard(message)
+                    self._finished |= message == FINISHED
+                    if message != FINISHED:
+                        self._heard(message)
                 if self.freeze_limit and self.silent >= self.freeze_limit:
                     return self.freeze_limit
                 if self.freeze_limit and self.silent > self._interval:

@@ -31,7 +31,7 @@ def death_of(status: int, dump: str, project: Path, frozen_for: float | None) ->
     functions = tuple(sorted({f.name for f in frames if f.filename.startswith(f"{project}/")}))
     if frozen_for is not None:
         return Death(f"froze for {frozen_for:g} s", "\n".join(texts), functions, froze=True)
-    return Death(_cause(status), "\n".join(texts), functions, clean=status == 0)
+    return Death(_cause(status), "\n".join(texts), functions)
 
 
 def _from_project_on(thread: str, project: Path) -> list[FrameSummary]:

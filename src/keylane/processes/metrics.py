@@ -4,10 +4,23 @@ from collections.abc import Iterable
 from copy import copy
 from typing import Any
 
+import structlog
 from prometheus_client import REGISTRY, Metric
 
 _CUMULATIVE = ("counter", "histogram", "summary")
 _OF_ONE_PROCESS = ("python_info", "process_start_time_seconds", "process_max_fds")
+
+
+log = structlog.get_logger()
+
+
+def own_metrics() -> list[Metric]:
+    families: list[Metric] = []
+    try:
+        families.extend(REGISTRY.collect())
+    except Exception as error:  # the project's come after Keylane's
+        log.warning("a collector of metrics raised", error=type(error).__name__)
+    return families
 
 
 def merged(*sources: Iterable[Metric]) -> list[Metric]:
@@ -44,4 +57,4 @@ class ChildMetrics:
     def collect(self) -> list[Metric]:
         """With this process's own."""
         living, ended = self._state
-        return merged(REGISTRY.collect(), ended, *list(living.values()))
+        return merged(own_metrics(), ended, *list(living.values()))

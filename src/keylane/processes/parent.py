@@ -16,7 +16,7 @@ import structlog
 
 from keylane.errors import KeylaneError
 from keylane.logs import configure_logs
-from keylane.processes.channel import Channel, Message
+from keylane.processes.channel import FINISHED, Channel, Message
 from keylane.processes.launch import DUMP, Launch
 from keylane.scrubbing import remember
 
@@ -74,6 +74,7 @@ class Parent:
         status = 1
         try:
             work(self)
+            self.send(*FINISHED)
             status = 0
         except KeylaneError as error:
             self.send("failed", type(error).__name__, str(error), status := error.exit_status)

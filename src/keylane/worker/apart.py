@@ -6,16 +6,14 @@ not bring about, may those that find no process in time share one. Its loss conv
 """
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 import msgspec
 import structlog
 
 from keylane import metrics
-from keylane.calls.overruns import interval_for
 from keylane.clock import SECOND
 from keylane.engine.lifecycle import quarantine_change
 from keylane.errors import KeylaneError
@@ -25,49 +23,24 @@ from keylane.journal.receipts import SLOT_NOTICE, slot_receipt
 from keylane.journal.record import DOES_NOT_FOLD, Record
 from keylane.operations.decisions import quarantine_receipts
 from keylane.processes.deaths import Death
+from keylane.worker.apart_link import ApartProcess
 from keylane.worker.host import WorkerHost
-from keylane.worker.starter import Helper, Starter
+from keylane.worker.starter import Starter
+from keylane.worker.suspects import Suspect
+from keylane.worker.trials import Trials
 
 IDLE_SECONDS = 5
 OUTLIVING_SECONDS = 0.5  # whoever kills a whole node may come to the child first
 FAILED_STARTS = 2  # in a row, after which the suspects go on in the worker itself
-MAX_CRASHES = 5  # of a run that could not be tried apart
+CONVICTED = "after it had lost a worker, a process that ran nothing else"
 WAIT_SPAN = 300 * SECOND  # for which the receipt of a wait for a process holds
 
 log = structlog.get_logger()
 
 
-@dataclass(eq=False)
-class Suspect:
-    record: Record
-    journal: str
-    claim: int
-    since: int
-    report_at: int
-    mail: tuple[int, str | None] = (0, None)
-    lingering: bool = False
-
-    @property
-    def run_id(self) -> str:
-        return self.record.event.run_id
-
-    @property
-    def may_share(self) -> bool:
-        return not self.record.crashes and self.record.losses <= 1
-
-    @property
-    def was_in_the_stack(self) -> bool:
-        """Such a run is tried first."""
-        crashes, steps = self.record.crashes, self.record.steps
-        functions = crashes[-1].detail.get("functions", ()) if crashes else ()
-        return any(s.asked.name.rpartition(".")[2] in functions for s in steps if not s.finished)
-
-
 class Apart:
-    def __init__(
-        self, host: WorkerHost, starter: Starter, go_on_here: Callable[[Suspect], None]
-    ) -> None:
-        self.host, self.starter, self._go_on_here = host, starter, go_on_here
+    def __init__(self, host: WorkerHost, starter: Starter, trials: Trials) -> None:
+        self.host, self.starter, self._trials = host, starter, trials
         self._waiting: dict[str, Suspect] = {}
         self.processes: set[ApartProcess] = set()
         self._judging: set[asyncio.Task[None]] = set()
@@ -85,7 +58,9 @@ class Apart:
     def take(self, record: Record, journal: str, claim: int) -> None:
         now = self.host.now()
         suspect = Suspect(record, journal, claim, now, now + SLOT_NOTICE)
-        if self._draining:
+        if note := record.conviction:
+            self._quarantine(record, f"{CONVICTED} {note.detail['cause']}", "")
+        elif self._draining:
             self._give_back(suspect)
         elif suspect.was_in_the_stack:
             self._waiting = {suspect.run_id: suspect} | self._waiting
@@ -144,6 +119,9 @@ class Apart:
                 process.stop()
 
     def share_out(self) -> None:
+        if self._trials.open:
+            self._trials.advance(self._waiting, self.share_out)
+            return
         if not self._waiting:
             return
         living = [each for each in self.processes if not each.stopping]
@@ -159,22 +137,30 @@ class Apart:
                 process.give(self._waiting.pop(next(iter(self._waiting))))
         if not self._waiting:
             return
-        # Their number doubles, so that many quick runs do not start many processes.
-        ready = sum(each.ready and not each.shared for each in living)
+        own = [each for each in living if not each.shared]
         most = self.host.settings.max_processes + bool(overdue and not shared)
-        wanted = min(ready + len(self._waiting), 2 * ready or 1, most)
-        for _ in range(wanted - len(living) + bool(shared)):
+        for _ in range(min(self._wanted(own), most) - len(own)):
             self.processes.add(ApartProcess(self))
-        for process in living:
+        for process in own:
             process.ask_for_room()
+
+    def _wanted(self, processes: list[ApartProcess]) -> int:
+        """Their number doubles for as long as the queue would outlast the start of another."""
+        if not (ready := [each for each in processes if each.ready]):
+            return 1
+        queued = len(self._waiting) * median(each.pace for each in ready) / len(ready)
+        if queued < min(each.start_took for each in ready):
+            return len(ready)
+        return len(ready) + min(len(ready), len(self._waiting))
 
     def started(self) -> None:
         self._failed_starts = 0
         self.share_out()
 
-    def ended(self, process: "ApartProcess", death: Death) -> None:
+    def ended(self, process: ApartProcess, death: Death) -> None:
         self.processes.discard(process)
         if not process.ready and (process.failure or not process.stopping):
+            self._failed_starts += FAILED_STARTS if process.timed_out else 1
             self._did_not_start(process.failure or f"it {death.cause}")
         elif process.runs:
             self._judging.add(task := asyncio.create_task(self._judge(process, death)))
@@ -184,21 +170,11 @@ class Apart:
     def _did_not_start(self, cause: str) -> None:
         """As when the project's import or lifespan takes a port, which the worker already has."""
         log.error("a process for runs that go on apart did not start", cause=cause)
-        self._failed_starts += 1
-        if self._failed_starts < FAILED_STARTS or any(each.ready for each in self.processes):
-            return
-        waiting, self._waiting, self._failed_starts = self._waiting, {}, 0
-        for suspect in waiting.values():
-            if len(crashes := suspect.record.crashes) < MAX_CRASHES:
-                self._go_on_here(suspect)
-                continue
-            reason = (
-                f"it was on {len(crashes)} workers whose process was lost, and no process starts "
-                f"in which to try it alone. The last {crashes[-1].detail['cause']}"
-            )
-            self._quarantine(suspect.record, reason, "")
+        if self._failed_starts >= FAILED_STARTS and not any(each.ready for each in self.processes):
+            self._failed_starts = 0
+            self._trials.begin(self._waiting)
 
-    async def _judge(self, process: "ApartProcess", death: Death) -> None:
+    async def _judge(self, process: ApartProcess, death: Death) -> None:
         await asyncio.sleep(OUTLIVING_SECONDS)
         runs, host = list(process.runs), self.host
         detail: dict[str, Any] = {"worker": host.worker, "last_seen": host.now()}
@@ -220,7 +196,7 @@ class Apart:
             record = process.runs[runs[0]].record
             with suppress(KeylaneError, msgspec.DecodeError, *DOES_NOT_FOLD):
                 record = Record(await host.journal(runs[0]))
-            reason = f"after it had lost a worker, a process that ran nothing else {death.cause}"
+            reason = f"{CONVICTED} {death.cause}"
             self._quarantine(record, reason, death.stack)
 
     def _quarantine(self, record: Record, reason: str, stack: str) -> None:
@@ -229,90 +205,3 @@ class Apart:
         change = quarantine_change(record.event.run_id, at, [reason], stacks)
         change.outgoing = quarantine_receipts(record, at)
         self.commit(change)
-
-
-class ApartProcess(Helper):
-    """Its commits and queries pass through the worker, so it needs no connection and no lease."""
-
-    module = "keylane.worker.apart_process"
-    shared = False
-    idle_since = 0
-    _free = True  # it has said that nothing of its last run is left
-    _asked_for_room = False
-
-    def __init__(self, apart: Apart) -> None:
-        self._apart, self._host = apart, apart.host
-        self.runs: dict[str, Suspect] = {}
-        self._answering: set[asyncio.Future[Any]] = set()
-        super().__init__(apart.starter)
-        self.send("host", self._host.worker)
-
-    @property
-    def idle(self) -> bool:
-        return self.ready and self._free and not (self.runs or self.stopping)
-
-    def give(self, suspect: Suspect) -> None:
-        self.runs[suspect.run_id] = suspect
-        self._free = self._asked_for_room = False
-        host = self._host
-        self.send("take", suspect.journal, suspect.claim, host.lease.clock_offset, host.names)
-        self.send("notify", suspect.run_id, suspect.claim, *suspect.mail)
-
-    def ask_for_room(self) -> None:
-        """Its run then goes back to the worker as soon as it is cleared."""
-        if self.runs and not (self.shared or self._asked_for_room):
-            self._asked_for_room = True
-            self.send("make_room")
-
-    def lose_lease(self) -> None:
-        if not self.runs:
-            self.stop()
-        self.runs, self.stopping = {}, True
-        self.send("lose_lease")
-
-    def on_ready(self) -> None:
-        super().on_ready()
-        assert self.child
-        lease = self._host.lease_seconds
-        self.child.watch(lease, interval_for(lease))
-        self.idle_since = self._host.now()
-        self._apart.started()
-
-    def on_free(self, clean: bool) -> None:
-        """What one suspect has left running must not convict the next."""
-        if not self.runs:
-            self._free, self.idle_since = True, self._host.now()
-            if self.shared or not clean:
-                self.stop()
-            self._apart.share_out()
-
-    def on_commit(self, number: int, change: Change) -> None:
-        if suspect := self.runs.get(change.run_id):
-            suspect.lingering = getattr(change.move, "state", None) == "lingering" or (
-                suspect.lingering and not change.move
-            )
-            if change.move and not suspect.lingering:
-                del self.runs[change.run_id]
-        self._answer(number, self._host.commit(change))
-
-    def on_query(self, number: int, name: str, parameters: dict[str, object]) -> None:
-        self._answer(number, asyncio.create_task(self._host.pool.query(name, **parameters)))
-
-    def on_confirm_lease(self, number: int) -> None:
-        if not self.stopping:
-            self._answer(number, asyncio.create_task(self._host.confirm_lease()))
-
-    def _answer(self, number: int, work: asyncio.Future[Any]) -> None:
-        def answer(_: object) -> None:
-            self._answering.discard(work)
-            if not work.cancelled():
-                error = work.exception()
-                self.send("answer", number, None if error else work.result(), error)
-
-        self._answering.add(work)
-        work.add_done_callback(answer)
-
-    def on_end(self, death: Death) -> None:
-        for work in list(self._answering):
-            work.cancel()
-        self._apart.ended(self, death)

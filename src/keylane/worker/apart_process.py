@@ -100,10 +100,12 @@ class _Runner:
         self._parent.follow(lambda message: loop.call_soon_threadsafe(self._heard, message))
         async with hosting.lifespan_of(project, executor, self._stopped, self.on_stop):
             self._threads_at_start = set(sys._current_frames())
-            Vitals(settings.lease_seconds, executor, partial(self._parent.send, "alive"))
+            vitals = Vitals(settings.lease_seconds, executor, partial(self._parent.send, "alive"))
             self._parent.send("ready")
             while not (await asyncio.wait([self._stopped], timeout=REPORT_SECONDS))[0]:
                 self._engine.report(self._host.now())
+                if vitals.holds_up_runs:  # that share it. They hand over, or go on alone
+                    self._parent.send("blocked")
             self._engine.drain()
             if self._engine.tasks:
                 await asyncio.wait(self._engine.tasks)

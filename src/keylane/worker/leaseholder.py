@@ -10,20 +10,20 @@ import structlog
 
 from keylane.clock import SECOND
 from keylane.engine.deliverable import recheck
-from keylane.engine.execution import Execution
 from keylane.journal.entries import decode_journal
 from keylane.journal.failures import describe
 from keylane.messages.dispatch import Admit
 from keylane.store.arguments import SEPARATOR
 from keylane.store.database import DatabaseRefused
 from keylane.store.outbox import outbox_written
-from keylane.worker.apart import Apart, Suspect
+from keylane.worker.apart import Apart
 from keylane.worker.executions import REPORT_SECONDS, Executions
 from keylane.worker.fast_path import FastPath
 from keylane.worker.host import WorkerHost
 from keylane.worker.late_results import LateResults
 from keylane.worker.lease import Notification, in_own_thread
 from keylane.worker.starter import Starter
+from keylane.worker.trials import Trials
 from keylane.worker.writer import Claimed, Claims, Fenced
 
 MAX_FAST_CALL = SECOND // 4
@@ -35,9 +35,10 @@ log = structlog.get_logger()
 class Leaseholder:
     def __init__(self, host: WorkerHost, starter: Starter, late: LateResults) -> None:
         self._host, self._late = host, late
-        self._apart = Apart(host, starter, self._go_on_here)
         self._engine = Executions(host)
         self._fast = FastPath(host, self._engine)
+        self._trials = Trials(host, self._engine, self._fast)
+        self._apart = Apart(host, starter, self._trials)
         self._looking_up: set[asyncio.Task[None]] = set()  # for claimed runs of unknown agents
         self._background: set[asyncio.Task[Any]] = set()
         self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -111,7 +112,7 @@ class Leaseholder:
             self._apart.report(now)
 
     def _room(self) -> int:
-        if self._engine.draining:
+        if self._engine.draining or self._trials.open:
             return 0
         used = self._engine.slots_used() + len(self._fast.running) + len(self._looking_up)
         return max(0, self._host.settings.worker_capacity - used - self._apart.slots_used())
@@ -148,16 +149,8 @@ class Leaseholder:
         if record.suspect_until and not runs_no_code:
             self._apart.take(record, journal, claim)
         else:
-            self._start(execution, journal, claim)
-
-    def _start(self, execution: Execution, journal: str, claim: int) -> None:
-        execution.recorder.journal_bytes = len(journal.encode())
-        self._engine.start(execution, claim)
-
-    def _go_on_here(self, suspect: Suspect) -> None:
-        execution = self._engine.create(decode_journal(suspect.journal.split(SEPARATOR)))
-        self._start(execution, suspect.journal, suspect.claim)
-        self._engine.notify(suspect.run_id, suspect.claim, *suspect.mail)
+            execution.recorder.journal_bytes = len(journal.encode())
+            self._engine.start(execution, claim)
 
     async def _take_up_renamed(self, name: str, claimed: Claimed, claim: int) -> None:
         """For a name that was given after this worker started."""

@@ -2,9 +2,12 @@
 
 import threading
 import time
-from functools import partial
+from contextlib import suppress
+
+import psycopg
 
 from keylane.clock import SECOND
+from keylane.errors import KeylaneError
 from keylane.journal.changes import as_text
 from keylane.processes.deaths import Death
 from keylane.settings import Settings
@@ -45,9 +48,12 @@ class Losses:
         def execute(db: Database) -> None:
             db.execute(SQL[name], parameters)
 
+        def keep_trying() -> None:
+            with suppress(psycopg.Error, KeylaneError):  # the next worker meets it, and says it
+                reconnecting(self._settings, "worker", execute, give_up, outage, 0.1)
+
         give_up = threading.Event()
         outage = (lambda: None) if insist else give_up.set
-        work = partial(reconnecting, self._settings, "worker", execute, give_up, outage, 0.1)
-        thread = threading.Thread(target=work, name="losses", daemon=True)
+        thread = threading.Thread(target=keep_trying, name="losses", daemon=True)
         thread.start()
         return thread

@@ -5,6 +5,7 @@ import threading
 import time
 from functools import partial
 
+import psycopg
 import structlog
 import uvloop
 
@@ -17,11 +18,10 @@ from keylane.processes.channel import Message
 from keylane.processes.metrics import ChildMetrics
 from keylane.processes.parent import Parent
 from keylane.project.model import Project
-from keylane.project.outline import outline_of
 from keylane.project.renames import Names
 from keylane.project.sources import read_snapshot
 from keylane.settings import Settings
-from keylane.store.database import Database
+from keylane.store.database import Database, DatabaseRefused, first_line
 from keylane.store.pool import Pool
 from keylane.store.reconnect import reconnecting
 from keylane.store.renames import record_deployed_renames, record_renames
@@ -30,13 +30,13 @@ from keylane.worker.host import WorkerHost
 from keylane.worker.late_results import LateResults
 from keylane.worker.lease import in_own_thread, register
 from keylane.worker.leaseholder import Leaseholder
+from keylane.worker.outline import outline_of
 from keylane.worker.slow_imports import naming_a_slow_import
 from keylane.worker.starter import Starter
 from keylane.worker.tool_processes import ToolProcesses
 from keylane.worker.vitals import Vitals
 
 LATE_SECONDS = 2  # to store the results of calls that have returned, even when the grace is over
-BLOCKED_LEASES = 2  # for which an async call may keep other runs' calls waiting
 OWN_THREADS_FACTOR = 20  # users' code may start so many times `max_abandoned_threads` itself
 
 log = structlog.get_logger()
@@ -58,7 +58,10 @@ def _work(parent: Parent) -> None:
         worker = Worker(parent, hosting.settings_of(message), project, loading)
         parent.send("prepared")
     if message[0] == "start":
-        uvloop.run(worker.serve())
+        try:
+            uvloop.run(worker.serve())
+        except psycopg.Error as error:  # another process would meet it too
+            raise DatabaseRefused(f"PostgreSQL refuses the worker: {first_line(error)}") from None
 
 
 class Worker:
@@ -84,7 +87,7 @@ class Worker:
         self._executor = executor = CallExecutor()
         self._parent.follow(self._heard)
         pool = Pool(settings)
-        late = LateResults(pool)
+        late, helpers = LateResults(pool), None
         take_lease = partial(reconnecting, settings, "worker", self._register, stop, pause=1)
         try:
             async with hosting.lifespan_of(self._project, executor, stopped, stop.set):
@@ -105,8 +108,10 @@ class Worker:
                 stop.set()
                 grace_left = await stopped + settings.grace_seconds - time.monotonic()
                 await late.wait(max(grace_left, LATE_SECONDS))
-                await starter.stop_all()
+                helpers = asyncio.create_task(starter.stop_all())  # beside its lifespan's exit
         finally:
+            if helpers:
+                await helpers
             self._parent.send("metrics", self._metrics.collect())
             executor.close()
             await pool.close()
@@ -125,7 +130,7 @@ class Worker:
     async def _watch(self) -> None:
         """For what only a new process cures."""
         assert self._vitals
-        threads, blocks = self._executor.threads, self._vitals.blocks
+        threads = self._executor.threads
         most = self._settings.max_abandoned_threads
         while True:
             await asyncio.sleep(0.1 if len(threads) >= most else 0.5)
@@ -135,8 +140,7 @@ class Worker:
                 self._retire(f"{abandoned} threads go on for calls that were cut off")
             elif own > OWN_THREADS_FACTOR * most + self._settings.worker_capacity:
                 self._retire(f"the project's code has started {own} threads")
-            blocked = blocks.seconds > BLOCKED_LEASES * self._settings.lease_seconds
-            if blocked and self._executor.holds_up_others(blocks.blocker):
+            if self._vitals.holds_up_runs:
                 self._retire("an async call blocks the loop that others wait for")
                 self._stop.set()  # they cannot finish, so they get no more than the grace
 

@@ -23,8 +23,12 @@ class Starter:
         self.living: set[Helper] = set()
 
     async def stop_all(self) -> None:
+        """The grace is over, so a call that still goes on is cut off."""
         for helper in list(self.living):
-            helper.stop()
+            if helper.busy:
+                helper.kill()
+            else:
+                helper.stop()
         if self.living:
             await asyncio.wait([helper.gone for helper in self.living])
 
@@ -33,7 +37,9 @@ class Helper:
     """A child, as the worker's loop sees it. A subclass has a method for each of its messages."""
 
     module: str  # whose `main` it runs
+    kind: str  # its `KEYLANE_PROCESS`
     ready = False
+    timed_out = False
     stopping = False
     failure: str | None = None  # as it gave it. Then it was not lost, and nobody is to blame
     child: Child | None = None
@@ -44,13 +50,16 @@ class Helper:
         self.gone: asyncio.Future[None] = self.loop.create_future()
         self._limit = self.loop.call_later(starter.start_limit, self._too_slow)
         starter.living.add(self)
+        heard, ended = self._on_loop(self._heard), self._on_loop(self._ended)
         try:
-            self.child = Child(
-                self.module, starter.launch, self._on_loop(self._heard), self._on_loop(self._ended)
-            )
+            self.child = Child(self.module, self.kind, starter.launch, heard, ended)
         except CANNOT_START as error:
             self.loop.call_soon(self._ended, Death(f"could not be started: {error}"))
         self.send("start", starter.settings)
+
+    @property
+    def busy(self) -> bool:
+        raise NotImplementedError
 
     def send(self, *message: Any) -> None:
         if self.child:
@@ -58,7 +67,7 @@ class Helper:
 
     def stop(self) -> None:
         """It has the time that its lifespan has to exit."""
-        if not self.stopping and not self.gone.done():
+        if not self.gone.done():
             self.stopping = True
             self.send("stop")
             self._limit.cancel()
@@ -87,6 +96,7 @@ class Helper:
         raise NotImplementedError
 
     def _too_slow(self) -> None:
+        self.timed_out = True
         self.failure = f"it was not ready after {self._starter.start_limit:.0f} s"
         self.kill()
 

@@ -36,7 +36,7 @@ log = structlog.get_logger()
 
 
 class _Process:
-    ready = False
+    ready = was_ready = False
     working = False  # its lifespan is entered
     retiring = False
     stopping = False
@@ -51,7 +51,7 @@ class _Process:
         self._lease = 0.0
         self.counted = threading.Event()
         module = "keylane.worker.service"
-        self.child = Child(module, launch, self._heard, self._ended, in_foreground=True)
+        self.child = Child(module, "worker", launch, self._heard, self._ended, in_foreground=True)
 
     def start(self, settings: Settings) -> None:
         self._lease = settings.lease_seconds
@@ -77,7 +77,7 @@ class _Process:
     def _heard(self, message: Message) -> None:
         match message:
             case ("alive", ready):
-                self.ready = ready
+                self.ready, self.was_ready = ready, self.was_ready or ready
                 if not self.working:
                     self.working = True
                     self.child.watch(self._lease, interval_for(self._lease))
@@ -203,7 +203,8 @@ class Supervisor:
         elif process.worker and process.child.silent >= self._settings.lease_seconds / 4:
             self._losses.keep_lease(process.worker)
         if process is self._current and process.working and not process.death:
-            self._ailing, self._pause = False, 0
+            self._ailing = False
+            self._pause = 0 if process.was_ready else self._pause
 
     def _stop_retiring(self) -> None:
         """Until then, one that is being replaced gives its calls as long as they need."""
@@ -222,9 +223,11 @@ class Supervisor:
             raise process.failure
         elif process.failure:
             log.error("the worker is started again", cause=str(process.failure))
-            self._start_at = time.monotonic() + 1
-        elif not death.clean or (process.worker and not (process.stopping or process.retiring)):
+            self._hold_back()
+        elif not death.clean:
             self._lost(process, death)
+            if not process.was_ready:
+                self._hold_back()
 
     def _lost(self, process: _Process, death: Death) -> None:
         metrics.LOST_PROCESSES.labels("worker").inc()
@@ -247,5 +250,8 @@ class Supervisor:
         log.error("the worker did not start again", cause=cause)
         self._stop_retiring()  # it may hold what the lifespan needs
         self._ailing = not self._retiring
+        self._hold_back()
+
+    def _hold_back(self) -> None:
         self._pause = min(2 * self._pause or 1, LONGEST_PAUSE)
         self._start_at = time.monotonic() + self._pause

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import uvloop
-from prometheus_client import REGISTRY
 
 from keylane.calls import transport
 from keylane.calls.call import Call, Order
@@ -15,6 +14,7 @@ from keylane.journal.entries import LogLine
 from keylane.journal.logs import RunLog, Speaker
 from keylane.journal.receipts import note_progress, plain_progress
 from keylane.processes.channel import Message
+from keylane.processes.metrics import own_metrics
 from keylane.processes.parent import Parent
 from keylane.worker import hosting
 
@@ -102,7 +102,7 @@ class _Caller:
 
     def _send_metrics(self) -> None:
         self._metrics = None
-        self._parent.send("metrics", list(REGISTRY.collect()))
+        self._parent.send("metrics", own_metrics())
 
 
 def _refuse(error: Exception) -> None:

@@ -71,12 +71,17 @@ class ToolProcesses:
 
 class ToolProcess(Helper):
     module = "keylane.worker.tool_process"
+    kind = "tool"
     _call: Call | None = None
     _death: Death | None = None
 
     def __init__(self, pool: ToolProcesses) -> None:
         self._pool = pool
         super().__init__(pool.starter)
+
+    @property
+    def busy(self) -> bool:
+        return self._call is not None
 
     def start(self, order: Order, on_done: Callable[[], None]) -> Call:
         call = Call(order, on_done, self._interrupt)
