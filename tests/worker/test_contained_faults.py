@@ -43,7 +43,7 @@ THINKS = """
     async def flow(run, payload):
         await run.call(start_spinners)
         began, wall = time.thread_time(), time.monotonic()
-        while time.thread_time() < began + 0.15:
+        while time.thread_time() < began + 0.1:
             sum(abs(number) for number in range(100))
         spinning.clear()
         return time.monotonic() - wall

@@ -204,7 +204,7 @@ def test_someone_has_decided_about_every_field():
     for_the_engine = {
         Agent: "workflow members tools builtin_tools approval_rules middleware_before "
         "middleware_after hook_before hook_after deliverable output_schema workflow_code",
-        spec.AgentSpec: "workflow agents timeout secrets",
+        spec.AgentSpec: "workflow agents timeout secrets isolation",
         spec.Health: "deliverable",
         Declaration: "verify timeout undoes",
         Event: "retry_of restored_at",

@@ -7,6 +7,7 @@ import sys
 from keylane.calls import frames
 from keylane.calls.call import Call
 from keylane.calls.tool_loop import ToolLoop
+from keylane.journal.failures import stack_of
 
 NOTICE_SECONDS = 1
 
@@ -38,7 +39,7 @@ class BlockWatch:
             return
         self.seconds += interval
         if before < NOTICE_SECONDS <= self.seconds:
-            self._report(frames.users_stack(frame))
+            self._report(stack_of(frames.users_frames(frame)))
         cut_off = self.blocker and self.blocker.interrupted and self.seconds >= NOTICE_SECONDS
         if cut_off and frames.runs_project(frame):  # a cancel cannot reach it
             frames.raise_in(thread, asyncio.CancelledError)

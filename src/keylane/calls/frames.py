@@ -2,13 +2,12 @@
 
 import ctypes
 import traceback
-from pathlib import PurePath
+from traceback import FrameSummary
 from types import FrameType
 
-from keylane.journal.failures import stack_of
 from keylane.journal.logs import in_project
 
-_DEBUGGERS = ("bdb", "pydevd")
+_DEBUGGERS = ("/bdb.py", "/pydevd.py")
 
 
 def files_of(frame: FrameType | None) -> list[str]:
@@ -17,18 +16,18 @@ def files_of(frame: FrameType | None) -> list[str]:
 
 
 def in_debugger(frame: FrameType | None) -> bool:
-    return any(PurePath(file).stem in _DEBUGGERS for file in files_of(frame))
+    return any(file.endswith(_DEBUGGERS) for file in files_of(frame))
 
 
 def runs_project(frame: FrameType | None) -> bool:
     return any(map(in_project, files_of(frame)))
 
 
-def users_stack(frame: FrameType) -> str:
-    """From the project's first frame on, if it has one."""
-    frames = traceback.extract_stack(frame)
-    first = next((n for n, each in enumerate(frames) if in_project(each.filename)), 0)
-    return stack_of(frames[first:])
+def users_frames(frame: FrameType) -> list[FrameSummary]:
+    """From the project's first on, if it has one. This reads no file, so it keeps the GIL."""
+    places = ((each.f_code, line) for each, line in reversed([*traceback.walk_stack(frame)]))
+    frames = [FrameSummary(c.co_filename, line, c.co_name, lookup_line=False) for c, line in places]
+    return frames[next((n for n, each in enumerate(frames) if in_project(each.filename)), 0) :]
 
 
 def raise_in(thread: int, error: type[BaseException]) -> None:

@@ -4,11 +4,13 @@ Someone looks at the loop's thread at intervals. Only those looks count as time,
 was frozen, or kept from the GIL by another thread, accuses nobody.
 """
 
+from traceback import FrameSummary
 from types import FrameType
 from typing import NamedTuple, Protocol
 
 from keylane.calls import frames
 from keylane.errors import StepFailed
+from keylane.journal.failures import stack_of
 from keylane.journal.logs import in_project
 
 LOOKS_TO_UNWIND = 2  # for the `finally` blocks of code that has overrun
@@ -22,7 +24,11 @@ _UNINTERRUPTIBLE = (
 
 class Overrun(NamedTuple):
     error: str
-    stack: str
+    frames: list[FrameSummary]
+
+    @property
+    def stack(self) -> str:
+        return stack_of(self.frames)
 
 
 class Interrupted(BaseException):
@@ -65,7 +71,7 @@ class OverrunWatch:
         self._limit, self.interval = limit_for(lease), interval_for(lease)
         self._count = 0
         self._looks = 0.0
-        self._stack = ""
+        self._stack: list[FrameSummary] = []
 
     @property
     def stalled(self) -> float:
@@ -75,11 +81,11 @@ class OverrunWatch:
     def advances(self, frame: FrameType | None, weight: float = 1) -> bool:
         """Look at the loop's thread, and say whether it is well. A look may count for less."""
         if turns.count != self._count or frames.in_debugger(frame):
-            self._count, self._looks, self._stack = turns.count, 0, ""
+            self._count, self._looks, self._stack = turns.count, 0, []
             return True
         self._looks += weight
         if frame and frames.runs_project(frame):
-            self._stack = frames.users_stack(frame)
+            self._stack = frames.users_frames(frame)
         return False
 
     def interruption(self, frame: FrameType | None) -> BaseException | None:

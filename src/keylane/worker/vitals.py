@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 import time
 from collections.abc import Callable
 from types import FrameType
@@ -16,7 +17,9 @@ from keylane.processes.launch import LOOK
 
 COLLECT_SECONDS = 1
 BLOCKED_LEASES = 2  # for which an async call may keep other runs' calls waiting
-MOST_STARVED = 10  # how many times as long code may take while other threads have the CPU
+# While other threads compete for the GIL, code that runs is given this share of its limit as CPU.
+FAIR_SHARE = 0.25
+LEAST_WEIGHT = 0.1
 
 log = structlog.get_logger()
 
@@ -35,7 +38,8 @@ class Vitals:
         self._collect_at = 0.0
         self._used = 0.0, 0.0  # CPU seconds at the last look: this thread's, and all threads'
         self._place: object = None
-        signal.signal(LOOK, self._look)
+        self._looking = False
+        signal.signal(LOOK, self._signalled)
         self._beat()
 
     @property
@@ -56,18 +60,28 @@ class Vitals:
             self._collect_at = now + COLLECT_SECONDS
             self._collector.collect_if_due()
 
-    def _look(self, _: int, frame: FrameType | None) -> None:
-        starved = self._is_starved(frame)
-        advances = self._overruns.advances(frame, 1 / MOST_STARVED if starved else 1)
-        if advances or (starved and self._overruns.stalled < self._lease):
+    def _signalled(self, _: int, frame: FrameType | None) -> None:
+        if not self._looking:  # a handler can itself be interrupted
+            try:
+                self._looking = True
+                self._look(frame)
+            finally:
+                self._looking = False
+
+    def _look(self, frame: FrameType | None) -> None:
+        weight = self._weight(frame)
+        advances = self._overruns.advances(frame, weight)
+        if advances or (weight < 1 and self._overruns.stalled < self._lease):
             self._speak()
         self._used = time.thread_time(), time.process_time()
         if not advances and (interruption := self._overruns.interruption(frame)):
             raise interruption
 
-    def _is_starved(self, frame: FrameType | None) -> bool:
-        """Whether it has moved since the last look, but other threads had nearly all the GIL."""
+    def _weight(self, frame: FrameType | None) -> float:
+        """A look counts for less if the code has moved since the last, but others had the GIL."""
         place, self._place = self._place, frame and (id(frame), frame.f_lasti)
-        own, everyone = time.thread_time() - self._used[0], time.process_time() - self._used[1]
-        busy = everyone > self._overruns.interval / 4
-        return busy and own * MOST_STARVED < everyone and place != self._place
+        own = time.thread_time() - self._used[0]
+        others = time.process_time() - self._used[1] - own
+        if place == self._place or others < max(own, 2 * sys.getswitchinterval()):
+            return 1
+        return min(max(own / (FAIR_SHARE * self._overruns.interval), LEAST_WEIGHT), 1)
