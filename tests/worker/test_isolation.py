@@ -135,7 +135,8 @@ def test_a_call_that_waits_for_a_process_has_made_no_attempt(world):
     holders = [world.send("plain", "gate").started() for _ in range(3)]
     waiting, cancelled = world.send("hasty-sync"), world.send("plain")
     for sent in (waiting, cancelled):
-        assert [e for e in sent.reaches("running")["effects"] if e["state"] != "none"] == []
+        sent.judged("working")
+        assert [effect for effect in sent.show()["effects"] if effect["state"] != "none"] == []
     control.cancel(world.db, cancelled.run_id, "ana")
     assert cancelled.result()["status"] == "cancelled" and cancelled.log() == []
 

@@ -173,6 +173,8 @@ class Step:
         while not self._process:
             await self.boundary(even_if_abandoned=even_if_abandoned)
             reserving = self.host.processes.reserve()
+            if not reserving.done():
+                self.execution.save()  # an earlier step's outcome was to share the attempt's commit
             try:
                 while not reserving.done() and self.execution.may_start:
                     if self.abandoned and not even_if_abandoned:
