@@ -1,11 +1,13 @@
 """A parent's hold on one child: it passes on what that says, and ends it if it freezes."""
 
+import math
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
@@ -24,6 +26,7 @@ class Child:
     """`heard` and `ended` are called on a thread of its own. It never outlives this process."""
 
     silent = 0.0  # seconds. Those in which this process was frozen too do not count
+    heard_at = math.inf  # by `time.monotonic`
     freeze_limit: float | None = None
     _interval = 0.25
     _finished = False  # it has said so. Users' code, too, can exit with status 0
@@ -100,6 +103,7 @@ class Child:
             ):
                 self.silent = self.silent + self._interval if said is None else 0
                 for message in said or ():
+                    self.heard_at = time.monotonic()
                     self._finished |= message == FINISHED
                     if message != FINISHED:
                         self._heard(message)

@@ -82,6 +82,7 @@ class _Runner:
         self._parent, began = parent, time.monotonic()
         self._settings = hosting.settings_of(parent.expect("start"))
         _, self._worker = parent.expect("host")
+        parent.send("loading")
         self._project = hosting.load(parent)
         self._metrics = ChildMetrics()
         took = time.monotonic() - began

@@ -26,12 +26,11 @@ class Losses:
         self._releases: list[threading.Thread] = []
         self._renew_at: dict[int, float] = {}
 
-    def keep_lease(self, worker: int) -> None:
+    def keep_lease(self, worker: int, seconds: float) -> None:
         """A frozen process cannot. Were its lease to expire, nobody would know why it had."""
-        lease, now = self._settings.lease_seconds, time.monotonic()
-        if now >= self._renew_at.get(worker, 0):
-            self._renew_at[worker] = now + lease / 4
-            self._execute("renew_lease", False, worker=worker, lease=int(lease * SECOND))
+        if (now := time.monotonic()) >= self._renew_at.get(worker, 0):
+            self._renew_at[worker] = now + self._settings.lease_seconds / 4
+            self._execute("renew_lease", False, worker=worker, lease=int(seconds * SECOND))
 
     def release(self, worker: int, death: Death) -> None:
         """Its runs go on at once, as suspects."""

@@ -13,7 +13,8 @@ from keylane.processes.launch import Launch
 from keylane.processes.metrics import ChildMetrics
 from keylane.settings import Settings
 
-START_SECONDS = 30  # on top of twice what the worker itself took
+OWN_START_SECONDS = 300  # for Python and Keylane, which are only ever slow on a busy machine
+START_SECONDS = 30  # for the project, which may wait for a lock. On top of twice the worker's time
 
 
 class Starter:
@@ -48,7 +49,7 @@ class Helper:
         self._starter = starter
         self.loop = asyncio.get_running_loop()
         self.gone: asyncio.Future[None] = self.loop.create_future()
-        self._limit = self.loop.call_later(starter.start_limit, self._too_slow)
+        self._limit = self.loop.call_later(OWN_START_SECONDS, self._too_slow, OWN_START_SECONDS)
         starter.living.add(self)
         heard, ended = self._on_loop(self._heard), self._on_loop(self._ended)
         try:
@@ -78,6 +79,12 @@ class Helper:
         if self.child:
             self.child.kill()
 
+    def on_loading(self) -> None:
+        if not self.stopping:
+            self._limit.cancel()
+            limit = self._starter.start_limit
+            self._limit = self.loop.call_later(limit, self._too_slow, limit)
+
     def on_ready(self) -> None:
         self.ready = True
         if not self.stopping:
@@ -95,9 +102,9 @@ class Helper:
     def on_end(self, death: Death) -> None:
         raise NotImplementedError
 
-    def _too_slow(self) -> None:
+    def _too_slow(self, limit: float) -> None:
         self.timed_out = True
-        self.failure = f"it was not ready after {self._starter.start_limit:.0f} s"
+        self.failure = f"it was not ready after {limit:.0f} s"
         self.kill()
 
     def _heard(self, message: Message) -> None:

@@ -193,6 +193,7 @@ class Supervisor:
         return [*self._retiring, *filter(None, [self._current])]
 
     def _tend(self, process: _Process, stopping: bool) -> None:
+        child, lease = process.child, self._settings.lease_seconds
         if process.death:
             self._bury(process, process.death)
         elif stopping and not process.stopping:
@@ -200,8 +201,8 @@ class Supervisor:
         elif process.retiring and process is self._current:
             self._stop_retiring()  # so that their threads stay bounded
             self._retiring, self._current = [*self._retiring, process], None
-        elif process.worker and process.child.silent >= self._settings.lease_seconds / 4:
-            self._losses.keep_lease(process.worker)
+        elif process.worker and time.monotonic() > child.heard_at + lease / 4:
+            self._losses.keep_lease(process.worker, 2 * (child.freeze_limit or lease))
         if process is self._current and process.working and not process.death:
             self._ailing = False
             self._pause = 0 if process.was_ready else self._pause

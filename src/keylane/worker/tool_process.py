@@ -41,6 +41,7 @@ class _Caller:
     def __init__(self, parent: Parent) -> None:
         self._parent = parent
         hosting.settings_of(parent.expect("start"))
+        parent.send("loading")
         self._project = hosting.load(parent)
         self._call: Call | None = None
         self._reported: dict[str, object] = {}
