@@ -10,6 +10,7 @@ from keylane.journal.record import Record
 from keylane.journal.recorder import OPERATOR, Recorder
 from keylane.journal.values import decode
 from keylane.messages.dispatch import Dismiss
+from keylane.messages.receipts import Effect
 from keylane.recovery.topic_reader import RunOutcome, RunReceipts
 
 OUTPUT_LOST = "its result was lost: only a receipt says that it ended"
@@ -31,7 +32,7 @@ def ending(record: Record, outcome: RunOutcome, reported: RunReceipts) -> Change
         added = {name: value for name, value in outcome.context.items() if name not in own}
         dismiss = msgspec.json.encode(Dismiss(run_id=run_id, at=at, context=added))
         return Change(run_id, dismiss, move=End(run_id, "cancelled", at))
-    recorder = Recorder(record, lambda: at, None)
+    recorder, stored_until = Recorder(record, lambda: at, None), record.last_at
     for step in record.steps:
         receipt = reported.effects.get(step.asked.operation_id or "")
         settled = receipt and receipt.state in ("verified", "none")
@@ -39,11 +40,20 @@ def ending(record: Record, outcome: RunOutcome, reported: RunReceipts) -> Change
             recorder.close_doubt(step.effect_token, e.WITHDRAWN)
             phase: e.Phase = "verified" if receipt.state == "verified" else "denied"
             recorder.advance(step, phase, state=receipt.state, evidence=receipt.evidence)
+        elif receipt and not settled and _is_of_a_later_attempt(receipt, step, stored_until):
+            recorder.close_doubt(step.effect_token, e.WITHDRAWN)
+            recorder.advance(step, "attempted", state="attempted", safety=step.safety)
     artifact = Artifact.parse(decode(outcome.output))
     output = e.Stored(artifact=artifact) if artifact else e.Stored(outcome.output)
     change = recorder.take(record.spent, recorder.end(outcome.status, outcome.error, output))
     change.outgoing = [each for each in change.outgoing if each[0] == "health"]
     return change
+
+
+def _is_of_a_later_attempt(receipt: Effect, step: e.StepState, stored_until: int) -> bool:
+    """Whatever was decided about the stored attempt then says nothing about the effect."""
+    over = step.attempts > 0 and step.effect in ("unknown", "none") and not step.finished
+    return over and from_datetime(receipt.at) > stored_until
 
 
 def forgotten_effects(run_id: str, record: Record | None, reported: RunReceipts, at: int) -> Change:
