@@ -51,3 +51,26 @@ def test_only_the_calls_that_were_not_withdrawn_are_made(hosted, plan, blocked):
         assert sorted([*made, *withdrawn]) == list(range(-1, len(plan)))
 
     runner.run(play())
+
+
+def test_a_call_behind_one_that_blocks_has_not_begun_though_both_came_at_once(hosted):
+    runner, executor = hosted
+    gates, blocking = [threading.Event(), threading.Event()], threading.Event()
+
+    async def block(gate):
+        blocking.set()
+        gate.wait(30)
+
+    async def play():
+        executor.start(Order(block, (gates[0],), {}), lambda: None)
+        blocking.wait(30)
+        blocking.clear()
+        blocker, behind = (executor.start(Order(block, (gates[1],), {}), bool) for _ in range(2))
+        gates[0].set()
+        blocking.wait(30)
+        withdrawn = behind.withdraw()
+        gates[1].set()
+        await blocker.wait()
+        assert withdrawn
+
+    runner.run(play())

@@ -19,4 +19,5 @@ def test_a_count_keeps_what_ended_children_had_and_a_gauge_does_not(moves):
             count = CounterMetricFamily("sold", "", living[child])
             metrics.update(child, [count, GaugeMetricFamily("held", "", living[child])])
         values = {s.name: s.value for family in metrics.collect() for s in family.samples}
-        assert (values.get("sold_total", 0), values.get("held", 0)) == (total, sum(living.values()))
+        most = max(living.values(), default=0)
+        assert (values.get("sold_total", 0), values.get("held", 0)) == (total, most)

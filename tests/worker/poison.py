@@ -3,8 +3,10 @@
 from contextlib import contextmanager
 from textwrap import dedent
 
+import psutil
+
 TOOLS = """
-import asyncio, ctypes, logging, os, re, subprocess, sys, threading, time
+import asyncio, ctypes, logging, multiprocessing, os, re, subprocess, sys, threading, time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from keylane import progress, tool
@@ -115,9 +117,35 @@ def pays_and_dies(payload):
 
 
 def shells_out(payload):
-    child = subprocess.Popen(["sleep", "600"])
-    log("start", payload, child=child.pid)
-    child.wait()
+    # One child can be found only by its group, and one only by its environment.
+    plain = subprocess.Popen(["sleep", "600"], env={"PATH": os.defpath})
+    detached = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    (forked := multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])).start()
+    log("start", payload, children=[plain.pid, detached.pid, forked.pid])
+    plain.wait()
+
+
+def runs_a_program(payload):
+    subprocess.run(program(payload), shell=True, check=True)
+
+
+def program(payload):
+    log("start", payload)
+    return f'until [ -e "$WORLD/{payload["id"]}.open" ]; do sleep 0.02; done'
+
+
+async def awaits_a_program(payload):
+    process = await asyncio.create_subprocess_shell(program(payload))
+    await process.wait()
+
+
+def leaves_a_bomb(payload):
+    def explode():
+        block(payload)
+        ctypes.string_at(0)
+
+    log("start", payload)
+    threading.Thread(target=explode).start()
 """
 INNOCENT = {"sync": "plain", "async": "plain_async"}
 
@@ -156,3 +184,10 @@ def losses(sent):
 
 def tracebacks(sent):
     return "\n".join(each["text"] for each in sent.show()["tracebacks"])
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

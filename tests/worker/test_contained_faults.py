@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support.flows import called, flow
+from support.nodes import name_of
 from support.waiting import wait_until
 from support.world import World
 from worker.poison import add_agents, beside_innocents, tracebacks
@@ -104,6 +105,7 @@ TYPED = """
 def world(services, tmp_path_factory):
     with World(services, tmp_path_factory.mktemp("faults"), {"KEYLANE_LEASE_SECONDS": 3}) as world:
         add_agents(world, "exits", "stops_the_loop", "branches", "reports", "blocks", "spins")
+        add_agents(world, "awaits_a_program")
         world.agent("typed", "", tool_name="typed.take")
         world.write(flow("spinner", SPINS) | flow("faulty", FAULTS_BESIDE_A_WRITE))
         world.write({"tools/typed.py": TYPED} | flow("thinker", THINKS))
@@ -144,6 +146,19 @@ def test_a_key_is_kept_until_every_branch_of_a_write_has_ended(world, how):
         status = culprit.open().result()["status"]
     assert status == ("completed" if how == "forget" else "failed")
     assert culprit.log("end")[0]["at"] < successor.started().log()[0]["at"]
+
+
+def test_a_cancelled_write_keeps_its_key_until_its_program_has_ended(world):
+    with beside_innocents(world):
+        sent = world.send("awaits-a-program").started()
+        wait_until(lambda: any(sent.key in " ".join(p.cmdline()) for p in shells(world)))
+        control.cancel(world.db, sent.run_id, "ana")
+        sent.reaches("waiting")  # it lingers
+        assert sent.open().result()["status"] == "cancelled"
+
+
+def shells(world):
+    return [process for process in world.nodes[0].processes if name_of(process) == "sh"]
 
 
 def test_progress_takes_any_value(world):

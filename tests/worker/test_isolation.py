@@ -5,7 +5,7 @@ import pytest
 from support.flows import flow
 from support.waiting import wait_until
 from support.world import World, most_at_once
-from worker.poison import add_agents, beside_innocents, tracebacks
+from worker.poison import add_agents, beside_innocents, is_gone, tracebacks
 
 from keylane.operations import control
 
@@ -31,7 +31,7 @@ EVERY_KIND_OF_CALL = """
         def __init__(self, card, code):
             super().__init__(f"{card}: {code}")
 
-    shop = Shop()
+    shop, shops = Shop(), {"us": Shop()}
 
     async def double(quote: Quote, context) -> Quote:
         logging.info("doubling")
@@ -53,7 +53,7 @@ EVERY_KIND_OF_CALL = """
             await run.call(os.getpid) != os.getpid(),
             await run.call(double, Quote(price=Decimal("1.10"))) == Quote(price=Decimal("2.20")),
             run.context["doubled"] == {Decimal(2)},
-            await run.call(shop.where),
+            await run.call(shop.where) and await run.call(shops["us"].where),
             await run.call(lambda: shop.where() and payload["id"]) == payload["id"],
         ]
         for failing in (decline, functools.partial(use, threading.Lock()), unsendable):
@@ -76,7 +76,14 @@ LIFESPAN = """
 @pytest.fixture(scope="module")
 def world(services, tmp_path_factory):
     with World(services, tmp_path_factory.mktemp("alone"), {"KEYLANE_MAX_PROCESSES": 3}) as world:
-        tools = "segfaults", "matches_briefly", "pays_and_dies", "shells_out", "spins"
+        tools = (
+            "segfaults",
+            "matches_briefly",
+            "pays_and_dies",
+            "shells_out",
+            "spins",
+            "leaves_a_bomb",
+        )
         add_agents(world, *tools, **ISOLATED)
         for tool in ("plain", "hasty_sync", "reconciled", "verified"):
             world.agent(tool.replace("_", "-"), tool, **ISOLATED)
@@ -88,13 +95,6 @@ def world(services, tmp_path_factory):
         processes = node.processes
         assert node.stop() == 0
         assert psutil.wait_procs(processes[1:], timeout=30)[1] == []
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_the_first_segfault_is_its_own_runs_alone(world):
@@ -123,12 +123,19 @@ def test_a_timeout_stops_a_call_whatever_it_holds(world, agent):
         wait_until(lambda call=call: is_gone(call["pid"]))
 
 
-def test_a_cancel_stops_a_sync_write_and_the_program_that_it_started(world):
+def test_a_cancel_stops_a_sync_write_and_the_programs_that_it_started(world):
     sent = world.send("shells-out").started()
     control.cancel(world.db, sent.run_id, "ana")
     assert sent.result()["status"] == "cancelled"
     assert is_gone(sent.log()[0]["pid"]) and sent.show()["effects"][0]["state"] == "unknown"
-    wait_until(lambda: is_gone(sent.log()[0]["child"]))
+    wait_until(lambda: all(map(is_gone, sent.log()[0]["children"])))
+
+
+def test_a_thread_that_a_call_leaves_behind_crashes_no_other_call(world):
+    culprit = world.send("leaves-a-bomb")
+    assert culprit.result()["status"] == "completed"
+    with beside_innocents(world, ["plain"]):
+        wait_until(lambda: is_gone(culprit.open().log()[0]["pid"]))
 
 
 def test_a_call_that_waits_for_a_process_has_made_no_attempt(world):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from support.flows import flow
 from support.waiting import wait_until
-from worker.poison import add_agents, beside_innocents, losses, start_innocents, tracebacks
+from worker.poison import add_agents, beside_innocents, is_gone, losses, start_innocents, tracebacks
 
 SWALLOWS = """
     import time
@@ -47,7 +47,7 @@ FULL_DISK = """
 
 @pytest.fixture
 def world(fresh_world):
-    add_agents(fresh_world, "hangs", "blocks")
+    add_agents(fresh_world, "hangs", "blocks", "shells_out", "runs_a_program")
     return fresh_world
 
 
@@ -157,9 +157,22 @@ def test_a_worker_that_cannot_start_again_leaves_the_other_roles_at_work(world):
     assert sent.result()["status"] == "completed" and node.get("/healthz")[0] == 200
 
 
-def test_no_child_outlives_its_node_even_when_frozen(world):
-    node = world.start("worker")
-    worker = psutil.Process(node.worker_pid)
-    worker.suspend()
-    node.process.kill()
-    wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+@pytest.mark.parametrize("killed", ["node", "worker"])
+def test_nothing_that_a_worker_started_outlives_it(world, killed):
+    world.agent("isolated", "", tool_name="poison.shells_out", isolation="process")
+    node = world.start()
+    calls = [world.send(agent).started().log()[0] for agent in ("isolated", "shells-out")]
+    pids = [pid for call in calls for pid in (call["pid"], *call["children"])]
+    for call in calls:
+        os.kill(call["pid"], signal.SIGSTOP)  # so that none ends by itself
+    os.kill(node.pid if killed == "node" else calls[1]["pid"], signal.SIGKILL)
+    wait_until(lambda: all(map(is_gone, pids)))
+
+
+def test_ctrl_c_gives_a_tools_program_the_grace(world):
+    node = world.start()
+    sent = world.send("runs-a-program").started()
+    os.killpg(os.getpgid(node.pid), signal.SIGINT)
+    wait_until(lambda: node.get("/readyz") == (503, "not ready: stopping\n"))
+    sent.open()
+    assert node.wait() == 0 and sent.show()["status"] == "completed"

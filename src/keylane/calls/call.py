@@ -35,10 +35,11 @@ class Call:
     interrupted = False
     began_at: float | None = None  # by `time.monotonic`
     context: contextvars.Context
-    # Of an async call: its task, the others that it has started, and its work in threads.
+    # Of an async call: its task, the others that it has started, and its work elsewhere.
     task: asyncio.Task[None] | None = None
     branches: Collection[asyncio.Task[Any]] = ()
     jobs: Sequence[Future[Any]] = ()
+    programs: Sequence[asyncio.SubprocessTransport] = ()
 
     def __init__(
         self, order: Order, on_done: Callable[[], None], stop: Callable[["Call"], None]

@@ -1,6 +1,8 @@
 """Looking at code that is running, and interrupting it."""
 
 import ctypes
+import sys
+import threading
 import traceback
 from traceback import FrameSummary
 from types import FrameType
@@ -28,6 +30,12 @@ def users_frames(frame: FrameType) -> list[FrameSummary]:
     places = ((each.f_code, line) for each, line in reversed([*traceback.walk_stack(frame)]))
     frames = [FrameSummary(c.co_filename, line, c.co_name, lookup_line=False) for c, line in places]
     return frames[next((n for n, each in enumerate(frames) if in_project(each.filename)), 0) :]
+
+
+def threads_in_project() -> set[int]:
+    """Those that run the project's code, or are timers."""
+    timers = {each.ident or 0 for each in threading.enumerate() if type(each) is threading.Timer}
+    return timers | {id for id, frame in sys._current_frames().items() if runs_project(frame)}
 
 
 def raise_in(thread: int, error: type[BaseException]) -> None:

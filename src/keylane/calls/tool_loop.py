@@ -24,6 +24,7 @@ from keylane.calls.call import Call
 from keylane.calls.threads import Threads
 from keylane.journal.logs import in_project
 
+POLL_SECONDS = 0.05
 NOTICE_SECONDS = 1  # after which a run's log says which task its call still waits for
 # Their tasks are branches of the caller's work, whoever that is.
 _COMBINATORS = ("gather", "as_completed", "wait_for")
@@ -58,9 +59,8 @@ class ToolLoop(uvloop.Loop):
 
     def start(self, call: Call, work: Awaitable[Any] | None, ended: Callable[[Call], None]) -> None:
         """`work` is what the call returned, if it was a sync decorator's."""
-        if work is not None or call.begin():
-            call.task = super().create_task(self._await(call, work, ended), context=call.context)
-            self.calls[call.task] = call
+        call.task = super().create_task(self._await(call, work, ended), context=call.context)
+        self.calls[call.task] = call
 
     def cancel(self, call: Call) -> None:
         if call.task:
@@ -69,6 +69,10 @@ class ToolLoop(uvloop.Loop):
     async def _await(
         self, call: Call, work: Awaitable[Any] | None, ended: Callable[[Call], None]
     ) -> None:
+        assert call.task
+        if work is None and not call.begin():  # not sooner: the task before this one may block
+            del self.calls[call.task]
+            return
         mark, order = _current.set(call), call.order
         try:
             if call.interrupted:  # since it was begun
@@ -82,7 +86,10 @@ class ToolLoop(uvloop.Loop):
         _current.reset(mark)
         if call.branches or call.jobs:
             await self._outlast_branches(call)
-        assert call.task
+        # A write that returns may have meant its program to go on.
+        while call.failed and any(each.get_returncode() is None for each in call.programs):
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(POLL_SECONDS)
         del self.calls[call.task]
         ended(call)
 
@@ -137,6 +144,20 @@ class ToolLoop(uvloop.Loop):
         if not (call and call.order.who):
             return None
         return {task for task in (call.task, *call.branches) if task and not task.done()}
+
+    async def subprocess_exec(self, *args: Any, **options: Any) -> Any:
+        return await self._note_program(super().subprocess_exec(*args, **options))
+
+    async def subprocess_shell(self, *args: Any, **options: Any) -> Any:
+        return await self._note_program(super().subprocess_shell(*args, **options))
+
+    async def _note_program(self, starting: Awaitable[Any]) -> Any:
+        call, (_, maker) = _current.get(None), _maker(sys._getframe(2))
+        own = call and call.order.writes and in_project(maker.f_code.co_filename)
+        started = await starting
+        if call and own:
+            call.programs = [*call.programs, started[0]]
+        return started
 
     def set_default_executor(self, executor: Executor) -> None:
         self._default_executor = executor

@@ -16,6 +16,7 @@ from keylane.errors import AbortTool, PermanentError, StopProcessing, TransientE
 from keylane.journal.failures import Relayed, describe, traceback_of, users_frames
 from keylane.journal.logs import in_project
 
+MAX_TABLE = 1000  # a larger dict in a module is data, and is not searched for clients
 # What the engine tells apart, and the attribute that it reads of each.
 _KINDS: dict[type[BaseException], str] = {
     TransientError: "retry_after",
@@ -56,13 +57,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """
 
     @cached_property
-    def _names(self) -> dict[int, tuple[str, str]]:
-        return {
-            id(value): (module.__name__, name)
+    def _names(self) -> dict[int, tuple[Any, ...]]:
+        named = [
+            (value, (module.__name__, name))
             for module in _project_modules()
             for name, value in list(vars(module).items())
             if not name.startswith("__")
-        }
+        ]
+        tables = (each for each in named if type(each[0]) is dict and len(each[0]) <= MAX_TABLE)
+        listed = [
+            (value, (*name, key))
+            for table, name in tables
+            for key, value in list(table.items())
+            if type(key) in (str, int)
+        ]
+        return {id(value): name for value, name in (*listed, *named)}
 
     def reducer_override(self, value: Any) -> Any:
         plain = isinstance(value, type | ModuleType | Context) or _has_own_name(value)
@@ -81,8 +90,9 @@ def _has_own_name(value: object) -> bool:
     return type(value) is FunctionType and value.__globals__.get(value.__qualname__) is value
 
 
-def _global(module: str, name: str) -> Any:
-    return getattr(import_module(module), name)
+def _global(module: str, name: str, *key: object) -> Any:
+    value = getattr(import_module(module), name)
+    return value[key[0]] if key else value
 
 
 def pack_order(order: Order) -> bytes:

@@ -1,5 +1,6 @@
 """A server as a child process that cannot outlive its parent."""
 
+import os
 import signal
 import subprocess
 import time
@@ -15,6 +16,11 @@ START_SECONDS = 120
 STOP_SECONDS = 30
 POLL_SECONDS = 0.02
 LOG_LINES_SHOWN = 8
+# For those that have left the group, as GNU `timeout` and `setsid` do. It needs Linux's /proc.
+_KILL_MARKED = (
+    'for file in $(grep -lasF -e "$1" /proc/[0-9]*/environ); '
+    'do file=${file%/*}; kill -s KILL "${file##*/}"; done'
+)
 
 
 def run_at_exit(script: str, *arguments: str | Path) -> subprocess.Popen[bytes]:
@@ -28,6 +34,7 @@ def run_at_exit(script: str, *arguments: str | Path) -> subprocess.Popen[bytes]:
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         process_group=0,
+        env={"PATH": f"{os.environ.get('PATH', '')}:{os.defpath}"},  # with no mark
     )
 
 
@@ -35,8 +42,8 @@ class ChildProcess:
     """A child that is sent `orphan_signal` when this process ends, however it ends.
 
     It joins the process group of a watcher, which signals that group. Ctrl-C reaches neither,
-    so the parent decides in which order things stop. Without an `own_group` it stays in this
-    process's, and is signalled alone.
+    so the parent decides in which order things stop. Every process that has the `mark` in its
+    environment is killed too.
     """
 
     def __init__(
@@ -44,15 +51,11 @@ class ChildProcess:
         command: Sequence[str | Path],
         orphan_signal: signal.Signals = signal.SIGKILL,
         stdin: int | None = subprocess.DEVNULL,
-        own_group: bool = True,
+        mark: str = "",
         **options: Any,
     ) -> None:
-        kill, self._own_group = f"kill -s {orphan_signal.name.removeprefix('SIG')}", own_group
-        if not own_group:
-            self.process = subprocess.Popen(command, stdin=stdin, **options)
-            self._watcher = run_at_exit(f"{kill} {self.process.pid}")
-            return
-        self._watcher = run_at_exit(f"{kill} 0")
+        script = f"kill -s {orphan_signal.name.removeprefix('SIG')} 0"
+        self._watcher = run_at_exit(f"{_KILL_MARKED}; {script}" if mark else script, mark)
         try:
             self.process = subprocess.Popen(
                 command, stdin=stdin, process_group=self._watcher.pid, **options
@@ -70,8 +73,6 @@ class ChildProcess:
         except subprocess.TimeoutExpired:
             self.process.kill()
         if self._watcher.returncode is None:
-            if not self._own_group:  # the child's id may soon be another's
-                self._watcher.kill()
             self._watcher.communicate()
         return self.process.wait()
 

@@ -1,6 +1,8 @@
 """A parent's hold on one child: it passes on what that says, and ends it if it freezes."""
 
 import math
+import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -16,6 +18,7 @@ from keylane.processes.channel import FINISHED, Channel, Message
 from keylane.processes.deaths import Death, death_of
 from keylane.processes.launch import DUMP, LOOK, Launch
 
+LINEAGE = "KEYLANE_LINEAGE"  # by which all that a child has started is found, and ended with it
 CANNOT_START = (OSError, RuntimeError, MemoryError)
 MIN_FREEZE_SECONDS = 5  # with a short lease too, a busy machine is no freeze
 LAST_WORDS_SECONDS = 1
@@ -39,9 +42,12 @@ class Child:
         heard: Callable[[Message], None],
         ended: Callable[[Death], None],
         *,
-        in_foreground: bool = False,
+        with_input: bool = False,
     ) -> None:
-        """One `in_foreground` shares this process's terminal, and so its process group."""
+        """One `with_input` reads this process's, unless that is a terminal, which would stop it."""
+        mark = secrets.token_hex(16)
+        marks = f"{launch.environ.get(LINEAGE, '')} {mark}".strip()
+        launch = launch._replace(environ=launch.environ | {"KEYLANE_PROCESS": kind, LINEAGE: marks})
         self._launch, self._heard, self._ended = launch, heard, ended
         with ExitStack() as undo:
             self._dump = undo.enter_context(tempfile.TemporaryFile())
@@ -55,10 +61,10 @@ class Child:
                 code = f"from {module} import main; main()"
                 self._child = ChildProcess(
                     [sys.executable, "-P", "-c", code, *map(str, descriptors)],
-                    stdin=None if in_foreground else subprocess.DEVNULL,
-                    own_group=not in_foreground,
+                    stdin=None if with_input and not os.isatty(0) else subprocess.DEVNULL,
+                    mark=mark,
                     pass_fds=descriptors,
-                    env=launch.environ | {"KEYLANE_PROCESS": kind},
+                    env=launch.environ,
                     cwd=launch.cwd,
                 )
             undo.callback(self._child.end, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""A node's metrics are the sum of its processes', those of users' code included."""
+"""Metrics over a node's processes, users' own too: the sum of counts, and the most of gauges."""
 
 from collections.abc import Iterable
 from copy import copy
@@ -8,8 +8,7 @@ import structlog
 from prometheus_client import REGISTRY, Metric
 
 _CUMULATIVE = ("counter", "histogram", "summary")
-_OF_ONE_PROCESS = ("python_info", "process_start_time_seconds", "process_max_fds")
-
+_SHARED_OUT = ("process_resident_memory_bytes", "process_virtual_memory_bytes", "process_open_fds")
 
 log = structlog.get_logger()
 
@@ -33,8 +32,10 @@ def merged(*sources: Iterable[Metric]) -> list[Metric]:
             key = sample.name, frozenset(sample.labels.items())
             if key not in known:
                 known[key] = sample
-            elif family.name not in _OF_ONE_PROCESS:
+            elif family.type in _CUMULATIVE or family.name in _SHARED_OUT:
                 known[key] = sample._replace(value=sample.value + known[key].value)
+            elif family.name != "process_start_time_seconds":
+                known[key] = sample._replace(value=max(sample.value, known[key].value))
     for name, family in families.items():
         family.samples = list(samples[name].values())
     return list(families.values())

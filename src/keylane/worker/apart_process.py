@@ -2,8 +2,6 @@
 
 import asyncio
 import itertools
-import sys
-import threading
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -100,7 +98,7 @@ class _Runner:
         self._engine = Executions(self._host)
         self._parent.follow(lambda message: loop.call_soon_threadsafe(self._heard, message))
         async with hosting.lifespan_of(project, executor, self._stopped, self.on_stop):
-            self._threads_at_start = set(sys._current_frames())
+            self._threads_at_start = frames.threads_in_project()
             vitals = Vitals(settings.lease_seconds, executor, partial(self._parent.send, "alive"))
             self._parent.send("ready")
             while not (await asyncio.wait([self._stopped], timeout=REPORT_SECONDS))[0]:
@@ -129,10 +127,8 @@ class _Runner:
             self._parent.send("free", not self._has_leftovers())
 
     def _has_leftovers(self) -> bool:
-        started = (f for id, f in sys._current_frames().items() if id not in self._threads_at_start)
-        timers = (each for each in threading.enumerate() if isinstance(each, threading.Timer))
-        abandoned = self._host.executor.threads.abandoned
-        return bool(abandoned) or any(map(frames.runs_project, started)) or any(timers)
+        started = frames.threads_in_project() - self._threads_at_start
+        return bool(started or self._host.executor.threads.abandoned)
 
     def on_notify(self, *notification: Any) -> None:
         self._engine.notify(*notification)

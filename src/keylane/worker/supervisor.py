@@ -51,7 +51,7 @@ class _Process:
         self._lease = 0.0
         self.counted = threading.Event()
         module = "keylane.worker.service"
-        self.child = Child(module, "worker", launch, self._heard, self._ended, in_foreground=True)
+        self.child = Child(module, "worker", launch, self._heard, self._ended, with_input=True)
 
     def start(self, settings: Settings) -> None:
         self._lease = settings.lease_seconds

@@ -7,7 +7,7 @@ from typing import Any
 
 import uvloop
 
-from keylane.calls import transport
+from keylane.calls import frames, transport
 from keylane.calls.call import Call, Order
 from keylane.calls.executor import CallExecutor
 from keylane.journal.entries import LogLine
@@ -20,6 +20,7 @@ from keylane.worker import hosting
 
 REPORT_SECONDS = 0.25
 METRICS_SECONDS = 1
+LEFTOVER_SECONDS = 10  # a thread that outlasts its call by this long is taken to be a permanent one
 
 
 def main() -> None:
@@ -53,6 +54,7 @@ class _Caller:
         self._stopped: asyncio.Future[None] = loop.create_future()
         self._parent.follow(lambda message: loop.call_soon_threadsafe(self._heard, message))
         async with hosting.lifespan_of(self._project, self._executor, self._stopped, self._stop):
+            self._permanent = frames.threads_in_project()
             self._parent.send("ready")
             await self._stopped
             while self._call:  # its lifespan has ended by itself
@@ -97,9 +99,20 @@ class _Caller:
         assert call
         self._reporting.cancel()
         self._report()
-        leaves_threads = bool(self._executor.threads.abandoned)
-        self._parent.send_now("returned", transport.pack_outcome(call), leaves_threads)
+        outcome, abandons = transport.pack_outcome(call), bool(self._executor.threads.abandoned)
+        free = not frames.threads_in_project() - self._permanent
+        self._parent.send_now("returned", outcome, abandons, free)
+        if not free:
+            self._outlast_threads(self._loop.time() + LEFTOVER_SECONDS)
         self._metrics = self._metrics or self._loop.call_later(METRICS_SECONDS, self._send_metrics)
+
+    def _outlast_threads(self, until: float) -> None:
+        """If one that a call has left behind crashes, no other run's call is here."""
+        if (threads := frames.threads_in_project()) - self._permanent and self._loop.time() < until:
+            self._loop.call_later(REPORT_SECONDS, self._outlast_threads, until)
+        else:
+            self._permanent = threads
+            self._parent.send("free")
 
     def _send_metrics(self) -> None:
         self._metrics = None

@@ -135,14 +135,18 @@ class ToolProcess(Helper):
             for milestone, value in reports:
                 report(milestone, value)
 
-    def on_returned(self, outcome: transport.Outcome, leaves_threads: bool) -> None:
+    def on_returned(self, outcome: transport.Outcome, abandons_threads: bool, free: bool) -> None:
         call, self._call = self._call, None
         assert call
         transport.unpack_outcome(outcome, call)
-        if leaves_threads:
+        if abandons_threads:
             self.kill()
-        self.release()
+        elif free:
+            self.release()
         call.finish()
+
+    def on_free(self) -> None:
+        self.release()
 
     def on_end(self, death: Death) -> None:
         self._death, call = death, self._call
