@@ -6,6 +6,7 @@ not bring about, may those that find no process in time share one. Its loss conv
 """
 
 import asyncio
+from collections import OrderedDict
 from contextlib import suppress
 from statistics import median
 from typing import Any
@@ -41,7 +42,7 @@ log = structlog.get_logger()
 class Apart:
     def __init__(self, host: WorkerHost, starter: Starter, trials: Trials) -> None:
         self.host, self.starter, self._trials = host, starter, trials
-        self._waiting: dict[str, Suspect] = {}
+        self._waiting: OrderedDict[str, Suspect] = OrderedDict()
         self.processes: set[ApartProcess] = set()
         self._judging: set[asyncio.Task[None]] = set()
         self._failed_starts = 0
@@ -62,11 +63,11 @@ class Apart:
             self._quarantine(record, f"{CONVICTED} {note.detail['cause']}", "")
         elif self._draining:
             self._give_back(suspect)
-        elif suspect.was_in_the_stack:
-            self._waiting = {suspect.run_id: suspect} | self._waiting
         else:
             self._waiting[suspect.run_id] = suspect
-        self.share_out()
+            self._waiting.move_to_end(suspect.run_id, last=not suspect.was_in_the_stack)
+        if len(self._waiting) <= self.host.settings.max_processes:  # it looks at them all
+            self.share_out()
 
     def notify(self, run_id: str, claim: int, count: int, request: str | None) -> None:
         if (suspect := self._waiting.get(run_id)) and suspect.claim == claim:

@@ -130,10 +130,8 @@ class Supervisor:
         """Wait for the import, and raise what is wrong with it. This project has no code."""
         if not self._project:
             _, outline, snapshot = self._first.answer()
-            self._launch, self._project = (
-                self._launch._replace(snapshot=snapshot),
-                outline.project(),
-            )
+            self._launch = self._launch._replace(snapshot=snapshot)
+            self._project = outline.project()
         assert self._project
         return self._project
 
