@@ -83,6 +83,10 @@ def scrubber() -> Callable[[str], str]:
     return _scrubber(current, _remembered, _declared)
 
 
+# Each takes further secrets out of what is printed: those of the run whose code prints it.
+print_filters: list[Callable[[str], str]] = []
+
+
 class ScrubbedStream:
     """Stands in for standard output or error, for whatever is printed rather than logged."""
 
@@ -91,7 +95,10 @@ class ScrubbedStream:
 
     def write(self, text: str) -> int:
         # Libraries tell a text stream from a binary one by whether it refuses bytes.
-        self._stream.write(scrub(text) if isinstance(text, str) else text)
+        shown = text
+        for hide in (*print_filters, scrub) if isinstance(text, str) else ():
+            shown = hide(shown)
+        self._stream.write(shown)
         return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:

@@ -1,6 +1,8 @@
 """What is taken for a secret, and what is not."""
 
 import base64
+import contextvars
+import io
 import json
 import os
 import subprocess
@@ -15,7 +17,8 @@ from hypothesis import strategies as st
 
 from keylane.errors import Unreachable
 from keylane.journal.failures import MAX_MESSAGE_LENGTH, describe
-from keylane.scrubbing import scrub
+from keylane.journal.logs import RunLog, Speaker, listen_to, speaker
+from keylane.scrubbing import ScrubbedStream, scrub
 from keylane.settings import load_settings
 
 TOKEN = "q7Zp41xWb9Lk20Vt83NnRr"
@@ -137,3 +140,12 @@ def test_the_traceback_of_a_crash_is_scrubbed():
     command, env = [sys.executable, "-c", program, "crash"], os.environ | {"SHOP_TOKEN": TOKEN}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.stderr.endswith("OSError: [SHOP_TOKEN]\n") and done.returncode == 1
+
+
+def test_a_print_hides_the_secrets_of_the_run_whose_code_prints(tmp_path):
+    listen_to(tmp_path)
+    log, printed, context = RunLog("r", "a"), io.StringIO(), contextvars.Context()
+    log.secrets.add("card-4242")
+    context.run(speaker.set, Speaker(log))
+    context.run(print, "paid with card-4242", file=ScrubbedStream(printed))
+    assert printed.getvalue() == "paid with **********\n"

@@ -10,6 +10,7 @@ from typing import Any
 from keylane.journal import failures
 from keylane.journal.entries import LogLine
 from keylane.journal.values import hide
+from keylane.scrubbing import print_filters
 
 MAX_LINES = 1000
 MAX_CHARACTERS = 500_000
@@ -80,9 +81,15 @@ def listen_to(project: Path) -> None:
     """From now on, see every log record before any handler does."""
     global _projects
     if not _projects:
+        print_filters.append(_without_own_secrets)
         earlier = logging.getLogRecordFactory()
         logging.setLogRecordFactory(lambda *args, **kwargs: _heard(earlier(*args, **kwargs)))
     _projects = tuple({*_projects, f"{project}/"})
+
+
+def _without_own_secrets(text: str) -> str:
+    who = speaker.get()
+    return who.log.hide(text) if who else text
 
 
 def in_project(path: str) -> bool:
