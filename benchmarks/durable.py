@@ -153,9 +153,9 @@ def main():
         world.start("router", "scheduler", wait=False)
         worker = world.start("worker")
         report = {
-            "isolation": measure_isolation(world, worker),
             "artifact": measure_artifact(world, worker, sizes.megabytes),
             "resume": [measure_resume(world, worker, n) for n in (sizes.steps // 10, sizes.steps)],
+            "isolation": measure_isolation(world, worker),
         }
         assert worker.stop() == 0  # memory that it has freed would hide what the runs add
         report["suspended"] = measure_suspended(world, world.start("worker"), sizes.suspended)
