@@ -72,7 +72,7 @@ async def add_turn(store, name):
 
 async def save_turns(settings, runs):
     """The short and the long sessions take turns, so that both meet the same load."""
-    await (pool := Pool(settings)).open()
+    pool = Pool(settings)
     store = PostgresSessions(pool)
     for name in ["long"] * runs + [f"short-{number}" for number in range(SAMPLES)] * SHORT:
         await add_turn(store, name)
