@@ -17,7 +17,12 @@ demo: .venv/base.installed
 	@$(BIN)/keylane demo
 
 test: lint
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder --durations 10
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder --durations 10 -m "not outage"
+
+.PHONY: test-outages
+
+test-outages: .venv/all.installed
+	$(BIN)/pytest -n 2 --dist loadfile -m outage
 
 .PHONY: test-properties
 

@@ -7,6 +7,7 @@ import threading
 from contextlib import ExitStack, suppress
 
 import psutil
+import pytest
 from dotenv import dotenv_values
 from engine.matrix_project import EXAMPLE
 from support.nodes import KEYLANE, Node, environ, name_of
@@ -33,6 +34,7 @@ def kill_everything(node):
     node.wait()
 
 
+@pytest.mark.outage
 def test_the_archive_survives_and_a_later_approval_reaches_its_run(tmp_path):
     project = shutil.copytree(EXAMPLE, tmp_path / "archive", ignore=shutil.ignore_patterns(".*"))
     restarted = threading.Event()

@@ -11,6 +11,8 @@ from support.waiting import wait_until
 from keylane.store.database import connect, scalar
 from keylane.streams import clients
 
+pytestmark = pytest.mark.outage
+
 LEASE = 4
 MIB = 2**20
 TOOLS = """

@@ -10,6 +10,8 @@ from keylane.identity.database import read_identity
 from keylane.local.services import embedded_services
 from keylane.store.database import connect
 
+pytestmark = pytest.mark.outage
+
 
 @pytest.fixture(scope="module")
 def own(tmp_path_factory):
