@@ -21,6 +21,7 @@ from keylane.engine.waits import DecisionStep
 from keylane.errors import AbortTool, StepFailed, StopProcessing
 from keylane.journal import ledger
 from keylane.journal.failures import describe
+from keylane.journal.redactions import Redactions
 from keylane.journal.requests import Request
 from keylane.journal.values import as_json, decode, encode, masked_detail
 from keylane.project.model import BUILTIN_TOOLS, Agent
@@ -57,6 +58,10 @@ class Steps:
     @cached_property
     def _standing(self) -> StandingApprovals:
         return StandingApprovals()
+
+    @property
+    def redactions(self) -> Redactions:
+        return self.replay.redactions
 
     def context(self) -> Context:
         results, event = self.replay.results, self.execution.record.event

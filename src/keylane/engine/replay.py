@@ -22,6 +22,7 @@ from keylane.errors import (
 from keylane.journal import entries as e
 from keylane.journal.logs import Speaker, speaker
 from keylane.journal.recorder import Recorder
+from keylane.journal.redactions import Redactions
 from keylane.journal.requests import Request
 from keylane.project.tools import Tool
 
@@ -70,6 +71,7 @@ class Replay:
         self.wanted: Wanted = {}  # asked for, and not yet started
         self.cleanups: set[int] = set()  # the steps with which it undoes its work after a failure
         self.results = Results(record, values)
+        self.redactions = Redactions()
         self.loop = ReplayLoop(record.plan_started_at, sleep)  # type: ignore[abstract]
 
     def begin(self, code: Coroutine[Any, Any, Any]) -> None:

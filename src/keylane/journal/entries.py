@@ -121,6 +121,7 @@ class Asked(_Entry, frozen=True, tag="asked"):
     operation_id: str | None = None
     owner: str | None = None  # the object whose method is called: see `Request`
     defaults: tuple[str, ...] = ()  # the fields of models in the request that had their default
+    call: str | None = None  # the id of the model's tool call that it helps to answer
 
 
 class Advanced(_Entry, frozen=True, tag="advanced"):

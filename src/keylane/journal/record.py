@@ -252,7 +252,7 @@ class Record:
             self.marks.append(entry.mark)
         if entry.usage:
             pairs = zip(structs.astuple(self.usage), structs.astuple(entry.usage), strict=True)
-            self.usage = TokenUsage(*map(sum, pairs))
+            self.usage = TokenUsage(*map(sum, list(pairs)[:4]))
         self.losses = 0
 
     def _rewritten(self, entry: e.Rewritten) -> None:

@@ -1,6 +1,7 @@
 """Adds entries to a run's journal, and gathers what must be stored with them."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import msgspec
@@ -19,6 +20,8 @@ from keylane.messages.results import Ending, Result, TokenUsage
 from keylane.project.spec import AgentSpec
 
 OPERATOR = "operator"
+# The id of the model's tool call that the present task answers.
+answering: ContextVar[str | None] = ContextVar("answering", default=None)
 
 _encode = msgspec.json.Encoder().encode
 
@@ -75,16 +78,16 @@ class Recorder:
 
     def ask(self, kind: str, name: str, request: Request | str | None) -> e.StepState:
         """The next step. A call that the inherited ledger has keeps its operation id."""
-        record, at, operation_id = self.record, self.stamp(), None
+        record, at, operation_id, call = self.record, self.stamp(), None, answering.get()
         if not isinstance(request, Request):
             operation_id = self.unique("operation") if kind == "notify" else None
-            self.add(e.Asked(at, len(record.steps), kind, name, request, operation_id))
+            self.add(e.Asked(at, len(record.steps), kind, name, request, operation_id, call=call))
             return record.steps[-1]
         if kind == "tool":
             earlier = record.inherited and ledger.earlier_call(record, request)
             operation_id = earlier.asked.operation_id if earlier else self.unique("operation")
         marks = operation_id, request.owners[0] if request.owners else None, request.defaults
-        self.add(e.Asked(at, len(record.steps), kind, name, request.digest, *marks))
+        self.add(e.Asked(at, len(record.steps), kind, name, request.digest, *marks, call=call))
         return record.steps[-1]
 
     def unique(self, purpose: str) -> str:

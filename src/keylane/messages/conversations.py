@@ -6,6 +6,16 @@ from msgspec import Struct
 
 from keylane.messages.results import TokenUsage
 
+ReasoningEffort = Literal["off", "minimal", "low", "medium", "high", "xhigh", "auto"]
+
+
+class File(Struct, frozen=True, omit_defaults=True):
+    """An image or a document in a user's message."""
+
+    mime_type: str
+    data: str  # in Base64; empty where only its name is kept
+    name: str | None = None
+
 
 class ToolUse(Struct, frozen=True, gc=False):
     id: str
@@ -20,6 +30,7 @@ class Message(Struct, frozen=True, omit_defaults=True):
     call_id: str | None = None  # of the call that a tool message answers
     tool: str | None = None
     native: str | None = None  # the reply with its signed reasoning, which a provider wants back
+    files: tuple[File, ...] = ()
 
 
 class Turn(Struct, frozen=True):
@@ -44,12 +55,18 @@ class Request(Struct, frozen=True):
     tools: list[ToolSchema] = []
     temperature: float | None = None
     output_schema: dict[str, Any] | None = None
+    reasoning_effort: ReasoningEffort = "auto"
+    max_tokens: int | None = None
+
+
+# filtered: a content filter refused the prompt or the reply, and would again.
+FaultKind = Literal["transient", "permanent", "filtered", "overflow", "truncated", "invalid"]
 
 
 class Fault(Struct, frozen=True, omit_defaults=True):
     """Why a request gave no usable reply."""
 
-    kind: Literal["transient", "permanent", "overflow", "truncated", "invalid"]
+    kind: FaultKind
     error: str
     retry_after: float | None = None
 

@@ -24,6 +24,8 @@ class TokenUsage(Struct, frozen=True, gc=False):
     input_tokens: int = 0
     output_tokens: int = 0
     total_tokens: int = 0
+    cached_tokens: int = 0  # of the input tokens, those read from the provider's cache
+    cost: float | None = None  # in US dollars, where the price is known
 
 
 class Result(Struct, frozen=True, kw_only=True):

@@ -3,14 +3,10 @@
 CONNIC_FIELDS = {
     "approval.inputs",
     "database",
-    "discoverable_tools",
     "files",
-    "guardrails",
     "knowledge",
-    "mcp_servers",
     "reasoning",
     "reasoning_budget",
-    "reasoning_effort",
     "retrieval",
     "voice_config",
 }

@@ -36,6 +36,7 @@ class Agent:
     hook_before: Function | None = None
     hook_after: Function | None = None
     deliverable: Function | None = None
+    custom_guardrails: dict[str, Function] = field(default_factory=dict)  # by name
     output_schema: dict[str, Any] | None = None
     workflow_code: WorkflowCode | None = None
 

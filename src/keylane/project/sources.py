@@ -11,7 +11,7 @@ from typing import Any
 from keylane.project.problems import Place, Problem
 
 MAX_FILE_BYTES = 1024 * 1024  # of an agent, defaults, connector or schema file
-CODE_FOLDERS = ("tools", "workflows", "checks", "middleware", "hooks", "migrations")
+CODE_FOLDERS = ("tools", "workflows", "checks", "middleware", "hooks", "guardrails", "migrations")
 _YAML = (".yaml", ".yml")
 _DATA_SUFFIXES = {"agents": _YAML, "connectors": _YAML, "schemas": (".json",)}
 _CACHES = {"__pycache__", "node_modules", "site-packages"}

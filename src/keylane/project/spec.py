@@ -1,92 +1,42 @@
 """The fields of agent and connector files, with their defaults and limits."""
 
-import re
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from keylane.messages.commands import OnConflict
+from keylane.messages.conversations import ReasoningEffort
 from keylane.project.conditions import Condition
-
-_TEN_YEARS = 10 * 365 * 86400  # any duration must still give a date when added to the time
-_ON = {"true", "yes", "on"}
-_OFF = {"false", "no", "off"}
-
-
-def _matching(pattern: str, expected: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(f"{text!r} is not {expected}")
-        return text
-
-    return AfterValidator(check)
+from keylane.project.fields.basics import (
+    TEN_YEARS,
+    AgentName,
+    Count,
+    DotPath,
+    HostName,
+    ModelName,
+    PositiveCount,
+    PositiveSeconds,
+    Seconds,
+    Section,
+    Text,
+    Topic,
+    Variable,
+    matching,
+    one_or_more,
+    switch,
+)
+from keylane.project.fields.guardrails import Guardrails
+from keylane.project.fields.mcp import McpServers
 
 
 def _condition_over(*roots: str) -> AfterValidator:
     return AfterValidator(lambda text: Condition(text, roots).text)
 
 
-def _dot_path(path: str) -> str:
-    if "" in path.split(".") or path != path.strip():
-        raise ValueError(f"{path!r} is not a dot path such as order.id")
-    if re.search(r"^\$\.|\[\d+\]", path):
-        raise ValueError(f"{path!r} is not a dot path: write order.id, or items.0 for a list item")
-    return path
-
-
 def _session_key(path: str) -> str:
     if not path.startswith(("input.", "context.")):
         raise ValueError(f"{path!r} must start with `input.` or `context.`")
     return path
-
-
-def _switch(value: Any) -> Any:
-    """A section may be given as `true`, for its defaults, or as `false`."""
-    word = str(value).lower() if isinstance(value, str | bool) else None
-    return {} if word in _ON else None if word in _OFF else value
-
-
-def _one_or_more(value: Any) -> Any:
-    return value if isinstance(value, list | tuple | dict) else [value]
-
-
-Seconds = Annotated[float, Field(ge=0, le=_TEN_YEARS)]
-PositiveSeconds = Annotated[float, Field(gt=0, le=_TEN_YEARS)]
-Count = Annotated[int, Field(ge=0, lt=2**31)]
-PositiveCount = Annotated[int, Field(ge=1, lt=2**31)]
-Text = Annotated[str, Field(min_length=1)]
-DotPath = Annotated[str, AfterValidator(_dot_path)]
-AgentName = Annotated[
-    str, _matching(r"[a-z0-9-]{1,100}", "a name of up to 100 lower-case letters, digits or hyphens")
-]
-ModelName = Annotated[str, _matching(r"[^/\s]+/\S+", "of the form provider/model-id")]
-Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "an environment variable's name")]
-HostName = Annotated[
-    str,
-    _matching(r"[\w-]+(\.[\w-]+)*|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", "a bare host name"),
-    AfterValidator(str.lower),
-]
-Topic = Annotated[
-    str, _matching(r"(?!\.\.?$)[A-Za-z0-9._-]{1,249}", "a topic name of letters, digits, . _ or -")
-]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_default(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
 
 
 def _parse_rule(entry: Any) -> Any:
@@ -127,7 +77,8 @@ class RetryOptions(Section):
 
 class SessionSpec(Section):
     key: Annotated[DotPath, AfterValidator(_session_key)] | None = None
-    ttl: Annotated[float, Field(ge=60, le=_TEN_YEARS)] | None = None
+    ttl: Annotated[float, Field(ge=60, le=TEN_YEARS)] | None = None
+    scope: AgentName | None = None
     history: bool = True
     browser: bool = True
 
@@ -170,7 +121,7 @@ class Browser(Section):
 class AgentSpec(Section):
     version: str = "1.0"
     name: AgentName
-    renamed_from: Annotated[tuple[AgentName, ...], BeforeValidator(_one_or_more)] = ()
+    renamed_from: Annotated[tuple[AgentName, ...], BeforeValidator(one_or_more)] = ()
     description: str
     type: Literal["llm", "tool", "sequential", "workflow"] = "llm"
     tool_name: str | None = None
@@ -180,19 +131,25 @@ class AgentSpec(Section):
     fallback_model: ModelName | None = None
     system_prompt: str | None = None
     tools: tuple[Annotated[ToolRule, BeforeValidator(_parse_rule)], ...] = ()
+    discoverable_tools: tuple[Annotated[ToolRule, BeforeValidator(_parse_rule)], ...] = ()
+    mcp_servers: McpServers = ()
+    guardrails: Guardrails | None = None
+    reasoning_effort: ReasoningEffort = "auto"
+    max_tokens: PositiveCount | None = None
+    max_cost: Annotated[float, Field(gt=0)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     max_iterations: PositiveCount = 100
     output_schema: str | None = None
-    timeout: Annotated[float, Field(ge=5, le=_TEN_YEARS)] | None = None
+    timeout: Annotated[float, Field(ge=5, le=TEN_YEARS)] | None = None
     cancel_timeout: PositiveSeconds = 300
     on_deploy: Literal["quarantine", "replay"] = "quarantine"
     isolation: Literal["thread", "process"] = "thread"
     max_concurrent_runs: PositiveCount = 1
     concurrency: Concurrency | None = None
     retry_options: RetryOptions = RetryOptions()
-    session: Annotated[SessionSpec | None, BeforeValidator(_switch)] = None
+    session: Annotated[SessionSpec | None, BeforeValidator(switch)] = None
     context_compression: Annotated[
-        ContextCompression | None, BeforeValidator(_switch), AfterValidator(_if_enabled)
+        ContextCompression | None, BeforeValidator(switch), AfterValidator(_if_enabled)
     ] = None
     approval: Approval | None = None
     secrets: tuple[Variable, ...] = ()
@@ -207,7 +164,7 @@ class ConnectorConfig(Section):
 
 
 class ConnectorSpec(Section):
-    name: Annotated[str, _matching(r"[^\x00-\x1f]{1,255}", "one line of up to 255 characters")]
+    name: Annotated[str, matching(r"[^\x00-\x1f]{1,255}", "one line of up to 255 characters")]
     type: Literal["kafka"] = "kafka"
     mode: Literal["inbound", "outbound"]
     connection: str | None = None

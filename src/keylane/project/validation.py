@@ -9,8 +9,8 @@ from pydantic_core import ErrorDetails
 
 from keylane.project.connic import CONNIC_FIELDS, unsupported
 from keylane.project.documents import YamlNode
+from keylane.project.fields.basics import Section
 from keylane.project.problems import Problem, suggestion
-from keylane.project.spec import Section
 
 S = TypeVar("S", bound=Section)
 

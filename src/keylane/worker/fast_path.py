@@ -45,6 +45,7 @@ SUPPORTED_FIELDS: dict[type, str] = {
     "concurrency retry_options health cancel_timeout on_deploy "
     "approval "  # an approval's rules are in `Agent`
     "model fallback_model system_prompt tools temperature max_iterations output_schema session "
+    "discoverable_tools mcp_servers reasoning_effort max_tokens max_cost "
     "context_compression browser",  # from `_defaults.yaml`, for LLM agents
     spec.Concurrency: "key on_conflict",
     spec.RetryOptions: "attempts initial_delay max_delay attempt_timeout rerun_middleware",

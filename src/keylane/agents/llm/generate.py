@@ -1,10 +1,11 @@
 """`run.generate`: one question to the agent's model, with no tools and no session."""
 
-from keylane.agents.llm.model_call import ModelAnswer, ModelCall
+from keylane.agents.llm.model_call import ModelCall
 from keylane.agents.llm.prompts import Instructions
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
+from keylane.journal.replies import ModelAnswer
 from keylane.journal.values import digest, encode
 from keylane.messages.conversations import Message, Request
 

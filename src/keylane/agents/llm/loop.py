@@ -8,13 +8,14 @@ from msgspec import structs
 
 from keylane.agents.browser.tools import BrowserTools
 from keylane.agents.llm.conversation import Conversation
-from keylane.agents.llm.model_call import ModelAnswer, ModelCall
+from keylane.agents.llm.model_call import ModelCall
 from keylane.agents.llm.prompts import Instructions, as_text, text_of
 from keylane.agents.llm.toolbox import Toolbox
 from keylane.agents.sessions import Session, open_session
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.errors import StepFailed, StopProcessing
+from keylane.journal.replies import ModelAnswer
 from keylane.messages.conversations import Message, Request
 
 
@@ -75,6 +76,8 @@ class _Loop:
             self._toolbox.schemas(),
             self._agent.spec.temperature,
             self._agent.output_schema,
+            self._agent.spec.reasoning_effort,
+            self._agent.spec.max_tokens,
         )
 
     def _accept(self, request: Request, answer: ModelAnswer) -> ModelAnswer:

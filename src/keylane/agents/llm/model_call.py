@@ -6,10 +6,10 @@ settings have become, and stores no request: each is made afresh from the replie
 
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import structs
 
 from keylane import metrics
 from keylane.agents.steps import Steps
@@ -18,6 +18,7 @@ from keylane.engine.step import Abandoned, CutOff, Step
 from keylane.engine.waits import MAX_WAIT_SECONDS
 from keylane.errors import StepFailed
 from keylane.journal.effects import backoff
+from keylane.journal.replies import FailedAttempt, ModelAnswer, NextAction
 from keylane.journal.values import decode, digest
 from keylane.messages.conversations import Fault, Message, Reply, Request
 
@@ -25,31 +26,11 @@ _NOT_REPAIRED = " (the summary failed, or nothing was older than `keep_recent_me
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 MAX_ERROR_LENGTH = 500
 
-NextAction = Literal["retry", "fallback", "fail"]
-
-
-class ModelAnswer(Struct, frozen=True, omit_defaults=True, tag="answer"):
-    model: str
-    message: Message
-    prompt_tokens: int = 0
-    output: Any = None  # the parsed text, under an output schema
-    parsed: bool = False
-    refusals: dict[str, str] = {}  # why a tool call is not to be made, by its id
-
-
-class FailedAttempt(Struct, frozen=True, omit_defaults=True, tag="setback"):
-    """The outcome of a step whose request failed. The tag is a stored format."""
-
-    error: str
-    then: NextAction  # unless a repair succeeds
-    repair: bool = False
-    not_before: int | None = None
-    correction: list[Message] = []  # an invalid reply, and what was wrong with it
-
 
 async def send(step: Step, steps: Steps, model: str, request: Request) -> Reply:
     """Make one request, and count its tokens."""
     await step.boundary()
+    request = steps.redactions.request(request)
     timeout = steps.agent.spec.retry_options.attempt_timeout
     try:
         reply: Reply = await step.invoke(
@@ -74,12 +55,14 @@ class ModelCall:
         compose: Callable[[Step, bool], Awaitable[Request]],
         accept: Callable[[Request, ModelAnswer], object],
         repair: Callable[[], Awaitable[bool]] | None = None,
+        question: Message | None = None,
     ) -> None:
         self._steps = steps
         self._spec = steps.agent.spec
         self._compose = compose
         self._accept = accept
         self._repair = repair
+        self._question = question  # until it is stored, with the first outcome
         self._may_repair = bool(repair and self._spec.context_compression)
         self._on_fallback = False
         self._failures = 0  # of the model that is being asked
@@ -94,6 +77,7 @@ class ModelCall:
             outcome = await ask("model", name, self._perform, request, reports=bool(request))
             if not (isinstance(outcome, dict) and outcome.get("type") == "setback"):
                 return outcome
+            self._question = None
             failure = self._last_failure = msgspec.convert(outcome, FailedAttempt)
             self._correction = failure.correction or self._correction
             if failure.repair and self._repair:
@@ -124,7 +108,8 @@ class ModelCall:
         fault, correction = reply.fault, []
         if message := reply.message:
             try:
-                return self._accept(request, _answer(model, request, message, reply))
+                answer = _answer(model, request, message, reply)
+                return self._accept(request, structs.replace(answer, question=self._question))
             except _InvalidOutput as error:
                 fault = Fault("invalid", f"its reply does not fit the output schema: {error}")
                 again = f"That does not fit the JSON Schema: {error}. Reply with the JSON alone."
@@ -140,6 +125,8 @@ class ModelCall:
             repair=repair,
             not_before=now + int(delay * SECOND) if delay else None,
             correction=correction,
+            kind=fault.kind,
+            question=self._question,
         )
 
     def _next_action(
@@ -157,7 +144,7 @@ class ModelCall:
             elif not spec.context_compression:
                 advice = "Set `context_compression` to have the conversation summarised"
             return "fail", 0, f". {advice}."
-        if fault.kind == "permanent":
+        if fault.kind in ("permanent", "filtered"):
             return "fail", 0, ""
         if failures >= options.attempts:
             return "fail", 0, f" (attempt {failures} of {options.attempts})"

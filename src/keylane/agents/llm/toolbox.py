@@ -10,6 +10,7 @@ from keylane.agents.llm.prompts import as_text
 from keylane.agents.steps import Steps
 from keylane.errors import ArgumentError, Rejected, StopProcessing
 from keylane.journal.effects import NOT_RETRIED, WHAT_TO_DECLARE
+from keylane.journal.recorder import answering
 from keylane.journal.values import MAX_INLINE_BYTES, decode, encode
 from keylane.messages.conversations import Message, ToolSchema, ToolUse
 from keylane.project.conditions import Condition, ConditionError
@@ -73,6 +74,7 @@ class Toolbox:
         turn += map(_tool_message, message.calls, tasks)
 
     async def _result(self, call: ToolUse, refusals: dict[str, str]) -> str:
+        answering.set(call.id)
         # A tool can be missing here only if an operator has migrated the run.
         tool, approval = self._tools.get(call.name), self._steps.agent.spec.approval
         if call.id in refusals or not tool:

@@ -1,0 +1,1 @@
+"""The larger sections of an agent file, and what all sections are made of."""

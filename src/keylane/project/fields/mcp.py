@@ -1,0 +1,10 @@
+"""The `mcp_servers` section."""
+
+from keylane.project.fields.basics import Section, Text
+
+
+class McpServer(Section):
+    name: Text
+
+
+McpServers = tuple[McpServer, ...]
