@@ -43,6 +43,11 @@ LOST_PROCESSES = Counter(
     "keylane_lost_processes", "Processes for user code that died or froze.", ["process"]
 )
 TOKENS = Counter("keylane_tokens", "Model tokens used.", ["agent", "direction"])
+GUARDRAILS = Counter(
+    "keylane_guardrails",
+    "Checks by guardrails, by what they found.",
+    ["agent", "direction", "rule", "outcome"],
+)
 
 # Health
 VERDICTS = Gauge("keylane_verdicts", "Runs with each verdict now.", ["verdict"])

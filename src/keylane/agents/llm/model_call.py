@@ -47,7 +47,10 @@ async def send(step: Step, steps: Steps, model: str, request: Request) -> Reply:
 
 
 class ModelCall:
-    """`compose` makes the request, and `accept` turns an answer into what the journal keeps."""
+    """`compose` makes the request, and `accept` turns an answer into what the journal keeps.
+
+    A `model` is asked in place of the agent's own, and has no fallback.
+    """
 
     def __init__(
         self,
@@ -56,9 +59,12 @@ class ModelCall:
         accept: Callable[[Request, ModelAnswer], object],
         repair: Callable[[], Awaitable[bool]] | None = None,
         question: Message | None = None,
+        model: str | None = None,
     ) -> None:
         self._steps = steps
         self._spec = steps.agent.spec
+        self._model = model or self._spec.model
+        self._fallback = None if model else self._spec.fallback_model
         self._compose = compose
         self._accept = accept
         self._repair = repair
@@ -94,7 +100,7 @@ class ModelCall:
                 self._failures += 1
 
     async def _perform(self, step: Step) -> object:
-        model = (self._on_fallback and self._spec.fallback_model) or self._spec.model
+        model = (self._on_fallback and self._fallback) or self._model
         assert model
         failure = self._last_failure
         if failure and failure.not_before:
@@ -135,11 +141,11 @@ class ModelCall:
         """The action, the seconds to wait first, and a remark for the error if it is the last."""
         spec, failures = self._spec, self._failures + 1
         options = spec.retry_options
-        if spec.fallback_model and not self._on_fallback:
+        if self._fallback and not self._on_fallback:
             return "fallback", 0, ""
         if fault.kind == "overflow":
             advice = "Compression could not make it fit"
-            if spec.type != "llm":
+            if not self._repair:
                 advice = "Shorten the prompt"
             elif not spec.context_compression:
                 advice = "Set `context_compression` to have the conversation summarised"
