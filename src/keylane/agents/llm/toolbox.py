@@ -6,19 +6,18 @@ from typing import Any
 from msgspec import structs
 
 from keylane.agents.callables import Invocation
-from keylane.agents.llm.prompts import as_text
 from keylane.agents.steps import Steps
 from keylane.errors import ArgumentError, Rejected, StopProcessing
-from keylane.journal.effects import NOT_RETRIED, WHAT_TO_DECLARE
 from keylane.journal.recorder import answering
-from keylane.journal.values import MAX_INLINE_BYTES, decode, encode
+from keylane.journal.tool_results import UNFINISHED, result_text
+from keylane.journal.values import decode, encode
 from keylane.messages.conversations import Message, ToolSchema, ToolUse
 from keylane.project.conditions import Condition, ConditionError
 from keylane.project.tools import Tool
 
-MAX_SHOWN = 16_000  # characters of a large result
-_UNKNOWN = "It is not known whether the call took effect. A further call will wait for an operator."
-_UNFINISHED = "The run was stopped before this call was answered."
+
+async def open_toolbox(steps: Steps, builtin: list[tuple[Tool, Condition | None]]) -> "Toolbox":
+    return Toolbox(steps, [*steps.agent.tools, *builtin])
 
 
 class Toolbox:
@@ -26,6 +25,9 @@ class Toolbox:
         self._steps = steps
         self._rules = tools
         self._tools = {tool.short_name: tool for tool, _ in tools}
+
+    def close(self) -> None:
+        """Let go of what the run holds open."""
 
     def schemas(self) -> list[ToolSchema]:
         """Of the tools whose condition holds now. One that cannot be evaluated does not."""
@@ -75,36 +77,25 @@ class Toolbox:
 
     async def _result(self, call: ToolUse, refusals: dict[str, str]) -> str:
         answering.set(call.id)
+        return result_text(await self._make(call, refusals), self._steps.redactions, call.id)
+
+    async def _make(self, call: ToolUse, refusals: dict[str, str]) -> Any:
         # A tool can be missing here only if an operator has migrated the run.
         tool, approval = self._tools.get(call.name), self._steps.agent.spec.approval
         if call.id in refusals or not tool:
-            return _result_text({"error": refusals.get(call.id, "That tool is no longer there.")})
+            return {"error": refusals.get(call.id, "That tool is no longer there.")}
         made = Invocation.of_json(tool, encode(decode(call.arguments), "the arguments"))
         try:
-            return _result_text(await self._steps.call(made, guarded=True))
+            return await self._steps.call(made, guarded=True)
         except Rejected as rejection:
             if approval and approval.on_rejection == "continue":
-                return _result_text({"error": f"The call was not made: {rejection}"})
+                return {"error": f"The call was not made: {rejection}"}
             raise
-
-
-def _result_text(result: Any) -> str:
-    """A result as the model sees it. One this large is an artifact of the step that gave it."""
-    size = len(encode(result, "the result"))
-    text = as_text(result, "the result") or '""'
-    text = text.replace(NOT_RETRIED, _UNKNOWN).replace(WHAT_TO_DECLARE, "")
-    if size <= MAX_INLINE_BYTES or len(text) <= MAX_SHOWN:
-        return text
-    return (
-        f"{text[:MAX_SHOWN]}\n\n[This result was shortened: these are the first "
-        f"{MAX_SHOWN} of its {len(text)} characters. All of it is stored as an "
-        "artifact of the run.]"
-    )
 
 
 def _tool_message(call: ToolUse, task: "asyncio.Future[str]") -> Message:
     answered = task.done() and not task.cancelled() and not task.exception()
-    text = task.result() if answered else _UNFINISHED
+    text = task.result() if answered else UNFINISHED
     return Message("tool", text, call_id=call.id, tool=call.name)
 
 
