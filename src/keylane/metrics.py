@@ -43,6 +43,11 @@ LOST_PROCESSES = Counter(
     "keylane_lost_processes", "Processes for user code that died or froze.", ["process"]
 )
 TOKENS = Counter("keylane_tokens", "Model tokens used.", ["agent", "direction"])
+CACHED_TOKENS = Counter("keylane_cached_tokens", "Input tokens read from a cache.", ["agent"])
+COST = Counter("keylane_cost_dollars", "The price of model requests.", ["agent", "model"])
+UNPRICED_REQUESTS = Counter(
+    "keylane_unpriced_requests", "Model requests whose price is not known.", ["agent", "model"]
+)
 GUARDRAILS = Counter(
     "keylane_guardrails",
     "Checks by guardrails, by what they found.",

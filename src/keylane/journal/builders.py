@@ -12,11 +12,10 @@ from keylane.journal.values import digest
 from keylane.messages import receipts
 from keylane.messages.commands import Event, Finish
 from keylane.messages.dispatch import Admit
-from keylane.messages.results import Result, TokenUsage
+from keylane.messages.results import NO_USAGE, Result, RunUsage
 from keylane.project.spec import Health
 from keylane.project.tools import Tool
 
-NO_USAGE = TokenUsage()
 _encode = msgspec.json.Encoder().encode
 
 
@@ -116,7 +115,7 @@ class ReceiptBuilder:
 
 
 def result(
-    event: Event, ended: e.Ended, output: Any, started_at: int | None, usage: TokenUsage = NO_USAGE
+    event: Event, ended: e.Ended, output: Any, started_at: int | None, usage: RunUsage = NO_USAGE
 ) -> Result:
     return Result(
         run_id=event.run_id,

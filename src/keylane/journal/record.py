@@ -10,8 +10,9 @@ from msgspec import Raw, Struct, structs
 
 from keylane.journal import entries as e
 from keylane.journal.entries import Artifact
+from keylane.journal.usage import Spending, with_request
 from keylane.messages.dispatch import Admit, Dismiss
-from keylane.messages.results import TokenUsage
+from keylane.messages.results import NO_USAGE
 
 # What folding raises when an entry does not follow from those before it.
 DOES_NOT_FOLD = (AssertionError, LookupError, TypeError, ValueError)
@@ -37,7 +38,8 @@ class Record:
     plan_started_at = 0
     deployment: str | None = None
     seed: str | None = None
-    usage = TokenUsage()
+    usage = NO_USAGE
+    spending = Spending()
     losses = 0  # workers lost since a step last finished
     crashes: tuple[e.Note, ...] = ()  # the losses since it was last cleared whose cause is known
     suspect_until: int | None = None  # it may have caused a loss, until so many steps have finished
@@ -251,8 +253,8 @@ class Record:
         if entry.mark:
             self.marks.append(entry.mark)
         if entry.usage:
-            pairs = zip(structs.astuple(self.usage), structs.astuple(entry.usage), strict=True)
-            self.usage = TokenUsage(*map(sum, list(pairs)[:4]))
+            self.usage = with_request(self.usage, entry.usage)
+            self.spending = self.spending.with_request(entry.usage)
         self.losses = 0
 
     def _rewritten(self, entry: e.Rewritten) -> None:

@@ -28,4 +28,6 @@ class FailedAttempt(Struct, frozen=True, omit_defaults=True, tag="setback"):
     not_before: int | None = None
     correction: list[Message] = []  # an invalid reply, and what was wrong with it
     kind: FaultKind | None = None
+    over_budget: bool = False
+    reply: Message | None = None  # the one that passed a `max_cost`. Its calls are not made
     question: Message | None = None

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from keylane.messages.results import Source, TokenUsage
+from keylane.messages.results import RunUsage, Source
 from keylane.messages.runs import ListedStatus, RunRef
 
 
@@ -105,7 +105,7 @@ class RunDetail(RunRef, frozen=True):
     context: dict[str, Any]
     output: Any
     error: str | None
-    token_usage: TokenUsage
+    token_usage: RunUsage
     steps: list[StepDetail]
     effects: list[EffectDetail]
     waits: list[WaitDetail]

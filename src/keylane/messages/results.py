@@ -21,11 +21,45 @@ class Source(Struct, frozen=True, gc=False):
 
 
 class TokenUsage(Struct, frozen=True, gc=False):
+    """What one request used."""
+
     input_tokens: int = 0
     output_tokens: int = 0
     total_tokens: int = 0
     cached_tokens: int = 0  # of the input tokens, those read from the provider's cache
     cost: float | None = None  # in US dollars, where the price is known
+    model: str | None = None  # as `provider/model-id`
+    seconds: float | None = None
+    members: tuple[str, ...] = ()  # of the run's sequence, for which it was made
+
+
+class ModelUsage(Struct, frozen=True, gc=False):
+    """What a run's requests to one model used."""
+
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    cached_tokens: int
+    cost: float | None
+    requests: int
+
+
+class RunUsage(Struct, frozen=True, gc=False):
+    """What all of a run's requests used.
+
+    `cached_tokens` are part of `input_tokens`. `cost` is in US dollars, and null unless the price
+    of every request is known. `by_model` has each `provider/model-id`.
+    """
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    total_tokens: int = 0
+    cached_tokens: int = 0
+    cost: float | None = None
+    by_model: dict[str, ModelUsage] = {}
+
+
+NO_USAGE = RunUsage(cost=0.0)
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -39,6 +73,6 @@ class Result(Struct, frozen=True, kw_only=True):
     error: str | None = None
     started_at: datetime | None = None
     ended_at: datetime
-    token_usage: TokenUsage = TokenUsage()
+    token_usage: RunUsage = NO_USAGE
     context: dict[str, Any]
     source: Source | None

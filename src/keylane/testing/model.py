@@ -1,11 +1,14 @@
 """A scripted model, behind an OpenAI-compatible server on loopback, so the real client is used."""
 
 import json
+import math
 import secrets
 import threading
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
+
+CHARACTERS_PER_TOKEN = 4
 
 Messages = list[dict[str, Any]]
 # Text, or the tools to call: their arguments, by name.
@@ -21,7 +24,7 @@ def serve(model: Model) -> ThreadingHTTPServer:
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             try:
                 reply = model(request["messages"]) if callable(model) else model
-                status, body = 200, _completion(reply)
+                status, body = 200, _completion(request["messages"], reply)
             except Exception as error:
                 status, body = 400, {"error": {"message": f"the test's model raised {error!r}"}}
             self.send_response(status)
@@ -47,7 +50,7 @@ def stop(server: ThreadingHTTPServer) -> None:
     threading.Thread(target=close, daemon=True).start()
 
 
-def _completion(reply: Reply) -> dict[str, Any]:
+def _completion(messages: Messages, reply: Reply) -> dict[str, Any]:
     message: dict[str, Any] = {"role": "assistant", "content": reply}
     if not isinstance(reply, str):
         message["content"] = None
@@ -60,10 +63,20 @@ def _completion(reply: Reply) -> dict[str, Any]:
             for name, arguments in reply.items()
         ]
     finish = "stop" if isinstance(reply, str) else "tool_calls"
+    asked, written = _tokens(messages), _tokens(reply)
     return {
         "id": "scripted",
         "object": "chat.completion",
         "created": 1,
         "model": "scripted",
         "choices": [{"index": 0, "message": message, "finish_reason": finish}],
+        "usage": {
+            "prompt_tokens": asked,
+            "completion_tokens": written,
+            "total_tokens": asked + written,
+        },
     }
+
+
+def _tokens(value: object) -> int:
+    return math.ceil(len(json.dumps(value, ensure_ascii=False)) / CHARACTERS_PER_TOKEN)

@@ -20,7 +20,13 @@ async def generate(steps: Steps, prompt: str) -> str:
 
     async def compose(step: Step, retrying: bool) -> Request:
         system = await instructions.text(step, retrying)
-        return Request(system, [Message("user", prompt)], temperature=spec.temperature)
+        return Request(
+            system,
+            [Message("user", prompt)],
+            temperature=spec.temperature,
+            reasoning_effort=spec.reasoning_effort,
+            max_tokens=spec.max_tokens,
+        )
 
     def accept(_: Request, answer: ModelAnswer) -> str:
         """The text alone, so that the same answer to the same prompt is no new progress."""

@@ -5,13 +5,14 @@ settings have become, and stores no request: each is made afresh from the replie
 """
 
 import re
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
 from msgspec import structs
 
-from keylane import metrics
+from keylane.agents.llm.cost import OverBudget, check_limits, count
 from keylane.agents.steps import Steps
 from keylane.clock import SECOND
 from keylane.engine.step import Abandoned, CutOff, Step
@@ -28,8 +29,9 @@ MAX_ERROR_LENGTH = 500
 
 
 async def send(step: Step, steps: Steps, model: str, request: Request) -> Reply:
-    """Make one request, and count its tokens."""
+    """Make one request, and count its tokens. Raises `OverBudget`, before it or after."""
     await step.boundary()
+    check_limits(steps)
     request = steps.redactions.request(request)
     timeout = steps.agent.spec.retry_options.attempt_timeout
     try:
@@ -39,10 +41,10 @@ async def send(step: Step, steps: Steps, model: str, request: Request) -> Reply:
     except CutOff as cut:
         if step.abandoned:
             raise Abandoned from None
-        return Reply(fault=Fault("transient", str(cut)))
-    step.usage = reply.usage
-    metrics.TOKENS.labels(steps.agent.name, "input").inc(max(reply.usage.input_tokens, 0))
-    metrics.TOKENS.labels(steps.agent.name, "output").inc(max(reply.usage.output_tokens, 0))
+        reply = Reply(fault=Fault("transient", str(cut)))
+    began = step.call and step.call.began_at
+    step.usage = count(steps, model, reply, time.monotonic() - began if began else 0)
+    check_limits(steps, reply.message)
     return reply
 
 
@@ -76,7 +78,7 @@ class ModelCall:
         self._correction: list[Message] = []
 
     async def make(self, name: str = "", request: str | None = None) -> Any:
-        """Returns what `accept` gave, as JSON, or raises `StepFailed`."""
+        """Returns what `accept` gave, as JSON, or raises `StepFailed`, such as `OverBudget`."""
         errors = []
         while True:
             ask = self._steps.replay.ask
@@ -85,6 +87,8 @@ class ModelCall:
                 return outcome
             self._question = None
             failure = self._last_failure = msgspec.convert(outcome, FailedAttempt)
+            if failure.over_budget:
+                raise OverBudget(failure.error)
             self._correction = failure.correction or self._correction
             if failure.repair and self._repair:
                 self._may_repair = False
@@ -110,7 +114,14 @@ class ModelCall:
         request = await self._compose(step, bool(self._failures or self._on_fallback))
         request = structs.replace(request, messages=[*request.messages, *self._correction])
         began = step.host.now()
-        reply = await send(step, self._steps, model, request)
+        try:
+            reply = await send(step, self._steps, model, request)
+        except OverBudget as over:
+            step.reports = False
+            shown = over.reply and structs.replace(over.reply, native=None)
+            return FailedAttempt(
+                str(over), "fail", over_budget=True, reply=shown, question=self._question
+            )
         fault, correction = reply.fault, []
         if message := reply.message:
             try:
