@@ -17,6 +17,7 @@ REVISIONS = {
     1: "00fac616b8d64fd2",
     2: "a0c0f63256071a25",
     3: "5f453b998fe08f8b",
+    4: "0d48db733ee27d3e",
 }
 MIGRATIONS = {
     1: "94c2777a46130d2e",
@@ -32,6 +33,7 @@ MIGRATIONS = {
     11: "f3fd72e0deb86f38",
     12: "927f48ce1e7c5c8f",
     13: "52bd992fcc2c4d93",
+    14: "45fb9943c67294cd",
 }
 LAST_WITH_ROUTINES = 13
 ONLY_FOR_MIGRATIONS = {"pin_plans"}

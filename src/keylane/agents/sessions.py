@@ -6,66 +6,27 @@ run's record does not grow with the session, and never holds its cookies.
 
 import asyncio
 from collections.abc import Coroutine
-from hashlib import blake2b
 from typing import Any
 
 import msgspec
 
+from keylane.agents.session_opening import expiry, open_step
 from keylane.agents.steps import Steps
-from keylane.clock import SECOND
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
+from keylane.journal import turns
 from keylane.journal.changes import as_text
-from keylane.journal.sessions import Addition, Head, Opening
-from keylane.lanes.keys import DotPath, decode_exactly, key_text, shown
+from keylane.journal.sessions import Addition, Head
 from keylane.messages.conversations import Message, Turn
 from keylane.project import spec
 
-MAX_MESSAGE_BYTES = 5 * 1024 * 1024
 
-_decode_turn = msgspec.json.Decoder(Turn).decode
-
-
-def session_id(agent: str, key: str | None) -> str:
-    name = agent if key is None else f"{agent}/{key}"  # an agent's name holds no slash
-    return blake2b(name.encode(), digest_size=16, person=b"session").hexdigest()
-
-
-async def open_session(steps: Steps) -> "Session | None":
+async def open_session(steps: Steps, question: Message) -> "Session | None":
     """None if the agent has no session, or its key does not resolve."""
-    terms = steps.agent.spec.session
-    if not steps.takes("session", terms):
+    if not steps.takes("session", steps.agent.spec.session):
         return None
-
-    async def perform(step: Step) -> Head | None:
-        await step.boundary()
-        if not terms or (terms.key and (value := _find_key(steps, terms.key)) is None):
-            return None
-        key, agent, now = key_text(value) if terms.key else None, steps.agent.name, step.host.now()
-        opening = Opening(
-            session_id=session_id(step.host.names.original(agent), key),
-            agent=agent,
-            key=None if key is None else as_text(shown(key)),
-            run_id=step.recorder.record.event.run_id,
-            now=now,
-            expires_at=_expiry(terms, now),
-        )
-        return await step.host.sessions.open(opening)
-
-    head = await steps.replay.ask("session", "open", perform)
+    head = await steps.replay.ask("session", "open", lambda step: open_step(step, steps, question))
     return Session(steps, msgspec.convert(head, Head)) if head else None
-
-
-def _find_key(steps: Steps, path: str) -> Any:
-    root, _, rest = path.partition(".")
-    payload = decode_exactly(steps.payload)
-    return DotPath(rest).find(
-        payload if root == "input" else steps.json_context() | {"payload": payload}
-    )
-
-
-def _expiry(terms: spec.SessionSpec, now: int) -> int | None:
-    return now + int(terms.ttl * SECOND) if terms.ttl else None
 
 
 class Session:
@@ -75,15 +36,35 @@ class Session:
         self.terms = steps.agent.spec.session or spec.SessionSpec(history=False, browser=False)
         self._steps = steps
         self._store = steps.execution.host.sessions
-        self._turns: list[tuple[int, Turn]] | None = None
+        self._author = steps.execution.host.names.original(steps.agent.name)
+        self._turns: turns.History | None = None
+        self._attempts: turns.History = []  # at this run's event, which its turn will replace
+
+    async def _read(self) -> turns.History:
+        if self._turns is None:
+            rows = await self._store.history(self.head) if self.terms.history else []
+            stored = turns.decode_history(rows)
+            self._attempts = turns.attempts_in(stored, self.head.replaces, self.head.slot)
+            replaced = {number for number, _ in self._attempts}
+            self._turns = [(number, turn) for number, turn in stored if number not in replaced]
+        return self._turns
 
     async def history(self, through: int | None = None) -> list[Message]:
         """The stored messages, or those of the runs up to `through`. Call it within a step."""
-        if self._turns is None:
-            rows = await self._store.history(self.head) if self.terms.history else []
-            self._turns = [(number, _decode_turn(body)) for number, body in rows]
-        turns = (turn for number, turn in self._turns if through is None or number <= through)
-        return [message for turn in turns for message in turn.messages]
+        kept = (turn for number, turn in await self._read() if through is None or number <= through)
+        return [message for turn in kept for message in self._as_shown(turn)]
+
+    def _as_shown(self, turn: Turn) -> list[Message]:
+        """Another agent's model may take other files than this one's."""
+        others = self.terms.scope and turn.agent != self._steps.agent.name
+        return [*map(turns.with_named_files, turn.messages)] if others else turn.messages
+
+    async def as_kept(self, messages: list[Message]) -> list[Message]:
+        """The run's turn as it will be stored. Call it within a step."""
+        if self.head.replaces:
+            await self._read()
+        kept = [turns.as_kept(self._steps.redactions.message(each)) for each in messages]
+        return turns.merged(self._attempts, kept)
 
     async def browser_state(self) -> str | None:
         """Call it from a tool, and keep it out of the step's result."""
@@ -92,7 +73,7 @@ class Session:
 
     async def keep_browser_state(self, state: str) -> None:
         """At once, not with the turn: a login has happened, whatever becomes of the run."""
-        await self._from_tool(self._store.keep_browser_state(self.head, state))
+        await self._from_tool(self._store.keep_browser_state(self.head, self._author, state))
 
     def _from_tool(self, query: Coroutine[Any, Any, Any]) -> asyncio.Future[Any]:
         worker_loop = self._steps.execution.loop
@@ -100,13 +81,9 @@ class Session:
 
     def check(self, messages: list[Message]) -> None:
         for message in messages if self.terms.history else ():
-            size = sum(
-                len(t.encode()) for t in (message.text, *(c.arguments for c in message.calls))
-            )
-            if size > MAX_MESSAGE_BYTES:
+            if (size := turns.size_of(message)) > turns.MAX_MESSAGE_BYTES:
                 raise StepFailed(
-                    f"a message of {size:,} bytes is too large for a session, where one may be "
-                    "5 MB. The session is unchanged."
+                    f"a message of {size:,} bytes is too large for a session, where one may be 5 MB"
                 )
 
     async def save(
@@ -128,14 +105,19 @@ class Session:
                 return "skipped"
             run_id, now = step.recorder.record.event.run_id, step.host.now()
             through, text = summary or (0, None)
+            agent, kept = self._steps.agent.name, await self.as_kept(messages)
+            turn = Turn(1, run_id, kept, agent, self.head.slot)
             addition = Addition(
                 writer=f"{run_id}/{step.state.asked.at}",
-                body=as_text(Turn(1, run_id, messages)) if self.terms.history else None,
+                author=self._author,
+                run_id=run_id,
+                body=as_text(turn) if self.terms.history else None,
+                replaced=[number for number, _ in self._attempts],
                 summary=as_text(Turn(1, run_id, [Message("summary", text)])) if text else None,
                 summarised=through,
                 prompt_tokens=prompt_tokens if self.terms.history and not summary else 0,
                 now=now,
-                expires_at=_expiry(self.terms, now),
+                expires_at=expiry(self.terms, now),
             )
             if (saved := await self._store.save(self.head, addition)) == "overtaken":
                 raise StepFailed(_overlap(self.terms))
@@ -153,6 +135,6 @@ def _overlap(terms: spec.SessionSpec) -> str:
     else:
         rule = "give the session a key, and the agent a `concurrency` rule with the same key"
     return (
-        "another run wrote to this session while this one was going on, so this run's turn was "
-        f"not saved. To make the runs of a session take turns, {rule}."
+        "another run of the agent answered in this session while this one was going on, so this "
+        f"run's reply was dropped. To make the runs of a session take turns, {rule}."
     )

@@ -13,7 +13,7 @@ def list_(agent: AgentOption = None, as_json: JsonOption = False) -> None:
     """List the sessions."""
     from keylane.operations.sessions import list_sessions
 
-    columns = ["session_id", "agent_name", "key", "runs", "active_at", "expires_at"]
+    columns = ["session_id", "agent_name", "scope", "key", "runs", "active_at", "expires_at"]
     with database() as db:
         rows = paged(lambda after: list_sessions(db, agent, after, PAGE), "session_id")
         emit_rows(rows, columns, as_json, empty="No sessions.")

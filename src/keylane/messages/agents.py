@@ -62,8 +62,9 @@ class DeploymentSummary(Struct, frozen=True):
 
 class SessionSummary(Struct, frozen=True):
     session_id: str
-    agent_name: str
-    key: str | None  # None for an agent's shared session
+    agent_name: str  # of a scope's session, the latest to open it
+    scope: str | None
+    key: str | None  # None for the session of all runs
     runs: int
     summarised_runs: int
     has_browser_state: bool
@@ -79,6 +80,8 @@ class SessionMessage(Struct, frozen=True):
     calls: tuple[ToolUse, ...] | UnsetType = UNSET
     tool: str | UnsetType | None = UNSET
     call_id: str | UnsetType | None = UNSET
+    agent_name: str | UnsetType = UNSET
+    files: list[str] | UnsetType = UNSET  # their names, or else their types
 
 
 class SessionDetail(SessionSummary, frozen=True):

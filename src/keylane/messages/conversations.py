@@ -31,14 +31,17 @@ class Message(Struct, frozen=True, omit_defaults=True):
     tool: str | None = None
     native: str | None = None  # the reply with its signed reasoning, which a provider wants back
     files: tuple[File, ...] = ()
+    unmade: bool = False  # of a tool message: its run ended, and the call had no effect
 
 
-class Turn(Struct, frozen=True):
+class Turn(Struct, frozen=True, omit_defaults=True):
     """What one run adds to a session, or the summary that replaces several turns."""
 
     v: Literal[1]
     run_id: str
     messages: list[Message]
+    agent: str | None = None
+    slot: str | None = None  # which of the run's turns it is
 
 
 class ToolSchema(Struct, frozen=True):

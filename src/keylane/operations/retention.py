@@ -8,6 +8,7 @@ from psycopg.errors import ForeignKeyViolation
 from keylane.artifacts.store import Artifacts
 from keylane.errors import Conflict, NotFound
 from keylane.ids import first_id_at
+from keylane.operations.drafts import close_drafts
 from keylane.operations.queries import now
 from keylane.operations.runs import find
 from keylane.store.database import Database
@@ -34,6 +35,7 @@ def sweep(db: Database, artifacts: Artifacts, retention: int, stop: threading.Ev
         if failed:
             db.execute(SQL["note_failed_checks"], {"ids": list(failed)}, prepare=False)
         expired = [run_id for run_id, _ in rows if run_id not in failed]
+        close_drafts(db, artifacts, expired)
         # Artifacts go first: if this is interrupted, the rows still say what is left to do.
         # No journal knows them all, because each is stored before whatever refers to it.
         artifacts.delete_runs(expired)

@@ -1,11 +1,11 @@
 """Sessions, as operators see them. Nothing here reads a session's cookies."""
 
-import msgspec
 from msgspec import UNSET
 
 from keylane.errors import NotFound
 from keylane.messages.agents import DeletedSession, SessionDetail, SessionMessage, SessionSummary
 from keylane.messages.conversations import Message, Turn
+from keylane.operations.drafts import with_ended_drafts
 from keylane.operations.queries import as_struct, now, rows_of, structs_of
 from keylane.store.database import Database
 
@@ -23,9 +23,8 @@ def show_session(db: Database, session_id: str) -> SessionDetail:
     filters = {"agent": None, "after": None, "session_id": session_id, "limit": 1}
     if not (rows := rows_of(db, "list_sessions", now=now(db), **filters)):
         raise _missing(session_id)
-    stored = rows_of(db, "read_history", life=rows[0].life, runs=rows[0].runs)
-    turns = [msgspec.json.decode(body, type=Turn) for _, body in stored]
-    messages = [_message(turn.run_id, message) for turn in turns for message in turn.messages]
+    history = with_ended_drafts(db, rows[0].life)
+    messages = [_message(turn, message) for _, turn in history for message in turn.messages]
     return as_struct(SessionDetail, rows[0], messages=messages)
 
 
@@ -40,6 +39,10 @@ def _missing(session_id: str) -> NotFound:
     return NotFound(f"No session has the id {session_id}. See `keylane sessions list`.")
 
 
-def _message(run_id: str, message: Message) -> SessionMessage:
-    answers = (message.tool, message.call_id) if message.role == "tool" else (UNSET, UNSET)
-    return SessionMessage(run_id, message.role, message.text, message.calls or UNSET, *answers)
+def _message(turn: Turn, message: Message) -> SessionMessage:
+    tool, call_id = (message.tool, message.call_id) if message.role == "tool" else (UNSET, UNSET)
+    files = [file.name or file.mime_type for file in message.files]
+    calls, agent = message.calls or UNSET, turn.agent or UNSET
+    return SessionMessage(
+        turn.run_id, message.role, message.text, calls, tool, call_id, agent, files or UNSET
+    )

@@ -12,6 +12,8 @@ from keylane.project.tools import Tool
 def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Problem]:
     if cause := _overlapping_session(agent):
         yield Problem(node.at("session"), cause)
+    if cause := _unruled_sequence(agent):
+        yield Problem(node.at("agents"), cause)
     prefix, _, rest = (agent.spec.concurrency.key if agent.spec.concurrency else "").partition(".")
     if rest and prefix in ("input", "context"):  # a session's key has these, so it is an easy slip
         yield Problem(
@@ -53,6 +55,19 @@ def _after_a_fault(agent: Agent, tool: Tool) -> Iterator[str]:
             f"{tool.name} needs approval, and a cancelled run may not wait for one; a cancel "
             "would leave this compensation to an operator"
         )
+
+
+def _unruled_sequence(agent: Agent) -> str | None:
+    """A member's own rule is for the events that it gets directly."""
+    for member in () if agent.spec.concurrency else agent.with_members()[1:]:
+        spec = member.spec
+        if spec.concurrency or (spec.session and spec.type == "llm"):
+            what = "concurrency rule does not hold" if spec.concurrency else "session has no rule"
+            return (
+                f"{member.name}'s {what} within this sequence, whose runs for one key can "
+                f"overlap; give {agent.name} a concurrency rule of its own"
+            )
+    return None
 
 
 def _overlapping_session(agent: Agent) -> str | None:

@@ -53,6 +53,7 @@ class _Loader:
         self._load_agents()
         self._link_members()
         self._check_renames()
+        self._check_scopes()
         self._check_orphans()
         documents = self._documents("connectors")
         connectors = load_connectors(documents, self.names, self.agents, self.problems)
@@ -131,10 +132,6 @@ class _Loader:
                     self._report(place, f"there is no agent {member!r}{hint}")
                 elif member in self.agents:
                     agent.members.append(self.agents[member])
-                    if self.agents[member].spec.concurrency:
-                        rule = self.nodes[member].at("concurrency")
-                        cause = f"the member {member} has a concurrency rule of its own, at {rule}"
-                        self._report(place, f"{cause}; move the rule to {name}")
         try:
             graphlib.TopologicalSorter({n: a.spec.agents for n, a in sequences.items()}).prepare()
         except graphlib.CycleError as error:
@@ -159,6 +156,18 @@ class _Loader:
                     continue
                 place = self.nodes[name].at("renamed_from", index)
                 self._report(place, f"renamed_from: {old} {cause}")
+
+    def _check_scopes(self) -> None:
+        """An agent with a shorter `ttl` would delete the conversations of the others."""
+        first: dict[str, tuple[str, float | None]] = {}
+        for name, agent in self.agents.items():
+            if (terms := agent.spec.session) and terms.scope and agent.spec.type == "llm":
+                other, ttl = first.setdefault(terms.scope, (name, terms.ttl))
+                if ttl != terms.ttl:
+                    cause = f"{other} shares the scope {terms.scope}, and has another session.ttl"
+                    self._report(
+                        self.nodes[name].at("session", "ttl"), f"{cause}; give both the same"
+                    )
 
     def _check_orphans(self) -> None:
         """Middleware and hooks that would never run. A module of shared helpers is not one."""

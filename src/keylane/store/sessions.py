@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from keylane.journal.sessions import Addition, Head, Opening, Saved
+from keylane.journal.sessions import Addition, Closing, Head, Opening, Saved
 from keylane.store.pool import Queries
 
 
@@ -10,10 +10,17 @@ class PostgresSessions:
     def __init__(self, pool: Queries) -> None:
         self._query = pool.query
 
-    async def open(self, opening: Opening) -> Head:
+    async def open(self, opening: Opening) -> tuple[Head, list[str]]:
         await self._query("delete_session_if_expired", **structs.asdict(opening))
-        [row] = await self._query("open_session", **structs.asdict(opening))
-        return Head(opening.session_id, *row)
+        [(*row, drafts)] = await self._query("open_session", **structs.asdict(opening))
+        return Head(opening.session_id, *row), drafts
+
+    async def keep_draft(self, head: Head, run_id: str, draft: str, now: int) -> None:
+        names = {"life": head.life, "run_id": run_id, "slot": head.slot}
+        await self._query("keep_draft", **names, draft=draft, now=now)
+
+    async def close_draft(self, closing: Closing) -> None:
+        await self._query("close_draft", **structs.asdict(closing))
 
     async def history(self, head: Head) -> list[tuple[int, str]]:
         return await self._query("read_history", life=head.life, runs=head.runs)
@@ -22,11 +29,13 @@ class PostgresSessions:
         rows = await self._query("read_browser_state", life=head.life)
         return rows[0][0] if rows else None
 
-    async def keep_browser_state(self, head: Head, state: str) -> None:
-        await self._query("keep_browser_state", life=head.life, runs=head.runs, state=state)
+    async def keep_browser_state(self, head: Head, author: str, state: str) -> None:
+        found = {"life": head.life, "runs": head.runs}
+        await self._query("keep_browser_state", **found, author=author, state=state)
 
     async def save(self, head: Head, addition: Addition) -> Saved:
-        fields = structs.asdict(addition) | {"life": head.life, "runs": head.runs}
+        found = {"life": head.life, "runs": head.runs, "slot": head.slot}
+        fields = structs.asdict(addition) | found
         if await self._query("save_turn", **fields):
             return "saved"
         if not (rows := await self._query("turn_was_saved", **fields)):

@@ -7,18 +7,26 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from keylane.journal.sessions import Addition, Head, Opening, Saved
+from keylane.journal.sessions import Addition, Closing, Head, Opening, Saved
 
 
 @dataclass
 class _Session:
     head: Head
     opened_by: str = ""  # the latest run to open it
-    writer: str | None = None  # of the latest save
     expires_at: int | None = None
     summary: str | None = None
-    turns: dict[int, Addition] = field(default_factory=dict)
+    turns: dict[int, str] = field(default_factory=dict)
+    drafts: dict[tuple[str, str | None], str] = field(default_factory=dict)  # by run and slot
+    answered: dict[str, int] = field(default_factory=dict)  # each agent's latest turn
+    writers: set[str] = field(default_factory=set)
     browser_state: str | None = None
+
+    def append(self, body: str | None, replaced: list[int]) -> None:
+        self.head = structs.replace(self.head, runs=self.head.runs + 1)
+        self.turns = {n: turn for n, turn in self.turns.items() if n not in replaced}
+        if body is not None:
+            self.turns[self.head.runs] = body
 
 
 class MemorySessions:
@@ -38,49 +46,63 @@ class MemorySessions:
         return session if session and session.head.life == head.life else None
 
     def _expired(self, session: _Session, now: int) -> bool:
-        idle = session.opened_by not in self._live_runs
+        runs = session.opened_by, *(run_id for run_id, _ in session.drafts)
+        idle = not any(run_id in self._live_runs for run_id in runs)
         return idle and session.expires_at is not None and session.expires_at <= now
 
-    async def open(self, opening: Opening) -> Head:
+    async def open(self, opening: Opening) -> tuple[Head, list[str]]:
         session = self._sessions.get(opening.session_id)
         if not session or self._expired(session, opening.now):
             head = Head(opening.session_id, next(self._lives), 0, 0, 0)
             session = self._sessions[opening.session_id] = _Session(head)
         session.opened_by, session.expires_at = opening.run_id, opening.expires_at
-        return session.head
+        drafts = [
+            draft
+            for (run_id, _), draft in session.drafts.items()
+            if run_id == opening.run_id or run_id not in self._live_runs
+        ]
+        return structs.replace(session.head, answered=session.answered.get(opening.author)), drafts
+
+    async def keep_draft(self, head: Head, run_id: str, draft: str, now: int) -> None:
+        if session := self._find(head):
+            session.drafts[run_id, head.slot] = draft
+
+    async def close_draft(self, closing: Closing) -> None:
+        for session in self._sessions.values():
+            if session.drafts.get(name := (closing.run_id, closing.slot)) == closing.draft:
+                del session.drafts[name]
+                if closing.body is not None:
+                    session.append(closing.body, closing.replaced)
 
     async def history(self, head: Head) -> list[tuple[int, str]]:
         if not (session := self._find(head)):
             return []
-        turns = [(n, turn.body) for n, turn in session.turns.items() if n <= head.runs]
-        rows = [(session.head.summarised, session.summary), *turns]
-        return [(number, text) for number, text in rows if text is not None]
+        summary = [(session.head.summarised, session.summary)] if session.summary else []
+        return [*summary, *((n, turn) for n, turn in session.turns.items() if n <= head.runs)]
 
     async def browser_state(self, head: Head) -> str | None:
         session = self._find(head)
         return session.browser_state if session else None
 
-    async def keep_browser_state(self, head: Head, state: str) -> None:
-        if (session := self._find(head)) and session.head.runs == head.runs:
+    async def keep_browser_state(self, head: Head, author: str, state: str) -> None:
+        if (session := self._find(head)) and session.answered.get(author, 0) <= head.runs:
             session.browser_state = state
 
     async def save(self, head: Head, addition: Addition) -> Saved:
         if not (session := self._find(head)):
             return "deleted"
-        if session.head.runs != head.runs:
-            turn = session.turns.get(head.runs + 1)
-            repeated = addition.writer in (session.writer, turn and turn.writer)
-            return "saved" if repeated else "overtaken"
-        if addition.body is not None:
-            session.turns[head.runs + 1] = addition
-        if addition.summary is not None:
+        if session.answered.get(addition.author, 0) > head.runs:
+            return "saved" if addition.writer in session.writers else "overtaken"
+        through = addition.summarised
+        saw_all = through <= head.runs or session.head.runs == head.runs
+        session.append(addition.body, addition.replaced)
+        if addition.summary is not None and saw_all and through > session.head.summarised:
             session.summary = addition.summary
-            session.turns = {n: t for n, t in session.turns.items() if n > addition.summarised}
-        session.head = structs.replace(
-            head,
-            runs=head.runs + 1,
-            summarised=max(head.summarised, addition.summarised),
-            prompt_tokens=addition.prompt_tokens,
-        )
-        session.writer, session.expires_at = addition.writer, addition.expires_at
+            session.turns = {n: turn for n, turn in session.turns.items() if n > through}
+            session.head = structs.replace(session.head, summarised=through)
+        session.head = structs.replace(session.head, prompt_tokens=addition.prompt_tokens)
+        session.answered[addition.author] = session.head.runs
+        session.writers.add(addition.writer)
+        session.drafts.pop((addition.run_id, head.slot), None)
+        session.expires_at = addition.expires_at
         return "saved"

@@ -1,6 +1,7 @@
 """What a model is shown: the stored history and this run's turn, or a summary and the rest."""
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from itertools import dropwhile
 
 import msgspec
 from msgspec import Struct
@@ -45,7 +46,9 @@ class Conversation:
         if self._start is not None and self._start >= 0:
             return [*self._summary, *self.turn[self._start :]]
         history = await self._session.history() if self._session else []
-        return [*self._summary, *history[self._start :], *self.turn]
+        # Another agent may have summarised a call since the cut.
+        kept = dropwhile(lambda message: message.role == "tool", history[self._start :])
+        return [*self._summary, *kept, *self.turn]
 
     async def compress_if_long(self) -> None:
         limit = self._options and self._options.max_prompt_tokens
@@ -76,14 +79,17 @@ class Conversation:
         assert session
         number = session.head.runs + 1
         interval = options and options.interval
-        due = interval and session.terms.history and number % interval == 0
+        # The Nth turn may have been another agent's, or that of a run that failed.
+        since = session.head.runs if session.head.answered is None else session.head.answered
+        due = interval and session.terms.history and number // interval > since // interval
 
         async def choose(_: Step) -> int | None:
             last = number - options.keep_recent_runs if options else 0
             return last if last > session.head.summarised else None
 
         async def older() -> list[Message]:
-            return [*await session.history(through), *(self.turn if through == number else ())]
+            own = await session.as_kept(self.turn) if through == number else []
+            return [*await session.history(through), *own]
 
         if not self._steps.takes("cut", due):
             return None
@@ -115,6 +121,7 @@ def _transcript(messages: Iterable[Message]) -> str:
     for message in messages:
         speaker = f"result of {message.tool}" if message.tool else message.role
         lines += [f"{speaker}: {message.text}"] if message.text else []
+        lines += [f"{speaker} sends the file {it.name or it.mime_type}" for it in message.files]
         lines += [f"assistant calls {call.name}: {call.arguments}" for call in message.calls]
     return "\n".join(lines)
 

@@ -1,5 +1,6 @@
 """The agent loop: ask the model, make the calls that it asks for, and ask again."""
 
+from contextlib import closing
 from itertools import count
 from typing import Any
 
@@ -7,51 +8,76 @@ import msgspec
 from msgspec import structs
 
 from keylane.agents.browser.tools import BrowserTools
+from keylane.agents.content import question_of
 from keylane.agents.llm.conversation import Conversation
 from keylane.agents.llm.model_call import ModelCall
-from keylane.agents.llm.prompts import Instructions, as_text, text_of
-from keylane.agents.llm.toolbox import Toolbox
+from keylane.agents.llm.prompts import Instructions, as_text
+from keylane.agents.llm.toolbox import Toolbox, open_toolbox
 from keylane.agents.sessions import Session, open_session
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.errors import StepFailed, StopProcessing
 from keylane.journal.replies import ModelAnswer
+from keylane.journal.turns import with_named_files
 from keylane.messages.conversations import Message, Request
 
 
 async def converse(steps: Steps, content: Any) -> Any:
-    """Only a whole turn is saved, so a run that fails leaves its session as it was."""
-    question = Message("user", text_of(content))
-    loop = _Loop(steps, await open_session(steps))
-    try:
-        response = await loop.answer(question)
-    except StopProcessing as stop:
-        await loop.save(Message("assistant", as_text(stop.response, "the response").strip() or "-"))
-        raise
-    finally:
-        loop.browser.close()  # a suspension or a lost lease comes here too, as a cancellation
-    await loop.save()
-    return response
+    chat = await converse_unsaved(steps, content)
+    await chat.save()
+    if chat.stopped:
+        raise StopProcessing(chat.response)
+    return chat.response
 
 
-class _Loop:
+async def converse_unsaved(steps: Steps, content: Any) -> "Chat":
+    """If its turn is never saved, the session gets it from the journal: see `journal.drafts`."""
+    question = steps.redactions.message(question_of(content))
+    chat = Chat(steps, await open_session(steps, question))
+    await chat.answer(question)
+    return chat
+
+
+class Chat:
+    response: Any = None
+    stopped = False  # by `StopProcessing`, whose response it has
+    _toolbox: Toolbox
+    _calls_cut_off = False
+
     def __init__(self, steps: Steps, session: Session | None) -> None:
         self._steps = steps
         self._agent = steps.agent
         self._session = session
         self._conversation = Conversation(steps, session)
         self._instructions = Instructions(steps, steps.agent.output_schema)
-        store = session if session and session.terms.browser else None
-        self.browser = BrowserTools(steps.agent, steps.execution.record.event.run_id, store)
-        builtin = [(self.browser.get(name), rule) for name, rule in steps.agent.builtin_tools]
-        self._toolbox = Toolbox(steps, [*steps.agent.tools, *builtin])
 
-    async def answer(self, question: Message) -> Any:
+    @property
+    def text(self) -> str:
+        """Of the final reply."""
+        return self._conversation.turn[-1].text
+
+    async def answer(self, question: Message) -> None:
+        steps, session = self._steps, self._session
+        store = session if session and session.terms.browser else None
+        browser = BrowserTools(steps.agent, steps.execution.record.event.run_id, store)
+        builtin = [(browser.get(name), rule) for name, rule in steps.agent.builtin_tools]
+        # A suspension or a lost lease closes these too, as a cancellation.
+        with closing(browser), closing(toolbox := await open_toolbox(steps, builtin)):
+            self._toolbox = toolbox
+            try:
+                self.response = await self._loop(question)
+            except StopProcessing as stop:
+                self.response, self.stopped = stop.response, True
+                text = as_text(stop.response, "the response").strip() or "-"
+                self._conversation.turn.append(Message("assistant", text))
+
+    async def _loop(self, question: Message) -> Any:
         conversation, limit = self._conversation, self._agent.spec.max_iterations
         self._add(question)
         for iteration in count(1):
             await conversation.compress_if_long()
-            call = ModelCall(self._steps, self._compose, self._accept, conversation.compress)
+            first = with_named_files(question) if iteration == 1 else None
+            call = ModelCall(self._steps, self._compose, self._accept, conversation.compress, first)
             answer = msgspec.convert(await call.make(), ModelAnswer)
             conversation.note_usage(answer.prompt_tokens)
             self._add(answer.message)
@@ -60,8 +86,10 @@ class _Loop:
             # No model would see the results of these calls, so they are not made.
             if iteration >= limit and not self._steps.replay.upcoming():
                 break
+            self._calls_cut_off = len(answer.message.calls) > 1
             with self._steps.replay.raising_stops():
                 await self._toolbox.answer(answer.message, answer.refusals, conversation.turn)
+            self._calls_cut_off = False
         raise StepFailed(f"the model gave no final answer within max_iterations ({limit})")
 
     def _add(self, message: Message) -> None:
@@ -84,10 +112,14 @@ class _Loop:
         message, refusals = self._toolbox.check(answer.message, request.tools)
         return structs.replace(answer, message=message, refusals=refusals)
 
-    async def save(self, *closing: Message) -> None:
-        if not self._session:
+    async def save(self, reply: str | None = None) -> None:
+        """`reply` is kept in place of the final one."""
+        conversation, stored = self._conversation, self._steps.replay.upcoming()
+        # If one call stopped the run, only the journal will know how those beside it ended.
+        whole = stored.asked.kind in ("cut", "session") if stored else not self._calls_cut_off
+        if not (self._session and whole):
             return
-        conversation = self._conversation
-        conversation.turn += closing
+        if reply is not None and reply != self.text:
+            conversation.turn[-1] = Message("assistant", reply)
         summary = await conversation.summarise_stored()
         await self._session.save(conversation.turn, conversation.prompt_tokens, summary)

@@ -1,4 +1,4 @@
-"""The text that a model is given: the system prompt, and the event."""
+"""The text that a model is given: the system prompt."""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +6,6 @@ from typing import Any
 
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
-from keylane.errors import StepFailed
 from keylane.journal.values import as_json, encode
 
 _PLACEHOLDER = re.compile(r"\{([^{}\s]+)\}")
@@ -50,16 +49,3 @@ def _json_instruction(schema: dict[str, Any] | None) -> str:
         return ""
     text = as_text(schema, "the output schema")
     return f"Give your final answer as JSON alone, which must fit this JSON Schema:\n{text}"
-
-
-def text_of(content: Any) -> str:
-    """The text of the content that middleware returned."""
-    try:
-        text = "\n".join(part["text"] for part in content["parts"])
-    except (TypeError, KeyError):
-        raise StepFailed(
-            'middleware must return the content, {"role": ..., "parts": [{"text": ...}]}, or None'
-        ) from None
-    if not text.strip():
-        raise StepFailed("middleware left no text in the content, so there is nothing to ask")
-    return text

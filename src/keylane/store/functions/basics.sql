@@ -59,7 +59,8 @@ returns void language sql as $$
     insert into journal (run_id, body) values (run, note(action, detail))
 $$;
 
--- A session is not inactive while the run that opened it goes on, however long that waits.
+-- A session is not inactive while a run that opened it goes on, however long that waits.
 create or replace function session_is_idle(s sessions) returns boolean language sql stable as $$
     select not exists (select from live where run_id = s.opened_by)
+        and not exists (select from session_drafts d join live using (run_id) where d.life = s.life)
 $$;

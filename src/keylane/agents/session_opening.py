@@ -1,0 +1,115 @@
+"""The step that opens a run's session: it finishes the drafts of ended runs, and leaves its own."""
+
+from contextlib import suppress
+from hashlib import blake2b
+from typing import Any
+
+from msgspec import structs
+
+from keylane.agents.steps import Steps
+from keylane.artifacts.folder import ArtifactError
+from keylane.clock import SECOND
+from keylane.engine.step import Step
+from keylane.journal import drafts, turns
+from keylane.journal.changes import as_text
+from keylane.journal.sessions import Head, Opening
+from keylane.journal.values import decode
+from keylane.lanes.keys import DotPath, decode_exactly, key_text, shown
+from keylane.messages.conversations import Message
+from keylane.messages.dispatch import Admit
+from keylane.project.spec import SessionSpec
+
+
+def session_id(owner: str, key: str | None) -> str:
+    """`owner` is an agent's name, which holds no slash, or a slash and a scope."""
+    name = owner if key is None else f"{owner}/{key}"
+    return blake2b(name.encode(), digest_size=16, person=b"session").hexdigest()
+
+
+def expiry(terms: SessionSpec, now: int) -> int | None:
+    return now + int(terms.ttl * SECOND) if terms.ttl else None
+
+
+async def open_step(step: Step, steps: Steps, question: Message) -> Head | None:
+    await step.boundary()
+    terms, record, host = steps.agent.spec.session, step.recorder.record, step.host
+    if not terms or (terms.key and (value := _find_key(steps, terms.key)) is None):
+        return None
+    key, author = key_text(value) if terms.key else None, host.names.original(steps.agent.name)
+    opening = Opening(
+        session_id=session_id(f"/{terms.scope}" if terms.scope else author, key),
+        agent=steps.agent.name,
+        author=author,
+        scope=terms.scope,
+        key=None if key is None else as_text(shown(steps.redactions.text(key))),
+        run_id=record.event.run_id,
+        now=(now := host.now()),
+        expires_at=expiry(terms, now),
+    )
+    head, found = await host.sessions.open(opening)
+    closed = [await _close(step, head, draft) for draft in found]
+    if any(closed):
+        head, _ = await host.sessions.open(opening)
+    number = sum(map(drafts.is_opening, record.steps[: step.state.asked.step]))
+    head = structs.replace(head, slot=f"{author}/{number}", replaces=await _attempts(step))
+    if terms.history:
+        assert record.seed and head.slot
+        question = turns.with_named_files(question)
+        too_large = turns.size_of(question) > turns.MAX_MESSAGE_BYTES
+        draft = drafts.Draft(
+            v=1,
+            run_id=opening.run_id,
+            agent=opening.agent,
+            slot=head.slot,
+            replaces=head.replaces,
+            seed=record.seed,
+            number=number,
+            hooked=bool(steps.agent.hook_after),
+            question=drafts.shortened(question) if too_large else question,
+        )
+        await host.sessions.keep_draft(head, opening.run_id, as_text(draft), now)
+    return head
+
+
+def _find_key(steps: Steps, path: str) -> Any:
+    root, _, rest = path.partition(".")
+    payload = decode_exactly(steps.payload)
+    return DotPath(rest).find(
+        payload if root == "input" else steps.json_context() | {"payload": payload}
+    )
+
+
+async def _attempts(step: Step) -> tuple[str, ...]:
+    """The runs that may have left a turn for this event: itself, and those that it retries."""
+    record = step.recorder.record
+    if not record.inherited_at:
+        return ()
+    runs, earlier = [record.event.run_id], record.event.retry_of
+    while earlier and earlier not in runs:
+        runs.append(earlier)
+        rows = await step.host.journal(earlier)
+        earlier = rows[0].event.retry_of if rows and isinstance(rows[0], Admit) else None
+    return tuple(runs)
+
+
+async def _close(step: Step, head: Head, text: str) -> bool:
+    """Make a turn of a draft, unless it is one that this run's present plan has left."""
+    host, record, draft = step.host, step.recorder.record, drafts.decode_draft(text)
+    own = draft.run_id == record.event.run_id
+    if own and draft.seed == record.seed:
+        return False
+    unfinished = drafts.Unfinished(text, await host.journal(draft.run_id))
+    if own and not unfinished.began:
+        return False
+    answers = {token: await host.decision(token) for token in unfinished.doubts}
+    decisions = {token: decision for token, decision in answers.items() if decision}
+    for value in (*unfinished.values, *(decision.value for decision in decisions.values())):
+        with suppress(ArtifactError):
+            await step.values.fetch(value)
+    latest = structs.replace(head, runs=2**62)
+    history = turns.decode_history(await host.sessions.history(latest) if draft.replaces else [])
+    closing = unfinished.closing(
+        head.life, history, decisions, lambda value: decode(step.values.json(value))
+    )
+    await host.sessions.close_draft(closing)
+    return True
