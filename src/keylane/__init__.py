@@ -11,7 +11,7 @@ from keylane.errors import (
     TransientError,
     WaitTimeout,
 )
-from keylane.evidence import Checked, progress
+from keylane.evidence import Checked, GuardrailResult, progress
 from keylane.project.tools import Happened, NotHappened, tool
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AbortTool",
     "Checked",
+    "GuardrailResult",
     "Happened",
     "NotHappened",
     "PermanentError",

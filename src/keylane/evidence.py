@@ -1,8 +1,9 @@
-"""How users' code says that a run advances, and that it delivered."""
+"""How users' code says that a run advances, and that it delivered, and what a guardrail found."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 progress_listener: ContextVar[Callable[[str, object], None] | None] = ContextVar(
     "progress_listener", default=None
@@ -30,3 +31,16 @@ class Checked:
     passed: bool
     evidence: str | None = None
     confidence: float | None = None
+
+
+@dataclass(frozen=True)
+class GuardrailResult:
+    """What a custom guardrail's `check` returns.
+
+    `message` is the response of a run that it blocks, unless the rule has a `rejection_message`.
+    `details` are kept with the step.
+    """
+
+    passed: bool
+    message: str | None = None
+    details: dict[str, Any] | None = None

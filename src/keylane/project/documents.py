@@ -17,7 +17,8 @@ from keylane.project.sources import MAX_FILE_BYTES
 _MAX_DEPTH = 50
 _NULLS = {"", "~", "null", "Null", "NULL"}
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq")}
-_APPENDED = {("tools",), ("approval", "tools")}
+_APPENDED_BY_NAME = {("mcp_servers",), ("guardrails", "input"), ("guardrails", "output")}
+_APPENDED = {("tools",), ("discoverable_tools",), ("approval", "tools"), *_APPENDED_BY_NAME}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,7 @@ class YamlNode:
 
 
 def overlay(base: YamlNode, over: YamlNode, path: Sequence[str] = ()) -> YamlNode:
-    """`over` on top of `base`: maps merge deeply, tool lists append, and the rest is replaced."""
+    """`over` on top of `base`: maps merge deeply, some lists append, and the rest is replaced."""
     if isinstance(base.value, dict) and isinstance(over.value, dict):
         entries = dict(base.value)
         for key, node in over.value.items():
@@ -55,10 +56,19 @@ def overlay(base: YamlNode, over: YamlNode, path: Sequence[str] = ()) -> YamlNod
         return YamlNode(entries, over.place)
     if tuple(path) in _APPENDED and isinstance(base.value, list):
         if isinstance(over.value, list | None):
-            return YamlNode(base.value + (over.value or []), over.place)
+            added = over.value or []
+            named = tuple(path) in _APPENDED_BY_NAME
+            replaced = {_name(each) for each in added if named} - {None}
+            kept = [each for each in base.value if _name(each) not in replaced]
+            return YamlNode(kept + added, over.place)
     elif isinstance(base.value, dict) and str(over.value).lower() in ("true", "yes", "on"):
         return base if tuple(path) == ("session",) else over  # on, and still with its key
     return over
+
+
+def _name(entry: YamlNode) -> str | None:
+    name = entry.value.get("name") if isinstance(entry.value, dict) else None
+    return name.value if name and isinstance(name.value, str) else None
 
 
 def read_document(file: str, content: bytes) -> YamlNode:

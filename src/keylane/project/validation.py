@@ -15,6 +15,7 @@ from keylane.project.problems import Problem, suggestion
 S = TypeVar("S", bound=Section)
 
 _MAX_PROBLEMS = 50  # in one file
+_WRITTEN_AS_TEXT = ("tools", "discoverable_tools")  # so no field belongs under them
 _EXPECTED = {
     "model_type": "expected fields, indented below it",
     "tuple_type": "expected a list, as in [a, b]",
@@ -69,22 +70,23 @@ def _cause(model: type[Section], fault: ErrorDetails) -> str:
 
 def _unknown_field(model: type[Section], names: Sequence[str]) -> str:
     path = ".".join(names)
-    if path in CONNIC_FIELDS:
+    if path in CONNIC_FIELDS or (names[0], *names[2:]) == ("guardrails", "config", "threshold"):
         return unsupported(path)
-    section = model
+    outer = section = model
     for name in names[:-1]:
-        section = _section_in(section.model_fields[name].annotation) or section
+        outer, section = section, _section_in(section.model_fields[name].annotation) or section
     for parent, field in section.model_fields.items():
-        inner = _section_in(field.annotation)
+        inner = None if parent in _WRITTEN_AS_TEXT else _section_in(field.annotation)
         if inner and names[-1] in inner.model_fields:
             return f"unknown field {path!r}; it belongs under {parent!r}, indented"
+    if len(names) > 2 and names[-1] in outer.model_fields:
+        return f"unknown field {path!r}; {names[-1]!r} belongs beside {names[-2]!r}, not under it"
     if names[-1] in model.model_fields:
         return f"unknown field {path!r}; {names[-1]!r} belongs at the top level, not indented"
     return f"unknown field {path!r}{suggestion(names[-1], section.model_fields, cutoff=0)}"
 
 
 def _section_in(annotation: Any) -> type[Section] | None:
-    for each in (annotation, *typing.get_args(annotation)):
-        if isinstance(each, type) and issubclass(each, Section):
-            return each
-    return None
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
