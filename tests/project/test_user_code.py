@@ -186,9 +186,26 @@ def test_sequences(load, problems):
     assert "s -> t -> s" in cycle
     [unknown] = problems(SIMPLE | sequence("s", "[a-2]"))
     assert unknown == "agents/s.yaml:4: there is no agent 'a-2'; did you mean 'a-1'?"
-    keyed = {"agents/a.yaml": TOOL + "concurrency: {key: id}"}
-    [rule] = problems(SIMPLE | keyed | sequence("s", "[a-1]"))
-    assert "has a concurrency rule of its own" in rule
+
+
+def test_a_member_may_have_a_rule_and_its_sequence_is_told_to_have_one_too(load):
+    chat = "name: chat\ndescription: d\nmodel: a/b\nsession: {key: input.id}\n"
+    rule, [(file, text)] = "concurrency: {key: id}", sequence("s", "[chat]").items()
+
+    def warned(member, outer):
+        project = load({"agents/chat.yaml": chat + member, file: f"{text}\n{outer}"})
+        return [warning.place.file for warning in project.warnings]
+
+    assert warned("", "") == ["agents/chat.yaml", "agents/s.yaml"]
+    assert warned(rule, "") == ["agents/s.yaml"]
+    assert warned(rule, rule) == []
+
+
+def test_the_agents_of_a_scope_agree_on_its_time_to_live(problems):
+    agent = "name: {0}\ndescription: d\nmodel: a/b\nsession: {{scope: desk, ttl: {1}}}"
+    files = {f"agents/{name}.yaml": agent.format(name, ttl) for name, ttl in (("a", 60), ("b", 90))}
+    [problem] = problems(files)
+    assert problem.startswith("agents/b.yaml:4: a shares the scope desk")
 
 
 def numbered(n):

@@ -3,6 +3,7 @@
 import functools
 import graphlib
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 
 from keylane.errors import UsageError
@@ -22,8 +23,15 @@ from keylane.scrubbing import declare
 
 _IDENTITY = ("name", "description", "renamed_from")
 
+# By field: why an agent could not run, where that takes knowledge from above this layer.
+Objections = Mapping[str, Callable[[Agent], str | None]]
 
-def load_project(directory: str | os.PathLike[str], snapshot: Snapshot | None = None) -> Project:
+
+def load_project(
+    directory: str | os.PathLike[str],
+    snapshot: Snapshot | None = None,
+    objections: Objections | None = None,
+) -> Project:
     """Raises one `UsageError` that lists every problem as `file:line: cause`.
 
     With a `snapshot`, the project is what the folder held then.
@@ -33,7 +41,7 @@ def load_project(directory: str | os.PathLike[str], snapshot: Snapshot | None = 
     if not had_agents and not os.path.isdir(root / "agents"):
         cause = "has no agents/ folder" if os.path.isdir(root) else "is not a folder"
         raise UsageError(f"{root} {cause}. Name a project, or make one with `keylane init DIR`.")
-    return _Loader(root, snapshot or read_snapshot(root)).project()
+    return _Loader(root, snapshot or read_snapshot(root)).project(objections or {})
 
 
 class _Loader:
@@ -47,11 +55,12 @@ class _Loader:
         self.nodes: dict[str, YamlNode] = {}
         self.names: set[str] = set()  # of broken agents too: naming one is not a second problem
 
-    def project(self) -> Project:
+    def project(self, objections: Objections) -> Project:
         self.code.activate()
         link_lifespan(self.code, self.problems)
         self._load_agents()
         self._link_members()
+        self._check_objections(objections)
         self._check_renames()
         self._check_scopes()
         self._check_orphans()
@@ -138,6 +147,12 @@ class _Loader:
             cycle = error.args[1][::-1]
             cause = f"a sequence cannot contain itself: {' -> '.join(cycle)}"
             self._report(self.nodes[cycle[0]].at("agents"), cause)
+
+    def _check_objections(self, objections: Objections) -> None:
+        for field, objection in () if self.problems else objections.items():
+            for name, agent in self.agents.items():
+                if cause := objection(agent):
+                    self._report(self.nodes[name].at(field), cause)
 
     def _check_renames(self) -> None:
         taken: dict[str, str] = {}

@@ -83,7 +83,7 @@ def test_a_model_call_gets_one_repair(chats):
     chat = Chat(chats, "patient").after_two_runs()
     assert texts(chat.run(overflows(), says("S"), overflows())) == [WHOLE, OLDER, SHORT]
     assert "Compression could not make it fit" in chat.result["error"]
-    assert chat.stored == "q1 a1 q2 a2"
+    assert chat.stored.startswith("q1 a1 q2 a2 q3 [The run failed")
 
 
 def test_a_repair_does_not_reset_the_attempts(chats):

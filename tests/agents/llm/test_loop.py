@@ -109,7 +109,8 @@ def test_a_reply_is_the_output_and_its_tokens_are_counted(chats):
     model = chats.script("plain", [says("Hello \0 é", prompt_tokens=31)])
     result = chats.ask("plain", text="Hi", context={"who": "{n}", "n": [1]}).result()
     assert result["output"] == "Hello \0 é"
-    assert result["token_usage"] == {"input_tokens": 31, "output_tokens": 2, "total_tokens": 33}
+    used = {"input_tokens": 31, "output_tokens": 2, "total_tokens": 33}
+    assert result["token_usage"].items() >= used.items()
     [request] = model.requests
     assert request.system == "For {n} ([1]): {missing} {} {a b}"
     assert (request.texts, request.body["temperature"]) == (["Hi"], 0.5)

@@ -13,6 +13,7 @@ from keylane.operations.sessions import delete_session, list_sessions
 from keylane.store.sql import SQL
 from keylane.streams.clients import read_to_end
 
+FAILED = "[The run failed before it replied to this message.]"
 KEYED = {"session": {"key": "input.chat"}, "tools": ["desk.*"]}
 AGENTS = {
     "shared": {"session": True},
@@ -102,7 +103,7 @@ def test_the_second_of_two_overlapping_runs_to_write_fails(chats):
     chats.answer("keyed", chat="overlap", text="second")
     slow.release()
     assert "`concurrency: {key: chat, on_conflict: queue}`" in first.result()["error"]
-    assert chats.stored("keyed", "overlap") == ["second", "quick"]
+    assert chats.stored("keyed", "overlap") == ["second", "quick", "first", FAILED]
 
 
 @pytest.mark.parametrize("replaced", [False, True])
@@ -135,11 +136,11 @@ def test_failed_cancelled_and_stopped_runs_leave_a_history_that_the_provider_acc
     cancel(chats.db, run.run_id, "ana")
     assert run.result()["status"] == "cancelled"
     held.release()
-    assert chats.stored("keyed", "ends") == ["first", "one"]
     assert chats.answer("keyed", chat="ends", text="stops") == "goodbye"
     assert chats.answer("keyed", chat="ends", text="last") == "two"
-    assert model.requests[-1].roles[2:6] == ["user", "assistant", "tool", "tool"]
-    assert model.requests[-1].texts[6:] == ["goodbye", "last"]
+    said = [m["content"] for m in model.requests[-1].messages if m["role"] == "user"]
+    assert said == ["first", "fails", "cancelled", "stops", "last"]
+    assert model.requests[-1].texts[-2] == "goodbye"
 
 
 def test_a_message_may_be_five_megabytes_and_a_record_does_not_hold_the_history(chats):
@@ -148,7 +149,8 @@ def test_a_message_may_be_five_megabytes_and_a_record_does_not_hold_the_history(
     assert "too large for a session" in chats.error("keyed", chat="large")
     run = chats.ask("keyed", chat="large")
     run.result()
-    assert [len(text) for text in chats.stored("keyed", "large")] == [5, 5_000_000, 5, 5]
+    sizes = [len(text) for text in chats.stored("keyed", "large")]
+    assert sizes == [5, 5_000_000, 5, len(FAILED), 5, 5]
     record = json.dumps(run.show(), default=str)
     assert len(record) < 10_000
     assert "$artifact" not in record
