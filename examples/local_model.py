@@ -1,7 +1,8 @@
-"""Serves a small model on loopback, with no account: SmolLM2-135M-Instruct under llama.cpp.
+"""Serves a small model on loopback, with no account: SmolLM2-Instruct under llama.cpp.
 
 The first start fetches llama.cpp from conda-forge, unless `llama-server` is on the PATH, and the
-model from Hugging Face. It is enough to see the examples work, and too small to answer well.
+model from Hugging Face. 135M is enough to see a conversation work, and too small to answer well.
+1.7B calls tools, and is a download of 3.4 GB.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from keylane.local.files import cache_folder, cache_lock
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATE = Path(__file__).with_suffix(".jinja")  # the model's own leaves tools out
 
 
 def find_server() -> Path:
@@ -29,12 +30,13 @@ def find_server() -> Path:
     return prefix / "bin/llama-server"
 
 
-def find_weights() -> Path:
-    weights = cache_folder() / "smollm2-135m-instruct.gguf"
+def find_weights(size: str) -> Path:
+    weights = cache_folder() / f"smollm2-{size.lower()}-instruct.gguf"
     if not weights.exists():
         from huggingface_hub import snapshot_download
 
-        source = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
+        model = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+        source = snapshot_download(model, allow_patterns=["*.json", "model.safetensors"])
         convert(Path(source), partial := weights.with_suffix(".partial"))
         partial.rename(weights)
     return weights
@@ -85,17 +87,20 @@ def convert(source: Path, target: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", choices=["135M", "1.7B"], default="135M")
     parser.add_argument("--port", default="8080")
     parser.add_argument("--context", default="4096", help="the context window, in tokens")
     parser.add_argument("--threads", default="2")
     options = parser.parse_args()
     with cache_lock(cache_folder()):
-        server, weights = find_server(), find_weights()
+        server, weights = find_server(), find_weights(options.size)
     print(f"KEYLANE_PROVIDER_LOCAL_BASE_URL=http://127.0.0.1:{options.port}/v1", flush=True)
     arguments = ["--model", weights, "--host", "127.0.0.1", "--port", options.port]
     arguments += ["--ctx-size", options.context, "--threads", options.threads, "--parallel", "1"]
-    # A model this small tends to repeat a sentence until its context is full.
-    arguments += ["--dry-multiplier", "0.8", "--dry-allowed-length", "5"]
+    if options.size == "135M":  # it tends to repeat a sentence until its context is full
+        arguments += ["--dry-multiplier", "0.8", "--dry-allowed-length", "5"]
+    else:
+        arguments += ["--jinja", "--chat-template-file", TEMPLATE]
     os.execv(server, [server, *arguments])
 
 
