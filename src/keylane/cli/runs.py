@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
@@ -23,8 +24,18 @@ from keylane.cli.operator import (
     settings,
     user,
 )
-from keylane.cli.output import JsonOption, emit_line, emit_one, emit_rows, warn, warn_of_no_worker
+from keylane.cli.output import (
+    JsonOption,
+    cell,
+    emit_line,
+    emit_one,
+    emit_rows,
+    warn,
+    warn_of_no_worker,
+)
 from keylane.errors import KeylaneError, NotFound, UsageError
+from keylane.messages.audit import ConversationLine
+from keylane.messages.results import TokenUsage
 from keylane.messages.runs import BulkChange
 
 app = typer.Typer(help="See runs, and act on them.", no_args_is_help=True)
@@ -66,7 +77,7 @@ def list_(
 
 @app.command()
 def show(run_id: IdArgument, as_json: JsonOption = False) -> None:
-    """Show a run: its context, steps, effects, waits, audit history and tracebacks."""
+    """Show a run: its context, conversation, steps, effects, waits, history and tracebacks."""
     from keylane.operations.audit import show_run
 
     with database() as db:
@@ -76,7 +87,13 @@ def show(run_id: IdArgument, as_json: JsonOption = False) -> None:
             raise NotFound(_dead_letter_cause(run_id) or str(error)) from None
     fields = structs.asdict(run)
     tracebacks = [] if as_json else fields.pop("tracebacks")
+    conversation = [] if as_json else fields.pop("conversation")
     emit_one(fields, as_json)
+    if conversation:
+        emit_line("")
+        emit_line("conversation")
+    for line in conversation:
+        _emit_said(line)
     for each in tracebacks:
         emit_line("")
         emit_line(each.source if each.step is None else f"step {each.step}, {each.source}")
@@ -100,6 +117,33 @@ def logs(run_id: IdArgument, as_json: JsonOption = False) -> None:
         first, *rest = line.text.split("\n")
         emit_line(f"{line.at:%Y-%m-%dT%H:%M:%SZ} {line.level:7} {line.logger}{step} {first}")
         _emit_indented(rest)
+
+
+def _emit_said(line: ConversationLine) -> None:
+    status = None if line.status == "completed" else line.status
+    heading = " ".join(filter(None, (f"step {line.step},", line.role, line.name)))
+    emit_line(", ".join(filter(None, (heading, status, *_used(line.usage)))))
+    if line.arguments is not None:
+        _emit_indented([cell(line.arguments)])
+    if line.role == "tool" and line.content is not None:
+        _emit_indented([f"-> {cell(line.content)}"])
+    elif line.content is not None:
+        said = line.content
+        _emit_indented(said.split("\n") if isinstance(said, str) else [cell(said)])
+    _emit_indented([f"file {name}" for name in line.files])
+    _emit_indented([f"artifact {line.artifact}"] if line.artifact else [])
+    _emit_indented(line.error.split("\n") if line.error else [])
+
+
+def _used(usage: TokenUsage | None) -> Iterator[str | None]:
+    from keylane.journal.usage import dollars
+
+    if usage:
+        yield usage.model
+        yield f"{usage.input_tokens} in ({usage.cached_tokens} cached)"
+        yield f"{usage.output_tokens} out"
+        yield None if usage.cost is None else dollars(usage.cost)
+        yield None if usage.seconds is None else f"{usage.seconds:g} s"
 
 
 def _emit_indented(lines: list[str]) -> None:

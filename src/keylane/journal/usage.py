@@ -1,11 +1,19 @@
 """What a run's requests have used, added up."""
 
+from decimal import Decimal
+
 from msgspec import Struct
 
 from keylane.messages.results import ModelUsage, RunUsage, TokenUsage
 
 UNKNOWN_MODEL = "unknown"  # 0.1.0 did not store it
 _PLACES = 12  # of a dollar, so that 0.1 and 0.2 make 0.3
+
+
+def dollars(amount: float) -> str:
+    """With its cents, and every further digit that it has."""
+    whole, _, part = f"{Decimal(repr(amount)):,f}".partition(".")
+    return f"${whole}.{part:0<2}"
 
 
 def add_costs(first: float | None, second: float | None) -> float | None:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from keylane.messages.results import RunUsage, Source
+from keylane.messages.results import RunUsage, Source, TokenUsage
 from keylane.messages.runs import ListedStatus, RunRef
 
 
@@ -22,6 +22,21 @@ class StepDetail(Struct, frozen=True):
     output: Any
     error: str | None
     object: str | None  # whose method was called
+
+
+class ConversationLine(Struct, frozen=True, kw_only=True):
+    """A message, a request to a model, a model's tool call, or a guardrail's check."""
+
+    step: int
+    role: Literal["user", "assistant", "tool", "summary", "guardrail", "judge"]
+    name: str | None = None  # of the tool or the guardrail
+    status: str
+    content: Any = None  # the text, or the tool's result
+    arguments: Any = None
+    files: list[str] = []
+    error: str | None = None
+    artifact: str | None = None  # the SHA-256 of the one that holds the content
+    usage: TokenUsage | None = None
 
 
 class EffectDetail(Struct, frozen=True):
@@ -106,6 +121,7 @@ class RunDetail(RunRef, frozen=True):
     output: Any
     error: str | None
     token_usage: RunUsage
+    conversation: list[ConversationLine]
     steps: list[StepDetail]
     effects: list[EffectDetail]
     waits: list[WaitDetail]

@@ -23,6 +23,7 @@ from keylane.messages.audit import (
 )
 from keylane.messages.dispatch import Admit, Dismiss
 from keylane.operations import debugging
+from keylane.operations.conversation import conversation_of
 from keylane.operations.pending_finishes import visible_state
 from keylane.operations.queries import from_text, moment, rows_of
 from keylane.operations.runs import StoredRun, find
@@ -97,6 +98,7 @@ def contents(
     """The part of `show_run` that the journal gives, as plain dicts for the sandbox."""
     fields = _contents(record, rows, outside, schemas)
     lists = "steps", "effects", "waits", "artifacts", "history", "tracebacks"
+    fields |= {name: msgspec.to_builtins(fields[name]) for name in ("token_usage", "conversation")}
     return fields | {name: [structs.asdict(each) for each in fields[name]] for name in lists}
 
 
@@ -118,6 +120,7 @@ def _contents(
         "output": masked(shown(ended.output), secrets) if ended else None,
         "error": ended.error if ended else None,
         "token_usage": record.usage,
+        "conversation": conversation_of(record, secrets),
         "steps": [_step(step, record, secrets) for step in record.steps],
         "effects": [
             _effect(call, record, outside, secrets, call in questioned.values())

@@ -123,6 +123,10 @@ class SandboxRun:
     def effects(self) -> list[Report]:
         return list(self.show()["effects"])
 
+    @property
+    def token_usage(self) -> Report:
+        return dict(self.show()["token_usage"])
+
     def show(self) -> Report:
         """What `keylane runs show` has from the journal, such as `context` and `history`."""
         rows, agent = self._memory.rows(self.id), self._environment.agents.get(self._agent)

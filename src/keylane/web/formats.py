@@ -59,6 +59,11 @@ def span(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
 
 
+def short_span(seconds: float) -> str:
+    """For what takes seconds, where the tenths matter."""
+    return f"{seconds:.1f} s" if seconds >= 1 else span(seconds)
+
+
 def stamp(moment: datetime) -> str:
     return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 

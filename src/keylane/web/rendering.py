@@ -9,6 +9,7 @@ from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
+from keylane.journal.usage import dollars
 from keylane.messages.verdicts import NEEDS_PERSON, NO_WORKER
 from keylane.web import formats
 
@@ -38,10 +39,12 @@ _templates = jinja2.Environment(
 _templates.filters |= {
     "age": formats.age,
     "clip": formats.clip,
+    "dollars": dollars,
     "json": formats.as_json,
     "label": formats.label,
     "number": formats.number,
     "short_ids": formats.short_ids,
+    "short_span": formats.short_span,
     "span": formats.span,
     "stamp": formats.stamp,
 }

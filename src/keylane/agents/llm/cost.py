@@ -3,8 +3,6 @@
 The limit is checked within a request's step, so a replay is handed what was found at the time.
 """
 
-from decimal import Decimal
-
 from msgspec import structs
 
 from keylane import metrics
@@ -12,6 +10,7 @@ from keylane.agents.llm.prices import has_price
 from keylane.agents.llm.providers import models_of
 from keylane.agents.steps import Steps
 from keylane.errors import StepFailed
+from keylane.journal.usage import dollars
 from keylane.messages.conversations import Message, Reply
 from keylane.messages.results import TokenUsage
 from keylane.project.model import Agent
@@ -55,16 +54,12 @@ def check_limits(steps: Steps, reply: Message | None = None) -> None:
     for agent, limit in limits:
         member = None if agent is execution.agent else execution.host.names.original(agent.name)
         who, spent = f"the member {agent.name}" if member else "the run", spending.of(member)
-        its_limit = f"its max_cost of {_dollars(limit)}"
+        its_limit = f"its max_cost of {dollars(limit)}"
         if spent is None:
             cause = "a reply came with no count of its tokens, or its model has no known price"
             raise OverBudget(f"{who} cannot be held to {its_limit}: {cause}", reply)
         if spent > limit:
-            raise OverBudget(f"{who} has cost {_dollars(spent)}, more than {its_limit}", reply)
-
-
-def _dollars(amount: float) -> str:
-    return f"${Decimal(repr(amount)).normalize():f}"
+            raise OverBudget(f"{who} has cost {dollars(spent)}, more than {its_limit}", reply)
 
 
 def unenforceable_limit(agent: Agent) -> str | None:
