@@ -3,6 +3,7 @@
 import gc
 import time
 
+THRESHOLDS = 50_000, 20, 20
 MAX_DUTY_CYCLE = 0.005
 MIN_NEW_OBJECTS = 1000  # so that an idle process is left alone
 
@@ -13,7 +14,7 @@ class Collector:
     def __init__(self) -> None:
         # Spare it what start-up made, and let a batch come and go between its own passes.
         gc.freeze()
-        gc.set_threshold(50_000, 20, 20)
+        gc.set_threshold(*THRESHOLDS)
         self._next = 0.0
 
     def collect_if_due(self) -> None:

@@ -2,6 +2,7 @@
 
 import signal
 
+import pytest
 from recovery.bank import last_line, names
 from support.as_dicts import show_run
 from support.backups import delete_topics, drop_schema, dump, restore
@@ -14,6 +15,7 @@ from keylane.store.database import open_connection
 RENAMED = '"name": "see", "renamed_from": "look"'
 
 
+@pytest.mark.outage
 def test_an_older_dump_makes_no_call_and_its_backlog_is_ended_from_the_results(bank, tmp_path):
     node = bank.start()
     bank.pause("pay")
@@ -83,6 +85,7 @@ def test_runs_that_had_not_ended_ask_before_each_write(bank, tmp_path):
     assert bank.doubts(1)["failed"]["error"] == FORGOTTEN
 
 
+@pytest.mark.outage
 def test_a_dump_restored_under_a_running_worker_makes_no_call(bank, tmp_path):
     node = bank.start()
     node.freeze()
@@ -99,6 +102,7 @@ def test_a_dump_restored_under_a_running_worker_makes_no_call(bank, tmp_path):
     assert sorted(bank.effects()) == backlog
 
 
+@pytest.mark.outage
 def test_a_lost_database_is_refused_and_open_runs_come_back_from_kafka(bank):
     node = bank.start()
     bank.order("pay", "done")
@@ -121,6 +125,7 @@ def test_a_lost_database_is_refused_and_open_runs_come_back_from_kafka(bank):
     assert len(bank.ended(2, bank.receipts)) == 2
 
 
+@pytest.mark.outage
 def test_a_dump_from_before_a_rename_strands_no_run(bank, tmp_path):
     bank.start().stop()
     backup = dump(bank, tmp_path / "dump")
@@ -137,6 +142,7 @@ def test_a_dump_from_before_a_rename_strands_no_run(bank, tmp_path):
     assert bank.ended(1)[0]["agent_name"] == "see"
 
 
+@pytest.mark.outage
 def test_a_planned_move_asks_nobody(bank, tmp_path):
     node = bank.start()
     bank.pause("pay")
@@ -154,6 +160,7 @@ def test_a_planned_move_asks_nobody(bank, tmp_path):
     assert sorted(bank.effects()) == backlog
 
 
+@pytest.mark.outage
 def test_a_process_with_a_wrong_address_stops_only_itself(bank, services, tmp_path):
     node = bank.start()
     bank.order("pay", "one")
@@ -172,6 +179,7 @@ def test_a_process_with_a_wrong_address_stops_only_itself(bank, services, tmp_pa
     bank.ended(2)
 
 
+@pytest.mark.outage
 def test_a_recovery_that_is_killed_is_begun_again(bank, tmp_path):
     bank.start().stop()
     backup = dump(bank, tmp_path / "dump")
@@ -204,6 +212,7 @@ def test_a_recovery_that_is_killed_is_begun_again(bank, tmp_path):
     assert [name for name in bank.effects() if name not in lane] == ["first", "held"]
 
 
+@pytest.mark.outage
 def test_a_dead_letter_from_before_a_restore_is_replayed_in_doubt(bank):
     """Kafka may have forgotten that it was replayed."""
     connector = bank.directory / "connectors/pay.yaml"

@@ -32,6 +32,7 @@ def leave_work_everywhere(bank):
     return lane + bank.order("pay", *names("d", 5), key="k")
 
 
+@pytest.mark.outage
 @pytest.mark.parametrize(
     "lost", [["lanes"], ["positions"], ["commands", "events"], ["health", "evidence", "verdicts"]]
 )
@@ -82,6 +83,7 @@ def test_a_lost_dispatch_topic_gives_its_runs_an_end_and_their_events_another_ru
     assert [name for name in bank.effects() if name not in (*lane, "sent")] == ["first", "held"]
 
 
+@pytest.mark.outage
 @pytest.mark.parametrize("start_at", ["latest", "earliest"])
 def test_a_wiped_kafka_is_refused_however_far_its_offsets_grow(services, tmp_path, start_at):
     with Bank(services, tmp_path, start_at) as bank:
@@ -112,6 +114,7 @@ def test_a_wiped_kafka_is_refused_however_far_its_offsets_grow(services, tmp_pat
         bank.judged({"unverified": 80} | ({"cancelled": repeats} if repeats else {}))
 
 
+@pytest.mark.outage
 def test_the_wrong_project_or_environment_is_refused(bank):
     bank.start().stop()
     connector, agent = bank.directory / "connectors/put.yaml", bank.directory / "agents/put.yaml"
@@ -125,6 +128,7 @@ def test_the_wrong_project_or_environment_is_refused(bank):
     assert not bank.recover("--removed", "put")["restored"]
 
 
+@pytest.mark.outage
 def test_no_later_recovery_writes_a_result_again(bank):
     node = bank.start()
     bank.order("pay", "before")
@@ -135,6 +139,7 @@ def test_no_later_recovery_writes_a_result_again(bank):
         assert bank.recover()["results_written"] == 0
 
 
+@pytest.mark.outage
 def test_a_partition_with_nothing_new_gets_its_position_back(services, tmp_path):
     with Bank(services, tmp_path, "earliest") as bank:
         done = bank.order("latest", *names("a", 10))
@@ -154,6 +159,7 @@ def test_a_partition_with_nothing_new_gets_its_position_back(services, tmp_path)
         assert sorted(bank.effects()) == done + later
 
 
+@pytest.mark.outage
 def test_a_decision_that_was_never_committed_leaves_no_wrong_verdict(bank):
     """The scheduler dies between its receipts and its commit, and then its input is lost."""
     bank.start().stop()

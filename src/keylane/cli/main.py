@@ -1,5 +1,6 @@
 """The entry point: gathers the commands, and turns known failures into messages."""
 
+import gc
 import sys
 
 import typer
@@ -17,6 +18,7 @@ from keylane.cli import (
     waits,
 )
 from keylane.errors import KeylaneError
+from keylane.garbage import THRESHOLDS
 from keylane.scrubbing import ScrubbedStream
 
 app = typer.Typer(
@@ -46,8 +48,11 @@ app.command()(recover.recover)
 
 def main() -> None:
     sys.stderr = ScrubbedStream(sys.stderr)  # also for the traceback of a crash
+    gc.set_threshold(*THRESHOLDS)  # a command spends most of its time on imports
     try:
         app()
     except KeylaneError as error:
         print(f"keylane: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
+    finally:
+        gc.freeze()  # or Python looks through it all once more as it exits

@@ -24,6 +24,9 @@ MIN_FREEZE_SECONDS = 5  # with a short lease too, a busy machine is no freeze
 LAST_WORDS_SECONDS = 1
 EXIT_SECONDS = 10  # for a child that has closed its channel
 
+# Imports make little garbage, and looking for it takes a quarter of their time.
+_START = "import gc; gc.disable(); from {} import main; gc.freeze(); gc.enable(); main()"
+
 
 class Child:
     """`heard` and `ended` are called on a thread of its own. It never outlives this process."""
@@ -58,7 +61,7 @@ class Child:
                 undo.callback(self._channel.close)
                 descriptors = theirs.fileno(), self._dump.fileno()
                 # `-P` keeps the working folder from hiding the standard library.
-                code = f"from {module} import main; main()"
+                code = _START.format(module)
                 self._child = ChildProcess(
                     [sys.executable, "-P", "-c", code, *map(str, descriptors)],
                     stdin=None if with_input and not os.isatty(0) else subprocess.DEVNULL,
