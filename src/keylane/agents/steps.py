@@ -11,6 +11,7 @@ from keylane.agents import approvals
 from keylane.agents.arguments import Arguments, as_shown
 from keylane.agents.browser.approvals import StandingApprovals
 from keylane.agents.callables import Invocation
+from keylane.agents.content import content_of
 from keylane.agents.context import Context, ContextWithGaps
 from keylane.clock import to_datetime
 from keylane.engine import standing
@@ -50,6 +51,7 @@ class Steps:
         self._ruling = [each for each in (agent, *outer) if each.approval_rules]
         self._isolated = any(each.spec.isolation == "process" for each in (agent, *outer))
         self.payload = payload  # as JSON, before middleware
+        self.input = payload  # the same, as its guardrails leave it
         # What its steps and ids are named after. No rename changes it while a run is going on.
         own, admitted_as = agent is execution.agent, execution.record.event.agent
         self.name = admitted_as if own else execution.host.names.original(agent.name)
@@ -76,7 +78,9 @@ class Steps:
         return dict(as_json(dict(self.context())))
 
     def content(self) -> dict[str, Any]:
-        return {"role": "user", "parts": [{"text": self.payload.decode()}]}
+        if self.agent.spec.type == "llm":
+            return content_of(self.input)
+        return {"role": "user", "parts": [{"text": self.input.decode()}]}
 
     def takes(self, kind: str, wanted: object) -> bool:
         """Whether to ask for an optional step. The record decides as long as it reaches.

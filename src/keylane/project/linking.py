@@ -9,6 +9,7 @@ from keylane.project.code import ProjectCode, public_functions
 from keylane.project.conditions import Condition
 from keylane.project.connic import is_connic_tool, unsupported
 from keylane.project.documents import YamlNode, read_output_schema
+from keylane.project.fields.guardrail_linking import link_guardrails
 from keylane.project.model import BUILTIN_TOOLS, Agent
 from keylane.project.problems import LoadError, Place, Problem, suggestion
 from keylane.project.spec import AgentSpec, Approval
@@ -67,6 +68,9 @@ class Linker:
         for folder in _HOOK_FOLDERS:
             if self._code.files.get(f"{folder}.{spec.name}"):
                 self._link_hooks(folder)
+        agent.custom_guardrails = link_guardrails(
+            spec.guardrails, spec.model, self._node, self._code, self._problems
+        )
         return agent
 
     @contextlib.contextmanager
