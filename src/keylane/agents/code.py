@@ -1,48 +1,118 @@
-"""A run's code, whatever the agent's type: middleware around the type's own work."""
+"""A run's code, whatever the agent's type: guardrails and middleware around the type's work."""
 
+from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
 from keylane.agents.callables import Invocation
-from keylane.agents.llm.loop import converse
+from keylane.agents.guardrails.guard import Guard
+from keylane.agents.llm.loop import converse_unsaved
 from keylane.agents.payloads import note_secrets, payload_for
 from keylane.agents.run import Run
 from keylane.agents.steps import Steps
 from keylane.engine.execution import Execution
 from keylane.errors import Rejected, StopProcessing
+from keylane.journal.guardrails import Finding
 from keylane.journal.record import payload_argument
 from keylane.journal.values import decode, encode
 from keylane.project.model import Agent
 
 
+class _Blocked(Exception):
+    """It ends the sequences that the agent is within. Its argument is the run's response."""
+
+
 async def run_agent(execution: Execution) -> Any:
-    payload = bytes(execution.record.admission.payload)
+    payload, stopped = bytes(execution.record.admission.payload), False
+    guards: list[Guard] = []  # of the agents that have yet to answer, the outermost first
+    execution.replay.on_stop = partial(_on_stop, guards)
     try:
-        output = await _run(execution, execution.agent, payload)
+        output = await _run(execution, execution.agent, payload, guards)
     except StopProcessing as stop:
-        output = stop.response
+        output, stopped = stop.response, True
+    except _Blocked as blocked:
+        [output] = blocked.args
+    if stopped:
+        output = await _after_stop(guards, output)
     if execution.record.inherited_at:
         await Steps(execution, execution.agent, payload).review_standing(None)
     return output
 
 
-async def _run(
-    execution: Execution, agent: Agent, payload: bytes, outer: tuple[Agent, ...] = ()
-) -> Any:
-    steps = Steps(execution, agent, payload, outer)
-    content = None
-    if steps.takes("before", agent.middleware_before):
-        content = await steps.hook("before", agent.middleware_before, steps.content())
-    if agent.spec.type == "llm":
-        response = await converse(steps, content or steps.content())
-    else:
-        response = await _work(steps, _as_payload(content) if content else payload)
-    if steps.takes("after", agent.middleware_after):
-        changed = await steps.hook("after", agent.middleware_after, response)
-        return response if changed is None else changed
+def _on_stop(guards: list[Guard], response: Any) -> Coroutine[Any, Any, Any] | None:
+    has_more = any(it.steps.replay.upcoming() or it.checks_output for it in guards)
+    return _after_stop(guards, response) if has_more else None
+
+
+async def _after_stop(guards: list[Guard], response: Any) -> Any:
+    """It skips middleware, but not guardrails: a tool's response can leak as well as a model's."""
+    for guard in reversed(guards):
+        response = await guard.check_output(response)
+        if guard.block:
+            break
     return response
 
 
-async def _work(steps: Steps, payload: bytes) -> Any:
+async def _run(execution: Execution, agent: Agent, payload: bytes, guards: list[Guard]) -> Any:
+    steps = Steps(execution, agent, payload, tuple(it.steps.agent for it in reversed(guards)))
+    guards.append(guard := Guard(steps))
+    await guard.check_input()
+    given: Any = None if guard.block else await _before(steps, guard)
+    if guard.block:
+        raise _Blocked(await _rejection(steps, guard.block))
+    if agent.spec.type == "llm":
+        response = await _converse(steps, guard, given)
+    else:
+        response = await _work(steps, given, guards)
+    response = await guard.check_output(await _after(steps, response))
+    if guard.block:
+        raise _Blocked(response)
+    guards.pop()
+    return response
+
+
+async def _before(steps: Steps, guard: Guard) -> Any:
+    """The content for a model, or the payload's JSON for any other agent."""
+    content, middleware = None, steps.agent.middleware_before
+    if steps.takes("before", middleware):
+        content = await steps.hook("before", middleware, steps.content())
+    if steps.agent.spec.type == "llm":
+        given = content or steps.content()
+        return await guard.rescan(lambda: given, bool(content)) or given
+    payload = _as_payload(content) if content else steps.input
+    left = await guard.rescan(lambda: decode(payload), bool(content))
+    return encode(left, "the payload") if left else payload
+
+
+async def _after(steps: Steps, response: Any, wanted: bool = True) -> Any:
+    middleware = steps.agent.middleware_after
+    if not steps.takes("after", wanted and middleware):
+        return response
+    changed = await steps.hook("after", middleware, response)
+    return response if changed is None else changed
+
+
+async def _rejection(steps: Steps, block: Finding) -> Any:
+    try:
+        with steps.replay.raising_stops():
+            return await _after(steps, block.message, block.run_after)
+    except StopProcessing as stop:
+        return stop.response
+
+
+async def _converse(steps: Steps, guard: Guard, content: Any) -> Any:
+    """With output guardrails, the turn is saved after them. Otherwise it is before `after`."""
+    chat = await converse_unsaved(steps, content)
+    if guard.checks_output or steps.takes("after", False):
+        guard.chat = chat
+    else:
+        await chat.save()
+    if chat.stopped:
+        raise StopProcessing(chat.response)
+    return chat.response
+
+
+async def _work(steps: Steps, payload: bytes, guards: list[Guard]) -> Any:
     agent = steps.agent
     if agent.workflow:
         given = payload_for(steps.execution, agent, payload)
@@ -57,7 +127,7 @@ async def _work(steps: Steps, payload: bytes) -> Any:
             raise
     output = None
     for member in agent.members:
-        output = await _run(steps.execution, member, payload, (agent, *steps.outer))
+        output = await _run(steps.execution, member, payload, guards)
         payload = _wrapped(output)
     return output
 

@@ -11,6 +11,7 @@ from keylane.engine.execution import Execution
 from keylane.engine.host import Host
 from keylane.evidence import Checked
 from keylane.journal import entries as e
+from keylane.journal.guardrails import block_of
 from keylane.journal.logs import Speaker
 from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
@@ -53,6 +54,8 @@ async def recheck(host: Host, run_id: str) -> bool | None:
         return None
     if not (agent.deliverable and record.ended):
         log.warning("the agent has no deliverable check", agent=agent.name, run_id=run_id)
+        return None
+    if block_of(record):
         return None
     execution = Execution(host, agent, Recorder(record, host.now, host.worker))
     values = execution.values

@@ -18,6 +18,7 @@ from keylane.ids import new_seed
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, End, Move, as_text
 from keylane.journal.failures import describe, raised_for
+from keylane.journal.guardrails import block_of
 from keylane.journal.recorder import Recorder
 from keylane.journal.values import MAX_INLINE_BYTES, MAX_PUBLISHED_BYTES, decode, encode
 from keylane.messages.results import Ending
@@ -93,9 +94,13 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
             raise
         tracebacks.report(execution.recorder, error, "the workflow")
         return _end(execution, "failed", describe(error), wraps=_wraps_failure(execution, error))
-    if execution.agent.deliverable:
+    block = block_of(record)
+    if execution.agent.deliverable and not block:
         await deliverable.check(execution, decode(output), replay.results.added)
     published = output if len(output) <= MAX_PUBLISHED_BYTES else encode(stored.artifact, "")
+    if block and block.fail_run:
+        why = f"blocked by the {block.direction} guardrail {block.guardrail}: {block.reason}"
+        return _end(execution, "failed", why, stored, published)
     return _end(execution, "completed", None, stored, published)
 
 

@@ -44,6 +44,8 @@ class Replay:
     cut_cleanup = False  # the CancelledError fell on one of its `cleanups`
     has_handlers = False  # known once it is closed: whether a cancel would have it do anything
     main: asyncio.Task[Any]
+    # Given a stop's response, it may return code to go on with in place of `main`.
+    on_stop: Callable[[Any], Coroutine[Any, Any, Any] | None] | None = None
     _waits: dropped_waits.DroppedWaits | None = None
     _raises_stops = False
     _raised_stop = False
@@ -259,7 +261,7 @@ class Replay:
         elif outcome.failure == "stopped" and self._raised_stop:
             future.cancel()  # the first stop stands
         elif outcome.failure == "stopped":
-            self.stopped = outcome  # not raised, so that no `except Exception` can swallow it
+            self._stop(outcome)
         elif future.cancelled():
             pass
         elif not outcome.failure:
@@ -268,6 +270,17 @@ class Replay:
             future.set_exception(AbortTool(self._result(step.asked, outcome)))
         else:
             future.set_exception(_RAISES.get(outcome.failure, StepFailed)(outcome.error))
+
+    def _stop(self, outcome: e.Finished) -> None:
+        """It is not raised, so that no `except Exception` can swallow it: the code is left."""
+        on_stop = None if self.cancelled else self.on_stop
+        if not (rest := on_stop and on_stop(self._values.load(outcome.result))):
+            self.stopped = outcome
+            return
+        self._raised_stop, unwanted = True, self.loop.create_future()
+        unwanted.cancel()
+        self._futures = dict.fromkeys(self._futures, unwanted)
+        self.begin(rest)
 
     def _result(self, asked: e.Asked, outcome: e.Finished) -> Any:
         if not (outcome.result.exact or self._record.migrated_at):
@@ -286,3 +299,4 @@ class Replay:
             self.loop.unwind()
             self.has_handlers |= bool([task for task in tasks if not task.cancelled()])
             self.wanted.clear()
+            self.on_stop = None

@@ -10,12 +10,13 @@ from msgspec import Raw, structs
 from keylane.journal import builders, ledger
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, ClosedWait, End, Move, WaitRow, as_text
+from keylane.journal.guardrails import BLOCKED_BY, block_of
 from keylane.journal.logs import RunLog
 from keylane.journal.receipts import SLOT_NOTICE, RunReporter
 from keylane.journal.record import Record
 from keylane.journal.requests import Request, owner_name
 from keylane.journal.values import digest, masked_detail, shown
-from keylane.messages.receipts import COMPENSATION, EffectState
+from keylane.messages.receipts import COMPENSATION, EffectState, Status
 from keylane.messages.results import Ending, Result, TokenUsage
 from keylane.project.spec import AgentSpec
 
@@ -271,6 +272,8 @@ class Recorder:
             error = f"its compensation is unfinished: {error}"
             self.add(unfinished := e.Delivered(self.stamp(), COMPENSATION, False))
             self.reporter.delivered(unfinished)
+        if block_of(record):  # it takes back its promise of a deliverable check
+            self.reporter.send(Status, self.stamp(), status="running", expects=())
         ended = e.Ended(self.stamp(), status, output, error, wraps)
         self.add(ended)
         self.reporter.ended(record.admission, ended, result_of(record, Raw(published)))
@@ -293,7 +296,10 @@ def result_of(record: Record, output: Any) -> Result:
     """The result of a run that has ended, or was dismissed."""
     ended, dismissed = record.ended, record.dismissed
     if ended:
-        return builders.result(record.event, ended, output, record.started_at, record.usage)
+        result = builders.result(record.event, ended, output, record.started_at, record.usage)
+        if block := block_of(record):
+            result.context[BLOCKED_BY] = block.guardrail
+        return result
     assert dismissed
     result = builders.result(record.event, e.Ended(dismissed.at, "cancelled"), output, None)
     return structs.replace(result, context=result.context | dismissed.context)

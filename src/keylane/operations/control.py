@@ -8,6 +8,7 @@ from msgspec import structs
 from keylane.errors import Conflict
 from keylane.ids import new_run_id
 from keylane.journal.changes import as_text
+from keylane.journal.guardrails import block_of
 from keylane.messages.commands import Submit
 from keylane.messages.runs import ListedStatus, QuarantinedRun, RunChange
 from keylane.operations.decisions import cancellation, check_choice, choice_detail, leaves_handlers
@@ -162,5 +163,10 @@ def recheck(db: Database, run_id: str, by: str) -> RunChange:
     """Have a worker run a completed run's deliverable check again."""
     run = find(db, run_id)
     _require(run, "checked again", "completed")
+    if block := block_of(run.record):
+        raise Conflict(
+            f"The run {run.run_id} has nothing to check: the guardrail "
+            f"{block.guardrail} blocked it."
+        )
     act(db, "ask_recheck", run_id=run.run_id, detail=as_text({"by": by}))
     return _changed(run, run.row.status)

@@ -1,0 +1,1 @@
+"""Checks on what goes into an agent, and on what comes out of it."""

@@ -1,0 +1,84 @@
+"""What a guardrail checks: a payload or a response, less what is not text."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from keylane.journal.redactions import Redactions, structure_of
+from keylane.journal.values import encode
+from keylane.project.annotations import ORIGIN
+
+_BASE64 = re.compile(r"(?:data:[^,]{0,200},)?[A-Za-z0-9+/_\r\n-]*+={0,2}\s*")
+_FILE_LISTS = ("files", "parts")
+_MAX_LABEL = 40
+
+
+class Subject:
+    def __init__(self, value: Any, kafka: Any) -> None:
+        """`value` is JSON. Its `_kafka` is passed over only if it is `kafka`, the event's own."""
+        self.value = value
+        self._has_kafka = bool(kafka) and isinstance(value, dict) and value.get(ORIGIN) == kafka
+
+    @cached_property
+    def _checked(self) -> Any:
+        value = self.value
+        if self._has_kafka:
+            value = {name: each for name, each in value.items() if name != ORIGIN}
+        return _without_data(value)
+
+    @property
+    def text(self) -> str:
+        value = self._checked
+        return value if isinstance(value, str) else encode(value, "the content").decode()
+
+    def fields(self) -> Iterator[tuple[str, str]]:
+        """Each key, text and number, after the keys that it is under."""
+        return _fields(self._checked, ())
+
+    def redacted(self, redactions: Redactions) -> Any:
+        value = _restored(self._checked, redactions.value(self._checked), self.value)
+        return value | {ORIGIN: self.value[ORIGIN]} if self._has_kafka else value
+
+
+def _is_file(entry: Any) -> bool:
+    data = isinstance(entry, dict) and "mime_type" in entry and entry.get("data")
+    return isinstance(data, str) and bool(_BASE64.fullmatch(data))
+
+
+def _without_data(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _without_data(each, name) for name, each in value.items()}
+    if isinstance(value, list):
+        lists_files = key in _FILE_LISTS
+        return [
+            _without_data(each | {"data": ""} if lists_files and _is_file(each) else each)
+            for each in value
+        ]
+    return value
+
+
+def _restored(checked: Any, redacted: Any, whole: Any) -> Any:
+    """`redacted`, with the data that `checked` lacks. Redaction keeps the order of keys."""
+    if isinstance(checked, dict):
+        pairs = zip(checked, redacted, strict=True)
+        return {new: _restored(checked[old], redacted[new], whole[old]) for old, new in pairs}
+    if isinstance(checked, list):
+        return [_restored(*each) for each in zip(checked, redacted, whole, strict=True)]
+    return whole if checked == "" else redacted
+
+
+def _fields(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    waiting = [(value, keys)]  # not recursive: each level would hand on every field below it
+    while waiting:
+        value, keys = waiting.pop()
+        if isinstance(value, dict):
+            for name, each in reversed(value.items()):
+                label = name if len(name) <= _MAX_LABEL else ""
+                waiting += [(each, (*keys[-1:], label)), (name, keys[-1:])]
+        elif isinstance(value, list):
+            waiting += [(each, keys) for each in reversed(value)]
+        elif value is not None and not isinstance(value, bool):
+            yield " ".join(keys), str(value)
+            if isinstance(value, str) and (inner := structure_of(value)):
+                waiting.append((inner, keys))
