@@ -51,7 +51,8 @@ LOW_TESTS := tests/project tests/node tests/cli tests/journal tests/testing/test
 	tests/store/test_store.py tests/artifacts/test_store.py tests/store/test_artifact_marks.py \
 	tests/engine/test_waits.py tests/agents/llm/test_providers.py tests/security/test_leaks.py \
 	tests/local/test_jars.py tests/messages/test_reading.py tests/health/test_temporal.py \
-	tests/agents/browser/test_runs.py tests/router/test_faust_example.py tests/store/test_read_only.py
+	tests/agents/browser/test_runs.py tests/router/test_faust_example.py tests/store/test_read_only.py \
+	tests/agents/llm/wire
 
 test-lower-bounds: $(LOW)/installed
 	$(LOW)/bin/pytest $(LOW_TESTS)
@@ -60,7 +61,7 @@ test-lower-bounds: $(LOW)/installed
 $(LOW)/installed: pyproject.toml | $(BIN)/python $(UV)
 	$(PYTHON) -m venv --clear --without-pip $(LOW)
 	$(UV) pip compile --quiet --python $(LOW)/bin/python --resolution lowest-direct pyproject.toml \
-		--extra browser --extra faust --extra temporal > $(LOW)/versions.txt
+		--extra bedrock --extra browser --extra faust --extra temporal > $(LOW)/versions.txt
 	$(UV) pip install --quiet --python $(LOW)/bin/python --editable . \
 		--requirements pyproject.toml --all-extras
 	$(UV) pip install --quiet --python $(LOW)/bin/python --requirements $(LOW)/versions.txt

@@ -13,10 +13,12 @@ providers, this one refuses a conversation whose tool calls and results do not p
 import contextlib
 import itertools
 import json
+import re
 import threading
 import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 KEY = "scripted-provider-key"
 _ids = itertools.count(1)
@@ -73,7 +75,8 @@ class Request:
 
     @property
     def model(self):
-        return self.body.get("model")
+        in_path = re.search("/models?/([^/:]+)", self.path)  # as Gemini and Bedrock have it
+        return self.body.get("model") or (in_path and unquote(in_path[1]))
 
     @property
     def system(self):
@@ -188,6 +191,5 @@ class Provider:
 
     def _answer(self, request):
         self.requests.append(request)
-        # Google's API has the model in the path.
-        script = self._scripts.get(request.model or request.path.split("/")[-1].split(":")[0])
+        script = self._scripts.get(request.model)
         return script.answer(request) if script else fails(404, "no script for that model")

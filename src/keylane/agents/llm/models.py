@@ -1,7 +1,9 @@
 """The project's models, each with its client."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from keylane.agents.llm.cost import unenforceable_limit
 from keylane.agents.llm.providers import find_endpoint, models_of
 from keylane.errors import UsageError
 from keylane.messages.conversations import Reply, Request
@@ -15,25 +17,29 @@ if TYPE_CHECKING:
 class Providers:
     """Making it checks the settings, and loads the clients they need."""
 
-    def __init__(self, settings: Settings, project: Project) -> None:
+    def __init__(self, settings: Settings, project: Project, *, plain: bool = False) -> None:
+        """With `plain`, every model is spoken to in Chat Completions, in no provider's dialect."""
         users = {m: agent.name for agent in project.agents.values() for m in models_of(agent.spec)}
         problems = {}
-        for model, agent in users.items():
+        self._clients = {}
+        for model, name in users.items():
             try:
-                find_endpoint(model.partition("/")[0], settings)
+                self._clients[model] = connect(model, settings, plain=plain)
             except UsageError as error:
-                problems[str(error)] = f"The agent {agent} uses {model}, but {error}"
+                problems[str(error)] = f"The agent {name} uses {model}, but {error}"
+        for agent in project.agents.values():
+            if cause := unenforceable_limit(agent):
+                problems[agent.name] = f"The agent {agent.name} cannot start: {cause}."
         if problems:
             raise UsageError("\n".join(problems.values()))
-        self._clients = {model: connect(model, settings) for model in users}
 
     async def request(self, model: str, request: Request) -> Reply:
         return await self._clients[model].request(request)
 
 
-def connect(model: str, settings: Settings) -> "ModelClient":
+def connect(model: str, settings: Settings, *, plain: bool = False) -> "ModelClient":
     provider, _, model_id = model.partition("/")
     endpoint = find_endpoint(provider, settings)
     from keylane.agents.llm.client import ModelClient
 
-    return ModelClient(endpoint, model_id)
+    return ModelClient(replace(endpoint, api="compatible") if plain else endpoint, model_id)

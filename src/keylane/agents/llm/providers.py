@@ -4,14 +4,27 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from importlib.util import find_spec
+from typing import Literal, cast
 from urllib.parse import urlsplit
 
 from keylane.errors import UsageError
 from keylane.project.spec import AgentSpec
 from keylane.settings import Settings
 
-Api = Literal["openai", "anthropic", "google", "compatible"]
+# The last four are dialects of Chat Completions.
+Api = Literal[
+    "openai",
+    "azure",
+    "anthropic",
+    "google",
+    "bedrock",
+    "deepseek",
+    "openrouter",
+    "together",
+    "compatible",
+]
+_DIALECTS = ("deepseek", "openrouter", "together")
 
 
 @dataclass(frozen=True)
@@ -20,17 +33,23 @@ class Endpoint:
     api: Api
     base_url: str | None = field(repr=False)  # None is the client library's own
     api_key: str | None = field(repr=False)
+    region: str | None = None
+
+    @property
+    def secrets(self) -> list[str]:
+        return [each for each in (self.api_key, urlsplit(self.base_url or "").password) if each]
 
 
-# The API, the base URL, and the key_names variables for the key.
+# The API, the base URL, and the variables for the key.
 _WELL_KNOWN: dict[str, tuple[Api, str | None, tuple[str, ...]]] = {
     "openai": ("openai", None, ("OPENAI_API_KEY",)),
+    "azure": ("azure", None, ("AZURE_OPENAI_API_KEY",)),
     "anthropic": ("anthropic", None, ("ANTHROPIC_API_KEY",)),
     "google": ("google", None, ("GOOGLE_API_KEY", "GEMINI_API_KEY")),
     "gemini": ("google", None, ("GEMINI_API_KEY", "GOOGLE_API_KEY")),
-    "deepseek": ("compatible", "https://api.deepseek.com", ("DEEPSEEK_API_KEY",)),
-    "openrouter": ("compatible", "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",)),
-    "together": ("compatible", "https://api.together.xyz/v1", ("TOGETHER_API_KEY",)),
+    "deepseek": ("deepseek", "https://api.deepseek.com", ("DEEPSEEK_API_KEY",)),
+    "openrouter": ("openrouter", "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",)),
+    "together": ("together", "https://api.together.xyz/v1", ("TOGETHER_API_KEY",)),
 }
 
 
@@ -39,6 +58,8 @@ def models_of(spec: AgentSpec) -> Iterator[str]:
         yield from filter(None, (spec.model, spec.fallback_model))
     if spec.type == "llm" and spec.context_compression and spec.context_compression.model:
         yield spec.context_compression.model
+    if spec.guardrails:
+        yield from spec.guardrails.judge_models(spec.model, spec.fallback_model)
 
 
 def provider_prefix(provider: str) -> str:
@@ -58,7 +79,20 @@ def find_endpoint(provider: str, settings: Settings) -> Endpoint:
         return read(name) if name else None
 
     if read(name := f"{prefix}_BASE_URL"):
-        return Endpoint(provider, "compatible", _url(name, read(name)), key(f"{prefix}_API_KEY"))
+        dialect = provider if provider in _DIALECTS else "compatible"
+        return Endpoint(
+            provider, cast(Api, dialect), _url(name, read(name)), key(f"{prefix}_API_KEY")
+        )
+    if provider == "bedrock":
+        if not find_spec("boto3"):
+            raise UsageError(
+                "Bedrock support is not installed. Run: pip install 'keylane[bedrock]'"
+            )
+        if not (region := read("AWS_REGION") or read("AWS_DEFAULT_REGION")):
+            raise UsageError("AWS_REGION is not set. Set it to a region such as eu-central-1.")
+        url = _url(name, read(name)) if read(name := "AWS_ENDPOINT_URL_BEDROCK_RUNTIME") else None
+        token = key(f"{prefix}_API_KEY", "AWS_BEARER_TOKEN_BEDROCK")
+        return Endpoint(provider, "bedrock", url, token, region)
     if provider not in _WELL_KNOWN:
         raise UsageError(
             f"{name} is not set. Set it to the address of an OpenAI-compatible server, such as "
@@ -69,15 +103,27 @@ def find_endpoint(provider: str, settings: Settings) -> Endpoint:
         raise UsageError(f"{key_names[0]} is not set. Set it to your key for {provider}.")
     if api == "openai" and read(name := "OPENAI_BASE_URL"):
         api, base_url = "compatible", _url(name, read(name))  # few gateways have the Responses API
+    if api == "azure":
+        base_url = _azure_url(read("AZURE_OPENAI_ENDPOINT"))
     return Endpoint(provider, api, base_url, api_key)
 
 
-def _url(name: str, url: str) -> str:
+def _azure_url(endpoint: str) -> str:
+    """The v1 API of a resource, from any of the addresses that the portal shows for it."""
+    name, example = "AZURE_OPENAI_ENDPOINT", "https://my-resource.openai.azure.com"
+    if not endpoint:
+        raise UsageError(f"{name} is not set. Set it to an address such as {example}.")
+    parts = urlsplit(_url(name, endpoint, example))
+    path = f"{parts.path}/".partition("/openai/")[0].rstrip("/")
+    return f"{parts.scheme}://{parts.netloc}{path}/openai/v1"
+
+
+def _url(name: str, url: str, example: str = "http://127.0.0.1:8080/v1") -> str:
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         valid = False
     if not (valid and url.isprintable()):
-        raise UsageError(f"{name} is not an address such as http://127.0.0.1:8080/v1.")
+        raise UsageError(f"{name} is not an address such as {example}.")
     return url.rstrip("/").removesuffix("/chat/completions")

@@ -1,0 +1,87 @@
+"""A user's message with its files. Only the bytes in the message are used."""
+
+import base64
+import codecs
+import json
+
+from pydantic_ai.exceptions import UserError
+from pydantic_ai.messages import BinaryContent
+
+from keylane.agents.llm.providers import Api
+from keylane.agents.llm.wire.target import Target
+from keylane.messages.conversations import File, Message
+
+_MAX_NAME_LENGTH = 200
+_ALIASES = {"image/jpg": "image/jpeg"}
+_TEXT_ENDINGS = ("json", "jsonl", "/xml", "+xml", "yaml", "toml", "/csv", "/sql", "/javascript")
+
+_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_PDF = "application/pdf"
+_OFFICE = "application/vnd.openxmlformats-officedocument."
+_WORD_AND_EXCEL = (
+    "application/msword",
+    "application/vnd.ms-excel",
+    f"{_OFFICE}wordprocessingml.document",
+    f"{_OFFICE}spreadsheetml.sheet",
+)
+_RESPONSES = (*_IMAGES, _PDF, *_WORD_AND_EXCEL, f"{_OFFICE}presentationml.presentation")
+# What each API takes besides text. A type with no subtype stands for all of them.
+_TAKEN: dict[Api, tuple[str, ...]] = {
+    "openai": _RESPONSES,
+    "azure": _RESPONSES,
+    "anthropic": (*_IMAGES, _PDF),
+    "google": ("image", "audio", "video", _PDF),
+    "bedrock": (*_IMAGES, _PDF, *_WORD_AND_EXCEL),
+    "deepseek": _IMAGES,
+    "together": _IMAGES,
+    "openrouter": (*_IMAGES, _PDF),
+    "compatible": (*_IMAGES, _PDF),
+}
+
+
+def content_for(target: Target, message: Message, earlier: bool) -> str | list[str | BinaryContent]:
+    """Plain text where that will do, since not every server takes a list of parts.
+
+    A file of an `earlier` turn that this model cannot take is only named, so a session goes on.
+    """
+    parts: list[str | BinaryContent] = [message.text] if message.text.strip() else []
+    for file in message.files:
+        parts += _parts(target, file, earlier)
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n\n".join(texts) if len(texts) == len(parts) else parts
+
+
+def _parts(target: Target, file: File, earlier: bool) -> list[str | BinaryContent]:
+    mime_type = file.mime_type.partition(";")[0].strip().lower()[:_MAX_NAME_LENGTH]
+    mime_type = _ALIASES.get(mime_type, mime_type)
+    name = f"{json.dumps(file.name[:_MAX_NAME_LENGTH], ensure_ascii=False)} " if file.name else ""
+    label = f"file {name}({mime_type})"
+    is_text = mime_type.startswith("text/") or mime_type.endswith(_TEXT_ENDINGS)
+    usable = is_text or _takes(target, mime_type)
+    if not file.data or (earlier and not usable):
+        return [f"[Attached, but not included here: {label}]"]
+    if not usable:
+        raise UserError(f"it cannot take the {label}")
+    try:
+        data = base64.b64decode(file.data, validate=True)
+    except ValueError:
+        raise UserError(f"the data of the {label} is not Base64") from None
+    if is_text:
+        return [f"[Attached: {label}]\n{_text(data)}\n[End of file]"]
+    return [f"[Attached: {label}]", BinaryContent(data, media_type=mime_type)]
+
+
+def _takes(target: Target, mime_type: str) -> bool:
+    kind, taken = mime_type.partition("/")[0], _TAKEN[target.api]
+    ability = {"image": "image", "audio": "audio_file", "video": "video"}.get(kind, "document")
+    able = target.profile.get(f"supports_{ability}_input", True)
+    return bool(able) and (mime_type in taken or kind in taken)
+
+
+def _text(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:  # as spreadsheets on Windows write it
+        return data.decode("cp1252", errors="replace")
