@@ -93,7 +93,9 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
         if isinstance(error, asyncio.CancelledError) and not replay.main.cancelled():
             raise
         tracebacks.report(execution.recorder, error, "the workflow")
-        return _end(execution, "failed", describe(error), wraps=_wraps_failure(execution, error))
+        text = replay.redactions.text(described := describe(error))
+        wraps = _wraps_failure(execution, error, reworded=text != described)
+        return _end(execution, "failed", text, wraps=wraps)
     block = block_of(record)
     if execution.agent.deliverable and not block:
         await deliverable.check(execution, decode(output), replay.results.added)
@@ -104,11 +106,11 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
     return _end(execution, "completed", None, stored, published)
 
 
-def _wraps_failure(execution: Execution, error: BaseException) -> bool:
+def _wraps_failure(execution: Execution, error: BaseException, reworded: bool) -> bool:
     if not (last := execution.record.last_failure()):
         return False
-    _, *reported = (execution.recorder.log.hide(describe(each)) for each in raised_for(error))
-    return last.error in reported
+    own, *reported = (execution.recorder.log.hide(describe(each)) for each in raised_for(error))
+    return last.error in reported or (reworded and last.error == own)
 
 
 def _unfinished_compensation(execution: Execution) -> str | None:

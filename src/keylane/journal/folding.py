@@ -7,7 +7,9 @@ from functools import lru_cache
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "/": "/", '"': '"'}
 # JSON within JSON has more backslashes.
-_ODD = re.compile(r'\\{1,4}(?:u([0-9a-fA-F]{4})|([nrt/"]))|%(40|2[bB0])|[^\x00-\x7f]')
+_ESCAPE = r'\\{1,4}(?:u([0-9a-fA-F]{4})|([nrt/"]))|%(40|2[bB0])'
+# The commonest letters that stay as they are, so that most text is passed over at speed.
+_ODD = re.compile(_ESCAPE + r"|[^\x00-\x7f\xc0-\u017e\u0386-\u04ff\u3041-\u309f\u30a1-\ud7a3]")
 
 
 @lru_cache(maxsize=4096)

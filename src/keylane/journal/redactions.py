@@ -24,6 +24,7 @@ _SEPARATORS = str.maketrans("", "", " ()./-")
 _DOTTED_ADDRESS = re.compile(r"\d{1,3}(\.\d{1,3}){3}")
 _MIN_REGROUPED = 7  # a shorter number in other groups is more likely another number
 _FEW = 50  # so many texts are looked for one by one first, which is quicker where none occurs
+_PIECE = 2000  # characters
 _MAX_REMEMBERED = 1000
 
 
@@ -47,6 +48,9 @@ class _Finder:
     def __init__(self, removed: dict[str, str]) -> None:
         texts = {Folded(text).text: placeholder for text, placeholder in removed.items()}
         self._probes = [_squashed(text) for text in texts] if len(texts) <= _FEW else [""]
+        # No text that is sought goes across one of these.
+        breaks = "".join(set(',"\n\0') - set("".join(texts)))
+        self._piece = re.compile(f".{{1,{_PIECE}}}[^{breaks}]*" if breaks else ".+", re.DOTALL)
         self._next: list[dict[str, int]] = [{}]
         self._ends: dict[int, list[_Sought]] = {}
         for text, placeholder in texts.items():
@@ -77,11 +81,14 @@ class _Finder:
             state = self._back[state]
         return self._next[state].get(token, 0)
 
-    def spans(self, text: str) -> list[tuple[int, int, str]]:
+    def spans(self, text: str) -> Iterator[tuple[int, int, str]]:
         """With their placeholders, in order. Those that overlap are one."""
-        squashed = _squashed(text)
-        if not any(probe in squashed for probe in self._probes):
-            return []
+        for piece in self._piece.finditer(text):
+            squashed, at = _squashed(piece[0]), piece.start()
+            if any(probe in squashed for probe in self._probes):
+                yield from ((at + start, at + end, it) for start, end, it in self._spans(piece[0]))
+
+    def _spans(self, text: str) -> list[tuple[int, int, str]]:
         spans: list[tuple[int, int, str]] = []
         state, starts = 0, []
         for token, at in _tokens(text):

@@ -171,6 +171,12 @@ def test_a_removed_value_is_found_in_other_forms_but_not_inside_other_words():
     assert redactions.text(others) == others
 
 
+def test_a_long_text_is_redacted_throughout():
+    text = "".join(f"{'é' * (n % 7)} 4111 1111 1111 1111,\\nann@x.io\n" for n in range(500))
+    left = text.replace("4111 1111 1111 1111", "#").replace("ann@x.io", "#")
+    assert removing("4111111111111111", "ann@x.io").text(text) == left
+
+
 def test_a_request_is_redacted_in_every_part():
     call = ToolUse("1", "pay", '{"card": 4111111111111111}')
     messages = [

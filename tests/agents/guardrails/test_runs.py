@@ -13,7 +13,7 @@ REDACT_OUT = {"type": "pii_leakage", "mode": "redact"}
 ECHO = {"type": "tool", "tool_name": "t.echo"}
 TOOLS = {
     "tools/t.py": f"""
-        from keylane import StopProcessing, tool
+        from keylane import PermanentError, StopProcessing, tool
         seen = []
 
         @tool(read_only=True)
@@ -24,6 +24,10 @@ TOOLS = {
         @tool(read_only=True)
         def customer():
             return {{"email": "{EMAIL.upper()}"}}
+
+        @tool(read_only=True)
+        def fail(payload, context):
+            raise PermanentError(f"no account for {{context['payload']['to']}}")
 
         @tool(read_only=True)
         def stop():
@@ -128,6 +132,12 @@ def test_code_gets_the_redacted_payload_and_the_whole_one_in_its_context(sandbox
     [(payload, whole)] = seen()
     assert payload["_kafka"]["partition"] == 0
     assert whole["to"] == (payload["to"] if kind == "sequential" else [EMAIL])
+
+
+def test_the_run_s_error_lacks_what_was_redacted(sandbox):
+    agent = {"type": "tool", "tool_name": "t.fail", "guardrails": {"input": [REDACT_IN]}}
+    run = sandbox({"a": agent, **TOOLS}).run("a", {"to": EMAIL})
+    assert run.error.endswith("no account for [EMAIL_REDACTED]")
 
 
 def test_a_large_payload_is_redacted_and_survives_crashes(sandbox):
