@@ -203,8 +203,9 @@ def test_someone_has_decided_about_every_field():
     fields |= {kind: kind.__dataclass_fields__ for kind in (Agent, Declaration)}
     for_the_engine = {
         Agent: "workflow members tools builtin_tools approval_rules middleware_before "
-        "middleware_after hook_before hook_after deliverable output_schema workflow_code",
-        spec.AgentSpec: "workflow agents timeout secrets isolation",
+        "middleware_after hook_before hook_after deliverable output_schema workflow_code "
+        "discoverable custom_guardrails",
+        spec.AgentSpec: "workflow agents timeout secrets isolation guardrails",
         spec.Health: "deliverable",
         Declaration: "verify timeout undoes",
         Event: "retry_of restored_at",

@@ -28,6 +28,7 @@ class Agent:
     members: list["Agent"] = field(default_factory=list)
     tools: list[tuple[Tool, Condition | None]] = field(default_factory=list)
     builtin_tools: list[tuple[str, Condition | None]] = field(default_factory=list)
+    discoverable: set[str] = field(default_factory=set)  # those of both that a model searches for
     approval_rules: list[tuple[Tool | str, Condition | None]] = field(default_factory=list)
     notify: Tool | None = None
     # Each of these may be sync or async. Call them with positional arguments, `context` last.
