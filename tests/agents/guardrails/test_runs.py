@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from keylane.journal.recorder import result_of
+from keylane.testing import Sandbox
+from keylane.testing.sandbox_run import SandboxRun
 
 CARD, EMAIL = "4111 1111 1111 1111", "ana@example.com"
 REDACT_IN = {"type": "pii", "mode": "redact"}
@@ -350,3 +352,13 @@ def test_an_open_run_goes_on_when_a_deploy_changes_guardrails(
     assert model.conversation[0] == (EMAIL if adding else "[EMAIL_REDACTED]")
     box.run("a", {"text": "again"})
     assert model.conversation[3] == run.output
+
+
+def test_a_run_goes_on_when_its_judge_is_removed_between_attempts(project, monkeypatch):
+    monkeypatch.setattr(SandboxRun, "_sleeps_until", lambda *_: True)  # it stops at a backoff
+    judge = {"type": "moderation", "config": {"model": "openai/judge"}}
+    box = Sandbox(project({"a": ECHO | {"guardrails": {"input": [judge]}}, **TOOLS}), model="")
+    run = box.run("a", {"n": 1}, skip_sleeps=False)
+    assert (run.status, steps(run)) == ("waiting", ["model guardrail a input moderation"] * 2)
+    box.deploy(project({"a": ECHO, **TOOLS}))
+    assert run.wait().output == {"n": 1}
