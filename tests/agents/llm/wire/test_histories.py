@@ -68,6 +68,14 @@ def test_a_reply_that_is_kept_whole_is_accepted_by_any_other_model_even_twice(as
     assert reply.fault is None
 
 
+@pytest.mark.parametrize("api", APIS)
+def test_a_call_to_a_tool_that_the_model_made_up_does_not_spoil_the_history(ask, api):
+    call = Message("assistant", calls=(ToolUse("call_1", "made.up " + "x" * 70, "{}"),))
+    assert ask(api, APIS[api].replies("Here."), QUESTION, *answered(call)).fault is None
+    sent = json.dumps(ask.sent.body)
+    assert ("made.up" in sent, f'"made_up_{"x" * 56}"' in sent) == (False, True)
+
+
 def test_a_model_gets_its_own_ids_back_as_it_wrote_them(ask):
     first = ask("box", APIS["box"].replies("", ("functions.look:0", "look", {}))).message
     ask("box", says("Here."), QUESTION, *answered(first))

@@ -1,5 +1,6 @@
 """A conversation as every API accepts it: the roles take turns, and no message is blank."""
 
+import re
 from collections.abc import Iterator
 
 from msgspec import structs
@@ -30,7 +31,7 @@ def history_for(target: Target, request: Request) -> list[ai.ModelMessage]:
         elif message.role == "tool":
             text = message.text if message.text.strip() else NO_RESULT
             call_id = ids.for_result(message.call_id or "")
-            parts.append(ai.ToolReturnPart(message.tool or "", text, call_id))
+            parts.append(ai.ToolReturnPart(_tool_name(message.tool or ""), text, call_id))
         else:
             earlier = not any(message is each for each in current)
             parts.append(ai.UserPromptPart(content_for(target, message, earlier) or NO_MESSAGE))
@@ -60,7 +61,7 @@ def _response(target: Target, message: Message, ids: CallIds) -> ai.ModelRespons
     )
     own = (response.metadata or {}).get("model") == target.name
     for part, call in zip(response.tool_calls, message.calls, strict=True):
-        part.tool_call_id = ids.for_call(call.id, own)
+        part.tool_call_id, part.tool_name = ids.for_call(call.id, own), _tool_name(call.name)
     response.parts = [
         part
         for part in response.parts
@@ -69,6 +70,11 @@ def _response(target: Target, message: Message, ids: CallIds) -> ai.ModelRespons
         or (own and part.provider_details)  # a signature
     ]
     return response
+
+
+def _tool_name(name: str) -> str:
+    """A model may make up a name that no API accepts, even in a history."""
+    return re.sub("[^A-Za-z0-9_-]", "_", name[:64]) or "_"
 
 
 def _native(message: Message) -> ai.ModelResponse | None:
