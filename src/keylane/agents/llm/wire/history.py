@@ -18,7 +18,7 @@ def history_for(target: Target, request: Request) -> list[ai.ModelMessage]:
     """Neighbouring messages to the model share a request, as the results of parallel calls must."""
     history: list[ai.ModelMessage] = []
     parts: list[ai.ModelRequestPart] = []
-    ids = CallIds(target)
+    ids, offered = CallIds(target), {tool.name for tool in request.tools}
     if request.instructions and request.instructions.strip():
         parts.append(ai.SystemPromptPart(request.instructions))
     # With a schema, the last message may only ask for a correction to the question before it.
@@ -26,12 +26,13 @@ def history_for(target: Target, request: Request) -> list[ai.ModelMessage]:
     current = asked[-2:] if request.output_schema else asked[-1:]
     for message in _alternating(request.messages):
         if message.role == "assistant":
-            history += [ai.ModelRequest(parts), _response(target, message, ids)]
+            history += [ai.ModelRequest(parts), _response(target, message, ids, offered)]
             parts = []
         elif message.role == "tool":
             text = message.text if message.text.strip() else NO_RESULT
             call_id = ids.for_result(message.call_id or "")
-            parts.append(ai.ToolReturnPart(_tool_name(message.tool or ""), text, call_id))
+            name = _tool_name(message.tool or "", offered)
+            parts.append(ai.ToolReturnPart(name, text, call_id))
         else:
             earlier = not any(message is each for each in current)
             parts.append(ai.UserPromptPart(content_for(target, message, earlier) or NO_MESSAGE))
@@ -53,7 +54,9 @@ def _alternating(messages: list[Message]) -> Iterator[Message]:
         yield message
 
 
-def _response(target: Target, message: Message, ids: CallIds) -> ai.ModelResponse:
+def _response(
+    target: Target, message: Message, ids: CallIds, offered: set[str]
+) -> ai.ModelResponse:
     if not (message.text.strip() or message.calls):
         return ai.ModelResponse([ai.TextPart(NO_REPLY)])
     response = _native(message) or ai.ModelResponse(
@@ -61,7 +64,8 @@ def _response(target: Target, message: Message, ids: CallIds) -> ai.ModelRespons
     )
     own = (response.metadata or {}).get("model") == target.name
     for part, call in zip(response.tool_calls, message.calls, strict=True):
-        part.tool_call_id, part.tool_name = ids.for_call(call.id, own), _tool_name(call.name)
+        part.tool_call_id = ids.for_call(call.id, own)
+        part.tool_name = _tool_name(call.name, offered)
     response.parts = [
         part
         for part in response.parts
@@ -72,9 +76,9 @@ def _response(target: Target, message: Message, ids: CallIds) -> ai.ModelRespons
     return response
 
 
-def _tool_name(name: str) -> str:
+def _tool_name(name: str, offered: set[str]) -> str:
     """A model may make up a name that no API accepts, even in a history."""
-    return re.sub("[^A-Za-z0-9_-]", "_", name[:64]) or "_"
+    return name if name in offered else re.sub("[^A-Za-z0-9_-]", "_", name[:64]) or "_"
 
 
 def _native(message: Message) -> ai.ModelResponse | None:
