@@ -123,8 +123,16 @@ def test_a_quarantined_run_is_migrated(shop, page):
     assert shop.run(run_id, "completed")["output"] == "archived"
 
 
-def test_a_session_is_read_and_deleted(shop, page):
-    shop.run(shop.send("support", MARKUP, text="Where is my parcel?"), "completed")
+def test_a_conversation_is_read_in_its_run_and_its_session_and_deleted(shop, page):
+    run = shop.run(shop.send("support", MARKUP, text="Where is my parcel?"), "completed")
+    assert [line["role"] for line in run["conversation"]] == ["user", "assistant"]
+    page.goto(f"/runs/{run['run_id']}")
+    expect(page.locator(".line.user")).to_contain_text("Where is my parcel?")
+    reply = page.locator(".line.assistant")
+    expect(reply).to_contain_text(re.compile(r"scripted/support\s+10 in, 2 out\s+[\d.]+ m?s"))
+    expect(reply).to_contain_text("Your parcel left <b>today</b>.")
+    expect(page.locator("#facts")).to_contain_text(re.compile(r"Tokens\s*12\s*Cost\s*not known"))
+    assert page.locator(".injected").count() == 0
     page.get_by_role("link", name="Storage").click()
     page.get_by_role("link", name=MARKUP).click()
 

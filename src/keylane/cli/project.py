@@ -17,12 +17,13 @@ from keylane.project.problems import InvalidProject, Problem
 
 def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) -> None:
     """Validate a project. This imports its code, and needs no service."""
+    from keylane.agents.llm.cost import unenforceable_limit
     from keylane.project.loader import load_project
     from keylane.project.renames import successors
 
     try:
         with contextlib.redirect_stdout(sys.stderr):  # the project's modules may print
-            project = load_project(directory)
+            project = load_project(directory, objections={"max_cost": unenforceable_limit})
     except InvalidProject as error:
         if as_json:
             _emit_json("error", error.problems)

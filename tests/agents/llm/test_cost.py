@@ -96,7 +96,7 @@ def test_cost_reaches_every_reader_and_its_limit_holds_across_a_crash(services, 
     with Chats(services, tmp_path) as chats:
         chats.env |= {"KEYLANE_PROVIDER_OPENAI_BASE_URL": chats.provider.url}
         chats.env |= {"KEYLANE_LEASE_SECONDS": "3"}
-        write_project(chats.project, {"shop": {"model": LARGE, "tools": TOOLS, "max_cost": 0.015}})
+        write_project(chats.directory, {"shop": {"model": LARGE, "tools": TOOLS, "max_cost": 0.015}})
         second = calls(("refund", {"order": "A-1"}), **CENT)
         first = cached(calls(("stock", {"sku": "a"}), **CENT), 2000)
         model = chats.script("gpt-4o", [first, held := Held(second), second])
