@@ -5,7 +5,7 @@ import shlex
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,16 +14,18 @@ from keylane.printable import printable
 from keylane.project import starter
 from keylane.project.problems import InvalidProject, Problem
 
+if TYPE_CHECKING:
+    from keylane.project.model import Agent
+
 
 def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) -> None:
     """Validate a project. This imports its code, and needs no service."""
-    from keylane.agents.llm.cost import unenforceable_limit
     from keylane.project.loader import load_project
     from keylane.project.renames import successors
 
     try:
         with contextlib.redirect_stdout(sys.stderr):  # the project's modules may print
-            project = load_project(directory, objections={"max_cost": unenforceable_limit})
+            project = load_project(directory, objections={"max_cost": _unenforceable})
     except InvalidProject as error:
         if as_json:
             _emit_json("error", error.problems)
@@ -41,6 +43,14 @@ def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) ->
         emit_line(f"{name} takes over the keys, runs and sessions of {earlier}.")
     counts = f"{_count(agents, 'agent')}, {_count(connectors, 'connector')}"
     emit_line(f"The project is valid: {counts}, deployment {project.deployment}.")
+
+
+def _unenforceable(agent: "Agent") -> str | None:
+    if not agent.spec.max_cost:
+        return None
+    from keylane.agents.llm.cost import unenforceable_limit  # it loads the engine
+
+    return unenforceable_limit(agent)
 
 
 def init(
