@@ -108,6 +108,8 @@ def _exchange(line: Line, rest: list[e.StepState], going_on: bool) -> Iterator[L
         question, reply = answer.question, answer.message
         usage = line.usage and structs.replace(line.usage, model=answer.model)  # 0.1.0 had none
         line = structs.replace(line, content=reply.text or None, usage=usage)
+        if line.role == "judge" and isinstance(answer.output, dict):  # its guardrail's line follows
+            line = structs.replace(line, content=answer.output.get("reason"))
     elif failure:
         question, reply = failure.question, failure.reply or next(iter(failure.correction), None)
         text, going_on = reply and reply.text, False

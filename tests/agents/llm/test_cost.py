@@ -1,4 +1,4 @@
-"""Tokens, prices and `max_cost`. Each of gpt-4o's replies here costs a cent and $0.00002."""
+"""Tokens, prices, `max_cost` and a run's conversation. Most replies here cost $0.01002."""
 
 import json
 
@@ -96,7 +96,8 @@ def test_cost_reaches_every_reader_and_its_limit_holds_across_a_crash(services, 
     with Chats(services, tmp_path) as chats:
         chats.env |= {"KEYLANE_PROVIDER_OPENAI_BASE_URL": chats.provider.url}
         chats.env |= {"KEYLANE_LEASE_SECONDS": "3"}
-        write_project(chats.directory, {"shop": {"model": LARGE, "tools": TOOLS, "max_cost": 0.015}})
+        shop = {"model": LARGE, "tools": TOOLS, "max_cost": 0.015}
+        write_project(chats.directory, {"shop": shop})
         second = calls(("refund", {"order": "A-1"}), **CENT)
         first = cached(calls(("stock", {"sku": "a"}), **CENT), 2000)
         model = chats.script("gpt-4o", [first, held := Held(second), second])
@@ -314,6 +315,7 @@ def test_the_conversation_shows_guardrails_and_not_what_they_removed(provider, s
     run = sandbox.run("chat", {"text": "I am ana@example.com"})
     assert lines(run, "role", "name", "status") == [
         ("guardrail", "input pii", "redacted"),
+        ("guardrail", "input (after middleware)", "redacted"),
         ("user", None, "completed"),
         ("assistant", None, "completed"),
         ("guardrail", "output regex", "blocked"),
