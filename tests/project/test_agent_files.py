@@ -21,13 +21,17 @@ def test_defaults_of_the_fields(load):
 @pytest.mark.parametrize(
     ("text", "field", "expected"),
     [
-        ("session: true", "session", {"key": None, "ttl": None, "history": True, "browser": True}),
+        (
+            "session: true",
+            "session",
+            {"key": None, "ttl": None, "scope": None, "history": True, "browser": True},
+        ),
         ("session: false", "session", None),
         ("session: null", "session", None),
         (
             "session: {history: no}",
             "session",
-            {"key": None, "ttl": None, "history": False, "browser": True},
+            {"key": None, "ttl": None, "scope": None, "history": False, "browser": True},
         ),
         ("context_compression: {enabled: false}", "context_compression", None),
         ("version: 1.10", "version", "1.10"),
@@ -62,9 +66,9 @@ def test_files_as_windows_saves_them(load, encoding):
         ("concurrency:\n  key: a\n  on_conflict: skip", 6, "'queue', 'drop' or 'coalesce'"),
         ("concurrency:\n  on_conflict: drop", 4, "'concurrency.key' is required"),
         ("concurrency: {key: 'items[0]'}", 4, "items.0"),
-        ("guardrails: {}", 4, "'guardrails' is a Connic feature"),
+        ("database: {}", 4, "'database' is a Connic feature"),
         ("approval:\n  inputs: []", 5, "'approval.inputs' is a Connic feature"),
-        ("tools: [web_search]", 4, "'web_search' is a Connic feature"),
+        ("tools: [web_search]", 4, "'web_search' is one of Connic's predefined tools"),
         ("tools: ['api:crm.*']", 4, "is a Connic feature"),
         ("timeout: 4", 4, "greater than or equal to 5"),
         ("timeout: 30s", 4, "no unit"),

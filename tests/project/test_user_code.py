@@ -122,7 +122,7 @@ def test_llm_fields_on_a_tool_agent_are_tolerated(load):
             "tools/t.py:2",
             "(result, context)",
         ),
-        ({"agents/a.yaml": TOOL.replace("t.f", "f")}, "agents/a.yaml:4", "not a reference"),
+        ({"agents/a.yaml": TOOL.replace("t.f", "f")}, "agents/a.yaml:4", "tools/__init__.py"),
         ({"agents/a.yaml": "name: b\ndescription: d"}, "agents/a.yaml:1", "needs 'model'"),
         (
             {"agents/a.yaml": FLOW, "workflows/w.py": "def f(r, p): ..."},

@@ -11,6 +11,7 @@ from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
 from keylane.journal.values import comparable
 from keylane.project.conditions import Condition, ConditionError
+from keylane.project.fields.mcp import is_among
 from keylane.project.model import Agent
 from keylane.project.tools import Tool
 
@@ -87,14 +88,18 @@ def needs_approval(
         condition is None or _may_hold(condition, gated, preset | arguments, context)
         for name, preset in tool.behind
         for gated, condition in agent.approval_rules
-        if name in _names(gated, preset | arguments)
+        if _covers(gated, name, tool, preset | arguments)
     )
 
 
-def _names(gated: Tool | str, arguments: dict[str, Any]) -> Iterator[str]:
+def _covers(gated: Tool | str, name: str, tool: Tool, arguments: dict[str, Any]) -> bool:
+    """A rule is text for a built-in tool, and for an MCP server's, where it may be a wildcard."""
     if isinstance(gated, str):
-        yield gated
-        return
+        return is_among(name, [gated]) if tool.in_worker else name == gated
+    return name in _names(gated, arguments)
+
+
+def _names(gated: Tool, arguments: dict[str, Any]) -> Iterator[str]:
     yield gated.name
     # A partial of a partial has forgotten the one that the rule names.
     for name, preset in gated.behind:

@@ -145,6 +145,10 @@ class Steps:
             return self._surrounded_call(call, guarded)
         return self._ask_tool("tool", call)
 
+    def call_own(self, call: Invocation) -> Awaitable[Any]:
+        """A call to a tool that only looks at what the run has, so no hook or rule applies."""
+        return self._ask_tool("tool", call)
+
     async def _surrounded_call(self, call: Invocation, guarded: bool) -> Any:
         agent, name = self.agent, call.tool.short_name
         if self.takes("before_tool", agent.hook_before):
@@ -223,7 +227,7 @@ class Steps:
     def _ask_tool(self, kind: str, call: Invocation) -> asyncio.Future[Any]:
         inputs, spec, tool = Arguments(self, call), self.agent.spec, call.tool
         # The browser's tools keep their window in the worker, and Chromium has its own processes.
-        isolated = self._isolated and tool.name not in BUILTIN_TOOLS
+        isolated = self._isolated and not tool.in_worker and tool.name not in BUILTIN_TOOLS
 
         def perform(step: Step) -> Awaitable[Any]:
             step.exact = call.typed

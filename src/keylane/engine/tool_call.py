@@ -455,7 +455,7 @@ class ToolCall:
 
     def _unknown(self) -> StepFailed:
         failed = f"{self.tool.name} failed: {self.state.error}. {effects.NOT_RETRIED}"
-        undeclared = self.declared.safety == "undeclared"
+        undeclared = self.declared.safety == "undeclared" and not self.tool.in_worker
         return StepFailed(failed + effects.WHAT_TO_DECLARE if undeclared else failed)
 
 

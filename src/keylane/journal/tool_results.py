@@ -4,22 +4,39 @@ from typing import Any
 
 from keylane.journal.effects import NOT_RETRIED, WHAT_TO_DECLARE
 from keylane.journal.redactions import Redactions
-from keylane.journal.values import MAX_INLINE_BYTES, encode
+from keylane.journal.values import MAX_INLINE_BYTES, digest, encode
 
 MAX_SHOWN = 16_000  # characters of a large result
+READER = "read_tool_result"
 UNKNOWN = "It is not known whether the call took effect. A further call will wait for an operator."
 UNFINISHED = "The run was stopped before this call was answered."
+ENDED = "The call ended the run."
 
 
 def result_text(result: Any, redactions: Redactions, call_id: str) -> str:
-    """One this large is an artifact of the step that gave it."""
+    text, is_cut = whole_text(result, redactions)
+    return part_of(text, result_id(call_id, text), 0) if is_cut else text
+
+
+def whole_text(result: Any, redactions: Redactions) -> tuple[str, bool]:
+    """And whether it is too large to be shown at once."""
     encoded = encode(result, "the result")
     text = (result if isinstance(result, str) else encoded.decode()) or '""'
     text = redactions.text(text.replace(NOT_RETRIED, UNKNOWN).replace(WHAT_TO_DECLARE, ""))
-    if len(encoded) <= MAX_INLINE_BYTES or len(text) <= MAX_SHOWN:
-        return text
+    return text, len(encoded) > MAX_INLINE_BYTES and len(text) > MAX_SHOWN
+
+
+def result_id(call_id: str, text: str) -> str:
+    """Not the call's id alone, which some providers use again in the session's next run."""
+    return f"r{digest(call_id.encode(), text.encode())[:10]}"
+
+
+def part_of(text: str, name: str, offset: int, reader: str = READER) -> str:
+    end = min(offset + MAX_SHOWN, len(text))
+    if end == len(text):
+        return f"{text[offset:]}\n\n[This is the end of the result.]"
+    which = f"characters {offset} to {end}" if offset else f"the first {end}"
     return (
-        f"{text[:MAX_SHOWN]}\n\n[This result was shortened: these are the first "
-        f"{MAX_SHOWN} of its {len(text)} characters. All of it is stored as an "
-        "artifact of the run.]"
+        f"{text[offset:end]}\n\n[This result was shortened: these are {which} of its {len(text)} "
+        f'characters. To read on, call {reader} with result_id "{name}" and offset {end}.]'
     )

@@ -16,7 +16,7 @@ from typing import Any
 
 from keylane.project.problems import LoadError, Place, suggestion
 from keylane.project.sources import CODE_FOLDERS
-from keylane.project.tools import Function
+from keylane.project.tools import Function, is_declared
 
 LIFESPAN = "lifespan"  # the module
 LifespanFunction = Callable[[], AbstractAsyncContextManager[object]]
@@ -143,8 +143,19 @@ class ProjectCode(MetaPathFinder):
             raise LoadError(f"there is no {file} for {reference!r}{suggestion(reference, known)}")
         return self.module(f"{folder}.{inner}")
 
+    def bare_tools(self) -> dict[str, Function]:
+        """What `tools/__init__.py` defines or assigns, or imports from the project."""
+        module = self.module("tools") if self.files.get("tools") else None
+        return {
+            name: value
+            for name, value in (vars(module) if module else {}).items()
+            if not name.startswith("_") and callable(value) and not inspect.isclass(value)
+            if is_declared(value) or getattr(value, "__module__", None) in self.files
+        }
+
     def function(self, folder: str, reference: str) -> Function:
-        module = self.module_of(folder, reference)
+        is_bare = folder == "tools" and reference.isidentifier() and self.files.get(folder)
+        module = self.module(folder) if is_bare else self.module_of(folder, reference)
         name = reference.rpartition(".")[2]
         found: Function | None = getattr(module, name, None)
         if not callable(found) or inspect.isclass(found):
@@ -175,7 +186,10 @@ class ProjectCode(MetaPathFinder):
             return ""
         package = (error.name or "").partition(".")[0]
         if package == "connic":
-            return "; import StopProcessing and AbortTool from keylane"
+            return (
+                "; import StopProcessing, AbortTool and GuardrailResult from keylane, and define "
+                "what came from connic.tools yourself, in tools/__init__.py"
+            )
         return "" if package in self.files else "; install it beside Keylane"
 
 

@@ -5,6 +5,7 @@ CONNIC_FIELDS = {
     "database",
     "files",
     "knowledge",
+    "mcp_servers.bridge",
     "reasoning",
     "reasoning_budget",
     "retrieval",
@@ -17,6 +18,13 @@ def is_connic_tool(reference: str) -> bool:
     if "." in reference and not reference.startswith("api:"):
         return False
     return reference.startswith(_TOOL_FAMILIES) or reference.endswith("_knowledge")
+
+
+def not_supplied(tool: str) -> str:
+    return (
+        f"{tool!r} is one of Connic's predefined tools, which Keylane does not host; define it in "
+        "tools/__init__.py, or take it from an MCP server"
+    )
 
 
 def unsupported(feature: str) -> str:

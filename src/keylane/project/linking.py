@@ -3,18 +3,20 @@
 import contextlib
 import fnmatch
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from keylane.project import signatures
 from keylane.project.code import ProjectCode, public_functions
 from keylane.project.conditions import Condition
-from keylane.project.connic import is_connic_tool, unsupported
+from keylane.project.connic import is_connic_tool, not_supplied, unsupported
 from keylane.project.documents import YamlNode, read_output_schema
 from keylane.project.fields.guardrail_linking import link_guardrails
 from keylane.project.model import BUILTIN_TOOLS, Agent
 from keylane.project.problems import LoadError, Place, Problem, suggestion
-from keylane.project.spec import AgentSpec, Approval
-from keylane.project.tools import Tool, is_declared
+from keylane.project.spec import AgentSpec, Approval, ToolRule
+from keylane.project.tools import SEARCH_TOOLS, USE_TOOL, Tool, is_declared
 from keylane.project.workflow_code import workflow_code
+from keylane.scrubbing import declare
 
 _NOTIFY_ARGUMENTS = ("token", "owner", "deadline", "tool", "arguments", "message", "resume_token")
 _TYPE_FIELDS = {"llm": "model", "tool": "tool_name", "workflow": "workflow", "sequential": "agents"}
@@ -25,6 +27,18 @@ _HOOK_FOLDERS = {
         {"before": ["tool_name", "params"], "after": ["tool_name", "params", "result"]},
     ),
 }
+
+
+class _Choice(NamedTuple):
+    """The entry that decides for a tool."""
+
+    field: str
+    position: int
+    rule: ToolRule
+
+    @property
+    def is_wildcard(self) -> bool:
+        return "*" in self.rule.reference
 
 
 class Linker:
@@ -59,6 +73,7 @@ class Linker:
             if spec.output_schema:
                 with self._reporting("output_schema"):
                     agent.output_schema = read_output_schema(spec.output_schema, self._sources)
+        self._link_servers()
         if spec.approval:
             self._link_approval(spec.approval)
         if spec.health.deliverable:
@@ -109,61 +124,128 @@ class Linker:
                         signatures.check_tool(tool, by_name=False)
 
     def _tool(self, reference: str) -> Tool:
-        if is_connic_tool(reference) and reference not in BUILTIN_TOOLS:
+        if reference.startswith("api:"):
             raise LoadError(unsupported(reference))
+        server = reference.partition(".")[0]
+        if self._is_server(server) and f"tools.{server}" not in self._code.files:
+            raise LoadError(
+                f"{reference!r} is a tool of an MCP server, which only a model can call; "
+                "choose among those with the server's own `tools`"
+            )
+        if reference.isidentifier() and not self._has_bare(reference):
+            raise LoadError(self._no_bare_tool(reference))
         tool = Tool.of(self._code.function("tools", reference))
         signatures.check_tool(tool)
         return tool
 
+    def _is_server(self, name: str) -> bool:
+        return any(server.name == name for server in self._spec.mcp_servers)
+
+    def _has_bare(self, name: str) -> bool:
+        found = self._code.files.get("tools") and getattr(self._code.module("tools"), name, None)
+        return callable(found)
+
+    def _no_bare_tool(self, name: str) -> str:
+        if name in BUILTIN_TOOLS:
+            return f"{name!r} is a built-in tool, which only a model can call"
+        if name in (SEARCH_TOOLS, USE_TOOL):
+            return f"{name!r} is offered by itself when an agent has discoverable tools; remove it"
+        near = suggestion(name, [*self._code.bare_tools(), *BUILTIN_TOOLS], cutoff=0.8)
+        if is_connic_tool(name) and not near:
+            return not_supplied(name)
+        if f"tools.{name}" in self._code.files:
+            return f"{name!r} is a module; write {name}.function, or {name}.* for all of them"
+        others = "module.function" + " or server.tool" * bool(self._spec.mcp_servers)
+        hint = near or f"; name any other as {others}"
+        return f"{name!r} is neither a built-in tool nor a function in tools/__init__.py{hint}"
+
     def _expand(self, reference: str) -> Sequence[Tool | str]:
         """What a reference or a wildcard names. A built-in tool is given by its name."""
-        if "." not in reference and not reference.startswith("*"):
-            if builtin := fnmatch.filter(BUILTIN_TOOLS, reference):
-                return builtin
-            if not is_connic_tool(reference) and (hint := suggestion(reference, BUILTIN_TOOLS)):
-                raise LoadError(f"there is no built-in tool {reference!r}{hint}")
-        if "*" not in reference or is_connic_tool(reference):
-            return [self._tool(reference)]
-        functions = public_functions(self._code.module_of("tools", reference))
+        is_bare = "." not in reference and not reference.startswith("*")
+        builtin = fnmatch.filter(BUILTIN_TOOLS, reference) if is_bare else []
+        elsewhere = reference.startswith("api:") or self._is_server(reference.partition(".")[0])
+        if "*" not in reference or elsewhere:
+            return builtin or [self._tool(reference)]
+        if is_bare:
+            functions = self._code.bare_tools()
+        else:
+            functions = public_functions(self._code.module_of("tools", reference))
         names = fnmatch.filter(functions, reference.rpartition(".")[2])
         helpers = _helpers([Tool.of(function) for function in functions.values()])
         tools = [tool for name in names if (tool := Tool.of(functions[name])) not in helpers]
-        if not tools:
+        if not tools and not builtin:
+            if is_connic_tool(reference):
+                raise LoadError(not_supplied(reference))
             raise LoadError(f"{reference!r} matches no public function")
         for tool in tools:
             with self._reporting("tools"):
                 signatures.check_tool(tool)
-        return tools
+        return [*builtin, *tools]
 
-    def _link_tools(self) -> None:
-        chosen: dict[Tool | str, int] = {}  # with the index of the entry that decides for it
-        rules = self._spec.tools
+    def _choose(self, field: str, rules: Sequence[ToolRule]) -> dict[Tool | str, _Choice]:
+        chosen: dict[Tool | str, _Choice] = {}
         # A tool's own entry outranks a wildcard, and a later entry an earlier one.
         for index in sorted(range(len(rules)), key=lambda at: "*" not in rules[at].reference):
-            with self._reporting("tools", index):
-                chosen.update(dict.fromkeys(self._expand(rules[index].reference), index))
+            with self._reporting(field, index):
+                choice = _Choice(field, index, rules[index])
+                chosen.update(dict.fromkeys(self._expand(choice.rule.reference), choice))
+        return dict(sorted(chosen.items(), key=lambda entry: entry[1].position))
+
+    def _link_tools(self) -> None:
+        spec, agent = self._spec, self.agent
+        chosen = self._choose("tools", spec.tools)
+        hidden = spec.discoverable_tools if spec.type == "llm" else ()
+        for tool, choice in self._choose("discoverable_tools", hidden).items():
+            if tool not in chosen or (chosen[tool].is_wildcard and not choice.is_wildcard):
+                chosen[tool] = choice
+            elif not choice.is_wildcard:
+                cause = f"{choice.rule.reference} is under `tools` too; list it in one place"
+                self._report(cause, choice.field, choice.position)
         helpers = _helpers([tool for tool in chosen if isinstance(tool, Tool)])
         taken: dict[str, str] = {}
-        for tool, index in sorted(chosen.items(), key=lambda entry: entry[1]):
-            rule = rules[index]
-            if tool in helpers and "*" in rule.reference:
+        if hidden or (spec.type == "llm" and any(each.discoverable for each in spec.mcp_servers)):
+            taken = {name: f"Keylane's {name}" for name in (SEARCH_TOOLS, USE_TOOL)}
+        for tool, choice in chosen.items():
+            if tool in helpers and choice.is_wildcard:
                 continue
-            condition = Condition(rule.condition) if rule.condition else None
+            condition = Condition(choice.rule.condition) if choice.rule.condition else None
             if isinstance(tool, str):
-                self.agent.builtin_tools.append((tool, condition))
+                agent.builtin_tools.append((tool, condition))
                 short, full = tool, tool
             else:
-                self.agent.tools.append((tool, condition))
+                agent.tools.append((tool, condition))
                 short, full = tool.short_name, tool.name
+            if choice.field == "discoverable_tools":
+                agent.discoverable.add(full)
             if taken.setdefault(short, full) != full:
                 cause = f"a model would know both {taken[short]} and {full} as {short!r}"
-                self._report(f"{cause}; rename one", "tools", index)
+                self._report(f"{cause}; rename one", choice.field, choice.position)
+
+    def _link_servers(self) -> None:
+        for index, server in enumerate(self._spec.mcp_servers):
+            declare(server.secrets)
+            if (module := f"tools.{server.name}") in self._code.files:
+                file = self._code.files[module] or f"tools/{server.name}/"
+                cause = f"{server.name}.x would name a tool of both this server and {file}"
+                self._report(f"{cause}; rename the server", "mcp_servers", index, "name")
+
+    def _gated(self, reference: str) -> Sequence[Tool | str]:
+        """An MCP server's tools are known only at run time, so a rule for them stays text."""
+        prefix, _, tool = reference.partition(".")
+        if not tool or f"tools.{prefix}" in self._code.files or prefix.startswith("api:"):
+            return self._expand(reference)
+        # It may be a server of a member, which `check_server_rules` finds out.
+        if self._is_server(prefix) or self._spec.type == "sequential":
+            return [reference]
+        if hint := suggestion(prefix, [server.name for server in self._spec.mcp_servers]):
+            raise LoadError(f"there is no MCP server {prefix!r}{hint}")
+        return self._expand(reference)
 
     def _link_approval(self, approval: Approval) -> None:
         for index, rule in enumerate(approval.tools):
             with self._reporting("approval", "tools", index):
                 condition = Condition(rule.condition, strict=True) if rule.condition else None
-                self.agent.approval_rules += [(t, condition) for t in self._expand(rule.reference)]
+                self.agent.approval_rules += [(t, condition) for t in self._gated(rule.reference)]
         if approval.notify:
             with self._reporting("approval", "notify"):
                 self.agent.notify = self._tool(approval.notify)
@@ -183,6 +265,26 @@ class Linker:
                 raise LoadError(unsupported("cleanup"), function=defined["cleanup"])
             if not functions.keys() & defined.keys():
                 raise LoadError("the file defines neither `before` nor `after`")
+
+
+def check_server_rules(
+    agents: dict[str, Agent], nodes: dict[str, YamlNode], problems: list[Problem]
+) -> None:
+    """Once the members are linked: a sequence's rule for `server.tool` needs such a server."""
+    for name, agent in agents.items():
+        if agent.spec.type != "sequential" or not agent.spec.approval:
+            continue
+        reached = [agent]
+        for each in reached:  # not `with_members`: a sequence may wrongly contain itself
+            reached += [member for member in each.members if member not in reached]
+        servers = {server.name for each in reached for server in each.spec.mcp_servers}
+        unresolved = {rule for rule, _ in agent.approval_rules if isinstance(rule, str)}
+        for index, rule in enumerate(agent.spec.approval.tools):
+            prefix, dot, _ = rule.reference.partition(".")
+            if dot and rule.reference in unresolved and prefix not in servers:
+                cause = f"there is no tools/{prefix}.py, and no member has an MCP server {prefix!r}"
+                place = nodes[name].at("approval", "tools", index)
+                problems.append(Problem(place, cause + suggestion(prefix, servers)))
 
 
 def _helpers(tools: list[Tool]) -> set[Tool]:

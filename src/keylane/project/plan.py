@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from keylane.project.annotations import Annotation
 from keylane.project.conditions import Condition
+from keylane.project.fields.mcp import PLACEHOLDER, McpServer
 from keylane.project.model import Agent
 from keylane.project.renames import Names
 from keylane.project.sources import digest_of
@@ -60,6 +61,10 @@ def plan(agent: Agent) -> dict[str, str]:
         aspects["model"] = spec.model
         aspects["fallback model"] = spec.fallback_model
         aspects["tool list"] = digest_of(_rules([*agent.tools, *agent.builtin_tools]))
+    if spec.type == "llm":
+        if agent.discoverable:
+            aspects["list of discoverable tools"] = digest_of(sorted(agent.discoverable))
+        aspects |= {f"MCP server {each.name}": _server(each) for each in spec.mcp_servers}
     rules = _rules(agent.approval_rules)
     options = [spec.approval.owner, spec.approval.on_rejection] if spec.approval and rules else []
     aspects["approval rules"] = digest_of([rules, options])
@@ -120,6 +125,18 @@ def _change(aspect: str, old: str | None, new: str | None) -> str:
     if aspect.rpartition(": ")[2] in _NAMES:
         return f"{aspect} changed from {old or 'none'} to {new or 'none'}"
     return f"{aspect} {'was added' if old is None else 'was removed' if new is None else 'changed'}"
+
+
+def _server(server: McpServer) -> str:
+    """Which it is, for whom it is called and what it offers. A credential may change freely."""
+    per_run = sorted(
+        (name.lower(), found["path"])
+        for name, text in server.headers.items()
+        for found in PLACEHOLDER.finditer(text)
+        if found["path"]
+    )
+    where = server.url or [*server.command, *server.args]
+    return digest_of([where, per_run, sorted(set(server.tools)), server.discoverable])
 
 
 def _rules(rules: list[tuple[Tool | str, Condition | None]]) -> list[tuple[str, str]]:

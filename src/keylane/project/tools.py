@@ -24,6 +24,8 @@ Safety = Literal["read_only", "idempotent", "reconcile", "undeclared"]
 F = TypeVar("F", bound=Function)
 
 _DECLARATION = "__keylane_declaration__"
+# What a model is given for an agent's discoverable tools.
+SEARCH_TOOLS, USE_TOOL = "search_tools", "use_tool"
 
 
 @dataclass(frozen=True)
@@ -140,9 +142,12 @@ def declaration_of(function: Function) -> Declaration | None:
 class Tool:
     """A function as the runtime sees it. Get one with `Tool.of`."""
 
-    def __init__(self, function: Function) -> None:
+    in_worker = False  # it is Keylane's own code, so `isolation` does not apply to it
+
+    def __init__(self, function: Function, name: str | None = None) -> None:
+        """`name` is for a function that is not the project's."""
         self.function = function
-        own, assigned = names.own_name(function), names.assigned_name(function)
+        own, assigned = names.own_name(function), None if name else names.assigned_name(function)
         in_tools = bool(assigned and assigned.startswith("tools."))
         # Stored plans and steps of 0.1.0 have this name, which was not always one function's alone.
         self.former_name = (assigned if assigned and in_tools else own).removeprefix("tools.")
@@ -151,6 +156,8 @@ class Tool:
         # A function at the top level of a module, under its own name.
         self.is_ordinary = names.is_found(function) and not getattr(function, "__closure__", None)
         self.short_name = self.name.rpartition(".")[2]  # what a model calls it
+        if name:
+            self.name = self.former_name = self.short_name = name
         self.declaration = declaration_of(function) or Declaration()
         self._described = wrappers.described_by(function)
         try:
@@ -174,6 +181,12 @@ class Tool:
         except TypeError:  # a callable object that has no hash
             return Tool(function)
 
+    @staticmethod
+    def own(name: str, function: Function) -> "Tool":
+        made = Tool(function, name)
+        made.in_worker = True
+        return made
+
     def __repr__(self) -> str:
         return f"Tool({self.name})"
 
@@ -188,6 +201,14 @@ class Tool:
         from keylane.project.parameters import Parameters
 
         return Parameters(self._described, self.signature)
+
+    @property
+    def description(self) -> str:
+        return self.parameters.description
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        return self.parameters.schema
 
     @functools.cached_property
     def schema_digest(self) -> str:
@@ -209,6 +230,8 @@ class Tool:
     @functools.cached_property
     def behind(self) -> list[tuple[str, dict[str, Any]]]:
         """Its name and those of the functions that it holds, with the arguments preset for each."""
+        if self.in_worker:
+            return [(self.name, {})]
         _, *held = wrappers.behind(self.function)
         return [(self.name, {}), *((Tool.of(each).name, preset) for each, preset in held)]
 

@@ -5,12 +5,15 @@ import os
 import tempfile
 import weakref
 from dataclasses import replace
+from pathlib import Path
 from shutil import rmtree
 from typing import Any, Self
 
 from keylane.agents.llm.models import Providers
 from keylane.agents.llm.providers import models_of, provider_prefix
+from keylane.agents.mcp.addresses import require_servers
 from keylane.artifacts.store import Artifacts
+from keylane.calls.call import Order
 from keylane.errors import NotFound, UsageError
 from keylane.ids import new_run_id
 from keylane.journal.values import encode
@@ -24,6 +27,7 @@ from keylane.project.problems import suggestion
 from keylane.project.renames import Names
 from keylane.settings import PREFIX, settings_from
 from keylane.testing.lifespans import exit_lifespan
+from keylane.testing.loop import executor, run
 from keylane.testing.memory import Memory
 from keylane.testing.model import Model, serve, stop
 
@@ -54,8 +58,10 @@ class Environment:
         self.close()
 
     def close(self) -> None:
-        """Exit the project's lifespan, if it is open. A later run would enter it again."""
+        """Exit the project's lifespan, and stop its stdio servers. A later run starts them anew."""
         exit_lifespan(self.project.code)
+        if any(it.command for each in self.agents.values() for it in each.spec.mcp_servers):
+            run(_stop_servers(self.project.directory))
 
     def deploy(self, directory: str | os.PathLike[str]) -> None:
         """Replace the project. A suspended run is checked against it when it is next woken."""
@@ -100,6 +106,14 @@ class Environment:
     def models(self, agent: Agent) -> Providers:
         """Only its own and its members', so that another agent's missing key is no obstacle."""
         if agent.name not in self._providers:
+            require_servers(self.project, agent.with_members())
             part = replace(self.project, agents={each.name: each for each in agent.with_members()})
-            self._providers[agent.name] = Providers(self.settings, part)
+            plain = self._model_url is not None
+            self._providers[agent.name] = Providers(self.settings, part, plain=plain)
         return self._providers[agent.name]
+
+
+async def _stop_servers(directory: Path) -> None:
+    from keylane.agents.mcp.connections import stop_programs
+
+    await executor().start(Order(stop_programs, (directory,), {}), lambda: None).wait()

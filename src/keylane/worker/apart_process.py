@@ -10,6 +10,7 @@ from typing import Any
 import uvloop
 
 from keylane.agents.llm.models import Providers
+from keylane.agents.mcp.addresses import require_servers
 from keylane.artifacts.store import Artifacts
 from keylane.calls import frames
 from keylane.calls.executor import CallExecutor
@@ -92,6 +93,7 @@ class _Runner:
     async def serve(self) -> None:
         settings, project, loop = self._settings, self._project, asyncio.get_running_loop()
         self._stopped: asyncio.Future[None] = loop.create_future()
+        require_servers(project, project.agents.values())
         executor, processes = CallExecutor(), ToolProcesses(self._starter)
         resources = Artifacts(settings), Providers(settings, project), executor, processes
         self._host = _Host(settings, project, Names(), *resources, self._requests, self._worker)

@@ -12,6 +12,7 @@ import uvloop
 from keylane import metrics
 from keylane.agents.browser.installation import require_browser
 from keylane.agents.llm.models import Providers
+from keylane.agents.mcp.addresses import require_servers
 from keylane.artifacts.store import Artifacts
 from keylane.calls.executor import CallExecutor
 from keylane.processes.channel import Message
@@ -70,6 +71,7 @@ class Worker:
     ) -> None:
         """It checks the settings that the project needs. That took `loading` seconds to import."""
         require_browser(settings, project)
+        require_servers(project, project.agents.values())
         self._parent, self._settings, self._project = parent, settings, project
         self._loading = loading
         self._artifacts = Artifacts(settings)

@@ -1,0 +1,1 @@
+"""The tools of MCP servers. Only `connections` imports the SDK, which is slow to load."""
