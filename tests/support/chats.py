@@ -58,7 +58,9 @@ class Chats(World):
 
     def session(self, agent, key=None):
         found = [row for row in list_sessions(self.db, agent, limit=None) if row.key == key]
-        return sessions.show_session(self.db, found[0].session_id) if found else None
+        if not found:
+            return None
+        return sessions.show_session(self.db, self.artifacts, found[0].session_id)
 
     def stored(self, agent, key=None):
         """The texts of a session's messages."""

@@ -2,7 +2,7 @@
 
 import typer
 
-from keylane.cli.operator import PAGE, AgentOption, IdArgument, database, paged
+from keylane.cli.operator import PAGE, AgentOption, IdArgument, artifacts, database, paged
 from keylane.cli.output import JsonOption, emit_one, emit_rows
 
 app = typer.Typer(help="See and delete the sessions of LLM agents.", no_args_is_help=True)
@@ -25,7 +25,7 @@ def show(session_id: IdArgument, as_json: JsonOption = False) -> None:
     from keylane.operations.sessions import show_session
 
     with database() as db:
-        emit_one(show_session(db, session_id), as_json)
+        emit_one(show_session(db, artifacts(), session_id), as_json)
 
 
 @app.command()

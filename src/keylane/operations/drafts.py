@@ -12,7 +12,7 @@ from keylane.artifacts.store import Artifacts
 from keylane.errors import Conflict
 from keylane.journal import entries as e
 from keylane.journal import turns
-from keylane.journal.drafts import Load, Unfinished, decode_draft
+from keylane.journal.drafts import Unfinished, decode_draft
 from keylane.journal.sessions import Closing
 from keylane.journal.values import decode, shown
 from keylane.operations.queries import rows_of
@@ -21,15 +21,15 @@ from keylane.store.database import Database
 from keylane.store.sql import SQL
 
 
-def with_ended_drafts(db: Database, life: int) -> turns.History:
-    """A session's history as its next run will find it, less the values that are artifacts."""
+def with_ended_drafts(db: Database, artifacts: Artifacts, life: int) -> turns.History:
+    """A session's history as its next run will find it."""
     drafts = list(_ended(db, life))
     history = _history(db, life)
     for unfinished in drafts:
         draft = unfinished.draft
         if not draft.replaces and turns.attempts_in(history, [draft.run_id], draft.slot):
             continue  # a run has closed it between the two reads
-        closing = _closing(db, life, unfinished, history, shown)
+        closing = _closing(db, artifacts, life, unfinished, history)
         added = [(history[-1][0] + 1 if history else 1, closing.body)] if closing.body else []
         history = [each for each in history if each[0] not in closing.replaced]
         history += turns.decode_history(added)
@@ -38,17 +38,10 @@ def with_ended_drafts(db: Database, life: int) -> turns.History:
 
 def close_drafts(db: Database, artifacts: Artifacts, run_ids: list[str]) -> None:
     """Before these runs' journals are deleted."""
-
-    def load(value: e.Stored) -> Any:
-        try:
-            return decode(artifacts.read_bytes(value.artifact)) if value.artifact else shown(value)
-        except ArtifactError:
-            raise LookupError from None
-
     for (life,) in rows_of(db, "sessions_with_drafts_of", ids=run_ids):
         for unfinished in _ended(db, life):
             history = _history(db, life) if unfinished.draft.replaces else []
-            closing = _closing(db, life, unfinished, history, load)
+            closing = _closing(db, artifacts, life, unfinished, history)
             db.execute(SQL["close_draft"], structs.asdict(closing))
 
 
@@ -67,8 +60,14 @@ def _ended(db: Database, life: int) -> Iterator[Unfinished]:
 
 
 def _closing(
-    db: Database, life: int, unfinished: Unfinished, history: turns.History, load: Load
+    db: Database, artifacts: Artifacts, life: int, unfinished: Unfinished, history: turns.History
 ) -> Closing:
+    def load(value: e.Stored) -> Any:
+        try:
+            return decode(artifacts.read_bytes(value.artifact)) if value.artifact else shown(value)
+        except ArtifactError:
+            raise LookupError from None
+
     waits = rows_of(db, "read_decisions", run_id=None, tokens=unfinished.doubts)
     decisions = {
         wait.token: msgspec.json.decode(wait.decision, type=e.Decision)

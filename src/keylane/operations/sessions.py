@@ -2,6 +2,7 @@
 
 from msgspec import UNSET
 
+from keylane.artifacts.store import Artifacts
 from keylane.errors import NotFound
 from keylane.messages.agents import DeletedSession, SessionDetail, SessionMessage, SessionSummary
 from keylane.messages.conversations import Message, Turn
@@ -18,12 +19,12 @@ def list_sessions(
     return structs_of(db, SessionSummary, "list_sessions", now=now(db), **filters)
 
 
-def show_session(db: Database, session_id: str) -> SessionDetail:
+def show_session(db: Database, artifacts: Artifacts, session_id: str) -> SessionDetail:
     """A session with its `messages`, oldest first."""
     filters = {"agent": None, "after": None, "session_id": session_id, "limit": 1}
     if not (rows := rows_of(db, "list_sessions", now=now(db), **filters)):
         raise _missing(session_id)
-    history = with_ended_drafts(db, rows[0].life)
+    history = with_ended_drafts(db, artifacts, rows[0].life)
     messages = [_message(turn, message) for _, turn in history for message in turn.messages]
     return as_struct(SessionDetail, rows[0], messages=messages)
 

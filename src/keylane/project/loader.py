@@ -11,7 +11,7 @@ from keylane.project.code import ProjectCode
 from keylane.project.connectors import load_connectors
 from keylane.project.documents import YamlNode, overlay, read_document
 from keylane.project.lifespan import link_lifespan
-from keylane.project.linking import Linker
+from keylane.project.linking import Linker, check_server_rules
 from keylane.project.lint import warnings_for
 from keylane.project.model import Agent, Project
 from keylane.project.problems import InvalidProject, LoadError, Place, Problem
@@ -60,6 +60,7 @@ class _Loader:
         link_lifespan(self.code, self.problems)
         self._load_agents()
         self._link_members()
+        check_server_rules(self.agents, self.nodes, self.problems)
         self._check_objections(objections)
         self._check_renames()
         self._check_scopes()

@@ -22,14 +22,6 @@ from keylane.journal.turns import with_named_files
 from keylane.messages.conversations import Message, Request
 
 
-async def converse(steps: Steps, content: Any) -> Any:
-    chat = await converse_unsaved(steps, content)
-    await chat.save()
-    if chat.stopped:
-        raise StopProcessing(chat.response)
-    return chat.response
-
-
 async def converse_unsaved(steps: Steps, content: Any) -> "Chat":
     """If its turn is never saved, the session gets it from the journal: see `journal.drafts`."""
     question = steps.redactions.message(question_of(content))

@@ -10,7 +10,7 @@ from keylane.operations import sessions
 from keylane.store.database import Database
 from keylane.web.api.shapes import OfAgent
 from keylane.web.replies import page_of
-from keylane.web.routing import OPERATOR_ONLY, Router
+from keylane.web.routing import OPERATOR_ONLY, Router, Stores
 
 router = Router(tags=["Sessions"], dependencies=OPERATOR_ONLY)
 
@@ -23,9 +23,9 @@ def list_sessions(db: Database, asked: Annotated[OfAgent, Query()]) -> Page[Sess
 
 
 @router.get("/sessions/{session_id}")
-def show_session(db: Database, session_id: str) -> SessionDetail:
+def show_session(db: Database, stores: Stores, session_id: str) -> SessionDetail:
     """A session with its messages, oldest first."""
-    return sessions.show_session(db, session_id)
+    return sessions.show_session(db, stores.artifacts, session_id)
 
 
 @router.delete("/sessions/{session_id}")
