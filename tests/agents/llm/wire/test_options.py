@@ -9,12 +9,14 @@ import pytest
 from genai_prices import Usage, calc_price
 from support.apis import APIS
 from support.provider import KEY, says
+from support.system import write_files
 
 from keylane.agents.llm.models import connect
 from keylane.agents.llm.prices import has_price
 from keylane.agents.llm.providers import find_endpoint
 from keylane.errors import UsageError
 from keylane.messages.conversations import Message, Request, ToolSchema
+from keylane.testing import Sandbox
 
 LOOK = ToolSchema("look", "Look.", {"type": "object", "properties": {}})
 QUESTION = Message("user", "Where?")
@@ -250,3 +252,11 @@ def test_bedrock_takes_more_requests_at_once_than_the_default_of_threads(ask):
 
     ask.provider.script(api.model, once_all_have_asked)
     assert {reply.message.text for reply in asyncio.run(ask_all())} == {"Here."}
+
+
+@pytest.mark.parametrize("api", ["openrouter", "azure", "bedrock"])
+def test_a_sandboxs_model_is_shown_plain_messages_whatever_the_provider(ask, tmp_path, api):
+    agent = f"{{name: a, description: a, model: '{APIS[api].name}', system_prompt: Be brief.}}"
+    write_files(tmp_path, {"agents/a.yaml": agent})
+    sandbox = Sandbox(tmp_path, model=lambda messages: " ".join(m["content"] for m in messages))
+    assert sandbox.run("a", {"n": 1}).output == 'Be brief. {"n":1}'
