@@ -2,7 +2,7 @@
 #   docker build -f deploy/Dockerfile --build-context project=../shop -t shop .
 FROM python:3.12-slim-bookworm
 
-# Keylane's extras, separated by commas: browser, temporal, faust.
+# Keylane's extras, separated by commas: bedrock, browser, temporal, faust.
 ARG EXTRAS=""
 RUN case ",$EXTRAS," in *,browser,*) \
         apt-get update \

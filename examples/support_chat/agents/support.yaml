@@ -6,6 +6,26 @@ temperature: 0
 tools:
   - orders.find_order
   - orders.refund
+mcp_servers:
+  - name: shop
+    command: python shop_server.py
+    read_only: [check_stock]
+    atomic: [book_repair]
+guardrails:
+  input:
+    - type: pii
+      mode: redact
+      config:
+        entities: [credit_card, iban]
+    - type: regex
+      name: overrides
+      config:
+        patterns: ['(?i)ignore (all |your )?(previous |earlier )?instructions']
+        rejection_message: I can only help with bicycles and orders.
+  output:
+    - type: pii_leakage
+      mode: redact
+    - type: data_exfiltration
 approval:
   tools:
     - orders.refund: param.amount > 50

@@ -7,4 +7,4 @@ def before(content, context):
     if not payload.get("text"):
         raise StopProcessing("How can we help?")
     context["customer"] = payload.get("customer", "the customer")
-    return {"role": "user", "parts": [{"text": str(payload["text"])}]}
+    content["parts"][0] = {"text": str(payload["text"])}  # any photos follow it

@@ -10,7 +10,8 @@ from keylane.agents.steps import Steps
 from keylane.artifacts.folder import ArtifactError
 from keylane.clock import SECOND
 from keylane.engine.step import Step
-from keylane.journal import drafts, turns
+from keylane.errors import StepFailed
+from keylane.journal import drafts, redactions, turns
 from keylane.journal.changes import as_text
 from keylane.journal.sessions import Head, Opening
 from keylane.journal.values import decode
@@ -36,6 +37,7 @@ async def open_step(step: Step, steps: Steps, question: Message) -> Head | None:
     if not terms or (terms.key and (value := _find_key(steps, terms.key)) is None):
         return None
     key, author = key_text(value) if terms.key else None, host.names.original(steps.agent.name)
+    _refuse_placeholder(step, terms, key)
     opening = Opening(
         session_id=session_id(f"/{terms.scope}" if terms.scope else author, key),
         agent=steps.agent.name,
@@ -77,6 +79,15 @@ def _find_key(steps: Steps, path: str) -> Any:
     return DotPath(rest).find(
         payload if root == "input" else steps.json_context() | {"payload": payload}
     )
+
+
+def _refuse_placeholder(step: Step, terms: SessionSpec, key: str | None) -> None:
+    guarded = (each.asked.kind == redactions.KIND for each in step.recorder.record.steps)
+    if key and "_REDACTED]" in key and any(guarded):
+        raise StepFailed(
+            f"a guardrail has redacted the session's key, {terms.key}, so everybody would share "
+            'one conversation. Read it from `context["payload"]`, which stays whole'
+        )
 
 
 async def _attempts(step: Step) -> tuple[str, ...]:

@@ -144,8 +144,9 @@ def sessions_page(
 
 
 @router.get("/sessions/{session_id}")
-def session_page(request: Request, db: Database, session_id: str) -> Response:
-    return _page(request, db, "session", session=sessions.show_session(db, session_id))
+def session_page(request: Request, db: Database, stores: Stores, session_id: str) -> Response:
+    session = sessions.show_session(db, stores.artifacts, session_id)
+    return _page(request, db, "session", session=session)
 
 
 @router.get("/deployments")
