@@ -36,13 +36,14 @@ def test_init_makes_a_project_that_works(tmp_path):
 def test_the_manuals_examples_load(load):
     page = (Path(__file__).parents[2] / "docs/project.md").read_text()
     blocks = re.findall(r"```(?:yaml|python)\n(.*?)```", page, re.DOTALL)
-    agent, tool, lifespan, saving, connector = blocks
+    agent, tool, lifespan, saving, connector, supplied = blocks
     examples = {"agents/s.yaml": agent, "tools/books.py": tool, "connectors/orders.yaml": connector}
-    examples |= {"lifespan.py": lifespan, "tools/orders.py": saving}
+    examples |= {"lifespan.py": lifespan, "tools/orders.py": saving, "tools/__init__.py": supplied}
     project = load(starter.FILES | examples)
     assert project.code.lifespan and project.function("tools", "orders.save")
     assert (sorted(project.agents), project.warnings) == (["orders", "support"], [])
     assert project.function("tools", "books.stock")("A-1") == 3
+    assert "30 days" in project.function("tools", "web_search")("Returns?")[0]
 
 
 def test_init_overwrites_nothing(write):

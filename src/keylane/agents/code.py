@@ -6,7 +6,7 @@ from typing import Any
 
 from keylane.agents.callables import Invocation
 from keylane.agents.guardrails.guard import Guard
-from keylane.agents.llm.loop import converse_unsaved
+from keylane.agents.llm.loop import converse
 from keylane.agents.payloads import note_secrets, payload_for
 from keylane.agents.run import Run
 from keylane.agents.steps import Steps
@@ -53,8 +53,17 @@ async def _after_stop(guards: list[Guard], response: Any) -> Any:
     return response
 
 
-async def _run(execution: Execution, agent: Agent, payload: bytes, guards: list[Guard]) -> Any:
-    steps = Steps(execution, agent, payload, tuple(it.steps.agent for it in reversed(guards)))
+async def _run(
+    execution: Execution,
+    agent: Agent,
+    payload: bytes,
+    guards: list[Guard],
+    whole: bytes | None = None,
+) -> Any:
+    """`whole` is the payload as it was before a sequence's guardrails redacted it."""
+    outer = tuple(it.steps.agent for it in reversed(guards))
+    steps = Steps(execution, agent, whole or payload, outer)
+    steps.input = payload
     guards.append(guard := Guard(steps))
     await guard.check_input()
     given: Any = None if guard.block else await _before(steps, guard)
@@ -102,7 +111,7 @@ async def _rejection(steps: Steps, block: Finding) -> Any:
 
 async def _converse(steps: Steps, guard: Guard, content: Any) -> Any:
     """With output guardrails, the turn is saved after them. Otherwise it is before `after`."""
-    chat = await converse_unsaved(steps, content)
+    chat = await converse(steps, content)
     if guard.checks_output or steps.takes("after", False):
         guard.chat = chat
     else:
@@ -125,10 +134,11 @@ async def _work(steps: Steps, payload: bytes, guards: list[Guard]) -> Any:
             if agent.spec.approval and agent.spec.approval.on_rejection == "continue":
                 raise StopProcessing({"rejected": str(rejection)}) from None
             raise
-    output = None
+    only_redacted = steps.input != steps.payload and decode(payload) == decode(steps.input)
+    output, whole = None, steps.payload if only_redacted else None
     for member in agent.members:
-        output = await _run(steps.execution, member, payload, guards)
-        payload = _wrapped(output)
+        output = await _run(steps.execution, member, payload, guards, whole)
+        payload, whole = _wrapped(output), None
     return output
 
 

@@ -133,7 +133,7 @@ def test_code_gets_the_redacted_payload_and_the_whole_one_in_its_context(sandbox
     assert run.output == {"to": ["[EMAIL_REDACTED]"], "n": 1}
     [(payload, whole)] = seen()
     assert payload["_kafka"]["partition"] == 0
-    assert whole["to"] == (payload["to"] if kind == "sequential" else [EMAIL])
+    assert whole["to"] == [EMAIL]
 
 
 def test_the_run_s_error_lacks_what_was_redacted(sandbox):

@@ -38,7 +38,7 @@ def test_the_support_chat_and_the_process_agent(services, tmp_path):
         chats.json("send", "process", "--file", "burst.jsonl")
         wait_until(lambda: sum(r["status"] == "cancelled" for r in chats.results()) == 3)
         first.release()
-        chats.results(7)
+        chats.results(9)
         assert model.requests[1].texts[::2] == [
             "Process p-1 is now: received.",
             "Process p-1 is now: delivered.",

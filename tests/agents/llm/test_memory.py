@@ -219,7 +219,7 @@ def test_the_default_message_has_the_files_and_not_the_kafka_key(chats):
     link = {"mime_type": "image/png", "url": f"{chats.provider.url}/never.png"}
     chats.answer("raw", chat="files", files=[image, link])
     chats.answer("raw", chat="files")
-    text, picture = model.requests[0].texts[0]
+    text, _, picture = model.requests[0].texts[0]
     named = {"name": "dot.png", "mime_type": "image/png"}
     assert json.loads(text["text"]) == {"chat": "files", "files": [named, link]}
     assert picture["image_url"]["url"] == "data:image/png;base64,iVBORw0KGgo="

@@ -36,3 +36,49 @@ def test_every_run_of_a_crash_test_finds_the_session_as_it_was_and_leaves_it_so(
     assert sandbox.run("chat", {"chat": 1}).output == "1 messages"
     assert sandbox.crash_test("chat", {"chat": 1}).not_compared == []
     assert sandbox.run("chat", {"chat": 1}).output == "3 messages"
+
+
+REDACTING = "guardrails: {input: [{type: pii, mode: redact}]}"
+CHAT = "name: chat\ndescription: d\nmodel: a/b\nsession: {key: input.from}"
+ANA, BEN = {"from": "ana@example.com"}, {"from": "ben@example.com"}
+
+
+def in_a_sequence(folder, members):
+    files = {
+        "agents/chat.yaml": CHAT,
+        "agents/echo.yaml": "name: echo\ndescription: d\ntype: tool\ntool_name: t.echo",
+        "agents/s.yaml": f"name: s\ndescription: d\ntype: sequential\nagents: {members}\n{REDACTING}",
+        "tools/t.py": "def echo(payload): return payload",
+    }
+    write_files(folder, files)
+    return Sandbox(folder, model=lambda messages: f"{len(messages)}: {messages[-1]['content']}")
+
+
+def test_customers_whose_keys_a_sequence_redacts_do_not_share_a_session(tmp_path):
+    sandbox = in_a_sequence(tmp_path, "[chat]")
+    outputs = [sandbox.run("s", each).output for each in (ANA, BEN, ANA)]
+    assert outputs == [f'{n}: {{"from":"[EMAIL_REDACTED]"}}' for n in (1, 1, 3)]
+
+
+def test_a_session_key_that_is_a_placeholder_is_refused(tmp_path):
+    run = in_a_sequence(tmp_path, "[echo, chat]").run("s", ANA)
+    assert "a guardrail has redacted the session's key, input.from" in run.error
+
+
+def test_a_new_plan_replaces_the_turn_of_the_old_and_keeps_its_calls(tmp_path):
+    def write(model):
+        agent = CHAT.replace("a/b", model) + "\ntools: [t.*]\napproval: {tools: [t.close]}"
+        tools = "def pay(): return 'paid'\ndef close(): pass"
+        write_files(tmp_path, {"agents/chat.yaml": agent, "tools/t.py": tools})
+
+    replies, seen = iter([{"pay": {}}, {"close": {}}, "done", "hello"]), []
+    write("a/b")
+    sandbox = Sandbox(tmp_path, model=lambda messages: seen.append(messages) or next(replies))
+    run = sandbox.run("chat", ANA)
+    write("a/c")
+    sandbox.deploy(tmp_path)
+    assert run.approve().status == "quarantined"
+    assert run.replan().output == "done"
+    sandbox.run("chat", ANA)
+    question = '{"from":"ana@example.com"}'
+    assert [each["content"] for each in seen[-1]] == [question, None, "paid", "done", question]

@@ -22,8 +22,8 @@ from keylane.journal.turns import with_named_files
 from keylane.messages.conversations import Message, Request
 
 
-async def converse_unsaved(steps: Steps, content: Any) -> "Chat":
-    """If its turn is never saved, the session gets it from the journal: see `journal.drafts`."""
+async def converse(steps: Steps, content: Any) -> "Chat":
+    """The caller saves the turn. If it never does, the session gets it from the journal: see `journal.drafts`."""
     question = steps.redactions.message(question_of(content))
     chat = Chat(steps, await open_session(steps, question))
     await chat.answer(question)
