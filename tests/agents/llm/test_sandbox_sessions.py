@@ -38,6 +38,7 @@ def test_every_run_of_a_crash_test_finds_the_session_as_it_was_and_leaves_it_so(
     assert sandbox.run("chat", {"chat": 1}).output == "3 messages"
 
 
+SEQUENCE = "name: s\ndescription: d\ntype: sequential"
 REDACTING = "guardrails: {input: [{type: pii, mode: redact}]}"
 CHAT = "name: chat\ndescription: d\nmodel: a/b\nsession: {key: input.from}"
 ANA, BEN = {"from": "ana@example.com"}, {"from": "ben@example.com"}
@@ -47,7 +48,7 @@ def in_a_sequence(folder, members):
     files = {
         "agents/chat.yaml": CHAT,
         "agents/echo.yaml": "name: echo\ndescription: d\ntype: tool\ntool_name: t.echo",
-        "agents/s.yaml": f"name: s\ndescription: d\ntype: sequential\nagents: {members}\n{REDACTING}",
+        "agents/s.yaml": f"{SEQUENCE}\nagents: {members}\n{REDACTING}",
         "tools/t.py": "def echo(payload): return payload",
     }
     write_files(folder, files)

@@ -23,7 +23,7 @@ from keylane.messages.conversations import Message, Request
 
 
 async def converse(steps: Steps, content: Any) -> "Chat":
-    """The caller saves the turn. If it never does, the session gets it from the journal: see `journal.drafts`."""
+    """The caller saves the turn. If it never does, `journal.drafts` makes one."""
     question = steps.redactions.message(question_of(content))
     chat = Chat(steps, await open_session(steps, question))
     await chat.answer(question)
