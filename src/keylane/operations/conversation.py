@@ -53,9 +53,14 @@ def _lines(step: e.StepState, rest: list[e.StepState], going_on: bool) -> Iterat
     elif kind == "summary":
         yield _summary(step)
     elif name.startswith(_JUDGE):
-        yield from _exchange(_line(step, "judge", name.removeprefix(_JUDGE)), [], False)
+        yield from _exchange(_line(step, "judge", _rule(name.removeprefix(_JUDGE))), [], False)
     else:
         yield from _exchange(_line(step, "assistant", name or None), rest, going_on)
+
+
+def _rule(name: str) -> str:
+    """A guardrail's step is named after its agent, its direction and its rule."""
+    return name.partition(" ")[2]
 
 
 def _line(step: e.StepState, role: Any, name: str | None) -> Line:
@@ -82,12 +87,11 @@ def _read(line: Line, kind: type[T]) -> T | None:
 
 
 def _finding(step: e.StepState) -> Line:
-    line = _line(step, "guardrail", step.asked.name)
+    line = _line(step, "guardrail", _rule(step.asked.name))
     if not (found := _read(line, Finding)):
         return line
-    name = f"{found.direction} {found.guardrail}"
-    said = "\n".join(filter(None, (found.reason, found.message)))
-    return structs.replace(line, name=name, status=found.outcome, content=said or None)
+    said = "\n".join(filter(None, (found.reason, found.message and f"response: {found.message}")))
+    return structs.replace(line, status=found.outcome, content=said or None)
 
 
 def _summary(step: e.StepState) -> Line:
@@ -176,13 +180,14 @@ def _answered(asked: Line, steps: dict[str, e.StepState]) -> Line:
     line, made = asked, steps.get("tool")
     if made:
         arguments = shown(made.request) if made.request else asked.arguments
-        line = structs.replace(_line(made, "tool", asked.name), arguments=arguments)
+        line = structs.replace(_line(made, "tool", made.asked.name), arguments=arguments)
         if made.effect == "unknown":
             return structs.replace(line, status="unknown", error=line.error or made.error)
     for kind in ("before_tool", "resolution", "approval", "after_tool"):
         if not (step := steps.get(kind)):
             continue
-        other = structs.replace(_line(step, "tool", asked.name), arguments=line.arguments)
+        name = line.name if kind.endswith("_tool") else step.asked.name  # a hook has its agent's
+        other = structs.replace(_line(step, "tool", name), arguments=line.arguments)
         if other.status == "open":
             line = (
                 line if made or kind.endswith("_tool") else structs.replace(other, status="waiting")

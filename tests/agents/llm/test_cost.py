@@ -285,7 +285,7 @@ def test_the_conversation_pairs_each_call_with_what_became_of_it(provider, sandb
     approval = {"tools": ["shop.refund"], "on_rejection": "continue"}
     sandbox = sandbox_of(shop={"model": "scripted/own", "tools": TOOLS, "approval": approval})
     run = sandbox.run("shop", {"text": "Help"})
-    assert lines(run, "name", "status")[-1] == ("refund", "waiting")
+    assert lines(run, "name", "status")[-1] == ("shop.refund", "waiting")
     assert lines(run.reject(), "role", "status", "arguments", "content") == [
         ("user", "completed", None, "Help"),
         ("assistant", "failed", None, None),
@@ -305,6 +305,27 @@ def test_the_conversation_pairs_each_call_with_what_became_of_it(provider, sandb
     step = shown["steps"][retried["step"]]
     waited = (step["ended_at"] - step["started_at"]).total_seconds()
     assert 0 < retried["usage"]["seconds"] < 40 <= waited
+
+
+def test_the_conversation_has_what_hooks_made_of_a_call(provider, sandbox_of, tmp_path):
+    hooks = """
+        from keylane import AbortTool
+
+        def before(name, params, context):
+            if name == "refund":
+                raise AbortTool("not today")
+            return {"sku": "b"}
+
+        def after(name, params, result, context):
+            return "plenty"
+    """
+    write_files(tmp_path, {"hooks/shop.py": hooks})
+    provider.script("own", [calls(("stock", {"sku": "a"}), ("refund", {"order": "1"})), a_cent])
+    run = sandbox_of(shop={"model": "scripted/own", "tools": TOOLS}).run("shop")
+    assert lines(run, "name", "status", "arguments", "content")[2:4] == [
+        ("shop.stock", "completed", {"sku": "b"}, "plenty"),
+        ("refund", "aborted", {"order": "1"}, "not today"),
+    ]
 
 
 def test_the_conversation_shows_guardrails_and_not_what_they_removed(provider, sandbox_of):
