@@ -13,7 +13,7 @@ from keylane.messages.conversations import File
 
 FORMS = [
     lambda data: base64.b64encode(data).decode(),
-    lambda data: base64.urlsafe_b64encode(data).decode(),
+    lambda data: base64.urlsafe_b64encode(data).decode().rstrip("="),
     lambda data: base64.encodebytes(data).decode().replace("\n", "\r\n"),
     lambda data: f"data:image/png;base64,{base64.b64encode(data).decode()}",
 ]

@@ -16,7 +16,7 @@ from keylane.clock import SECOND
 from keylane.errors import Conflict, UsageError
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, ClosedWait, End, WaitRow, as_text
-from keylane.journal.sessions import Addition, Opening
+from keylane.journal.sessions import Addition, Closing, Opening
 from keylane.messages.commands import Event
 from keylane.settings import settings_from
 from keylane.testing import Sandbox
@@ -47,16 +47,19 @@ class Session:
     def __init__(self, store):
         self._id, self.call = secrets.token_hex(8), store.session
 
-    def open(self, run_id="gone", now=0, expires_at=None):
-        times = {"now": now, "expires_at": expires_at}
-        return self.call(
-            "open", Opening(session_id=self._id, agent="a", key=None, run_id=run_id, **times)
-        )
+    def with_drafts(self, run_id="gone", now=0, expires_at=None, author="a"):
+        names = {"agent": author, "author": author, "scope": None, "key": None, "run_id": run_id}
+        opening = Opening(session_id=self._id, now=now, expires_at=expires_at, **names)
+        head, drafts = self.call("open", opening)
+        return msgspec.structs.replace(head, slot="slot"), drafts
+
+    def open(self, *arguments, **fields):
+        return self.with_drafts(*arguments, **fields)[0]
 
     def save(self, head, writer, **fields):
         usual = {"body": writer, "summary": None, "summarised": 0, "prompt_tokens": 0}
-        fields = usual | {"now": 0, "expires_at": None} | fields
-        return self.call("save", head, Addition(writer=writer, **fields))
+        usual |= {"author": "a", "run_id": "gone", "replaced": [], "now": 0, "expires_at": None}
+        return self.call("save", head, Addition(writer=writer, **usual | fields))
 
     def add(self, *writers, **fields):
         assert {self.save(self.open(), writer, **fields) for writer in writers} == {"saved"}
@@ -101,19 +104,50 @@ def test_a_save_may_be_repeated_but_not_overtake(session):
     assert (session.save(head, "a"), session.history()) == ("saved", [(1, "a"), (2, "c")])
 
 
-def test_a_save_is_known_only_by_its_turn_or_as_the_latest(session):
+def test_agents_append_past_each_other_and_a_repeated_save_adds_nothing(session):
     head = session.open()
-    assert [session.save(head, "a", body=None) for _ in range(2)] == ["saved", "saved"]
-    session.add("b")
-    assert session.save(head, "a", body=None) == "overtaken"
+    for _ in range(2):
+        assert session.save(head, "a", body=None) == session.save(head, "b", author="b") == "saved"
+    assert session.history() == [(2, "b")]
+    assert [session.open(author=name).answered for name in "abc"] == [1, 2, None]
+
+
+def test_a_summary_stands_for_no_turn_that_its_run_has_not_seen(session):
+    head = session.open()
+    session.save(head, "b", author="b")
+    session.save(head, "a", summary="a", summarised=1)
+    assert session.history() == [(1, "b"), (2, "a")]
+
+
+def test_a_draft_is_offered_once_its_run_has_ended_and_becomes_one_turn(store, session, run_id):
+    session.add("earlier")
+    head = session.open(run_id)
+    session.call("keep_draft", head, run_id, "draft", 0)
+    assert (session.with_drafts(run_id)[1], session.with_drafts()[1]) == (["draft"], [])
+    store.apply(Change(run_id, move=End(run_id, "failed", 1)))
+    assert session.with_drafts()[1] == ["draft"]
+    names = {"life": head.life, "run_id": run_id, "slot": head.slot, "draft": "draft"}
+    for _ in range(2):
+        session.call("close_draft", Closing(**names, body="turn", replaced=[1]))
+    assert (session.history(), session.with_drafts()[1]) == ([(2, "turn")], [])
+    assert session.save(head, "overlapping") == "saved"
+
+
+def test_a_draft_keeps_its_session_alive_and_goes_when_its_turn_is_saved(session, run_id):
+    head = session.open(run_id)
+    session.call("keep_draft", head, run_id, "draft", 0)
+    session.open(author="b", expires_at=10)
+    assert session.open(author="b", now=20).life == head.life
+    session.save(head, "a", run_id=run_id)
+    assert session.with_drafts(run_id)[1] == []
 
 
 def test_browser_state_is_kept_unless_another_run_has_saved(session):
     head = session.open()
     assert session.call("browser_state", head) is None
-    session.call("keep_browser_state", head, "first")
+    session.call("keep_browser_state", head, "a", "first")
     session.add("a")
-    session.call("keep_browser_state", head, "stale")
+    session.call("keep_browser_state", head, "a", "stale")
     assert session.call("browser_state", session.open()) == "first"
 
 
@@ -123,7 +157,7 @@ def test_an_expired_session_starts_anew_and_takes_nothing_from_the_old_one(sessi
     assert session.open(now=19, expires_at=20) == old
     new = session.open(now=20)
     assert (old.runs, new.runs, new.life != old.life) == (1, 0, True)
-    session.call("keep_browser_state", old, "stale")
+    session.call("keep_browser_state", old, "a", "stale")
     assert (session.save(old, "b"), session.history(old), session.history()) == ("deleted", [], [])
     assert session.call("browser_state", new) is None
 

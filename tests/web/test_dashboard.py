@@ -129,7 +129,7 @@ def test_a_conversation_is_read_in_its_run_and_its_session_and_deleted(shop, pag
     page.goto(f"/runs/{run['run_id']}")
     expect(page.locator(".line.user")).to_contain_text("Where is my parcel?")
     reply = page.locator(".line.assistant")
-    expect(reply).to_contain_text(re.compile(r"scripted/support\s+10 in, 2 out\s+[\d.]+ m?s"))
+    expect(reply).to_contain_text(re.compile(r"scripted/support\s*10 in, 2 out\s+[\d.]+ m?s"))
     expect(reply).to_contain_text("Your parcel left <b>today</b>.")
     expect(page.locator("#facts")).to_contain_text(re.compile(r"Tokens\s*12\s*Cost\s*not known"))
     assert page.locator(".injected").count() == 0

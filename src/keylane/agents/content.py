@@ -69,6 +69,8 @@ def _file(entry: Any) -> File | None:
     kind = kind.partition(";")[0].strip().lower()
     prefix = _DATA_URL.match(data)
     data = data[prefix.end() if prefix else 0 :].translate(_STANDARD)
+    if not kind.startswith("text/"):  # whose `data` may be a plain word
+        data += "=" * (-len(data) % 4)
     try:
         if not (binascii.a2b_base64(data, strict_mode=True) and _MIME_TYPE.fullmatch(kind)):
             return None

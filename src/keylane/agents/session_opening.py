@@ -31,6 +31,10 @@ def expiry(terms: SessionSpec, now: int) -> int | None:
     return now + int(terms.ttl * SECOND) if terms.ttl else None
 
 
+def guards_output(steps: Steps) -> bool:
+    return bool(steps.agent.spec.guardrails and steps.agent.spec.guardrails.output)
+
+
 async def open_step(step: Step, steps: Steps, question: Message) -> Head | None:
     await step.boundary()
     terms, record, host = steps.agent.spec.session, step.recorder.record, step.host
@@ -67,6 +71,7 @@ async def open_step(step: Step, steps: Steps, question: Message) -> Head | None:
             seed=record.seed,
             number=number,
             hooked=bool(steps.agent.hook_after),
+            guarded=guards_output(steps),
             question=drafts.shortened(question) if too_large else question,
         )
         await host.sessions.keep_draft(head, opening.run_id, as_text(draft), now)

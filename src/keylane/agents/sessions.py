@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from keylane.agents.session_opening import expiry, open_step
+from keylane.agents.session_opening import expiry, guards_output, open_step
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
@@ -63,7 +63,8 @@ class Session:
         """The run's turn as it will be stored. Call it within a step."""
         if self.head.replaces:
             await self._read()
-        kept = [turns.as_kept(self._steps.redactions.message(each)) for each in messages]
+        redacted = map(self._steps.redactions.message, messages)
+        kept = [turns.as_kept(each, guards_output(self._steps)) for each in redacted]
         return turns.merged(self._attempts, kept)
 
     async def browser_state(self) -> str | None:

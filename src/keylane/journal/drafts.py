@@ -40,6 +40,7 @@ class Draft(Struct, frozen=True, kw_only=True, omit_defaults=True):
     seed: str  # of the plan
     number: int  # how often the run had opened a session before
     hooked: bool = False  # an `after` hook stands between a tool's result and the model
+    guarded: bool = False  # the agent has output guardrails
     question: Message
 
 
@@ -170,7 +171,8 @@ class _Reader:
         if fault in ("overflow", "permanent"):
             messages = [it if it.calls else shortened(it) for it in messages]
         messages.append(Message("assistant", self._last_word(ended)))
-        return [turns.as_kept(self._redactions.message(message)) for message in messages]
+        guarded = self._draft.guarded
+        return [turns.as_kept(self._redactions.message(each), guarded) for each in messages]
 
     def _reply(self, step: e.StepState) -> ModelAnswer | FailedAttempt | None:
         with suppress(LookupError, msgspec.ValidationError):

@@ -33,7 +33,10 @@ def with_named_files(message: Message) -> Message:
     return structs.replace(message, files=files) if files else message
 
 
-def as_kept(message: Message) -> Message:
+def as_kept(message: Message, guarded: bool) -> Message:
+    """A `guarded` agent has output guardrails, which see nothing that is said beside a call."""
+    if guarded and message.calls and message.text:
+        return structs.replace(message, text="", native=None)
     if message.role == "tool":  # only the run that made a call waits for an operator
         return structs.replace(message, text=message.text.replace(UNKNOWN, STILL_UNKNOWN))
     size = sum(len(file.data) for file in message.files)

@@ -26,12 +26,20 @@ AGENTS = {
     "desk": DESK,
     "hurried": DESK | {"timeout": 5},
     "hooked": DESK,
+    "guarded": DESK | {"guardrails": {"output": [{"type": "pii_leakage"}]}},
     "triage": SHARED,
     "billing": SHARED,
     "brief": SHARED | {"context_compression": {"session_history": {"interval": 2}}},
 }
 FILES = {
-    "agents/raw.yaml": "name: raw\ndescription: d\nmodel: scripted/raw\nsession: {key: input.chat}",
+    "agents/raw.yaml": """
+        name: raw
+        description: d
+        model: scripted/raw
+        system_prompt: "About {payload}"
+        session: {key: input.chat}
+        context_compression: {keep_recent_messages: 4}
+    """,
     "hooks/hooked.py": """
         def after(tool_name, params, result):
             raise ValueError("it could not be cleaned")
@@ -222,9 +230,34 @@ def test_the_default_message_has_the_files_and_not_the_kafka_key(chats):
     text, _, picture = model.requests[0].texts[0]
     named = {"name": "dot.png", "mime_type": "image/png"}
     assert json.loads(text["text"]) == {"chat": "files", "files": [named, link]}
+    assert model.requests[0].system == f"About {text['text']}"
     assert picture["image_url"]["url"] == "data:image/png;base64,iVBORw0KGgo="
     assert model.requests[1].texts[0] == model.requests[0].texts[0]
     assert chats.session("raw", "files")["messages"][0]["files"] == ["dot.png"]
+
+
+@pytest.mark.parametrize("earlier", [1, 3])
+def test_compression_leaves_out_the_photos_of_earlier_turns(chats, earlier):
+    def photos(request):
+        return json.dumps(request.body).count("base64,")
+
+    def limited(request):
+        return fails(413, "Request Entity Too Large") if photos(request) > earlier else says("ok")
+
+    model = chats.script("raw", limited)
+    photo = {"mime_type": "image/png", "data": "iVBORw0KGgo="}
+    for _ in range(earlier + 1):
+        chats.answer("raw", chat=f"photos-{earlier}", files=[photo])
+    assert [photos(request) for request in model.requests[-3:]] == [earlier + 1, 0, 1]
+
+
+@pytest.mark.parametrize("last", [says("Done."), fails(400)], ids=["completes", "fails"])
+def test_what_no_output_guardrail_has_seen_is_not_kept(chats, last):
+    aside, chat = refund(), f"aside-{last.status}"
+    aside.body["choices"][0]["message"]["content"] = "Your SSN is 123-45-6789"
+    chats.script("guarded", [aside, last])
+    chats.ask("guarded", chat=chat, text="pay me").result()
+    assert remembered(chats, "guarded", chat)[:-1] == ["pay me", "refunded 5"]
 
 
 def test_a_turn_outlives_the_record_of_its_run(chats):

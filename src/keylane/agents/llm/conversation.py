@@ -10,6 +10,7 @@ from keylane.agents.llm.model_call import send
 from keylane.agents.sessions import Session
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
+from keylane.journal.turns import with_named_files
 from keylane.messages.conversations import Message, Request
 
 # In characters. A chunk that the summary model cannot take is halved, down to the smallest.
@@ -46,9 +47,11 @@ class Conversation:
         if self._start is not None and self._start >= 0:
             return [*self._summary, *self.turn[self._start :]]
         history = await self._session.history() if self._session else []
+        if self._start is None:
+            return [*history, *self.turn]
         # Another agent may have summarised a call since the cut.
         kept = dropwhile(lambda message: message.role == "tool", history[self._start :])
-        return [*self._summary, *kept, *self.turn]
+        return [*self._summary, *map(with_named_files, kept), *self.turn]
 
     async def compress_if_long(self) -> None:
         limit = self._options and self._options.max_prompt_tokens
@@ -62,6 +65,9 @@ class Conversation:
             await step.execution.save()
             messages = await self.shown()
             cut = find_cut(messages, self._options.keep_recent_messages) if self._options else 0
+            if not cut and self._options and self._start is None:
+                earlier = messages[: -len(self.turn)]
+                cut = len(earlier) if any(message.files for message in earlier) else 0
             return len(messages) - cut if cut else None
 
         async def older() -> list[Message]:

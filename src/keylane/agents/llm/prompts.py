@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from keylane.agents.content import content_of
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.journal.values import as_json, encode
@@ -33,7 +34,10 @@ class Instructions:
         self._text = self._filled(steps.context())
 
     def _filled(self, context: Mapping[str, Any]) -> str | None:
-        prompt = fill(self._steps.agent.spec.system_prompt or "", as_json(dict(context)))
+        template, fields = self._steps.agent.spec.system_prompt or "", as_json(dict(context))
+        if "{payload}" in template:  # as in the message
+            fields["payload"] = content_of(self._steps.input)["parts"][0]["text"]
+        prompt = fill(template, fields)
         return "\n\n".join(filter(None, (prompt, _json_instruction(self._schema)))) or None
 
     async def text(self, step: Step, retrying: bool) -> str | None:

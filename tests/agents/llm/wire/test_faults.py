@@ -124,6 +124,8 @@ OVERFLOWS = [
     "Too many input tokens. Max input tokens: 8192, request input token count: 9279",
     "Prompt contains 66385 tokens, too large for model with 32768 maximum context length",
     "The input token count (1196265) exceeds the maximum number of tokens allowed (1048575).",
+    "Request exceeds the maximum allowed number of bytes.",
+    "At most 4 image(s) may be provided in one prompt.",
 ]
 
 

@@ -24,6 +24,10 @@ OVERFLOW = _any(
     "reduce the length of the messages",  # Groq
     "exceeded model token limit",  # Moonshot
     "contextwindowexceedederror",  # LiteLLM
+    # The files of earlier turns, which compression leaves out too
+    "request_too_large|exceeds the maximum allowed number of bytes",  # Anthropic
+    "request entity too large|payload too large|request payload size exceeds",  # gateways, Gemini
+    r"at most \d+ image|too many images|too much media",  # vLLM, Groq, Anthropic
 )
 
 # A limit on tokens in a minute or a day, which Groq sends as 413 and a gateway as anything.
