@@ -38,7 +38,7 @@ def guards_output(steps: Steps) -> bool:
 async def open_step(step: Step, steps: Steps, question: Message) -> Head | None:
     await step.boundary()
     terms, record, host = steps.agent.spec.session, step.recorder.record, step.host
-    if not terms or (terms.key and (value := _find_key(steps, terms.key)) is None):
+    if not terms or (terms.key and (value := _find_key(steps, terms)) is None):
         return None
     key, author = key_text(value) if terms.key else None, host.names.original(steps.agent.name)
     _refuse_placeholder(step, terms, key)
@@ -78,12 +78,15 @@ async def open_step(step: Step, steps: Steps, question: Message) -> Head | None:
     return head
 
 
-def _find_key(steps: Steps, path: str) -> Any:
-    root, _, rest = path.partition(".")
-    payload = decode_exactly(steps.payload)
-    return DotPath(rest).find(
-        payload if root == "input" else steps.json_context() | {"payload": payload}
-    )
+def _find_key(steps: Steps, terms: SessionSpec) -> Any:
+    """A scope's key is the event's, where it has one: a member's payload may be a model's words."""
+    root, _, rest = (terms.key or "").partition(".")
+    event = [bytes(steps.execution.record.admission.payload)] if terms.scope and steps.outer else []
+    for payload in map(decode_exactly, (*event, steps.payload)):
+        fields = payload if root == "input" else steps.json_context() | {"payload": payload}
+        if (value := DotPath(rest).find(fields)) is not None:
+            return value
+    return None
 
 
 def _refuse_placeholder(step: Step, terms: SessionSpec, key: str | None) -> None:

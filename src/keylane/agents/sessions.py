@@ -14,10 +14,10 @@ from keylane.agents.session_opening import expiry, guards_output, open_step
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
-from keylane.journal import turns
+from keylane.journal import doubts, turns
 from keylane.journal.changes import as_text
 from keylane.journal.sessions import Addition, Head
-from keylane.messages.conversations import Message, Turn
+from keylane.messages.conversations import Doubt, Message, Turn
 from keylane.project import spec
 
 
@@ -39,33 +39,40 @@ class Session:
         self._author = steps.execution.host.names.original(steps.agent.name)
         self._turns: turns.History | None = None
         self._attempts: turns.History = []  # at this run's event, which its turn will replace
+        self._decisions: doubts.Decisions = {}
+        self.doubts: list[Doubt] = []  # the open ones, once the history has been read
 
-    async def _read(self) -> turns.History:
+    async def read(self) -> turns.History:
+        """Call it within a step."""
         if self._turns is None:
             rows = await self._store.history(self.head) if self.terms.history else []
             stored = turns.decode_history(rows)
             self._attempts = turns.attempts_in(stored, self.head.replaces, self.head.slot)
             replaced = {number for number, _ in self._attempts}
-            self._turns = [(number, turn) for number, turn in stored if number not in replaced]
+            kept = [(number, turn) for number, turn in stored if number not in replaced]
+            if tokens := [doubt.token for doubt in doubts.doubts_in(kept)]:
+                self._decisions = await self._store.decisions(tokens)
+            self._turns, self.doubts = kept, doubts.still_open(kept, self._decisions)
         return self._turns
 
     async def history(self, through: int | None = None) -> list[Message]:
         """The stored messages, or those of the runs up to `through`. Call it within a step."""
-        kept = (turn for number, turn in await self._read() if through is None or number <= through)
+        kept = (turn for number, turn in await self.read() if through is None or number <= through)
         return [message for turn in kept for message in self._as_shown(turn)]
 
     def _as_shown(self, turn: Turn) -> list[Message]:
         """Another agent's model may take other files than this one's."""
         others = self.terms.scope and turn.agent != self._steps.agent.name
-        return [*map(turns.with_named_files, turn.messages)] if others else turn.messages
+        messages = map(turns.with_named_files, turn.messages) if others else turn.messages
+        return [doubts.up_to_date(each, self._decisions) for each in messages]
 
     async def as_kept(self, messages: list[Message]) -> list[Message]:
         """The run's turn as it will be stored. Call it within a step."""
         if self.head.replaces:
-            await self._read()
+            await self.read()
         redacted = map(self._steps.redactions.message, messages)
         kept = [turns.as_kept(each, guards_output(self._steps)) for each in redacted]
-        return turns.merged(self._attempts, kept)
+        return turns.merged(self._attempts, doubts.marked(kept, self._steps.execution.record))
 
     async def browser_state(self) -> str | None:
         """Call it from a tool, and keep it out of the step's result."""
@@ -86,6 +93,13 @@ class Session:
                 raise StepFailed(
                     f"a message of {size:,} bytes is too large for a session, where one may be 5 MB"
                 )
+
+    async def _summary(self, own: Turn, through: int, text: str) -> str:
+        history = [*await self.read(), (self.head.runs + 1, own)]
+        covered = [(number, turn) for number, turn in history if number <= through]
+        decisions = await self._store.decisions([it.token for it in doubts.doubts_in(covered)])
+        carried = tuple(doubts.still_open(covered, decisions))
+        return as_text(Turn(1, own.run_id, [Message("summary", text)], doubts=carried))
 
     async def save(
         self,
@@ -108,13 +122,14 @@ class Session:
             through, text = summary or (0, None)
             agent, kept = self._steps.agent.name, await self.as_kept(messages)
             turn = Turn(1, run_id, kept, agent, self.head.slot)
+            summarised = await self._summary(turn, through, text) if text else None
             addition = Addition(
                 writer=f"{run_id}/{step.state.asked.at}",
                 author=self._author,
                 run_id=run_id,
                 body=as_text(turn) if self.terms.history else None,
                 replaced=[number for number, _ in self._attempts],
-                summary=as_text(Turn(1, run_id, [Message("summary", text)])) if text else None,
+                summary=summarised,
                 summarised=through,
                 prompt_tokens=prompt_tokens if self.terms.history and not summary else 0,
                 now=now,

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, structs
 
+from keylane.journal import doubts, redactions, turns
 from keylane.journal import entries as e
-from keylane.journal import redactions, turns
 from keylane.journal.changes import as_text
 from keylane.journal.record import Record, SalvagedRecord
 from keylane.journal.replies import FailedAttempt, ModelAnswer
@@ -203,12 +203,16 @@ class _Reader:
                 text = self._outcome(call, own, withheld)
             except LookupError:
                 text = NO_RESULT
-        unmade = text is None
-        if text is None:
+        unmade, step = text is None, own.get("tool")
+        doubt = step.effect_token if step and step.effect == "unknown" else None
+        if text is None and doubt:
+            text = doubts.NOT_HAPPENED
+        elif text is None:
             rejected = (approval := own.get("approval")) and approval.finished
             why = rejected.error if rejected and rejected.failure == "rejected" else None
             text = f"The call was not made: {why}" if why else NOT_MADE
-        return Message("tool", text, call_id=call.id, tool=call.name, unmade=unmade)
+        doubt = doubt if text == turns.STILL_UNKNOWN else None
+        return Message("tool", text, call_id=call.id, tool=call.name, unmade=unmade, doubt=doubt)
 
     def _outcome(self, call: ToolUse, own: dict[str, e.StepState], withheld: bool) -> str | None:
         """None if the call had no effect and no result."""

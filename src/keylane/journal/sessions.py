@@ -4,6 +4,8 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from keylane.journal.entries import Decision
+
 Saved = Literal["saved", "deleted", "overtaken"]
 
 
@@ -71,6 +73,9 @@ class SessionStore(Protocol):
 
     async def history(self, head: Head) -> list[tuple[int, str]]:
         """The summary, if any, and then the turns, each with the number of its last run."""
+
+    async def decisions(self, tokens: list[str]) -> dict[str, Decision | None]:
+        """Of those waits that are still stored. None for one that is open."""
 
     async def browser_state(self, head: Head) -> str | None: ...
 

@@ -70,11 +70,11 @@ def merged(earlier: History, messages: list[Message]) -> list[Message]:
 
 
 def _merged(old: list[Message], new: list[Message]) -> list[Message]:
-    messages, unmatched, carried = list(new), list(_answered(new)), list[Message]()
-    for call, at in _answered(old):
+    messages, unmatched, carried = list(new), list(answered(new)), list[Message]()
+    for call, at in answered(old):
         if (result := old[at]).unmade:
             continue
-        same = [each for each in unmatched if _repeats(each.call, call)]
+        same = [each for each in unmatched if repeats(each.call, call)]
         if not same:
             carried += [Message("assistant", calls=(call,)), result]
             continue
@@ -85,7 +85,7 @@ def _merged(old: list[Message], new: list[Message]) -> list[Message]:
     return [*messages[:1], *carried, *messages[1:]]
 
 
-def _answered(messages: list[Message]) -> Iterator[_Answered]:
+def answered(messages: list[Message]) -> Iterator[_Answered]:
     calls: dict[str | None, ToolUse] = {}
     for at, message in enumerate(messages):
         calls |= {call.id: call for call in message.calls}
@@ -93,5 +93,5 @@ def _answered(messages: list[Message]) -> Iterator[_Answered]:
             yield _Answered(calls.pop(message.call_id), at)
 
 
-def _repeats(one: ToolUse, other: ToolUse) -> bool:
+def repeats(one: ToolUse, other: ToolUse) -> bool:
     return one.name == other.name and decode(one.arguments) == decode(other.arguments)

@@ -32,6 +32,12 @@ class Message(Struct, frozen=True, omit_defaults=True):
     native: str | None = None  # the reply with its signed reasoning, which a provider wants back
     files: tuple[File, ...] = ()
     unmade: bool = False  # of a tool message: its run ended, and the call had no effect
+    doubt: str | None = None  # of a tool message: the token of the wait for its unknown effect
+
+
+class Doubt(Struct, frozen=True):
+    token: str
+    call: ToolUse
 
 
 class Turn(Struct, frozen=True, omit_defaults=True):
@@ -42,6 +48,7 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     messages: list[Message]
     agent: str | None = None
     slot: str | None = None  # which of the run's turns it is
+    doubts: tuple[Doubt, ...] = ()  # of a summary: those that were open in the turns it replaces
 
 
 class ToolSchema(Struct, frozen=True):

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import msgspec
 from msgspec import structs
 
 from keylane.artifacts.folder import ArtifactError
@@ -18,6 +17,7 @@ from keylane.journal.values import decode, shown
 from keylane.operations.queries import rows_of
 from keylane.operations.runs import journal_rows
 from keylane.store.database import Database
+from keylane.store.sessions import decisions_of
 from keylane.store.sql import SQL
 
 
@@ -45,6 +45,10 @@ def close_drafts(db: Database, artifacts: Artifacts, run_ids: list[str]) -> None
             db.execute(SQL["close_draft"], structs.asdict(closing))
 
 
+def read_decisions(db: Database, tokens: list[str]) -> dict[str, e.Decision | None]:
+    return decisions_of(rows_of(db, "read_decisions", run_id=None, tokens=tokens))
+
+
 def _history(db: Database, life: int) -> turns.History:
     return turns.decode_history(rows_of(db, "read_history", life=life, runs=None))
 
@@ -68,10 +72,6 @@ def _closing(
         except ArtifactError:
             raise LookupError from None
 
-    waits = rows_of(db, "read_decisions", run_id=None, tokens=unfinished.doubts)
-    decisions = {
-        wait.token: msgspec.json.decode(wait.decision, type=e.Decision)
-        for wait in waits
-        if wait.decision
-    }
+    found = read_decisions(db, unfinished.doubts)
+    decisions = {token: decision for token, decision in found.items() if decision}
     return unfinished.closing(life, history, decisions, load)

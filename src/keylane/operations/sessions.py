@@ -4,9 +4,10 @@ from msgspec import UNSET
 
 from keylane.artifacts.store import Artifacts
 from keylane.errors import NotFound
+from keylane.journal.doubts import doubts_in, up_to_date
 from keylane.messages.agents import DeletedSession, SessionDetail, SessionMessage, SessionSummary
 from keylane.messages.conversations import Message, Turn
-from keylane.operations.drafts import with_ended_drafts
+from keylane.operations.drafts import read_decisions, with_ended_drafts
 from keylane.operations.queries import as_struct, now, rows_of, structs_of
 from keylane.store.database import Database
 
@@ -25,7 +26,10 @@ def show_session(db: Database, artifacts: Artifacts, session_id: str) -> Session
     if not (rows := rows_of(db, "list_sessions", now=now(db), **filters)):
         raise _missing(session_id)
     history = with_ended_drafts(db, artifacts, rows[0].life)
-    messages = [_message(turn, message) for _, turn in history for message in turn.messages]
+    decisions = read_decisions(db, [doubt.token for doubt in doubts_in(history)])
+    messages = [
+        _message(turn, up_to_date(each, decisions)) for _, turn in history for each in turn.messages
+    ]
     return as_struct(SessionDetail, rows[0], messages=messages)
 
 

@@ -1,9 +1,17 @@
 """Sessions, kept in PostgreSQL."""
 
+from typing import Any
+
+import msgspec
 from msgspec import structs
 
+from keylane.journal.entries import Decision
 from keylane.journal.sessions import Addition, Closing, Head, Opening, Saved
 from keylane.store.pool import Queries
+
+
+def decisions_of(rows: list[Any]) -> dict[str, Decision | None]:
+    return {token: msgspec.json.decode(it, type=Decision) if it else None for token, _, it in rows}
 
 
 class PostgresSessions:
@@ -24,6 +32,9 @@ class PostgresSessions:
 
     async def history(self, head: Head) -> list[tuple[int, str]]:
         return await self._query("read_history", life=head.life, runs=head.runs)
+
+    async def decisions(self, tokens: list[str]) -> dict[str, Decision | None]:
+        return decisions_of(await self._query("read_decisions", run_id=None, tokens=tokens))
 
     async def browser_state(self, head: Head) -> str | None:
         rows = await self._query("read_browser_state", life=head.life)

@@ -25,7 +25,7 @@ class Memory:
         self.waits: dict[str, WaitRow] = {}
         self._early_signals: dict[tuple[str, str], deque[e.Decision]] = defaultdict(deque)
         self._live_runs: set[str] = set()
-        self.sessions = MemorySessions(self._live_runs)
+        self.sessions = MemorySessions(self._live_runs, self.waits)
         self.receipts: list[dict[str, Any]] = []
 
     def fork(self, later: int) -> "Memory":

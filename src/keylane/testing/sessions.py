@@ -1,12 +1,16 @@
 """Sessions, kept in memory."""
 
 import itertools
+from collections import ChainMap
 from collections.abc import Container
 from copy import deepcopy
 from dataclasses import dataclass, field
 
+import msgspec
 from msgspec import structs
 
+from keylane.journal.changes import WaitRow
+from keylane.journal.entries import Decision
 from keylane.journal.sessions import Addition, Closing, Head, Opening, Saved
 
 
@@ -30,7 +34,8 @@ class _Session:
 
 
 class MemorySessions:
-    def __init__(self, live_runs: Container[str]) -> None:
+    def __init__(self, live_runs: Container[str], waits: dict[str, WaitRow]) -> None:
+        self._waits = ChainMap(waits)
         self._live_runs = live_runs
         self._sessions: dict[str, _Session] = {}
         self._lives = itertools.count(1)
@@ -38,6 +43,7 @@ class MemorySessions:
     def copy_from(self, other: "MemorySessions", later: int) -> None:
         """With the time that each has left to live, for a clock that is `later`."""
         self._lives, self._sessions = other._lives, deepcopy(other._sessions)
+        self._waits.maps += other._waits.maps
         for session in self._sessions.values():
             session.expires_at = session.expires_at and session.expires_at + later
 
@@ -79,6 +85,13 @@ class MemorySessions:
             return []
         summary = [(session.head.summarised, session.summary)] if session.summary else []
         return [*summary, *((n, turn) for n, turn in session.turns.items() if n <= head.runs)]
+
+    async def decisions(self, tokens: list[str]) -> dict[str, Decision | None]:
+        waits = (self._waits[token] for token in tokens if token in self._waits)
+        return {
+            wait.token: msgspec.json.decode(wait.decision or "null", type=Decision | None)
+            for wait in waits
+        }
 
     async def browser_state(self, head: Head) -> str | None:
         session = self._find(head)

@@ -9,6 +9,7 @@ from support.chats import Held
 from support.provider import calls, fails, overflows, says
 from support.waiting import wait_until
 
+from keylane.journal.doubts import HAPPENED, NOT_HAPPENED, REFUSAL
 from keylane.journal.drafts import NO_RESULT, NOT_MADE
 from keylane.journal.turns import STILL_UNKNOWN
 from keylane.operations import retention
@@ -22,11 +23,13 @@ DESK = {
     "approval": {"tools": ["bank.close"]},
 }
 SHARED = {"session": {"key": "input.chat", "scope": "desk"}, "tools": ["bank.*"]}
+SUMMARISED_AT_ONCE = {"interval": 1, "keep_recent_runs": 0}
 AGENTS = {
     "desk": DESK,
     "hurried": DESK | {"timeout": 5},
     "hooked": DESK,
     "guarded": DESK | {"guardrails": {"output": [{"type": "pii_leakage"}]}},
+    "terse": DESK | {"context_compression": {"session_history": SUMMARISED_AT_ONCE}},
     "triage": SHARED,
     "billing": SHARED,
     "brief": SHARED | {"context_compression": {"session_history": {"interval": 2}}},
@@ -147,7 +150,7 @@ def test_a_write_in_flight_as_the_run_ends_is_remembered_with_its_result(chats, 
 
 
 @pytest.mark.parametrize(
-    ("happened", "told"), [(None, STILL_UNKNOWN), (True, "paid"), (False, NOT_MADE)]
+    ("happened", "told"), [(None, STILL_UNKNOWN), (True, "paid"), (False, NOT_HAPPENED)]
 )
 def test_an_unknown_effect_is_remembered_as_unknown_until_it_is_resolved(chats, happened, told):
     chat = f"unknown-{happened}"
@@ -157,6 +160,26 @@ def test_an_unknown_effect_is_remembered_as_unknown_until_it_is_resolved(chats, 
     if happened is not None:
         chats.resolve(run.show()["effects"][0], happened, b'"paid"' if happened else None)
     assert remembered(chats, "desk", chat) == ["pay me", told, FAILED]
+
+
+@pytest.mark.parametrize(("agent", "fails_"), [("desk", False), ("desk", True), ("terse", False)])
+def test_a_later_run_cannot_repeat_a_call_until_its_effect_is_known(chats, agent, fails_):
+    chat = f"doubt-{fails_}"
+
+    def model(request):
+        if request.roles[-1] == "tool":
+            return fails(400) if fails_ and len(request.roles) == 3 else says(request.texts[-1])
+        return calls(("lost_refund", {})) if request.tools else says("S")
+
+    chats.script(agent, model)
+    first = chats.ask(agent, chat=chat)
+    first.result()
+    for _ in range(2):
+        assert REFUSAL in chats.answer(agent, chat=chat)
+    chats.resolve(first.show()["effects"][0], happened=fails_)
+    assert "It is not known" in chats.answer(agent, chat=chat)
+    if agent == "desk":
+        assert (HAPPENED if fails_ else NOT_HAPPENED) in remembered(chats, agent, chat)
 
 
 def test_a_result_that_its_hook_has_not_passed_is_not_shown(chats):

@@ -83,3 +83,20 @@ def test_a_new_plan_replaces_the_turn_of_the_old_and_keeps_its_calls(tmp_path):
     sandbox.run("chat", ANA)
     question = '{"from":"ana@example.com"}'
     assert [each["content"] for each in seen[-1]] == [question, None, "paid", "done", question]
+
+
+@pytest.mark.parametrize("reply", ["It is about billing.", '{"from": "ana@example.com"}'])
+def test_the_members_of_a_sequence_share_the_session_of_its_event(tmp_path, reply):
+    shared = CHAT.replace("{key", "{scope: desk, key")
+    files = {
+        "agents/chat.yaml": shared,
+        "agents/billing.yaml": shared.replace("name: chat", "name: billing"),
+        "agents/s.yaml": f"{SEQUENCE}\nagents: [chat, billing]",
+        "middleware/chat.py": "import json\ndef after(r): return json.loads(r) if '{' in r else r",
+    }
+    write_files(tmp_path, files)
+    seen = []
+    sandbox = Sandbox(tmp_path, model=lambda messages: seen.append(messages) or reply)
+    sandbox.run("billing", ANA)
+    sandbox.run("s", BEN)
+    assert [each["content"] for each in seen[-1][:-1]] == ['{"from":"ben@example.com"}', reply]

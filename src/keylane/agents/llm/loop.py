@@ -17,6 +17,7 @@ from keylane.agents.sessions import Session, open_session
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.errors import StepFailed, StopProcessing
+from keylane.journal import doubts
 from keylane.journal.replies import ModelAnswer
 from keylane.journal.turns import with_named_files
 from keylane.messages.conversations import Message, Request
@@ -90,6 +91,8 @@ class Chat:
         self._conversation.turn.append(message)
 
     async def _compose(self, step: Step, retrying: bool) -> Request:
+        if self._session:
+            await self._session.read()  # for its doubts
         return Request(
             await self._instructions.text(step, retrying),
             await self._conversation.shown(),
@@ -102,6 +105,8 @@ class Chat:
 
     def _accept(self, request: Request, answer: ModelAnswer) -> ModelAnswer:
         message, refusals = self._toolbox.check(answer.message, request.tools)
+        if self._session:
+            refusals = doubts.refusals(message.calls, self._session.doubts) | refusals
         return structs.replace(answer, message=message, refusals=refusals)
 
     async def save(self, reply: str | None = None) -> None:

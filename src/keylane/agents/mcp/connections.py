@@ -22,6 +22,7 @@ import structlog
 from mcp import Client, ClientSession, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
+from pydantic import ValidationError
 
 from keylane.agents.mcp.addresses import Address, Program, Url
 from keylane.agents.mcp.failures import NoAnswer, NotSent, ToolFailed
@@ -292,6 +293,9 @@ class Connection:
         if isinstance(error, ConnectionClosedError):
             return "the connection was lost" if isinstance(self._address, Url) else "it exited"
         said = self._hidden(str(error)) if isinstance(error, MCPError) else type(error).__name__
+        if isinstance(error, ValidationError):
+            fault = error.errors()[0]
+            said = f"it breaks the protocol at {'.'.join(map(str, fault['loc']))}: {fault['msg']}"
         if exchange.status and exchange.status >= 300:
             return f"it answered HTTP {exchange.status} ({said})"
         return f"it gave no usable answer ({said})"

@@ -131,8 +131,9 @@ class McpServer(Section):
 
     @property
     def secrets(self) -> list[str]:
-        """The variables that go into its address and its headers."""
-        found = (PLACEHOLDER.finditer(each) for each in (self.url or "", *self.headers.values()))
+        """The variables that go into its address, its headers and its program's variables."""
+        texts = self.url or "", *self.headers.values(), *self.env.values()
+        found = (PLACEHOLDER.finditer(each) for each in texts)
         return [each["variable"] for within in found for each in within if each["variable"]]
 
 
