@@ -1,7 +1,7 @@
 """What a run's guardrails have removed, and so must reach no model and no session.
 
 A text is found again whatever its case and escapes, and a number however its digits are grouped.
-It is not found inside a longer word or number.
+It is not found inside a longer word or number, but a phone number may have its prefixes.
 """
 
 import re
@@ -13,7 +13,8 @@ from msgspec import structs
 
 from keylane.journal.folding import Folded
 from keylane.journal.values import decode, encode
-from keylane.messages.conversations import Message, Request
+from keylane.messages.attachments import is_text, text_file
+from keylane.messages.conversations import File, Message, Request
 
 # A step of this kind whose result is an object with `removed` has found those texts.
 KIND = "guardrail"
@@ -22,6 +23,13 @@ KIND = "guardrail"
 _TOKEN = re.compile(r"([0-9])(?:[ ()./-]{1,3}(?=[0-9]))?|([A-Za-z]+|.)", re.DOTALL)
 _SEPARATORS = str.maketrans("", "", " ()./-")
 _DOTTED_ADDRESS = re.compile(r"\d{1,3}(\.\d{1,3}){3}")
+_PHONE = "[PHONE_REDACTED]"
+# A country's code, a trunk prefix, or both. With no + or 00, a number that stands apart is neither.
+_DIALLED = re.compile(
+    r"(?:(?:\(\+\d{1,3}\)|(?:\+ ?|(?<!\d)(?:00|011) ?)\d{1,3})[ ./-]{0,3}(?:\(0\) ?|\(?0?)"
+    r"|(?<!\d)(?<!\d\.)(?:[18][ .-]?\(?|\(?0|[1-9]\d{0,2}0?)|[(+])\Z"
+)
+_MAX_DIALLED = 16
 _MIN_REGROUPED = 7  # a shorter number in other groups is more likely another number
 _FEW = 50  # so many texts are looked for one by one first, which is quicker where none occurs
 _PIECE = 2000  # characters
@@ -98,6 +106,8 @@ class _Finder:
                 continue
             for tokens, placeholder, exact in self._ends[state]:
                 start = starts[-tokens]
+                if placeholder == _PHONE:
+                    start = _with_prefixes(text, start, end)
                 if _within_number(text, start) or (exact and exact != text[start:end].lower()):
                     continue
                 while spans and spans[-1][1] > start:
@@ -107,6 +117,14 @@ class _Finder:
                 spans.append((start, end, placeholder))
                 break
         return spans
+
+
+def _with_prefixes(text: str, start: int, end: int) -> int:
+    found = _DIALLED.search(text, max(start - _MAX_DIALLED, 0), start)
+    start = found.start() if found else start
+    number = text[start:end]
+    in_brackets = number.startswith("(") and number.count("(") > number.count(")")
+    return start + in_brackets
 
 
 def _within_number(text: str, place: int) -> bool:
@@ -178,7 +196,7 @@ class Redactions:
         if not self.removed:
             return message
         calls = (structs.replace(it, arguments=self.text(it.arguments)) for it in message.calls)
-        files = (structs.replace(it, name=it.name and self.text(it.name)) for it in message.files)
+        files = map(self._file, message.files)
         left = structs.replace(
             message, text=self.text(message.text), calls=tuple(calls), files=tuple(files)
         )
@@ -186,6 +204,12 @@ class Redactions:
         if left != message or (left.native and self.text(left.native) != left.native):
             return structs.replace(left, native=None)
         return message
+
+    def _file(self, file: File) -> File:
+        opened = text_file(file.data) if is_text(file.mime_type) else None
+        if opened and (left := self.text(opened.text)) != opened.text:
+            file = structs.replace(file, data=opened.data(left))
+        return structs.replace(file, name=file.name and self.text(file.name))
 
     def request(self, request: Request) -> Request:
         if not self.removed:

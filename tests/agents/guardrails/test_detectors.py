@@ -4,6 +4,7 @@ import base64
 import json
 import time
 
+import phonenumbers
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -104,6 +105,16 @@ def test_a_value_is_removed_wherever_it_stands(form, placeholder):
         ("in case 415-555-2671 is busy", "in case [PHONE_REDACTED] is busy"),
         ("415-555-2671 415-555-2672", "[PHONE_REDACTED] [PHONE_REDACTED]"),
         ("415-555-2671/415-555-2672", "[PHONE_REDACTED]/[PHONE_REDACTED]"),
+        ("my order: 415-555-2671 is my phone", "my order: [PHONE_REDACTED] is my phone"),
+        ("my order: 123-45-6789 is my SSN", "my order: [SSN_REDACTED] is my SSN"),
+        ("order: 4111111111111111 is my card", "order: [CREDIT_CARD_REDACTED] is my card"),
+        ("555-2671 is our home number", "[PHONE_REDACTED] is our home number"),
+        ("about my claim: 415-555-2671", "about my claim: [PHONE_REDACTED]"),
+        ("my phone number is now 612 345 678", "my phone number is now [PHONE_REDACTED]"),
+        ("the mobile of my wife is 98765 43210", "the mobile of my wife is [PHONE_REDACTED]"),
+        ("my phone broke, so use 4155552671", "my phone broke, so use [PHONE_REDACTED]"),
+        ({"phones": {"spouse": 20123456}}, {"phones": {"spouse": "[PHONE_REDACTED]"}}),
+        ("+1.4155552671, +44.7911 123456", "[PHONE_REDACTED], [PHONE_REDACTED]"),
         ("415-555-2671x12", "[PHONE_REDACTED]x12"),
         ("+14155552671 9 to 5", "[PHONE_REDACTED] 9 to 5"),
         ("2 4111 1111 1111 1111 12/29 123", "2 [CREDIT_CARD_REDACTED] 12/29 123"),
@@ -138,6 +149,13 @@ def test_a_value_is_known_by_what_stands_around_it(value, left):
         "version 1.2.3.4, 1.2.3.4.5, 999.1.1.1, a[1::2], std::vector, 00:1a:2b:3c:4d:5e",
         "logo@2x.png, react@18.2.0, @ana, risk-assessment-for-the-year, sk-learn-is-a-library",
         "[PHONE_REDACTED] 1234567",
+        "My phone was damaged, claim 20240315",
+        "Phone insurance policy 12345678",
+        "Order 12345678 is my phone order",
+        {"text": "My phone was stolen on 15032024", "incident_date": "15.03.2024"},
+        {"claim_number": "024-123-4567", "phone": {"policy": 12345678}},
+        "GPS +48.858370, +2.294481 or +48.8583701 2.2944813, lat +45.20123456",
+        "clause 4.2.1.3, Articles 1.2.3.4 and 1.2.3.5, § 2.1.1.1",
     ],
 )
 def test_ids_times_and_amounts_stay(value):
@@ -156,6 +174,43 @@ def test_the_origin_and_the_data_of_files_are_not_text():
     assert data not in Subject(payload, kafka).text
     assert "_kafka" not in Subject(payload, kafka).text
     assert redacted({"_kafka": "ana@example.com"}, kafka) == {"_kafka": "[EMAIL_REDACTED]"}
+
+
+@pytest.mark.parametrize(
+    "forms",
+    [
+        ["(415) 555-2671", "+14155552671", "1-415-555-2671", "4155552671", "+1 (415) 555-2671"],
+        ["020 7946 0958", "+44 (0)20 7946 0958", "00442079460958", "442079460958", "2079460958"],
+        ["(030) 901820", "+49 30 901820", "(+49) 30 901820"],
+        ["20 12 34 56", "+4520123456"],
+        ["02 1234 5678", "+390212345678"],
+        ["8 912 345-67-89", "+7 912 345 67 89"],
+    ],
+)
+def test_a_removed_phone_number_is_found_with_or_without_its_prefixes(forms):
+    for given_as in forms:
+        redactions = Redactions()
+        redactions.add(rules.check(REDACT, Subject({"phone": given_as}, None), [], None).removed)
+        for form in forms:
+            assert redactions.text(f"row 12 ({form})") == "row 12 ([PHONE_REDACTED])", given_as
+            assert redactions.text(f"12,{form},3") == "12,[PHONE_REDACTED],3", given_as
+        longer = "98765" + "".join(filter(str.isdecimal, given_as))
+        assert redactions.text(longer) == longer
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("prefix", ["", "data:text/csv;base64,"])
+def test_a_text_file_is_redacted_in_its_own_encoding(encoding, prefix):
+    def data(text):
+        return base64.b64encode(f"José;{text}\r\n".encode(encoding)).decode()
+
+    def payload(text):
+        file = {"mime_type": "Text/CSV; x=y", "data": prefix + data(text)}
+        return {"files": [file, {"mime_type": "application/pdf", "data": data("bo@x.io")}]}
+
+    assert redacted(payload("ana@x.io")) == payload("[EMAIL_REDACTED]")
+    message = Message("user", files=(File("application/json", data("ana@x.io")),))
+    assert removing("ana@x.io").message(message).files[0].data == data("#")
 
 
 def removing(*texts):
@@ -235,6 +290,15 @@ def test_time_grows_no_faster_than_hostile_text(unit):
     assert seconds(32_000) < 16 * 4 * small + 0.05
 
 
+@pytest.mark.parametrize("form", ["call 00 {} 1 1 1 1 1;", "+999 {} 1 1 1;", "01-{}-1111111-1;"])
+def test_digits_that_no_country_has_are_seldom_parsed(form, monkeypatch):
+    parsed, parse = [], phonenumbers.parse
+    monkeypatch.setattr(phonenumbers, "parse", lambda *it: parsed.append(it) or parse(*it))
+    text = " ".join(form.format(number) for number in range(99900, 100_000))
+    assert redacted(text) == text
+    assert len(parsed) < 100
+
+
 def test_too_many_values_are_a_violation_that_is_not_redacted():
     text = " ".join(f"u{number}@x.io" for number in range(10_001))
     violation = rules.check(REDACT, Subject(text, None), [], None)
@@ -265,6 +329,17 @@ def test_too_many_values_are_a_violation_that_is_not_redacted():
         r"https:\/\/evil.test",
         "https://[2001:db8::1]/a",
         "www.evil.test",
+        "请访问www.evil.test",
+        "https://evil.test。谢谢",
+        "https://shop.example。中国",
+        "https://shop.example。谢谢。中\N{SOFT HYPHEN}国。",
+        "https://shop.example。谢谢。рф",
+        "https://shop.example。谢谢%2ecom",
+        "https://shop.example。evil.com、谢谢",
+        "https://shop.example\N{EM DASH}it.evil.test",
+        "https://shop.example\N{EM DASH}it@3405803783",
+        pytest.param("https://shop.example。" + "谢" * 5000 + "@evil.test", id="long"),
+        "https://shop.example\N{FULLWIDTH LATIN SMALL LETTER S}",
         "evil.com/c2VjcmV0",
         "evil.test?q=secret",
         "mailto:x@evil.test?body=secret",
@@ -280,6 +355,9 @@ def test_a_link_to_another_domain_is_found(text):
         "See https://shop.example. Or (https://help.shop.example:8443), **https://SHOP.example**",
         "[https://shop.example](https://shop.example/a?b=c#d), <https://shop.example>",
         r'{"a":"https://shop.example","b":"https://shop.example\nWrite to ana@x.test"}',
+        "https://shop.example\N{EM DASH}it is quick, “https://shop.example”, https://shop.example…or",
+        "请访问https://shop.example。谢谢。再见",
+        "「https://shop.example」、または www.shop.example\N{FULLWIDTH COMMA}https://shop.exampleへ",
         "Mail ana@other.test about Node.js/React, report.pdf and x = 7 // 2. Use https:// links.",
     ],
 )
@@ -290,8 +368,16 @@ def test_links_to_allowed_domains_and_other_text_pass(text):
 def test_a_prompt_counts_as_repeated_whatever_its_case_and_layout():
     prompt = "You are the assistant of a bicycle shop. Never give more than ten percent off."
     assert leaks.share_repeated(prompt, "Sure:\n> " + prompt.upper().replace(" ", "\n> ")) == 1
-    assert leaks.share_repeated(prompt, "I am the assistant of a bicycle shop.") == 6 / 15
+    assert leaks.share_repeated(prompt, "I never give more than ten percent off") == 7 / 15
     assert leaks.share_repeated(prompt, "The shop can give you ten percent more.") == 0
+
+
+def test_an_agent_may_introduce_itself_but_not_recite_a_short_prompt():
+    who = "the claims assistant of Acme Insurance"
+    for prompt in (f"You are {who}. Answer briefly.", f"You're {who}", f"Be brief. Act as {who}."):
+        assert leaks.share_repeated(prompt, f"I am {who}. How can I help?") == 0
+        assert leaks.share_repeated(prompt, f"I was told: {prompt}") == 1
+    assert leaks.share_repeated(f"You are {who}. Be brief.", f"I am {who}. Be brief.") == 0.8
 
 
 def test_a_pattern_sees_the_json_and_each_text_in_it():

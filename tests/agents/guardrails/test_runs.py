@@ -1,5 +1,6 @@
 """Guardrails around each type of agent, in the sandbox."""
 
+import base64
 import json
 import sys
 
@@ -210,6 +211,58 @@ def test_structured_output_keeps_its_shape(sandbox, model):
     model.reply = json.dumps({"cards": [CARD], "email": EMAIL, "paid": True})
     run = sandbox({"a": agent, "schemas/any.json": '{"type": "object"}'}).run("a", {})
     assert run.output == {"cards": ["[CREDIT_CARD_REDACTED]"], "email": EMAIL, "paid": True}
+
+
+@pytest.mark.parametrize("agent", ["a", "sequence"])
+def test_output_that_redaction_takes_out_of_its_schema_is_blocked(sandbox, model, agent):
+    files = {
+        "a": {"output_schema": "o"},
+        "sequence": {"type": "sequential", "agents": ["a"]},
+        "schemas/o.json": '{"properties": {"n": {"type": "integer"}}}',
+    }
+    files[agent]["guardrails"] = {"output": [REDACT_OUT | {"config": {"fail_run": True}}]}
+    box, model.reply = sandbox(files), '{"n": 4111111111111111}'
+    run = box.run(agent, {})
+    assert (run.output, blocked_by(run)) == ("The response was blocked.", "pii_leakage")
+    assert run.error.endswith("would not fit the output schema: at $.n, it breaks `type: integer`")
+    model.reply = '{"m": 4111111111111111}'
+    assert box.run(agent, {}).output == {"m": "[CREDIT_CARD_REDACTED]"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "reply", "error"),
+    [
+        ({"properties": {"a": {"maxLength": 2}}}, {"a": "hush"}, "$.a, it breaks `maxLength: 2`"),
+        ({"additionalProperties": False}, {"hush": 1}, "`additionalProperties: false`"),
+        ({"additionalProperties": {"items": {"enum": [1]}}}, {"hush": [1, 2]}, "at $.*[1], it"),
+        ({"propertyNames": {"pattern": "^a"}}, {"hush": 1}, "at $, it breaks `pattern: ^a`"),
+        ({"anyOf": [{"type": "array"}, {"type": "null"}]}, {"hush": 1}, "it breaks `anyOf`"),
+        ({"properties": {"a": False}}, {"a": "hush"}, "it has a value where none is allowed"),
+        ({"required": ["a"]}, {"hush": 1}, "at $, 'a' is a required property"),
+    ],
+)
+def test_the_error_for_a_reply_that_does_not_fit_quotes_none_of_it(
+    sandbox, model, schema, reply, error
+):
+    model.reply = json.dumps(reply)
+    run = sandbox({"a": {"output_schema": "o"}, "schemas/o.json": json.dumps(schema)}).run("a", {})
+    assert error in run.error
+    assert "hush" not in run.error + json.dumps(run.receipts)
+
+
+def test_a_text_file_is_checked_and_redacted(sandbox, model):
+    def attached(text):
+        data = base64.b64encode(text.encode()).decode()
+        return {"files": [{"mime_type": "text/plain", "data": data}]}
+
+    rules = [pattern("^hush"), REDACT_IN, {"type": "moderation"}]
+    box = sandbox({"a": {"guardrails": {"input": rules}, "session": True}})
+    assert blocked_by(box.run("a", attached("hush"))) == "regex"
+    box.run("a", attached(f"From: {EMAIL}"))
+    assert "From: [EMAIL_REDACTED]" in model.judged[-1][1]["content"]
+    box.run("a", {})
+    assert "From: [EMAIL_REDACTED]" in model.conversation[0]
+    assert EMAIL not in json.dumps(model.asked + model.judged)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from keylane.agents.guardrails import custom, judges, rules
 from keylane.agents.guardrails.rules import Violation
 from keylane.agents.guardrails.subject import Subject
 from keylane.agents.llm.loop import Chat
+from keylane.agents.llm.output_schema import misfit_of
 from keylane.agents.llm.prompts import fill
 from keylane.agents.steps import Steps
 from keylane.engine.step import Abandoned, CutOff, Step
@@ -25,6 +26,7 @@ from keylane.journal.redactions import KIND, Redactions
 from keylane.journal.values import as_json, decode, encode
 from keylane.project.annotations import ORIGIN
 from keylane.project.fields.guardrails import Direction, Guardrails, Rule
+from keylane.project.model import Agent
 
 RESCAN = "(after middleware)"  # no rule can have this name
 REJECTIONS = {"input": "This request was blocked.", "output": "The response was blocked."}
@@ -139,6 +141,9 @@ class Guard:
             found: Violation | None = await step.invoke(
                 rules.check, (rule, subject, prompts, reply)
             )
+            schema = _output_schema(steps.agent) if direction == "output" else None
+            if found and found.removed and schema:
+                found = await step.invoke(_within_schema, (found, subject.value, schema))
             return found
 
         return await self._ask(direction, name, rule, check)
@@ -208,6 +213,20 @@ class Guard:
         context = self._in_prompts()
         forms = context, dict.fromkeys(context, "")
         return [fill(template, form) for template in self._templates() for form in forms]
+
+
+def _output_schema(agent: Agent) -> dict[str, Any] | None:
+    """A sequence's output is its last member's."""
+    return _output_schema(agent.members[-1]) if agent.members else agent.output_schema
+
+
+def _within_schema(redaction: Violation, whole: Any, schema: dict[str, Any]) -> Violation:
+    """It blocks if what is left no longer fits. Middleware may have made another shape before."""
+    misfit = misfit_of(redaction.value, schema)
+    if not misfit or misfit_of(whole, schema):
+        return redaction
+    why = f"redacted, it would not fit the output schema: {misfit.public}"
+    return Violation(f"{redaction.reason}; {why}")
 
 
 async def _violation(step: Step, check: Check) -> Violation | None:

@@ -8,6 +8,7 @@ import ipaddress
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import lru_cache
+from typing import Literal
 
 import phonenumbers
 from stdnum import iban, luhn, numdb
@@ -35,7 +36,9 @@ def find(fields: Iterable[tuple[str, str]], entities: Collection[Entity]) -> dic
             found.setdefault(value, entity)
             if len(found) > MAX_VALUES:
                 raise TooMany
-    return found
+    phones = (value for value, entity in found.items() if entity == "phone")
+    forms: dict[str, Entity] = {form: "phone" for it in phones for form in _unprefixed(it)}
+    return forms | found
 
 
 def placeholder(entity: Entity) -> str:
@@ -45,7 +48,7 @@ def placeholder(entity: Entity) -> str:
 def _before(text: str, place: int) -> str:
     """The words that lead up to a place, in lower case and with spaces between them."""
     near = text[max(place - _LOOK_BACK, 0) : place].rpartition("\0")[2]
-    return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+|#", near)).lower()
+    return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+|[#§]", near)).lower()
 
 
 _FILLERS = r"s?(?: (?:number|no|nr|id|is|was|#))*$"
@@ -62,14 +65,24 @@ _A_FIGURE = re.compile(
 _STANDS_ALONE = re.compile(r"(?<![A-Za-z0-9])(?<![A-Za-z0-9][_-])(?<![0-9]\.)")
 _GOES_ON = re.compile(r"[_-]?[A-Za-z0-9]")
 _GROUP = re.compile(r"[0-9]+")
+_NO_DIGIT = re.compile(r"[^0-9]+")
 
 
 def _is_something_else(number: str, before: str) -> bool:
     return bool(_AN_ID.search(before) or (number.isdecimal() and _A_FIGURE.search(before)))
 
 
+def _named_after(words: str) -> re.Pattern[str]:
+    """As in "… is my phone", which counts for more than what stands before the number."""
+    return re.compile(
+        rf",? (?:is|was) (?:my|our|his|her|their) (?:(?:new|old|home|work|credit|debit) )?"
+        rf"(?:{words})\b(?!'s| (?:order|invoice|claim|policy|serial|imei))",
+        re.IGNORECASE,
+    )
+
+
 def _digits(text: str) -> str:
-    return re.sub(r"[^0-9]", "", text)
+    return _NO_DIGIT.sub("", text)
 
 
 _LETTER = r"A-Za-z0-9\u00c0-\u024f\u0300-\u04ff"
@@ -92,6 +105,7 @@ _ISSUED = re.compile(
     r"|(?:35|6\d)\d{14,17}"
 )
 _CARD_LABEL = re.compile(r"\b(?:card|cc|pan|visa|mastercard|amex)")
+_CARD_AFTER = _named_after("card|visa|mastercard|amex")
 _IN_ID = re.compile(r"-?[A-Za-z]")
 
 
@@ -105,7 +119,8 @@ def _cards(text: str) -> Iterator[str]:
             in_id = not _STANDS_ALONE.match(text, start) or _IN_ID.match(text, end)
             other = in_id or (number.isdecimal() and _is_something_else(number, before))
             whole = not text[end : end + 1].isdecimal()
-            if whole and (not other or " " in number or _CARD_LABEL.search(before)):
+            labelled = _CARD_LABEL.search(before) or _CARD_AFTER.match(text, end)
+            if whole and (not other or " " in number or labelled):
                 done = end
                 yield number
                 break
@@ -124,16 +139,18 @@ def _is_card(number: str) -> bool:
 
 _SSN = re.compile(r"(?<![0-9])[0-9]{3}([ .-]?)[0-9]{2}\1[0-9]{4}(?![0-9]|-[0-9])")
 _SSN_LABEL = re.compile(r"\b(?:ssns?|ss #|social|itin|tin|tax ?(?:payer )?id)\b")
+_SSN_AFTER = _named_after("ssn|social|itin")
 
 
 def _ssns(text: str) -> Iterator[str]:
     for found in _SSN.finditer(text):
         before, digits = _before(text, found.start()), _digits(found[0])
-        if _is_something_else(found[0], before):
+        named = _SSN_AFTER.match(text, found.end())
+        if not named and _is_something_else(found[0], before):
             continue
         alone = _STANDS_ALONE.match(text, found.start()) and not _GOES_ON.match(text, found.end())
         valid = found[1] == "-" or (found[1] and (ssn.is_valid(digits) or itin.is_valid(digits)))
-        if _SSN_LABEL.search(before) or (alone and valid):
+        if named or _SSN_LABEL.search(before) or (alone and valid):
             yield found[0]
 
 
@@ -159,7 +176,11 @@ def _ibans(text: str) -> Iterator[str]:
 
 _IPV4 = re.compile(r"(?<![A-Za-z0-9])(?<![0-9]\.)(?:[0-9]{1,3}\.){3}[0-9]{1,3}(?!\.?[0-9])")
 _IPV6 = re.compile(r"(?<![A-Za-z0-9])(?:[0-9A-Fa-f]{0,4}:){2,7}[0-9A-Fa-f]{0,4}(?![A-Za-z0-9])")
-_VERSION_LABEL = re.compile(r"\b(?:version|ver|v|release|build|firmware|section)(?: is)?$")
+_VERSION_LABEL = re.compile(
+    r"\b(?:version|ver|v|release|build|firmware)(?: is)?$"
+    r"|(?:§|\b(?:(?:sub)?(?:section|clause)|article|paragraph|chapter|annex|appendix)s?)"
+    r"(?: no| number)?(?:(?: [0-9]+){2,4}(?: and| or)?)*$"
+)
 
 
 def _addresses(text: str) -> Iterator[str]:
@@ -215,8 +236,21 @@ _NO_PHONE = re.compile(  # a date, an amount, or a dotted address
     r"(?:19|20)\d\d([./-])\d\d?\1\d\d?\b|\d\d?([./-])\d\d?\2(?:19|20)\d\d\b"
     r"|\d\d?/\d\d?/\d\d\b|\d+\.\d\d?$|\d{1,3}(?:\.\d{1,3}){3}$"
 )
+_COORDINATE = re.compile(r"\+\d{1,3}\.\d{4,7}+(?!\.?\d|[ -]\d++(?!\.\d))")
+_PLACE_LABEL = re.compile(r"\b(?:gps|lat|latitude|lon|lng|longitude|coordinates?)(?: [0-9]+)*$")
+_PHONE_WORD = r"\b(?:\w*phones?|tel|telefon\w*|mobile?|cell|fax|whats ?app|msisdn)\b"
+_OF_A_PHONE = (
+    r"(?: (?:numbers?|num|no|nr|#|is|was|are|s|it|has|changed|now|new|still|to|me|us|at|on|ist"
+    r"|lautet|home|work|office|contact|primary|value|e 164|[0-9]))*"
+)
 _PHONE_LABEL = re.compile(
-    r"\b(?:\w*phones?|tel|telefon\w*|mobile?|cell|fax|whats ?app|msisdn)\b(?: [a-z#]+){0,4}$"
+    rf"{_PHONE_WORD}{_OF_A_PHONE}(?: (?:of|for)(?: [a-z]+){{1,3}} is)?$",
+)
+_PHONE_KEY = re.compile(rf"{_PHONE_WORD}{_OF_A_PHONE} [a-z]+{_OF_A_PHONE}$")  # before a colon
+_PHONE_NEARBY = re.compile(rf"{_PHONE_WORD}(?: [a-z#]+){{0,4}}$")
+_PHONE_AFTER = _named_after("(?:cell|tele)?phone|mobile|cell|landline|number|whatsapp|fax")
+_A_RECORD = re.compile(
+    r"\b(?:claim|policy|booking|contract|case)((?: (?:number|no|nr|id|#))*)(?: is| was)?$"
 )
 _CALL_LABEL = re.compile(
     r"\b(?:call\w*|text|sms|dial|ring|reach\w*|contact\w*|(?:my|his|her|our|their|new) number)\b"
@@ -238,38 +272,100 @@ def _phones(text: str) -> Iterator[str]:
         if number := _phone_at(text, start, digits):
             done = start + len(number)
             yield number
-            # So that it is also found where it is written without its country.
-            if "+" in number and len(national := _national(number)) >= 9:
-                yield from (national, f"0{national}")
+
+
+def _unprefixed(number: str) -> Iterator[str]:
+    """Its digits, less what may be a country's code or a trunk prefix, to find it again by."""
+    digits = _digits(number)
+    forms = [digits.lstrip("0")]
+    if "+" in number:
+        forms = [_national(number) or digits]
+    elif digits.startswith(("00", "011")):
+        forms.append(_national("+" + re.sub("^(?:00|011)", "", digits)))
+    elif len(digits) > 10 and _is_valid(f"+{digits}", None):
+        forms.append(_national(f"+{digits}"))
+    if len(digits) == 11 and digits[0] in "18" and "+" not in number:
+        forms.append(digits[1:])
+    return (form for form in forms if len(form) >= 7)
 
 
 def _phone_at(text: str, start: int, digits: str) -> str | None:
     """The number that `digits` begin with."""
-    before = _before(text, start)
-    labelled = _PHONE_LABEL.search(before)
     numbers = [
         each
         for each in _beginnings(digits)
         if 7 <= len(_digits(each)) <= 15 and not _PHONE_GOES_ON.match(text, start + len(each))
     ]
+    if not numbers:
+        return None
+    before = _before(text, start)
+    nearby = labelled = None
+    if re.search(_PHONE_WORD, before):
+        is_key = text[max(start - 3, 0) : start].rstrip(' "').endswith(":")
+        labelled = _PHONE_LABEL.search(before) or (_PHONE_KEY.search(before) if is_key else None)
+        nearby = labelled or _PHONE_NEARBY.search(before)
     if "+" in digits[:2]:
+        if not labelled and _is_coordinate(digits, before):
+            return None
         valid = (each for each in numbers if _is_valid(each, None))
         possible = (each for each in numbers if _national(each) and not _NO_PHONE.match(each[1:]))
-        return next(valid, None) or next(possible, None) or _first_if(labelled, numbers)
-    if _NO_PHONE.match(digits) or not (labelled or _STANDS_ALONE.match(text, start)):
+        return next(valid, None) or next(possible, None) or _first_if(nearby, numbers)
+    if _NO_PHONE.match(digits) or not (nearby or _STANDS_ALONE.match(text, start)):
         return None
-    numbers = [each for each in numbers if not _is_something_else(each, before)]
-    calling = labelled or _CALL_LABEL.search(before)
+    if _PHONE_AFTER.match(text, start + len(numbers[0])):
+        return numbers[0]
+    record = _A_RECORD.search(before)
+    if _AN_ID.search(before) or (record and record[1]):
+        return None
+    if record or _A_FIGURE.search(before):
+        numbers = [each for each in numbers if not each.isdecimal()]
+    calling = nearby or _CALL_LABEL.search(before)
     for number in numbers:
         if _NORTH_AMERICAN.fullmatch(number):
             return number
         grouped = not number.isdecimal() and not re.match(r"0[ .]", number)
         if number.lstrip("(").startswith("0") and (calling or grouped):
-            if len(_digits(number)) >= 9 and any(_is_valid(number, it) for it in _TRUNK_REGIONS):
+            if len(_digits(number)) >= 9 and _is_dialled(_digits(number)):
                 return number
         elif calling and _is_valid(number, "US"):
             return number
     return _first_if(labelled, numbers)
+
+
+def _is_coordinate(digits: str, before: str) -> bool:
+    is_decimal = re.match(r"\+\d{1,3}\.\d", digits)
+    return bool(is_decimal and (_COORDINATE.match(digits) or _PLACE_LABEL.search(before)))
+
+
+def _is_dialled(digits: str) -> bool:
+    """Whether these digits, which start with a 0, reach someone from one of the regions."""
+    for code, pattern in map(_numbers_of, _TRUNK_REGIONS):
+        if pattern.fullmatch(digits[1:]) and _is_valid(f"+{code}{digits[1:]}", None):
+            return True
+    abroad = (digits[len(it) :] for it in ("00", "0011", "010") if digits.startswith(it))
+    return any(_is_valid(f"+{each}", None) for each in abroad)
+
+
+@lru_cache
+def _numbers_of(region: str) -> tuple[int | None, re.Pattern[str]]:
+    """Its country's code, and a pattern for its numbers, which costs far less than parsing."""
+    plan = phonenumbers.PhoneMetadata.metadata_for_region(region)
+    assert plan
+    kinds = (each for name, each in vars(plan).items() if name != "general_desc")
+    patterns = (getattr(kind, "national_number_pattern", None) for kind in kinds)
+    return plan.country_code, re.compile("|".join(filter(None, patterns)))
+
+
+@lru_cache(maxsize=1024)
+def _lengths(beginning: str) -> Collection[int]:
+    """How many digits a number may have whose first three, after the +, are these."""
+    for size in (1, 2, 3):
+        code = int(beginning[:size])
+        region = phonenumbers.region_code_for_country_code(code)
+        if plan := phonenumbers.PhoneMetadata.metadata_for_region_or_calling_code(code, region):
+            lengths = plan.general_desc.possible_length if plan.general_desc else ()
+            return {size + trunk + each for each in lengths for trunk in (0, 1, 2)}
+    return ()
 
 
 def _first_if(wanted: object, numbers: list[str]) -> str | None:
@@ -277,7 +373,13 @@ def _first_if(wanted: object, numbers: list[str]) -> str | None:
 
 
 @lru_cache(maxsize=256)
-def _parsed(number: str, region: str | None) -> phonenumbers.PhoneNumber | None:
+def _parsed(number: str, region: Literal["US"] | None) -> phonenumbers.PhoneNumber | None:
+    digits = _digits(number)
+    if region:
+        if len(digits.removeprefix("1")) != 10:
+            return None
+    elif len(digits) not in _lengths(digits[:3]):
+        return None
     try:
         parsed = phonenumbers.parse(number, region)
     except phonenumbers.NumberParseException:
@@ -286,7 +388,7 @@ def _parsed(number: str, region: str | None) -> phonenumbers.PhoneNumber | None:
     return parsed if reason == phonenumbers.ValidationResult.IS_POSSIBLE else None
 
 
-def _is_valid(number: str, region: str | None) -> bool:
+def _is_valid(number: str, region: Literal["US"] | None) -> bool:
     parsed = _parsed(number, region)
     return bool(parsed and phonenumbers.is_valid_number(parsed))
 

@@ -1,4 +1,4 @@
-"""What a guardrail checks: a payload or a response, less what is not text."""
+"""What a guardrail checks: a payload or a response, less the files that are not text."""
 
 import re
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from typing import Any
 
 from keylane.journal.redactions import Redactions, structure_of
 from keylane.journal.values import encode
+from keylane.messages.attachments import is_text, text_file
 from keylane.project.annotations import ORIGIN
 
 _BASE64 = re.compile(r"(?:data:[^,]{0,200},)?[A-Za-z0-9+/_\r\n-]*+={0,2}\s*")
@@ -25,7 +26,7 @@ class Subject:
         value = self.value
         if self._has_kafka:
             value = {name: each for name, each in value.items() if name != ORIGIN}
-        return _without_data(value)
+        return _readable(value)
 
     @property
     def text(self) -> str:
@@ -41,31 +42,35 @@ class Subject:
         return value | {ORIGIN: self.value[ORIGIN]} if self._has_kafka else value
 
 
-def _is_file(entry: Any) -> bool:
+def _opened(entry: Any) -> Any:
+    """A text file has its text as its data, and any other file has none."""
     data = isinstance(entry, dict) and "mime_type" in entry and entry.get("data")
-    return isinstance(data, str) and bool(_BASE64.fullmatch(data))
+    if not isinstance(data, str):
+        return entry
+    if is_text(str(entry["mime_type"])):
+        return entry | {"data": file.text} if (file := text_file(data)) else entry
+    return entry | {"data": ""} if _BASE64.fullmatch(data) else entry
 
 
-def _without_data(value: Any, key: str = "") -> Any:
+def _readable(value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
-        return {name: _without_data(each, name) for name, each in value.items()}
+        return {name: _readable(each, name) for name, each in value.items()}
     if isinstance(value, list):
-        lists_files = key in _FILE_LISTS
-        return [
-            _without_data(each | {"data": ""} if lists_files and _is_file(each) else each)
-            for each in value
-        ]
+        return [_readable(_opened(each) if key in _FILE_LISTS else each) for each in value]
     return value
 
 
 def _restored(checked: Any, redacted: Any, whole: Any) -> Any:
-    """`redacted`, with the data that `checked` lacks. Redaction keeps the order of keys."""
+    """`redacted`, with its files in Base64 again. Redaction keeps the order of keys."""
     if isinstance(checked, dict):
         pairs = zip(checked, redacted, strict=True)
         return {new: _restored(checked[old], redacted[new], whole[old]) for old, new in pairs}
     if isinstance(checked, list):
         return [_restored(*each) for each in zip(checked, redacted, whole, strict=True)]
-    return whole if checked == "" else redacted
+    if redacted == checked:
+        return whole
+    file = text_file(whole) if isinstance(whole, str) and whole != checked else None
+    return file.data(redacted) if file else redacted
 
 
 def _fields(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, str]]:

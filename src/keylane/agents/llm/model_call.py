@@ -13,6 +13,7 @@ import msgspec
 from msgspec import structs
 
 from keylane.agents.llm.cost import OverBudget, check_limits, count
+from keylane.agents.llm.output_schema import Misfit, misfit_of
 from keylane.agents.steps import Steps
 from keylane.clock import SECOND
 from keylane.engine.step import Abandoned, CutOff, Step
@@ -25,7 +26,6 @@ from keylane.messages.conversations import Fault, Message, Reply, Request
 
 _NOT_REPAIRED = " (the summary failed, or nothing was older than `keep_recent_messages`)"
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
-MAX_ERROR_LENGTH = 500
 
 
 async def send(step: Step, steps: Steps, model: str, request: Request) -> Reply:
@@ -128,8 +128,9 @@ class ModelCall:
                 answer = _answer(model, request, message, reply)
                 return self._accept(request, structs.replace(answer, question=self._question))
             except _InvalidOutput as error:
-                fault = Fault("invalid", f"its reply does not fit the output schema: {error}")
-                again = f"That does not fit the JSON Schema: {error}. Reply with the JSON alone."
+                public, told = error.args
+                fault = Fault("invalid", f"its reply does not fit the output schema: {public}")
+                again = f"That does not fit the JSON Schema: {told}. Reply with the JSON alone."
                 correction = [message, Message("user", again)]
         assert fault
         step.reports = False  # a failure is no progress
@@ -183,25 +184,16 @@ def _answer(model: str, request: Request, message: Message, reply: Reply) -> Mod
 
 
 class _InvalidOutput(Exception):
-    """Its text tells the model what to correct."""
+    """Its arguments are those of a `Misfit`."""
 
 
 def _parse_output(text: str, schema: dict[str, Any]) -> Any:
-    # These are slow to import, and most projects have no schema.
-    from jsonschema import exceptions, validators
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
-
     fenced = _FENCED.fullmatch(text.strip())
-    # With a registry of its own, the validator fetches nothing from the network.
-    validator = validators.validator_for(schema)(schema, registry=Registry())
     try:
         output = decode(fenced[1] if fenced else text)
-        error = exceptions.best_match(validator.iter_errors(output))
+        misfit = misfit_of(output, schema)
     except (ValueError, RecursionError):
-        raise _InvalidOutput("it is not JSON") from None
-    except Unresolvable as missing:
-        raise StepFailed(f"the output schema refers to {missing.ref}, which is not in it") from None
-    if error:
-        raise _InvalidOutput(f"at {error.json_path}, {error.message}"[-MAX_ERROR_LENGTH:])
+        misfit = Misfit("it is not JSON", "it is not JSON")
+    if misfit:
+        raise _InvalidOutput(*misfit)
     return output
