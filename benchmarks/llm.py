@@ -62,9 +62,13 @@ def hold_runs(chats, runs):
 async def add_turn(store, name):
     """Open a session and save to it, as a run does. Gives its head and the save's milliseconds."""
     times = {"now": clock.now(), "expires_at": None}
-    head = await store.open(Opening(session_id=name, agent="a", key=None, run_id="run", **times))
+    whose = {"author": "a", "run_id": "run"}
+    opening = Opening(session_id=name, agent="a", scope=None, key=None, **whose, **times)
+    head, _ = await store.open(opening)
     nothing_else = {"summary": None, "summarised": 0, "prompt_tokens": 0}
-    addition = Addition(writer=str(head.runs), body=TURN, **nothing_else, **times)
+    addition = Addition(
+        writer=str(head.runs), body=TURN, replaced=[], **whose, **nothing_else, **times
+    )
     began = time.perf_counter()
     assert await store.save(head, addition) == "saved"
     return head, (time.perf_counter() - began) * 1000

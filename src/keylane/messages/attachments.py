@@ -1,7 +1,6 @@
 """The attached files that reach a model as text."""
 
 import base64
-import codecs
 import re
 from typing import NamedTuple
 
@@ -12,12 +11,11 @@ _STANDARD = str.maketrans("-_", "+/", "\r\n")
 
 class TextFile(NamedTuple):
     text: str
-    encoding: str
     prefix: str  # of a data URL
 
     def data(self, text: str) -> str:
-        """Of the same file with another text."""
-        return self.prefix + base64.b64encode(text.encode(self.encoding, "replace")).decode()
+        """Of the same file with another text, in UTF-8."""
+        return self.prefix + base64.b64encode(text.encode(errors="replace")).decode()
 
 
 def is_text(mime_type: str) -> bool:
@@ -33,15 +31,7 @@ def text_file(data: str) -> TextFile | None:
         raw = base64.b64decode(data + "=" * (-len(data) % 4), validate=True)
     except ValueError:
         return None
-    encoding = _encoding(raw)
-    return TextFile(raw.decode(encoding, "replace"), encoding, prefix)
+    from bs4 import UnicodeDammit  # slow to import
 
-
-def _encoding(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    try:
-        raw.decode()
-    except UnicodeDecodeError:  # as spreadsheets on Windows write it
-        return "cp1252"
-    return "utf-8-sig" if raw.startswith(codecs.BOM_UTF8) else "utf-8"
+    text = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    return TextFile(text or "", prefix)

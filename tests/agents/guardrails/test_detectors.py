@@ -200,9 +200,10 @@ def test_a_removed_phone_number_is_found_with_or_without_its_prefixes(forms):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("prefix", ["", "data:text/csv;base64,"])
-def test_a_text_file_is_redacted_in_its_own_encoding(encoding, prefix):
+def test_a_text_file_is_redacted_whatever_its_encoding(encoding, prefix):
     def data(text):
-        return base64.b64encode(f"José;{text}\r\n".encode(encoding)).decode()
+        written = encoding if "@" in text else "utf-8"
+        return base64.b64encode(f"José;{text}\r\n".encode(written)).decode()
 
     def payload(text):
         file = {"mime_type": "Text/CSV; x=y", "data": prefix + data(text)}

@@ -1,10 +1,12 @@
 """Which replies count as finished, and what each provider's errors mean."""
 
 import pytest
+from pydantic_ai.exceptions import UnexpectedModelBehavior
 from support.apis import APIS
 from support.provider import KEY, Response, fails, says
 
-from keylane.messages.conversations import Message, ToolUse
+from keylane.agents.llm.wire.faults import fault_of
+from keylane.messages.conversations import Message, Request, ToolUse
 
 HALF = "The total you owe is"
 REFUND = ("call_1", "refund", {"order": 7})
@@ -223,3 +225,8 @@ def test_openrouters_errors_keep_what_the_provider_behind_it_said(ask):
         assert fault.kind == "transient"
         assert fault.error.endswith("Provider returned error (Acme: No GPU for [key])")
     assert ask("openrouter", Response({"error": error | {"code": 402}})).fault.kind == "permanent"
+
+
+def test_an_error_of_the_library_does_not_quote_the_reply():
+    error = UnexpectedModelBehavior("Unsupported response from Gemini: Part(text='a secret')")
+    assert fault_of(Request(None, []), error).error == "Unsupported response from Gemini:"

@@ -80,6 +80,8 @@ def fault_of(request: Request, error: Exception) -> Fault:
     status, body = getattr(error, "status_code", None), getattr(error, "body", None)
     # A reply that does not parse comes with a line for each of its fields.
     text = str(error).partition("\n")[0] or type(error).__name__
+    if isinstance(error, errors.UnexpectedModelBehavior):  # a repr in it may quote the reply
+        text = re.split(r"[ (]*\b\w+[=(]", text)[0] or type(error).__name__
     if isinstance(error, errors.ModelInvalidResponseError | errors.UserError) and not status:
         return Fault("permanent" if isinstance(error, errors.UserError) else "transient", text)
     if status:

@@ -1,7 +1,6 @@
 """A user's message with its files. Only the bytes in the message are used."""
 
 import base64
-import codecs
 import json
 
 from pydantic_ai.exceptions import UserError
@@ -9,11 +8,11 @@ from pydantic_ai.messages import BinaryContent
 
 from keylane.agents.llm.providers import Api
 from keylane.agents.llm.wire.target import Target
+from keylane.messages.attachments import is_text, text_file
 from keylane.messages.conversations import File, Message
 
 _MAX_NAME_LENGTH = 200
 _ALIASES = {"image/jpg": "image/jpeg"}
-_TEXT_ENDINGS = ("json", "jsonl", "/xml", "+xml", "yaml", "toml", "/csv", "/sql", "/javascript")
 
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _PDF = "application/pdf"
@@ -56,18 +55,17 @@ def _parts(target: Target, file: File, earlier: bool) -> list[str | BinaryConten
     mime_type = _ALIASES.get(mime_type, mime_type)
     name = f"{json.dumps(file.name[:_MAX_NAME_LENGTH], ensure_ascii=False)} " if file.name else ""
     label = f"file {name}({mime_type})"
-    is_text = mime_type.startswith("text/") or mime_type.endswith(_TEXT_ENDINGS)
-    usable = is_text or _takes(target, mime_type)
+    usable = is_text(mime_type) or _takes(target, mime_type)
     if not file.data or (earlier and not usable):
         return [f"[Attached, but not included here: {label}]"]
     if not usable:
         raise UserError(f"it cannot take the {label}")
+    if is_text(mime_type) and (opened := text_file(file.data)):
+        return [f"[Attached: {label}]\n{opened.text}\n[End of file]"]
     try:
         data = base64.b64decode(file.data, validate=True)
     except ValueError:
         raise UserError(f"the data of the {label} is not Base64") from None
-    if is_text:
-        return [f"[Attached: {label}]\n{_text(data)}\n[End of file]"]
     return [f"[Attached: {label}]", BinaryContent(data, media_type=mime_type)]
 
 
@@ -76,12 +74,3 @@ def _takes(target: Target, mime_type: str) -> bool:
     ability = {"image": "image", "audio": "audio_file", "video": "video"}.get(kind, "document")
     able = target.profile.get(f"supports_{ability}_input", True)
     return bool(able) and (mime_type in taken or kind in taken)
-
-
-def _text(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:  # as spreadsheets on Windows write it
-        return data.decode("cp1252", errors="replace")
