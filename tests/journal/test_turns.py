@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.provider import unsound
 
-from keylane.journal.turns import merged
+from keylane.journal.conversation.turns import merged
 from keylane.messages.conversations import Message, ToolUse, Turn
 
 # Replies, each with its calls: an amount, and whether the call was made.

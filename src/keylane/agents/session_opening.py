@@ -11,8 +11,9 @@ from keylane.artifacts.folder import ArtifactError
 from keylane.clock import SECOND
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
-from keylane.journal import drafts, redactions, turns
+from keylane.journal import redactions
 from keylane.journal.changes import as_text
+from keylane.journal.conversation import drafts, turns
 from keylane.journal.sessions import Head, Opening
 from keylane.journal.values import decode
 from keylane.lanes.keys import DotPath, decode_exactly, key_text, shown

@@ -14,8 +14,8 @@ from keylane.agents.session_opening import expiry, guards_output, open_step
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
-from keylane.journal import doubts, turns
 from keylane.journal.changes import as_text
+from keylane.journal.conversation import doubts, turns
 from keylane.journal.sessions import Addition, Head
 from keylane.messages.conversations import Doubt, Message, Turn
 from keylane.project import spec

@@ -8,10 +8,10 @@ import msgspec
 from msgspec import structs
 
 from keylane.journal import entries as e
+from keylane.journal.conversation.replies import FailedAttempt, ModelAnswer
 from keylane.journal.guardrails import Finding
 from keylane.journal.record import Record
 from keylane.journal.redactions import KIND as GUARDRAIL
-from keylane.journal.replies import FailedAttempt, ModelAnswer
 from keylane.journal.values import decode, masked, shown
 from keylane.messages.audit import ConversationLine as Line
 from keylane.messages.conversations import Message, ToolUse

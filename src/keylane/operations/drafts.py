@@ -10,8 +10,8 @@ from keylane.artifacts.folder import ArtifactError
 from keylane.artifacts.store import Artifacts
 from keylane.errors import Conflict
 from keylane.journal import entries as e
-from keylane.journal import turns
-from keylane.journal.drafts import Unfinished, decode_draft
+from keylane.journal.conversation import turns
+from keylane.journal.conversation.drafts import Unfinished, decode_draft
 from keylane.journal.sessions import Closing
 from keylane.journal.values import decode, shown
 from keylane.operations.queries import rows_of

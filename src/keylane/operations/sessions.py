@@ -4,7 +4,7 @@ from msgspec import UNSET
 
 from keylane.artifacts.store import Artifacts
 from keylane.errors import NotFound
-from keylane.journal.doubts import doubts_in, up_to_date
+from keylane.journal.conversation.doubts import doubts_in, up_to_date
 from keylane.messages.agents import DeletedSession, SessionDetail, SessionMessage, SessionSummary
 from keylane.messages.conversations import Message, Turn
 from keylane.operations.drafts import read_decisions, with_ended_drafts

@@ -9,9 +9,9 @@ from support.chats import Held
 from support.provider import calls, fails, overflows, says
 from support.waiting import wait_until
 
-from keylane.journal.doubts import HAPPENED, NOT_HAPPENED, REFUSAL
-from keylane.journal.drafts import NO_RESULT, NOT_MADE
-from keylane.journal.turns import STILL_UNKNOWN
+from keylane.journal.conversation.doubts import HAPPENED, NOT_HAPPENED, REFUSAL
+from keylane.journal.conversation.drafts import NO_RESULT, NOT_MADE
+from keylane.journal.conversation.turns import STILL_UNKNOWN
 from keylane.operations import retention
 from keylane.operations.control import cancel, retry
 from keylane.operations.sessions import list_sessions

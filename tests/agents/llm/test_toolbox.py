@@ -13,8 +13,8 @@ from support.system import write_files
 from keylane.agents.llm.tool_names import model_names
 from keylane.agents.llm.tool_search import search
 from keylane.agents.mcp.results import value_of
+from keylane.journal.conversation.tool_results import MAX_SHOWN, result_text
 from keylane.journal.redactions import Redactions
-from keylane.journal.tool_results import MAX_SHOWN, result_text
 from keylane.messages.conversations import ToolSchema
 from keylane.testing import Sandbox
 

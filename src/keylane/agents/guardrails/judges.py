@@ -9,7 +9,7 @@ from keylane.agents.llm.model_call import ModelCall
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
-from keylane.journal.replies import ModelAnswer
+from keylane.journal.conversation.replies import ModelAnswer
 from keylane.journal.values import encode
 from keylane.messages.conversations import Message, Request
 from keylane.project.fields.guardrails import Rule

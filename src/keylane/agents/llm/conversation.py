@@ -10,7 +10,7 @@ from keylane.agents.llm.model_call import send
 from keylane.agents.sessions import Session
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
-from keylane.journal.turns import with_named_files
+from keylane.journal.conversation.turns import with_named_files
 from keylane.messages.conversations import Message, Request
 
 # In characters. A chunk that the summary model cannot take is halved, down to the smallest.

@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from keylane.errors import PermanentError
+from keylane.journal.conversation.tool_results import READER, part_of, result_id, whole_text
 from keylane.journal.redactions import Redactions
-from keylane.journal.tool_results import READER, part_of, result_id, whole_text
 from keylane.project.tools import Tool, tool
 
 ONLY_THIS_RUN = (

@@ -5,7 +5,7 @@ from keylane.agents.llm.prompts import Instructions
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
-from keylane.journal.replies import ModelAnswer
+from keylane.journal.conversation.replies import ModelAnswer
 from keylane.journal.values import digest, encode
 from keylane.messages.conversations import Message, Request
 

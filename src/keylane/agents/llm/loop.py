@@ -17,14 +17,14 @@ from keylane.agents.sessions import Session, open_session
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.errors import StepFailed, StopProcessing
-from keylane.journal import doubts
-from keylane.journal.replies import ModelAnswer
-from keylane.journal.turns import with_named_files
+from keylane.journal.conversation import doubts
+from keylane.journal.conversation.replies import ModelAnswer
+from keylane.journal.conversation.turns import with_named_files
 from keylane.messages.conversations import Message, Request
 
 
 async def converse(steps: Steps, content: Any) -> "Chat":
-    """The caller saves the turn. If it never does, `journal.drafts` makes one."""
+    """The caller saves the turn. If it never does, `journal.conversation.drafts` makes one."""
     question = steps.redactions.message(question_of(content))
     chat = Chat(steps, await open_session(steps, question))
     await chat.answer(question)

@@ -19,8 +19,8 @@ from keylane.clock import SECOND
 from keylane.engine.step import Abandoned, CutOff, Step
 from keylane.engine.waits import MAX_WAIT_SECONDS
 from keylane.errors import StepFailed
+from keylane.journal.conversation.replies import FailedAttempt, ModelAnswer, NextAction
 from keylane.journal.effects import backoff
-from keylane.journal.replies import FailedAttempt, ModelAnswer, NextAction
 from keylane.journal.values import decode, digest
 from keylane.messages.conversations import Fault, Message, Reply, Request
 

@@ -15,8 +15,8 @@ from keylane.agents.mcp.servers import Servers
 from keylane.agents.mcp.tools import ServerTool
 from keylane.agents.steps import Steps
 from keylane.errors import ArgumentError, Rejected, StepFailed, StopProcessing
+from keylane.journal.conversation.tool_results import ENDED, UNFINISHED
 from keylane.journal.recorder import answering
-from keylane.journal.tool_results import ENDED, UNFINISHED
 from keylane.journal.values import as_json, decode, encode
 from keylane.messages.conversations import Message, ToolSchema, ToolUse
 from keylane.project.conditions import Condition, ConditionError

@@ -11,13 +11,14 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, structs
 
-from keylane.journal import doubts, redactions, turns
 from keylane.journal import entries as e
+from keylane.journal import redactions
 from keylane.journal.changes import as_text
+from keylane.journal.conversation import doubts, turns
+from keylane.journal.conversation.replies import FailedAttempt, ModelAnswer
+from keylane.journal.conversation.tool_results import result_text
 from keylane.journal.record import Record, SalvagedRecord
-from keylane.journal.replies import FailedAttempt, ModelAnswer
 from keylane.journal.sessions import Closing
-from keylane.journal.tool_results import result_text
 from keylane.messages.conversations import Message, ToolUse, Turn
 from keylane.messages.dispatch import Admit
 

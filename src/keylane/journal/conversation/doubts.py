@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import structs
 
+from keylane.journal.conversation.turns import History, answered, repeats
 from keylane.journal.entries import Decision
 from keylane.journal.record import Record
-from keylane.journal.turns import History, answered, repeats
 from keylane.messages.conversations import Doubt, Message, ToolUse
 
 HAPPENED = "The call's outcome was unknown at first. It has since been found to have taken effect."

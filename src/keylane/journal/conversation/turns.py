@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import structs
 
-from keylane.journal.tool_results import UNKNOWN
+from keylane.journal.conversation.tool_results import UNKNOWN
 from keylane.journal.values import decode
 from keylane.messages.conversations import Message, ToolUse, Turn
 

@@ -1,0 +1,1 @@
+"""A conversation as journals and sessions hold it."""
