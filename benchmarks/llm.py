@@ -85,14 +85,16 @@ async def save_turns(settings, runs):
         short.append((await add_turn(store, f"short-{number}"))[1])
         head, took = await add_turn(store, "long")
         long.append(took)
-    began = time.perf_counter()
-    assert len(await store.history(head)) == head.runs
-    reading = (time.perf_counter() - began) * 1000
+    reads = []
+    for _ in range(9):
+        began = time.perf_counter()
+        assert len(await store.history(head)) == head.runs
+        reads.append((time.perf_counter() - began) * 1000)
     await pool.close()
     return {
         f"save_ms_after_{SHORT}_runs": round(statistics.median(short), 2),
         f"save_ms_after_{runs}_runs": round(statistics.median(long), 2),
-        f"read_ms_after_{runs}_runs": round(reading, 1),
+        f"read_ms_after_{runs}_runs": round(statistics.median(reads), 1),
     }
 
 

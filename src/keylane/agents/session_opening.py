@@ -14,7 +14,7 @@ from keylane.errors import StepFailed
 from keylane.journal import redactions
 from keylane.journal.changes import as_text
 from keylane.journal.conversation import drafts, turns
-from keylane.journal.sessions import Head, Opening
+from keylane.journal.sessions import ALL_RUNS, Head, Opening
 from keylane.journal.values import decode
 from keylane.lanes.keys import DotPath, decode_exactly, key_text, shown
 from keylane.messages.conversations import Message
@@ -126,7 +126,7 @@ async def _close(step: Step, head: Head, text: str) -> bool:
     for value in (*unfinished.values, *(decision.value for decision in decisions.values())):
         with suppress(ArtifactError):
             await step.values.fetch(value)
-    latest = structs.replace(head, runs=2**62)
+    latest = structs.replace(head, runs=ALL_RUNS)
     history = turns.decode_history(await host.sessions.history(latest) if draft.replaces else [])
     closing = unfinished.closing(
         head.life, history, decisions, lambda value: decode(step.values.json(value))

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from keylane.journal.entries import Decision
 
+ALL_RUNS = 2**62  # as a head's `runs`, to read every turn
+
 Saved = Literal["saved", "deleted", "overtaken"]
 
 

@@ -12,7 +12,7 @@ from keylane.errors import Conflict
 from keylane.journal import entries as e
 from keylane.journal.conversation import turns
 from keylane.journal.conversation.drafts import Unfinished, decode_draft
-from keylane.journal.sessions import Closing
+from keylane.journal.sessions import ALL_RUNS, Closing
 from keylane.journal.values import decode, shown
 from keylane.operations.queries import rows_of
 from keylane.operations.runs import journal_rows
@@ -50,7 +50,7 @@ def read_decisions(db: Database, tokens: list[str]) -> dict[str, e.Decision | No
 
 
 def _history(db: Database, life: int) -> turns.History:
-    return turns.decode_history(rows_of(db, "read_history", life=life, runs=None))
+    return turns.decode_history(rows_of(db, "read_history", life=life, runs=ALL_RUNS))
 
 
 def _ended(db: Database, life: int) -> Iterator[Unfinished]:

@@ -56,8 +56,7 @@ select distinct life from session_drafts where run_id = any (%(ids)s);
 -- One statement, so that the summary and the turns agree.
 select summarised, summary from sessions where life = %(life)s and summary is not null
 union all
-select number, body from session_turns
-where life = %(life)s and (%(runs)s::bigint is null or number <= %(runs)s)
+select number, body from session_turns where life = %(life)s and number <= %(runs)s
 order by 1;
 
 -- name: read_browser_state
