@@ -104,6 +104,13 @@ def test_a_save_may_be_repeated_but_not_overtake(session):
     assert (session.save(head, "a"), session.history()) == ("saved", [(1, "a"), (2, "c")])
 
 
+def test_a_save_is_known_only_by_its_turn_or_as_the_latest(session):
+    head = session.open()
+    assert [session.save(head, "a", body=None) for _ in range(2)] == ["saved", "saved"]
+    session.add("b")
+    assert session.save(head, "a", body=None) == "overtaken"
+
+
 def test_agents_append_past_each_other_and_a_repeated_save_adds_nothing(session):
     head = session.open()
     for _ in range(2):

@@ -23,7 +23,7 @@ class _Session:
     turns: dict[int, str] = field(default_factory=dict)
     drafts: dict[tuple[str, str | None], str] = field(default_factory=dict)  # by run and slot
     answered: dict[str, int] = field(default_factory=dict)  # each agent's latest turn
-    writers: set[str] = field(default_factory=set)
+    writers: dict[int, str] = field(default_factory=dict)  # of the answered turns
     browser_state: str | None = None
 
     def append(self, body: str | None, replaced: list[int]) -> None:
@@ -105,7 +105,8 @@ class MemorySessions:
         if not (session := self._find(head)):
             return "deleted"
         if session.answered.get(addition.author, 0) > head.runs:
-            return "saved" if addition.writer in session.writers else "overtaken"
+            known = map(session.writers.get, (*session.turns, *session.answered.values()))
+            return "saved" if addition.writer in known else "overtaken"
         through = addition.summarised
         saw_all = through <= head.runs or session.head.runs == head.runs
         session.append(addition.body, addition.replaced)
@@ -115,7 +116,7 @@ class MemorySessions:
             session.head = structs.replace(session.head, summarised=through)
         session.head = structs.replace(session.head, prompt_tokens=addition.prompt_tokens)
         session.answered[addition.author] = session.head.runs
-        session.writers.add(addition.writer)
+        session.writers[session.head.runs] = addition.writer
         session.drafts.pop((addition.run_id, head.slot), None)
         session.expires_at = addition.expires_at
         return "saved"
