@@ -121,9 +121,8 @@ async def _close(step: Step, head: Head, text: str) -> bool:
     unfinished = drafts.Unfinished(text, await host.journal(draft.run_id))
     if own and not unfinished.began:
         return False
-    answers = {token: await host.decision(token) for token in unfinished.doubts}
-    decisions = {token: decision for token, decision in answers.items() if decision}
-    for value in (*unfinished.values, *(decision.value for decision in decisions.values())):
+    decisions = await host.sessions.decisions(unfinished.doubts)
+    for value in (*unfinished.values, *(it.value for it in decisions.values() if it)):
         with suppress(ArtifactError):
             await step.values.fetch(value)
     latest = structs.replace(head, runs=ALL_RUNS)

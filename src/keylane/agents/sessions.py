@@ -50,8 +50,8 @@ class Session:
             self._attempts = turns.attempts_in(stored, self.head.replaces, self.head.slot)
             replaced = {number for number, _ in self._attempts}
             kept = [(number, turn) for number, turn in stored if number not in replaced]
-            if tokens := [doubt.token for doubt in doubts.doubts_in(kept)]:
-                self._decisions = await self._store.decisions(tokens)
+            tokens = [doubt.token for doubt in doubts.doubts_in(kept)]
+            self._decisions = await self._store.decisions(tokens)
             self._turns, self.doubts = kept, doubts.still_open(kept, self._decisions)
         return self._turns
 

@@ -72,6 +72,4 @@ def _closing(
         except ArtifactError:
             raise LookupError from None
 
-    found = read_decisions(db, unfinished.doubts)
-    decisions = {token: decision for token, decision in found.items() if decision}
-    return unfinished.closing(life, history, decisions, load)
+    return unfinished.closing(life, history, read_decisions(db, unfinished.doubts), load)

@@ -34,6 +34,8 @@ class PostgresSessions:
         return await self._query("read_history", life=head.life, runs=head.runs)
 
     async def decisions(self, tokens: list[str]) -> dict[str, Decision | None]:
+        if not tokens:
+            return {}
         return decisions_of(await self._query("read_decisions", run_id=None, tokens=tokens))
 
     async def browser_state(self, head: Head) -> str | None:

@@ -4,7 +4,7 @@ A run may be cancelled or aborted with none of its code running. So it leaves a 
 opens its session, and whoever next needs the session finishes that.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from keylane.journal import entries as e
 from keylane.journal import redactions
 from keylane.journal.changes import as_text
 from keylane.journal.conversation import doubts, turns
+from keylane.journal.conversation.doubts import Decisions
 from keylane.journal.conversation.replies import FailedAttempt, ModelAnswer
 from keylane.journal.conversation.tool_results import result_text
 from keylane.journal.record import Record, SalvagedRecord
@@ -83,7 +84,7 @@ class Unfinished:
             yield self._record.ended.output
 
     def closing(
-        self, life: int, history: turns.History, decisions: Mapping[str, e.Decision], load: Load
+        self, life: int, history: turns.History, decisions: Decisions, load: Load
     ) -> Closing:
         draft, body = self.draft, None
         earlier = turns.attempts_in(history, draft.replaces, draft.slot)
@@ -132,7 +133,7 @@ class _Reader:
         self,
         draft: Draft,
         guardrails: list[e.StepState],
-        decisions: Mapping[str, e.Decision],
+        decisions: Decisions,
         load: Load,
     ) -> None:
         self._draft, self._decisions, self._load = draft, decisions, load
