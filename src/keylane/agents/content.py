@@ -9,12 +9,11 @@ from msgspec import Raw
 
 from keylane.errors import StepFailed
 from keylane.journal.values import decode, encode
+from keylane.messages.attachments import bare_type, split_data
 from keylane.messages.conversations import File, Message
 from keylane.project.annotations import ORIGIN
 
 _MIME_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+", re.ASCII)
-_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
-_STANDARD = str.maketrans("-_", "+/", "\r\n")
 _SHAPE = 'middleware must return the content, {"role": ..., "parts": [{"text": ...}]}, or None'
 
 _fields = msgspec.json.Decoder(dict[str, Raw]).decode  # numbers keep the producer's spelling
@@ -66,9 +65,7 @@ def _file(entry: Any) -> File | None:
     data, kind, name = entry.get("data"), entry.get("mime_type"), entry.get("name")
     if not (isinstance(data, str) and isinstance(kind, str)):
         return None
-    kind = kind.partition(";")[0].strip().lower()
-    prefix = _DATA_URL.match(data)
-    data = data[prefix.end() if prefix else 0 :].translate(_STANDARD)
+    kind, (_, data) = bare_type(kind), split_data(data)
     if not kind.startswith("text/"):  # whose `data` may be a plain word
         data += "=" * (-len(data) % 4)
     try:

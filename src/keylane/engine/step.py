@@ -17,6 +17,7 @@ from keylane.journal import entries as e
 from keylane.journal.logs import Speaker
 from keylane.journal.receipts import note_progress
 from keylane.journal.recorder import Recorder
+from keylane.journal.values import digest
 from keylane.messages.results import TokenUsage
 
 Perform = Callable[["Step"], Awaitable[Any]]
@@ -293,6 +294,11 @@ class Step:
                 raise Abandoned
             await self._park(deadline, counted=kind == "backoff")
         self.recorder.close_wait(token, e.EXPIRED)
+
+    async def back_off(self, until: int) -> None:
+        """For a step that is one attempt, and follows one that failed."""
+        name = f"{self.recorder.record.seed}/{self.state.asked.at}"
+        await self.pause(f"{digest(name.encode())}.backoff", "backoff", until)
 
     async def decision(self, token: str, *, even_if_abandoned: bool = False) -> e.Decision:
         """Wait for an open wait to be decided, or to expire."""

@@ -1,4 +1,4 @@
-"""The attached files that reach a model as text."""
+"""The forms in which an attached file is written, and the text of one that reaches a model so."""
 
 import base64
 import re
@@ -18,15 +18,25 @@ class TextFile(NamedTuple):
         return self.prefix + base64.b64encode(text.encode(errors="replace")).decode()
 
 
+def bare_type(mime_type: str) -> str:
+    return mime_type.partition(";")[0].strip().lower()
+
+
 def is_text(mime_type: str) -> bool:
-    kind = mime_type.partition(";")[0].strip().lower()
+    kind = bare_type(mime_type)
     return kind.startswith("text/") or kind.endswith(_TEXT_ENDINGS)
+
+
+def split_data(data: str) -> tuple[str, str]:
+    """The prefix of a data URL, and the rest on one line, in Base64's standard alphabet."""
+    prefix = found[0] if (found := _DATA_URL.match(data)) else ""
+    return prefix, data[len(prefix) :].translate(_STANDARD)
 
 
 def text_file(data: str) -> TextFile | None:
     """None if the data is not Base64."""
-    prefix = found[0] if (found := _DATA_URL.match(data)) else ""
-    data = data[len(prefix) :].translate(_STANDARD).rstrip().rstrip("=")
+    prefix, data = split_data(data)
+    data = data.rstrip().rstrip("=")
     try:
         raw = base64.b64decode(data + "=" * (-len(data) % 4), validate=True)
     except ValueError:

@@ -21,7 +21,7 @@ from keylane.engine.waits import MAX_WAIT_SECONDS
 from keylane.errors import StepFailed
 from keylane.journal.conversation.replies import FailedAttempt, ModelAnswer, NextAction
 from keylane.journal.effects import backoff
-from keylane.journal.values import decode, digest
+from keylane.journal.values import decode
 from keylane.messages.conversations import Fault, Message, Reply, Request
 
 _NOT_REPAIRED = " (the summary failed, or nothing was older than `keep_recent_messages`)"
@@ -108,8 +108,7 @@ class ModelCall:
         assert model
         failure = self._last_failure
         if failure and failure.not_before:
-            name = f"{step.recorder.record.seed}/{step.state.asked.at}"
-            await step.pause(f"{digest(name.encode())}.backoff", "backoff", failure.not_before)
+            await step.back_off(failure.not_before)
         await step.boundary()
         request = await self._compose(step, bool(self._failures or self._on_fallback))
         request = structs.replace(request, messages=[*request.messages, *self._correction])

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from keylane.agents.json_schema import MAX_ERROR_LENGTH, validator_of
 from keylane.agents.llm.prompts import as_text
 from keylane.errors import StepFailed
-
-MAX_ERROR_LENGTH = 500
 
 
 class Misfit(NamedTuple):
@@ -16,12 +15,10 @@ class Misfit(NamedTuple):
 
 def misfit_of(value: Any, schema: dict[str, Any]) -> Misfit | None:
     # These are slow to import, and most projects have no schema.
-    from jsonschema import exceptions, validators
-    from referencing import Registry
+    from jsonschema import exceptions
     from referencing.exceptions import Unresolvable
 
-    # With a registry of its own, the validator fetches nothing from the network.
-    validator = validators.validator_for(schema)(schema, registry=Registry())
+    validator = validator_of(schema)
     try:
         error = exceptions.best_match(validator.iter_errors(value))
     except Unresolvable as missing:

@@ -9,6 +9,7 @@ from typing import Literal, cast
 from urllib.parse import urlsplit
 
 from keylane.errors import UsageError
+from keylane.project.fields.basics import is_http_address
 from keylane.project.spec import AgentSpec
 from keylane.settings import Settings
 
@@ -119,11 +120,6 @@ def _azure_url(endpoint: str) -> str:
 
 
 def _url(name: str, url: str, example: str = "http://127.0.0.1:8080/v1") -> str:
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not (valid and url.isprintable()):
+    if not is_http_address(url):
         raise UsageError(f"{name} is not an address such as {example}.")
     return url.rstrip("/").removesuffix("/chat/completions")

@@ -19,7 +19,6 @@ from keylane.engine.waits import MAX_WAIT_SECONDS
 from keylane.errors import PermanentError, StepFailed, TransientError
 from keylane.journal.effects import backoff
 from keylane.journal.failures import MAX_MESSAGE_LENGTH, storable
-from keylane.journal.values import digest
 from keylane.project.fields.mcp import McpServer, is_among
 from keylane.project.problems import suggestion
 
@@ -102,8 +101,7 @@ class Servers:
 
     async def _list(self, server: McpServer, attempt: int, not_before: int, step: Step) -> Listing:
         if not_before:
-            name = f"{step.recorder.record.seed}/{step.state.asked.at}"
-            await step.pause(f"{digest(name.encode())}.backoff", "backoff", not_before)
+            await step.back_off(not_before)
         await step.boundary()
         context = self._steps.context()
         if attempt > 1:

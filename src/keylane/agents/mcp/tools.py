@@ -6,11 +6,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from keylane.agents.json_schema import MAX_ERROR_LENGTH, validator_of
 from keylane.errors import ArgumentError
 from keylane.project.fields.mcp import McpServer, is_among
 from keylane.project.tools import Declaration, Tool
-
-MAX_ERROR_LENGTH = 500
 
 
 class Listed(Struct, frozen=True, omit_defaults=True):
@@ -88,8 +87,4 @@ class ServerTool(Tool):
 
     @cached_property
     def _validator(self) -> Any:
-        from jsonschema import validators
-        from referencing import Registry
-
-        # With a registry of its own, the validator fetches nothing from the network.
-        return validators.validator_for(self.schema)(self.schema, registry=Registry())
+        return validator_of(self.schema)

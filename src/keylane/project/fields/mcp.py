@@ -5,11 +5,17 @@ import shlex
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Self
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from keylane.project.fields.basics import PositiveSeconds, Section, Text, matching, switch
+from keylane.project.fields.basics import (
+    PositiveSeconds,
+    Section,
+    Text,
+    is_http_address,
+    matching,
+    switch,
+)
 
 MAX_SERVERS = 50
 PLACEHOLDER = re.compile(
@@ -25,12 +31,7 @@ def fits_a_header(text: str) -> bool:
 
 
 def is_url(text: str) -> bool:
-    try:
-        parts = urlsplit(text)
-        addressed = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        return False
-    return bool(addressed) and text.isprintable() and " " not in text
+    return is_http_address(text) and " " not in text
 
 
 def is_among(tool: str, patterns: Iterable[str]) -> bool:

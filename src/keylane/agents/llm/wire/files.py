@@ -8,7 +8,7 @@ from pydantic_ai.messages import BinaryContent
 
 from keylane.agents.llm.providers import Api
 from keylane.agents.llm.wire.target import Target
-from keylane.messages.attachments import is_text, text_file
+from keylane.messages.attachments import bare_type, is_text, text_file
 from keylane.messages.conversations import File, Message
 
 _MAX_NAME_LENGTH = 200
@@ -51,7 +51,7 @@ def content_for(target: Target, message: Message, earlier: bool) -> str | list[s
 
 
 def _parts(target: Target, file: File, earlier: bool) -> list[str | BinaryContent]:
-    mime_type = file.mime_type.partition(";")[0].strip().lower()[:_MAX_NAME_LENGTH]
+    mime_type = bare_type(file.mime_type)[:_MAX_NAME_LENGTH]
     mime_type = _ALIASES.get(mime_type, mime_type)
     name = f"{json.dumps(file.name[:_MAX_NAME_LENGTH], ensure_ascii=False)} " if file.name else ""
     label = f"file {name}({mime_type})"
