@@ -1,11 +1,13 @@
-"""The Chromium on PATH, kept from the network."""
+"""The Chromium on PATH, kept from the network, and what the dashboard's tests do in it."""
 
 import shutil
 from contextlib import contextmanager
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from keylane.agents.browser.chromium import FLAGS
+
+expect.set_options(timeout=60_000)
 
 
 @contextmanager
@@ -16,3 +18,16 @@ def chromium():
         browser = playwright.chromium.launch(executable_path=program, args=FLAGS)
         yield browser
         browser.close()
+
+
+def card(page, run_id):
+    return page.locator("article", has=page.locator(f"a[title='{run_id}']"))
+
+
+def press(place, name):
+    place.get_by_role("button", name=name, exact=True).click()
+
+
+def refresh(page):
+    """Now, where the page would within two seconds."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")

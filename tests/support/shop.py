@@ -191,10 +191,11 @@ class Shop:
 
 
 @contextmanager
-def open_shop(services, folder):
+def open_shop(services, folder, more=None):
+    """`more` has files to add to the project."""
     tokens = {f"KEYLANE_API_TOKEN_{owner.upper()}": token for owner, token in OWNERS.items()}
     env = tokens | LONG_LEASE
     with Provider() as provider, System(services, folder, env | provider.env) as system:
         provider.script("support", lambda _: says("Your parcel left <b>today</b>."))
-        system.write(PROJECT)
+        system.write(PROJECT | (more or {}))
         yield Shop(system, system.start())

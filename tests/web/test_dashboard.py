@@ -6,21 +6,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from playwright.sync_api import expect
-from support.chromium import chromium
+from support.chromium import card, press, refresh
 from support.shop import OWNERS
 from support.waiting import wait_until
 
 from keylane.receipts import Receipts
 
 MARKUP = """"'><img src=x class=injected><script class=injected>alert(1)</script>"""
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -29,36 +21,9 @@ def indexing(shop):
     return shop.send("index", "six")
 
 
-@pytest.fixture
-def page(browser, shop):
-    """Signed in as the operator. It says yes when asked, and its script must not fail."""
-    faults = []
-    with browser.new_context(base_url=shop.url) as context:
-        page = context.new_page()
-        page.on("dialog", lambda dialog: dialog.accept())
-        page.on("pageerror", faults.append)
-        page.on("console", lambda said: "Content Security" in said.text and faults.append(said))
-        page.goto(f"/login?token={shop.system.token}")
-        yield page
-    assert not faults
-
-
-def card(page, run_id):
-    return page.locator("article", has=page.locator(f"a[title='{run_id}']"))
-
-
-def press(place, name):
-    place.get_by_role("button", name=name, exact=True).click()
-
-
 def counts_shown(page):
     tiles = page.locator(".tile").evaluate_all("all => all.map(t => [t.id, t.innerText])")
     return {id.removeprefix("count-"): int(text.split()[0]) for id, text in tiles}
-
-
-def refresh(page):
-    """Now, where the page would within two seconds."""
-    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
 
 
 def test_an_approval_survives_refreshes_while_it_is_typed_in(shop, page):

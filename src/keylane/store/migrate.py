@@ -17,7 +17,7 @@ from keylane.settings import Settings
 from keylane.store.database import Database, connect, scalar, schema_name
 from keylane.store.sql import SQL
 
-FUNCTIONS_REVISION = 4
+FUNCTIONS_REVISION = 5
 RETRY_SECONDS = 2
 
 log = structlog.get_logger()

@@ -16,26 +16,14 @@ from keylane.errors import Conflict, KeylaneError, NotFound, Unreachable, UsageE
 from keylane.messages.api import ApiError
 from keylane.settings import Settings
 from keylane.store.database import DatabaseRefused
-from keylane.web import pages, sign_in
-from keylane.web.api import agents, dead_letters, events, runs, sessions, verdicts, waits
 from keylane.web.backend import Backend
 from keylane.web.gate import Gate
 from keylane.web.replies import error_reply
+from keylane.web.routes import API_ROUTERS, PAGE_ROUTERS
 from keylane.web.routing import SCHEMAS, json_response
 from keylane.web.tokens import Tokens
 
 API_PREFIX = "/api/v1"
-API_ROUTERS = (
-    events.router,
-    runs.router,
-    waits.owners_router,
-    waits.router,
-    verdicts.router,
-    agents.router,
-    sessions.router,
-    dead_letters.router,
-)
-PAGE_ROUTERS = (sign_in.router, pages.router, pages.owners_router)
 
 _STATUS = {UsageError: 400, NotFound: 404, Conflict: 409, Unreachable: 503, DatabaseRefused: 503}
 

@@ -12,19 +12,22 @@ from starlette.responses import HTMLResponse, Response
 from keylane.journal.usage import dollars
 from keylane.messages.verdicts import NEEDS_PERSON, NO_WORKER
 from keylane.web import formats
+from keylane.web.address import Address
 
-_MEDIA_TYPES = {
-    "dashboard.css": "text/css",
-    "dashboard.js": "text/javascript",
-    "icon.svg": "image/svg+xml",
+_STATIC = {
+    path.name: path.read_text("utf-8") for path in (files("keylane.web") / "static").iterdir()
 }
+# The styles of single pages follow the common ones, in one sheet.
+_STYLE = _STATIC.pop("dashboard.css") + "".join(
+    text for name, text in sorted(_STATIC.items()) if name.endswith(".css")
+)
 ASSETS = {
-    name: ((files("keylane.web") / "static" / name).read_text("utf-8"), media_type)
-    for name, media_type in _MEDIA_TYPES.items()
+    "dashboard.css": (_STYLE, "text/css"),
+    "dashboard.js": (_STATIC["dashboard.js"], "text/javascript"),
+    "icon.svg": (_STATIC["icon.svg"], "image/svg+xml"),
 }
 
 # Assets need a token like everything else, so the sign-in page carries the styles itself.
-_STYLE = ASSETS["dashboard.css"][0]
 SIGN_IN_STYLE_HASH = f"sha256-{b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()}"
 
 _templates = jinja2.Environment(
@@ -56,11 +59,16 @@ _templates.globals |= {
     "style": Markup(_STYLE),
 }
 # The macros that every template may use.
-for _name, _file in {"p": "parts", "decide": "decisions", "health": "health"}.items():
+_MACROS = {"p": "parts", "decide": "decisions", "act": "actions", "health": "health"}
+for _name, _file in _MACROS.items():
     _templates.globals[_name] = _templates.get_template(f"{_file}.html").module
 
 
 def render(request: Request, template: str, status: int = 200, /, **values: object) -> Response:
     page = _templates.get_template(f"{template}.html")
-    shared = {"who": request.state.caller, "environment": request.state.environment}
+    shared = {
+        "who": request.state.caller,
+        "environment": request.state.environment,
+        "here": Address(request.scope["path"], request.query_params.multi_items()),
+    }
     return HTMLResponse(page.render(shared | values), status)

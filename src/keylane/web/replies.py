@@ -7,22 +7,26 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from keylane.messages.api import ApiError, Item, Page
+from keylane.messages.api import MAX_TOTAL, ApiError, Item, Page
 from keylane.printable import printable
 from keylane.web.rendering import render
 
 MAX_MESSAGE_LENGTH = 1000  # it may quote the request
 
 
-def page_of(found: list[Item], limit: int, cursor: str | Callable[[Item], object]) -> Page[Item]:
+def page_of(
+    found: list[Item], limit: int, cursor: str | Callable[[Item], object], total: int = 0
+) -> Page[Item]:
     """`found` was fetched with `limit + 1`, which tells whether another page follows.
 
-    `cursor` is a field of the page's last item, or a function of it.
+    `cursor` is a field of the page's last item, or a function of it. `total` was counted as far as
+    `MAX_TOTAL + 1`.
     """
-    if len(found) <= limit:
-        return Page(found, None)
-    last = found[limit - 1]
-    return Page(found[:limit], str(cursor(last) if callable(cursor) else getattr(last, cursor)))
+    following = None
+    if len(found) > limit:
+        last = found[limit - 1]
+        following = str(cursor(last) if callable(cursor) else getattr(last, cursor))
+    return Page(found[:limit], following, min(total, MAX_TOTAL), total <= MAX_TOTAL)
 
 
 def reply(value: Any, status: int = 200) -> Response:

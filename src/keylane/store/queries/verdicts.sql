@@ -59,21 +59,6 @@ select r.run_id, r.agent as agent_name, r.status, r.key, l.quarantine, e.retried
 from runs r left join live l using (run_id) left join ended e using (run_id)
 where r.run_id = any (%(ids)s);
 
--- name: count_inbox
--- Each only as far as is worth showing.
-select (
-    select count(*) from (
-        select from waits where decision is null and kind = 'approval' and deadline > (select now_us())
-        limit %(most)s
-    ) approvals
-) as approvals, (
-    select count(*) from (
-        select from waits where decision is null and kind = 'effect' limit %(most)s
-    ) effects
-) as effects, (
-    select count(*) from (select from live where quarantine is not null limit %(most)s) runs
-) as quarantined;
-
 -- name: find_unjudged
 -- The newest run in a span of time, if it has no verdict.
 select run_id from (

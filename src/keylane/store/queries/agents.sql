@@ -1,0 +1,99 @@
+-- name: agent_names
+select distinct agent from deployed_agents order by agent;
+
+-- name: list_agents
+-- Each agent as the active deployment has it, or else as its newest deployment did.
+-- A renamed agent has one row, for the runs of all its names.
+with active as (select active_deployment() as id), load as materialized (
+    select agent,
+        count(*) filter (where state = 'running') as running,
+        count(*) filter (where started_at is null and quarantine is null) as queued,
+        count(*) filter (where started_at is not null and state <> 'running' and quarantine is null)
+            as waiting,
+        count(quarantine) as quarantined,
+        min(created_at) filter (where started_at is null and quarantine is null) as oldest
+    from live group by agent
+)
+select a.*, total.*, exists (select from paused_agents where agent = any (a.names)) as paused, (
+    select count(*) from workers where expires_at >= now_us() and deployment in (
+        select deployment from deployed_agents where agent = any (a.names)
+    )
+) as workers
+from (
+    select *, names_of(agent_name) as names from (
+        select distinct on (coalesce(r.original, agent)) agent as agent_name, definition,
+            slots as max_concurrent_runs, deployment,
+            coalesce(deployment = active.id, false) as deployed
+        from deployed_agents
+        left join renamed_agents r using (agent)
+        join deployments d on d.id = deployment
+        cross join active
+        order by coalesce(r.original, agent), deployment = active.id desc, d.introduced_at desc
+    ) latest offset 0
+) a, lateral (
+    select coalesce(sum(running), 0)::bigint as running, coalesce(sum(queued), 0)::bigint as queued,
+        coalesce(sum(waiting), 0)::bigint as waiting,
+        coalesce(sum(quarantined), 0)::bigint as quarantined,
+        round(greatest(0, now_us() - min(oldest)) / 1e6, 3)::float8 as oldest_wait_seconds
+    from load where agent = any (a.names)
+) total
+order by agent_name;
+
+-- name: count_workers
+select count(*) as workers from workers where expires_at >= now_us() and deployment in (
+    select deployment from deployed_agents where agent = any ((select names_of(%(agent)s))::text[])
+);
+
+-- name: none_alive
+select exists (select from deployments)
+    and not exists (select from workers where expires_at >= now_us());
+
+-- name: pause_agent
+-- The lock lets a claim that is under way finish first.
+insert into paused_agents select %(agent)s, %(by)s, now_us() from lock_scheduling()
+on conflict do nothing;
+
+-- name: resume_agent
+with resumed as (delete from paused_agents where agent = any (names_of(%(agent)s)))
+select wake_workers();
+
+-- name: list_lanes
+-- A lane with no open run is still busy while its last run's finish is pending.
+with busy as (
+    select lane, count(*) - 1 as waiting from live
+    where key is not null
+        and (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
+    group by lane
+    union all
+    select distinct lane, 0 from ending_runs e
+    where (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
+        and not exists (select from live where lane = e.lane)
+    order by waiting desc, lane limit %(limit)s offset %(offset)s
+), ending as materialized (select * from ending_runs)
+select head.agent as agent_name, head.key, head.run_id,
+    coalesce(head.status, (select status from runs where run_id = head.run_id)) as status,
+    busy.waiting, round(greatest(0, now_us() - (
+        select created_at from live where lane = busy.lane order by seq offset 1 limit 1
+    )) / 1e6, 3)::float8 as oldest_wait_seconds,
+    array(select run_id from live where lane = busy.lane order by seq offset 1 limit 5) as next
+from busy, lateral (
+    (select agent, key, run_id, null as status from live where lane = busy.lane order by seq limit 1)
+    union all
+    select agent, key, run_id, status from ending where lane = busy.lane
+    order by status nulls first limit 1
+) head
+order by busy.waiting desc, busy.lane;
+
+-- name: list_deployments
+-- A dead worker keeps its row until another takes its runs over.
+with alive as materialized (select * from workers where expires_at >= now_us())
+select id as deployment, introduced_at,
+    coalesce(id = (select active_deployment()), false)
+        and exists (select from alive where deployment = d.id and not draining) as active,
+    array(select name from alive where deployment = d.id order by id) as workers,
+    array(select agent from deployed_agents where deployment = d.id order by agent) as agents,
+    (
+        select coalesce(json_object_agg(earlier, agent order by earlier), '{}')::text
+        from deployed_renames where deployment = d.id
+    ) as renamed
+from deployments d order by introduced_at desc limit %(limit)s offset %(offset)s;

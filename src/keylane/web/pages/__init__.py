@@ -1,0 +1,1 @@
+"""The dashboard's pages. They only read: their buttons call the API."""

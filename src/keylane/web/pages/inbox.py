@@ -1,0 +1,43 @@
+"""What waits for a person."""
+
+from fastapi import Request
+from starlette.responses import Response
+
+from keylane.operations import control, waits
+from keylane.web.pages.shared import CARDS
+from keylane.web.rendering import render
+from keylane.web.replies import page_of
+from keylane.web.routing import Router, Stores, Who
+
+owners_router = Router(include_in_schema=False)  # a named token sees these too
+
+
+@owners_router.get("/inbox")
+def inbox_page(
+    request: Request,
+    stores: Stores,
+    who: Who,
+    approvals: str | None = None,
+    signals: str | None = None,
+    effects: str | None = None,
+    quarantined: str | None = None,
+    letters: str | None = None,
+) -> Response:
+    """Each parameter is the cursor of its list."""
+    limit = CARDS + 1
+    with stores.database() as db:
+        asked = waits.list_approvals(db, owner=who.owner, after=approvals, limit=limit)
+        awaited = waits.list_signals(db, owner=who.owner, after=signals, limit=limit)
+        lists: dict[str, object] = {
+            "approvals": page_of(asked, CARDS, "resume_token"),
+            "signals": page_of(awaited, CARDS, "resume_token"),
+        }
+        if who.owner is None:
+            unknown = waits.list_effects(db, after=effects, limit=limit)
+            stopped = control.list_quarantined(db, before=quarantined, limit=limit)
+            lists |= {
+                "inbox": waits.count_inbox(db),
+                "effects": page_of(unknown, CARDS, "resume_token"),
+                "quarantined": page_of(stopped, CARDS, "run_id"),
+            }
+    return render(request, "inbox", letters=letters, **lists)

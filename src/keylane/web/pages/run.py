@@ -1,0 +1,27 @@
+"""One run."""
+
+from fastapi import Request
+from starlette.responses import Response
+
+from keylane.operations import audit, debugging, runs, verdicts, waits
+from keylane.store.database import Database
+from keylane.web.pages.shared import operator_page, verdicts_of
+from keylane.web.routing import OPERATOR_ONLY, Router
+
+router = Router(include_in_schema=False, dependencies=OPERATOR_ONLY)
+
+
+@router.get("/runs/{run_id}")
+def run_page(request: Request, db: Database, run_id: str) -> Response:
+    stored = runs.find(db, run_id)
+    run = audit.detail_of(db, stored)
+    return operator_page(
+        request,
+        db,
+        "run",
+        run=run,
+        state=verdicts.run_state(db, run.run_id),
+        verdict=verdicts_of(db, [run]).get(run.run_id),
+        inherited_doubts=waits.inherited_doubts(db, run),
+        log=debugging.logged(stored.record.event, stored.journal),
+    )

@@ -1,0 +1,38 @@
+"""Every router: the API's, in the order of its page, and the dashboard's."""
+
+from keylane.web import sign_in
+from keylane.web.api import agents, dead_letters, events, runs, sessions, verdicts, waits
+from keylane.web.pages import agents as agents_page
+from keylane.web.pages import api as api_page
+from keylane.web.pages import assets as assets_page
+from keylane.web.pages import dead_letters as dead_letters_page
+from keylane.web.pages import inbox as inbox_page
+from keylane.web.pages import overview as overview_page
+from keylane.web.pages import run as run_page
+from keylane.web.pages import runs as runs_page
+from keylane.web.pages import sessions as sessions_page
+from keylane.web.pages import verdicts as verdicts_page
+
+API_ROUTERS = (
+    events.router,
+    runs.router,
+    waits.owners_router,
+    waits.router,
+    verdicts.router,
+    agents.router,
+    sessions.router,
+    dead_letters.router,
+)
+PAGE_ROUTERS = (
+    sign_in.router,
+    overview_page.router,
+    inbox_page.owners_router,
+    dead_letters_page.router,
+    runs_page.router,
+    run_page.router,
+    verdicts_page.router,
+    agents_page.router,
+    sessions_page.router,
+    api_page.router,
+    assets_page.owners_router,
+)
