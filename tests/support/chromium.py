@@ -1,5 +1,6 @@
 """The Chromium on PATH, kept from the network, and what the dashboard's tests do in it."""
 
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -24,8 +25,13 @@ def card(page, run_id):
     return page.locator("article", has=page.locator(f"a[title='{run_id}']"))
 
 
-def press(place, name):
-    place.get_by_role("button", name=name, exact=True).click()
+def button(place, text):
+    """By its visible text: its accessible name goes on to name its item."""
+    return place.get_by_role("button").filter(has_text=re.compile(rf"^\s*{re.escape(text)}\s*$"))
+
+
+def press(place, text):
+    button(place, text).click()
 
 
 def refresh(page):

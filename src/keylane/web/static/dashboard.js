@@ -5,6 +5,7 @@ const REFRESH_MS = 2000;
 const TIMEOUT_MS = 15000;
 const POINTING_MS = 3000;
 const PROOF = "keylane-proof";
+const TYPED = "textarea, input:not([type=checkbox], [type=radio], [type=hidden])";
 
 const outcome = document.getElementById("outcome");
 const trouble = document.getElementById("trouble");
@@ -15,7 +16,8 @@ let outcomeTimer;
 // Patching: only what differs is touched, so focus, typing and open details stay as they are.
 
 const hasFocus = (node) => node.contains(document.activeElement);
-const hasTyping = (node) => [...node.querySelectorAll("input")].some((input) => input.value);
+const typedIn = (node) => [...node.querySelectorAll(TYPED)].filter((input) => input.value !== input.defaultValue);
+const hasTyping = (node) => typedIn(node).length > 0;
 const isGone = (node) => node.classList?.contains("gone");
 const isKept = (node) => node.hasAttribute?.("data-keep");
 
@@ -25,7 +27,7 @@ const isPointedAt = (list) => performance.now() - pointedAt < POINTING_MS && lis
 function patch(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
     if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
-  } else if (!old.matches("input, select, [data-source]")) {
+  } else if (!old.matches("input:not([type=hidden]), select, textarea, [data-source]")) {
     patchAttributes(old, fresh);
     patchChildren(old, fresh);
   }
@@ -147,12 +149,30 @@ function bodyOf(input) {
   return input.hasAttribute("data-json") ? input.value : JSON.stringify({ [input.name]: input.value });
 }
 
+// A checkbox gives true or false, or with a value of its own, a list of the values that are ticked.
+function fieldsOf(form) {
+  const fields = {};
+  for (const input of form.querySelectorAll(":is(input, select, textarea)[name]:enabled")) {
+    const { name, type, value, checked } = input;
+    if (type === "checkbox" && !input.hasAttribute("value")) fields[name] = checked;
+    else if (type === "checkbox") fields[name] = [...(fields[name] ?? []), ...(checked ? [value] : [])];
+    else if (type === "radio" ? checked : value) fields[name] = type === "number" ? Number(value) : value;
+  }
+  return fields;
+}
+
+function requestBody(button) {
+  const { body, send, sendFields } = button.dataset;
+  if (sendFields === undefined) return body ?? bodyOf(send && button.parentElement.querySelector(`[name=${send}]`));
+  return JSON.stringify({ ...JSON.parse(body ?? "{}"), ...fieldsOf(button.closest("form, [data-fields]")) });
+}
+
 function queryOf(input) {
   return input?.value.trim() ? `?${new URLSearchParams({ [input.name]: input.value })}` : "";
 }
 
 async function act(button) {
-  const { address, method, body, send, confirm: question, done, then } = button.dataset;
+  const { address, method, send, confirm: question, done, then } = button.dataset;
   const group = button.parentElement;
   if (group.ariaBusy || (question && !confirm(question))) return;
   group.ariaBusy = "true";
@@ -160,15 +180,17 @@ async function act(button) {
     const response = await fetch(address + queryOf(send && group.querySelector("[data-query]")), {
       method: method ?? "POST",
       headers: { "content-type": "application/json", [PROOF]: localStorage.getItem(PROOF) ?? "" },
-      body: body ?? bodyOf(send && group.querySelector(`[name=${send}]`)),
+      body: requestBody(button),
     });
     // Someone else has decided it, so what was typed no longer holds the item on the page.
     if (response.ok || response.status === 409) {
-      group.querySelectorAll("input").forEach((input) => (input.value = ""));
+      typedIn(group).forEach((input) => (input.value = input.defaultValue));
     }
     if (address === "/logout") localStorage.removeItem(PROOF);
-    if (then && (response.ok || address === "/logout")) return location.assign(then);
-    tell(response.ok ? done : (await response.json()).error, !response.ok);
+    const answer = await response.json().catch(() => null);
+    const failed = !response.ok || answer?.ok === false;
+    if (then && (!failed || address === "/logout")) return location.assign(then);
+    tell(response.ok ? (answer?.message ?? done) : answer.error, failed);
   } catch {
     tell("There was no answer, so this may or may not have taken effect.", true);
   } finally {
@@ -187,6 +209,7 @@ function keepProof() {
 keepProof();
 document.addEventListener("click", (event) => {
   const button = event.target.closest("button[data-address]");
+  if (button) event.preventDefault(); // it would submit a form around it
   if (button && event.detail < 2) act(button);
   if (event.target === outcome) outcome.textContent = "";
 });
