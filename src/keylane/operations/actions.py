@@ -1,16 +1,14 @@
-"""Taking an action on one run or on many, for the commands and the API alike."""
+"""Taking an action on runs that are named by id, for the commands and the API alike."""
 
 from collections.abc import Iterable
-from datetime import datetime
 from itertools import islice
 from typing import Literal
 
 from msgspec import structs
 
-from keylane.clock import from_datetime
 from keylane.errors import Conflict, KeylaneError, NotFound
 from keylane.messages.results import ENDED
-from keylane.messages.runs import BulkChange, RefusedRun, RunChange
+from keylane.messages.run_change import BulkChange, RefusedRun, RunChange
 from keylane.operations import control
 from keylane.operations.pending_finishes import await_finishes
 from keylane.operations.runs import resolve_ids
@@ -41,28 +39,6 @@ def act_on_runs(
     changes, errors = _act(db, islice(remaining, limit), action, by, function)
     refused = [RefusedRun(run_id, str(error)) for run_id, error in errors]
     return BulkChange(changes, refused, more=any(remaining))
-
-
-def retry_failed(
-    db: Database, agent: str, since: datetime, by: str, limit: int | None = None
-) -> BulkChange:
-    failed = control.failed_since(db, agent, from_datetime(since), limit and limit + 1)
-    return act_on_runs(db, failed, "retry", by, limit=limit)
-
-
-def decide_quarantined(
-    db: Database,
-    agent: str,
-    choice: control.Choice,
-    by: str,
-    function: str | None,
-    limit: int | None = None,
-) -> BulkChange:
-    found = control.list_quarantined(db, agent=agent, limit=limit and limit + 1)
-    run_ids = sorted(run.run_id for run in found)
-    if choice == "migrate":
-        run_ids += control.list_outdated(db, agent, limit and limit + 1)
-    return act_on_runs(db, dict.fromkeys(run_ids), choice, by, function, limit)
 
 
 def _act(

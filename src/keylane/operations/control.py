@@ -10,7 +10,8 @@ from keylane.ids import new_run_id
 from keylane.journal.changes import as_text
 from keylane.journal.guardrails import block_of
 from keylane.messages.commands import Submit
-from keylane.messages.runs import ListedStatus, QuarantinedRun, RunChange
+from keylane.messages.run_change import RunChange
+from keylane.messages.runs import ListedStatus, QuarantinedRun
 from keylane.operations.decisions import cancellation, check_choice, choice_detail, leaves_handlers
 from keylane.operations.queries import OutOfDate, act, now, optimistic, rows_of, structs_of
 from keylane.operations.runs import StoredRun, find

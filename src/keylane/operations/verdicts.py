@@ -13,7 +13,7 @@ from keylane.clock import SECOND, from_datetime, to_datetime
 from keylane.errors import Conflict, NotFound, UsageError
 from keylane.ids import first_id_at
 from keylane.messages.receipts import Acknowledged, receipt_key
-from keylane.messages.runs import RunState
+from keylane.messages.run_state import RunState
 from keylane.messages.verdicts import NEEDS_PERSON, Acknowledgement, Verdict, VerdictName
 from keylane.operations.queries import act, as_struct, from_text, now, optimistic, rows_of
 from keylane.operations.runs import no_such_run

@@ -1,7 +1,7 @@
 """Every router: the API's, in the order of its page, and the dashboard's."""
 
 from keylane.web import sign_in
-from keylane.web.api import agents, dead_letters, events, runs, sessions, verdicts, waits
+from keylane.web.api import agents, bulk, dead_letters, events, run, runs, sessions, verdicts, waits
 from keylane.web.pages import agents as agents_page
 from keylane.web.pages import api as api_page
 from keylane.web.pages import assets as assets_page
@@ -16,6 +16,8 @@ from keylane.web.pages import verdicts as verdicts_page
 API_ROUTERS = (
     events.router,
     runs.router,
+    run.router,
+    bulk.router,
     waits.owners_router,
     waits.router,
     verdicts.router,

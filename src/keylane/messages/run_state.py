@@ -1,0 +1,16 @@
+"""A run as its verdict's card needs it."""
+
+from typing import Any
+
+from keylane.messages.runs import ListedStatus, RunRef
+
+
+class RunState(RunRef, frozen=True):
+    """What decides which actions are safe for a run."""
+
+    status: ListedStatus
+    key: str | None
+    quarantine: list[str] | None
+    retried_as: str | None
+    recovered: bool
+    unknown_effects: list[dict[str, Any]]

@@ -1,0 +1,1 @@
+"""Acting on every run that a filter finds."""
