@@ -16,6 +16,7 @@ from support.world import World
 from keylane.errors import Conflict
 from keylane.journal.entries import Note
 from keylane.operations import agents, control, verdicts, waits
+from keylane.operations.clearing import acknowledging
 from keylane.operations.runs import find
 from keylane.settings import settings_from
 from keylane.store.database import connect, open_connection, scalar
@@ -130,7 +131,7 @@ def test_no_command_and_no_node_holds_a_lock_while_it_waits_for_an_answer(world)
     doubtful = world.send("hasty", "gate")
     seen = {"verdicts": ["uncertain_effect"], "run_id": doubtful.run_id}
     wait_until(lambda: verdicts.list_verdicts(db, **seen), "its verdict")
-    verdicts.acknowledge(db, "hasty", doubtful.run_id, "uncertain_effect", "ana")
+    acknowledging.acknowledge(db, "hasty", doubtful.run_id, "uncertain_effect", "ana")
     [effect] = wait_until(lambda: waits.list_effects(db), "its unknown effect")
     waits.resolve_effect(db, artifacts, effect.operation_id, True, None, "ana")
     doubtful.result()

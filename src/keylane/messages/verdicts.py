@@ -20,11 +20,14 @@ VerdictName = Literal[
 ]
 RunStatus = Literal["queued", "running", "completed", "failed", "cancelled"]
 EffectState = Literal["none", "attempted", "verified", "unknown"]
+# A resolved run is counted and listed as that alone, and so is an acknowledged one.
+Counted = Literal[VerdictName, "acknowledged", "resolved"]
 Method = Literal["deterministic", "judged"]
 
 NEEDS_PERSON: frozenset[VerdictName] = frozenset(
     {"uncertain_effect", "false_success", "stuck", "uncertain"}
 )
+ACKNOWLEDGEABLE: frozenset[VerdictName] = NEEDS_PERSON | {"failed"}
 NO_WORKER = "no worker is alive"  # a reason, or the start of one
 
 
@@ -87,6 +90,11 @@ class Verdict(Struct, kw_only=True, omit_defaults=True, gc=False):
     evidence: Summary
     at: datetime
     acknowledged_by: str | None = None
+    resolved_by: str | None = None
+
+    @property
+    def needs_person(self) -> bool:
+        return self.verdict in NEEDS_PERSON and not (self.acknowledged_by or self.resolved_by)
 
 
 class Acknowledgement(Struct, frozen=True):
@@ -94,3 +102,12 @@ class Acknowledgement(Struct, frozen=True):
     run_id: str
     verdict: VerdictName
     acknowledged_by: str
+
+
+class BulkAcknowledgement(Struct, frozen=True):
+    """`count` verdicts were acknowledged, or would be. None was reached after `until`."""
+
+    verdict: VerdictName
+    count: int
+    until: datetime
+    dry_run: bool

@@ -1,24 +1,23 @@
-"""Verdicts, from their copy in PostgreSQL: lists, counts, recent activity and acknowledgements."""
+"""Verdicts, from their copy in PostgreSQL: lists, counts and recent activity."""
 
 import hashlib
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from keylane.clock import SECOND, from_datetime, to_datetime
-from keylane.errors import Conflict, NotFound, UsageError
+from keylane.errors import UsageError
 from keylane.ids import first_id_at
-from keylane.messages.receipts import Acknowledged, receipt_key
+from keylane.messages.api import MAX_TOTAL
 from keylane.messages.run_state import RunState
-from keylane.messages.verdicts import NEEDS_PERSON, Acknowledgement, Verdict, VerdictName
-from keylane.operations.queries import act, as_struct, from_text, now, optimistic, rows_of
+from keylane.messages.verdicts import Verdict
+from keylane.operations.queries import as_struct, from_text, now, rows_of
 from keylane.operations.runs import no_such_run
 from keylane.store.database import Database
-from keylane.store.outbox import outbox_record
 
 MINUTE = 60 * SECOND
 PLAIN_ID = r"[\w.:-]{1,255}"
@@ -33,6 +32,21 @@ class Minute(NamedTuple):
     start: datetime
     ended: int
     backlog: int  # the most runs that were queued at once
+
+
+class Filter(NamedTuple):
+    verdicts: Collection[str] | None = None  # their names, or `resolved`
+    acknowledged: bool | None = None
+    run_id: str | None = None
+    until: datetime | None = None
+
+    def arguments(self) -> dict[str, object]:
+        return {
+            "verdicts": None if self.verdicts is None else list(self.verdicts),
+            "acknowledged": self.acknowledged,
+            "run": _indexable(self.run_id or ""),
+            "until": from_datetime(self.until) if self.until else _END_OF_TIME,
+        }
 
 
 def row_id(workflow_id: str, run_id: str) -> str:
@@ -54,27 +68,34 @@ def cursor_of(verdict: Verdict) -> str:
 def list_verdicts(
     db: Database,
     *,
-    verdicts: Collection[VerdictName] | None = None,
+    verdicts: Collection[str] | None = None,
     acknowledged: bool | None = None,
     run_id: str | None = None,
     before: str | None = None,
     limit: int = 100,
 ) -> list[Verdict]:
     """Newest first. For the next page, give `cursor_of` the last one as `before`."""
+    listed = Filter(verdicts, acknowledged, run_id)
+    return [_decode(row.body) for row in list_rows(db, listed, before, limit)]
+
+
+def list_rows(db: Database, listed: Filter, before: str | None, limit: int) -> list[Any]:
     place = _CURSOR.fullmatch(f"{_END_OF_TIME} ~" if before is None else before)
     if not place:
         raise UsageError("The cursor is not one that this list gave.")
-    rows = rows_of(
-        db,
-        "list_verdicts" if run_id is None else "list_verdicts_of_run",
-        verdicts=None if verdicts is None else list(verdicts),
-        acknowledged=acknowledged,
-        run=_indexable(run_id or ""),
-        at=int(place[1]),
-        id=place[2],
-        limit=limit,
+    query = "list_verdicts" if listed.run_id is None else "list_verdicts_of_run"
+    return rows_of(db, query, **listed.arguments(), at=int(place[1]), id=place[2], limit=limit)
+
+
+def total_of(db: Database, listed: Filter) -> int:
+    if listed.run_id is not None:
+        return len(list_rows(db, listed, None, MAX_TOTAL + 1))
+    return sum(
+        row.runs
+        for row in rows_of(db, "count_verdicts")
+        if listed.verdicts is None or row.verdict in listed.verdicts
+        if listed.acknowledged in (None, row.acknowledged)
     )
-    return [_decode(row.body) for row in rows]
 
 
 def read_verdicts(db: Database, runs: Iterable[tuple[str, str]]) -> list[Verdict]:
@@ -127,28 +148,6 @@ def run_state(db: Database, run_id: str) -> RunState:
 def _states(db: Database, ids: list[str]) -> Iterator[RunState]:
     for row in rows_of(db, "read_run_states", ids=ids):
         effects = [{"operation_id": name, **from_text(detail)} for name, detail in row.effects]
-        yield as_struct(RunState, row, unknown_effects=effects)
-
-
-@optimistic
-def acknowledge(
-    db: Database, workflow_id: str, run_id: str, seen: VerdictName, by: str
-) -> Acknowledgement:
-    """Say that a person has seen this verdict. The aggregator then marks it."""
-    id = row_id(workflow_id, run_id)
-    if not (rows := rows_of(db, "read_acknowledgement", id=id)):
-        raise NotFound("There is no verdict for that workflow id and run id.")
-    verdict = _decode(rows[0].body)
-    if verdict.verdict != seen:
-        raise Conflict(f"The run's verdict is now {verdict.verdict}, not {seen}.")
-    if seen not in NEEDS_PERSON:
-        raise Conflict(f"The run's verdict is {seen}, which needs no person.")
-    if earlier := verdict.acknowledged_by or rows[0].pending_by:
-        raise Conflict(f"The verdict was already acknowledged, by {earlier}.")
-    at = max(to_datetime(now(db)), verdict.at)
-    receipt = Acknowledged(v=1, workflow_id=workflow_id, run_id=run_id, at=at, verdict=seen, by=by)
-    outgoing = "health", receipt_key(workflow_id, run_id), msgspec.json.encode(receipt)
-    act(
-        db, "acknowledge_verdict", id=id, by=by, body=rows[0].body, record=outbox_record([outgoing])
-    )
-    return Acknowledgement(workflow_id, run_id, seen, by)
+        doubts = [*effects, *map(from_text, row.inherited_effects)]
+        safe = row.status == "failed" and all("remedy" in doubt for doubt in doubts)
+        yield as_struct(RunState, row, unknown_effects=effects, retry_is_safe=safe)

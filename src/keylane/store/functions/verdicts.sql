@@ -21,6 +21,7 @@ declare
     this_minute bigint := now_us() / 60000000;
     changed text[] := string_to_array(ids, E'\x1e');
     before bigint;
+    were_acknowledged text[];
 begin
     update verdict_position set offsets = reached, copied_at = now_us() where offsets = expected;
     if not found then
@@ -29,7 +30,8 @@ begin
     before := backlog();
 
     with gone as (
-        delete from verdicts where id = any (changed) returning verdict, acknowledged, ended_in
+        delete from verdicts where id = any (changed)
+        returning id, verdict, acknowledged, ended_in
     ), changes as (
         select verdict, acknowledged, ended_in, -count(*) as runs from gone group by 1, 2, 3
         union all
@@ -39,10 +41,12 @@ begin
         insert into verdict_counts as c
         select verdict, acknowledged, sum(runs) from changes group by 1, 2
         on conflict (verdict, acknowledged) do update set runs = c.runs + excluded.runs
+    ), charted as (
+        insert into activity as a (minute, ended)
+        select ended_in, sum(runs) from changes where ended_in > this_minute - 120 group by 1
+        on conflict (minute) do update set ended = a.ended + excluded.ended
     )
-    insert into activity as a (minute, ended)
-    select ended_in, sum(runs) from changes where ended_in > this_minute - 120 group by 1
-    on conflict (minute) do update set ended = a.ended + excluded.ended;
+    select array_agg(id) into were_acknowledged from gone where acknowledged;
 
     insert into verdicts (id, verdict, acknowledged, at, ended_in, body)
     select * from (
@@ -53,6 +57,28 @@ begin
             unnest(string_to_array(bodies, E'\x1e'))
     ) copied
     where verdict is not null;
+
+    if were_acknowledged is not null or strpos(acknowledgements, 't') > 0 then
+        update ended e set acknowledged = v.acknowledged from verdicts v
+        where v.id = any (changed) and (v.acknowledged or v.id = any (were_acknowledged))
+            and v.ended_in > 0 and status = 'failed' and e.acknowledged <> v.acknowledged
+            and run_id = split_part(v.id, ' ', 1) and agent = split_part(v.id, ' ', 2);
+    end if;
+    -- Resolved runs are filed apart. That is read from the body, which older nodes copy too.
+    if strpos(bodies, ',"resolved_by":"') > 0 then
+        with resolved as materialized (
+            select id, verdict, acknowledged from verdicts
+            where id = any (changed) and strpos(body, ',"resolved_by":"') > 0
+        ), filed as (
+            update verdicts set verdict = 'resolved', acknowledged = false
+            where id = any (array(select id from resolved))
+        )
+        insert into verdict_counts as c
+        select verdict, acknowledged, -count(*) from resolved group by 1, 2
+        union all
+        select 'resolved', false, count(*) from resolved
+        on conflict (verdict, acknowledged) do update set runs = c.runs + excluded.runs;
+    end if;
 
     insert into activity as a (minute, first_backlog, peak_backlog)
     values (this_minute, before, greatest(before, backlog()))
@@ -74,4 +100,42 @@ begin
         delete from verdict_counts where not needs_person(verdict, acknowledged);
     end if;
     return (select offsets from verdict_position);
+end $$;
+
+-- Send the acknowledgements whose verdicts are still as they were read, and return their ids. One
+-- with no body is for a failed run whose end has not been judged.
+create or replace function acknowledge_verdicts(
+    ids text[], bodies text[], parcels bytea[], person text
+) returns setof text language plpgsql set enable_seqscan = off as $$
+begin
+    perform from verdict_position for update;  -- a copy locks the same rows in another order
+    return query
+    with seen as (
+        select * from unnest(ids, bodies, parcels) s(id, body, parcel)
+    ), claimed as (
+        update verdicts v set claimed_by = person, claimed_at = now_us() from seen s
+        where v.id = s.id and v.body = s.body and coalesce(claimed_at, 0) <= now_us() - 60000000
+        returning v.id
+    ), marked as (
+        update ended e set acknowledged = true
+        from (select id from claimed union all select id from seen where body is null) s
+        where run_id = split_part(s.id, ' ', 1) and agent = split_part(s.id, ' ', 2)
+            and status = 'failed' and not e.acknowledged
+        returning s.id
+    ), done as (
+        select * from seen where id in (select id from claimed union select id from marked)
+    ), sent as (insert into outbox (parcel) select parcel from done)
+    select id from done;
+    perform wake_workers();
+end $$;
+
+-- The runs that this one retries or reopens, the nearest first.
+create or replace function earlier_runs(run text) returns setof text language plpgsql stable
+set enable_seqscan = off as $$
+begin
+    loop
+        select run_id into run from ended where retried_as = earlier_runs.run collate "default";
+        exit when not found;
+        return next run;
+    end loop;
 end $$;

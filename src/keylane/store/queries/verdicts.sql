@@ -9,9 +9,11 @@ select verdict, acknowledged, runs from verdict_counts;
 
 -- name: list_verdicts
 -- The newest of each wanted kind, from its own stretch of the index.
-select v.* from verdict_counts c, lateral (
-    select id, at, body from verdicts
+select v.*, case when claimed_at > now_us() - 60000000 then claimed_by end as pending_by
+from verdict_counts c, lateral (
+    select id, at, body, claimed_at, claimed_by from verdicts
     where verdict = c.verdict and acknowledged = c.acknowledged
+        and at <= %(until)s
         and at <= %(at)s and (at < %(at)s or id < %(id)s)
     order by at desc, id desc limit %(limit)s
 ) v
@@ -27,6 +29,11 @@ where id > %(run)s || ' ' and id < %(run)s || '!'
     and (at, id) < (%(at)s, %(id)s)
 order by at desc, id desc limit %(limit)s;
 
+-- name: count_unclaimed
+select count(*) as runs from verdicts
+where verdict = any (%(verdicts)s) and not acknowledged and at <= %(until)s
+    and coalesce(claimed_at, 0) <= (select now_us()) - 60000000;
+
 -- name: read_verdicts
 select body from verdicts where id = any (%(ids)s);
 
@@ -35,13 +42,14 @@ select body from verdicts where id = any (%(ids)s);
 select body, case when claimed_at > now_us() - 60000000 then claimed_by end as pending_by
 from verdicts where id = %(id)s;
 
--- name: acknowledge_verdict
-with marked as (
-    update verdicts set claimed_by = %(by)s, claimed_at = now_us()
-    where id = %(id)s and body = %(body)s and coalesce(claimed_at, 0) <= now_us() - 60000000
-    returning id
-), sent as (insert into outbox (parcel) select %(record)b from marked)
-select true, wake_workers() from marked;
+-- name: read_unacknowledged
+select r.run_id, r.agent, r.status, r.ended_at, e.resolved_by, e.acknowledged, v.body,
+    case when claimed_at > now_us() - 60000000 then claimed_by end as pending_by
+from runs r left join ended e using (run_id) left join verdicts v on v.id = r.run_id || ' ' || r.agent
+where r.run_id = any (%(ids)s);
+
+-- name: acknowledge_verdicts
+select id from acknowledge_verdicts(%(ids)s, %(bodies)s::text[], %(records)b, %(by)s) id;
 
 -- name: read_activity
 select minute, ended, first_backlog, peak_backlog from activity where minute >= %(first)s;
@@ -51,11 +59,17 @@ select backlog();
 
 -- name: read_run_states
 select r.run_id, r.agent as agent_name, r.status, r.key, l.quarantine, e.retried_as,
+    e.resolved_by,
     coalesce(l.recovered, false) as recovered,
     array(
         select array[name, detail] from waits w
         where w.run_id = r.run_id and kind = 'effect' and decision is null order by opened_at
-    ) as effects
+    ) as effects,
+    array(
+        select detail from waits w
+        where r.status = 'failed' and kind = 'effect' and decision is null and waiter = r.run_id
+            and w.run_id = any (array(select run_id from earlier_runs(r.run_id) run_id))
+    ) as inherited_effects
 from runs r left join live l using (run_id) left join ended e using (run_id)
 where r.run_id = any (%(ids)s);
 

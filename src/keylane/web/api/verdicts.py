@@ -8,6 +8,7 @@ from pydantic import Field
 from keylane.messages.api import Page
 from keylane.messages.verdicts import Acknowledgement, Verdict, VerdictName
 from keylane.operations import verdicts
+from keylane.operations.clearing import acknowledging
 from keylane.store.database import Database
 from keylane.web.api.shapes import Paged, Strict
 from keylane.web.replies import page_of
@@ -55,4 +56,4 @@ def count_verdicts(db: Database) -> dict[Counted, int]:
 @router.post("/verdicts/acknowledge")
 def acknowledge_verdict(db: Database, who: Who, seen: Seen) -> Acknowledgement:
     """Say that a person has seen a verdict. That holds until the verdict changes."""
-    return verdicts.acknowledge(db, seen.workflow_id, seen.run_id, seen.verdict, who.name)
+    return acknowledging.acknowledge(db, seen.workflow_id, seen.run_id, seen.verdict, who.name)

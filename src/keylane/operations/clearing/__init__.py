@@ -1,0 +1,1 @@
+"""Clearing failures: acknowledging them, and resolving them by their linked runs."""

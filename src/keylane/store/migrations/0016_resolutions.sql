@@ -1,0 +1,45 @@
+-- Which failures have been dealt with.
+
+alter table ended
+    -- The linked run whose success made up for this one. Null while one of its effects is unknown.
+    add resolved_by text,
+    add resolutions integer not null default 0,  -- how often that has changed
+    add link_read boolean not null default false,  -- whether it reflects the end of `retried_as`
+    add acknowledged boolean not null default false;  -- of a failed run, with or without a verdict
+
+update ended set acknowledged = true
+from verdicts v
+where v.verdict in ('uncertain_effect', 'uncertain', 'failed') and v.acknowledged
+    and run_id = split_part(v.id, ' ', 1) and status = 'failed';
+
+create index ended_unresolved on ended (run_id)
+    where status = 'failed' and resolved_by is null and not acknowledged;
+create index ended_by_link on ended (retried_as) where retried_as is not null;
+create index ended_unread_links on ended (run_id) where retried_as is not null and not link_read;
+
+-- The runs that have failed or whose verdict needs a person, each once, unless a linked run has
+-- resolved them or someone has acknowledged them. It has the columns of `runs`.
+create view unresolved_runs as
+    select run_id, agent, lane, key, status, created_at, started_at, ended_at, error
+    from ended where status = 'failed' and resolved_by is null and not acknowledged
+    union all
+    select r.* from verdicts v, lateral (
+        select run_id, agent, lane, key,
+            case
+                when quarantine is not null then 'quarantined'
+                when state = 'running' then 'running'
+                when started_at is null then 'queued'
+                else 'waiting'
+            end as status,
+            created_at, started_at, null::bigint as ended_at, null::text as error
+        from live where run_id = split_part(v.id, ' ', 1)
+        union all
+        select run_id, agent, lane, key, status, created_at, started_at, ended_at, error
+        from ended e
+        where run_id = split_part(v.id, ' ', 1)
+            and resolved_by is null and (status <> 'failed' or e.acknowledged)
+        limit 1
+    ) r
+    where v.verdict in ('uncertain_effect', 'false_success', 'stuck', 'uncertain')
+        and not v.acknowledged and coalesce(v.claimed_at, 0) <= (select now_us()) - 60000000
+        and r.agent = split_part(v.id, ' ', 2);
