@@ -225,6 +225,8 @@ class Recorder:
             "request": request,
             "error": step.error,
         }
+        if step.standing == "disputed" or step.asked.kind == "notify":  # it has one, or needs none
+            detail["takes_result"] = False
         return detail | ({"object": name} if (name := owner_name(step.asked)) else {})
 
     def give_up(self, step: e.StepState, why: str) -> None:

@@ -14,3 +14,5 @@ class RunState(RunRef, frozen=True):
     retried_as: str | None
     recovered: bool
     unknown_effects: list[dict[str, Any]]
+    resolved_by: str | None
+    retry_is_safe: bool  # it failed, and its tools can settle whatever is unknown

@@ -11,7 +11,7 @@ from keylane.clock import to_datetime
 from keylane.errors import Conflict, NotFound
 from keylane.messages.receipts import Acknowledged, receipt_key
 from keylane.messages.results import ENDED
-from keylane.messages.runs import BulkChange, RefusedRun, RunChange
+from keylane.messages.run_change import BulkChange, RefusedRun, RunChange
 from keylane.messages.verdicts import (
     ACKNOWLEDGEABLE,
     Acknowledgement,
