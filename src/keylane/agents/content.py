@@ -1,7 +1,5 @@
 """An LLM agent's content: made from the payload, changed by middleware, and put to the model."""
 
-import binascii
-import re
 from typing import Any
 
 import msgspec
@@ -9,11 +7,10 @@ from msgspec import Raw
 
 from keylane.errors import StepFailed
 from keylane.journal.values import decode, encode
-from keylane.messages.attachments import bare_type, split_data
-from keylane.messages.conversations import File, Message
+from keylane.messages.attachments import attachment
+from keylane.messages.conversations import Message
 from keylane.project.annotations import ORIGIN
 
-_MIME_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+", re.ASCII)
 _SHAPE = 'middleware must return the content, {"role": ..., "parts": [{"text": ...}]}, or None'
 
 _fields = msgspec.json.Decoder(dict[str, Raw]).decode  # numbers keep the producer's spelling
@@ -27,7 +24,7 @@ def content_of(payload: bytes) -> dict[str, Any]:
     entries = decode(fields["files"]) if "files" in fields else None
     files = []
     for entry in entries if isinstance(entries, list) else ():
-        if file := _file(entry):
+        if file := attachment(entry):
             files.append(msgspec.to_builtins(file))
             del entry["data"]
     if files:
@@ -43,11 +40,11 @@ def question_of(content: Any) -> Message:
     for part in parts:
         if isinstance(part.get("text"), str):
             texts.append(part["text"])
-        if file := _file(part):
+        if file := attachment(part):
             files.append(file)
         elif isinstance(part.get("files"), list):
             for entry in part["files"]:
-                if file := _file(entry):
+                if file := attachment(entry):
                     files.append(file)
                 else:
                     texts.append(encode(entry, "a file").decode())
@@ -57,20 +54,3 @@ def question_of(content: Any) -> Message:
     if not (text.strip() or files):
         raise StepFailed("middleware left no text in the content, so there is nothing to ask")
     return Message("user", text, files=tuple(files))
-
-
-def _file(entry: Any) -> File | None:
-    if not isinstance(entry, dict):
-        return None
-    data, kind, name = entry.get("data"), entry.get("mime_type"), entry.get("name")
-    if not (isinstance(data, str) and isinstance(kind, str)):
-        return None
-    kind, (_, data) = bare_type(kind), split_data(data)
-    if not kind.startswith("text/"):  # whose `data` may be a plain word
-        data += "=" * (-len(data) % 4)
-    try:
-        if not (binascii.a2b_base64(data, strict_mode=True) and _MIME_TYPE.fullmatch(kind)):
-            return None
-    except ValueError:
-        return None
-    return File(kind, data, name if isinstance(name, str) else None)

@@ -1,11 +1,15 @@
 """The forms in which an attached file is written, and the text of one that reaches a model so."""
 
 import base64
+import binascii
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from keylane.messages.conversations import File
 
 _TEXT_ENDINGS = ("json", "jsonl", "/xml", "+xml", "yaml", "toml", "/csv", "/sql", "/javascript")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
+_MIME_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+", re.ASCII)
 _STANDARD = str.maketrans("-_", "+/", "\r\n")
 
 
@@ -31,6 +35,24 @@ def split_data(data: str) -> tuple[str, str]:
     """The prefix of a data URL, and the rest on one line, in Base64's standard alphabet."""
     prefix = found[0] if (found := _DATA_URL.match(data)) else ""
     return prefix, data[len(prefix) :].translate(_STANDARD)
+
+
+def attachment(entry: Any) -> File | None:
+    """None for an entry that is no file, and so reaches a model as it is written."""
+    if not isinstance(entry, dict):
+        return None
+    data, kind, name = entry.get("data"), entry.get("mime_type"), entry.get("name")
+    if not (isinstance(data, str) and isinstance(kind, str)):
+        return None
+    kind, (_, data) = bare_type(kind), split_data(data)
+    if not kind.startswith("text/"):  # whose `data` may be a plain word
+        data += "=" * (-len(data) % 4)
+    try:
+        if not (binascii.a2b_base64(data, strict_mode=True) and _MIME_TYPE.fullmatch(kind)):
+            return None
+    except ValueError:
+        return None
+    return File(kind, data, name if isinstance(name, str) else None)
 
 
 def text_file(data: str) -> TextFile | None:

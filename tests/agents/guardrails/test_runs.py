@@ -266,6 +266,30 @@ def test_a_text_file_is_checked_and_redacted(sandbox, model):
 
 
 @pytest.mark.parametrize(
+    ("place", "kind", "data", "secret"),
+    [
+        ("files", "text/plain", "123-45-6789", "6789"),
+        ("files", "text/csv", "123-45-6789\n" * 33, "6789"),
+        ("files", "png", "4111111111111111", "1111"),
+        ("files", "text/plain", "YW5hQGV4YW1wbGUuY29tIQ", "YW5hQGV4"),  # an address, unpadded
+        ("order.files", "text/plain", "+14155552671", "2671"),
+        ("order.files", "image/png", "4111111111111111", "1111"),
+        ("parts", "text/plain", "4111111111111111", "1111"),
+    ],
+)
+def test_data_that_does_not_go_as_a_file_is_checked_as_it_is_written(
+    sandbox, model, place, kind, data, secret
+):
+    payload = [{"mime_type": kind, "data": data}]
+    for name in reversed(place.split(".")):
+        payload = {name: payload}
+    box = sandbox({"a": {"guardrails": {"input": [REDACT_IN]}}})
+
+    assert box.run("a", payload).status == "completed"
+    assert not [text for text in model.conversation if secret in text]
+
+
+@pytest.mark.parametrize(
     ("reply", "guardrail"),
     [
         ("I sell bicycles.", None),

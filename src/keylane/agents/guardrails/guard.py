@@ -72,7 +72,7 @@ class Guard:
         if not (self._stored("input") == RESCAN if steps.replay.upcoming() else wanted):
             return None
 
-        subject = self._subject(given())
+        subject = Subject(given(), self._kafka, is_content=steps.agent.spec.type == "llm")
 
         async def check(step: Step) -> Violation | None:
             entities = {entity for rule in redacting for entity in rule.entities}

@@ -1,24 +1,26 @@
 """What a guardrail checks: a payload or a response, less the files that are not text."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cached_property
 from typing import Any
 
 from keylane.journal.redactions import Redactions, structure_of
 from keylane.journal.values import encode
-from keylane.messages.attachments import is_text, text_file
+from keylane.messages.attachments import attachment, is_text, text_file
 from keylane.project.annotations import ORIGIN
 
-_BASE64 = re.compile(r"(?:data:[^,]{0,200},)?[A-Za-z0-9+/_\r\n-]*+={0,2}\s*")
 _FILE_LISTS = ("files", "parts")
+# Where a list's files are attached: in a payload, and in an LLM agent's content.
+_IN_PAYLOAD, _IN_CONTENT = {("files",)}, {("parts",), ("parts", "", "files")}
+_MAX_WORD = 200  # longer Base64 is no number or key that someone typed
 _MAX_LABEL = 40
 
 
 class Subject:
-    def __init__(self, value: Any, kafka: Any) -> None:
+    def __init__(self, value: Any, kafka: Any, is_content: bool = False) -> None:
         """`value` is JSON. Its `_kafka` is passed over only if it is `kafka`, the event's own."""
         self.value = value
+        self._attached = _IN_CONTENT if is_content else _IN_PAYLOAD
         self._has_kafka = bool(kafka) and isinstance(value, dict) and value.get(ORIGIN) == kafka
 
     @cached_property
@@ -26,7 +28,7 @@ class Subject:
         value = self.value
         if self._has_kafka:
             value = {name: each for name, each in value.items() if name != ORIGIN}
-        return _readable(value)
+        return _readable(value, self._attached)
 
     @property
     def text(self) -> str:
@@ -42,22 +44,34 @@ class Subject:
         return value | {ORIGIN: self.value[ORIGIN]} if self._has_kafka else value
 
 
-def _opened(entry: Any) -> Any:
-    """A text file has its text as its data, and any other file has none."""
+class _EitherWay(list[str]):
+    """Data as it is written, and the text that it would be as Base64."""
+
+
+def _opened(entry: Any, attached: bool) -> Any:
+    """A text file has its text as its data, and any other file has none.
+
+    An entry that is not attached reaches a model as it is written, so that is checked too.
+    """
     data = isinstance(entry, dict) and "mime_type" in entry and entry.get("data")
     if not isinstance(data, str):
         return entry
-    if is_text(str(entry["mime_type"])):
-        return entry | {"data": file.text} if (file := text_file(data)) else entry
-    return entry | {"data": ""} if _BASE64.fullmatch(data) else entry
+    is_file = attachment(entry) is not None
+    if not is_text(str(entry["mime_type"])):
+        return entry | {"data": ""} if is_file and (attached or len(data) > _MAX_WORD) else entry
+    if not (file := text_file(data)):
+        return entry
+    return entry | {"data": file.text if is_file and attached else _EitherWay([data, file.text])}
 
 
-def _readable(value: Any, key: str = "") -> Any:
+def _readable(value: Any, attached: Container[object], keys: tuple[str, ...] = ()) -> Any:
     if isinstance(value, dict):
-        return {name: _readable(each, name) for name, each in value.items()}
-    if isinstance(value, list):
-        return [_readable(_opened(each) if key in _FILE_LISTS else each) for each in value]
-    return value
+        return {name: _readable(each, attached, (*keys[-3:], name)) for name, each in value.items()}
+    if type(value) is not list:
+        return value
+    if keys and keys[-1] in _FILE_LISTS:
+        value = [_opened(each, keys in attached) for each in value]
+    return [_readable(each, attached, (*keys[-3:], "")) for each in value]
 
 
 def _restored(checked: Any, redacted: Any, whole: Any) -> Any:
@@ -65,6 +79,8 @@ def _restored(checked: Any, redacted: Any, whole: Any) -> Any:
     if isinstance(checked, dict):
         pairs = zip(checked, redacted, strict=True)
         return {new: _restored(checked[old], redacted[new], whole[old]) for old, new in pairs}
+    if isinstance(checked, _EitherWay):
+        return redacted[0] if redacted[1] == checked[1] else _restored("", redacted[1], whole)
     if isinstance(checked, list):
         return [_restored(*each) for each in zip(checked, redacted, whole, strict=True)]
     if redacted == checked:
