@@ -30,6 +30,7 @@ FOR_OWNERS = {
     ("POST", "/api/v1/approvals/{token}/approve"): 404,
     ("POST", "/api/v1/approvals/{token}/reject"): 404,
     ("POST", "/api/v1/runs/{run_id}/signals/{name:path}"): 404,
+    ("GET", "/"): 303,
     ("GET", "/inbox"): 200,
     ("GET", "/static/{name}"): 200,
     ("GET", "/api/openapi.json"): 200,
@@ -138,6 +139,17 @@ def test_a_cookie_reads_but_acts_only_with_its_proof(shop, anas):
     assert browser.get("/").status_code == 401
 
 
+def test_every_route_refuses_a_query_parameter_that_it_would_ignore(shop, anas):
+    routes = [route for route in ROUTES if route[1].startswith(API_PREFIX)]
+    responses = answers(shop.api, anas, routes, params={"dry-run<": "1"})
+
+    assert statuses(responses) == dict.fromkeys(routes, 422)
+    assert {answer.json()["field"] for answer in responses.values()} == {"dry-run<"}
+    assert_untouched(shop, anas, responses)
+    assert "takes wait" in shop.post("/agents/ship/events?wiat=5", json={}).json()["error"]
+    assert "given 2 times" in shop.api.get("/api/v1/runs?status=failed&status=queued").text
+
+
 def test_signing_in_needs_a_token_and_leads_only_to_our_own_pages(shop):
     def sign_in(token, target):
         return shop.client().post("/login", data={"token": token, "target": target})
@@ -180,16 +192,24 @@ def test_the_api_role_does_not_start_without_a_token(shop):
     assert done.stderr.startswith("keylane: KEYLANE_API_TOKEN is not set")
 
 
-def test_while_postgresql_is_away_the_answer_is_503(shop):
+def test_a_second_process_shares_sign_outs_and_answers_503_while_postgresql_is_away(shop):
     database = shop.system.services.database
     port = urlsplit(database).port or 5432
     with Proxy(port) as proxy:
         env = {"KEYLANE_DATABASE_URL": database.replace(f":{port}/", f":{proxy.port}/")}
         second = Shop(shop.system, shop.system.start("api", env=env))
         second.get("/runs")
+        ended, browser = second.client(), second.client()
+        for each in (ended, browser):
+            each.get("/login", params={"token": shop.system.token})
+        copy = {"cookie": f"keylane_{urlsplit(shop.url).port}={next(iter(ended.cookies.values()))}"}
+        assert shop.client().get("/", headers=copy).status_code == 200
+        assert ended.post("/logout", headers={"keylane-proof": ""}).status_code == 204
+        assert shop.client().get("/", headers=copy).status_code == 401  # on another process
 
         with proxy.cut():
-            refused, page = second.api.get("/api/v1/runs"), second.api.get("/")
+            refused, page = second.api.get("/api/v1/runs"), browser.get("/")
+            assert browser.get("/static/dashboard.js").status_code == 200
         wait_until(lambda: second.api.get("/api/v1/runs").is_success, what="the API's return")
         proxy.losing_answers = True
         silent = second.api.get("/api/v1/runs")

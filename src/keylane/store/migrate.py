@@ -14,6 +14,7 @@ from psycopg import ClientCursor, errors, sql
 
 from keylane.errors import UsageError
 from keylane.settings import Settings
+from keylane.store import indexes
 from keylane.store.database import Database, connect, scalar, schema_name
 from keylane.store.sql import SQL
 
@@ -91,5 +92,6 @@ def _upgrade(
         SQL["make_way_for_migrations"],
         *pending.values(),
         *(scripts("functions").values() if revision <= FUNCTIONS_REVISION else ()),
+        indexes.for_small_tables(),
     ]
     return b"\n;\n".join(statements)

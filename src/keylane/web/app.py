@@ -18,6 +18,7 @@ from keylane.settings import Settings
 from keylane.store.database import DatabaseRefused
 from keylane.web.backend import Backend
 from keylane.web.gate import Gate
+from keylane.web.parameters import refuse_unknown_parameters
 from keylane.web.replies import error_reply
 from keylane.web.routes import API_ROUTERS, PAGE_ROUTERS
 from keylane.web.routing import SCHEMAS, json_response
@@ -48,20 +49,23 @@ def build_app(settings: Settings, stopping: threading.Event) -> ASGIApp:
     app.state.backend = Backend(settings)
     app.state.stopping = stopping
     app.state.tokens = Tokens(settings)
-    described = [Depends(HTTPBearer(auto_error=False))]  # the gate has already checked it
+    common = [
+        Depends(HTTPBearer(auto_error=False)),  # for the document: the gate has already checked it
+        Depends(refuse_unknown_parameters),
+    ]
     refused: dict[int | str, Any] = {
         "4XX": json_response(ApiError, "Refused, with the cause."),
         503: json_response(ApiError, "PostgreSQL or Kafka is away."),
     }
     for router in API_ROUTERS:
-        app.include_router(router, prefix=API_PREFIX, dependencies=described, responses=refused)
+        app.include_router(router, prefix=API_PREFIX, dependencies=common, responses=refused)
     for router in PAGE_ROUTERS:
         app.include_router(router)
     app.exception_handler(KeylaneError)(_known_failure)
     app.exception_handler(HTTPException)(_refused)
     app.exception_handler(RequestValidationError)(_malformed)
     app.exception_handler(ClientDisconnect)(_abandoned)
-    return Gate(app, app.state.tokens, settings.environment)
+    return Gate(app, app.state.tokens, app.state.backend)
 
 
 async def _known_failure(request: Request, error: KeylaneError) -> Response:

@@ -1,12 +1,17 @@
 """What every request passes first: who is calling, how much they may send, and browser rules."""
 
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
+from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from keylane.errors import KeylaneError
+from keylane.web.backend import Backend
 from keylane.web.rendering import SIGN_IN_STYLE_HASH
 from keylane.web.replies import error_reply
+from keylane.web.sign_outs import is_signed_out
 from keylane.web.tokens import Caller, Tokens, same
 
 MAX_BODY_BYTES = 1_000_000
@@ -27,10 +32,10 @@ _HEADERS = {
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, tokens: Tokens, environment: str) -> None:
+    def __init__(self, app: ASGIApp, tokens: Tokens, backend: Backend) -> None:
         self._app = app
         self._tokens = tokens
-        self._environment = environment
+        self._backend = backend
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -40,16 +45,21 @@ class Gate:
 
         request, app = Request(scope), self._app
         request.state.caller = None
-        request.state.environment = self._environment
+        request.state.cookie = None  # set if that is how the caller came in
+        request.state.environment = self._backend.settings.environment
         request.state.body_limit = MAX_BODY_BYTES
         try:
             if scope["path"] != "/login":
-                request.state.caller = self._identify(request)
+                request.state.caller = await self._identify(request)
+                if request.state.caller.owner and (request.method, scope["path"]) == ("GET", "/"):
+                    app = RedirectResponse("/inbox", 303)
         except HTTPException as error:
             app = error_reply(request, error.status_code, error.detail)
+        except KeylaneError as error:  # nobody can tell whether the sign-in still holds
+            app = error_reply(request, 503, str(error))
         await app(scope, _limited(request, receive), send_with_headers)
 
-    def _identify(self, request: Request) -> Caller:
+    async def _identify(self, request: Request) -> Caller:
         if (header := request.headers.get("authorization")) is not None:
             scheme, _, token = header.partition(" ")
             # Any other scheme is meant for a proxy in front.
@@ -58,12 +68,23 @@ class Gate:
                     return caller
                 raise HTTPException(401, "The token is not valid.")
         cookie = request.cookies.get(cookie_name(request), "")
-        if not (caller := self._tokens.by_cookie(cookie)):
+        caller = self._tokens.by_cookie(cookie)
+        # The page that says that PostgreSQL is away needs its script and styles.
+        if not caller or (
+            not request.scope["path"].startswith("/static/")
+            and await run_in_threadpool(is_signed_out, self._backend, cookie)
+        ):
             raise HTTPException(401, "Sign in, or send a token as `Authorization: Bearer TOKEN`.")
-        proven = same(caller.proof(cookie), request.headers.get(PROOF_HEADER, ""))
-        if request.method not in ("GET", "HEAD") and not proven:
+        if request.method not in ("GET", "HEAD") and not _is_proven(request, caller.proof(cookie)):
             raise HTTPException(403, "This browser's sign-in can only read. Sign in again to act.")
+        request.state.cookie = cookie
         return caller
+
+
+def _is_proven(request: Request, proof: str) -> bool:
+    """A browser that has lost its proof can still sign out. No other origin may set the header."""
+    given = request.headers.get(PROOF_HEADER)
+    return same(proof, given or "") or (request.scope["path"], given) == ("/logout", "")
 
 
 def cookie_name(request: Request) -> str:

@@ -6,6 +6,7 @@ from urllib.parse import parse_qsl
 from fastapi import APIRouter, Request
 from starlette.responses import RedirectResponse, Response
 
+from keylane.web import sign_outs
 from keylane.web.gate import cookie_name
 from keylane.web.rendering import render
 from keylane.web.tokens import SIGN_IN_SECONDS
@@ -34,7 +35,9 @@ async def submit_form(request: Request) -> Response:
 
 
 @router.post("/logout")
-async def sign_out(request: Request) -> Response:
+def sign_out(request: Request) -> Response:
+    if request.state.cookie:
+        sign_outs.sign_out(request.app.state.backend, request.state.cookie)
     response = Response(status_code=204)
     response.delete_cookie(cookie_name(request))
     return response

@@ -65,9 +65,16 @@ class Tokens:
     def by_cookie(self, cookie: str) -> Caller | None:
         payload, _, signature = cookie.rpartition(".")
         found = [each for each in self._callers if same(each.sign("cookie", payload), signature)]
-        if found and int(payload.partition(".")[0]) * clock.SECOND > clock.now():
-            return found[0]
-        return None
+        return found[0] if found and expiry_of(cookie) > clock.now() else None
+
+
+def unsigned(cookie: str) -> str:
+    """It names the sign-in, and cannot be used as one."""
+    return cookie.rpartition(".")[0]
+
+
+def expiry_of(cookie: str) -> int:
+    return int(cookie.partition(".")[0]) * clock.SECOND
 
 
 def same(expected: str, given: str) -> bool:

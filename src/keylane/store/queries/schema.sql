@@ -25,3 +25,12 @@ select nspname from pg_class c join pg_namespace n on n.oid = c.relnamespace
 where relname in ('migrations', 'journal', 'dispatch_positions', 'deployed_agents')
     and nspname not like 'keylane\_%' and pg_has_role(c.relowner, 'usage')
 group by nspname having count(*) = 4;
+
+-- name: valid_indexes
+select array(
+    select name from unnest(%(names)s::text[]) name
+    join pg_index on indexrelid = to_regclass(name) where indisvalid
+);
+
+-- name: try_index_lock
+select pg_try_advisory_lock(hashtext(current_schema()), 15);
