@@ -87,6 +87,12 @@ def _is_proven(request: Request, proof: str) -> bool:
     return same(proof, given or "") or (request.scope["path"], given) == ("/logout", "")
 
 
+def is_https(request: Request) -> bool:
+    """Each proxy on the way may add its own protocol, and the browser's comes first."""
+    forwarded = request.headers.get("x-forwarded-proto", "").partition(",")[0].strip().lower()
+    return "https" in (request.scope["scheme"], forwarded)
+
+
 def cookie_name(request: Request) -> str:
     """With the port, so that two dashboards on one host do not sign each other out."""
     port = request.headers.get("host", "").rpartition(":")[2]

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request
 from starlette.responses import RedirectResponse, Response
 
 from keylane.web import sign_outs
-from keylane.web.gate import cookie_name
+from keylane.web.gate import cookie_name, is_https
 from keylane.web.rendering import render
 from keylane.web.tokens import SIGN_IN_SECONDS
 
@@ -57,6 +57,6 @@ def _sign_in(request: Request, token: str, target: str) -> Response | None:
         max_age=SIGN_IN_SECONDS,
         httponly=True,
         samesite="lax",
-        secure="https" in (request.scope["scheme"], request.headers.get("x-forwarded-proto")),
+        secure=is_https(request),
     )
     return response

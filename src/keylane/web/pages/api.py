@@ -1,14 +1,26 @@
 """The API's own page."""
 
+import re
+
 from fastapi import Request
 from starlette.responses import Response
 
+from keylane.web.examples import example_of
+from keylane.web.gate import is_https
+from keylane.web.reference import routes_of
 from keylane.web.rendering import render
 from keylane.web.routing import OPERATOR_ONLY, Router
 
 router = Router(include_in_schema=False, dependencies=OPERATOR_ONLY)
 
+_HOST = re.compile(r"([\w.-]+|\[[0-9a-f:]+\])(:\d+)?", re.ASCII)  # it goes into a command
+
 
 @router.get("/api/docs")
 def api_page(request: Request) -> Response:
-    return render(request, "api", specification=request.app.openapi())
+    host = request.headers.get("x-forwarded-host") or request.headers.get("host", "")
+    host = host.partition(",")[0].strip()
+    scheme = "https" if is_https(request) else "http"
+    origin = f"{scheme}://{host if _HOST.fullmatch(host) else '127.0.0.1:8470'}"
+    routes = [(route, example_of(route, origin)) for route in routes_of(request.app.openapi())]
+    return render(request, "api", routes=routes)

@@ -1,0 +1,65 @@
+"""A `curl` command for each route. What names an item is a shell variable."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from keylane.web.reference import Route
+
+# What each variable holds. A path's parameter is the variable of its name.
+VARIABLES = {
+    "AGENT": "an agent's name",
+    "CHOICE": "migrate, replan or abort",
+    "LETTER_ID": "a dead letter's letter_id",
+    "NAME": "the signal's name",
+    "OPERATION_ID": "an unknown effect's operation_id",
+    "RUN_ID": "a run's run_id",
+    "SESSION_ID": "a session's session_id",
+    "SHA256": "the sha256 of one of the run's artifacts",
+    "TOKEN": "the resume_token of what is decided",
+}
+
+
+class _Sent(NamedTuple):
+    """What a route's example has beyond its path."""
+
+    query: str = ""
+    body: Any = None
+    option: str = ""
+
+
+_SENT = {
+    "submit_event": _Sent("wait=30", {"order": "A-1042"}, '-H "Idempotency-Key: order-1042"'),
+    "list_runs": _Sent("status=failed&limit=20"),
+    "download_artifact": _Sent(option="--output artifact"),
+    "retry_failed": _Sent(body={"since": "2026-01-15T12:00:00Z"}),
+    "approve": _Sent(body={"reason": "checked with finance"}),
+    "reject": _Sent(body={"reason": "over the limit"}),
+    "send_signal": _Sent(body={"depot": "north"}),
+    "effect_happened": _Sent(body={"charge": "ch_1"}),
+    "acknowledge_verdict": _Sent(
+        body={"workflow_id": "$AGENT", "run_id": "$RUN_ID", "verdict": "false_success"}
+    ),
+}
+_VARIABLE = re.compile(r"\$([A-Z][A-Z0-9_]*)")
+
+
+class Example(NamedTuple):
+    command: str
+    variables: dict[str, str]
+
+
+def example_of(route: Route, origin: str) -> Example:
+    sent = _SENT.get(route.name, _Sent())
+    path = re.sub(r"{(\w+)}", lambda name: f"${name[1].upper()}", route.path)
+    address = f"{origin}{path}?{sent.query}".rstrip("?")
+    method = "" if route.method == "GET" else f"-X {route.method} "
+    body = _VARIABLE.sub(r"""'"\g<0>"'""", json.dumps(sent.body))
+    lines = [
+        f'curl {method}"{address}"',
+        '-H "Authorization: Bearer $KEYLANE_API_TOKEN"',
+        sent.option,
+        "" if sent.body is None else f"--json '{body}'",
+    ]
+    used = _VARIABLE.findall(address + body)
+    return Example(" \\\n  ".join(filter(None, lines)), {name: VARIABLES[name] for name in used})
