@@ -28,6 +28,7 @@ class Settings(BaseSettings):
     lease_seconds: Annotated[float, Field(ge=1, le=3600)] = 15
     grace_seconds: Annotated[float, Field(ge=0, le=86400)] = 60
     retention_days: Annotated[float, Field(gt=0, le=36500)] = 30
+    dead_letter_days: Annotated[float, Field(gt=0, le=36500)] = 30
     worker_capacity: Annotated[int, Field(ge=1)] = 1000
     max_processes: Annotated[int, Field(ge=1)] = 16
     max_abandoned_threads: Annotated[int, Field(ge=1)] = 100

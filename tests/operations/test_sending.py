@@ -8,9 +8,9 @@ from support.waiting import wait_until
 
 from keylane.errors import Conflict, NotFound, UsageError
 from keylane.jsonlines import read_lines
-from keylane.operations.dead_letters import list_letters
 from keylane.operations.events import Sender
-from keylane.operations.letter_replay import replay_letters
+from keylane.operations.letters.settling import Choice, replay
+from keylane.operations.letters.topic import stored_letters
 from keylane.streams.clients import read_to_end
 
 PROJECT = {
@@ -77,6 +77,16 @@ def test_send_reads_standard_input_in_order_and_checks_its_arguments(system):
         refused = system.cli("send", *arguments, input="1\n2\n")
         assert (refused.returncode, cause in refused.stderr) == (2, True), refused.stderr
     assert sent(system.settings) == [line.encode() for line in lines]
+
+
+def list_letters(settings, include_replayed=False):
+    letters = [each.letter for each in stored_letters(settings)]
+    return [each for each in letters if include_replayed or not each.replayed]
+
+
+def replay_letters(settings, letter_ids):
+    with replay(settings, None, Choice(letter_ids), "me"):
+        pass
 
 
 def test_a_letter_is_replayed_once_and_keeps_its_origin(system):

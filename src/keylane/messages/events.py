@@ -11,6 +11,9 @@ from msgspec import Meta, Struct
 ENVELOPE_HEADER = "keylane-envelope"
 # On a source topic: the event's id, unless the connector names a path to it.
 EVENT_ID_HEADER = "keylane-event-id"
+# On `replays`, before the run id of a replayed event that `when` left out. The record is a
+# tombstone, which tells those who are reading and then clears itself away.
+FILTERED = b"filtered/"
 
 
 class Origin(Struct, frozen=True, gc=False):

@@ -15,7 +15,7 @@ from keylane.messages.verdicts import Verdict
 Number = Annotated[str, Meta(pattern=r"^-?[0-9]+$")]
 
 
-class DeadLetterHeaders(Struct, rename=lambda name: f"keylane-{name}"):
+class DeadLetterHeaders(Struct, rename=lambda name: "keylane-" + name.replace("_", "-")):
     """The headers that a dead letter gains, as text. Its key and value are the original bytes.
 
     `truncated` is the size of a record that was too large to keep whole.
@@ -30,6 +30,7 @@ class DeadLetterHeaders(Struct, rename=lambda name: f"keylane-{name}"):
     agent: str | msgspec.UnsetType = msgspec.UNSET
     connector: str | msgspec.UnsetType = msgspec.UNSET
     truncated: Number | msgspec.UnsetType = msgspec.UNSET
+    event_id_path: str | msgspec.UnsetType = msgspec.UNSET
 
 
 RECORDS: dict[str, Any] = {

@@ -99,10 +99,12 @@ class Sources:
             out = self._batch()
             self._job.destination.deliver_from(origin.topic)(message, [agent], out, now)
             for record in out.records:
-                if record[0] != self._letters:
+                if record[0] == self._kafka.settings.topic("commands"):
                     submit = _decode_submit(record[1] or b"")
                     yield Routed(submit, timestamp, None if submit.announced else progress)
-                elif self._run_index.is_new(source, timestamp, progress):
+                elif record[0] == self._letters and self._run_index.is_new(
+                    source, timestamp, progress
+                ):
                     self.records.append(record)
 
     def _batch(self) -> Batch:

@@ -12,7 +12,7 @@ from keylane.ids import new_run_id
 from keylane.lanes import keys
 from keylane.lanes.payloads import BadEvent, Payload, kafka_field
 from keylane.messages.commands import Event, OnConflict, Submit
-from keylane.messages.events import ENVELOPE_HEADER, EVENT_ID_HEADER, Envelope, Origin
+from keylane.messages.events import ENVELOPE_HEADER, EVENT_ID_HEADER, FILTERED, Envelope, Origin
 from keylane.messages.results import Source
 from keylane.project.conditions import Condition, ConditionError
 from keylane.project.model import Agent, Connector, Project
@@ -40,6 +40,7 @@ class _Route:
     when: Condition | None = None
     event_id: keys.DotPath | None = None
     dedupe_for: float = 86400
+    event_id_path: str | None = None
 
 
 def _route(agent: Agent, names: Names, connector: Connector | None = None) -> _Route:
@@ -52,7 +53,15 @@ def _route(agent: Agent, names: Names, connector: Connector | None = None) -> _R
     spec = connector.spec
     event_id = keys.DotPath(spec.event_id) if spec.event_id else None
     return _Route(
-        agent.name, original, key, on_conflict, spec.name, connector.when, event_id, spec.dedupe_for
+        agent.name,
+        original,
+        key,
+        on_conflict,
+        spec.name,
+        connector.when,
+        event_id,
+        spec.dedupe_for,
+        spec.event_id,
     )
 
 
@@ -137,6 +146,8 @@ class Routes:
     ) -> None:
         if route.when and not _holds(route.when, payload):
             self._count(out, route.agent, "filtered")
+            if envelope:  # it was replayed
+                out.send(self._settings.topic("replays"), FILTERED + envelope.run_id.encode(), None)
             return
         agent, run_id = route.agent, envelope.run_id if envelope else new_run_id()
         if route.event_id:
@@ -191,6 +202,8 @@ class Routes:
             ("keylane-agent", ",".join(agents).encode()),
             ("keylane-connector", ",".join(connectors).encode()),
         ]
+        if paths := {route.event_id_path for route in routes if route and route.event_id_path}:
+            headers.append(("keylane-event-id-path", ",".join(sorted(paths)).encode()))
         out.dead_letter(message, reason, headers)
         for agent in agents:
             self._count(out, agent if agent in self._direct else _NO_AGENT, "dead_letter")

@@ -53,6 +53,14 @@ class Beat(Struct, frozen=True, tag="beat"):
 _decode: Callable[[bytes], Stamp | Beat] = msgspec.json.Decoder(Stamp | Beat).decode
 
 
+def is_identity(message: Message) -> bool:
+    return (message.key() or b"").startswith(_PREFIX)
+
+
+def identity_record(message: Message) -> Stamp | Beat | None:
+    return decoded(_decode, message) if is_identity(message) else None
+
+
 class StampLog:
     """Reads and writes those records. Its methods raise KafkaException if Kafka is away."""
 
@@ -98,9 +106,8 @@ class StampLog:
                 raise KafkaException(error)
 
     def _note(self, message: Message) -> None:
-        if not (message.key() or b"").startswith(_PREFIX):
+        if (record := identity_record(message)) is None:
             return
-        record = decoded(_decode, message)
         if isinstance(record, Beat):
             if record.number > self._beats.setdefault(record.id, record).number:
                 self._beats[record.id] = record

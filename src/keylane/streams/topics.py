@@ -32,9 +32,14 @@ WRAPPING_FACTOR = 8
 SIZE = "max.message.bytes"
 # Confluent Cloud and MSK Serverless allow no larger records, and the first no smaller segments.
 DEFAULT_RECORD_LIMIT = WRAPPING_FACTOR * MIB
-_MANAGED_MINIMUMS = {"segment.bytes": 50 * MIB, "segment.ms": 240 * _MINUTE}
+_COMPACTION_LAG = "max.compaction.lag.ms"
+_MANAGED_MINIMUMS = {
+    "segment.bytes": 50 * MIB,
+    "segment.ms": 240 * _MINUTE,
+    _COMPACTION_LAG: 360 * _MINUTE,
+}
 # These only make restores quick and disks small. Some services let no one set them.
-_TUNING = ("segment.bytes", "segment.ms", "delete.retention.ms")
+_TUNING = ("segment.bytes", "segment.ms", "delete.retention.ms", _COMPACTION_LAG)
 _PROPAGATION_SECONDS = 2  # for every broker to hear of a new topic
 
 Config = dict[str, str]
@@ -52,16 +57,21 @@ REQUIRED: dict[str, Config] = {
     "evidence": _COMPACTED,
     "verdicts": _COMPACTED,
     "positions": _COMPACTED,
-    "replays": _COMPACTED,  # the dead letters that have been replayed
+    "replays": _COMPACTED,  # the dead letters that have been replayed, dismissed or erased
 }
 INTERNAL_INPUTS = ("events", "commands")  # their records are deleted once they are handled
 _CARRY_EVENTS = ("events", "commands", "dispatch", "results", "dead-letters")
 _CO_PARTITIONED = ("events", "commands", "lanes", "dispatch", "health", "evidence")
 
 
+def milliseconds(days: float) -> int:
+    return max(1, round(days * 86_400_000))
+
+
 def topic_config(settings: Settings, name: str) -> Config:
     """The settings with which a topic is created."""
-    retention = max(1, round(settings.retention_days * 86_400_000))
+    days = settings.dead_letter_days if name == "dead-letters" else settings.retention_days
+    retention = milliseconds(days)
     # Only closed segments are compacted or removed, and a restore reads whatever is left.
     segment = min(max(retention // 2, _MINUTE // 2), 60 * _MINUTE)
     config = {"segment.bytes": str(64 * MIB), "segment.ms": str(segment)} | REQUIRED[name]
@@ -72,10 +82,12 @@ def topic_config(settings: Settings, name: str) -> Config:
         config["delete.retention.ms"] = str(min(tombstones, 60 * _MINUTE))
     if name == "verdicts":
         config["delete.retention.ms"] = str(min(tombstones, 24 * 60 * _MINUTE))
+    if name in ("lanes", "evidence", "verdicts"):  # so that what was replaced does not linger
+        config[_COMPACTION_LAG] = str(retention)
     if name in ("results", "health"):
         config["retention.ms"] = str(retention)
     if name == "dead-letters":
-        config |= _KEPT
+        config |= _KEPT | {"retention.ms": str(retention)}
     if name in (*_CARRY_EVENTS, "lanes", "evidence"):
         config[SIZE] = str(DEFAULT_RECORD_LIMIT)
     return config
@@ -84,7 +96,11 @@ def topic_config(settings: Settings, name: str) -> Config:
 def _configs_to_try(settings: Settings, name: str) -> list[Config]:
     """The best settings, and then those for clusters with ever stricter policies."""
     best = topic_config(settings, name)
-    larger = {key: str(max(int(best[key]), least)) for key, least in _MANAGED_MINIMUMS.items()}
+    larger = {
+        key: str(max(int(best[key]), least))
+        for key, least in _MANAGED_MINIMUMS.items()
+        if key in best
+    }
     return [best, best | larger, {key: best[key] for key in best if key not in _TUNING}]
 
 
@@ -103,7 +119,7 @@ def ensure_topics(settings: Settings, *, replace_lost: bool = False) -> int:
             counts |= _create(client, settings, missing, counts["commands"])
         clients.await_leaders(client, set(map(settings.topic, REQUIRED)))
         _check_counts(settings, counts)
-        configs = _own_configs(client, settings)
+        configs = own_configs(client, settings)
         _check_configs(settings, configs)
         _raise_size_limits(client, settings, configs, _wanted_limit(settings, configs, ()))
         return counts["commands"]
@@ -143,7 +159,7 @@ def event_limit(settings: Settings, sources: Sequence[str] = ()) -> int:
     It is less than they carry where Keylane's own topics cannot be made to hold that much.
     """
     with connected(settings) as client:
-        configs = _own_configs(client, settings)
+        configs = own_configs(client, settings)
         for source in sources:
             # A source may not exist yet, and Keylane needs no right to see its settings.
             with suppress(KafkaException):
@@ -164,7 +180,17 @@ def describe(client: AdminClient, names: Iterable[str]) -> dict[str, Future[Topi
 
 
 def record_limit(client: AdminClient, topic: str) -> int:
-    return int(_configs(client, [topic])[topic][SIZE])
+    return int(config_of(client, topic)[SIZE])
+
+
+def config_of(client: AdminClient, topic: str) -> Config:
+    return _configs(client, [topic])[topic]
+
+
+def set_config(client: AdminClient, topic: str, name: str, value: str) -> None:
+    entry = ConfigEntry(name, value, incremental_operation=AlterConfigOpType.SET)
+    resource = ConfigResource(ResourceType.TOPIC, topic, incremental_configs=[entry])
+    client.incremental_alter_configs([resource], request_timeout=TIMEOUT)[resource].result()
 
 
 def trim(client: AdminClient, positions: dict[Partition, int]) -> None:
@@ -254,7 +280,7 @@ def _request_topics(
     }
 
 
-def _own_configs(client: AdminClient, settings: Settings) -> dict[str, Config]:
+def own_configs(client: AdminClient, settings: Settings) -> dict[str, Config]:
     return clients.retry_until_leader_known(lambda: _configs(client, map(settings.topic, REQUIRED)))
 
 

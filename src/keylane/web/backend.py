@@ -2,7 +2,6 @@
 
 import selectors
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -11,14 +10,12 @@ import psycopg
 from keylane.artifacts.store import Artifacts
 from keylane.errors import Unreachable
 from keylane.messages.dead_letters import Letter
-from keylane.operations.dead_letters import Letters, find_letter
 from keylane.operations.events import Sender
+from keylane.operations.letters.index import letter_of_event
 from keylane.settings import Settings
 from keylane.store.database import OUTAGE, Database, explained, open_connection, reported_read_only
-from keylane.streams import clients
 
 MAX_CONNECTIONS = 8
-REST_SECONDS = 60
 TIMEOUT = 2  # seconds for a free connection, for its answer, and for a new one
 
 
@@ -26,36 +23,14 @@ class Backend:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.artifacts = Artifacts(settings)
-        self._letters, self._reading_letters = Letters(settings), threading.Lock()
-        self._look_for_letters_at = 0.0
-        self.replaying = threading.Lock()  # a second replay would fence the first
         self._sender: Sender | None = None
         self._idle: list[Database] = []
         self._room = threading.Semaphore(MAX_CONNECTIONS)
 
-    def letters(self) -> list[Letter]:
-        if not self._reading_letters.acquire(timeout=clients.TIMEOUT):
-            raise Unreachable("The dead letters are still being read from Kafka. Try again.")
-        try:
-            return self._letters.all()
-        finally:
-            self._reading_letters.release()
-
     def find_letter(self, run_id: str) -> Letter | None:
-        """The dead letter that explains why this id names no run, if there is one.
-
-        It only adds to an answer, so it waits for no other reader, and rests while Kafka is away.
-        """
-        if not self._reading_letters.acquire(blocking=False):
-            return find_letter(self._letters.known, run_id)
-        try:
-            if time.monotonic() >= self._look_for_letters_at:
-                self._letters.all()
-        except Unreachable:
-            self._look_for_letters_at = time.monotonic() + REST_SECONDS
-        finally:
-            self._reading_letters.release()
-        return find_letter(self._letters.known, run_id)
+        """The dead letter that explains why this id names no run, if there is one."""
+        with self.database() as db:
+            return letter_of_event(db, run_id)
 
     def sender(self) -> Sender:
         self._sender = self._sender or Sender(self.settings)

@@ -1,0 +1,1 @@
+"""Dead letters: their index, their marks, and what an operator does with them."""

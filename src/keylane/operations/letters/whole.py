@@ -1,0 +1,55 @@
+"""One dead letter, with all its bytes and headers."""
+
+from base64 import b64encode
+
+from msgspec import structs
+
+from keylane.clock import to_datetime
+from keylane.messages.dead_letters import Content, Header, WholeLetter
+from keylane.operations.dead_letters import Stored, letter_fields, read_letter
+from keylane.operations.letters import topic
+from keylane.operations.letters.expiry import read_expiry
+from keylane.operations.letters.marks import Mark, no_such_letter, place_of
+from keylane.operations.letters.outcomes import outcomes_of
+from keylane.operations.letters.shelves import named, open_shelf
+from keylane.settings import Settings
+from keylane.store.database import Database
+from keylane.streams import clients
+
+
+def fetch(settings: Settings, db: Database | None, letter_id: str) -> tuple[Stored, Mark | None]:
+    with open_shelf(settings, db, final=True) as shelf:
+        letter, mark = named(shelf, letter_id)
+    for message in topic.records_around(settings, [place_of(letter)[:2]]):
+        if (stored := read_letter(settings, message)).letter.at == letter.at:
+            return stored._replace(letter=letter), mark
+    raise no_such_letter(letter_id)
+
+
+def show_letter(settings: Settings, db: Database | None, letter_id: str) -> WholeLetter:
+    stored, mark = fetch(settings, db, letter_id)
+    letter, outcomes = stored.letter, []
+    if mark and letter.replayed:
+        with clients.reaching(settings):
+            [outcomes] = outcomes_of(settings, db, [(letter, mark)])
+    return WholeLetter(
+        **structs.asdict(letter),
+        whole_key=None if stored.key is None else _content(stored.key),
+        value=_content(stored.value),
+        headers=[
+            Header(name, None if value is None else _content(value))
+            for name, value in stored.headers
+        ],
+        truncated="truncated" in letter_fields(stored.message),
+        expires_at=read_expiry(settings).earliest(letter.at),
+        settled_at=to_datetime(mark.at) if mark and mark.at else None,
+        settled_by=mark.by if mark else None,
+        outcomes=outcomes,
+    )
+
+
+def _content(data: bytes) -> Content:
+    try:
+        return Content("utf-8", data.decode())
+    except UnicodeDecodeError:
+        return Content("base64", b64encode(data).decode())
