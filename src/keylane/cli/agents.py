@@ -60,15 +60,17 @@ def lanes(
     limit: Annotated[int, typer.Option(min=1, help="The longest lanes come first.")] = 1000,
     as_json: JsonOption = False,
 ) -> None:
-    """List the busy keys: the active run, the number queued, the oldest wait."""
-    from keylane.operations.agents import list_lanes
+    """List the busy keys: the active run and its age, the queue, and why it waits."""
+    from keylane.operations.agents import count_lanes, list_lanes
 
-    columns = ["agent_name", "key", "run_id", "status", "waiting", "oldest_wait_seconds"]
+    active = ["active_run_id", "status", "active_seconds"]
+    columns = ["agent_name", "key", *active, "waiting", "oldest_wait_seconds", "why_waiting"]
     with database() as db:
         found = list_lanes(db, agent=agent, limit=limit + 1)
+        total = count_lanes(db, agent) if len(found) > limit else len(found)
     emit_rows(found[:limit], columns, as_json, empty="No busy keys.")
     if len(found) > limit:
-        print(f"These are the longest {limit}. --limit shows more.", file=sys.stderr)
+        print(f"These are the longest {limit} of {total}. --limit shows more.", file=sys.stderr)
 
 
 @deployments.callback(invoke_without_command=True)

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -30,11 +31,13 @@ from keylane.cli.output import (
 from keylane.errors import KeylaneError, NotFound
 from keylane.messages.audit import ConversationLine
 from keylane.messages.results import TokenUsage
-from keylane.messages.run_change import BulkChange
+from keylane.messages.run_change import BulkChange, RunChange
+from keylane.printable import printable
 
 app = typer.Typer()
 
 RunIds = Annotated[list[str], typer.Argument(metavar="ID...")]
+MAX_OUTCOMES = 20
 _COLUMNS = ["run_id", "agent_name", "status"]
 
 
@@ -159,16 +162,31 @@ def act_on_named(
 
     with database() as db:
         arrived = (once_arrived(db, run_id) for run_id in run_ids)
-        emit_changes(act_on_runs(db, arrived, action, user(), function), action, as_json)
+        done = act_on_runs(db, arrived, action, user(), function)
+    emit_changes(done, action, as_json)
 
 
 def emit_changes(done: BulkChange, action: str, as_json: bool) -> None:
+    """Waits a moment for their outcomes, so call it with no connection open."""
+    from keylane.operations.standing.outcomes import await_outcomes
+
+    changes = await_outcomes(database, action, done.items)
     for each in done.refused:
         warn(each.error)
     if done.items or not done.refused:
         linked = ["retry_of"] if action in ("retry", "reopen") else []
-        emit_rows(done.items, _COLUMNS + linked, as_json, empty="No runs.")
-    if not as_json and any(each.cancel_requested for each in done.items):
-        print("Accepted. A run ends once its calls and handlers have.", file=sys.stderr)
+        emit_rows(changes, _COLUMNS + linked, as_json, empty="No runs.")
+    for line in [] if as_json else _outcomes(changes):
+        print(printable(line), file=sys.stderr)
     if done.refused:
         raise typer.Exit(1)
+
+
+def _outcomes(changes: list[RunChange]) -> list[str]:
+    if len(changes) <= 1:
+        return [change.message or "" for change in changes]
+    counts = Counter(str(change.outcome).replace("_", " ") for change in changes)
+    notable = [each for each in changes if not each.ok]
+    lines = [f"{each.run_id}: {each.message}" for each in notable[:MAX_OUTCOMES]]
+    total = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
+    return [*lines, f"Outcomes: {total}." + " --json has each." * (len(notable) > len(lines))]

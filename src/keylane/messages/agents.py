@@ -1,12 +1,13 @@
 """Agents, their lanes and sessions, and deployments, as the commands and the API show them."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from keylane.messages.conversations import ToolUse
 from keylane.messages.runs import ListedStatus
+from keylane.messages.standing import Hold
 
 
 class AgentSummary(Struct, frozen=True):
@@ -44,11 +45,16 @@ class PauseState(Struct, frozen=True):
 class LaneSummary(Struct, frozen=True):
     agent_name: str
     key: str
-    run_id: str
+    run_id: Annotated[str, Meta(description="The lane's first run, whether or not it has started.")]
     status: ListedStatus
-    waiting: int
+    waiting: Annotated[int, Meta(description="How many runs have not started.")]
     oldest_wait_seconds: float
     next: list[str]
+    lane_id: str
+    active_run_id: Annotated[str | None, Meta(description="The first run, unless it is queued.")]
+    active_seconds: float | None
+    waits_for: list[Hold]
+    why_waiting: str | None
 
 
 class DeploymentSummary(Struct, frozen=True):
@@ -82,6 +88,7 @@ class SessionMessage(Struct, frozen=True):
     call_id: str | UnsetType | None = UNSET
     agent_name: str | UnsetType = UNSET
     files: list[str] | UnsetType = UNSET  # their names, or else their types
+    at: datetime | None = None  # unless its run is no longer kept
 
 
 class SessionDetail(SessionSummary, frozen=True):

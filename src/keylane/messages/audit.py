@@ -1,12 +1,13 @@
 """One run in full, as `keylane runs show` and the API give it."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from keylane.messages.results import RunUsage, Source, TokenUsage
 from keylane.messages.runs import ListedStatus, RunRef
+from keylane.messages.standing import Hold, PendingRequest
 
 
 class StepDetail(Struct, frozen=True):
@@ -37,6 +38,7 @@ class ConversationLine(Struct, frozen=True, kw_only=True):
     error: str | None = None
     artifact: str | None = None  # the SHA-256 of the one that holds the content
     usage: TokenUsage | None = None
+    at: datetime | None = None
 
 
 class EffectDetail(Struct, frozen=True):
@@ -104,6 +106,8 @@ class RunDetail(RunRef, frozen=True):
     status: ListedStatus
     key: str | None
     behind: str | None
+    waits_for: list[Hold]
+    why_waiting: str | None
     created_at: datetime
     started_at: datetime | None
     ended_at: datetime | None
@@ -114,7 +118,11 @@ class RunDetail(RunRef, frozen=True):
     current_step: int | None
     quarantine: list[str] | None
     retried_as: str | None
+    resolved_by: str | None
     recovered: bool
+    actions: Annotated[int, Meta(description="How many were taken on it. Give it as `seen`.")]
+    pending: PendingRequest | None
+    sessions: list[str]
     source: Source | None
     payload: Any
     context: dict[str, Any]

@@ -18,9 +18,14 @@ Action = Literal["cancel", "force_cancel", "retry", "reopen", "recheck", "recove
 
 
 def act_on_run(
-    db: Database, run_id: str, action: Action, by: str, function: str | None = None
+    db: Database,
+    run_id: str,
+    action: Action,
+    by: str,
+    function: str | None = None,
+    seen: control.Seen = control.UNSEEN,
 ) -> RunChange:
-    changes, errors = _act(db, [run_id], action, by, function)
+    changes, errors = _act(db, [run_id], action, by, function, seen)
     if errors:
         raise errors[0][1]
     return changes[0]
@@ -42,7 +47,12 @@ def act_on_runs(
 
 
 def _act(
-    db: Database, run_ids: Iterable[str], action: Action, by: str, function: str | None
+    db: Database,
+    run_ids: Iterable[str],
+    action: Action,
+    by: str,
+    function: str | None,
+    seen: control.Seen = control.UNSEEN,
 ) -> tuple[list[RunChange], list[tuple[str, KeylaneError]]]:
     """Neither a change nor an error may reveal an end whose finish is pending."""
     changes = []
@@ -50,11 +60,11 @@ def _act(
     for run_id in run_ids:
         try:
             if action in ("migrate", "replan", "abort"):
-                changes.append(control.decide_quarantine(db, run_id, action, by, function))
+                changes.append(control.decide_quarantine(db, run_id, action, by, function, seen))
             elif action == "force_cancel":
-                changes.append(control.cancel(db, run_id, by, force=True))
+                changes.append(control.cancel(db, run_id, by, force=True, seen=seen))
             else:
-                changes.append(getattr(control, action)(db, run_id, by))
+                changes.append(getattr(control, action)(db, run_id, by, seen=seen))
         except (NotFound, Conflict) as error:
             errors.append((run_id, error))
     real = resolve_ids(db, [run_id for run_id, _ in errors]) if errors else {}

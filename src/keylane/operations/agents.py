@@ -4,6 +4,7 @@ from keylane.errors import NotFound
 from keylane.messages.agents import AgentSummary, DeploymentSummary, LaneSummary, PauseState
 from keylane.operations.queries import as_struct, rows_of, structs_of
 from keylane.operations.runs import agent_names
+from keylane.operations.standing.holds import holds_of, in_words, read_room
 from keylane.project.problems import suggestion
 from keylane.store.database import Database
 from keylane.store.renames import read_names
@@ -41,7 +42,23 @@ def list_lanes(
     db: Database, *, agent: str | None = None, offset: int = 0, limit: int = 100
 ) -> list[LaneSummary]:
     """Busy keys, those with the most queued runs first."""
-    return structs_of(db, LaneSummary, "list_lanes", agent=agent, offset=offset, limit=limit)
+    rows = rows_of(db, "list_lanes", agent=agent, offset=offset, limit=limit)
+    rooms = {name: read_room(db, name) for name in {row.agent_name for row in rows}}
+    lanes = []
+    for row in rows:
+        holds = holds_of(row, room := rooms[row.agent_name])
+        lanes.append(
+            as_struct(LaneSummary, row, waits_for=holds, why_waiting=in_words(holds, room))
+        )
+    return lanes
+
+
+def count_lanes(db: Database, agent: str | None = None) -> int:
+    return int(rows_of(db, "count_lanes", agent=agent)[0][0])
+
+
+def count_deployments(db: Database) -> int:
+    return int(rows_of(db, "count_deployments")[0][0])
 
 
 def list_deployments(db: Database, *, offset: int = 0, limit: int = 100) -> list[DeploymentSummary]:

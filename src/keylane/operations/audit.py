@@ -27,6 +27,9 @@ from keylane.operations.conversation import conversation_of
 from keylane.operations.pending_finishes import visible_state
 from keylane.operations.queries import from_text, moment, rows_of
 from keylane.operations.runs import StoredRun, find
+from keylane.operations.sessions import sessions_of
+from keylane.operations.standing.holds import holds_of, in_words, read_room
+from keylane.operations.standing.requests import actions_on, pending_request
 from keylane.project.annotations import secrets_by_schema
 from keylane.store.database import Database
 
@@ -52,23 +55,31 @@ def detail_of(db: Database, run: StoredRun) -> RunDetail:
         for row in rows_of(db, "read_decisions", run_id=run_id, tokens=[*record.waits])
     }
     end = ended or dismissed
+    room = None if end else read_room(db, event.agent)
+    holds = holds_of(run.row, room) if room else []
     return RunDetail(
         run_id=run_id,
         agent_name=event.agent,
         status=status,
         key=event.key,
         behind=run.row.behind,
+        waits_for=holds,
+        why_waiting=in_words(holds, room) if room else None,
         created_at=to_datetime(event.at),
         started_at=moment(record.started_at),
         ended_at=moment(end.at) if end else None,
         deployment=record.deployment,
         lease_owner=run.row.owner,
-        workers=None if end else rows_of(db, "count_workers", agent=event.agent)[0].workers,
+        workers=room.workers if room else None,
         checkpoint_version=record.version,
         current_step=next((s.asked.step for s in record.steps if not s.finished), None),
         quarantine=from_text(run.row.quarantine),
         retried_as=run.row.retried_as,
+        resolved_by=run.row.resolved_by,
         recovered=record.recovered,
+        actions=len(actions_on(run)),
+        pending=pending_request(db, run),
+        sessions=sessions_of(db, record),
         source=event.source,
         **_contents(record, rows, outside, _secret_schemas(db, event.agent)),
     )
@@ -215,6 +226,8 @@ def _history(row: e.Row) -> Iterator[HistoryLine]:
     if isinstance(row, e.Checkpoint):
         for entry in row.entries:
             name = str(entry.__struct_config__.tag)
+            if isinstance(entry, e.Delivered) and not entry.passed:
+                name = "check_failed"
             yield _line(entry.at, name, _fields(entry), row.version, row.worker)
     elif isinstance(row, e.Note):
         detail = {name: value for name, value in row.detail.items() if name != "tracebacks"}

@@ -1,10 +1,12 @@
 """Acting on a run. `by` names who acts, for the audit history."""
 
-from typing import Any, Literal
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import structs
 
+from keylane.clock import from_datetime
 from keylane.errors import Conflict
 from keylane.ids import new_run_id
 from keylane.journal.changes import as_text
@@ -15,6 +17,8 @@ from keylane.messages.runs import ListedStatus, QuarantinedRun
 from keylane.operations.decisions import cancellation, check_choice, choice_detail, leaves_handlers
 from keylane.operations.queries import OutOfDate, act, now, optimistic, rows_of, structs_of
 from keylane.operations.runs import StoredRun, find
+from keylane.operations.standing.requests import actions_on, pending_request
+from keylane.operations.verdicts import read_verdicts
 from keylane.project.plan import has_workflow, stored_definition
 from keylane.store.arguments import change_arguments
 from keylane.store.database import Database, scalar
@@ -22,6 +26,49 @@ from keylane.store.outbox import outbox_record
 from keylane.store.sql import SQL
 
 Choice = Literal["migrate", "replan", "abort"]
+
+
+class Seen(NamedTuple):
+    """What an operator was shown. An action is refused once that no longer holds."""
+
+    actions: int | None = None  # how many had been taken on the run
+    stuck_since: datetime | None = None  # the time of its verdict
+
+
+UNSEEN = Seen()
+
+
+def _find_as_seen(db: Database, run_id: str, seen: Seen) -> StoredRun:
+    run = find(db, run_id)
+    taken = actions_on(run)
+    if seen.actions is not None and seen.actions != len(taken):
+        last = f"{taken[-1].action}, by {taken[-1].detail.get('by')}" if taken else "none"
+        raise Conflict(
+            f"The run {run.run_id} has changed since it was shown, so nothing was done. "
+            f"It is {run.row.status}, and the latest action on it is {last}."
+        )
+    if seen.stuck_since and not _still_stuck(db, run, seen.stuck_since):
+        raise Conflict(
+            f"The run {run.run_id} has moved on since it was shown as stuck, so nothing was done."
+        )
+    return run
+
+
+def _still_stuck(db: Database, run: StoredRun, since: datetime) -> bool:
+    """The verdict lags behind the record, but only it knows of what `progress()` was told."""
+    outcomes, at = run.record.outcomes, from_datetime(since)
+    earlier = {None, *(each.mark for each in outcomes if each.at <= at)}
+    verdicts = read_verdicts(db, [(run.record.event.agent, run.run_id)])
+    return all(each.mark in earlier for each in outcomes) and any(
+        (each.verdict, each.at) == ("stuck", since) for each in verdicts
+    )
+
+
+def _require_failed_check(db: Database, run: StoredRun) -> None:
+    if pending_request(db, run):
+        raise Conflict(f"The run {run.run_id} is being checked again, so nothing was done.")
+    if not run.record.check_failed:
+        raise Conflict(f"The run {run.run_id} has no failed check now, so nothing was done.")
 
 
 def _changed(run: StoredRun, status: ListedStatus, cancel_requested: bool = False) -> RunChange:
@@ -45,9 +92,11 @@ def _require_no_write(run: StoredRun) -> None:
 
 
 @optimistic
-def cancel(db: Database, run_id: str, by: str, force: bool = False) -> RunChange:
+def cancel(
+    db: Database, run_id: str, by: str, force: bool = False, seen: Seen = UNSEEN
+) -> RunChange:
     """A run that is executing, or has handlers to run, is ended by a worker. Any other ends now."""
-    run = find(db, run_id)
+    run = _find_as_seen(db, run_id, seen)
     _require(run, "cancelled", "queued", "running", "waiting", "quarantined")
     detail = {"by": by, **({"force": True} if force else {})}
     quarantined = run.row.status == "quarantined"
@@ -85,17 +134,22 @@ def _end_now(db: Database, run: StoredRun, action: str, detail: dict[str, Any]) 
 
 @optimistic
 def decide_quarantine(
-    db: Database, run_id: str, choice: Choice, by: str, function: str | None = None
+    db: Database,
+    run_id: str,
+    choice: Choice,
+    by: str,
+    function: str | None = None,
+    seen: Seen = UNSEEN,
 ) -> RunChange:
     detail = choice_detail(by, function)
-    run = find(db, run_id)
+    run = _find_as_seen(db, run_id, seen)
     _require_no_write(run)
     # One whose cut-off call still goes on is listed as waiting, but a worker has it.
     check_choice(run.record, choice, run.row.status if run.row.owner is None else "running")
     if choice == "abort":
         return _end_now(db, run, choice, detail)
-    seen = {"run_id": run.run_id, "rows": len(run.journal)}
-    act(db, "release_quarantine", **seen, action=choice, detail=as_text(detail))
+    read = {"run_id": run.run_id, "rows": len(run.journal)}
+    act(db, "release_quarantine", **read, action=choice, detail=as_text(detail))
     return _changed(run, "waiting" if run.record.started_at else "queued")
 
 
@@ -112,14 +166,14 @@ def list_outdated(db: Database, agent: str, limit: int | None) -> list[str]:
     return [row.run_id for row in rows_of(db, "list_outdated", agent=agent, limit=limit)]
 
 
-def retry(db: Database, run_id: str, by: str) -> RunChange:
+def retry(db: Database, run_id: str, by: str, seen: Seen = UNSEEN) -> RunChange:
     """Run a failed run's event again, as a linked run that inherits its ledger."""
-    return _link(db, run_id, by, "retry", "retried", "failed")
+    return _link(db, run_id, by, "retry", "retried", "failed", seen)
 
 
-def reopen(db: Database, run_id: str, by: str) -> RunChange:
+def reopen(db: Database, run_id: str, by: str, seen: Seen = UNSEEN) -> RunChange:
     """The same for a run that completed, but did not deliver."""
-    return _link(db, run_id, by, "reopen", "reopened", "completed")
+    return _link(db, run_id, by, "reopen", "reopened", "completed", seen)
 
 
 def failed_since(db: Database, agent: str, since: int, limit: int | None = None) -> list[str]:
@@ -129,11 +183,15 @@ def failed_since(db: Database, agent: str, since: int, limit: int | None = None)
 
 
 @optimistic
-def _link(db: Database, run_id: str, by: str, action: str, done: str, status: str) -> RunChange:
-    run, linked = find(db, run_id), new_run_id()
+def _link(
+    db: Database, run_id: str, by: str, action: str, done: str, status: str, seen: Seen
+) -> RunChange:
+    run, linked = _find_as_seen(db, run_id, seen), new_run_id()
     _require(run, done, status)
     if earlier := run.row.retried_as:
         raise Conflict(f"The run {run.run_id} was already {done}, as {earlier}.")
+    if action == "reopen" and seen.actions is not None:
+        _require_failed_check(db, run)
     event = structs.replace(run.record.event, run_id=linked, at=now(db), retry_of=run.run_id)
     # A restore may have forgotten an earlier retry.
     if (restored_at := scalar(db, SQL["last_restore"])) and run.record.event.at <= restored_at:
@@ -143,15 +201,22 @@ def _link(db: Database, run_id: str, by: str, action: str, done: str, status: st
     record = outbox_record([("commands", event.lane.encode(), msgspec.json.encode(submit))])
     detail = as_text({"by": by, "retried_as": linked})
     act(
-        db, "link_run", run_id=run.run_id, retry=linked, action=action, detail=detail, record=record
+        db,
+        "link_run",
+        run_id=run.run_id,
+        rows=len(run.journal),
+        retry=linked,
+        action=action,
+        detail=detail,
+        record=record,
     )
     return RunChange(linked, event.agent, "queued", retry_of=run.run_id)
 
 
 @optimistic
-def recover(db: Database, run_id: str, by: str) -> RunChange:
+def recover(db: Database, run_id: str, by: str, seen: Seen = UNSEEN) -> RunChange:
     """Once per run: cut off its calls, as a timeout would, and resume it from its record."""
-    run = find(db, run_id)
+    run = _find_as_seen(db, run_id, seen)
     _require(run, "recovered", "running", "waiting")
     if run.record.recovered:
         raise Conflict(f"The run {run.run_id} has had its one recovery. Cancel it instead.")
@@ -160,9 +225,9 @@ def recover(db: Database, run_id: str, by: str) -> RunChange:
 
 
 @optimistic
-def recheck(db: Database, run_id: str, by: str) -> RunChange:
+def recheck(db: Database, run_id: str, by: str, seen: Seen = UNSEEN) -> RunChange:
     """Have a worker run a completed run's deliverable check again."""
-    run = find(db, run_id)
+    run = _find_as_seen(db, run_id, seen)
     _require(run, "checked again", "completed")
     if block := block_of(run.record):
         raise Conflict(

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import structs
 
+from keylane.clock import to_datetime
 from keylane.journal import entries as e
 from keylane.journal.conversation.replies import FailedAttempt, ModelAnswer
 from keylane.journal.guardrails import Finding
@@ -53,9 +54,11 @@ def _lines(step: e.StepState, rest: list[e.StepState], going_on: bool) -> Iterat
     elif kind == "summary":
         yield _summary(step)
     elif name.startswith(_JUDGE):
-        yield from _exchange(_line(step, "judge", _rule(name.removeprefix(_JUDGE))), [], False)
+        yield from _exchange(
+            step, _line(step, "judge", _rule(name.removeprefix(_JUDGE))), [], False
+        )
     else:
-        yield from _exchange(_line(step, "assistant", name or None), rest, going_on)
+        yield from _exchange(step, _line(step, "assistant", name or None), rest, going_on)
 
 
 def _rule(name: str) -> str:
@@ -64,8 +67,9 @@ def _rule(name: str) -> str:
 
 
 def _line(step: e.StepState, role: Any, name: str | None) -> Line:
+    at = to_datetime((step.finished or step.asked).at)
     if not (outcome := step.finished):
-        return Line(step=step.asked.step, role=role, name=name, status="open")
+        return Line(step=step.asked.step, role=role, name=name, status="open", at=at)
     artifact = outcome.result.artifact or outcome.result.file
     return Line(
         step=step.asked.step,
@@ -76,6 +80,7 @@ def _line(step: e.StepState, role: Any, name: str | None) -> Line:
         error=outcome.error,
         artifact=artifact.sha256 if artifact else None,
         usage=outcome.usage,
+        at=at,
     )
 
 
@@ -104,7 +109,9 @@ def _summary(step: e.StepState) -> Line:
     return structs.replace(line, status="failed", content=None, error=error)
 
 
-def _exchange(line: Line, rest: list[e.StepState], going_on: bool) -> Iterator[Line]:
+def _exchange(
+    step: e.StepState, line: Line, rest: list[e.StepState], going_on: bool
+) -> Iterator[Line]:
     """A request, with the question before it if it is the first, and the calls that it led to."""
     answer, failure = _read(line, ModelAnswer), _read(line, FailedAttempt)
     question, reply = None, None
@@ -119,7 +126,7 @@ def _exchange(line: Line, rest: list[e.StepState], going_on: bool) -> Iterator[L
         text, going_on = reply and reply.text, False
         line = structs.replace(line, status="failed", content=text or None, error=failure.error)
     if question:
-        yield _question(line.step, question)
+        yield _question(step.asked, question)
     yield line
     calls, refusals = reply.calls if reply else (), answer.refusals if answer else {}
     served = _by_call(rest, [call for call in calls if answer and call.id not in refusals])
@@ -131,17 +138,27 @@ def _exchange(line: Line, rest: list[e.StepState], going_on: bool) -> Iterator[L
             status="open" if going_on and call.id not in refusals else "not_made",
             arguments=_arguments(call),
             error=refusals.get(call.id),
+            at=line.at,
         )
         yield _answered(asked, served.pop(call.id, {}))
     for steps in served.values():  # the reply that asked for them is an artifact
         first = steps.get("tool") or next(iter(steps.values()))
-        asked = Line(step=line.step, role="tool", name=first.asked.name, status="not_made")
+        asked = Line(
+            step=line.step, role="tool", name=first.asked.name, status="not_made", at=line.at
+        )
         yield _answered(asked, steps)
 
 
-def _question(step: int, message: Message) -> Line:
+def _question(asked: e.Asked, message: Message) -> Line:
     files = [each.name or each.mime_type for each in message.files]
-    return Line(step=step, role="user", status="completed", content=message.text, files=files)
+    return Line(
+        step=asked.step,
+        role="user",
+        status="completed",
+        content=message.text,
+        files=files,
+        at=to_datetime(asked.at),
+    )
 
 
 def _arguments(call: ToolUse) -> Any:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
@@ -10,11 +11,13 @@ from urllib.parse import quote, urlencode
 import msgspec
 from markupsafe import Markup
 
+from keylane.journal.values import decode
 from keylane.messages.depth import deeper_than
 from keylane.printable import printable
 
 HEIGHT, MIN_HEIGHT = 100, 1.5
 MAX_INDENTED_DEPTH = 30  # a deeper value would be mostly spaces
+MAX_PARSED_LENGTH = 5000
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 _ID = re.compile(r"\b[0-9a-f]{22}([0-9a-f]{10})\b")
 _UNUSUAL = re.compile(r"[^\n -~]")
@@ -98,3 +101,11 @@ def _round_up(value: int) -> int:
     """To an even figure with one significant digit, so that the middle line is round too."""
     scale: int = 10 ** (len(str(max(value, 1))) - 1)
     return next(step * scale for step in (2, 4, 6, 8, 10) if step * scale >= value)
+
+
+def parsed(text: Any) -> Any:
+    """The object or list that a message's text is the JSON of. Any other text stays as it is."""
+    if isinstance(text, str) and len(text) <= MAX_PARSED_LENGTH and text.startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return decode(text)
+    return text

@@ -162,6 +162,8 @@ class Leaseholder:
     async def _recheck(self, run_id: str) -> None:
         if (failed := await recheck(self._host, run_id)) is not None:
             await self._host.pool.query("note_recheck", run_id=run_id, failed=failed)
+        else:
+            await self._host.pool.query("note_not_checked", run_id=run_id)
 
     # As the lease's `Listener`
 

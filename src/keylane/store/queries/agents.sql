@@ -39,10 +39,24 @@ from (
 ) total
 order by agent_name;
 
--- name: count_workers
-select count(*) as workers from workers where expires_at >= now_us() and deployment in (
-    select deployment from deployed_agents where agent = any ((select names_of(%(agent)s))::text[])
-);
+-- name: read_room
+with known as materialized (select names_of(%(agent)s) as names), having_it as materialized (
+    select deployment, slots from deployed_agents, known where agent = any (names)
+)
+select (
+    select count(*) from workers
+    where expires_at >= now_us() and deployment in (select deployment from having_it)
+) as workers,
+    exists (select from paused_agents where agent = any (names)) as paused,
+    coalesce((
+        select slots from having_it join deployments d on d.id = deployment
+        order by deployment = (select active_deployment()) desc, introduced_at desc limit 1
+    ), 0) as slots,
+    (
+        select count(*) from live
+        where agent = any (names) and state = 'running' and owner is not null
+    ) as used
+from known;
 
 -- name: none_alive
 select exists (select from deployments)
@@ -59,30 +73,59 @@ select wake_workers();
 
 -- name: list_lanes
 -- A lane with no open run is still busy while its last run's finish is pending.
-with busy as (
-    select lane, count(*) - 1 as waiting from live
+with ending as materialized (select * from ending_runs), busy as (
+    select lane, count(*) filter (where started_at is null and quarantine is null) as waiting
+    from live
     where key is not null
         and (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
     group by lane
     union all
-    select distinct lane, 0 from ending_runs e
+    select lane, count(*) filter (where started_at is null) from ending e
     where (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
         and not exists (select from live where lane = e.lane)
+    group by lane
     order by waiting desc, lane limit %(limit)s offset %(offset)s
-), ending as materialized (select * from ending_runs)
-select head.agent as agent_name, head.key, head.run_id,
-    coalesce(head.status, (select status from runs where run_id = head.run_id)) as status,
-    busy.waiting, round(greatest(0, now_us() - (
-        select created_at from live where lane = busy.lane order by seq offset 1 limit 1
-    )) / 1e6, 3)::float8 as oldest_wait_seconds,
-    array(select run_id from live where lane = busy.lane order by seq offset 1 limit 5) as next
+)
+select busy.lane as lane_id, head.agent as agent_name, head.key, head.run_id, head.state,
+    head.quarantine, head.started_at, shown.status, busy.waiting,
+    case when shown.status <> 'queued' then head.run_id end as active_run_id,
+    case when shown.status <> 'queued' then
+        round(greatest(0, now_us() - coalesce(head.started_at, head.created_at)) / 1e6, 3)::float8
+    end as active_seconds,
+    round(greatest(0, now_us() - queue.oldest) / 1e6, 3)::float8 as oldest_wait_seconds,
+    coalesce(queue.next, '{}') as next
 from busy, lateral (
-    (select agent, key, run_id, null as status from live where lane = busy.lane order by seq limit 1)
+    (
+        select agent, key, run_id, null as status, state, quarantine, created_at, started_at
+        from live where lane = busy.lane order by seq limit 1
+    )
     union all
-    select agent, key, run_id, status from ending where lane = busy.lane
+    select agent, key, run_id, status, null, null, created_at, started_at from ending
+    where lane = busy.lane
     order by status nulls first limit 1
-) head
+) head, lateral (
+    select coalesce(head.status, (select status from runs where run_id = head.run_id)) as status
+    offset 0
+) shown, lateral (
+    select min(created_at) as oldest, array_agg(run_id order by seq) as next from (
+        select run_id, seq, created_at from live
+        where lane = busy.lane and started_at is null and quarantine is null order by seq limit 5
+    ) first
+) queue
 order by busy.waiting desc, busy.lane;
+
+-- name: count_lanes
+select count(*) from (
+    select lane from live
+    where key is not null
+        and (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
+    union
+    select lane from ending_runs
+    where %(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[])
+) busy;
+
+-- name: count_deployments
+select count(*) from deployments;
 
 -- name: list_deployments
 -- A dead worker keeps its row until another takes its runs over.

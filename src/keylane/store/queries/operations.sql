@@ -4,11 +4,21 @@ left join duplicates d on d.run_id = id
 where exists (select from runs where run_id = coalesce(d.original, id));
 
 -- name: read_run
-select r.status, l.state, l.owner, l.quarantine, e.retried_as,
+select r.status, l.state, l.owner, l.quarantine, e.retried_as, e.resolved_by, l.started_at, l.request,
+    exists (select from rechecks c where c.run_id = r.run_id) as recheck_waits,
     (select nullif(h.run_id, l.run_id) from live h where h.lane = l.lane order by seq limit 1)
         as behind
 from runs r left join live l using (run_id) left join ended e using (run_id)
 where r.run_id = %(run_id)s;
+
+-- name: read_controls
+-- Only the start of each journal row is read: a note begins with its action.
+select r.run_id, r.status, e.check_failed, (
+    select count(*) from journal j, left(j.body, 100) head
+    where j.run_id = r.run_id and head like '{"type"%%"note",%%'
+        and substring(head from '^[{][^{]*"action" ?: ?"([a-z_]+)"') = any (%(actions)s)
+) as actions
+from runs r left join ended e using (run_id) where r.run_id = any (%(ids)s);
 
 -- name: read_ended_journals
 -- Null for a run whose finish is pending.
@@ -49,6 +59,7 @@ group by agent;
 -- name: link_run
 with marked as (
     update ended set retried_as = %(retry)s where run_id = %(run_id)s and retried_as is null
+        and (select count(*) from journal where run_id = %(run_id)s) = %(rows)s
     returning run_id
 ), submitted as (insert into outbox (parcel) select %(record)b from marked)
 select true, add_note(run_id, %(action)s, %(detail)s::json), wake_workers() from marked;
@@ -57,3 +68,11 @@ select true, add_note(run_id, %(action)s, %(detail)s::json), wake_workers() from
 with kept as (select run_id, agent from ended where run_id = %(run_id)s for key share),
     asked as (insert into rechecks select * from kept on conflict do nothing)
 select true, add_note(run_id, 'recheck', %(detail)s::json), wake_workers('mail') from kept;
+
+-- name: note_not_checked
+-- Only in answer to an operator's request.
+select add_note(run_id, 'not_checked', '{}') from ended e
+where run_id = %(run_id)s and exists (
+    select from journal j where j.run_id = e.run_id and left(body, 100) like '%%"action" : "recheck"%%'
+)
+for key share;

@@ -126,6 +126,29 @@ where (runs + ended.drafts > 0 or browser_state is not null)
     and (%(after)s::text is null or session_id > %(after)s)
 order by session_id limit %(limit)s;
 
+-- name: count_sessions
+-- Those that `list_sessions` gives.
+select count(*) from (
+    select from sessions s
+    where (runs > 0 or browser_state is not null or exists (
+            select from session_drafts d
+            where d.life = s.life and not exists (select from live l where l.run_id = d.run_id)
+        ))
+        and (expires_at is null or expires_at > %(now)s or not session_is_idle(s))
+        and (
+            %(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[])
+            or answered ?| (select names_of(%(agent)s))::text[]
+        )
+    limit %(limit)s
+) counted;
+
+-- name: read_turn_times
+-- With the journals of the runs in `detailed`, unless they are large.
+select run_id, created_at, ended_at, case when run_id = any (%(detailed)s)
+    and (select sum(octet_length(body)) from journal j where j.run_id = r.run_id) < 200000
+    then array(select body from journal j where j.run_id = r.run_id order by n) end as bodies
+from runs r where run_id = any (%(ids)s);
+
 -- name: delete_session
 delete from sessions where session_id = %(session_id)s returning agent;
 

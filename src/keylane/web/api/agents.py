@@ -23,8 +23,9 @@ class LaneFilter(Numbered):
 @router.get("/agents")
 def list_agents(db: Database, asked: Annotated[Paged, Query()]) -> Page[AgentSummary]:
     """The agents with their load, by name."""
-    found = [each for each in agents.list_agents(db) if each.agent_name > (asked.cursor or "")]
-    return page_of(sorted(found, key=attrgetter("agent_name")), asked.limit, "agent_name")
+    every = sorted(agents.list_agents(db), key=attrgetter("agent_name"))
+    found = [each for each in every if each.agent_name > (asked.cursor or "")]
+    return page_of(found, asked.limit, "agent_name", len(every))
 
 
 @router.post("/agents/{agent}/pause")
@@ -43,11 +44,13 @@ def resume_agent(db: Database, who: Who, agent: str) -> PauseState:
 def list_lanes(db: Database, asked: Annotated[LaneFilter, Query()]) -> Page[LaneSummary]:
     """Busy keys, those with the most queued runs first."""
     found = agents.list_lanes(db, agent=asked.agent, offset=asked.cursor, limit=asked.limit + 1)
-    return page_of(found, asked.limit, lambda _: asked.cursor + asked.limit)
+    total = agents.count_lanes(db, asked.agent)
+    return page_of(found, asked.limit, lambda _: asked.cursor + asked.limit, total)
 
 
 @router.get("/deployments")
 def list_deployments(db: Database, asked: Annotated[Numbered, Query()]) -> Page[DeploymentSummary]:
     """The versions of the project that workers have run, newest first."""
     found = agents.list_deployments(db, offset=asked.cursor, limit=asked.limit + 1)
-    return page_of(found, asked.limit, lambda _: asked.cursor + asked.limit)
+    total = agents.count_deployments(db)
+    return page_of(found, asked.limit, lambda _: asked.cursor + asked.limit, total)

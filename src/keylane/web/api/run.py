@@ -4,18 +4,22 @@ from itertools import chain
 from typing import Annotated
 from urllib.parse import quote
 
-from pydantic import Field
+from fastapi import Query
+from pydantic import AwareDatetime, Field
 from starlette.responses import Response, StreamingResponse
 
 from keylane.errors import NotFound
 from keylane.messages.api import Page
 from keylane.messages.audit import LoggedLine, RunDetail
 from keylane.messages.run_change import RunChange
-from keylane.operations import actions, audit, debugging
+from keylane.operations import actions, audit, control, debugging
 from keylane.operations.dead_letters import why_no_run
+from keylane.operations.standing.outcomes import WAIT_SECONDS, await_outcomes
 from keylane.store.database import Database
 from keylane.web.api.shapes import Strict
+from keylane.web.backend import Backend
 from keylane.web.routing import OPERATOR_ONLY, Router, Stores, Who
+from keylane.web.tokens import Caller
 
 router = Router(tags=["Runs"], dependencies=OPERATOR_ONLY)
 
@@ -28,6 +32,27 @@ class Migration(Strict):
 
 class Cancel(Strict):
     force: Annotated[bool, Field(description="Skip a workflow's handlers.")] = False
+
+
+class Acting(Strict):
+    seen: Annotated[
+        int | None,
+        Field(
+            ge=0,
+            description="The run's `actions` as you read it. With it the request is refused if "
+            "another action has been taken since, and a reopening unless the latest check failed.",
+        ),
+    ] = None
+    stuck_since: Annotated[
+        AwareDatetime | None,
+        Field(description="The `at` of its `stuck` verdict. Refused if the run has moved on."),
+    ] = None
+    wait: Annotated[
+        float, Field(ge=0, le=10, description="At most how many seconds to wait for the outcome.")
+    ] = WAIT_SECONDS
+
+
+Asked = Annotated[Acting, Query()]
 
 
 @router.get("/runs/{run_id}")
@@ -63,18 +88,32 @@ def download_artifact(stores: Stores, run_id: str, sha256: str) -> Response:
     return StreamingResponse(chain([first], pieces), 200, headers, "application/octet-stream")
 
 
+def _act(
+    stores: Backend,
+    who: Caller,
+    run_id: str,
+    action: actions.Action,
+    asked: Acting,
+    function: str | None = None,
+) -> RunChange:
+    seen = control.Seen(asked.seen, asked.stuck_since)
+    with stores.database() as db:
+        change = actions.act_on_run(db, run_id, action, who.name, function, seen)
+    return await_outcomes(stores.database, action, [change], asked.wait)[0]
+
+
 def _add_route(action: actions.Action, description: str) -> None:
     @router.post(f"/runs/{{run_id}}/{action}", name=f"{action}_run", description=description)
-    def act(db: Database, who: Who, run_id: str) -> RunChange:
-        return actions.act_on_run(db, run_id, action, who.name)
+    def act(stores: Stores, who: Who, run_id: str, asked: Asked) -> RunChange:
+        return _act(stores, who, run_id, action, asked)
 
 
 @router.post("/runs/{run_id}/cancel")
-def cancel_run(db: Database, who: Who, run_id: str, how: Cancel | None = None) -> RunChange:
+def cancel_run(
+    stores: Stores, who: Who, run_id: str, asked: Asked, how: Cancel | None = None
+) -> RunChange:
     """A run ends once its calls have stopped and its workflow's handlers have run."""
-    return actions.act_on_run(
-        db, run_id, "force_cancel" if how and how.force else "cancel", who.name
-    )
+    return _act(stores, who, run_id, "force_cancel" if how and how.force else "cancel", asked)
 
 
 _add_route("retry", "Retry a failed run, as a linked run that repeats no verified effect.")
@@ -84,9 +123,11 @@ _add_route("recover", "Cut off a stuck run's calls and resume it from its record
 
 
 @router.post("/runs/{run_id}/migrate")
-def migrate_run(db: Database, who: Who, run_id: str, how: Migration | None = None) -> RunChange:
+def migrate_run(
+    stores: Stores, who: Who, run_id: str, asked: Asked, how: Migration | None = None
+) -> RunChange:
     """Let a quarantined or waiting run carry on under the new definition."""
-    return actions.act_on_run(db, run_id, "migrate", who.name, how.function if how else None)
+    return _act(stores, who, run_id, "migrate", asked, how.function if how else None)
 
 
 _add_route("replan", "Start a quarantined run over from its input. It keeps its ledger.")

@@ -19,7 +19,7 @@ router = Router(tags=["Sessions"], dependencies=OPERATOR_ONLY)
 def list_sessions(db: Database, asked: Annotated[OfAgent, Query()]) -> Page[SessionSummary]:
     """In the order of their ids."""
     found = sessions.list_sessions(db, asked.agent, asked.cursor, asked.limit + 1)
-    return page_of(found, asked.limit, "session_id")
+    return page_of(found, asked.limit, "session_id", sessions.count_sessions(db, asked.agent))
 
 
 @router.get("/sessions/{session_id}")

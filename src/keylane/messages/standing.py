@@ -1,0 +1,30 @@
+"""Why a run does not go on, and what operators have asked of it."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Hold = Annotated[
+    Literal["key", "pause", "no_worker", "slot", "claim"],
+    Meta(description="`claim`: nothing else holds it, and no worker has taken it up yet."),
+]
+
+
+class PendingRequest(Struct, frozen=True):
+    """An action that a worker has yet to carry out."""
+
+    action: Literal["cancel", "force_cancel", "recover", "recheck", "migrate", "replan"]
+    by: str | None
+    at: datetime
+    message: str  # what it waits for
+
+
+class Controls(Struct, frozen=True):
+    """What a run's own record says about the buttons that it may be shown with."""
+
+    actions: int = 0  # how many have been taken on it
+    check_failed: bool = False
+    check_evidence: str | None = None  # of a check that was asked for again
+    checked_again_at: datetime | None = None
+    pending: PendingRequest | None = None
