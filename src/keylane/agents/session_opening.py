@@ -1,7 +1,6 @@
 """The step that opens a run's session: it finishes the drafts of ended runs, and leaves its own."""
 
 from contextlib import suppress
-from hashlib import blake2b
 from typing import Any
 
 from msgspec import structs
@@ -16,16 +15,10 @@ from keylane.journal.changes import as_text
 from keylane.journal.conversation import drafts, turns
 from keylane.journal.sessions import ALL_RUNS, Head, Opening
 from keylane.journal.values import decode
-from keylane.lanes.keys import DotPath, decode_exactly, key_text, shown
+from keylane.lanes.keys import DotPath, decode_exactly, key_text, session_id, shown
 from keylane.messages.conversations import Message
 from keylane.messages.dispatch import Admit
 from keylane.project.spec import SessionSpec
-
-
-def session_id(owner: str, key: str | None) -> str:
-    """`owner` is an agent's name, which holds no slash, or a slash and a scope."""
-    name = owner if key is None else f"{owner}/{key}"
-    return blake2b(name.encode(), digest_size=16, person=b"session").hexdigest()
 
 
 def expiry(terms: SessionSpec, now: int) -> int | None:

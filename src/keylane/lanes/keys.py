@@ -85,6 +85,12 @@ def lone_lane_id(agent: str, run_id: str) -> str:
     return _digest(b"run", agent, run_id)
 
 
+def session_id(owner: str, key: str | None) -> str:
+    """`owner` is an agent's name, which holds no slash, or a slash and a scope."""
+    name = owner if key is None else f"{owner}/{key}"
+    return blake2b(name.encode(), digest_size=16, person=b"session").hexdigest()
+
+
 def event_id_digest(event_id: bytes) -> str:
     return blake2b(event_id, digest_size=16, person=b"event id").hexdigest()
 

@@ -1,4 +1,4 @@
-"""The slow chores: gauges, runs of removed agents, vacuuming, and retention."""
+"""The slow chores: gauges, runs of removed agents, erasures, vacuuming, and retention."""
 
 import math
 import threading
@@ -16,11 +16,13 @@ from keylane.journal.receipts import SLOT_NOTICE, slot_receipt
 from keylane.messages.agents import AgentSummary
 from keylane.operations.agents import list_agents
 from keylane.operations.decisions import quarantine_receipts
+from keylane.operations.erasure.finishing import finish
 from keylane.operations.queries import apply, now, rows_of
 from keylane.operations.retention import sweep
 from keylane.operations.runs import find
 from keylane.settings import Settings
 from keylane.store.database import Database, scalar, vacuum
+from keylane.store.indexes import IndexBuilder
 from keylane.store.long_transactions import LongTransactions
 from keylane.store.outbox import outbox_record
 from keylane.store.reconnect import DatabaseService
@@ -53,6 +55,7 @@ class Housekeeper(DatabaseService):
         self._artifacts = Artifacts(settings)
         self._retention = settings.retention_days * 86400
         self._slot_waits = SlotWaits()
+        self._indexes = IndexBuilder(settings)
         self._transactions = LongTransactions()
         self._vacuumed_at = -math.inf
         self._agents: list[AgentSummary] = []
@@ -75,7 +78,9 @@ class Housekeeper(DatabaseService):
             if in_charge := in_charge or scalar(db, SQL["try_housekeeping_lock"]):
                 _quarantine_removed(db, self._agents, stop)
                 self._slot_waits.report(db, self._agents)
+                self._finish_erasures(db, stop)
                 self._vacuum(db, oldest_began)
+                self._indexes.look(db)
             if in_charge and began > sweep_at:
                 try:
                     sweep(db, self._artifacts, int(self._retention * SECOND), stop)
@@ -85,6 +90,12 @@ class Housekeeper(DatabaseService):
                 sweep_at = time.monotonic() + gap
             admin.poll(0)
             stop.wait(PAUSE)
+
+    def _finish_erasures(self, db: Database, stop: threading.Event) -> None:
+        try:
+            finish(db, self._artifacts, stop)
+        except KeylaneError as error:
+            clients.problems.report("erasure", "an erasure is delayed", cause=str(error))
 
     def _vacuum(self, db: Database, oldest_began: float) -> None:
         """Another pass would remove nothing while a transaction from before the last is open."""

@@ -9,6 +9,8 @@ from keylane.artifacts.store import Artifacts
 from keylane.errors import Conflict, NotFound
 from keylane.ids import first_id_at
 from keylane.operations.drafts import close_drafts
+from keylane.operations.erasure.finishing import sweep_erased
+from keylane.operations.erasure.sessions import note_writers
 from keylane.operations.queries import now
 from keylane.operations.runs import find
 from keylane.store.database import Database
@@ -26,6 +28,7 @@ def sweep(db: Database, artifacts: Artifacts, retention: int, stop: threading.Ev
         while db.execute(SQL[query], bounds | {"now": at}).rowcount and not stop.is_set():
             pass
     prune_deployments(db, before)
+    sweep_erased(db, artifacts, before)
     after = ""
     while not stop.is_set():
         rows = db.execute(SQL["expired_runs"], bounds | {"after": after}, prepare=False).fetchall()
@@ -36,6 +39,7 @@ def sweep(db: Database, artifacts: Artifacts, retention: int, stop: threading.Ev
             db.execute(SQL["note_failed_checks"], {"ids": list(failed)}, prepare=False)
         expired = [run_id for run_id, _ in rows if run_id not in failed]
         close_drafts(db, artifacts, expired)
+        note_writers(db, expired)
         # Artifacts go first: if this is interrupted, the rows still say what is left to do.
         # No journal knows them all, because each is stored before whatever refers to it.
         artifacts.delete_runs(expired)

@@ -14,13 +14,11 @@ def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Pr
         yield Problem(node.at("session"), cause)
     if cause := _unruled_sequence(agent):
         yield Problem(node.at("agents"), cause)
-    prefix, _, rest = (agent.spec.concurrency.key if agent.spec.concurrency else "").partition(".")
-    if rest and prefix in ("input", "context"):  # a session's key has these, so it is an easy slip
-        yield Problem(
-            node.at("concurrency", "key"),
-            f"a concurrency key takes no prefix: unless the payload itself has a field {prefix!r}, "
-            f"the rule will never apply; write {rest!r}",
-        )
+    key = agent.spec.concurrency.key if agent.spec.concurrency else None
+    if cause := _prefixed(key, "a concurrency key", "the rule will never apply"):
+        yield Problem(node.at("concurrency", "key"), cause)
+    if cause := _prefixed(agent.spec.subject, "a subject", "an erasure will find no run"):
+        yield Problem(node.at("subject"), cause)
     for tool in filter(None, [*agent.callable_tools, agent.notify]):
         if tool.declaration.safety == "undeclared":
             yield Problem(
@@ -38,6 +36,16 @@ def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Pr
                 "no approval rule can name a lambda, so each call of this one waits for approval; "
                 "give run.call the function and its arguments",
             )
+
+
+def _prefixed(path: str | None, what: str, harm: str) -> str | None:
+    prefix, _, rest = (path or "").partition(".")
+    if rest and prefix in ("input", "context"):  # a session's key has these, so it is an easy slip
+        return (
+            f"{what} takes no prefix: unless the payload itself has a field {prefix!r}, "
+            f"{harm}; write {rest!r}"
+        )
+    return None
 
 
 def _after_a_fault(agent: Agent, tool: Tool) -> Iterator[str]:

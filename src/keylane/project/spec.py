@@ -146,6 +146,7 @@ class AgentSpec(Section):
     isolation: Literal["thread", "process"] = "thread"
     max_concurrent_runs: PositiveCount = 1
     concurrency: Concurrency | None = None
+    subject: DotPath | None = None
     retry_options: RetryOptions = RetryOptions()
     session: Annotated[SessionSpec | None, BeforeValidator(switch)] = None
     context_compression: Annotated[

@@ -39,14 +39,19 @@ class LateResults:
         if call.failed or type(call.value) is Unsent:
             return
         state, now = step.state, step.host.now()
+        erased = await self._pool.query("is_erased", run_id=step.recorder.record.event.run_id)
+        value, context = e.NOTHING, None
         try:
-            value = await step.values.store(call.value, "the result", exact=step.exact_return)
-            given = (step.keywords or {}).get("context")
-            context = await given.stored(step.values) if isinstance(given, Context) else None
+            if not erased:
+                value = await step.values.store(call.value, "the result", exact=step.exact_return)
+                given = (step.keywords or {}).get("context")
+                context = await given.stored(step.values) if isinstance(given, Context) else None
         except StepFailed:  # a result that cannot be stored leaves the effect unknown
             return
         opened = e.Opened(now, state.asked.step, token, "effect", OPERATOR, None)
         operation_id, detail = state.asked.operation_id or "", step.recorder.effect_detail(state)
+        if erased:
+            detail = {"target": state.asked.name, "request": None, "error": None}
         wait = step.recorder.wait_row(opened, operation_id, detail, state.origin)
         by = f"worker {step.host.worker}"
         decision = e.Decision(v=1, outcome="returned", by=by, at=now, value=value, context=context)

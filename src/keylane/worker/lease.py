@@ -71,6 +71,8 @@ def register(db: Database, settings: Settings, project: Project) -> int:
                     "concurrency": agent.spec.concurrency and agent.spec.concurrency.model_dump(),
                     **definition_of(agent)._asdict(),
                     "secret_schemas": secret_schemas(agent),
+                    "subject": agent.spec.subject,
+                    "session": agent.spec.session and agent.spec.session.model_dump(),
                 }
             ),
         }

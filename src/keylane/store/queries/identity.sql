@@ -35,4 +35,5 @@ select min(created_at) from (
 
 -- name: known_runs
 select id from unnest(%(ids)s::text[]) id
-where exists (select from runs where run_id = id) or exists (select from duplicates where run_id = id);
+where exists (select from runs where run_id = id) or exists (select from duplicates where run_id = id)
+    or exists (select from erased_runs where run_id = id and removed_at is not null);

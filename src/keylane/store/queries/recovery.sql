@@ -21,7 +21,9 @@ delete from outbox returning id, parcel;
 
 -- name: admissions_since
 select (select body from journal j where j.run_id = r.run_id order by n limit 1)
-from runs r where created_at >= %(since)s;
+from runs r where created_at >= %(since)s
+union all
+select admission from erased_runs where admission is not null and removed_at >= %(since)s;
 
 -- name: read_journals
 select id, array(select body from journal where run_id = id order by n)

@@ -2,7 +2,7 @@
 select partition, next_offset from dispatch_positions;
 
 -- name: admit
-select admit(%s::json, %s, %s, %s::json, %s::text[], %s::json, %s::json);
+select admit(%s::json, %s, %s, %s::json, %s::text[], %s::json, %s::json), hold_erased_runs();
 
 -- name: since_last_round
 -- In seconds. No row means that the outbox is empty.

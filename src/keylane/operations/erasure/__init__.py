@@ -1,0 +1,1 @@
+"""Erasing what is stored of one person."""

@@ -1,0 +1,101 @@
+"""How each agent names a person: by its `subject`, or else by its keys."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Raw
+
+from keylane.errors import UsageError
+from keylane.lanes.keys import DotPath, decode_exactly, key_text, lane_id
+from keylane.operations.queries import from_text, rows_of
+from keylane.project.renames import Names
+from keylane.store.database import Database
+from keylane.store.renames import read_names
+
+
+@dataclass(frozen=True)
+class Naming:
+    agent: str  # its latest name
+    names: tuple[str, ...]
+    original: str
+    known: bool = False  # a deployment still says what it is
+    is_tool: bool = False
+    subject: str | None = None
+    key: str | None = None
+    session_key: str | None = None
+    scope: str | None = None
+
+    @property
+    def session_path(self) -> str | None:
+        root, _, path = (self.session_key or "").partition(".")
+        return path if root == "input" else None
+
+    @property
+    def paths(self) -> list[str]:
+        """Where a payload names the person."""
+        found = [self.subject] if self.subject else [self.key, self.session_path]
+        return list(dict.fromkeys(filter(None, found)))
+
+    @property
+    def keys_sessions_by_person(self) -> bool:
+        """Conversation 42 is not customer 42."""
+        return not self.subject or self.subject == self.session_path
+
+    @property
+    def matched_by(self) -> str:
+        if self.subject:
+            return f"subject {self.subject}"
+        session = self.session_key and self.session_path != self.key
+        keys = [self.key and f"key {self.key}", session and f"session key {self.session_key}"]
+        return ", ".join(each for each in keys if isinstance(each, str)) or "key"
+
+    def digests(self, spellings: frozenset[str]) -> list[str]:
+        """The lanes that these would be, as keys."""
+        return [lane_id(name, each) for name in self.names for each in spellings]
+
+    def people_in(self, payload: bytes | Raw) -> Iterator[str]:
+        value = decode_exactly(bytes(payload)) if self.paths else None
+        found = (DotPath(path).find(value) for path in self.paths)
+        return (key_text(each) for each in found if each is not None)
+
+
+class Namings:
+    def __init__(self, db: Database) -> None:
+        self._names: Names = read_names(db)
+        self._by_original: dict[str, Naming] = {}
+        for agent, definition in rows_of(db, "latest_definitions"):  # the latest name comes last
+            self._add(agent, from_text(definition))
+
+    def _add(self, agent: str, definition: dict[str, Any]) -> Naming:
+        original, session = self._names.original(agent), definition.get("session") or {}
+        self._by_original[original] = naming = Naming(
+            agent=agent,
+            names=(agent, *self._names.others(agent)),
+            original=original,
+            known=bool(definition),
+            is_tool=definition.get("type") == "tool",
+            subject=definition.get("subject"),
+            key=(definition.get("concurrency") or {}).get("key"),
+            session_key=session.get("key"),
+            scope=session.get("scope"),
+        )
+        return naming
+
+    def of(self, name: str) -> Naming:
+        """By any name that the agent has had. One that is long gone has only its lanes to go by."""
+        return self._by_original.get(self._names.original(name)) or self._add(name, {})
+
+    def all(self) -> list[Naming]:
+        return sorted(self._by_original.values(), key=lambda each: each.agent)
+
+
+def spellings_of(value: str) -> frozenset[str]:
+    """A pasted value often brings a space along. A key may really have one, too."""
+    if not value.strip():
+        raise UsageError("The key is empty.")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise UsageError("The key holds a character that is not valid Unicode.") from None
+    return frozenset({value, value.strip()})

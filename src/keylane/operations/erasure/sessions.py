@@ -1,0 +1,114 @@
+"""Which sessions a person's runs have written to, and taking their part out."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from keylane.errors import Conflict, NotFound
+from keylane.journal.conversation.drafts import is_opening
+from keylane.journal.entries import Asked, Checkpoint, Finished, StepState
+from keylane.journal.sessions import Head
+from keylane.journal.values import shown
+from keylane.lanes.keys import lane_id, session_id
+from keylane.messages.dispatch import Admit
+from keylane.operations.erasure.naming import Naming, Namings
+from keylane.operations.queries import rows_of
+from keylane.operations.runs import find
+from keylane.store.database import Database
+
+
+class Opened(NamedTuple):
+    run_id: str
+    head: Head
+    admission: Admit
+
+
+class Part(NamedTuple):
+    """A run's part in a session."""
+
+    life: int
+    run_id: str
+    turns_before: int
+
+
+def ids_by_key(db: Database, namings: Namings, spellings: frozenset[str]) -> set[str]:
+    """The ids of the sessions whose key is the person, whether they still exist or not."""
+    owners = {f"/{scope}" for (scope,) in rows_of(db, "session_scopes")}
+    for naming in namings.all():
+        if naming.keys_sessions_by_person and not naming.is_tool:
+            owners.update(naming.names)
+            owners.update([f"/{naming.scope}"] if naming.scope else [])
+    return {session_id(owner, each) for owner in owners for each in spellings}
+
+
+def lives_by_key(db: Database, namings: Namings, ids: set[str]) -> dict[str, set[int]]:
+    """By each agent that has used them, and whose session key names a person."""
+    found = defaultdict(set)
+    for session in rows_of(db, "sessions_by_id", ids=list(ids)):
+        for naming in map(namings.of, (session.agent, *session.authors)):
+            if naming.keys_sessions_by_person:
+                found[naming.agent].add(session.life)
+    return found
+
+
+def openings(db: Database, run_ids: list[str], pattern: str = '"session_id"') -> Iterator[Opened]:
+    """Of those runs whose journal matches. With the openings of plans that were replaced."""
+    for (run_id,) in rows_of(db, "runs_mentioning", ids=run_ids, pattern=pattern):
+        with suppress(Conflict, NotFound):  # this version cannot read its record, or it is gone
+            run = find(db, run_id)
+            for head in _heads(run.journal):
+                yield Opened(run_id, head, run.record.admission)
+
+
+def _heads(rows: Iterable[object]) -> Iterator[Head]:
+    opening: dict[int, bool] = {}
+    for entry in (entry for row in rows if isinstance(row, Checkpoint) for entry in row.entries):
+        if isinstance(entry, Asked):
+            opening[entry.step] = is_opening(StepState(entry))
+        elif isinstance(entry, Finished) and opening.get(entry.step) and shown(entry.result):
+            yield msgspec.convert(shown(entry.result), Head)
+
+
+def parts_of(db: Database, run_ids: list[str]) -> list[Part]:
+    if not rows_of(db, "any_session"):
+        return []
+    parts = {
+        (life, run_id): Part(life, run_id, before)
+        for life, run_id, before in rows_of(db, "session_marks", ids=run_ids)
+    }
+    for run_id, head, _ in reversed([*openings(db, run_ids)]):  # a run's first opening counts
+        parts[head.life, run_id] = Part(head.life, run_id, head.runs)
+    return list(parts.values())
+
+
+def earlier_parts(db: Database, naming: Naming, spellings: frozenset[str]) -> list[Part]:
+    """Of runs that retention has removed."""
+    digests = naming.digests(spellings)
+    lanes, subjects = ([], digests) if naming.subject else (digests, [])
+    rows = rows_of(db, "earlier_writers", agents=[*naming.names], lanes=lanes, subjects=subjects)
+    return [Part(*row) for row in rows]
+
+
+def leave_sessions(db: Database, parts: Iterable[Part]) -> None:
+    by_life = defaultdict(list)
+    for part in parts:
+        by_life[part.life].append(part)
+    for life, own in by_life.items():
+        ids, before = [each.run_id for each in own], min(each.turns_before for each in own)
+        rows_of(db, "leave_session", life=life, ids=ids, before=before)
+
+
+def note_writers(db: Database, run_ids: list[str]) -> None:
+    """Before these runs' journals are deleted: a session outlives the runs that say whose it is."""
+    if not rows_of(db, "any_session"):
+        return
+    namings = Namings(db)
+    for run_id, head, admission in openings(db, run_ids):
+        event, naming = admission.event, namings.of(admission.event.agent)
+        person = next(naming.people_in(admission.payload), None) if naming.subject else None
+        subject = None if person is None else lane_id(naming.original, person)
+        whose = {"agent": event.agent, "lane": event.lane, "subject": subject}
+        rows_of(db, "note_writer", life=head.life, run_id=run_id, before=head.runs, **whose)

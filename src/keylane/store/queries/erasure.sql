@@ -1,0 +1,181 @@
+-- name: is_erased
+select true from erased_runs where run_id = %(run_id)s and removed_at is not null;
+
+-- name: latest_definitions
+-- Under each name, as the active deployment has it, or else the one that ran last.
+select agent, definition from (
+    select distinct on (agent) agent, definition, id = (select active_deployment()) as active,
+        greatest(introduced_at, left_at) as used_at
+    from deployed_agents join deployments on id = deployment
+    order by agent, active desc, used_at desc
+) latest
+order by active, used_at;
+
+-- name: stored_agents
+-- The names that runs and sessions bear. It skips through the index of `ended`.
+with recursive names as (
+    select min(agent) as agent from ended
+    union all
+    select (select min(agent) from ended where agent > names.agent) from names where agent is not null
+)
+select agent from names where agent is not null
+union select agent from live union select agent from sessions;
+
+-- name: session_scopes
+select distinct scope from sessions where scope is not null;
+
+-- name: runs_of_lanes
+select run_id from runs where lane = any (%(lanes)s);
+
+-- name: next_runs_of_agent
+select run_id from runs where agent = %(agent)s and run_id > %(after)s
+order by run_id limit %(limit)s;
+
+-- name: admissions_like
+-- Only those that may hold the text: as it is, with escapes, or as a number with an exponent.
+select body from unnest(%(ids)s::text[]) id,
+    lateral (select body from journal where run_id = id order by n limit 1) admission
+where strpos(body, %(text)s) > 0 or strpos(body, '\') > 0
+    or (%(number)s and body ~ '\d[eE][-+]?\d+\s*[],}]');
+
+-- name: runs_mentioning
+select distinct run_id from journal where run_id = any (%(ids)s) and body ~ %(pattern)s;
+
+-- name: measure_runs
+select count(*) as runs, count(*) filter (where ended_at is null) as open_runs, (
+    select count(distinct found) from journal,
+        regexp_matches(body, '"[$]artifact":1,"run_id":"([^"]+","sha256":"[0-9a-f]{64})', 'g') found
+    where run_id = any (%(ids)s) and strpos(body, '"$artifact"') > 0
+) as artifacts, (
+    select count(*) from waits where run_id = any (%(ids)s) and kind = 'effect' and decision is null
+) as unknown_effects
+from runs where run_id = any (%(ids)s);
+
+-- name: awaited_runs
+-- Those that are neither stored, nor known to be duplicates, nor erased already.
+select id from unnest(%(ids)s::text[]) id
+where not exists (select from runs where run_id = id)
+    and not exists (select from duplicates where run_id = id)
+    and not exists (select from erased_runs where run_id = id);
+
+-- name: retries_of
+select retried_as from ended where run_id = any (%(ids)s) and retried_as is not null;
+
+-- name: stored_runs
+select run_id from runs where run_id = any (%(ids)s);
+
+-- name: sessions_by_id
+select life, session_id, agent, array(select jsonb_object_keys(answered)) as authors
+from sessions where session_id = any (%(ids)s);
+
+-- name: session_marks
+-- What a run leaves of a session before its journal says so. The first column is the session.
+select life, run_id, 0 from session_drafts where run_id = any (%(ids)s)
+union
+select life, opened_by, runs from sessions where opened_by = any (%(ids)s);
+
+-- name: kept_sessions
+select life from sessions where life = any (%(lives)s);
+
+-- name: any_session
+select true from sessions limit 1;
+
+-- name: earlier_writers
+select life, run_id, turns_before from session_writers
+where agent = any (%(agents)s) and (lane = any (%(lanes)s) or subject = any (%(subjects)s));
+
+-- name: note_writer
+insert into session_writers
+select life, %(run_id)s, %(before)s, %(agent)s, %(lane)s, %(subject)s from sessions
+where life = %(life)s for key share
+on conflict do nothing;
+
+-- name: others_in_sessions
+select life from sessions s where life = any (%(lives)s) and (
+    exists (
+        select from session_turns t
+        where t.life = s.life and split_part(writer, '/', 1) <> all (%(ids)s)
+    )
+    or exists (select from session_drafts d where d.life = s.life and run_id <> all (%(ids)s))
+);
+
+-- name: read_session_owner
+select agent, key, opened_by from sessions where session_id = %(session_id)s;
+
+-- name: begin_erasure
+select begin_erasure(%(by)s, %(topics)s, %(ids)s::text[]) as id;
+
+-- name: erase_sessions
+with gone as (delete from sessions where life = any (%(lives)s))
+update erasures set sessions = %(sessions)s, dead_letters = %(dead_letters)s where id = %(id)s;
+
+-- name: leave_session
+select leave_session(%(life)s, %(ids)s::text[], %(before)s);
+
+-- name: erased_runs_to_cancel
+select run_id, erased_by, quarantine is not null as force
+from erased_runs r join live using (run_id) join erasures e on e.id = r.erasure
+where removed_at is null and run_id > %(after)s
+    and (quarantine is not null or request is null or request = 'recover')
+order by run_id limit %(limit)s;
+
+-- name: erased_runs_to_remove
+-- Newest first, since a retry that is still open may need the artifacts of the runs before it.
+select run_id, agent, status from erased_runs r join ended e using (run_id)
+where removed_at is null and not exists (
+    select from erased_runs retry join runs using (run_id) where run_id = e.retried_as
+)
+order by run_id desc limit %(limit)s;
+
+-- name: remove_erased
+select remove_erased(%(ids)s::text[], %(admissions)s::text[], %(receipts)b);
+
+-- name: erased_runs_written_again
+-- By a late result, a check that was under way, or whoever settled an unknown effect.
+select run_id from erased_runs r
+where removed_at is not null and (
+    exists (select from journal j where j.run_id = r.run_id) or exists (
+        select from waits w where w.run_id = r.run_id
+            and (decision is not null or not starts_with(detail, '{"erased":true'))
+    )
+);
+
+-- name: clear_runs
+select clear_runs(%(ids)s::text[]);
+
+-- name: forget_erased_runs
+delete from erased_runs r using erasures e
+where e.id = r.erasure and coalesce(removed_at, erased_at) < %(before)s
+    and not exists (select from runs where run_id = r.run_id)
+    and not exists (select from waits w where w.run_id = r.run_id);
+
+-- name: list_erasures
+select *, id as erasure_id, (
+    select count(*) from erased_runs r join runs using (run_id)
+    where removed_at is null and erasure = e.id
+) as runs_left
+from erasures e where %(before)s::bigint is null or id < %(before)s order by id desc limit %(limit)s;
+
+-- name: count_erasures
+select count(*) from (select from erasures limit %(most)s) counted;
+
+-- name: erasure_progress
+-- `sent_up_to` is the outbox's last record when the erasure's runs had been removed.
+select (
+    select count(*) from erased_runs r
+    where removed_at is null and erasure = %(id)s
+        and not exists (select from runs where run_id = r.run_id)
+        and not exists (select from duplicates where run_id = r.run_id)
+) as arriving,
+exists (select from outbox where id <= %(sent_up_to)s) as unsent,
+exists (
+    select from erased_runs r, lateral (
+        select from verdicts where id > r.run_id || ' ' and id < r.run_id || '!'
+            and verdict <> 'uncertain_effect' limit 1
+    ) judged
+    where erasure = %(id)s
+) as judged,
+exists (select from workers where expires_at >= now_us()) as attended;
+
+-- name: last_parcel
+select coalesce(max(id), 0) from outbox;
