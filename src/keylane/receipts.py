@@ -32,7 +32,7 @@ from keylane.messages.receipts import (
     Wait,
     receipt_key,
 )
-from keylane.messages.verdicts import EffectState, Method, VerdictName
+from keylane.messages.verdicts import EffectState, Method, Remedy, VerdictName
 from keylane.scrubbing import scrub
 from keylane.settings import Settings, load_settings
 from keylane.streams import clients
@@ -129,8 +129,9 @@ class Reporter:
         deadline: datetime | None = None,
         stuck_after: float | None = None,
         heartbeat_timeout: float | None = None,
+        restarted: bool = False,
     ) -> None:
-        """This counts as progress, so do not send it in a loop."""
+        """This counts as progress, so do not send it in a loop. `restarted` takes back an end."""
         self._send(
             Status,
             status="running",
@@ -138,13 +139,23 @@ class Reporter:
             deadline=deadline,
             stuck_after=stuck_after,
             heartbeat_timeout=heartbeat_timeout,
+            restarted_at=self._receipts.now() if restarted else None,
         )
 
-    def completed(self) -> None:
-        self._send(Status, status="completed")
+    def completed(
+        self,
+        *,
+        unanswered: Sequence[str] | None = None,
+        resolved_by: str | None = None,
+        proven: bool = False,
+    ) -> None:
+        """A false success is resolved by another run only if that one is `proven` by a check."""
+        fields = {"unanswered": unanswered, "resolved_by": resolved_by, "proven": proven}
+        self._send(Status, status="completed", **fields)
 
-    def failed(self) -> None:
-        self._send(Status, status="failed")
+    def failed(self, *, resolved_by: str | None = None) -> None:
+        """Send it again with `resolved_by`, once another run has succeeded in this one's place."""
+        self._send(Status, status="failed", resolved_by=resolved_by)
 
     def cancelled(self) -> None:
         self._send(Status, status="cancelled")
@@ -164,9 +175,16 @@ class Reporter:
         self._send(Wait, wait_id=wait_id, state="closed")
 
     def effect(
-        self, operation_id: str, target: str, state: EffectState, evidence: str | None = None
+        self,
+        operation_id: str,
+        target: str,
+        state: EffectState,
+        evidence: str | None = None,
+        *,
+        remedy: Remedy | None = None,
     ) -> None:
-        self._send(Effect, operation_id=operation_id, target=target, state=state, evidence=evidence)
+        fields = {"state": state, "evidence": evidence, "remedy": remedy}
+        self._send(Effect, operation_id=operation_id, target=target, **fields)
 
     def deliverable(
         self,

@@ -156,10 +156,12 @@ def test_an_optional_field_holds_until_a_later_status_sets_it():
     assert judged([first, running(-10, deadline=60)], now=11).verdict == "stuck"
 
 
-def test_only_a_deterministic_check_fulfils_a_promise():
+def test_only_a_deterministic_check_proves_what_was_promised():
     records = [receipt("status", status="completed", expects=["a"]), check(0, "a", True, "judged")]
     assert judged(records, now=300).verdict == "unverified"
-    assert judged(records, now=301).verdict == "false_success"
+    assert judged(records, now=301).verdict == "unverified"
+    assert judged(records[:1], now=301).verdict == "false_success"
+    assert judged([*records, check(1, "a", False, "judged")], now=301).verdict == "uncertain"
     assert judged([*records, check(400, "a", True)], now=401).verdict == "healthy_complete"
 
 

@@ -6,10 +6,13 @@ from typing import Any
 import structlog
 
 from keylane.artifacts.folder import ArtifactError
+from keylane.clock import SECOND
 from keylane.engine import tracebacks
 from keylane.engine.execution import Execution
 from keylane.engine.host import Host
+from keylane.errors import TransientError
 from keylane.evidence import Checked
+from keylane.journal import effects
 from keylane.journal import entries as e
 from keylane.journal.guardrails import block_of
 from keylane.journal.logs import Speaker
@@ -19,29 +22,73 @@ from keylane.journal.values import decode, digest
 from keylane.scrubbing import scrub
 
 MAX_EVIDENCE_LENGTH = 200
+CANCEL_SECONDS = 0.25  # how soon a pause notices a cancel
+NO_ANSWER = "the check did not answer"
 
 log = structlog.get_logger()
 
 
 async def check(execution: Execution, output: Any, added: dict[str, Any]) -> None:
-    agent, record, executor = execution.agent, execution.record, execution.host.executor
-    assert agent.deliverable and agent.spec.health.deliverable
+    record, recorder = execution.record, execution.recorder
+    name = execution.agent.spec.health.deliverable
+    assert name
     await execution.save()
     context = added | record.event.context() | {"payload": decode(record.admission.payload)}
-    recorder, name = execution.recorder, agent.spec.health.deliverable
-    limit, who = agent.spec.health.stuck_after, Speaker(recorder.log, name=name)
-    try:
-        call = await executor.answer(agent.deliverable, (output, context), limit, who)
-    except TimeoutError:
-        answer = Checked(False, "the check did not answer")
+    answer = await _ask(execution, name, (output, context))
+    if isinstance(answer, str):
+        entry = e.Delivered(recorder.stamp(), name, False, answer, answered=False)
     else:
-        if call.error is not None:
-            tracebacks.report(recorder, call.error, f"the check {name}")
-        raised = Checked(False, f"the check raised {type(call.error).__name__}")
-        answer = raised if call.failed else _as_checked(call.value)
-    entry = e.Delivered(recorder.stamp(), name, answer.passed, answer.evidence, answer.confidence)
+        found = answer.passed, answer.evidence, answer.confidence
+        entry = e.Delivered(recorder.stamp(), name, *found)
     recorder.add(entry)
     recorder.reporter.delivered(entry)
+
+
+async def _ask(execution: Execution, name: str, arguments: tuple[Any, ...]) -> Checked | str:
+    """The check's answer, or why it could not be made."""
+    agent, recorder, tries = execution.agent, execution.recorder, 0
+    assert agent.deliverable
+    limit, who = agent.spec.health.stuck_after, Speaker(recorder.log, name=name)
+    while True:
+        tries += 1
+        try:
+            call = await execution.host.executor.answer(agent.deliverable, arguments, limit, who)
+        except TimeoutError:
+            return Checked(False, NO_ANSWER) if tries == 1 else NO_ANSWER
+        if not call.failed:
+            return _as_checked(call.value)
+        error = call.error
+        if isinstance(error, TransientError) and await _back_off(execution, error, tries):
+            continue
+        if error is not None:
+            tracebacks.report(recorder, error, f"the check {name}")
+        raised = f"the check raised {type(error).__name__}"
+        return raised if isinstance(error, TransientError) else Checked(False, raised)
+
+
+async def _back_off(execution: Execution, error: TransientError, tries: int) -> bool:
+    """Wait for the next try, if there is to be one. The run keeps its key and its slot."""
+    spec, host, reporter = execution.agent.spec, execution.host, execution.recorder.reporter
+    options, wish = spec.retry_options, error.retry_after
+    wish = wish if isinstance(wish, int | float) and wish > 0 else None
+    delay = effects.backoff(tries, options.initial_delay, options.max_delay, wish)
+    is_open = not execution.record.ended
+    left = execution.time_left() if is_open else None
+    if tries >= options.attempts or delay > max(options.max_delay, spec.health.stuck_after):
+        return False
+    if left is not None and delay >= left:
+        return False
+    until = host.now() + int(delay * SECOND)
+    if is_open:
+        reporter.check_paused(until)
+        await execution.save()
+    while (rest := (until - host.now()) / SECOND) > 0 and not execution.values.cancelled:
+        await host.sleep(min(rest, CANCEL_SECONDS))
+    if is_open:
+        reporter.check_paused(None)
+        await execution.save()
+    await host.confirm_lease()
+    return not execution.values.cancelled
 
 
 async def recheck(host: Host, run_id: str) -> bool | None:

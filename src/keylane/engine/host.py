@@ -29,6 +29,9 @@ class Host(Protocol):
 
     def now(self) -> int: ...
 
+    async def sleep(self, seconds: float) -> None:
+        """Let that much time pass, while the run keeps this worker."""
+
     def commit(self, change: Change) -> asyncio.Future[None]:
         """Store a change, after all earlier ones."""
 

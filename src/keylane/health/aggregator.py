@@ -51,6 +51,7 @@ class EvidenceRow(Struct, array_like=True, gc=False):
     written_up_to: datetime | None = None
     acknowledged_by: str | None = None
     evicted: bool = False
+    resolved: bool = False
 
 
 def aggregator_service(settings: Settings) -> Service:
@@ -63,6 +64,8 @@ def aggregator_service(settings: Settings) -> Service:
 
 def label(row: EvidenceRow) -> str:
     """What the metric counts this run as. A row without a verdict is not counted."""
+    if row.resolved:
+        return "resolved"
     return "acknowledged" if row.acknowledged_by else row.verdict or ""
 
 
@@ -168,7 +171,7 @@ def _is_unknown_run(receipt: Receipt, table: Table[EvidenceRow], out: Output) ->
 
 def _update_verdict(row: EvidenceRow, assessment: Assessment) -> bool:
     """Make this the row's verdict. Returns whether that is a change."""
-    digest = crc32(assessment.reason.encode())
+    digest, row.resolved = crc32(assessment.reason.encode()), bool(assessment.resolved_by)
     changed = assessment.verdict != row.verdict or digest != row.reason_digest
     if changed:
         if assessment.verdict != row.verdict:
@@ -189,7 +192,7 @@ def _expire_acknowledgement(row: EvidenceRow) -> None:
 
 def _may_be_evicted(row: EvidenceRow) -> bool:
     if row.verdict in NEEDS_PERSON:
-        return row.acknowledged_by is not None
+        return row.resolved or row.acknowledged_by is not None
     return row.evidence.status in ENDED
 
 

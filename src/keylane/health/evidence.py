@@ -25,7 +25,7 @@ from keylane.messages.receipts import (
     Wait,
 )
 from keylane.messages.results import ENDED
-from keylane.messages.verdicts import EffectState, RunStatus, VerdictName
+from keylane.messages.verdicts import EffectState, Remedy, RunStatus, VerdictName
 
 T = TypeVar("T")
 
@@ -43,6 +43,12 @@ EFFECT_CONCERN: dict[EffectState, int] = {
     "attempted": ATTEMPTED,
     "unknown": UNKNOWN,
 }
+RETRY, RECONCILE_FIRST, NO_REMEDY = 0, 1, 2
+_CAUTION: dict[Remedy | None, int] = {
+    "retry": RETRY,
+    "reconcile_first": RECONCILE_FIRST,
+    None: NO_REMEDY,
+}
 # A complete wait's concern is its deadline, negated: the sooner it ends, the less it reassures.
 CLOSED, INCOMPLETE = 0, 1
 
@@ -50,6 +56,7 @@ CLOSED, INCOMPLETE = 0, 1
 class EffectFact(Fact):
     target: str
     evidence: str
+    caution: int = NO_REMEDY
 
 
 class WaitFact(Fact):
@@ -86,6 +93,9 @@ class Evidence(Struct, array_like=True, gc=False):
     judgements: Facts[CheckFact] | None = None
     acknowledged: tuple[datetime, VerdictName, str] | None = None
     deserted: tuple[datetime, bool] | None = None  # whether it was last found to have no worker
+    unanswered: tuple[datetime, tuple[str, ...]] | None = None
+    restarted_at: datetime | None = None
+    resolution: tuple[datetime, tuple[bool, str]] | None = None  # whether proven, and by which run
 
 
 def fold(evidence: Evidence, receipts: Sequence[Receipt]) -> Evidence:
@@ -105,8 +115,11 @@ def fold(evidence: Evidence, receipts: Sequence[Receipt]) -> Evidence:
 
 
 def _status(evidence: Evidence, receipt: Status) -> None:
+    if receipt.restarted_at is not None:
+        _restart(evidence, receipt.restarted_at)
     at, new, old = receipt.at, receipt.status, evidence.status
-    if (
+    is_void = evidence.restarted_at and new in ENDED and at < evidence.restarted_at
+    if not is_void and (
         old is None
         or _STAGE[new] > _STAGE[old]
         or (_STAGE[new], at, _SEVERITY[new]) > (_STAGE[old], evidence.status_at, _SEVERITY[old])
@@ -125,6 +138,17 @@ def _status(evidence: Evidence, receipt: Status) -> None:
         names, known = receipt.expects, evidence.expects
         if known is None or (at, len(names), names) > (known[0], len(known[1]), known[1]):
             evidence.expects = (at, names)
+    if receipt.unanswered is not None:
+        evidence.unanswered = _later_or_less(evidence.unanswered, at, receipt.unanswered)
+    if receipt.resolved_by is not None:
+        resolution = (receipt.proven and bool(receipt.resolved_by), receipt.resolved_by)
+        evidence.resolution = _later_or_less(evidence.resolution, at, resolution)
+
+
+def _restart(evidence: Evidence, at: datetime) -> None:
+    evidence.restarted_at = max(at, evidence.restarted_at or at)
+    if evidence.status in ENDED and evidence.status_at and evidence.status_at < at:
+        evidence.status = evidence.status_at = None
 
 
 def _later_or_less(old: tuple[datetime, Any] | None, at: datetime, value: T) -> tuple[datetime, T]:
@@ -167,7 +191,8 @@ def _worker_wait(evidence: Evidence, receipt: Wait) -> None:
 
 def _effect(evidence: Evidence, receipt: Effect) -> None:
     concern = EFFECT_CONCERN[receipt.state]
-    fact = EffectFact(receipt.at, concern, receipt.target, receipt.evidence or "")
+    caution = _CAUTION[receipt.remedy]
+    fact = EffectFact(receipt.at, concern, receipt.target, receipt.evidence or "", caution)
     evidence.effects = _with(evidence.effects, receipt.operation_id, fact)
 
 

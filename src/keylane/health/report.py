@@ -54,6 +54,7 @@ def report(
         evidence=_summary(evidence),
         at=at,
         acknowledged_by=acknowledged_by,
+        resolved_by=assessment.resolved_by,
     )
 
 
@@ -66,6 +67,8 @@ def _summary(evidence: Evidence) -> Summary:
         summary.deadline = evidence.deadline[1]
     if evidence.expects:
         summary.expects = evidence.expects[1]
+    if evidence.unanswered and not summary.expects:
+        summary.expects = evidence.unanswered[1]
     if evidence.progress:
         summary.progress = ProgressSeen(*evidence.progress)
     if evidence.waits:

@@ -12,6 +12,9 @@ from keylane import clock
 from keylane.health.evidence import (
     ATTEMPTED,
     CLOSED,
+    NO_REMEDY,
+    RECONCILE_FIRST,
+    RETRY,
     UNKNOWN,
     VERIFIED,
     CheckFact,
@@ -21,7 +24,7 @@ from keylane.health.evidence import (
 )
 from keylane.health.facts import Facts
 from keylane.messages.reading import EARLIEST
-from keylane.messages.receipts import COMPENSATION
+from keylane.messages.receipts import COMPENSATION, QUARANTINE_OWNER, QUARANTINE_WAIT
 from keylane.messages.results import ENDED
 from keylane.messages.verdicts import NO_WORKER, VerdictName
 
@@ -31,6 +34,10 @@ _TICK = timedelta(microseconds=1)
 _NEVER = EARLIEST - timedelta(days=200 * 365)
 
 COMPARE = "compare the evidence"
+_SAFE_RETRIES = {
+    RETRY: "retry, which is safe: the call keeps its idempotency key",
+    RECONCILE_FIRST: "retry, which is safe: it reconciles first",
+}
 
 
 class Assessment(Struct, gc=False):
@@ -40,11 +47,13 @@ class Assessment(Struct, gc=False):
     action: str
     reason: str
     until: datetime | None = None
+    resolved_by: str | None = None
 
 
 def verdict(evidence: Evidence, now: datetime) -> Assessment:
     if evidence.status in ENDED:
-        return _uncertain_effect(evidence, "the run has ended") or _ended(evidence, now)
+        doubt = _uncertain_effect(evidence, "the run has ended")
+        return doubt or _unless_resolved(evidence, _ended(evidence, now))
     if _deserted_at(evidence):
         stuck = Assessment("stuck", "start a worker", NO_WORKER)
         return _uncertain_effect(evidence, NO_WORKER) or stuck
@@ -70,6 +79,8 @@ def _uncertain_effect(evidence: Evidence, circumstance: str | None) -> Assessmen
     unsettled = effects.open()
     if unsettled and (unknown := [name for name, state in unsettled if state == UNKNOWN]):
         reason = f"it is unknown whether {_name_effects(effects, unknown)} happened"
+        if evidence.status == "failed" and (action := _SAFE_RETRIES.get(_caution(effects))):
+            return Assessment("uncertain_effect", action, f"the run failed, and {reason}")
     elif unsettled and circumstance:
         attempted = _name_effects(effects, [name for name, _ in unsettled])
         reason = f"{circumstance}, with {attempted} attempted and not verified"
@@ -80,12 +91,31 @@ def _uncertain_effect(evidence: Evidence, circumstance: str | None) -> Assessmen
     return Assessment("uncertain_effect", "reconcile; do not retry", reason)
 
 
+def _caution(effects: Facts[EffectFact]) -> int:
+    """The most that any unsettled effect calls for."""
+    if effects.overflowed:
+        return NO_REMEDY
+    return max(effects.detailed[name].caution if name else NO_REMEDY for name, _ in effects.open())
+
+
+def _unless_resolved(evidence: Evidence, found: Assessment) -> Assessment:
+    if evidence.resolution is None or found.verdict not in ("failed", "false_success", "uncertain"):
+        return found
+    proven, by = evidence.resolution[1]
+    if by and (evidence.status == "failed" or (evidence.status == "completed" and proven)):
+        return Assessment(found.verdict, "none", f"{found.reason}; resolved by run {by}", None, by)
+    return found
+
+
 def _ended(evidence: Evidence, now: datetime) -> Assessment:
     status, checks, judgements = evidence.status, evidence.checks, evidence.judgements
     failed = checks.open() if checks else []
     all_passed = checks is not None and not failed and not checks.overflowed
-    missing = _missing_checks(evidence)
-    overdue = _after(evidence.status_at, _stuck_after(evidence)) if missing else None
+    missing = _unconfirmed(evidence, evidence.expects)
+    unanswered = _unconfirmed(evidence, evidence.unanswered, judgements)
+    judged = [name for name in missing if judgements and judgements.has(name)]
+    awaited = [name for name in missing if name not in judged and name not in unanswered]
+    overdue = _after(evidence.status_at, _stuck_after(evidence)) if awaited else None
 
     if status == "cancelled" and any(name == COMPENSATION for name, _ in failed):
         reason = "the run was cancelled, and its compensation is unfinished"
@@ -100,13 +130,18 @@ def _ended(evidence: Evidence, now: datetime) -> Assessment:
         names = _name_some("check", [name for name, _ in failed])
         return Assessment("false_success", "reopen", f"the run completed, but {names} failed")
     if overdue and now >= overdue:
-        return Assessment("false_success", "reopen", _missing_reason(missing, "never came"))
-    if all_passed and not missing:
+        return Assessment("false_success", "reopen", _missing_reason(awaited, "never came"))
+    if all_passed and not (missing or unanswered):
         return Assessment("healthy_complete", "close, with the evidence", "every check passed")
-    if not checks and judgements and (doubts := judgements.open()):
+    if (judged or not checks) and judgements and (doubts := judgements.open()):
         return Assessment("uncertain", COMPARE, _doubted_reason(judgements, doubts), overdue)
+    if unanswered:
+        reason = f"the run completed, but {_name_some('check', unanswered)} could not be made"
+        return Assessment("unverified", "check again", reason, overdue)
     unchecked = "the run completed, and no deterministic check has confirmed it"
-    reason = _missing_reason(missing, "is awaited") if missing else unchecked
+    if checks:
+        unchecked = f"the run completed, and {_name_some('check', judged)} is only a judgement"
+    reason = _missing_reason(awaited, "is awaited") if awaited else unchecked
     return Assessment("unverified", "add or await a check", reason, overdue)
 
 
@@ -138,8 +173,15 @@ def _live(evidence: Evidence, limits: _Limits, now: datetime) -> Assessment:
         return Assessment("uncertain", "check the reporting path", reason)
     if not (stalled or silent or late):
         return Assessment("working", "leave it alone", "the run is making progress")
+    if _is_quarantined(evidence):
+        return Assessment("stuck", "migrate, replan or abort", "the run is quarantined")
     reason = _stuck_reason(evidence, late=late, silent=silent)
     return Assessment("stuck", "investigate, then one bounded recovery", reason)
+
+
+def _is_quarantined(evidence: Evidence) -> bool:
+    wait = evidence.waits.detailed.get(QUARANTINE_WAIT) if evidence.waits else None
+    return bool(wait and wait.concern != CLOSED and wait.owner == QUARANTINE_OWNER)
 
 
 def _queued(evidence: Evidence) -> Assessment:
@@ -171,11 +213,16 @@ def _advanced_at(evidence: Evidence) -> datetime:
     return max(started or _NEVER, reported or _NEVER)
 
 
-def _missing_checks(evidence: Evidence) -> list[str]:
-    if evidence.expects is None:
+def _unconfirmed(
+    evidence: Evidence,
+    named: tuple[datetime, tuple[str, ...]] | None,
+    also: Facts[CheckFact] | None = None,
+) -> list[str]:
+    """Those of the named checks that have no deterministic result, nor one in `also`."""
+    if named is None:
         return []
-    checks = evidence.checks
-    return [name for name in evidence.expects[1] if not (checks and checks.has(name))]
+    known = [facts for facts in (evidence.checks, also) if facts]
+    return [name for name in named[1] if not any(facts.has(name) for facts in known)]
 
 
 def _stuck_after(evidence: Evidence) -> float:

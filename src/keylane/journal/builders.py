@@ -13,6 +13,7 @@ from keylane.messages import receipts
 from keylane.messages.commands import Event, Finish
 from keylane.messages.dispatch import Admit
 from keylane.messages.results import NO_USAGE, Result, RunUsage
+from keylane.messages.verdicts import Remedy
 from keylane.project.spec import Health
 from keylane.project.tools import Tool
 
@@ -80,7 +81,12 @@ class ReceiptBuilder:
         )
 
     def effect(
-        self, at: int, asked: e.Asked, state: receipts.EffectState, evidence: str | None
+        self,
+        at: int,
+        asked: e.Asked,
+        state: receipts.EffectState,
+        evidence: str | None,
+        remedy: Remedy | None = None,
     ) -> Outgoing:
         return self._add(
             receipts.Effect(
@@ -92,6 +98,7 @@ class ReceiptBuilder:
                 target=asked.name,
                 state=state,
                 evidence=evidence,
+                remedy=remedy,
             )
         )
 

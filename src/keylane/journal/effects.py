@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from keylane.messages import verdicts
 from keylane.project.tools import Safety
 
 Doubt = Literal["cut_off", "raised"]
@@ -16,6 +17,7 @@ REMEDIES: dict[Safety, dict[Doubt, Remedy]] = {
     "undeclared": {"cut_off": "operator", "raised": "fail"},
 }
 _BY_STRICTNESS = list(REMEDIES)
+_IN_A_RETRY: dict[Remedy, verdicts.Remedy] = {"again": "retry", "reconcile": "reconcile_first"}
 
 NOT_RETRIED = "Its effect is unknown, so it was not retried: see `keylane effects list`."
 WHAT_TO_DECLARE = (
@@ -30,6 +32,11 @@ def stricter(attempted: Safety, deployed: Safety) -> Safety:
     if strictest == "reconcile" and deployed != "reconcile":
         return "undeclared"  # the function that could have told is gone
     return strictest
+
+
+def remedy_by_retry(safety: Safety | None) -> verdicts.Remedy | None:
+    """How a retry of the run would settle the effect. None if only an operator can."""
+    return _IN_A_RETRY.get(REMEDIES[safety or "undeclared"]["raised"])
 
 
 def backoff(failures: int, initial: float, longest: float, retry_after: float | None) -> float:

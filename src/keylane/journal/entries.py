@@ -226,6 +226,7 @@ class Delivered(_Entry, frozen=True, tag="delivered"):
     passed: bool
     evidence: str | None = None
     confidence: float | None = None
+    answered: bool = True  # false if it could not be made, which proves nothing
 
 
 class Ended(_Entry, frozen=True, tag="ended"):

@@ -10,6 +10,7 @@ from keylane.clock import SECOND, to_datetime
 from keylane.journal import entries as e
 from keylane.journal.builders import ReceiptBuilder, salted
 from keylane.journal.changes import Outgoing
+from keylane.journal.effects import remedy_by_retry
 from keylane.journal.record import Record
 from keylane.messages import receipts
 from keylane.project.spec import AgentSpec, Health
@@ -22,8 +23,8 @@ REMEMBERED_MARKS = 256
 MAX_MILESTONES = 16  # of one run's `progress()` calls between two reports
 # A woken run that has had no slot for this long is reported as waiting for one.
 SLOT_NOTICE = 2 * SECOND
-_QUARANTINE = "quarantine"
 _SLOT = "slot"
+_CHECK = "check"
 
 
 class RunReporter(ReceiptBuilder):
@@ -65,11 +66,15 @@ class RunReporter(ReceiptBuilder):
 
     def step_effect(self, step: e.StepState, at: int) -> None:
         fields, event = (at, step.asked, step.effect, step.evidence), self._record.event
-        self.effect(*fields)
+        self.effect(*fields, remedy_by_retry(step.safety) if step.effect == "unknown" else None)
         if step.origin and step.origin != event.run_id and step.effect in ("verified", "none"):
             self.outgoing.append(ReceiptBuilder(event.agent, step.origin).effect(*fields))
 
     def delivered(self, entry: e.Delivered) -> None:
+        if not entry.answered:  # it takes back its promise, so that nothing is overdue
+            names = (entry.check,)
+            self.send(receipts.Status, entry.at, status="running", expects=(), unanswered=names)
+            return
         self.send(
             receipts.Deliverable,
             entry.at,
@@ -102,6 +107,17 @@ class RunReporter(ReceiptBuilder):
             self.advancing = False
             self._running()
 
+    def check_paused(self, until: int | None) -> None:
+        """Between two tries of the deliverable check. None ends the pause."""
+        if until is None:
+            self.send(receipts.Wait, self._stamp(), wait_id=_CHECK, state="closed")
+            self.send(receipts.Progress, at := self._stamp(), milestone=_CHECK, value=at)
+            return
+        terms = {"owner": "keylane", "deadline": to_datetime(until + WAKING_TIME)}
+        self.send(
+            receipts.Wait, self._stamp(), wait_id=_CHECK, state="open", resume_token=_CHECK, **terms
+        )
+
     def slot_taken(self) -> None:
         self.send(receipts.Wait, self._stamp(), wait_id=_SLOT, state="closed")
 
@@ -123,9 +139,9 @@ class RunReporter(ReceiptBuilder):
         self.send(
             receipts.Wait,
             self._stamp(),
-            wait_id=_QUARANTINE,
+            wait_id=receipts.QUARANTINE_WAIT,
             state=state,
-            owner="operator",
+            owner=receipts.QUARANTINE_OWNER,
             resume_token=self._record.event.run_id,
         )
 

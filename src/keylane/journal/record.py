@@ -67,7 +67,7 @@ class Record:
     restores: tuple[int, ...] = ()  # the recoveries before which it may have made unrecorded calls
     suspended: e.Suspended | None = None
     ended: e.Ended | None = None
-    check_failed = False  # the latest deliverable check, if there was one
+    last_check: e.Delivered | None = None  # the latest that answered
     dismissed: Dismiss | None = None
     _executing = False
     _alone = False
@@ -176,7 +176,7 @@ class Record:
             case e.TimedOut():
                 self.timed_out = entry
             case e.Delivered():
-                self.check_failed = not entry.passed
+                self.last_check = entry if entry.answered else self.last_check
             case e.Inherited():
                 self.has_ledger = True
                 self._inherit(entry.calls)
@@ -326,6 +326,10 @@ class Record:
         """Whether it has come past all that it may have been doing when its worker was lost."""
         count = self.suspect_until or 0
         return len(self.steps) >= count and all(step.finished for step in self.steps[:count])
+
+    @property
+    def check_failed(self) -> bool:
+        return self.last_check is not None and not self.last_check.passed
 
     @property
     def replanning(self) -> bool:

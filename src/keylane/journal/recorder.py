@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, structs
 
-from keylane.journal import builders, ledger
+from keylane.journal import builders, effects, ledger
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, ClosedWait, End, Move, WaitRow, as_text
 from keylane.journal.guardrails import BLOCKED_BY, block_of
@@ -198,6 +198,7 @@ class Recorder:
             self.reporter.step_effect(step, self.stamp())
         operation_id, detail = step.asked.operation_id or "", self.effect_detail(step)
         detail |= {"context_fields": fields} if fields else {}
+        detail |= {"remedy": remedy} if (remedy := effects.remedy_by_retry(step.safety)) else {}
         self.open_wait(step, step.effect_token, "effect", OPERATOR, None, operation_id, detail)
 
     def question(self, step: e.StepState, why: str) -> None:

@@ -37,7 +37,7 @@ def read_receipt(data: bytes | None) -> Receipt:
         return _tidied(receipt)
     if isinstance(receipt, (Status, Wait)) and receipt.deadline and not _is_plain(receipt.deadline):
         return _tidied(receipt)
-    return receipt
+    return _tidied(receipt) if isinstance(receipt, Status) and receipt.restarted_at else receipt
 
 
 def _is_plain(moment: datetime) -> bool:

@@ -7,12 +7,14 @@ from urllib.parse import unquote
 from msgspec import Meta, Struct
 
 from keylane.messages.verdicts import EffectState as EffectState
-from keylane.messages.verdicts import Method, RunStatus, VerdictName
+from keylane.messages.verdicts import Method, Remedy, RunStatus, VerdictName
 
 MAX_RECEIPT_BYTES = 16 * 1024
 MAX_SECONDS = 100 * 365 * 86400
 # The check that a cancelled run fails if it has not taken back what it did.
 COMPENSATION = "compensation"
+# While this wait is open with this owner, the run is quarantined.
+QUARANTINE_WAIT, QUARANTINE_OWNER = "quarantine", "operator"
 # While this wait is open with this owner, no worker is alive to go on with the run.
 WORKER_WAIT, RUNTIME = "worker", "keylane"
 
@@ -39,6 +41,16 @@ class Status(_Receipt, frozen=True, kw_only=True, tag="status"):
     expects: tuple[Name, ...] | None = None
     stuck_after: Seconds | None = None
     heartbeat_timeout: Seconds | None = None
+    unanswered: Annotated[
+        tuple[Name, ...] | None, Meta(description="Checks that could not be made.")
+    ] = None
+    restarted_at: Annotated[
+        Time | None, Meta(description="An end before this time no longer counts.")
+    ] = None
+    resolved_by: Annotated[
+        str | None, Meta(description="The run that succeeded in this one's place. Empty for none.")
+    ] = None
+    proven: Annotated[bool, Meta(description="That run passed a deterministic check.")] = False
 
 
 class Heartbeat(_Receipt, frozen=True, kw_only=True, tag="heartbeat"):
@@ -69,6 +81,9 @@ class Effect(_Receipt, frozen=True, kw_only=True, tag="effect"):
     target: str
     state: EffectState
     evidence: str | None = None
+    remedy: Annotated[
+        Remedy | None, Meta(description="How a retry of the run would settle it, if unknown.")
+    ] = None
 
 
 class Deliverable(_Receipt, frozen=True, kw_only=True, tag="deliverable"):

@@ -22,6 +22,8 @@ RunStatus = Literal["queued", "running", "completed", "failed", "cancelled"]
 EffectState = Literal["none", "attempted", "verified", "unknown"]
 # A resolved run is counted and listed as that alone, and so is an acknowledged one.
 Counted = Literal[VerdictName, "acknowledged", "resolved"]
+# How a retry settles an unknown effect: by the same idempotency key, or by asking its destination.
+Remedy = Literal["retry", "reconcile_first"]
 Method = Literal["deterministic", "judged"]
 
 NEEDS_PERSON: frozenset[VerdictName] = frozenset(
@@ -93,6 +95,10 @@ class Verdict(Struct, kw_only=True, omit_defaults=True, gc=False):
     resolved_by: str | None = None
 
     @property
+    def listed_as(self) -> VerdictName | Literal["resolved"]:
+        return "resolved" if self.resolved_by else self.verdict
+
+    @property
     def needs_person(self) -> bool:
         return self.verdict in NEEDS_PERSON and not (self.acknowledged_by or self.resolved_by)
 
@@ -111,3 +117,4 @@ class BulkAcknowledgement(Struct, frozen=True):
     count: int
     until: datetime
     dry_run: bool
+    message: str

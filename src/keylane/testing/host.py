@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from keylane.agents.code import run_agent
 from keylane.calls.call import Call, Processes
+from keylane.clock import SECOND
 from keylane.engine import deliverable
 from keylane.engine.execution import Execution
 from keylane.engine.lifecycle import execute_run
@@ -116,6 +117,9 @@ class MemoryHost:
 
     def now(self) -> int:
         return self._memory.now()
+
+    async def sleep(self, seconds: float) -> None:
+        self._memory.skip_to(self.now() + round(seconds * SECOND))
 
     def commit(self, change: Change) -> asyncio.Future[None]:
         stored: asyncio.Future[None] = self.execution.loop.create_future()

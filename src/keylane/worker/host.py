@@ -53,6 +53,9 @@ class DatabaseHost(ABC):
     @abstractmethod
     async def confirm_lease(self) -> None: ...
 
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
     async def decision(self, token: str) -> e.Decision | None:
         rows = await self.pool.query("read_decision", token=token, expired=as_text(e.EXPIRED))
         return msgspec.json.decode(rows[0][0], type=e.Decision) if rows and rows[0][0] else None

@@ -54,11 +54,17 @@ async def describe(client: Client, workflow_id: str, run_id: str | None) -> Desc
 
 async def receipts_of(client: Client, execution: Description, now: datetime) -> set[Receipt]:
     run: dict[str, Any] = {"v": 1, "workflow_id": execution.id, "run_id": chain_of(execution)}
+    # A reset may follow the chain's end, which has then been reported.
+    restart = None if chain_of(execution) == execution.run_id else execution.start_time
+    running: dict[str, Any] = run | {"status": "running", "restarted_at": restart}
     receipts: set[Receipt] = {
         # A running status is progress, and merely starting again is none.
-        Status(**run, at=await _chain_start(client, execution), status="running"),
+        Status(**running, at=await _chain_start(client, execution)),
         Heartbeat(**run, at=_last_heartbeat(execution)),
     }
+    more = execution.raw_description.workflow_extended_info
+    if more.HasField("last_reset_time"):  # a fresh start that someone chose
+        receipts.add(Status(**running, at=more.last_reset_time.ToDatetime(UTC)))
     if delay := _delay(run, execution, now):
         receipts.add(delay)
     ending = _ENDINGS.get(execution.status)

@@ -106,13 +106,18 @@ def acknowledge_listed(
     listed = verdicts.Filter([name], acknowledged=False, until=until)
     if dry_run:
         count = rows_of(db, "count_unclaimed", **listed.arguments())[0].runs
-        return BulkAcknowledgement(name, count, until, dry_run=True)
+        said = f"Would acknowledge {_some(count, name)}."
+        return BulkAcknowledgement(name, count, until, True, said)
     count, before = 0, None
     while rows := verdicts.list_rows(db, listed, before, BATCH):
         wanted = [_seen(_decode(row.body), row) for row in rows if not row.pending_by]
         count += len(_store(db, wanted, by))
         before = f"{rows[-1].at} {rows[-1].id}"
-    return BulkAcknowledgement(name, count, until, dry_run=False)
+    return BulkAcknowledgement(name, count, until, False, f"Acknowledged {_some(count, name)}.")
+
+
+def _some(count: int, name: VerdictName) -> str:
+    return f"{count:,} {name} verdict{'' if count == 1 else 's'}"
 
 
 def _require_acknowledgeable(name: VerdictName) -> None:

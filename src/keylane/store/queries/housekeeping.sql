@@ -33,7 +33,7 @@ from pg_replication_slots where age(xmin) > 0;
 -- Only the api role copies verdicts. Where none ever has, a failed check stands for one, and the last
 -- column says that only the run's journal knows.
 with copy as (select offsets <> '{}' as has_verdicts from verdict_position)
-select run_id, check_failed is null and not (select has_verdicts from copy)
+select run_id, check_failed is null and resolved_by is null and not (select has_verdicts from copy)
 from ended e
 where run_id > %(after)s and run_id < %(created_before)s and ended_at < %(before)s
     and not exists (select from waits w where w.run_id = e.run_id and decision is null)
@@ -41,7 +41,7 @@ where run_id > %(after)s and run_id < %(created_before)s and ended_at < %(before
         select from verdicts v
         where v.id = e.run_id || ' ' || e.agent and needs_person(verdict, acknowledged) offset 0
     )
-    and (check_failed is not true or (select has_verdicts from copy))
+    and (check_failed is not true or resolved_by is not null or (select has_verdicts from copy))
     and not exists (select from runs r where r.run_id = e.retried_as)
 order by run_id limit %(limit)s;
 

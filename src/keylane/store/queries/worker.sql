@@ -97,4 +97,7 @@ delete from rechecks where run_id = any (array(
 returning run_id;
 
 -- name: note_recheck
-update ended set check_failed = %(failed)s where run_id = %(run_id)s returning run_id;
+-- The new answer may change who resolves this run, and the one that it is linked from.
+with earlier as (update ended set link_read = false where retried_as = %(run_id)s)
+update ended set check_failed = %(failed)s, link_read = false where run_id = %(run_id)s
+returning run_id;
