@@ -12,6 +12,9 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "Runs with an effect that may or may not have happened: {{ $value }}"
+          description: >-
+            Follow each verdict's action. A failed run whose tool is idempotent or reconciles is
+            safe to retry. Otherwise find out whether the effect happened, and do not retry.
 
       - alert: KeylaneFalseSuccess
         expr: sum by (environment) (keylane_verdicts{verdict="false_success"}) > 0

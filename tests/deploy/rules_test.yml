@@ -26,7 +26,11 @@ tests:
         alertname: KeylaneUncertainEffect
         exp_alerts:
           - exp_labels: { environment: e, severity: critical }
-            exp_annotations: { summary: "Runs with an effect that may or may not have happened: 3" }
+            exp_annotations:
+              summary: "Runs with an effect that may or may not have happened: 3"
+              description: >-
+                Follow each verdict's action. A failed run whose tool is idempotent or reconciles is
+                safe to retry. Otherwise find out whether the effect happened, and do not retry.
       - eval_time: 2m
         alertname: KeylaneFalseSuccess
         exp_alerts:

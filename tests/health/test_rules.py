@@ -90,6 +90,9 @@ any_receipt = st.one_of(
         expects=st.none() | st.lists(names, max_size=2),
         stuck_after=seconds,
         heartbeat_timeout=seconds,
+        unanswered=st.none() | st.lists(names, max_size=2),
+        resolved_by=st.sampled_from([None, "", "a", "b"]),
+        proven=st.booleans(),
     ),
     st.builds(receipt, st.just("heartbeat"), moments),
     st.builds(progress, moments, st.sampled_from([1, 1.0, "1", 2.5, "x"])),
@@ -310,3 +313,55 @@ def test_losing_its_worker_ends_the_acknowledgement_of_a_stuck_run():
     for lost_at, by in ((399, "ana"), (401, None)):
         evidence = folded([running(), seen, no_worker(lost_at)])
         assert acknowledged_by(evidence, verdict(evidence, after_noon(500))) == by
+
+
+def ended(status, at=0, **fields):
+    return receipt("status", at, status=status, **fields)
+
+
+FALSE = [ended("completed"), check(0, "a", False)]
+
+
+@pytest.mark.parametrize(
+    ("records", "expected"),
+    [
+        ([ended("failed"), ended("failed", 5, resolved_by="b")], ("failed", "b")),
+        ([ended("failed", resolved_by="b"), check(0, "a", True)], ("uncertain", "b")),
+        ([ended("failed", resolved_by="b"), ended("failed", 5, resolved_by="")], ("failed", None)),
+        ([ended("failed", resolved_by="b"), effect(0, 1, "unknown")], ("uncertain_effect", None)),
+        (
+            [ended("failed", resolved_by="b"), effect(0, 1, "unknown"), effect(9, 1, "none")],
+            ("failed", "b"),
+        ),
+        ([*FALSE, ended("completed", 5, resolved_by="b")], ("false_success", None)),
+        ([*FALSE, ended("completed", 5, resolved_by="b", proven=True)], ("false_success", "b")),
+        ([ended("completed", resolved_by="b", proven=True)], ("unverified", None)),
+        ([ended("completed", expects=["a"], unanswered=["a"])], ("unverified", None)),
+        ([ended("completed", unanswered=["b"]), check(0, "a", True)], ("unverified", None)),
+        ([ended("completed", expects=["a", "b"], unanswered=["a"])], ("false_success", None)),
+    ],
+)
+def test_resolutions_and_unanswered_checks_in_any_order(records, expected):
+    for seed in range(10):
+        found = judged(jumbled(records, random.Random(seed)), 9000)
+        assert (found.verdict, found.resolved_by) == expected
+
+
+def test_a_retry_is_advised_only_for_a_failed_run_whose_every_doubt_it_settles():
+    def action(status, *remedies):
+        doubts = [effect(0, n, "unknown") | {"remedy": it} for n, it in enumerate(remedies)]
+        return judged([ended(status), *doubts]).action
+
+    assert "idempotency key" in action("failed", "retry", "retry")
+    assert "reconciles first" in action("failed", "retry", "reconcile_first")
+    for found in (action("failed", "retry", None), action("cancelled", "retry")):
+        assert found == "reconcile; do not retry"
+
+
+def test_a_restart_takes_back_only_the_ends_before_it():
+    restart = running(-10, restarted_at=after_noon(-10).isoformat())
+    records = [running(-900), ended("failed", -800), restart]
+    for seed in range(20):
+        rng = random.Random(seed)
+        assert judged(jumbled(records, rng)).verdict == "working"
+        assert judged(jumbled([*records, ended("completed", -5)], rng)).verdict == "unverified"

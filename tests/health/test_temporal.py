@@ -13,6 +13,7 @@ from support.receipts import ago
 from support.system import System
 from support.waiting import wait_until
 from temporalio import activity, workflow
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.client import Client
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
@@ -90,6 +91,8 @@ class Scene:
             workflow.continue_as_new("held")
         if scene == "fails" or (scene in ("retried", "reused") and workflow.info().attempt == 1):
             raise ApplicationError("a secret message")
+        if scene == "reset" and workflow.info().run_id == workflow.info().first_execution_run_id:
+            raise ApplicationError("until it is reset")
         await self.act(scene)
         if scene not in ("false_success", "healthy_complete", "reused"):
             await workflow.wait_condition(lambda: self.released)
@@ -247,6 +250,22 @@ def test_endings_and_backoff(watched):
     reaches(system, "fails", "failed")
     reaches(system, "terminated", "cancelled")
     assert reaches(system, "backs-off", "waiting")["evidence"]["wait"]["owner"] == "temporal"
+
+
+def test_a_failed_workflow_that_is_reset_is_working_again(watched):
+    system, temporal = watched
+    first = temporal.start("reset")
+    reaches(system, "reset", "failed")
+    request = ResetWorkflowExecutionRequest(
+        namespace="default",
+        workflow_execution={"workflow_id": "reset", "run_id": first.result_run_id},
+        workflow_task_finish_event_id=4,
+        request_id="b7f9c0de-0000-4000-8000-000000000001",
+    )
+    temporal.call(temporal.client.workflow_service.reset_workflow_execution(request))
+    assert reaches(system, "reset", "working")["run_id"] == first.result_run_id
+    temporal.call(temporal.client.get_workflow_handle("reset").signal(Scene.release))
+    reaches(system, "reset", "healthy_complete")
 
 
 def test_a_wrong_namespace_is_named(watched):

@@ -56,3 +56,14 @@ def test_a_duplicate_never_revives_a_run_however_late():
     assert partition.topics == ["dead-letters"]
     [delayed] = partition.at(61 * DAY, receipt("status", 1, "other", status="failed"))
     assert delayed["verdict"] == "failed"
+
+
+def test_a_resolved_false_success_is_written_at_once_and_evicted_in_time():
+    partition = Partition()
+    failed = receipt("deliverable", check="a", passed=False, method="deterministic")
+    [false] = partition.at(0, failed, receipt("status", status="completed"))
+    resolution = receipt("status", status="completed", resolved_by="b", proven=True)
+    [resolved] = partition.at(1, resolution)
+    assert (resolved["resolved_by"], resolved["at"]) == ("b", false["at"])
+    assert partition.at(2, resolution) == []
+    assert partition.at(30 * DAY + 1) == [None]

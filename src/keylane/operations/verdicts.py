@@ -75,7 +75,10 @@ def list_verdicts(
     limit: int = 100,
 ) -> list[Verdict]:
     """Newest first. For the next page, give `cursor_of` the last one as `before`."""
-    listed = Filter(verdicts, acknowledged, run_id)
+    return listed_verdicts(db, Filter(verdicts, acknowledged, run_id), before, limit)
+
+
+def listed_verdicts(db: Database, listed: Filter, before: str | None, limit: int) -> list[Verdict]:
     return [_decode(row.body) for row in list_rows(db, listed, before, limit)]
 
 

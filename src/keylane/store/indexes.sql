@@ -7,3 +7,10 @@ create index journal_by_event_id on journal (event_id_of(body))
 where starts_with(body, '{"type":"admit"') and event_id_of(body) is not null;
 
 create index sessions_by_key on sessions (key);
+
+create index ended_unresolved on ended (run_id)
+where status = 'failed' and resolved_by is null and not acknowledged;
+
+create index ended_by_link on ended (retried_as) where retried_as is not null;
+
+create index ended_unread_links on ended (run_id) where retried_as is not null and not link_read;

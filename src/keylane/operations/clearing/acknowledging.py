@@ -98,14 +98,17 @@ def acknowledge_listed(
     by: str,
     *,
     until: datetime | None = None,
+    at_most: int | None = None,
     dry_run: bool = False,
 ) -> BulkAcknowledgement:
     """Every run with this verdict, of any system, but none that reached it after `until`."""
     _require_acknowledgeable(name)
     until = until or to_datetime(now(db))
     listed = verdicts.Filter([name], acknowledged=False, until=until)
+    count = rows_of(db, "count_unclaimed", **listed.arguments())[0].runs
+    if at_most is not None and count > at_most:
+        raise Conflict(f"That is now {_some(count, name)}, not {at_most:,}. Nothing was done.")
     if dry_run:
-        count = rows_of(db, "count_unclaimed", **listed.arguments())[0].runs
         said = f"Would acknowledge {_some(count, name)}."
         return BulkAcknowledgement(name, count, until, True, said)
     count, before = 0, None
@@ -122,7 +125,7 @@ def _some(count: int, name: VerdictName) -> str:
 
 def _require_acknowledgeable(name: VerdictName) -> None:
     if name not in ACKNOWLEDGEABLE:
-        raise Conflict(f"The run's verdict is {name}, which needs no person.")
+        raise Conflict(f"The verdict is {name}, which needs no person.")
 
 
 def _seen(verdict: Verdict, row: Any) -> Seen:

@@ -12,11 +12,6 @@ from verdicts v
 where v.verdict in ('uncertain_effect', 'uncertain', 'failed') and v.acknowledged
     and run_id = split_part(v.id, ' ', 1) and status = 'failed';
 
-create index ended_unresolved on ended (run_id)
-    where status = 'failed' and resolved_by is null and not acknowledged;
-create index ended_by_link on ended (retried_as) where retried_as is not null;
-create index ended_unread_links on ended (run_id) where retried_as is not null and not link_read;
-
 -- The runs that have failed or whose verdict needs a person, each once, unless a linked run has
 -- resolved them or someone has acknowledged them. It has the columns of `runs`.
 create view unresolved_runs as

@@ -1,13 +1,13 @@
 """The verdicts, as a list and singly."""
 
-from typing import Literal
-
 from fastapi import Request
+from pydantic import AwareDatetime
 from starlette.responses import RedirectResponse, Response
 
 from keylane.errors import NotFound
-from keylane.messages.verdicts import NEEDS_PERSON, VerdictName
+from keylane.messages.verdicts import ACKNOWLEDGEABLE, NEEDS_PERSON, Counted, VerdictName
 from keylane.operations import verdicts
+from keylane.operations.clearing import acknowledging
 from keylane.store.database import Database
 from keylane.web.formats import link
 from keylane.web.pages.shared import CARDS, ROWS, operator_page
@@ -19,24 +19,36 @@ router = Router(include_in_schema=False, dependencies=OPERATOR_ONLY)
 
 @router.get("/verdicts")
 def verdicts_page(
-    request: Request,
-    db: Database,
-    verdict: VerdictName | Literal["acknowledged"] | None = None,
-    cursor: str | None = None,
+    request: Request, db: Database, verdict: Counted | None = None, cursor: str | None = None
 ) -> Response:
     limit = CARDS if verdict in NEEDS_PERSON else ROWS
-    found = verdicts.list_verdicts(
-        db,
+    listed = verdicts.Filter(
         verdicts=None if verdict is None or verdict == "acknowledged" else [verdict],
         acknowledged=None if verdict is None else verdict == "acknowledged",
-        before=cursor,
-        limit=limit + 1,
     )
-    page = page_of(found, limit, verdicts.cursor_of)
-    counts, states = verdicts.count_verdicts(db), verdicts.run_states(db, found)
+    found = verdicts.listed_verdicts(db, listed, cursor, limit + 1)
     return operator_page(
-        request, db, "verdicts", chosen=verdict, page=page, counts=counts, states=states
+        request,
+        db,
+        "verdicts",
+        chosen=verdict,
+        page=page_of(found, limit, verdicts.cursor_of, verdicts.total_of(db, listed)),
+        counts=verdicts.count_verdicts(db),
+        states=verdicts.run_states(db, found),
+        acknowledgeable=ACKNOWLEDGEABLE,
     )
+
+
+@router.get("/verdicts/acknowledge")
+def acknowledge_page(
+    request: Request, db: Database, verdict: VerdictName, until: AwareDatetime | None = None
+) -> Response:
+    """The preview. Its address holds its time, so that a refresh adds no verdict to it."""
+    preview = acknowledging.acknowledge_listed(db, verdict, "", until=until, dry_run=True)
+    if until is None:
+        address = link("/verdicts/acknowledge", verdict=verdict, until=preview.until.isoformat())
+        return RedirectResponse(address, 303)
+    return operator_page(request, db, "acknowledge", preview=preview)
 
 
 @router.get("/verdict")
