@@ -96,7 +96,7 @@ def test_which_linked_run_resolves_each_run_of_a_chain(checked, seen, outcomes, 
     seen().extend(outcomes)
     runs = [checked.run("flow")]
     while seen():
-        runs.append(runs[-1].retry() if runs[-1].status == "failed" else runs[-1].reopen())
+        runs.append(runs[-1].retry())
     records = [run.record for run in runs]
     found = [resolver_of(records[n], records[n + 1 :]) for n in range(len(runs) - 1)]
     assert found == [place and runs[place].id for place in resolvers]

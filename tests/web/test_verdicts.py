@@ -35,7 +35,7 @@ FILES = {
     "connectors/bookings.yaml": """
         type: kafka
         mode: inbound
-        config: {topic: verdicts-bookings, auto_offset_reset: earliest}
+        config: {topic: "bookings-${KEYLANE_ENVIRONMENT}", auto_offset_reset: earliest}
         agents: [book]
     """,
     "tools/desk.py": """
@@ -115,7 +115,7 @@ def test_a_retry_cures_a_key_error_in_an_idempotent_tool_and_resolves_its_chain(
     for run_id in (first, second):
         validate("verdicts", found := shop.verdict(run_id, "resolved"))
         assert (found["verdict"], found["resolved_by"]) == ("failed", third)
-    assert len(set((shop.system.folder / "keys-chain").read_text().split())) == 1
+    assert len(set((shop.system.directory / "keys-chain").read_text().split())) == 1
 
     page.goto("/verdicts?verdict=resolved")
     row = page.locator("tr", has=page.locator(f"td.first a[title='{first}']"))
@@ -128,7 +128,7 @@ def test_a_retry_cures_a_key_error_in_an_idempotent_tool_and_resolves_its_chain(
 
 def test_retrying_many_clears_their_verdicts_counts_and_metrics(shop, db):
     before = shop.get("/verdicts/counts")
-    topic = shop.system.topic("verdicts-bookings")
+    topic = shop.system.topic("bookings")
     shop.system.produce(topic, [{"order": n, "carrier": "carrier-2"} for n in range(60)])
     doubtful = before["uncertain_effect"] + 60
     wait_until(lambda: shop.get("/verdicts/counts")["uncertain_effect"] == doubtful)
