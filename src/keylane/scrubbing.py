@@ -148,7 +148,7 @@ def _scrubber(
 
 
 def _secrets_in(name: str, value: str, declared: bool) -> Iterator[str]:
-    if declared or _is_secret(name, value):
+    if declared or is_secret(name, value):
         yield value
         # A key of several lines, a list of keys or a document may be quoted in part.
         parts = re.split(r"[\s,\"]+|\\n", value)
@@ -163,7 +163,7 @@ def _secrets_in(name: str, value: str, declared: bool) -> Iterator[str]:
         yield from (secret, unquote(secret))
 
 
-def _is_secret(name: str, value: str) -> bool:
+def is_secret(name: str, value: str) -> bool:
     if _ABOUT_A_SECRET.search(name):
         return False
     if _SECRET_NAME.search(name):

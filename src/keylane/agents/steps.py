@@ -13,6 +13,7 @@ from keylane.agents.browser.approvals import StandingApprovals
 from keylane.agents.callables import Invocation
 from keylane.agents.content import content_of
 from keylane.agents.context import Context, ContextWithGaps
+from keylane.agents.defaults import defaults_of
 from keylane.clock import to_datetime
 from keylane.engine import standing
 from keylane.engine.execution import Execution
@@ -21,10 +22,11 @@ from keylane.engine.tool_call import ToolCall, await_resolution
 from keylane.engine.waits import DecisionStep
 from keylane.errors import AbortTool, StepFailed, StopProcessing
 from keylane.journal import ledger
+from keylane.journal.entries import StepState
 from keylane.journal.failures import describe
 from keylane.journal.redactions import Redactions
 from keylane.journal.requests import Request
-from keylane.journal.values import as_json, decode, encode, masked_detail
+from keylane.journal.values import as_json, decode, encode, masked_detail, request_digest
 from keylane.project.model import BUILTIN_TOOLS, Agent
 from keylane.project.spec import Approval
 from keylane.project.tools import Function, Tool
@@ -188,12 +190,35 @@ class Steps:
         approved = bool(subject) and self._standing.spend(subject)
         if self._next_is("approval", call, lambda: reason and not approved):
             approved = True
-            terms = ruling.spec.approval or Approval()
-            await self.approval(reason or "", terms.owner, terms.timeout, call, ruling.notify)
+            await self._approve_call(call, reason or "", ruling)
             if record.inherited_at:
                 await self.review_standing(call, approved=True)
         made = self._ask_tool("tool", call)
         return await (self._standing.follow(made, subject, approved) if subject else made)
+
+    async def _approve_call(self, call: Invocation, message: str, ruling: Agent) -> None:
+        """An approval covers the defaults that it showed. Others need another."""
+        terms = ruling.spec.approval or Approval()
+        while True:
+            stored = self.replay.upcoming()
+            given = await self.approval(message, terms.owner, terms.timeout, call, ruling.notify)
+            outdated = partial(self._showed_other_defaults, stored, call)
+            if not (given and self._next_is("approval", call, outdated)):
+                return
+            message = f"A deploy changed the defaults of {call.tool.name}. Allow it with these?"
+
+    def _showed_other_defaults(self, approval: StepState | None, call: Invocation) -> bool:
+        """Under one deployment they count as the same, though one may differ between workers."""
+        if not (approval and approval.wait):
+            return False
+        if not (shown := self.execution.record.waits[approval.wait].opened.wording):
+            return False
+        now = self._wording(defaults_of(call))
+        return all(a != b for a, b in zip(shown.split("/"), now.split("/"), strict=True))
+
+    def _wording(self, defaults: dict[str, Any]) -> str:
+        digest = request_digest(encode(defaults, "the defaults"))
+        return f"{self.execution.host.project.deployment}/{digest}"
 
     def _next_is(self, kind: str, call: Invocation, wanted: Callable[[], object]) -> bool:
         if not (stored := self.replay.upcoming()):
@@ -250,11 +275,15 @@ class Steps:
     ) -> Any:
         name, arguments = (call.tool.name, as_shown(call)) if call else ("", None)
         detail = {"message": message, "tool": name or None, "arguments": arguments}
-        request = call and call.request
+        if defaults := defaults_of(call) if call else {}:
+            detail["defaults"] = defaults
+        request, wording = (call.request, self._wording(defaults)) if call else (None, None)
         go_on, execution = None, self.execution
         if call and call.typed:
             go_on = partial(approvals.go_on_without, execution.recorder, call, execution.agent)
-        wait = DecisionStep(self.replay, "approval", name, owner, timeout, detail, request, go_on)
+        wait = DecisionStep(
+            self.replay, "approval", name, owner, timeout, detail, request, go_on, wording
+        )
         try:
             await self._notify(notify or self.agent.notify, wait, owner, detail)
             return await wait.decided

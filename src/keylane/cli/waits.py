@@ -1,6 +1,7 @@
 """`keylane approvals`, `signal` and `effects`."""
 
 import os
+import sys
 from typing import Annotated
 
 import typer
@@ -15,7 +16,7 @@ from keylane.cli.operator import (
     paged,
     user,
 )
-from keylane.cli.output import JsonOption, emit_one, emit_rows
+from keylane.cli.output import JsonOption, emit_one, emit_rows, warn
 from keylane.errors import UsageError
 
 approvals = typer.Typer(help="Approvals that runs wait for.", no_args_is_help=True)
@@ -34,11 +35,12 @@ def list_approvals(
     """List the open approvals, oldest first."""
     from keylane.operations import waits
 
-    columns = ["resume_token", "agent_name", "owner", "deadline", "message", "tool", "arguments"]
+    columns = ["resume_token", "agent_name", "key", "owner", "deadline", "message", "tool"]
+    columns += ["arguments", "defaults"]
     with database() as db:
         rows = paged(
             lambda last: waits.list_approvals(db, agent=agent, owner=owner, after=last, limit=PAGE),
-            "resume_token",
+            "cursor",
         )
         emit_rows(rows, columns, as_json, empty="No open approvals.")
 
@@ -63,14 +65,22 @@ def _decide(token: str, approved: bool, reason: str | None, as_json: bool) -> No
 
 
 def signal(
-    run_id: IdArgument, name: str, value: JsonArgument = None, as_json: JsonOption = False
+    run_id: IdArgument,
+    name: str,
+    value: JsonArgument = None,
+    token: Annotated[
+        str | None,
+        typer.Option(help="Answer only the wait with this resume token, from `keylane runs show`."),
+    ] = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Send a run a signal. It is kept until the run waits for it."""
     from keylane.operations import waits
 
     with database() as db:
         once_arrived(db, run_id)
-        emit_one(waits.signal(db, artifacts(), run_id, name, _bytes(value), user()), as_json)
+        sent = waits.signal(db, artifacts(), run_id, name, _bytes(value), user(), token=token)
+        emit_one(sent, as_json)
 
 
 @effects.command("list")
@@ -80,15 +90,23 @@ def list_effects(agent: AgentOption = None, as_json: JsonOption = False) -> None
 
     with database() as db:
         rows = paged(
-            lambda last: waits.list_effects(db, agent=agent, after=last, limit=PAGE), "resume_token"
+            lambda last: waits.list_effects(db, agent=agent, after=last, limit=PAGE), "cursor"
         )
-        columns = ["operation_id", "run_id", "agent_name", "target", "state", "error"]
+        columns = ["resume_token", "operation_id", "run_id", "agent_name", "key", "target"]
+        columns += ["state", "error"]
         emit_rows(rows, columns, as_json, empty="No unknown effects.")
 
 
 @effects.command()
 def resolve(
-    operation_id: str,
+    effect_id: Annotated[
+        str,
+        typer.Argument(
+            metavar="TOKEN",
+            help="The resume token of the attempt that you looked into. "
+            "An operation id names whichever attempt is in doubt now.",
+        ),
+    ],
     result: JsonArgument = None,
     happened: Annotated[
         bool,
@@ -108,13 +126,18 @@ def resolve(
     as_json: JsonOption = False,
 ) -> None:
     """Say what became of an unknown effect, after looking at its destination."""
+    from keylane.messages.waits import NULL_RESULT
     from keylane.operations import waits
 
     if happened == not_happened or (not_happened and (result, context) != (None, None)):
         raise UsageError("Give either --happened, with an optional result, or --not-happened.")
     with database() as db:
+        if happened and result is None and waits.awaits_result(db, effect_id):
+            warn(NULL_RESULT)
+            if sys.stdin.isatty() and sys.stderr.isatty():
+                typer.confirm("Go on without a result?", abort=True, err=True)
         effect = waits.resolve_effect(
-            db, artifacts(), operation_id, happened, _bytes(result), user(), _bytes(context)
+            db, artifacts(), effect_id, happened, _bytes(result), user(), _bytes(context)
         )
         emit_one(effect, as_json)
 

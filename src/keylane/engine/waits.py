@@ -94,10 +94,12 @@ class DecisionStep:
         detail: dict[str, Any],
         request: Request | None = None,
         go_on: Callable[[e.Decision], bool] | None = None,
+        wording: str | None = None,
     ) -> None:
         """A deploy may not change the `request` that is decided, or else an approval's wording.
 
         `go_on` is asked about an approval that is not given. If it says yes, nothing is raised.
+        `wording` stands for what is shown beside a `request`, and is recorded with the wait.
         """
         duration = microseconds(timeout, "timeout")
         if owner is not None:
@@ -113,7 +115,9 @@ class DecisionStep:
         self._kind, self._name, self._owner, self._detail = kind, name, owner, detail
         self._go_on = go_on
         bare = kind == "approval" and not request
-        self._wording = request_digest(encode(detail["message"], "the message")) if bare else None
+        if bare:
+            wording = request_digest(encode(detail["message"], "the message"))
+        self._wording = wording
         if (
             bare
             and opened

@@ -179,7 +179,7 @@ def masked(value: Any, secrets: Collection[str]) -> Any:
 
 def masked_detail(detail: dict[str, Any], secrets: Collection[str]) -> dict[str, Any]:
     """What a wait shows to whoever decides it."""
-    quoting = (name for name in ("message", "arguments", "request") if name in detail)
+    quoting = (name for name in ("message", "arguments", "defaults", "request") if name in detail)
     return detail | {name: masked(detail[name], secrets) for name in quoting}
 
 

@@ -5,10 +5,24 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from keylane.clock import from_datetime
 from keylane.messages.runs import RunRef
 
+NULL_RESULT = "With no result the step gets null, for good: a retry would take that null too."
 
-class _Wait(Struct, frozen=True):
+
+class _Listed:
+    __slots__ = ()
+    opened_at: datetime
+    resume_token: str
+
+    @property
+    def cursor(self) -> str:
+        """Its place in a list, which holds after the wait itself is deleted."""
+        return f"{from_datetime(self.opened_at)}-{self.resume_token}"
+
+
+class _Wait(Struct, _Listed, frozen=True):
     resume_token: str
     run_id: str
     agent_name: str
@@ -21,6 +35,8 @@ class OpenApproval(_Wait, frozen=True):
     message: str
     tool: str | None
     arguments: Any
+    defaults: dict[str, Any] = {}  # that the tool will use for what `arguments` leaves out
+    key: str | None = None
 
 
 class DecidedApproval(_Wait, frozen=True):
@@ -29,6 +45,7 @@ class DecidedApproval(_Wait, frozen=True):
 
 class AwaitedSignal(_Wait, frozen=True):
     name: str
+    key: str | None = None
 
 
 class SentSignal(Struct, frozen=True):
@@ -37,7 +54,7 @@ class SentSignal(Struct, frozen=True):
     awaited: bool
 
 
-class UnknownEffect(Struct, frozen=True):
+class UnknownEffect(Struct, _Listed, frozen=True):
     operation_id: str
     run_id: str
     agent_name: str
@@ -50,10 +67,13 @@ class UnknownEffect(Struct, frozen=True):
     question: Literal["happened", "stands"] = "happened"  # the latter, of an effect in a retry
     object: str | None = None  # whose method was called
     context_fields: list[str] = []  # that the tool sets in its context
+    key: str | None = None
+    takes_result: bool = True  # a step gets the result that is given for it, now or in a retry
 
 
-class ResolvedEffect(RunRef, frozen=True):
+class ResolvedEffect(RunRef, frozen=True, omit_defaults=True):
     operation_id: str
     state: Literal["verified", "none"]
     evidence: Literal["operator"]
     target: str
+    warning: str | None = None

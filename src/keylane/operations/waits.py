@@ -1,18 +1,21 @@
 """Deciding what runs wait for: approvals, signals and unknown effects. Each is decided once."""
 
+import re
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
 from keylane.artifacts.store import Artifacts
-from keylane.errors import Conflict, NotFound
+from keylane.errors import Conflict, NotFound, UsageError
 from keylane.journal.changes import Outgoing, as_text
 from keylane.journal.entries import NOTHING, Decision, Stored
 from keylane.journal.values import MAX_INLINE_BYTES
+from keylane.messages.api import MAX_TOTAL
 from keylane.messages.audit import RunDetail
 from keylane.messages.results import ENDED
 from keylane.messages.waits import (
+    NULL_RESULT,
     AwaitedSignal,
     DecidedApproval,
     OpenApproval,
@@ -21,13 +24,14 @@ from keylane.messages.waits import (
     UnknownEffect,
 )
 from keylane.operations import decisions
-from keylane.operations.queries import act, as_struct, moment, now, optimistic, rows_of
+from keylane.operations.queries import act, as_struct, from_text, moment, now, optimistic, rows_of
 from keylane.operations.runs import find
 from keylane.store.artifact_marks import require_shared_store
 from keylane.store.database import Database
 from keylane.store.outbox import outbox_record
 
 _AS_IN_A_VARIABLE = str.maketrans("-.@ ", "____")
+_CURSOR = re.compile("[0-9]{1,18}-.+")
 
 
 def owner_name(owner: str) -> str:
@@ -35,9 +39,26 @@ def owner_name(owner: str) -> str:
     return owner.lower().translate(_AS_IN_A_VARIABLE)
 
 
-def count_inbox(db: Database) -> dict[str, int]:
-    """The open approvals, unknown effects and quarantined runs, each counted up to 1,000."""
-    return dict(rows_of(db, "count_inbox", most=1000)[0]._asdict())
+def count_inbox(db: Database, owner: str | None = None, most: int = 1000) -> dict[str, int]:
+    """Each list of the operator's inbox, or of an owner's, counted up to `most`."""
+    counts = {
+        f"{kind}s": count_open(db, kind, owner=owner, most=most) for kind in ("approval", "signal")
+    }
+    if owner is None:
+        counts["effects"] = count_open(db, "effect", most=most)
+        counts["quarantined"] = rows_of(db, "count_quarantined_runs", most=most)[0][0]
+    return counts
+
+
+def count_open(
+    db: Database,
+    kind: str,
+    *,
+    agent: str | None = None,
+    owner: str | None = None,
+    most: int = MAX_TOTAL + 1,
+) -> int:
+    return int(rows_of(db, "count_waits", **_filters(kind, agent, owner), most=most)[0][0])
 
 
 def list_approvals(
@@ -48,7 +69,7 @@ def list_approvals(
     after: str | None = None,
     limit: int = 100,
 ) -> list[OpenApproval]:
-    """The open ones, oldest first. For the next page, give the last token as `after`."""
+    """The open ones, oldest first. For the next page, give the last one's `cursor` as `after`."""
     rows = _open(db, "approval", agent, owner, after, limit)
     return [as_struct(OpenApproval, row) for row in rows]
 
@@ -62,24 +83,47 @@ def list_signals(
 def list_effects(
     db: Database, *, agent: str | None = None, after: str | None = None, limit: int = 100
 ) -> list[UnknownEffect]:
-    rows = _open(db, "effect", agent, None, after, limit)
-    return [as_struct(UnknownEffect, row, state="unknown") for row in rows]
+    return [_unknown(row) for row in _open(db, "effect", agent, None, after, limit)]
+
+
+def effects_by_run(db: Database, ids: list[str]) -> dict[str, list[dict[str, Any]]]:
+    """The unknown effects of those runs that have any, oldest first."""
+    found: dict[str, list[dict[str, Any]]] = {}
+    for row in rows_of(db, "list_doubts", runs=ids, tokens=[]):
+        found.setdefault(row.run_id, []).append(msgspec.structs.asdict(_unknown(row)))
+    return found
 
 
 def inherited_doubts(db: Database, run: RunDetail) -> list[UnknownEffect]:
     """The unknown effects that a linked run waits on, which are listed under an earlier run."""
     tokens = [wait.resume_token for wait in run.waits if wait.state == "open"]
-    rows = rows_of(db, "list_inherited_doubts", run_id=run.run_id, tokens=tokens) if tokens else []
-    return [as_struct(UnknownEffect, row, state="unknown") for row in rows]
+    rows = rows_of(db, "list_doubts", runs=[], tokens=tokens) if tokens else []
+    return [_unknown(row) for row in rows if row.run_id != run.run_id]
 
 
 def _open(
     db: Database, kind: str, agent: str | None, owner: str | None, after: str | None, limit: int
 ) -> list[Any]:
+    if after and not _CURSOR.fullmatch(after):
+        raise UsageError("The cursor is not the `next` of a page of this list.")
+    filters = _filters(kind, agent, owner)
+    return rows_of(db, "list_waits", **filters, after=after or None, limit=limit)
+
+
+def _filters(kind: str, agent: str | None, owner: str | None) -> dict[str, Any]:
     owners = None if owner is None else [owner_name(owner)]
-    return rows_of(
-        db, "list_waits", kinds=[kind], agent=agent, owners=owners, after=after, limit=limit
-    )
+    return {"kinds": [kind], "agent": agent, "owners": owners}
+
+
+def _unknown(wait: Any) -> UnknownEffect:
+    return as_struct(UnknownEffect, wait, state="unknown", takes_result=_takes_result(wait))
+
+
+def _takes_result(wait: Any) -> bool:
+    """Whether a step gets what is given as the result: its own, or that of a failed run's retry."""
+    detail = from_text(wait.detail)
+    goes_on = wait.waiter_status not in (None, "completed", "cancelled")
+    return goes_on and "question" not in detail and detail.get("takes_result", True)
 
 
 @optimistic
@@ -113,22 +157,30 @@ def signal(
     by: str,
     *,
     owner: str | None = None,
+    token: str | None = None,
 ) -> SentSignal:
     """`value` is JSON. A signal that the run does not wait for yet is kept until it does.
 
-    With `owner`, it only answers an open wait of that owner's.
+    With `owner`, it only answers an open wait of that owner's. With `token`, it only answers that
+    very wait.
     """
     decisions.check_signal_name(name)
     run_id = find(db, run_id).run_id
-    _signal_waits(db, run_id, name, owner)  # a signal that is refused stores nothing
-    return _signal(db, run_id, name, _stored(db, artifacts, run_id, value), by, owner)
+    _signal_waits(db, run_id, name, owner, token)  # a signal that is refused stores nothing
+    return _signal(db, run_id, name, _stored(db, artifacts, run_id, value), by, owner, token)
 
 
 @optimistic
 def _signal(
-    db: Database, run_id: str, name: str, value: Stored, by: str, owner: str | None
+    db: Database,
+    run_id: str,
+    name: str,
+    value: Stored,
+    by: str,
+    owner: str | None,
+    token: str | None,
 ) -> SentSignal:
-    waits = _signal_waits(db, run_id, name, owner)
+    waits = _signal_waits(db, run_id, name, owner, token)
     decision = Decision(v=1, outcome="signalled", by=by, at=now(db), value=value)
     if waits:
         _decide(db, waits[0], decision, [])
@@ -138,11 +190,21 @@ def _signal(
     return SentSignal(run_id, name, awaited=bool(waits))
 
 
-def _signal_waits(db: Database, run_id: str, name: str, owner: str | None) -> list[Any]:
+def _signal_waits(
+    db: Database, run_id: str, name: str, owner: str | None, token: str | None
+) -> list[Any]:
     status = rows_of(db, "read_run", run_id=run_id)[0].status
-    waits = rows_of(db, "read_signal_wait", run_id=run_id, name=name)
+    if token is None:
+        waits = rows_of(db, "read_signal_wait", run_id=run_id, name=name)
+    else:
+        found = rows_of(db, "read_wait", token=token)
+        waits = [it for it in found if (it.kind, it.run_id, it.name) == ("signal", run_id, name)]
     if owner is not None and not (waits and _is_owner(waits[0], owner)):
         raise NotFound(f"The run {run_id} does not wait for that signal from {owner}.")
+    if token is not None:
+        if not waits:
+            raise NotFound(f"The run {run_id} has no wait for that signal with the token {token}.")
+        _require_open(waits[0], "That wait", now(db))
     if status in ENDED:
         raise Conflict(f"The run {run_id} is {status}, so it takes no signal.")
     return waits
@@ -152,14 +214,17 @@ def _signal_waits(db: Database, run_id: str, name: str, owner: str | None) -> li
 def resolve_effect(
     db: Database,
     artifacts: Artifacts,
-    operation_id: str,
+    effect_id: str,
     happened: bool,
     result: bytes | None,
     by: str,
     context: bytes | None = None,
 ) -> ResolvedEffect:
-    """`result` and `context` are JSON: what the tool would have returned, and what it set."""
-    wait, at = _effect(db, operation_id), now(db)
+    """`result` and `context` are JSON: what the tool would have returned, and what it set.
+
+    A resume token as `effect_id` names one attempt. An operation id names whichever is in doubt.
+    """
+    wait, at = _effect(db, effect_id), now(db)
     _require_open(wait, "The effect", at)
     decisions.check_resolution(wait, result is not None or context is not None)
     stored, fields = _stored(db, artifacts, wait.waiter, result), None
@@ -169,14 +234,21 @@ def resolve_effect(
     receipts = decisions.resolution_receipts(wait, happened, at)
     decision = Decision(v=1, outcome=outcome, by=by, at=at, value=stored, context=fields)
     _decide(db, wait, decision, receipts)
-    return ResolvedEffect(wait.run_id, wait.agent, **decisions.resolved_effect(wait, happened))
+    warning = NULL_RESULT if happened and result is None and _takes_result(wait) else None
+    resolved = decisions.resolved_effect(wait, happened)
+    return ResolvedEffect(wait.run_id, wait.agent, **resolved, warning=warning)
 
 
-def _effect(db: Database, operation_id: str) -> Any:
-    if rows := rows_of(db, "read_effect", operation_id=operation_id):
+def awaits_result(db: Database, effect_id: str) -> bool:
+    wait = _effect(db, effect_id)
+    return not wait.decision and _takes_result(wait)
+
+
+def _effect(db: Database, effect_id: str) -> Any:
+    if rows := rows_of(db, "read_effect", id=effect_id):
         return rows[0]
     raise NotFound(
-        f"No unknown effect has the operation id {operation_id}. See `keylane effects list`."
+        f"No unknown effect has the token or operation id {effect_id}. See `keylane effects list`."
     )
 
 

@@ -1,22 +1,44 @@
 -- name: list_waits
-select *, token as resume_token, agent as agent_name, name as operation_id from waits
-where decision is null and kind = any (%(kinds)s) and (deadline is null or deadline > now_us())
+select *, token as resume_token, agent as agent_name, name as operation_id,
+    (select key from runs where run_id = waits.run_id limit 1) as key,
+    (select status from runs where run_id = waiter limit 1) as waiter_status
+from waits
+where decision is null and kind = any (%(kinds)s)
+    and (deadline is null or deadline > (select now_us()))
     and (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
     and (%(owners)s::text[] is null or translate(lower(owner), '-.@ ', '____') = any (%(owners)s))
-    and (%(after)s::text is null
-        or (opened_at, token) > (select opened_at, token from waits where token = %(after)s))
+    and (%(after)s::text is null or (opened_at, token) > (
+        split_part(%(after)s, '-', 1)::bigint, substr(%(after)s, strpos(%(after)s, '-') + 1)
+    ))
 order by opened_at, token limit %(limit)s;
 
--- name: list_inherited_doubts
-select *, token as resume_token, agent as agent_name, name as operation_id from waits
-where token = any (%(tokens)s) and kind = 'effect' and decision is null and run_id <> %(run_id)s
+-- name: count_waits
+select count(*) from (
+    select from waits
+    where decision is null and kind = any (%(kinds)s)
+        and (deadline is null or deadline > (select now_us()))
+        and (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
+        and (%(owners)s::text[] is null
+            or translate(lower(owner), '-.@ ', '____') = any (%(owners)s))
+    limit %(most)s
+) counted;
+
+-- name: list_doubts
+-- Of these runs, or with these tokens.
+select *, token as resume_token, agent as agent_name, name as operation_id,
+    (select key from runs where run_id = waits.run_id limit 1) as key,
+    (select status from runs where run_id = waiter limit 1) as waiter_status
+from waits
+where (run_id = any (%(runs)s) or token = any (%(tokens)s)) and kind = 'effect' and decision is null
 order by opened_at, token;
 
 -- name: read_wait
 select *, token as resume_token, agent as agent_name from waits where token = %(token)s;
 
 -- name: read_effect
-select * from waits where kind = 'effect' and name = %(operation_id)s
+-- By its resume token, or else the latest doubt about an operation.
+select *, (select status from runs where run_id = waiter limit 1) as waiter_status from waits
+where kind = 'effect' and (token = %(id)s or name = %(id)s)
 order by decision is null desc, opened_at desc limit 1;
 
 -- name: read_signal_wait
@@ -31,17 +53,5 @@ select decide_wait(%(token)s, %(waiter)s, %(decision)s, %(action)s, %(detail)s::
 -- name: keep_signal
 select keep_signal(%(run_id)s, %(name)s, %(decision)s, %(detail)s::json);
 
--- name: count_inbox
--- Each only as far as is worth showing.
-select (
-    select count(*) from (
-        select from waits where decision is null and kind = 'approval' and deadline > (select now_us())
-        limit %(most)s
-    ) approvals
-) as approvals, (
-    select count(*) from (
-        select from waits where decision is null and kind = 'effect' limit %(most)s
-    ) effects
-) as effects, (
-    select count(*) from (select from live where quarantine is not null limit %(most)s) runs
-) as quarantined;
+-- name: count_quarantined_runs
+select count(*) from (select from live where quarantine is not null limit %(most)s) counted;

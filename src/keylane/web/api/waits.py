@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import HTTPException, Query
+from fastapi import HTTPException, Path, Query
 from pydantic import Field
 
 from keylane.errors import NotFound
@@ -26,6 +26,18 @@ from keylane.web.tokens import Caller
 owners_router = Router(tags=["Waits"])
 router = Router(tags=["Effects"], dependencies=OPERATOR_ONLY)
 
+EffectId = Annotated[
+    str,
+    Path(
+        description="The effect's `resume_token`, which is refused once that attempt is settled. "
+        "Its `operation_id` names whichever attempt is in doubt now."
+    ),
+]
+WaitToken = Annotated[
+    str | None,
+    Query(description="Answer only this wait. Once that is settled, the signal is refused."),
+]
+
 
 class OfOwner(Paged):
     owner: str | None = None
@@ -46,13 +58,14 @@ class Grounds(Strict):
 def list_approvals(
     stores: Stores, who: Who, asked: Annotated[ApprovalFilter, Query()]
 ) -> Page[OpenApproval]:
-    """The open approvals with their exact arguments, oldest first."""
+    """The open approvals with their exact arguments and defaults, oldest first."""
     owner = _owner(who, asked)
     with stores.database() as db:
         found = waits.list_approvals(
             db, agent=asked.agent, owner=owner, after=asked.cursor, limit=asked.limit + 1
         )
-    return page_of(found, asked.limit, "resume_token")
+        total = waits.count_open(db, "approval", agent=asked.agent, owner=owner)
+    return page_of(found, asked.limit, "cursor", total)
 
 
 @owners_router.post("/approvals/{token}/approve")
@@ -77,16 +90,25 @@ def list_signals(
     owner = _owner(who, asked)
     with stores.database() as db:
         found = waits.list_signals(db, owner=owner, after=asked.cursor, limit=asked.limit + 1)
-    return page_of(found, asked.limit, "resume_token")
+        total = waits.count_open(db, "signal", owner=owner)
+    return page_of(found, asked.limit, "cursor", total)
 
 
 @owners_router.post("/runs/{run_id}/signals/{name:path}", openapi_extra=any_json("Its value."))
 def send_signal(
-    db: Database, stores: Stores, who: Who, run_id: str, name: str, value: RawBody
+    db: Database,
+    stores: Stores,
+    who: Who,
+    run_id: str,
+    name: str,
+    value: RawBody,
+    resume_token: WaitToken = None,
 ) -> SentSignal:
     """Send a run a signal. The operator's is kept until the run waits for it."""
     try:
-        return waits.signal(db, stores.artifacts, run_id, name, value, who.name, owner=who.owner)
+        return waits.signal(
+            db, stores.artifacts, run_id, name, value, who.name, owner=who.owner, token=resume_token
+        )
     except NotFound:
         if who.owner:  # the same whether or not the run exists
             raise NotFound(f"No such run waits for that signal from {who.owner}.") from None
@@ -97,7 +119,7 @@ def send_signal(
 def list_effects(db: Database, asked: Annotated[OfAgent, Query()]) -> Page[UnknownEffect]:
     """The unknown effects, oldest first."""
     found = waits.list_effects(db, agent=asked.agent, after=asked.cursor, limit=asked.limit + 1)
-    return page_of(found, asked.limit, "resume_token")
+    return page_of(found, asked.limit, "cursor", waits.count_open(db, "effect", agent=asked.agent))
 
 
 @router.post(
@@ -107,7 +129,7 @@ def effect_happened(
     db: Database,
     stores: Stores,
     who: Who,
-    operation_id: str,
+    operation_id: EffectId,
     result: RawBody,
     context: Annotated[str | None, Query(description="The fields that it set, as JSON.")] = None,
 ) -> ResolvedEffect:
@@ -118,7 +140,7 @@ def effect_happened(
 
 @router.post("/effects/{operation_id}/not-happened")
 def effect_did_not_happen(
-    db: Database, stores: Stores, who: Who, operation_id: str
+    db: Database, stores: Stores, who: Who, operation_id: EffectId
 ) -> ResolvedEffect:
     """The destination shows that it did not, or was undone, so the call may be made again."""
     return waits.resolve_effect(db, stores.artifacts, operation_id, False, None, who.name)

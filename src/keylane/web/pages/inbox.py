@@ -3,6 +3,7 @@
 from fastapi import Request
 from starlette.responses import Response
 
+from keylane.messages.api import MAX_TOTAL
 from keylane.operations import control, waits
 from keylane.web.pages.shared import CARDS
 from keylane.web.rendering import render
@@ -26,18 +27,18 @@ def inbox_page(
     """Each parameter is the cursor of its list."""
     limit = CARDS + 1
     with stores.database() as db:
+        counts = waits.count_inbox(db, who.owner, MAX_TOTAL + 1)
         asked = waits.list_approvals(db, owner=who.owner, after=approvals, limit=limit)
         awaited = waits.list_signals(db, owner=who.owner, after=signals, limit=limit)
         lists: dict[str, object] = {
-            "approvals": page_of(asked, CARDS, "resume_token"),
-            "signals": page_of(awaited, CARDS, "resume_token"),
+            "approvals": page_of(asked, CARDS, "cursor", counts["approvals"]),
+            "signals": page_of(awaited, CARDS, "cursor", counts["signals"]),
         }
         if who.owner is None:
             unknown = waits.list_effects(db, after=effects, limit=limit)
             stopped = control.list_quarantined(db, before=quarantined, limit=limit)
             lists |= {
-                "inbox": waits.count_inbox(db),
-                "effects": page_of(unknown, CARDS, "resume_token"),
-                "quarantined": page_of(stopped, CARDS, "run_id"),
+                "effects": page_of(unknown, CARDS, "cursor", counts["effects"]),
+                "quarantined": page_of(stopped, CARDS, "run_id", counts["quarantined"]),
             }
-    return render(request, "inbox", letters=letters, **lists)
+    return render(request, "inbox", inbox=counts, letters=letters, **lists)
