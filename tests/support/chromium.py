@@ -31,7 +31,14 @@ def button(place, text):
 
 
 def press(place, text):
-    button(place, text).click()
+    """And look away, since a page holds back what would move things under the pointer."""
+    found = button(place, text)
+    found.click()
+    look_away(found.page)
+
+
+def look_away(page):
+    page.mouse.move(0, 0)
 
 
 def refresh(page):

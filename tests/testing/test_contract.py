@@ -393,7 +393,7 @@ def test_an_approval_is_decided_once(keylane):
     [approval] = run.approvals
     assert set(approval) == {
         *("resume_token", "run_id", "agent_name", "owner", "opened_at", "deadline"),
-        *("message", "tool", "arguments"),
+        *("message", "tool", "arguments", "defaults", "key"),
     }
     assert (approval["message"], approval["owner"]) == ("Go?", "ana")
     token = approval["resume_token"]

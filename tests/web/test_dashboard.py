@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from playwright.sync_api import expect
-from support.chromium import card, press, refresh
+from support.chromium import button, card, press, refresh
 from support.shop import OWNERS
 from support.waiting import wait_until
 
@@ -53,13 +53,14 @@ def test_whoever_decides_second_is_told(shop, page):
     token = shop.listed("/approvals", run_id)["resume_token"]
     page.goto("/inbox")
     card(page, run_id).get_by_label("Reason").fill("too much")
+    page.route("**/inbox", lambda route: route.abort())  # so that the page does not know yet
+    expect(page.locator("#trouble")).to_be_visible()
 
     shop.client(OWNERS["ana"]).post(f"/api/v1/approvals/{token}/approve")
-    refresh(page)
-    expect(card(page, run_id)).to_contain_class("gone")
     press(card(page, run_id), "Reject")
 
     expect(page.locator("#outcome")).to_contain_text("already decided: approved, by ana")
+    expect(button(card(page, run_id), "Approve")).to_be_disabled()
 
 
 def test_an_unknown_effect_is_resolved(shop, page):
@@ -224,7 +225,7 @@ def test_signing_out_and_in_again_as_an_owner(shop, page):
     press(page, "Sign in")
 
     expect(page).to_have_url("/inbox")
-    assert page.locator("#pages a").all_inner_texts() == ["Inbox"]
+    expect(page.locator("#pages a")).to_have_text([f"Inbox {page.locator('article').count()}"])
     press(page.locator("article", has_text="for-ana"), "Approve")
     expect(page.locator("#outcome")).to_have_text("Approved.")
     page.context.clear_cookies()

@@ -1,9 +1,9 @@
 """Approvals, signals and unknown effects, as the commands and the API show them."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from keylane.clock import from_datetime
 from keylane.messages.runs import RunRef
@@ -35,7 +35,9 @@ class OpenApproval(_Wait, frozen=True):
     message: str
     tool: str | None
     arguments: Any
-    defaults: dict[str, Any] = {}  # that the tool will use for what `arguments` leaves out
+    defaults: Annotated[
+        dict[str, Any], Meta(description="What the tool will use where `arguments` has nothing.")
+    ] = {}
     key: str | None = None
 
 
@@ -68,7 +70,14 @@ class UnknownEffect(Struct, _Listed, frozen=True):
     object: str | None = None  # whose method was called
     context_fields: list[str] = []  # that the tool sets in its context
     key: str | None = None
-    takes_result: bool = True  # a step gets the result that is given for it, now or in a retry
+    takes_result: Annotated[
+        bool, Meta(description="A step gets the result that is given, now or in a retry.")
+    ] = True
+    remedy: Annotated[
+        Literal["retry", "reconcile_first"] | None,
+        Meta(description="How a retry of its run would settle it with no person."),
+    ] = None
+    run_to_retry: Annotated[str | None, Meta(description="The failed run, for a `remedy`.")] = None
 
 
 class ResolvedEffect(RunRef, frozen=True, omit_defaults=True):
@@ -76,4 +85,4 @@ class ResolvedEffect(RunRef, frozen=True, omit_defaults=True):
     state: Literal["verified", "none"]
     evidence: Literal["operator"]
     target: str
-    warning: str | None = None
+    warning: Annotated[str | None, Meta(description="Only if a step now gets null.")] = None

@@ -17,6 +17,7 @@ from keylane.messages.run_state import RunState
 from keylane.messages.verdicts import Verdict
 from keylane.operations.queries import as_struct, from_text, now, rows_of
 from keylane.operations.runs import no_such_run
+from keylane.operations.waits import effects_by_run
 from keylane.store.database import Database
 
 MINUTE = 60 * SECOND
@@ -149,8 +150,9 @@ def run_state(db: Database, run_id: str) -> RunState:
 
 
 def _states(db: Database, ids: list[str]) -> Iterator[RunState]:
+    unknown = effects_by_run(db, ids)
     for row in rows_of(db, "read_run_states", ids=ids):
-        effects = [{"operation_id": name, **from_text(detail)} for name, detail in row.effects]
+        effects = unknown.get(row.run_id, [])
         doubts = [*effects, *map(from_text, row.inherited_effects)]
-        safe = row.status == "failed" and all("remedy" in doubt for doubt in doubts)
+        safe = row.status == "failed" and all(doubt.get("remedy") for doubt in doubts)
         yield as_struct(RunState, row, unknown_effects=effects, retry_is_safe=safe)

@@ -116,7 +116,8 @@ def _filters(kind: str, agent: str | None, owner: str | None) -> dict[str, Any]:
 
 
 def _unknown(wait: Any) -> UnknownEffect:
-    return as_struct(UnknownEffect, wait, state="unknown", takes_result=_takes_result(wait))
+    found = as_struct(UnknownEffect, wait, state="unknown", takes_result=_takes_result(wait))
+    return msgspec.structs.replace(found, run_to_retry=wait.retriable) if found.remedy else found
 
 
 def _takes_result(wait: Any) -> bool:

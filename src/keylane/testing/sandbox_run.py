@@ -46,7 +46,7 @@ class SandboxRun:
         self.id = event.run_id
         self.trial = trial or Trial()
         self.due: int | None = None  # its next timer or deadline
-        self._agent = event.agent
+        self._agent, self._key = event.agent, event.key
         self._environment = environment
         self._memory = environment.memory
         self._script = script
@@ -113,7 +113,7 @@ class SandboxRun:
     @property
     def approvals(self) -> list[Report]:
         """The open ones."""
-        return [_shown(wait) for wait in self._open("approval")]
+        return [self._shown(wait) for wait in self._open("approval")]
 
     @property
     def steps(self) -> list[Report]:
@@ -265,9 +265,10 @@ class SandboxRun:
         for wait in waits:
             if wait.kind == "signal" and wait.name in script.signals:
                 self._decide(wait, self._signal(script.signals[wait.name]))
-            elif wait.kind == "approval" and (yes := script.approves(_shown(wait))) is not None:
-                self._approve(wait, yes)
-            elif wait.kind == "effect" and (answer := script.resolves(_shown(wait))):
+            elif wait.kind == "approval":
+                if (yes := script.approves(self._shown(wait))) is not None:
+                    self._approve(wait, yes)
+            elif wait.kind == "effect" and (answer := script.resolves(self._shown(wait))):
                 self._resolve(wait, answer, self._context_set(wait))
         return any(wait.decision for wait in waits)
 
@@ -345,10 +346,10 @@ class SandboxRun:
             raise Conflict(f"Several of the run's {kind}s are open. Name one of {tokens}.")
         return waits[0]
 
-
-def _shown(wait: WaitRow) -> Report:
-    shown: Report = {"resume_token": wait.token, "run_id": wait.run_id, "agent_name": wait.agent}
-    shown |= {"owner": wait.owner, "opened_at": to_datetime(wait.opened_at), **decode(wait.detail)}
-    if wait.kind == "effect":
-        return shown | {"operation_id": wait.name}
-    return shown | {"deadline": to_datetime(wait.deadline or 0)}
+    def _shown(self, wait: WaitRow) -> Report:
+        shown: Report = {"resume_token": wait.token, "run_id": wait.run_id, "key": self._key}
+        shown |= {"agent_name": wait.agent, "owner": wait.owner}
+        shown |= {"opened_at": to_datetime(wait.opened_at), **decode(wait.detail)}
+        if wait.kind == "effect":
+            return shown | {"operation_id": wait.name}
+        return {"defaults": {}} | shown | {"deadline": to_datetime(wait.deadline or 0)}

@@ -62,10 +62,6 @@ select r.run_id, r.agent as agent_name, r.status, r.key, l.quarantine, e.retried
     e.resolved_by,
     coalesce(l.recovered, false) as recovered,
     array(
-        select array[name, detail] from waits w
-        where w.run_id = r.run_id and kind = 'effect' and decision is null order by opened_at
-    ) as effects,
-    array(
         select detail from waits w
         where r.status = 'failed' and kind = 'effect' and decision is null and waiter = r.run_id
             and w.run_id = any (array(select run_id from earlier_runs(r.run_id) run_id))

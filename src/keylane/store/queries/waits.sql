@@ -1,7 +1,9 @@
 -- name: list_waits
 select *, token as resume_token, agent as agent_name, name as operation_id,
     (select key from runs where run_id = waits.run_id limit 1) as key,
-    (select status from runs where run_id = waiter limit 1) as waiter_status
+    (select status from runs where run_id = waiter limit 1) as waiter_status,
+    (select run_id from ended where run_id = waiter and status = 'failed' and retried_as is null)
+        as retriable
 from waits
 where decision is null and kind = any (%(kinds)s)
     and (deadline is null or deadline > (select now_us()))
@@ -27,7 +29,9 @@ select count(*) from (
 -- Of these runs, or with these tokens.
 select *, token as resume_token, agent as agent_name, name as operation_id,
     (select key from runs where run_id = waits.run_id limit 1) as key,
-    (select status from runs where run_id = waiter limit 1) as waiter_status
+    (select status from runs where run_id = waiter limit 1) as waiter_status,
+    (select run_id from ended where run_id = waiter and status = 'failed' and retried_as is null)
+        as retriable
 from waits
 where (run_id = any (%(runs)s) or token = any (%(tokens)s)) and kind = 'effect' and decision is null
 order by opened_at, token;
