@@ -2,9 +2,11 @@
 
 import json
 import re
+import secrets
 import threading
 
 import pytest
+from confluent_kafka.admin import NewTopic
 from playwright.sync_api import expect
 from support.chromium import button, card, press
 from support.receipts import ago, validate
@@ -14,7 +16,9 @@ from keylane.operations import control
 from keylane.operations.clearing.resolving import Resolver, correct_verdicts
 from keylane.receipts import Receipts
 from keylane.store.database import connect
+from keylane.streams import clients
 
+TOPIC = f"bookings-{secrets.token_hex(8)}"
 FILES = {
     "agents/book.yaml": """
         name: book
@@ -32,10 +36,10 @@ FILES = {
         retry_options: {attempts: 2, initial_delay: 0.1}
         health: {deliverable: desk.written, stuck_after: 2}
     """,
-    "connectors/bookings.yaml": """
+    "connectors/bookings.yaml": f"""
         type: kafka
         mode: inbound
-        config: {topic: "bookings-${KEYLANE_ENVIRONMENT}", auto_offset_reset: earliest}
+        config: {{topic: {TOPIC}}}
         agents: [book]
     """,
     "tools/desk.py": """
@@ -128,8 +132,11 @@ def test_a_retry_cures_a_key_error_in_an_idempotent_tool_and_resolves_its_chain(
 
 def test_retrying_many_clears_their_verdicts_counts_and_metrics(shop, db):
     before = shop.get("/verdicts/counts")
-    topic = shop.system.topic("bookings")
-    shop.system.produce(topic, [{"order": n, "carrier": "carrier-2"} for n in range(60)])
+    shop.system.admin.create_topics([NewTopic(TOPIC, 1)])[TOPIC].result()
+    producer = clients.producer(shop.system.settings)
+    for number in range(60):
+        producer.produce(TOPIC, json.dumps({"order": number, "carrier": "carrier-2"}))
+    assert producer.flush(60) == 0
     doubtful = before["uncertain_effect"] + 60
     wait_until(lambda: shop.get("/verdicts/counts")["uncertain_effect"] == doubtful)
     assert gauge(shop, "uncertain_effect") == doubtful

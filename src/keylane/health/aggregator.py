@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from keylane import clock, metrics
 from keylane.clock import SECOND
+from keylane.health import erased
 from keylane.health.evidence import Evidence, fold
 from keylane.health.report import report
 from keylane.health.rules import Assessment, acknowledged_by, verdict
@@ -52,6 +53,7 @@ class EvidenceRow(Struct, array_like=True, gc=False):
     acknowledged_by: str | None = None
     evicted: bool = False
     resolved: bool = False
+    erased: bool = False
 
 
 def aggregator_service(settings: Settings) -> Service:
@@ -97,6 +99,14 @@ class Aggregator:
                     continue
                 row.evicted = False
             latest = fold(row.evidence, receipts).latest_at
+            if row.erased or erased.is_among(receipts):
+                row.erased, row.evidence = True, erased.without_content(row.evidence)
+                if not row.evidence.effects:  # none is unsettled
+                    out.send(self._verdicts, key, None)
+                    stub = EvidenceRow(1, _stub(row.evidence), now, evicted=True, erased=True)
+                    table.put(name, stub, now + self._stub_life)
+                    continue
+                row.reason_digest = 0  # so that it is written again, without its texts
             # By the run's own time: in a backlog, its next receipts may be still to come.
             row.judged_at = max(row.judged_at, min(moment, latest or EARLIEST))
             due = self._judge(ids, key, row, out, now)

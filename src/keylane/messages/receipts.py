@@ -51,6 +51,9 @@ class Status(_Receipt, frozen=True, kw_only=True, tag="status"):
         str | None, Meta(description="The run that succeeded in this one's place. Empty for none.")
     ] = None
     proven: Annotated[bool, Meta(description="That run passed a deterministic check.")] = False
+    erased: Annotated[
+        bool, Meta(description="Its record was erased, so only its unsettled effects are kept.")
+    ] = False
 
 
 class Heartbeat(_Receipt, frozen=True, kw_only=True, tag="heartbeat"):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from keylane.messages.runs import ListedStatus, RunRef
+from keylane.messages.standing import Controls
 
 
 class RunState(RunRef, frozen=True):
@@ -16,3 +17,4 @@ class RunState(RunRef, frozen=True):
     unknown_effects: list[dict[str, Any]]
     resolved_by: str | None
     retry_is_safe: bool  # it failed, and its tools can settle whatever is unknown
+    controls: Controls

@@ -14,9 +14,11 @@ from keylane.errors import UsageError
 from keylane.ids import first_id_at
 from keylane.messages.api import MAX_TOTAL
 from keylane.messages.run_state import RunState
+from keylane.messages.standing import Controls
 from keylane.messages.verdicts import Verdict
 from keylane.operations.queries import as_struct, from_text, now, rows_of
 from keylane.operations.runs import no_such_run
+from keylane.operations.standing.requests import read_controls
 from keylane.operations.waits import effects_by_run
 from keylane.store.database import Database
 
@@ -150,9 +152,10 @@ def run_state(db: Database, run_id: str) -> RunState:
 
 
 def _states(db: Database, ids: list[str]) -> Iterator[RunState]:
-    unknown = effects_by_run(db, ids)
+    unknown, controls = effects_by_run(db, ids), read_controls(db, ids)
     for row in rows_of(db, "read_run_states", ids=ids):
         effects = unknown.get(row.run_id, [])
         doubts = [*effects, *map(from_text, row.inherited_effects)]
         safe = row.status == "failed" and all(doubt.get("remedy") for doubt in doubts)
-        yield as_struct(RunState, row, unknown_effects=effects, retry_is_safe=safe)
+        own = controls.get(row.run_id, Controls())
+        yield as_struct(RunState, row, unknown_effects=effects, retry_is_safe=safe, controls=own)

@@ -42,7 +42,7 @@ from keylane.worker.host import WorkerHost
 SUPPORTED_FIELDS: dict[type, str] = {
     Agent: "spec tool notify",
     spec.AgentSpec: "version name renamed_from description type tool_name max_concurrent_runs "
-    "concurrency retry_options health cancel_timeout on_deploy "
+    "concurrency retry_options health cancel_timeout on_deploy subject "
     "approval "  # an approval's rules are in `Agent`
     "model fallback_model system_prompt tools temperature max_iterations output_schema session "
     "discoverable_tools mcp_servers reasoning_effort max_tokens max_cost "
