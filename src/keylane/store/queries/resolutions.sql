@@ -2,6 +2,8 @@
 -- Runs whose linked run has ended. One waits here while an effect that it made or inherited is unknown.
 select run_id, xmin::text as version, resolved_by, resolutions from ended e
 where retried_as is not null and not link_read
+    -- After an upgrade, each link would read the whole table until this is built.
+    and (select indisvalid from pg_index where indexrelid = to_regclass('ended_by_link'))
     and not exists (
         select from waits where run_id = e.run_id and kind = 'effect' and decision is null offset 0
     )
