@@ -127,7 +127,8 @@ PROJECT = {
 
 
 class Shop:
-    def __init__(self, system, node):
+    def __init__(self, system, node, provider=None):
+        self.provider = provider
         self.system = system
         self.node = node
         self.url = node.url
@@ -198,4 +199,4 @@ def open_shop(services, folder, more=None):
     with Provider() as provider, System(services, folder, env | provider.env) as system:
         provider.script("support", lambda _: says("Your parcel left <b>today</b>."))
         system.write(PROJECT | (more or {}))
-        yield Shop(system, system.start())
+        yield Shop(system, system.start(), provider)

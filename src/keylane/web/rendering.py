@@ -17,13 +17,19 @@ from keylane.web.address import Address
 _STATIC = {
     path.name: path.read_text("utf-8") for path in (files("keylane.web") / "static").iterdir()
 }
-# The styles of single pages follow the common ones, in one sheet.
-_STYLE = _STATIC.pop("dashboard.css") + "".join(
-    text for name, text in sorted(_STATIC.items()) if name.endswith(".css")
-)
+
+
+def _others(suffix: str) -> str:
+    names = [name for name in sorted(_STATIC) if name.endswith(suffix)]
+    return "".join(_STATIC[name] for name in names if name != f"dashboard{suffix}")
+
+
+# The common styles come first, and the script that starts everything last.
+_STYLE = _STATIC["dashboard.css"] + _others(".css")
+_SCRIPT = '"use strict";\n' + _others(".js") + _STATIC["dashboard.js"]
 ASSETS = {
     "dashboard.css": (_STYLE, "text/css"),
-    "dashboard.js": (_STATIC["dashboard.js"], "text/javascript"),
+    "dashboard.js": (_SCRIPT, "text/javascript"),
     "icon.svg": (_STATIC["icon.svg"], "image/svg+xml"),
 }
 
