@@ -1,23 +1,29 @@
 """`keylane health`: verdicts from Kafka, or from a file of receipts."""
 
+import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, get_args
 
 import msgspec
 import typer
 
+from keylane.cli.acknowledge import acknowledge_all
 from keylane.cli.operator import settings
-from keylane.cli.output import JsonOption, emit_line, emit_one, emit_rows
+from keylane.cli.output import JsonOption, emit_line, emit_one, emit_rows, warn
 from keylane.errors import Conflict, KeylaneError, NotFound, UsageError
 from keylane.jsonlines import describe, read_lines
 from keylane.messages.receipts import Time
-from keylane.messages.verdicts import NEEDS_PERSON, Verdict, VerdictName
+from keylane.messages.verdicts import ACKNOWLEDGEABLE, Verdict, VerdictName
 from keylane.printable import printable
 
 COLUMNS = ["workflow_id", "run_id", "verdict", "reason", "action"]
+NAMES = [*get_args(VerdictName), "resolved"]
+ROWS = 100
+_WHERE_SET = "acknowledged_by", "resolved_by"
 
 
 def health(
@@ -31,44 +37,71 @@ def health(
         str | None, typer.Option(metavar="TIME", help="Judge the file at this RFC 3339 time.")
     ] = None,
     acknowledge: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Acknowledge the run's verdict as NAME.")
+        str | None,
+        typer.Option(metavar="NAME", help="Acknowledge the run, or all with --verdict, as NAME."),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="With --verdict and --acknowledge: only count them.")
+    ] = False,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help=f"Only the newest this many. A table has {ROWS}.")
+    ] = None,
+    before: Annotated[
+        str | None, typer.Option(metavar="CURSOR", help="Go on from the page that gave this.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show how runs are doing, why, and what is safe to do."""
-    if verdict is not None and verdict not in get_args(VerdictName):
-        raise UsageError(f"--verdict must be one of: {', '.join(get_args(VerdictName))}.")
+    if verdict is not None and verdict not in NAMES:
+        raise UsageError(f"--verdict must be one of: {', '.join(NAMES)}.")
     if now is not None and receipts is None:
         raise UsageError("--now needs --receipts: live verdicts are judged at the present time.")
     if receipts is not None and follow:
         raise UsageError("--follow reads Kafka, so it cannot be used with --receipts.")
-    if acknowledge is not None and (run_id is None or follow or receipts or verdict):
-        raise UsageError("--acknowledge needs a RUN_ID, and takes no other option but --json.")
+    if acknowledge is not None and ((run_id is None) == (verdict is None) or follow or receipts):
+        raise UsageError(
+            "--acknowledge needs a RUN_ID or else --verdict, and neither --follow nor --receipts."
+        )
+    if dry_run and (acknowledge is None or verdict is None):
+        raise UsageError("--dry-run needs --acknowledge and --verdict.")
+    if (limit or before) and (run_id or follow or receipts or acknowledge):
+        raise UsageError("--limit and --before page the list, so they go only with --verdict.")
 
     # A run is looked up whatever its verdict, to tell a wrong id from another verdict.
-    def wanted(each: Verdict) -> bool:
-        if run_id is not None and each.run_id != run_id:
-            return False
-        return verdict in (None, each.verdict) or (run_id is not None and not follow)
-
     def show(found: Sequence[Verdict]) -> None:
         if run_id is not None and not found:
             raise NotFound(f"No verdict for run {printable(run_id)}.")
-        _show([each for each in found if verdict in (None, each.verdict)], run_id, as_json)
+        _show([each for each in found if verdict in (None, each.listed_as)], run_id, as_json)
 
     if receipts is not None:
         found, bad_lines = _judge_file(receipts, _moment(now))
-        show([each for each in found if wanted(each)])
+        show([each for each in found if run_id in (None, each.run_id)])
         if bad_lines:
             raise KeylaneError(f"The verdicts leave out {bad_lines} unusable line(s).")
     elif follow:
-        _follow(wanted, as_json)
-    elif acknowledge is not None:
-        show(_acknowledge(wanted, acknowledge))
-    else:
-        from keylane.health.published import VerdictReader
+        _follow(run_id, verdict, as_json)
+    elif acknowledge is not None and verdict is not None:
+        acknowledge_all(verdict, acknowledge, dry_run, as_json)
+    elif run_id is not None:
+        from keylane.operations.current_verdicts import verdicts_of_run
 
-        show(VerdictReader(settings(), wanted).current())
+        found = verdicts_of_run(settings(), run_id)
+        show(found if acknowledge is None else _acknowledge(found, acknowledge))
+    else:
+        _list(verdict, limit or (None if as_json else ROWS), before, as_json)
+
+
+def _list(verdict: str | None, limit: int | None, before: str | None, as_json: bool) -> None:
+    from keylane.operations.current_verdicts import every_verdict, newest_verdicts
+
+    if limit is None:
+        emit_rows(every_verdict(settings(), verdict, before), COLUMNS, as_json)
+        return
+    page = newest_verdicts(settings(), verdict, before, limit)
+    _show(page.items, None, as_json)
+    if page.next is not None:
+        cursor = shlex.quote(page.next)
+        warn(f"The list has {page.total:,}. For the older ones, add --before {cursor}")
 
 
 def _show(verdicts: Sequence[Verdict], run_id: str | None, as_json: bool) -> None:
@@ -78,8 +111,8 @@ def _show(verdicts: Sequence[Verdict], run_id: str | None, as_json: bool) -> Non
         evidence = fields.pop("evidence")
         emit_one(fields | evidence, as_json)
         return
-    acknowledged = ["acknowledged_by"] if any(each.acknowledged_by for each in verdicts) else []
-    emit_rows(verdicts, COLUMNS + acknowledged, as_json, empty="No verdicts.")
+    more = [name for name in _WHERE_SET if any(getattr(each, name) for each in verdicts)]
+    emit_rows(verdicts, COLUMNS + more, as_json, empty="No verdicts.")
 
 
 def _moment(text: str | None) -> datetime:
@@ -106,30 +139,28 @@ def _judge_file(path: Path, now: datetime) -> tuple[list[Verdict], int]:
     return judge(receipts, now), bad_lines
 
 
-def _follow(wanted: Callable[[Verdict], bool], as_json: bool) -> None:
-    from keylane.health.published import VerdictReader
+def _follow(run_id: str | None, verdict: str | None, as_json: bool) -> None:
+    from keylane.health.published import read_published
 
-    published = VerdictReader(settings(), wanted)
-    for verdicts in (published.current(), published.changes()):
-        for each in verdicts:
+    with read_published(settings(), run_id, verdict) as published:
+        for each in chain(published.current(), published.changes()):
             if as_json:
                 emit_one(each, as_json)
                 continue
             by = f" (acknowledged by {each.acknowledged_by})" if each.acknowledged_by else ""
+            by += f" (resolved by {each.resolved_by})" if each.resolved_by else ""
             emit_line(
                 f"{each.at:%Y-%m-%dT%H:%M:%SZ}  {each.workflow_id}  {each.run_id}  "
                 f"{each.verdict}{by}: {each.reason}"
             )
 
 
-def _acknowledge(wanted: Callable[[Verdict], bool], by: str) -> list[Verdict]:
-    from keylane.health.published import VerdictReader
+def _acknowledge(found: list[Verdict], by: str) -> list[Verdict]:
     from keylane.receipts import Receipts
 
-    found = VerdictReader(settings(), wanted).current()
-    alarms = [each for each in found if each.verdict in NEEDS_PERSON]
+    alarms = [each for each in found if each.listed_as in ACKNOWLEDGEABLE]
     if found and not alarms:
-        raise Conflict(f"The run's verdict is {found[0].verdict}, which needs no person.")
+        raise Conflict(f"The run's verdict is {found[0].listed_as}, which needs no person.")
     if len(alarms) > 1:
         workflows = ", ".join(printable(each.workflow_id) for each in alarms)
         raise Conflict(f"Several workflows have this run id: {workflows}. Use keylane.receipts.")

@@ -1,10 +1,8 @@
 """`keylane runs`: seeing one run, and acting on runs that are named by id."""
 
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,7 +26,7 @@ from keylane.cli.output import (
     warn,
     warn_of_no_worker,
 )
-from keylane.errors import KeylaneError, NotFound
+from keylane.errors import NotFound
 from keylane.messages.audit import ConversationLine
 from keylane.messages.results import TokenUsage
 from keylane.messages.run_change import BulkChange, RunChange
@@ -50,7 +48,9 @@ def show(run_id: IdArgument, as_json: JsonOption = False) -> None:
         try:
             run = show_run(db, once_arrived(db, run_id))
         except NotFound as error:
-            raise NotFound(_dead_letter_cause(run_id) or str(error)) from None
+            from keylane.operations.letters.shelves import explain_missing_run
+
+            raise NotFound(explain_missing_run(settings(), run_id) or str(error)) from None
     fields = structs.asdict(run)
     tracebacks = [] if as_json else fields.pop("tracebacks")
     conversation = [] if as_json else fields.pop("conversation")
@@ -115,16 +115,6 @@ def _used(usage: TokenUsage | None) -> Iterator[str | None]:
 def _emit_indented(lines: list[str]) -> None:
     for line in lines:
         emit_line(f"  {line}")
-
-
-def _dead_letter_cause(run_id: str) -> str | None:
-    from keylane.operations.dead_letters import find_letter, list_letters, why_no_run
-
-    with suppress(KeylaneError):  # showing a run needs no Kafka
-        letters = list_letters(settings()) if re.fullmatch("[0-9a-f]{32}", run_id) else []
-        if letter := find_letter(letters, run_id):
-            return why_no_run(letter)
-    return None
 
 
 @app.command()

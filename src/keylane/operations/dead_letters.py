@@ -107,19 +107,6 @@ def _shown(key: bytes | None) -> str | None:
     return text and text[:PREVIEW_BYTES]
 
 
-def list_letters(settings: Settings) -> list[Letter]:
-    marks = {mark.key() for mark in clients.read_to_end(settings, settings.topic("replays"))}
-    return [
-        read_letter(settings, each).letter
-        for each in clients.read_to_end(settings, settings.topic("dead-letters"))
-        if f"{each.partition()}-{each.offset()}@{each.timestamp()[1]}".encode() not in marks
-    ]
-
-
-def find_letter(letters: list[Letter], run_id: str) -> Letter | None:
-    return next((e for e in letters if e.run_id == run_id and not e.outbound_topic), None)
-
-
 def why_no_run(letter: Letter) -> str:
     sequel = "It has no run unless that letter is replayed."
     return (

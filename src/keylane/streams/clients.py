@@ -352,12 +352,15 @@ def read_to_end(settings: Settings, topic: str) -> Iterator[Message]:
 
 
 def follow(
-    settings: Settings, topic: str, stop: threading.Event | None = None
+    settings: Settings,
+    topic: str,
+    stop: threading.Event | None = None,
+    starts: dict[Partition, int] | None = None,
 ) -> Iterator[Message]:
-    """A topic's committed records from its start, and then as they come, until `stop` is set."""
+    """A topic's committed records from its start or `starts`, as they come, until `stop` is set."""
     reader = consumer(settings, settings.topic("reader"))
     try:
-        _assign(reader, partitions_of(admin(settings), topic), {})
+        _assign(reader, partitions_of(admin(settings), topic), starts or {})
         while not (stop and stop.is_set()):
             if (message := reader.poll(0.2)) is None:
                 continue
