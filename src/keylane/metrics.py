@@ -24,6 +24,7 @@ QUEUED_RUNS = Gauge("keylane_queued_runs", "Runs that wait for their key or a sl
 OLDEST_WAIT = Gauge("keylane_oldest_wait_seconds", "Age of the oldest queued run.", ["agent"])
 SUSPENDED_RUNS = Gauge("keylane_suspended_runs", "Started runs that hold no slot.", ["agent"])
 QUARANTINED_RUNS = Gauge("keylane_quarantined_runs", "Runs in quarantine.", ["agent"])
+ERASING_RUNS = Gauge("keylane_erasing_runs", "Runs that an erasure has yet to remove.")
 WORKERS = Gauge("keylane_workers", "Live workers that have the agent.", ["agent"])
 SLOTS = Gauge("keylane_slots", "The agent's max_concurrent_runs.", ["agent"])
 SLOTS_USED = Gauge("keylane_slots_used", "Executing runs, over all workers.", ["agent"])

@@ -272,6 +272,8 @@ def test_deployment_follows_the_sources_alone(load, write):
         ("session: {key: context.user}", "add a concurrency rule"),
         ("session: {key: input.chat.id}\nconcurrency: {key: chat.id}", None),
         ("concurrency: {key: input.id}", "write 'id'"),
+        ("subject: input.customer.id", "write 'customer.id'"),
+        ("subject: customer.id", None),
         ("tools: [t.f]", "tools/t.py:1: t.f declares nothing"),
     ],
 )

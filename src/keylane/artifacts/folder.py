@@ -76,8 +76,9 @@ class Folder:
 
     def delete_folders(self, parent: str, folders: set[str]) -> None:
         for folder in folders:
-            with self._reaching(), suppress(FileNotFoundError):
-                shutil.rmtree(self._root / folder)
+            while self.exists(folder):  # another process may be deleting it too
+                with self._reaching(), suppress(FileNotFoundError):
+                    shutil.rmtree(self._root / folder)
 
     def locate(self, key: str) -> str:
         return str(self._root / key)

@@ -8,6 +8,7 @@ import typer
 from keylane.cli import (
     agents,
     dead_letters,
+    erase,
     health,
     project,
     recover,
@@ -42,6 +43,7 @@ app.command()(waits.signal)
 app.add_typer(waits.effects, name="effects")
 app.add_typer(sessions.app, name="sessions")
 app.add_typer(dead_letters.app, name="dead-letters")
+app.command()(erase.erase)
 app.command()(health.health)
 app.command()(recover.recover)
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from keylane.health.evidence import Evidence
+from keylane.health.evidence import NO_REMEDY, Evidence
 from keylane.messages.receipts import Receipt, Status
 
 
 def is_among(receipts: Iterable[Receipt]) -> bool:
-    return any(type(each) is Status and getattr(each, "erased", False) for each in receipts)
+    return any(type(each) is Status and each.erased for each in receipts)
 
 
 def without_content(evidence: Evidence) -> Evidence:
@@ -15,6 +15,6 @@ def without_content(evidence: Evidence) -> Evidence:
     kept = Evidence(evidence.latest_at, evidence.heard_at, evidence.status, evidence.status_at)
     if evidence.effects and evidence.effects.open():
         for fact in evidence.effects.detailed.values():
-            fact.evidence = ""
+            fact.evidence, fact.caution = "", NO_REMEDY  # it cannot be retried
         kept.effects, kept.acknowledged = evidence.effects, evidence.acknowledged
     return kept

@@ -15,6 +15,7 @@ from keylane.journal.changes import Change, Outgoing
 from keylane.journal.receipts import SLOT_NOTICE, slot_receipt
 from keylane.messages.agents import AgentSummary
 from keylane.operations.agents import list_agents
+from keylane.operations.clearing.resolving import Resolver
 from keylane.operations.decisions import quarantine_receipts
 from keylane.operations.erasure.finishing import finish
 from keylane.operations.queries import apply, now, rows_of
@@ -55,6 +56,7 @@ class Housekeeper(DatabaseService):
         self._artifacts = Artifacts(settings)
         self._retention = settings.retention_days * 86400
         self._slot_waits = SlotWaits()
+        self._resolver = Resolver(int(self._retention * SECOND))
         self._indexes = IndexBuilder(settings)
         self._transactions = LongTransactions()
         self._vacuumed_at = -math.inf
@@ -70,6 +72,7 @@ class Housekeeper(DatabaseService):
             if began >= measure_at:
                 before, self._agents = self._agents, list_agents(db)
                 _publish(self._agents, before)
+                metrics.ERASING_RUNS.set(scalar(db, SQL["count_erasing"]))
                 rest = (time.monotonic() - began) / MAX_DUTY_CYCLE
                 measure_at = began + min(rest, MAX_MEASURE_GAP)
             oldest_began = began - self._transactions.check(db, began)
@@ -78,6 +81,7 @@ class Housekeeper(DatabaseService):
             if in_charge := in_charge or scalar(db, SQL["try_housekeeping_lock"]):
                 _quarantine_removed(db, self._agents, stop)
                 self._slot_waits.report(db, self._agents)
+                self._resolver.turn(db, stop)
                 self._finish_erasures(db, stop)
                 self._vacuum(db, oldest_began)
                 self._indexes.look(db)

@@ -9,6 +9,7 @@ from msgspec import structs
 from keylane.errors import Conflict
 from keylane.identity import kafka
 from keylane.operations.events import produce
+from keylane.operations.letters.indexing import catch_up
 from keylane.operations.queries import now, rows_of
 from keylane.project.model import Project
 from keylane.recovery import quiesce
@@ -71,6 +72,7 @@ def recover(
         producer.commit_transaction(_TRANSACTION_SECONDS)
 
         identity = _open_stores(settings, db, diagnosis, restored, merge.results_since)
+        catch_up(settings, db)  # it marks erased dead letters again, if `replays` was lost
         return diagnosis.facts | {
             "restored": restored,
             "new_identity": identity,

@@ -1,11 +1,23 @@
 """Every router: the API's, in the order of its page, and the dashboard's."""
 
 from keylane.web import sign_in
-from keylane.web.api import agents, bulk, dead_letters, events, run, runs, sessions, verdicts, waits
+from keylane.web.api import (
+    agents,
+    bulk,
+    dead_letters,
+    erasure,
+    events,
+    run,
+    runs,
+    sessions,
+    verdicts,
+    waits,
+)
 from keylane.web.pages import agents as agents_page
 from keylane.web.pages import api as api_page
 from keylane.web.pages import assets as assets_page
 from keylane.web.pages import dead_letters as dead_letters_page
+from keylane.web.pages import erasure as erasure_page
 from keylane.web.pages import inbox as inbox_page
 from keylane.web.pages import overview as overview_page
 from keylane.web.pages import run as run_page
@@ -24,6 +36,7 @@ API_ROUTERS = (
     agents.router,
     sessions.router,
     dead_letters.router,
+    erasure.router,
 )
 PAGE_ROUTERS = (
     sign_in.router,
@@ -35,6 +48,7 @@ PAGE_ROUTERS = (
     verdicts_page.router,
     agents_page.router,
     sessions_page.router,
+    erasure_page.router,
     api_page.router,
     assets_page.owners_router,
 )

@@ -20,7 +20,7 @@ class Naming:
     names: tuple[str, ...]
     original: str
     known: bool = False  # a deployment still says what it is
-    is_tool: bool = False
+    converses: bool = True  # its runs may open sessions
     subject: str | None = None
     key: str | None = None
     session_key: str | None = None
@@ -43,10 +43,15 @@ class Naming:
         return not self.subject or self.subject == self.session_path
 
     @property
+    def has_other_sessions(self) -> bool:
+        """Whether a run may open a session whose key is not that of its lane."""
+        return self.converses and not (self.key and self.key == self.session_path)
+
+    @property
     def matched_by(self) -> str:
         if self.subject:
             return f"subject {self.subject}"
-        session = self.session_key and self.session_path != self.key
+        session = self.has_other_sessions and self.session_key
         keys = [self.key and f"key {self.key}", session and f"session key {self.session_key}"]
         return ", ".join(each for each in keys if isinstance(each, str)) or "key"
 
@@ -68,13 +73,14 @@ class Namings:
             self._add(agent, from_text(definition))
 
     def _add(self, agent: str, definition: dict[str, Any]) -> Naming:
-        original, session = self._names.original(agent), definition.get("session") or {}
+        original, kind = self._names.original(agent), definition.get("type")
+        session = (kind == "llm" and definition.get("session")) or {}  # others only tolerate one
         self._by_original[original] = naming = Naming(
             agent=agent,
             names=(agent, *self._names.others(agent)),
             original=original,
             known=bool(definition),
-            is_tool=definition.get("type") == "tool",
+            converses=kind not in ("tool", "workflow"),
             subject=definition.get("subject"),
             key=(definition.get("concurrency") or {}).get("key"),
             session_key=session.get("key"),

@@ -36,9 +36,11 @@ class Part(NamedTuple):
 
 def ids_by_key(db: Database, namings: Namings, spellings: frozenset[str]) -> set[str]:
     """The ids of the sessions whose key is the person, whether they still exist or not."""
+    if not rows_of(db, "ever_a_session"):  # which spares a search of the journals
+        return set()
     owners = {f"/{scope}" for (scope,) in rows_of(db, "session_scopes")}
     for naming in namings.all():
-        if naming.keys_sessions_by_person and not naming.is_tool:
+        if naming.keys_sessions_by_person and naming.converses:
             owners.update(naming.names)
             owners.update([f"/{naming.scope}"] if naming.scope else [])
     return {session_id(owner, each) for owner in owners for each in spellings}

@@ -20,6 +20,7 @@ returns bigint language plpgsql as $$
 declare
     number bigint;
 begin
+    lock table erasures in exclusive mode;
     insert into erasures (erased_at, erased_by, topics) values (now_us(), who, waiting)
     returning id into number;
     insert into erased_runs as r (run_id, erasure) select id, number from unnest(ids) id order by id
@@ -59,6 +60,7 @@ end $$;
 create or replace function remove_erased(ids text[], admissions text[], receipts bytea)
 returns void language plpgsql as $$
 begin
+    lock table erasures in exclusive mode;  -- a command and housekeeping may both be at it
     with gone as (
         delete from ended where run_id = any (ids) returning *
     ), removed as (

@@ -77,6 +77,9 @@ select life, opened_by, runs from sessions where opened_by = any (%(ids)s);
 -- name: kept_sessions
 select life from sessions where life = any (%(lives)s);
 
+-- name: ever_a_session
+select true where pg_sequence_last_value(pg_get_serial_sequence('sessions', 'life')::regclass) > 0;
+
 -- name: any_session
 select true from sessions limit 1;
 
@@ -155,6 +158,15 @@ select *, id as erasure_id, (
     where removed_at is null and erasure = e.id
 ) as runs_left
 from erasures e where %(before)s::bigint is null or id < %(before)s order by id desc limit %(limit)s;
+
+-- name: count_erasing
+select count(*) from erased_runs join runs using (run_id) where removed_at is null;
+
+-- name: read_erased_ends
+-- Of these runs, or of those that they are duplicates of.
+select id, r.run_id, admission, removed_at from unnest(%(ids)s::text[]) id
+left join duplicates d on d.run_id = id
+join erased_runs r on r.run_id = coalesce(d.original, id) where admission is not null;
 
 -- name: count_erasures
 select count(*) from (select from erasures limit %(most)s) counted;

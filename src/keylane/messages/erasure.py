@@ -1,0 +1,56 @@
+"""Erasures, as the command and the API show them. None of these says who the person is."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+
+class AgentFinds(Struct, frozen=True, kw_only=True):
+    """What one agent holds of the person."""
+
+    agent_name: str
+    matched_by: str
+    runs: int
+    open_runs: int  # of those
+    arriving: int  # events that are still in Kafka, and have no run
+    sessions: int
+    shared_sessions: int  # these keep the turns of others
+    artifacts: int
+    unknown_effects: int
+    dead_letters: int
+
+
+class TopicWait(Struct, frozen=True):
+    """A topic that may hold the person's text until its records go."""
+
+    topic: str
+    holds: str
+    until: datetime | None  # null if the topic's settings give no date
+    note: str
+
+
+class ErasurePreview(Struct, frozen=True):
+    agents: list[AgentFinds]
+    topics: list[TopicWait]
+
+
+class Erasure(Struct, frozen=True, kw_only=True):
+    """A line of the audit history."""
+
+    erasure_id: int | None  # null if nothing was found, and so nothing recorded
+    erased_at: datetime
+    erased_by: str
+    runs: int = 0
+    cancelled: int = 0  # of those
+    uncompensated: int = 0  # of those: cancelled runs that have not taken back what they did
+    runs_left: int = 0  # they have yet to end, and are removed then
+    sessions: int = 0
+    dead_letters: int = 0
+    unknown_effects: int = 0  # they stay, without their content
+    topics: list[TopicWait]
+
+
+class Erased(Erasure, frozen=True, kw_only=True):
+    ok: bool  # all is gone that need not wait for a topic
+    message: str
+    notes: list[str]
