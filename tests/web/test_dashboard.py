@@ -151,7 +151,8 @@ def test_a_run_links_to_the_one_it_waits_behind_or_was_replaced_by(shop, page):
     page.locator("#facts div", has_text="Waits behind").get_by_role("link").click()
     expect(page).to_have_url(f"/runs/{active}")
     page.goto("/lanes")
-    expect(page.locator(f"#lane-{active}")).to_contain_text(newest[-10:])
+    lane = page.locator("#lanes tr", has=page.locator(f"a[title='{active}']"))
+    expect(lane).to_contain_text(newest[-10:])
 
 
 def test_markup_stays_text_and_no_page_is_wider_than_a_phone(shop, page):

@@ -5,6 +5,7 @@ from starlette.responses import Response
 
 from keylane.messages.api import MAX_TOTAL
 from keylane.operations import control, waits
+from keylane.web.api.dead_letters import letters_page
 from keylane.web.pages.shared import CARDS
 from keylane.web.rendering import render
 from keylane.web.replies import page_of
@@ -40,5 +41,6 @@ def inbox_page(
             lists |= {
                 "effects": page_of(unknown, CARDS, "cursor", counts["effects"]),
                 "quarantined": page_of(stopped, CARDS, "run_id", counts["quarantined"]),
+                "letters": letters_page(db, letters, CARDS),
             }
-    return render(request, "inbox", inbox=counts, letters=letters, **lists)
+    return render(request, "inbox", inbox=counts, **lists)
