@@ -34,6 +34,12 @@ FILES = {
         approval: {tools: [parcels.pay_out], owner: ana}
     """,
     "agents/wire.yaml": "{name: wire, description: A test., type: tool, tool_name: parcels.wire}",
+    "connectors/refunds.yaml": """
+        type: kafka
+        mode: inbound
+        config: {topic: "refunds-${KEYLANE_ENVIRONMENT}", auto_offset_reset: earliest}
+        agents: [refund]
+    """,
     "tools/parcels.py": """
         from pydantic import SecretStr
 
@@ -98,15 +104,17 @@ def approval(shop, order, **payload):
 
 
 def test_the_next_refund_does_not_slide_under_a_resting_pointer(shop, page):
-    small, large = approval(shop, "small", cents=5), approval(shop, "large", cents=99_000)
+    topic = shop.system.topic("refunds", partitions=1)
+    shop.system.produce(topic, [{"order": cents, "cents": cents} for cents in (5, 99_000)])
+    first_listed, other = wait_until(lambda: (it := shop.get("/approvals")["items"])[1:] and it)
     page.clock.install()
     page.goto("/inbox")
-    first = card(page, small["run_id"])
+    first = card(page, first_listed["run_id"])
     rest_on(button(first, "Approve"))
     box = button(first, "Approve").bounding_box()
     page.reload()  # the pointer does not move again
 
-    shop.post(f"/approvals/{small['resume_token']}/reject")
+    shop.post(f"/approvals/{first_listed['resume_token']}/reject")
     expect(first).to_contain_class("gone")
     page.clock.fast_forward("10:00")
     later = approval(shop, "later")
@@ -125,7 +133,7 @@ def test_the_next_refund_does_not_slide_under_a_resting_pointer(shop, page):
     expect(first).to_have_count(0)
     expect(card(page, unknown)).to_be_visible()
     expect(page.locator("#held")).to_be_hidden()
-    assert shop.listed("/approvals", large["run_id"]) == large
+    assert shop.listed("/approvals", other["run_id"]) == other
 
 
 def test_a_second_click_finds_a_dead_button_and_the_banner_moves_nothing(shop, page):
@@ -305,12 +313,12 @@ def test_an_effects_token_holds_in_a_linked_run_until_the_call_is_made_again(sho
     shop.run(linked, "waiting")
 
     assert shop.post(f"/effects/{first['resume_token']}/not-happened").status_code == 200
-    second = shop.listed("/effects", linked)
+    second = following(shop, "/effects", first)
     again = shop.system.cli("effects", "resolve", first["resume_token"], "--not-happened")
 
     assert again.returncode and "already decided" in again.stderr
     assert second["operation_id"] == first["operation_id"]
-    assert shop.listed("/effects", linked)["resume_token"] == second["resume_token"]
+    assert shop.listed("/effects", failed)["resume_token"] == second["resume_token"]
 
 
 def test_an_empty_result_is_warned_of_where_a_step_would_get_it(shop, page):
