@@ -20,11 +20,18 @@ class PendingRequest(Struct, frozen=True):
     message: str  # what it waits for
 
 
+class Rechecked(Struct, frozen=True):
+    """The answer to the latest request for a check."""
+
+    outcome: Literal["check_passed", "check_failed", "not_checked"]
+    at: datetime
+    message: str
+
+
 class Controls(Struct, frozen=True):
     """What a run's own record says about the buttons that it may be shown with."""
 
     actions: int = 0  # how many have been taken on it
-    check_failed: bool = False
-    check_evidence: str | None = None  # of a check that was asked for again
-    checked_again_at: datetime | None = None
+    cleared: bool = False  # it was checked again, and no failed check stands
+    rechecked: Rechecked | None = None
     pending: PendingRequest | None = None

@@ -227,7 +227,7 @@ def _history(row: e.Row) -> Iterator[HistoryLine]:
         for entry in row.entries:
             name = str(entry.__struct_config__.tag)
             if isinstance(entry, e.Delivered) and not entry.passed:
-                name = "check_failed"
+                name = "check_failed" if entry.answered else "check_did_not_answer"
             yield _line(entry.at, name, _fields(entry), row.version, row.worker)
     elif isinstance(row, e.Note):
         detail = {name: value for name, value in row.detail.items() if name != "tracebacks"}
@@ -249,7 +249,7 @@ def _fields(entry: e.Entry) -> dict[str, Any]:
         name: len(value) if isinstance(value, list) else value
         for name, value in fields.items()
         if value is not None and value is not False and value != ()
-        if name not in ("at", *_NOT_IN_HISTORY)
+        if name not in ("at", "answered", *_NOT_IN_HISTORY)
     }
 
 

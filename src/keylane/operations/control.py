@@ -17,7 +17,7 @@ from keylane.messages.runs import ListedStatus, QuarantinedRun
 from keylane.operations.decisions import cancellation, check_choice, choice_detail, leaves_handlers
 from keylane.operations.queries import OutOfDate, act, now, optimistic, rows_of, structs_of
 from keylane.operations.runs import StoredRun, find
-from keylane.operations.standing.requests import actions_on, pending_request
+from keylane.operations.standing.requests import actions_on, controls_of
 from keylane.operations.verdicts import read_verdicts
 from keylane.project.plan import has_workflow, stored_definition
 from keylane.store.arguments import change_arguments
@@ -64,11 +64,12 @@ def _still_stuck(db: Database, run: StoredRun, since: datetime) -> bool:
     )
 
 
-def _require_failed_check(db: Database, run: StoredRun) -> None:
-    if pending_request(db, run):
+def _require_uncleared(db: Database, run: StoredRun) -> None:
+    controls = controls_of(db, run)
+    if controls.pending:
         raise Conflict(f"The run {run.run_id} is being checked again, so nothing was done.")
-    if not run.record.check_failed:
-        raise Conflict(f"The run {run.run_id} has no failed check now, so nothing was done.")
+    if controls.cleared:
+        raise Conflict(f"The run {run.run_id} has passed its check since, so nothing was done.")
 
 
 def _changed(run: StoredRun, status: ListedStatus, cancel_requested: bool = False) -> RunChange:
@@ -191,7 +192,7 @@ def _link(
     if earlier := run.row.retried_as:
         raise Conflict(f"The run {run.run_id} was already {done}, as {earlier}.")
     if action == "reopen" and seen.actions is not None:
-        _require_failed_check(db, run)
+        _require_uncleared(db, run)
     event = structs.replace(run.record.event, run_id=linked, at=now(db), retry_of=run.run_id)
     # A restore may have forgotten an earlier retry.
     if (restored_at := scalar(db, SQL["last_restore"])) and run.record.event.at <= restored_at:

@@ -64,7 +64,7 @@ def span(seconds: float) -> str:
 
 def short_span(seconds: float) -> str:
     """For what takes seconds, where the tenths matter."""
-    return f"{seconds:.1f} s" if seconds >= 1 else span(seconds)
+    return f"{seconds:.1f} s" if 1 <= seconds < 120 else span(seconds)
 
 
 def stamp(moment: datetime) -> str:

@@ -8,19 +8,17 @@ from typing import NamedTuple
 from msgspec import structs
 
 from keylane.errors import Conflict, NotFound, Unreachable
-from keylane.journal import entries as e
 from keylane.messages.results import ENDED
 from keylane.messages.run_change import Outcome, RunChange
 from keylane.operations.pending_finishes import visible_state
 from keylane.operations.queries import from_text
 from keylane.operations.runs import StoredRun, find
 from keylane.operations.standing.holds import holds_of, in_words, read_room
-from keylane.operations.standing.requests import answer_to_recheck, pending_request
+from keylane.operations.standing.requests import pending_request, quoted, rechecked
 from keylane.store.database import Database
 
 WAIT_SECONDS = 5
 FOLLOW_SECONDS = 1  # for a run that is under way again, in case it ends or stops at once
-MAX_QUOTED = 300
 
 Connect = Callable[[], AbstractContextManager[Database]]
 
@@ -120,22 +118,9 @@ def _linked(action: str, run_id: str) -> str:
 
 
 def _checked(run: StoredRun) -> _Found:
-    answer = answer_to_recheck(run)
-    if not answer:
-        return _Found("not_checked", "The check was lost with its worker. Ask for it again")
-    if isinstance(answer, e.Note):
-        why = "its agent has no deliverable check, or its output is no longer stored"
-        return _Found("not_checked", f"The run was not checked: {why}")
-    if answer.passed:
-        return _Found("check_passed", f"The check passed{_quoted(answer.evidence)}")
-    again = " again" if _failed_before(run, answer) else ""
-    return _Found("check_failed", f"The check failed{again}{_quoted(answer.evidence)}")
-
-
-def _failed_before(run: StoredRun, answer: e.Delivered) -> bool:
-    entries = (it for row in run.journal if isinstance(row, e.Checkpoint) for it in row.entries)
-    earlier = [it for it in entries if isinstance(it, e.Delivered) and it.at < answer.at]
-    return bool(earlier) and not earlier[-1].passed
+    if answer := rechecked(run):
+        return _Found(answer.outcome, answer.message)
+    return _Found("not_checked", "The check was lost with its worker. Ask for it again")
 
 
 def _cancelled(run: StoredRun) -> _Found:
@@ -147,7 +132,7 @@ def _cancelled(run: StoredRun) -> _Found:
         message = f"The run {ended.status} before the cancel reached it"
         return _Found(ended.status, message, as_asked=False)
     if ended and ended.error:
-        message = f"The run is cancelled, but not all of its work was undone{_quoted(ended.error)}"
+        message = f"The run is cancelled, but not all of its work was undone{quoted(ended.error)}"
         return _Found("cancelled", message, as_asked=False)
     unknown = [call.asked.name for call in run.record.writes() if call.effect == "unknown"]
     doubt = f". Whether its write {unknown[0]} took effect is unknown" if unknown else ""
@@ -163,7 +148,7 @@ def _went_on(db: Database, run: StoredRun) -> _Found:
         if ended.status == "completed" and record.check_failed:
             return _Found("check_failed", "completed, but its check failed")
         words = {"completed": "has completed", "failed": "failed", "cancelled": "was cancelled"}
-        message = f"{words[ended.status]}{_quoted(ended.error)}"
+        message = f"{words[ended.status]}{quoted(ended.error)}"
         return _Found(ended.status, message, as_asked=ended.status == "completed")
     if row.quarantine:
         return _Found("quarantined", f"is quarantined: {_reasons(run)}")
@@ -190,8 +175,4 @@ def _awaited(run: StoredRun) -> str:
 
 
 def _reasons(run: StoredRun) -> str:
-    return _quoted("; ".join(from_text(run.row.quarantine))).removeprefix(": ")
-
-
-def _quoted(text: str | None) -> str:
-    return f": {text[:MAX_QUOTED]}{'…' * (len(text) > MAX_QUOTED)}" if text else ""
+    return quoted("; ".join(from_text(run.row.quarantine))).removeprefix(": ")

@@ -7,7 +7,7 @@ from typing import Any
 from keylane.clock import SECOND, to_datetime
 from keylane.errors import Conflict, NotFound
 from keylane.journal import entries as e
-from keylane.messages.standing import Controls, PendingRequest
+from keylane.messages.standing import Controls, PendingRequest, Rechecked
 from keylane.operations.queries import now, rows_of
 from keylane.operations.runs import StoredRun, find
 from keylane.operations.standing.holds import holds_of, in_words, read_room
@@ -16,6 +16,7 @@ from keylane.store.database import Database
 # Those that a worker carries out. The others end the run or link it, and cannot be taken twice.
 ACTIONS = ["cancel", "migrate", "recheck", "recover", "replan"]
 LOST_CHECK_SECONDS = 300  # a check is not taken over from a worker that dies
+MAX_QUOTED = 300
 
 
 def actions_on(run: StoredRun) -> list[e.Note]:
@@ -30,7 +31,7 @@ def read_controls(db: Database, run_ids: list[str]) -> dict[str, Controls]:
     """A journal is read only where a request may be pending."""
     found = {}
     for row in _read(db, run_ids):
-        found[row.run_id] = Controls(row.actions, bool(row.check_failed))
+        found[row.run_id] = Controls(row.actions)
         if row.actions and row.status not in ("quarantined", "failed", "cancelled"):
             with suppress(Conflict, NotFound):
                 found[row.run_id] = controls_of(db, find(db, row.run_id))
@@ -42,28 +43,42 @@ def _read(db: Database, run_ids: list[str]) -> list[Any]:
 
 
 def controls_of(db: Database, run: StoredRun) -> Controls:
-    answer = answer_to_recheck(run)
-    checked = answer if isinstance(answer, e.Delivered) else None
-    return Controls(
-        len(actions_on(run)),
-        run.record.check_failed,
-        checked.evidence if checked else None,
-        to_datetime(checked.at) if checked else None,
-        pending_request(db, run),
-    )
+    answer = rechecked(run)
+    cleared = bool(answer and answer.outcome == "check_passed" and not run.record.check_failed)
+    return Controls(len(actions_on(run)), cleared, answer, pending_request(db, run))
 
 
-def answer_to_recheck(run: StoredRun) -> e.Delivered | e.Note | None:
-    """To the latest request. A note says that the check could not be run."""
-    answer: e.Delivered | e.Note | None = None
+def rechecked(run: StoredRun) -> Rechecked | None:
+    answer = None
     for each in _newest_first(run):
-        if isinstance(each, e.Note) and each.action == "recheck":
+        action = each.action if isinstance(each, e.Note) else None
+        if action == "recheck":
             return answer
-        if isinstance(each, e.Delivered) or (
-            isinstance(each, e.Note) and each.action == "not_checked"
-        ):
-            answer = answer or each
+        if isinstance(each, e.Delivered):
+            answer = answer or _answer(run, each)
+        elif isinstance(each, e.Note) and action == "not_checked" and not answer:
+            why = "its agent has no deliverable check, or its output is no longer stored"
+            answer = Rechecked(
+                "not_checked", to_datetime(each.at), f"The run was not checked: {why}"
+            )
     return None
+
+
+def _answer(run: StoredRun, check: e.Delivered) -> Rechecked:
+    at, evidence = to_datetime(check.at), quoted(check.evidence)
+    if not check.answered:
+        return Rechecked("not_checked", at, f"The check did not answer{evidence}")
+    if check.confidence is not None:
+        evidence = f", by a model's judgement{evidence}"
+    if check.passed:
+        return Rechecked("check_passed", at, f"The check passed{evidence}")
+    earlier = (it for it in _newest_first(run) if isinstance(it, e.Delivered) and it is not check)
+    again = " again" if (before := next(earlier, None)) and not before.passed else ""
+    return Rechecked("check_failed", at, f"The check failed{again}{evidence}")
+
+
+def quoted(text: str | None) -> str:
+    return f": {text[:MAX_QUOTED]}{'…' * (len(text) > MAX_QUOTED)}" if text else ""
 
 
 def _newest_first(run: StoredRun) -> Iterator[e.Row | e.Entry]:
@@ -91,7 +106,7 @@ def _unanswered(run: StoredRun) -> e.Note | None:
     record, row = run.record, run.row
     latest = {note.action: note for note in actions_on(run)}
     if record.ended or record.dismissed:
-        return None if answer_to_recheck(run) else latest.get("recheck")
+        return None if rechecked(run) else latest.get("recheck")
     if row.quarantine:
         return None
     # A claim clears the request. A run that suspends itself has nothing left to cut off.

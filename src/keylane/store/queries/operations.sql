@@ -13,12 +13,12 @@ where r.run_id = %(run_id)s;
 
 -- name: read_controls
 -- Only the start of each journal row is read: a note begins with its action.
-select r.run_id, r.status, e.check_failed, (
+select r.run_id, r.status, (
     select count(*) from journal j, left(j.body, 100) head
     where j.run_id = r.run_id and head like '{"type"%%"note",%%'
         and substring(head from '^[{][^{]*"action" ?: ?"([a-z_]+)"') = any (%(actions)s)
 ) as actions
-from runs r left join ended e using (run_id) where r.run_id = any (%(ids)s);
+from runs r where r.run_id = any (%(ids)s);
 
 -- name: read_ended_journals
 -- Null for a run whose finish is pending.

@@ -40,7 +40,7 @@ class Acting(Strict):
         Field(
             ge=0,
             description="The run's `actions` as you read it. With it the request is refused if "
-            "another action has been taken since, and a reopening unless the latest check failed.",
+            "another action has been taken since, and a reopening if a new check has passed.",
         ),
     ] = None
     stuck_since: Annotated[
