@@ -7,9 +7,9 @@ import pytest
 
 from keylane.errors import Conflict
 from keylane.messages.receipts import receipt_key
-from keylane.messages.verdicts import Summary, Verdict
+from keylane.messages.verdicts import DeliverableSeen, Summary, Verdict
 from keylane.operations import verdicts
-from keylane.operations.clearing import acknowledging
+from keylane.operations.clearing import acknowledging, resolving
 from keylane.store.database import connect, scalar
 from keylane.store.migrate import migrate
 from keylane.store.outbox import outgoing_in
@@ -110,3 +110,14 @@ def test_a_list_is_acknowledged_as_it_was_previewed(db, monkeypatch):
     assert acknowledging.acknowledge_listed(db, "stuck", "ana", until=preview.until).count == 5
     assert sorted(each["run_id"] for each in sent(db)) == [f"old {n}" for n in range(5)]
     assert acknowledging.acknowledge_listed(db, "stuck", "ana", dry_run=True).count == 1
+
+
+def test_a_judgement_that_was_taken_for_a_missing_check_is_judged_anew(db):
+    judgement = DeliverableSeen(NOON, "style", True, "judged", 0.95)
+    for run_id, expects in (("wrong", ("style",)), ("right", ("report", "style"))):
+        seen = Summary("completed", NOON, expects=expects, deliverable=judgement)
+        judge(db, run_id, "false_success", evidence=seen)
+    resolving.correct_verdicts(db)
+    assert [(each["run_id"], each["at"]) for each in sent(db)] == [
+        ("wrong", "2026-01-15T12:00:00Z")
+    ]

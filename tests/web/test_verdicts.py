@@ -5,6 +5,7 @@ import re
 import secrets
 import threading
 
+import msgspec
 import pytest
 from confluent_kafka.admin import NewTopic
 from playwright.sync_api import expect
@@ -12,8 +13,9 @@ from support.chromium import button, card, press
 from support.receipts import ago, validate
 from support.waiting import wait_until
 
-from keylane.operations import control
-from keylane.operations.clearing.resolving import Resolver, correct_verdicts
+from keylane.messages.receipts import Effect
+from keylane.operations import control, verdicts
+from keylane.operations.clearing.resolving import Resolver, advise_effects, correct_verdicts
 from keylane.receipts import Receipts
 from keylane.store.database import connect
 from keylane.streams import clients
@@ -206,6 +208,21 @@ def test_what_an_earlier_release_left_is_put_right(shop, db):
     db.execute("update ended set resolved_by = %s where run_id = %s", [linked, lost])
     correct_verdicts(db)
     assert shop.verdict(lost, "resolved")["resolved_by"] == linked
+
+
+def test_an_effect_that_an_earlier_release_left_unknown_gets_its_remedy(shop, db):
+    run_id = shop.send("book", "unadvised", carrier="never")
+    effect = shop.verdict(run_id, "uncertain_effect")["evidence"]["effect"]
+    with Receipts(shop.system.settings) as receipts:  # at equal times, this one stands
+        unadvised = effect | {"v": 1, "workflow_id": "book", "run_id": run_id}
+        receipts.send(msgspec.convert(unadvised, Effect))
+    wait_until(lambda: "do not retry" in shop.verdict(run_id, "uncertain_effect")["action"])
+    forget = "update waits set detail = (detail::jsonb - 'remedy')::text where run_id = %s"
+    db.execute(forget, [run_id])
+
+    advise_effects(db)
+    assert verdicts.run_state(db, run_id).retry_is_safe
+    wait_until(lambda: "is safe" in shop.verdict(run_id, "uncertain_effect")["action"])
 
 
 def test_an_acknowledgement_names_the_cause_and_the_time_that_were_shown(shop, page):

@@ -11,7 +11,8 @@ from keylane.clock import from_datetime
 from keylane.errors import Conflict
 from keylane.journal import entries as e
 from keylane.journal.builders import ReceiptBuilder
-from keylane.journal.changes import Change, Outgoing
+from keylane.journal.changes import Change, Outgoing, as_text
+from keylane.journal.effects import remedy_by_retry
 from keylane.journal.guardrails import block_of
 from keylane.journal.record import Record, SalvagedRecord
 from keylane.messages.dispatch import Admit
@@ -65,6 +66,7 @@ class Resolver:
         if began >= self._repeat_at:
             self._repeat_at = began + REPEAT_SECONDS
             correct_verdicts(db)
+            advise_effects(db)
 
     def _read_links(self, db: Database, stop: threading.Event, until: float) -> bool:
         """Says whether there were any."""
@@ -156,3 +158,17 @@ def correct_verdicts(db: Database) -> None:
             receipts.append(builder.send(Status, from_datetime(seen.status_at), status=seen.status))
     for start in range(0, len(receipts), BATCH):
         apply(db, Change("", outgoing=receipts[start : start + BATCH]))
+
+
+def advise_effects(db: Database) -> None:
+    """Give their remedies to the effects that an earlier release's workers left unknown."""
+    for token, run_id, opened_at in rows_of(db, "unadvised_effects", limit=2 * BATCH):
+        remedy, receipts = None, []
+        for run in _chain(db, run_id)[:1]:
+            for step in (each for each in run.steps if each.effect_token == token):
+                if remedy := remedy_by_retry(step.safety):
+                    builder = ReceiptBuilder(run.event.agent, run_id)
+                    # Just after the run's own receipt, and before whatever settles it.
+                    receipts.append(builder.effect(opened_at, step.asked, "unknown", None, remedy))
+        record = outbox_record(receipts)
+        rows_of(db, "advise_effect", token=token, remedy=as_text(remedy), record=record)

@@ -31,7 +31,7 @@ begin
 
     with gone as (
         delete from verdicts where id = any (changed)
-        returning id, verdict, acknowledged, ended_in
+        returning id, verdict, acknowledged, ended_in, claimed_at
     ), changes as (
         select verdict, acknowledged, ended_in, -count(*) as runs from gone group by 1, 2, 3
         union all
@@ -46,7 +46,8 @@ begin
         select ended_in, sum(runs) from changes where ended_in > this_minute - 120 group by 1
         on conflict (minute) do update set ended = a.ended + excluded.ended
     )
-    select array_agg(id) into were_acknowledged from gone where acknowledged;
+    select array_agg(id) into were_acknowledged from gone
+    where acknowledged or claimed_at is not null;
 
     insert into verdicts (id, verdict, acknowledged, at, ended_in, body)
     select * from (

@@ -50,3 +50,18 @@ where v.verdict in ('failed', 'false_success', 'uncertain') and e.agent = split_
 -- name: misjudged_checks
 select body from verdicts
 where verdict = 'false_success' and strpos(body, '"method":"judged"') > 0;
+
+-- name: unadvised_effects
+-- Unknown effects of failed runs that say nothing of a remedy, not even that there is none.
+select token, waiter, opened_at from waits w
+where kind = 'effect' and decision is null and strpos(detail, '"remedy":') = 0
+    and exists (select from ended where run_id = w.waiter and status = 'failed' offset 0)
+limit %(limit)s;
+
+-- name: advise_effect
+with advised as (
+    update waits set detail = left(detail, -1) || ',"remedy":' || %(remedy)s || '}'
+    where token = %(token)s and decision is null and detail like '{"%%}'
+    returning token
+)
+insert into outbox (parcel) select %(record)b::bytea from advised where %(record)b::bytea is not null;
