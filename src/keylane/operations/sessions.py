@@ -43,18 +43,18 @@ def sessions_of(db: Database, record: Record) -> list[str]:
         shown(step.finished.result) for step in record.steps if is_opening(step) and step.finished
     )
     lives = {head.get("session_id"): head.get("life") for head in heads if isinstance(head, dict)}
-    found = (row for session_id in lives if session_id for row in _find(db, session_id))
+    found = (row for session_id in lives if session_id for row in find_session(db, session_id))
     return [row.session_id for row in found if row.life == lives[row.session_id]]
 
 
-def _find(db: Database, session_id: str) -> list[Any]:
+def find_session(db: Database, session_id: str) -> list[Any]:
     filters = {"agent": None, "after": None, "session_id": session_id, "limit": 1}
     return rows_of(db, "list_sessions", now=now(db), **filters)
 
 
 def show_session(db: Database, artifacts: Artifacts, session_id: str) -> SessionDetail:
     """A session with its `messages`, oldest first."""
-    if not (rows := _find(db, session_id)):
+    if not (rows := find_session(db, session_id)):
         raise _missing(session_id)
     history = with_ended_drafts(db, artifacts, rows[0].life)
     decisions = read_decisions(db, [doubt.token for doubt in doubts_in(history)])

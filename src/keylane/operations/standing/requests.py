@@ -15,6 +15,7 @@ from keylane.store.database import Database
 
 # Those that a worker carries out. The others end the run or link it, and cannot be taken twice.
 ACTIONS = ["cancel", "migrate", "recheck", "recover", "replan"]
+_NOTES = [f'{{"type" : "note", %"action" : "{action}"%' for action in ACTIONS]  # as `note()` has it
 LOST_CHECK_SECONDS = 300  # a check is not taken over from a worker that dies
 MAX_QUOTED = 300
 
@@ -39,7 +40,7 @@ def read_controls(db: Database, run_ids: list[str]) -> dict[str, Controls]:
 
 
 def _read(db: Database, run_ids: list[str]) -> list[Any]:
-    return rows_of(db, "read_controls", ids=run_ids, actions=ACTIONS)
+    return rows_of(db, "read_controls", ids=run_ids, notes=_NOTES)
 
 
 def controls_of(db: Database, run: StoredRun) -> Controls:

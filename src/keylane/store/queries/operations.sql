@@ -14,9 +14,8 @@ where r.run_id = %(run_id)s;
 -- name: read_controls
 -- Only the start of each journal row is read: a note begins with its action.
 select r.run_id, r.status, (
-    select count(*) from journal j, left(j.body, 100) head
-    where j.run_id = r.run_id and head like '{"type"%%"note",%%'
-        and substring(head from '^[{][^{]*"action" ?: ?"([a-z_]+)"') = any (%(actions)s)
+    select count(*) from journal j
+    where j.run_id = r.run_id and left(j.body, 100) like any (%(notes)s)
 ) as actions
 from runs r where r.run_id = any (%(ids)s);
 
