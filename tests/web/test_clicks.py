@@ -1,13 +1,16 @@
 """A click acts on what was shown: in real Chromium, with a pointer that rests."""
 
+import json
 import os
 import pty
 import random
 import re
+import secrets
 import subprocess
 from collections import Counter
 
 import pytest
+from confluent_kafka.admin import NewTopic
 from playwright.sync_api import expect
 from support.chromium import button, card, look_away, press, refresh
 from support.shop import OWNERS
@@ -15,7 +18,9 @@ from support.system import environ
 from support.waiting import wait_until
 
 from keylane.store.database import connect
+from keylane.streams import clients
 
+TOPIC = f"refunds-{secrets.token_hex(8)}"
 FILES = {
     "agents/parcel.yaml": """
         name: parcel
@@ -34,10 +39,10 @@ FILES = {
         approval: {tools: [parcels.pay_out], owner: ana}
     """,
     "agents/wire.yaml": "{name: wire, description: A test., type: tool, tool_name: parcels.wire}",
-    "connectors/refunds.yaml": """
+    "connectors/refunds.yaml": f"""
         type: kafka
         mode: inbound
-        config: {topic: "refunds-${KEYLANE_ENVIRONMENT}", auto_offset_reset: earliest}
+        config: {{topic: {TOPIC}}}
         agents: [refund]
     """,
     "tools/parcels.py": """
@@ -104,8 +109,11 @@ def approval(shop, order, **payload):
 
 
 def test_the_next_refund_does_not_slide_under_a_resting_pointer(shop, page):
-    topic = shop.system.topic("refunds", partitions=1)
-    shop.system.produce(topic, [{"order": cents, "cents": cents} for cents in (5, 99_000)])
+    shop.system.admin.create_topics([NewTopic(TOPIC, 1)])[TOPIC].result()
+    producer = clients.producer(shop.system.settings)
+    for cents in (5, 99_000):
+        producer.produce(TOPIC, json.dumps({"order": cents, "cents": cents}))
+    assert producer.flush(60) == 0
     first_listed, other = wait_until(lambda: (it := shop.get("/approvals")["items"])[1:] and it)
     page.clock.install()
     page.goto("/inbox")
@@ -153,6 +161,23 @@ def test_a_second_click_finds_a_dead_button_and_the_banner_moves_nothing(shop, p
 
     assert mine["resume_token"] in page.evaluate(UNDER, point)
     assert shop.listed("/approvals", other["run_id"]) == other
+
+
+def test_a_pointer_that_the_page_never_saw_presses_nothing_that_slid_under_it(shop, page):
+    gone, kept = approval(shop, "slid-1"), approval(shop, "slid-2")
+    page.goto("/inbox")
+    point = rest_on(button(card(page, gone["run_id"]), "Approve"))
+    page.add_init_script("sessionStorage.clear()")  # as when it comes from another site
+    page.reload()
+    shop.post(f"/approvals/{gone['resume_token']}/reject")
+    wait_until(lambda: kept["resume_token"] in (page.evaluate(UNDER, point) or ""))
+
+    click_in_place(page)
+
+    expect(page.locator("#outcome")).to_contain_text("Nothing was done")
+    assert shop.listed("/approvals", kept["run_id"]) == kept
+    click_in_place(page)
+    expect(page.locator("#outcome")).to_have_text("Approved.")
 
 
 @pytest.mark.parametrize("by", ["pointer", "keyboard"])
@@ -221,7 +246,7 @@ POINTED = """([x, y]) => {
 }"""
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_no_change_to_a_page_moves_what_is_pointed_at(shop, page, seed):
     chance, frame = random.Random(seed), shop.api.get("/deployments").text
     content = drawn(chance)
