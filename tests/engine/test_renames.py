@@ -10,8 +10,11 @@ from support.system import LONG_LEASE
 from support.waiting import wait_until
 from support.world import World, most_at_once
 
+from keylane.clock import to_datetime
 from keylane.operations.agents import list_agents, list_deployments, list_lanes, set_paused
-from keylane.operations.control import failed_since, list_quarantined, retry
+from keylane.operations.bulk.previews import dry_run
+from keylane.operations.control import list_quarantined, retry
+from keylane.operations.finding.filters import RunFilter
 from keylane.operations.queries import rows_of
 from keylane.operations.recipients import recipients
 from keylane.operations.runs import list_runs, resolve_ids
@@ -110,7 +113,10 @@ def test_a_rolling_rename_and_its_rollback_keep_keys_ids_cap_and_pause(world):
 
         failed = world.send("ship-2", "permanent", "ok")
         assert failed.result()["status"] == "failed"
-        assert failed_since(world.db, "ship", 0) == [failed.run_id]
+        retriable = dry_run(world.db, RunFilter(agent="ship", status="failed"), "retry")
+        assert retriable.applies == 1
+        [listed] = list_runs(world.db, agent="ship", failed_since=to_datetime(1))
+        assert listed.run_id == failed.run_id
         set_paused(world.db, "ship", True, "test")
         paused = world.send("ship-2", key="k")
         paused.show()

@@ -1,52 +1,71 @@
-"""`keylane runs`."""
+"""`keylane runs`, and its lists."""
 
 import sys
-from enum import StrEnum
 from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from keylane.cli import bulk, one_run
-from keylane.cli.operator import (
-    PAGE,
-    AgentOption,
-    database,
-    paged,
-)
-from keylane.cli.output import (
-    JsonOption,
-    emit_rows,
-)
+from keylane.cli import run_filters as only
+from keylane.cli.operator import PAGE, AgentOption, database, paged
+from keylane.cli.output import JsonOption, emit_rows
+from keylane.messages.api import MAX_TOTAL
 
 app = typer.Typer(help="See runs, and act on them.", no_args_is_help=True)
 
-Status = StrEnum("Status", "queued running waiting quarantined completed failed cancelled")
 TABLE_LIMIT = 100
+Limit = Annotated[
+    int | None, typer.Option(min=1, help=f"By default {TABLE_LIMIT}, or all with --json.")
+]
 
 
 @app.command("list")
 def list_(
-    agent: AgentOption = None,
-    status: Status | None = None,
-    key: Annotated[str | None, typer.Option(help="Only the runs with this key.")] = None,
-    limit: Annotated[
-        int | None, typer.Option(min=1, help=f"By default {TABLE_LIMIT}, or all with --json.")
-    ] = None,
+    context: typer.Context,
+    agent: only.Agent = None,
+    status: only.OfStatus = None,
+    key: only.Key = None,
+    error: only.Error = None,
+    cause: only.Cause = None,
+    deployment: only.Deployment = None,
+    since: only.Since = None,
+    until: only.Until = None,
+    unresolved: only.Unresolved = False,
+    limit: Limit = None,
     as_json: JsonOption = False,
 ) -> None:
     """List runs, newest first."""
-    from keylane.operations.runs import list_runs
+    from keylane.operations.finding.filters import typed_filter
+    from keylane.operations.finding.matching import Matching
 
-    most = limit or (None if as_json else TABLE_LIMIT)
-    filters: dict[str, Any] = {"agent": agent, "status": status and status.value, "key": key}
-    size = min(most or PAGE, PAGE)
+    filters = only.given_filters(context)
+    wanted, most = typed_filter(filters), limit or (None if as_json else TABLE_LIMIT)
     with database() as db:
-        runs = paged(lambda last: list_runs(db, **filters, before=last, limit=size), "run_id")
-        columns = ["run_id", "agent_name", "status", "key", "created_at", "error"]
-        emit_rows(islice(runs, most), columns, as_json, empty="No runs.")
-        if not limit and next(runs, None):
-            print(f"These are the newest {most}. --limit shows more.", file=sys.stderr)
+        matching = Matching(db, wanted)
+        runs = paged(lambda last: matching.newest(min(most or PAGE, PAGE), last), "run_id")
+        columns = ["run_id", "agent_name", "status", "key", "created_at", "resolved_by", "error"]
+        empty = "No run matches." if filters else "No runs."
+        emit_rows(islice(runs, most), columns, as_json, empty=empty)
+        if most and not as_json and (total := matching.count()) > most:
+            of = f"{total:,}" if total <= MAX_TOTAL else f"over {MAX_TOTAL:,}"
+            print(f"These are the newest {most} of {of}. --limit shows more.", file=sys.stderr)
+
+
+@app.command()
+def failures(agent: AgentOption = None, limit: Limit = None, as_json: JsonOption = False) -> None:
+    """List unresolved failures by agent and cause, the largest group first."""
+    from keylane.operations.finding.counts import list_failures
+
+    with database() as db:
+        found = list_failures(db, agent=agent, limit=limit or (None if as_json else TABLE_LIMIT))
+    columns = ["agent_name", "runs", "retried", "failed_at", "cause"]
+    emit_rows(found.groups, columns, as_json, empty="No failure is unresolved.")
+    if not as_json and found.total > (shown := len(found.groups)):
+        print(
+            f"These are the largest {shown} of {found.total:,}. --limit shows more.",
+            file=sys.stderr,
+        )
 
 
 app.add_typer(one_run.app)

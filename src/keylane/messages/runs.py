@@ -22,9 +22,25 @@ class RunSummary(RunRef, frozen=True):
     started_at: datetime | None
     ended_at: datetime | None
     error: str | None
+    deployment: str | None = None  # the last one that ran it
+    retried_as: str | None = None
+    resolved_by: str | None = None  # the linked run that succeeded
 
 
 class QuarantinedRun(RunRef, frozen=True):
     key: str | None
     created_at: datetime
     quarantine: list[str]
+    actions: int = 0
+
+
+class FailureGroup(Struct, frozen=True):
+    """An agent's unresolved failures whose errors differ only in ids, numbers or quoted values."""
+
+    agent_name: str
+    cause: str
+    runs: int
+    retried: int  # how many of them have a linked run, which has not succeeded yet
+    failed_at: datetime  # the latest
+    run_id: str  # the newest run
+    error: str | None  # and its error

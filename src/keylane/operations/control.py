@@ -177,12 +177,6 @@ def reopen(db: Database, run_id: str, by: str, seen: Seen = UNSEEN) -> RunChange
     return _link(db, run_id, by, "reopen", "reopened", "completed", seen)
 
 
-def failed_since(db: Database, agent: str, since: int, limit: int | None = None) -> list[str]:
-    """The agent's failed runs that have not been retried, oldest first."""
-    rows = rows_of(db, "list_retriable", agent=agent, since=since, limit=limit)
-    return [row.run_id for row in rows]
-
-
 @optimistic
 def _link(
     db: Database, run_id: str, by: str, action: str, done: str, status: str, seen: Seen

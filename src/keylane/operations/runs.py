@@ -1,7 +1,6 @@
 """Finding runs."""
 
-from collections.abc import Iterable, Sequence
-from operator import attrgetter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,13 +11,13 @@ from keylane.journal.entries import Row, decode_journal
 from keylane.journal.record import Record, SalvagedRecord
 from keylane.journal.recorder import result_of
 from keylane.journal.values import MAX_PUBLISHED_BYTES, decode, shown
-from keylane.lanes.keys import lane_id
 from keylane.messages.dispatch import Admit
 from keylane.messages.results import Result
-from keylane.messages.runs import ListedStatus, RunSummary
-from keylane.operations.queries import as_struct, rows_of
+from keylane.messages.runs import RunSummary
+from keylane.operations.finding.filters import RunFilter
+from keylane.operations.finding.matching import Matching
+from keylane.operations.queries import rows_of
 from keylane.store.database import Database
-from keylane.store.renames import read_names
 
 
 class StoredRun(NamedTuple):
@@ -48,6 +47,8 @@ def find(db: Database, run_id: str) -> StoredRun:
     states = rows_of(db, "read_run", run_id=real) if real else []
     rows = journal_rows(run_id, (row.body for row in rows_of(db, "read_journal", run_id=real)))
     if not (real and states and rows):
+        if run_id.isprintable() and rows_of(db, "is_erased", run_id=run_id):
+            raise NotFound(f"The run {run_id} was erased.")
         raise no_such_run(run_id)
     if not isinstance(rows[0], Admit):
         raise Conflict(f"The record of run {run_id} cannot be read: it has lost its event.")
@@ -63,25 +64,10 @@ def agent_names(db: Database) -> list[str]:
 
 
 def list_runs(
-    db: Database,
-    *,
-    agent: str | None = None,
-    status: ListedStatus | None = None,
-    key: str | None = None,
-    before: str | None = None,
-    limit: int = 100,
+    db: Database, *, before: str | None = None, limit: int = 100, **filters: Any
 ) -> list[RunSummary]:
-    """Newest first. For the next page, give the last run's id as `before`."""
-    names, lanes = read_names(db), None
-    wanted = [agent, *names.others(agent)] if agent else []
-    if key is not None:
-        lanes = [lane_id(name, key) for name in wanted or {*agent_names(db), *names.originals}]
-    filters = {"status": status, "lanes": lanes, "before": before, "limit": limit}
-    # A query for each name, because an index has only one name's runs in order.
-    each: Sequence[str | None] = wanted or [agent]
-    rows = [row for name in each for row in rows_of(db, "list_runs", agent=name, **filters)]
-    rows.sort(key=attrgetter("run_id"), reverse=True)
-    return [as_struct(RunSummary, row) for row in rows[:limit]]
+    """Newest first. It takes the fields of `RunFilter`, and the last run's id as `before`."""
+    return Matching(db, RunFilter(**filters)).newest(limit, before)
 
 
 def read_results(db: Database, ids: list[str], artifacts: Artifacts) -> dict[str, Result | None]:

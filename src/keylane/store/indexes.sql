@@ -14,3 +14,14 @@ where status = 'failed' and resolved_by is null and not acknowledged;
 create index ended_by_link on ended (retried_as) where retried_as is not null;
 
 create index ended_unread_links on ended (run_id) where retried_as is not null and not link_read;
+
+-- "POSIX" sorts like "C". A query that asks for it can take its order from no other index.
+create index ended_by_shelf on ended (deployment, agent, status, run_id collate "POSIX")
+include (created_at);
+
+create index ended_with_errors on ended (run_id) where error is not null;
+
+-- A run's id starts with a time. These runs came over a minute before or after it.
+create index ended_out_of_time on ended (created_at) include (run_id)
+where run_id not between lpad(to_hex(created_at - 60000000), 14, '0')
+    and lpad(to_hex(created_at + 60000000), 14, '0');

@@ -1,4 +1,4 @@
-"""The named statements in `queries/*.sql`."""
+"""The named statements in `queries/*.sql`. `({name})` in one stands for the query of that name."""
 
 import re
 from importlib.resources import files
@@ -11,7 +11,14 @@ def _read_queries() -> dict[str, bytes]:
         for name, text in zip(parts[::2], parts[1::2], strict=True):
             assert name not in queries, f"two queries are named {name}"
             queries[name] = text.strip().encode()
-    return queries
+    return {name: _whole(name, queries) for name in queries}
+
+
+def _whole(name: str, queries: dict[str, bytes]) -> bytes:
+    def part(found: re.Match[bytes]) -> bytes:
+        return b"(\n%b\n)" % _whole(found[1].decode(), queries).rstrip(b";")
+
+    return re.sub(rb"\(\{(\w+)\}\)", part, queries[name])
 
 
 SQL = _read_queries()

@@ -83,12 +83,14 @@ begin
         )
         where l.run_id = e.run_id
         returning l.run_id, l.agent, l.lane, l.key, e.status, l.created_at, l.started_at, e.at,
-            e.error, e.check_failed, l.seq, l.state
+            e.error, e.check_failed, l.seq, l.state, l.deployment
     ), kept as (
         insert into ended (
-            run_id, agent, lane, key, status, created_at, started_at, ended_at, error, check_failed
+            run_id, agent, lane, key, status, created_at, started_at, ended_at, error, check_failed,
+            deployment, cause
         )
-        select run_id, agent, lane, key, status, created_at, started_at, at, error, check_failed
+        select run_id, agent, lane, key, status, created_at, started_at, at, error, check_failed,
+            coalesce(deployment, ''), case when status = 'failed' then cause_of(error) end
         from gone
     )
     select array_agg(lane), array_agg(case when state not in ('queued', 'held') then seq end)

@@ -3,35 +3,67 @@
 from typing import Annotated
 
 from fastapi import Query
+from pydantic import Field
 
 from keylane.messages.api import Page
-from keylane.messages.runs import ListedStatus, QuarantinedRun, RunSummary
-from keylane.operations import control, runs
+from keylane.messages.runs import FailureGroup, ListedStatus, QuarantinedRun, RunSummary
+from keylane.operations import control
+from keylane.operations.finding import counts
+from keylane.operations.finding.filters import names_of, typed_filter
+from keylane.operations.finding.matching import Matching
 from keylane.store.database import Database
-from keylane.web.api.shapes import OfAgent
+from keylane.web.api.shapes import Numbered, OfAgent, Paged, Strict
 from keylane.web.replies import page_of
 from keylane.web.routing import OPERATOR_ONLY, Router
 
 router = Router(tags=["Runs"], dependencies=OPERATOR_ONLY)
 
+_TIME = "a time such as 2026-01-15T12:00:00Z, or an age such as 2h."
 
-class RunFilter(OfAgent):
+
+class Filters(Strict):
+    agent: str | None = None
     status: ListedStatus | None = None
     key: str | None = None
+    error: Annotated[str | None, Field(description="Text anywhere in the error.")] = None
+    cause: Annotated[str | None, Field(description="As `GET /failures` gives it.")] = None
+    deployment: Annotated[
+        str | None, Field(description="The last one that ran it: its id, or the start of that.")
+    ] = None
+    since: Annotated[str | None, Field(description=f"Created at or after {_TIME}")] = None
+    until: Annotated[str | None, Field(description=f"Created before {_TIME}")] = None
+    unresolved: Annotated[
+        bool,
+        Field(description="Failed or in need of a person, and neither resolved nor acknowledged."),
+    ] = False
+
+
+class ListedRuns(Filters, Paged):
+    pass
+
+
+class ListedFailures(Numbered):
+    agent: str | None = None
 
 
 @router.get("/runs")
-def list_runs(db: Database, asked: Annotated[RunFilter, Query()]) -> Page[RunSummary]:
+def list_runs(db: Database, asked: Annotated[ListedRuns, Query()]) -> Page[RunSummary]:
     """Newest first."""
-    filters = asked.model_dump(include={"agent", "status", "key"})
-    found = runs.list_runs(db, **filters, before=asked.cursor, limit=asked.limit + 1)
-    return page_of(found, asked.limit, "run_id")
+    wanted = typed_filter(asked.model_dump(include=set(Filters.model_fields)))
+    found, total = Matching(db, wanted).page(asked.limit, asked.cursor)
+    return page_of(found, asked.limit, "run_id", total)
+
+
+@router.get("/failures")
+def list_failures(db: Database, asked: Annotated[ListedFailures, Query()]) -> Page[FailureGroup]:
+    """Unresolved failures by agent and cause, the largest group first."""
+    found = counts.list_failures(db, agent=asked.agent, offset=asked.cursor, limit=asked.limit + 1)
+    return page_of(found.groups, asked.limit, lambda _: asked.cursor + asked.limit, found.total)
 
 
 @router.get("/quarantined")
 def list_quarantined(db: Database, asked: Annotated[OfAgent, Query()]) -> Page[QuarantinedRun]:
     """Quarantined runs with what changed, newest first."""
-    found = control.list_quarantined(
-        db, agent=asked.agent, before=asked.cursor, limit=asked.limit + 1
-    )
-    return page_of(found, asked.limit, "run_id")
+    agent = names_of(db, asked.agent)[0] if asked.agent else None
+    found = control.list_quarantined(db, agent=agent, before=asked.cursor, limit=asked.limit + 1)
+    return page_of(found, asked.limit, "run_id", counts.count_quarantined(db, agent))

@@ -5,6 +5,7 @@ from starlette.responses import Response
 
 from keylane.messages.verdicts import VerdictName
 from keylane.operations import agents, verdicts
+from keylane.operations.finding.counts import list_failures
 from keylane.store.database import Database
 from keylane.web.pages.shared import operator_page
 from keylane.web.routing import OPERATOR_ONLY, Router
@@ -12,6 +13,7 @@ from keylane.web.routing import OPERATOR_ONLY, Router
 router = Router(include_in_schema=False, dependencies=OPERATOR_ONLY)
 
 CARDS_OF_EACH_ALARM = 5  # so that a flood of one kind hides no other
+FAILURE_GROUPS = 10
 ALARMS: tuple[VerdictName, ...] = ("uncertain_effect", "false_success", "stuck", "uncertain")
 
 
@@ -32,6 +34,7 @@ def overview(request: Request, db: Database) -> Response:
         counts=verdicts.count_verdicts(db),
         lagging=verdicts.verdicts_lag(db),
         alarms=alarms,
+        failures=list_failures(db, limit=FAILURE_GROUPS),
         states=verdicts.run_states(db, alarms),
         activity=verdicts.recent_activity(db),
         agents=listed,

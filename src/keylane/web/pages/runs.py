@@ -1,36 +1,60 @@
-"""The list of runs."""
+"""The list of runs, and the preview of an action on it."""
 
 from typing import Any, Literal
 
 from fastapi import Request
 from starlette.responses import RedirectResponse, Response
 
+from keylane.errors import Conflict, NotFound, UsageError
 from keylane.messages.runs import ListedStatus
 from keylane.operations import runs
+from keylane.operations.bulk import previews
+from keylane.operations.finding.filters import typed_filter
+from keylane.operations.finding.matching import Matching
 from keylane.store.database import Database
+from keylane.web.api.bulk import refusals_page
+from keylane.web.api.runs import Filters
 from keylane.web.formats import link
-from keylane.web.pages.shared import ROWS, operator_page, verdicts_of
+from keylane.web.pages.shared import ROWS, Offset, operator_page, verdicts_of
 from keylane.web.replies import page_of
 from keylane.web.routing import OPERATOR_ONLY, Router
 
 router = Router(include_in_schema=False, dependencies=OPERATOR_ONLY)
+
+_STATUS = {UsageError: 400, NotFound: 404, Conflict: 409}
+
+
+def _filters(request: Request) -> dict[str, Any]:
+    """Those in the address that are not blank."""
+    given = request.query_params
+    return {name: given[name] for name in Filters.model_fields if given.get(name, "").strip()}
 
 
 @router.get("/runs")
 def runs_page(
     request: Request,
     db: Database,
-    agent: str = "",
     status: ListedStatus | Literal[""] = "",
-    key: str = "",
+    unresolved: bool = False,
     cursor: str | None = None,
 ) -> Response:
-    if runs.resolve_ids(db, [key.strip()]) and not (agent or status):
-        return RedirectResponse(link("/runs", key.strip()), 303)
-    filters: dict[str, Any] = {"agent": agent or None, "status": status or None, "key": key or None}
-    found = runs.list_runs(db, **filters, before=cursor, limit=ROWS + 1)
-    page, judged = page_of(found, ROWS, "run_id"), verdicts_of(db, found)
-    names = runs.agent_names(db)
-    return operator_page(
-        request, db, "runs", agents=names, filters=filters, page=page, verdicts=judged
-    )
+    given = _filters(request) | {"status": status, "unresolved": unresolved}
+    filters: dict[str, Any] = {name: value for name, value in given.items() if value}
+    if list(filters) == ["key"] and runs.resolve_ids(db, [filters["key"].strip()]):
+        return RedirectResponse(link("/runs", filters["key"].strip()), 303)
+    shown: dict[str, Any] = {"agents": runs.agent_names(db), "filters": filters}
+    try:
+        found, total = Matching(db, typed_filter(filters)).page(ROWS, cursor)
+    except (UsageError, NotFound, Conflict) as error:
+        response = operator_page(request, db, "runs", **shown, problem=str(error))
+        response.status_code = _STATUS[type(error)]
+        return response
+    page, judged = page_of(found, ROWS, "run_id", total), verdicts_of(db, found)
+    return operator_page(request, db, "runs", **shown, problem=None, page=page, verdicts=judged)
+
+
+@router.get("/bulk/{bulk_id}")
+def bulk_page(request: Request, db: Database, bulk_id: str, cursor: Offset = 0) -> Response:
+    action = previews.read(db, bulk_id)
+    page = refusals_page(db, action, cursor, ROWS)
+    return operator_page(request, db, "bulk", action=action, filters=_filters(request), page=page)

@@ -1,0 +1,1 @@
+"""Finding runs by a filter, and failures by their cause."""
