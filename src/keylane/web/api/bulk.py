@@ -55,7 +55,7 @@ def show_bulk_action(db: Database, bulk_id: str) -> BulkAction:
 
 
 @router.get("/bulk/{bulk_id}/refusals")
-def list_bulk_refusals(
+def show_bulk_refusals(
     db: Database, bulk_id: str, asked: Annotated[Numbered, Query()]
 ) -> Page[RefusedRun]:
     """The runs that the preview counted, but that were refused when their turn came."""
