@@ -6,10 +6,14 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.system import write_files
 
 from keylane.operations.erasure.letters import is_named_in
 from keylane.operations.erasure.topics import wait_for
+from keylane.project.loader import load_project
+from keylane.project.plan import plan
 from keylane.settings import settings_from
+from keylane.worker.fast_path import supports
 
 DAY = 86_400_000
 
@@ -59,3 +63,12 @@ def test_a_topics_date_follows_its_settings(tmp_path, name, policy, setting, day
     wait = wait_for(settings_from({}, tmp_path), name, {k: str(v) for k, v in config.items()}, 0)
     waited = wait.until and (wait.until - datetime.fromtimestamp(0, UTC)) // timedelta(days=1)
     assert (waited, advice in wait.note) == (days, True)
+
+
+def test_a_subject_changes_no_plan_and_keeps_the_fast_path(tmp_path):
+    agent = "name: a\ndescription: d\ntype: tool\ntool_name: t.f"
+    write_files(tmp_path, {"agents/a.yaml": agent, "tools/t.py": "def f(payload): ..."})
+    before = load_project(tmp_path).agents["a"]
+    write_files(tmp_path, {"agents/_defaults.yaml": "subject: customer.id"})
+    after = load_project(tmp_path).agents["a"]
+    assert (after.spec.subject, plan(after), supports(after)) == ("customer.id", plan(before), True)

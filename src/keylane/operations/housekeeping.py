@@ -15,9 +15,11 @@ from keylane.journal.changes import Change, Outgoing
 from keylane.journal.receipts import SLOT_NOTICE, slot_receipt
 from keylane.messages.agents import AgentSummary
 from keylane.operations.agents import list_agents
+from keylane.operations.bulk import previews
 from keylane.operations.clearing.resolving import Resolver
 from keylane.operations.decisions import quarantine_receipts
 from keylane.operations.erasure.finishing import finish
+from keylane.operations.finding.older_runs import complete_older_runs
 from keylane.operations.queries import apply, now, rows_of
 from keylane.operations.retention import sweep
 from keylane.operations.runs import find
@@ -84,9 +86,11 @@ class Housekeeper(DatabaseService):
                 self._resolver.turn(db, stop)
                 self._finish_erasures(db, stop)
                 self._vacuum(db, oldest_began)
+                complete_older_runs(db)
                 self._indexes.look(db)
             if in_charge and began > sweep_at:
                 try:
+                    previews.forget(db)
                     sweep(db, self._artifacts, int(self._retention * SECOND), stop)
                     self._trim(db, admin)
                 except (KeylaneError, KafkaException) as error:

@@ -84,10 +84,11 @@ def _stored(db: Database, ids: set[str]) -> list[str]:
 def _add_keyed(found: dict[str, Found], keyed: dict[str, set[int]]) -> None:
     """A session counts under the agents whose runs wrote to it: for a member, its sequence."""
     written = {agent: each.lives for agent, each in found.items()}
-    for agent in keyed.keys() & found.keys():
-        for life in keyed[agent]:
-            for writer in [name for name in written if life in written[name]] or [agent]:
-                found[writer].keyed.add(life)
+    for agent, lives in keyed.items():
+        for life in lives:
+            writers = {name for name in written if life in written[name]}
+            for name in writers or found.keys() & {agent}:
+                found[name].keyed.add(life)
 
 
 def measure(db: Database, found: Found) -> AgentFinds:
@@ -121,10 +122,14 @@ def person_of_session(db: Database, session_id: str) -> Person:
     if not (rows := rows_of(db, "read_session_owner", session_id=session_id)):
         raise NotFound(f"No session has the id {session_id}. See `keylane sessions list`.")
     agent, key, opened_by = rows[0]
-    naming, key = Namings(db).of(agent), from_text(key)
+    namings = Namings(db)
+    naming, key = namings.of(agent), from_text(key)
     if key is None:  # everybody's
         return Person(None, naming.agent)
-    by_key = key if naming.keys_sessions_by_person else None
-    if (by_key is None or len(key) >= SHOWN_LENGTH) and _stored(db, {opened_by}):
-        return person_of_run(db, opened_by)
-    return Person(by_key, naming.agent)
+    by_key = Person(key if naming.keys_sessions_by_person else None, naming.agent)
+    if not _stored(db, {opened_by}):
+        return by_key
+    by_run = person_of_run(db, opened_by)  # a member's session is opened by its sequence's run
+    if by_key.value is None or len(key) >= SHOWN_LENGTH or namings.of(by_run.agent).subject:
+        return by_run
+    return Person(key, by_run.agent)

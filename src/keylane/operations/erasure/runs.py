@@ -42,8 +42,7 @@ def stored_runs(
     if naming.has_other_sessions:
         for ids in _batches(db, naming):
             found.update(_named_in(db, naming, spellings, ids) if naming.session_path else ())
-            opened = openings(db, ids, "|".join(sessions)) if sessions else ()
-            found.update(each.run_id for each in opened if each.head.session_id in sessions)
+            found.update(each.run_id for each in (openings(db, ids, sessions) if sessions else ()))
     return found
 
 

@@ -56,13 +56,17 @@ def lives_by_key(db: Database, namings: Namings, ids: set[str]) -> dict[str, set
     return found
 
 
-def openings(db: Database, run_ids: list[str], pattern: str = '"session_id"') -> Iterator[Opened]:
-    """Of those runs whose journal matches. With the openings of plans that were replaced."""
-    for (run_id,) in rows_of(db, "runs_mentioning", ids=run_ids, pattern=pattern):
+def openings(
+    db: Database, run_ids: list[str], sessions: set[str] | None = None
+) -> Iterator[Opened]:
+    """Of these sessions, or else of any. With the openings of plans that were replaced."""
+    wanted = None if sessions is None else list(sessions)
+    for (run_id,) in rows_of(db, "runs_mentioning_sessions", ids=run_ids, sessions=wanted):
         with suppress(Conflict, NotFound):  # this version cannot read its record, or it is gone
             run = find(db, run_id)
             for head in _heads(run.journal):
-                yield Opened(run_id, head, run.record.admission)
+                if sessions is None or head.session_id in sessions:
+                    yield Opened(run_id, head, run.record.admission)
 
 
 def _heads(rows: Iterable[object]) -> Iterator[Head]:

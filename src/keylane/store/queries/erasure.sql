@@ -38,14 +38,21 @@ select body from unnest(%(ids)s::text[]) id,
 where strpos(body, %(text)s) > 0 or strpos(body, '\') > 0
     or (%(number)s and body ~ '\d[eE][-+]?\d+\s*[],}]');
 
--- name: runs_mentioning
-select distinct run_id from journal where run_id = any (%(ids)s) and body ~ %(pattern)s;
+-- name: runs_mentioning_sessions
+-- One of these, or else any. `offset 0` keeps the search to these runs' journals.
+select distinct id from unnest(%(ids)s::text[]) id,
+    lateral (select body from journal where run_id = id offset 0) own
+where strpos(body, '"session_id":"') > 0 and (%(sessions)s::text[] is null or exists (
+    select from regexp_matches(body, '"session_id":"([0-9a-f]+)"', 'g') found
+    where found[1] = any (%(sessions)s)
+));
 
 -- name: measure_runs
 select count(*) as runs, count(*) filter (where ended_at is null) as open_runs, (
-    select count(distinct found) from journal,
+    select count(distinct found) from unnest(%(ids)s::text[]) id,
+        lateral (select body from journal where run_id = id offset 0) own,
         regexp_matches(body, '"[$]artifact":1,"run_id":"([^"]+","sha256":"[0-9a-f]{64})', 'g') found
-    where run_id = any (%(ids)s) and strpos(body, '"$artifact"') > 0
+    where strpos(body, '"$artifact"') > 0
 ) as artifacts, (
     select count(*) from waits where run_id = any (%(ids)s) and kind = 'effect' and decision is null
 ) as unknown_effects
