@@ -298,6 +298,8 @@ def test_check_again_says_that_it_failed_again_and_a_cleared_run_is_not_reopened
     # As if the copy of the verdict lagged behind the record.
     [(body,)] = db.execute("select body from verdicts where id = %s", [f"{run_id} ship"])
     shop.system.write({"found": ""})
+    assert shop.system.cli("runs", "recheck", run_id, "--dry-run").returncode == 0
+    assert shop.get(f"/runs/{run_id}")["actions"] == 1
     [told] = shop.system.json("runs", "recheck", run_id)
     assert (told["outcome"], told["ok"]) == ("check_passed", True)
     shop.verdict(run_id, "healthy_complete")

@@ -26,6 +26,7 @@ from keylane.cli.output import (
     warn,
     warn_of_no_worker,
 )
+from keylane.cli.previews import DryRun, preview_named
 from keylane.errors import NotFound
 from keylane.messages.audit import ConversationLine
 from keylane.messages.results import TokenUsage
@@ -136,8 +137,8 @@ def artifact(
 
 def _add_command(action: str, description: str) -> None:
     @app.command(action, help=description)
-    def act(run_ids: RunIds, as_json: JsonOption = False) -> None:
-        act_on_named(action, run_ids, as_json)
+    def act(run_ids: RunIds, dry_run: DryRun = False, as_json: JsonOption = False) -> None:
+        (preview_named if dry_run else act_on_named)(action, run_ids, as_json)
 
 
 _add_command("reopen", "Run completed runs that did not deliver again, each as a linked run.")

@@ -17,7 +17,7 @@ from keylane.messages.runs import ListedStatus, QuarantinedRun
 from keylane.operations.decisions import cancellation, check_choice, choice_detail, leaves_handlers
 from keylane.operations.queries import OutOfDate, act, now, optimistic, rows_of, structs_of
 from keylane.operations.runs import StoredRun, find
-from keylane.operations.standing.requests import actions_on, controls_of
+from keylane.operations.standing.requests import actions_on, controls_of, count_actions
 from keylane.operations.verdicts import read_verdicts
 from keylane.project.plan import has_workflow, stored_definition
 from keylane.store.arguments import change_arguments
@@ -159,7 +159,9 @@ def list_quarantined(
 ) -> list[QuarantinedRun]:
     """Newest first."""
     filters = {"agent": agent, "before": before, "limit": limit}
-    return structs_of(db, QuarantinedRun, "list_quarantined", **filters)
+    found = structs_of(db, QuarantinedRun, "list_quarantined", **filters)
+    taken = count_actions(db, [run.run_id for run in found])
+    return [structs.replace(run, actions=taken.get(run.run_id, 0)) for run in found]
 
 
 def list_outdated(db: Database, agent: str, limit: int | None) -> list[str]:
