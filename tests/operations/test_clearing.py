@@ -9,7 +9,7 @@ from keylane.errors import Conflict
 from keylane.messages.receipts import receipt_key
 from keylane.messages.verdicts import DeliverableSeen, Summary, Verdict
 from keylane.operations import verdicts
-from keylane.operations.clearing import acknowledging, resolving
+from keylane.operations.clearing import acknowledging, corrections
 from keylane.store.database import connect, scalar
 from keylane.store.migrate import migrate
 from keylane.store.outbox import outgoing_in
@@ -117,7 +117,7 @@ def test_a_judgement_that_was_taken_for_a_missing_check_is_judged_anew(db):
     for run_id, expects in (("wrong", ("style",)), ("right", ("report", "style"))):
         seen = Summary("completed", NOON, expects=expects, deliverable=judgement)
         judge(db, run_id, "false_success", evidence=seen)
-    resolving.correct_verdicts(db)
+    corrections.correct_verdicts(db)
     assert [(each["run_id"], each["at"]) for each in sent(db)] == [
         ("wrong", "2026-01-15T12:00:00Z")
     ]

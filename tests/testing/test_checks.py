@@ -7,7 +7,7 @@ import pytest
 
 from keylane.health.report import judge
 from keylane.messages.reading import read_receipt
-from keylane.operations.clearing.resolving import resolver_of
+from keylane.operations.clearing.chains import resolver_of
 
 CODE = """
     async def flow(run, payload):

@@ -15,7 +15,8 @@ from support.waiting import wait_until
 
 from keylane.messages.receipts import Effect
 from keylane.operations import control, verdicts
-from keylane.operations.clearing.resolving import Resolver, advise_effects, correct_verdicts
+from keylane.operations.clearing.corrections import advise_effects, correct_verdicts
+from keylane.operations.clearing.resolving import Resolver
 from keylane.receipts import Receipts
 from keylane.store.database import connect
 from keylane.streams import clients
