@@ -19,22 +19,14 @@ create view unresolved_runs as
     from ended where status = 'failed' and resolved_by is null and not acknowledged
     union all
     select r.* from verdicts v, lateral (
-        select run_id, agent, lane, key,
-            case
-                when quarantine is not null then 'quarantined'
-                when state = 'running' then 'running'
-                when started_at is null then 'queued'
-                else 'waiting'
-            end as status,
-            created_at, started_at, null::bigint as ended_at, null::text as error
-        from live where run_id = split_part(v.id, ' ', 1)
-        union all
-        select run_id, agent, lane, key, status, created_at, started_at, ended_at, error
-        from ended e
-        where run_id = split_part(v.id, ' ', 1)
-            and resolved_by is null and (status <> 'failed' or e.acknowledged)
-        limit 1
+        select * from runs where run_id = split_part(v.id, ' ', 1) limit 1
     ) r
     where v.verdict in ('uncertain_effect', 'false_success', 'stuck', 'uncertain')
         and not v.acknowledged and coalesce(v.claimed_at, 0) <= (select now_us()) - 60000000
-        and r.agent = split_part(v.id, ' ', 2);
+        and r.agent = split_part(v.id, ' ', 2)
+        and not exists (
+            select from ended e
+            where e.run_id = r.run_id
+                and (resolved_by is not null or status = 'failed' and not e.acknowledged)
+            offset 0
+        );
