@@ -195,6 +195,8 @@ def test_the_list_is_paged_with_its_total_and_its_filter(shop, page):
     expect(page.locator(".empty")).to_contain_text("The list still has 20")
     page.get_by_role("link", name="Previous page").click()
     expect(page.locator("article")).to_have_count(20)
+    gauge = f"keylane_open_dead_letters {shop.get('/dead-letters')['total']}.0"
+    wait_until(lambda: gauge in shop.api.get("/metrics").text, what=gauge)
     page.goto("/dead-letters?agent=nobody")
     expect(page.locator(".empty")).to_have_text("No open dead letter concerns this agent.")
 

@@ -33,7 +33,7 @@ def count_letters(
     agent: str | None = None,
     *,
     settled: bool = False,
-    most: int | None = MAX_TOTAL + 1,
+    most: int = MAX_TOTAL + 1,
 ) -> int:
     [(count,)] = rows_of(db, "count_letters", **_wanted(agent, settled), most=most)
     return int(count)

@@ -51,7 +51,7 @@ def catch_up(
     admin: AdminClient | None = None,
     stop: Event | None = None,
 ) -> Position:
-    """With `final`, it also waits for the marks that lie behind an open transaction.
+    """With `final`, it also waits for the records that lie behind an open transaction.
 
     It raises KafkaException if Kafka is away.
     """
@@ -80,7 +80,7 @@ class _Indexing:
         )
         # In this order, so that the letter of every mark that is read is read too.
         marks = find_ends(self._admin, of_marks)
-        letters = clients.stable_offsets(self._admin, of_letters)
+        letters = find_ends(self._admin, of_letters)
         while True:
             with suppress(OutOfDate):
                 self._locate([str(topic.topic_id) for topic in described], marks | letters)

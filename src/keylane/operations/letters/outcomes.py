@@ -55,8 +55,9 @@ class _Known:
         ids = [run_id for _, mark in replays for run_id in mark.events]
         places = [mark.sent_to for _, mark in replays if mark.sent_to]
         # Before the letters are read: one that was handled and is no letter was then accepted.
-        self._handled = _handled(settings, places)
-        catch_up(settings, db, final=bool(places))
+        if handled := _handled(settings, places):
+            self._handled = handled
+            catch_up(settings, db, final=True)
         self._runs = resolve_ids(db, ids)
         self._filtered = {row.run_id for row in rows_of(db, "read_filtered_replays", ids=ids)}
         terms = [*(term("run", run_id) for run_id in ids), *map(source_term, places)]
@@ -86,7 +87,7 @@ class _Known:
 
 
 def _handled(settings: Settings, places: list[Source]) -> set[Source]:
-    """Those that their readers have passed, and any letter of which can be read by now."""
+    """Those that their readers have passed."""
     handled = set()
     for name, group in ("health", "aggregator"), ("commands", "scheduler"):
         if own := [place for place in places if place.topic == settings.topic(name)]:
@@ -101,12 +102,13 @@ def follow(
     settings: Settings, db: Database | None, batches: Iterable[list[Plan]]
 ) -> Iterator[Replayed]:
     """Waits for the outcomes of each batch, for as long as they keep coming."""
-    deadline = time.monotonic() + PATIENCE
+    deadline, admin = time.monotonic() + PATIENCE, clients.admin(settings)
     for batch in batches:
         replays = [(plan.letter, plan.mark) for plan in batch if not plan.error]
         found, pause = outcomes_of(settings, None, replays), _MIN_PAUSE
         with suppress(KafkaException, Unreachable), explained(settings):  # they are sent
             while db and (unknown := _unknown(found)):
+                catch_up(settings, db, admin=admin)
                 found = outcomes_of(settings, db, replays)
                 if _unknown(found) < unknown:
                     deadline = time.monotonic() + PATIENCE

@@ -6,14 +6,14 @@ only then reads the marks, so no letter is settled twice, whichever processes tr
 
 import threading
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import msgspec
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from keylane import clock
-from keylane.errors import Conflict
+from keylane.errors import Conflict, Unreachable
 from keylane.messages.dead_letters import Letter, Tally
 from keylane.operations.dead_letters import read_letter
 from keylane.operations.letters import topic
@@ -23,7 +23,7 @@ from keylane.operations.letters.outcomes import counted
 from keylane.operations.letters.resending import TIMEOUT, Plan, commit, commit_result, plan_replay
 from keylane.operations.letters.shelves import Shelf, named, open_shelf, walk
 from keylane.settings import Settings
-from keylane.store.database import Database
+from keylane.store.database import Database, explained
 from keylane.streams import clients, replication, topics
 from keylane.streams.scratch import Scratch, scratch
 
@@ -119,14 +119,14 @@ def hide_letters(settings: Settings, db: Database, letters: Iterable[Letter]) ->
         count = _spool(spool, letters, Mark(at=clock.now(), state="erased"))
         for tries_left in reversed(range(_ERASURE_TRIES if count else 0)):
             try:
-                with _fenced(settings, db) as producer:
+                with _fenced(settings, None) as producer:
                     for batch in _batches(spool):
                         commit(settings, producer, batch)
-                return count
+                break
             except Overtaken:
                 if not tries_left:
                     raise
-    with clients.reaching(settings):  # an earlier attempt may have got as far as the marks
+    with clients.reaching(settings):  # even for none: an earlier attempt may have marked them
         catch_up(settings, db, final=True)
     return count
 
@@ -150,7 +150,7 @@ def _fenced(settings: Settings, db: Database | None) -> Iterator[Producer]:
                 raise Overtaken from None
             raise replication.explain(settings, error) from None
     if db:
-        with clients.reaching(settings):
+        with suppress(KafkaException, Unreachable), explained(settings):  # they are written
             catch_up(settings, db, final=True)
 
 

@@ -50,7 +50,7 @@ class Shelf(Protocol):
 
     def page(self, agent: str | None, settled: bool, after: Rank, limit: int) -> list[Letter]: ...
 
-    def count(self, agent: str | None, settled: bool, most: int | None) -> int: ...
+    def count(self, agent: str | None, settled: bool, most: int) -> int: ...
 
     def get(self, part: int, place: int) -> tuple[Letter, Mark | None] | None: ...
 
@@ -63,7 +63,7 @@ class _Indexed:
     def page(self, agent: str | None, settled: bool, after: Rank, limit: int) -> list[Letter]:
         return index.list_letters(self._db, agent, settled=settled, after=after, limit=limit)
 
-    def count(self, agent: str | None, settled: bool, most: int | None) -> int:
+    def count(self, agent: str | None, settled: bool, most: int) -> int:
         return index.count_letters(self._db, agent, settled=settled, most=most)
 
     def get(self, part: int, place: int) -> tuple[Letter, Mark | None] | None:
@@ -90,9 +90,9 @@ class _Scanned:
         rows = self._letters.execute(_LIST, asked)
         return [msgspec.json.decode(body, type=Letter) for (body,) in rows]
 
-    def count(self, agent: str | None, settled: bool, most: int | None) -> int:
+    def count(self, agent: str | None, settled: bool, most: int) -> int:
         [(count,)] = self._letters.execute(f"SELECT count(*) {_WANTED}", _wanted(agent, settled))
-        return int(min(count, most or count))
+        return int(min(count, most))
 
     def get(self, part: int, place: int) -> tuple[Letter, Mark | None] | None:
         for stored in self._marks.letters(topic.records_around(self._settings, [(part, place)])):

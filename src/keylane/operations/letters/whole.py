@@ -7,9 +7,9 @@ from msgspec import structs
 from keylane.clock import to_datetime
 from keylane.messages.dead_letters import Content, Header, WholeLetter
 from keylane.operations.dead_letters import Stored, letter_fields, read_letter
-from keylane.operations.letters import topic
+from keylane.operations.letters import index, topic
 from keylane.operations.letters.expiry import read_expiry
-from keylane.operations.letters.marks import Mark, no_such_letter, place_of
+from keylane.operations.letters.marks import Mark, no_such_letter, parse_id, place_of
 from keylane.operations.letters.outcomes import outcomes_of
 from keylane.operations.letters.shelves import named, open_shelf
 from keylane.settings import Settings
@@ -17,17 +17,25 @@ from keylane.store.database import Database
 from keylane.streams import clients
 
 
-def fetch(settings: Settings, db: Database | None, letter_id: str) -> tuple[Stored, Mark | None]:
-    with open_shelf(settings, db, final=True) as shelf:
-        letter, mark = named(shelf, letter_id)
+def fetch(
+    settings: Settings, db: Database | None, letter_id: str, *, kept_up: bool = False
+) -> tuple[Stored, Mark | None]:
+    """`kept_up`: this process keeps the index up to date, so a letter that it has is believed."""
+    place = parse_id(letter_id)
+    if not (db and kept_up and place and (found := index.get_letter(db, *place))):
+        with open_shelf(settings, db, final=True) as shelf:
+            found = named(shelf, letter_id)
+    letter, mark = found
     for message in topic.records_around(settings, [place_of(letter)[:2]]):
         if (stored := read_letter(settings, message)).letter.at == letter.at:
             return stored._replace(letter=letter), mark
     raise no_such_letter(letter_id)
 
 
-def show_letter(settings: Settings, db: Database | None, letter_id: str) -> WholeLetter:
-    stored, mark = fetch(settings, db, letter_id)
+def show_letter(
+    settings: Settings, db: Database | None, letter_id: str, *, kept_up: bool = False
+) -> WholeLetter:
+    stored, mark = fetch(settings, db, letter_id, kept_up=kept_up)
     letter, outcomes = stored.letter, []
     if mark and letter.replayed:
         with clients.reaching(settings):

@@ -64,7 +64,7 @@ def list_dead_letters(db: Database, asked: Annotated[LetterFilter, Query()]) -> 
 def show_dead_letter(stores: Stores, letter_id: str) -> WholeLetter:
     """A letter with all its bytes and headers, and what became of it if it was replayed."""
     with database_if_any(stores.settings) as db:
-        return whole.show_letter(stores.settings, db, letter_id)
+        return whole.show_letter(stores.settings, db, letter_id, kept_up=True)
 
 
 @router.get(
@@ -75,7 +75,7 @@ def show_dead_letter(stores: Stores, letter_id: str) -> WholeLetter:
 def read_dead_letter_value(stores: Stores, letter_id: str) -> Response:
     """A letter's bytes, as they came."""
     with database_if_any(stores.settings) as db:
-        stored, _ = whole.fetch(stores.settings, db, letter_id)
+        stored, _ = whole.fetch(stores.settings, db, letter_id, kept_up=True)
     name = f'attachment; filename="dead-letter-{stored.letter.letter_id}"'
     return Response(stored.value, 200, {"content-disposition": name}, "application/octet-stream")
 

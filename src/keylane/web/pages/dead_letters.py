@@ -5,6 +5,7 @@ from base64 import b64decode
 from fastapi import Request
 from starlette.responses import Response
 
+from keylane.messages.api import MAX_TOTAL
 from keylane.messages.dead_letters import Content
 from keylane.operations.letters import index, whole
 from keylane.operations.letters.marks import cursor_of
@@ -40,8 +41,8 @@ def dead_letters_page(
     """Its buttons act on the letters that it has counted, and on no later one."""
     only, newest = agent.strip() or None, index.newest_letter(db)
     page = letters_page(db, cursor, CARDS, only, settled)
-    exact = page.total_exact and not settled
-    count = page.total if exact else index.count_letters(db, only, most=None)
+    count = page.total if page.total_exact and not settled else index.count_letters(db, only)
+    many = f"over {counted(MAX_TOTAL)}" if count > MAX_TOTAL else counted(count)
     return operator_page(
         request,
         db,
@@ -49,7 +50,7 @@ def dead_letters_page(
         page=page,
         agent=only,
         settled=settled,
-        open_letters=counted(count) if count and newest else None,
+        open_letters=many if count and newest else None,
         through=newest and cursor_of(newest),
     )
 
@@ -57,7 +58,7 @@ def dead_letters_page(
 @router.get("/dead-letters/{letter_id}")
 def dead_letter_page(request: Request, stores: Stores, letter_id: str) -> Response:
     with database_if_any(stores.settings) as own:
-        letter = whole.show_letter(stores.settings, own, letter_id)
+        letter = whole.show_letter(stores.settings, own, letter_id, kept_up=True)
     with stores.database() as db:
         return operator_page(
             request, db, "dead_letter", letter=letter, shown=_shown, describe=describe
