@@ -279,6 +279,9 @@ def test_a_letter_is_found_by_its_keys_and_ids(shop):
             assert found(text) == [sourced]
         for text in (run_id, run_id[-10:], "sent-1"):
             assert found(text) == [sent["letter_id"]]
+        newer = set_aside(shop, "found", [event])[-1]
+        assert (found("4200"), index.count_found(db, "4200")) == ([newer, sourced], 2)
+        assert [each.letter_id for each in index.find_letters(db, "4200", 5, newer)] == [sourced]
         assert [found(text) for text in ("420", key[:200], "found", "", "\0")] == [[]] * 5
     assert sent["letter_id"] in shop.api.get(f"/api/v1/runs/{run_id}").json()["error"]
     assert sent["letter_id"] in shop.system.cli("runs", "show", run_id).stderr

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from keylane.artifacts.store import Artifacts
 from keylane.messages.dead_letters import Letter
 from keylane.messages.results import Result
+from keylane.operations.erasure.ends import erased_ends
 from keylane.operations.runs import read_results, resolve_ids
 from keylane.store import outbox
 from keylane.store.database import Database
@@ -36,6 +37,7 @@ class Follower:
         self._find_letter = find_letter
         self._artifacts = artifacts
         self._hurried: str | None = None
+        self._erased: dict[str, Result] = {}
 
     def look(self, connect: Connect) -> list[Outcome]:
         """The outcomes of the next events, in their order, as far as each has one."""
@@ -56,7 +58,13 @@ class Follower:
                 self.pause = MIN_PAUSE
             ids = [self.runs[each] for each in sent if each in self.runs]
             results = read_results(db, ids, self._artifacts) if ids and self._artifacts else {}
+            if self.pause == MAX_PAUSE:
+                self._erased |= erased_ends(db, self.remaining[:_WINDOW])
         for each in sent:
+            if erased := self._erased.get(each):
+                self.runs[each] = erased.run_id
+                yield erased if self._artifacts else erased.run_id
+                continue
             outcome: Outcome | None = (run_id := self.runs.get(each))
             if run_id is None:
                 outcome = self._find_letter(each)

@@ -5,9 +5,19 @@ from typing import Any
 
 import msgspec
 
+from keylane.errors import UsageError
 from keylane.messages.api import MAX_TOTAL
 from keylane.messages.dead_letters import Letter
-from keylane.operations.letters.marks import FIRST, Mark, Rank, in_state, parse_id, read_mark
+from keylane.operations.letters.marks import (
+    FIRST,
+    LAST,
+    Mark,
+    Rank,
+    in_state,
+    parse_id,
+    rank_of,
+    read_mark,
+)
 from keylane.operations.letters.terms import term
 from keylane.operations.queries import rows_of
 from keylane.store.database import Database
@@ -49,11 +59,29 @@ def get_letter(db: Database, part: int, place: int) -> tuple[Letter, Mark | None
     return None
 
 
-def find_letters(db: Database, text: str, limit: int = 20) -> list[Letter]:
-    """By a key, a run id or its end, an event id or the letter's own id. Newest first."""
+def find_letters(
+    db: Database, text: str, limit: int = 20, before: str | None = None
+) -> list[Letter]:
+    """By a key, a run id or its end, an event id or the letter's own id. Newest first.
+
+    `before` is the id of the letter that ended the page before.
+    """
+    end = LAST
+    if before is not None:
+        if not ((place := parse_id(before)) and (found := get_letter(db, *place))):
+            raise UsageError("The cursor is not one that this list gave, or its letter is gone.")
+        end = rank_of(found[0])
+    return _letters(rows_of(db, "find_letters", **_sought(text), **end._asdict(), limit=limit))
+
+
+def count_found(db: Database, text: str) -> int:
+    [(count,)] = rows_of(db, "count_found_letters", **_sought(text), most=MAX_TOTAL + 1)
+    return int(count)
+
+
+def _sought(text: str) -> dict[str, int]:
     part, place = parse_id(text) or (-1, -1)
-    terms = [term("name", text.strip())]
-    return _letters(rows_of(db, "find_letters", terms=terms, part=part, place=place, limit=limit))
+    return {"term": term("name", text.strip()), "own_part": part, "own_place": place}
 
 
 def letters_with(db: Database, terms: list[int]) -> list[Letter]:

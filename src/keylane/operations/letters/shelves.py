@@ -155,13 +155,18 @@ def named(shelf: Shelf, letter_id: str) -> tuple[Letter, Mark | None]:
     raise no_such_letter(letter_id)
 
 
+def catch_up_if_possible(settings: Settings, db: Database) -> None:
+    """For a command that needs PostgreSQL alone, and is content with the index as it is."""
+    with suppress(KeylaneError), explained(settings), clients.reaching(settings):
+        catch_up(settings, db)
+
+
 def explain_missing_run(settings: Settings, run_id: str) -> str | None:
     """Why this id names no run, if its event was set aside. It fails on no outage."""
     if not re.fullmatch("[0-9a-f]{32}", run_id):
         return None
     with suppress(KeylaneError), connect(settings) as db:
-        with suppress(KeylaneError), explained(settings), clients.reaching(settings):
-            catch_up(settings, db)
+        catch_up_if_possible(settings, db)
         if letter := index.letter_of_event(db, run_id):
             return why_no_run(letter)
     return None

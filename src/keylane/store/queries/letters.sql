@@ -110,14 +110,24 @@ select body, state, mark from letters where part = %(part)s and place = %(place)
 -- name: find_letters
 -- By way of the terms: a walk in order of age would read every letter to find none.
 with found as materialized (
-    select at, source_offset, part, place from letters where terms && %(terms)s::bigint[]
-    union select at, source_offset, part, place from letters
-    where part = %(part)s and place = %(place)s and body is not null
+    select at, source_offset, part, place from letters
+    where terms @> array[%(term)s::bigint]
+        or part = %(own_part)s and place = %(own_place)s and body is not null
 )
 select body, state from (
-    select * from found order by at desc, source_offset desc, part desc, place desc limit %(limit)s
+    select * from found
+    where (at, source_offset, part, place) < (%(at)s, %(source_offset)s, %(part)s, %(place)s)
+    order by at desc, source_offset desc, part desc, place desc limit %(limit)s
 ) f join letters using (part, place, at)
 order by at desc, f.source_offset desc, part desc, place desc;
+
+-- name: count_found_letters
+select count(*) from (
+    select from letters
+    where terms @> array[%(term)s::bigint]
+        or part = %(own_part)s and place = %(own_place)s and body is not null
+    limit %(most)s
+) counted;
 
 -- name: read_letters_by_terms
 select body, state from unnest(%(terms)s::bigint[]) term, lateral (

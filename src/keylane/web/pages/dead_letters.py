@@ -15,19 +15,11 @@ from keylane.store.database import Database
 from keylane.web.api.dead_letters import letters_page
 from keylane.web.formats import clip
 from keylane.web.pages.shared import CARDS, operator_page
-from keylane.web.rendering import render
 from keylane.web.routing import OPERATOR_ONLY, Router, Stores
 
 router = Router(include_in_schema=False, dependencies=OPERATOR_ONLY)
 
 MAX_SHOWN = 2**21  # characters. The page links to all the bytes
-
-
-@router.get("/inbox/dead-letters")
-def dead_letters_part(
-    request: Request, db: Database, cursor: str | None = None, brief: bool = False
-) -> Response:
-    return render(request, "dead_letters_part", page=letters_page(db, cursor, CARDS), brief=brief)
 
 
 @router.get("/dead-letters")
