@@ -193,10 +193,11 @@ class Shop:
 
 @contextmanager
 def open_shop(services, folder, more=None):
-    """`more` has files to add to the project."""
+    """`more` has files to add to the project. In them, ${KEYLANE_ENVIRONMENT} is filled in."""
     tokens = {f"KEYLANE_API_TOKEN_{owner.upper()}": token for owner, token in OWNERS.items()}
     env = tokens | LONG_LEASE
     with Provider() as provider, System(services, folder, env | provider.env) as system:
         provider.script("support", lambda _: says("Your parcel left <b>today</b>."))
-        system.write(PROJECT | (more or {}))
+        name = "${KEYLANE_ENVIRONMENT}", system.environment
+        system.write(PROJECT | {path: text.replace(*name) for path, text in (more or {}).items()})
         yield Shop(system, system.start(), provider)

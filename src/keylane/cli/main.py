@@ -14,6 +14,7 @@ from keylane.cli import (
     recover,
     run,
     runs,
+    search,
     send,
     sessions,
     waits,
@@ -34,6 +35,7 @@ app.command()(project.check)
 app.command()(run.dev)
 app.command()(run.run)
 app.command()(send.send)
+app.command()(search.search)
 app.add_typer(runs.app, name="runs")
 app.add_typer(agents.app, name="agents")
 app.command()(agents.lanes)

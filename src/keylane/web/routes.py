@@ -9,6 +9,7 @@ from keylane.web.api import (
     events,
     run,
     runs,
+    search,
     sessions,
     verdicts,
     waits,
@@ -22,6 +23,7 @@ from keylane.web.pages import inbox as inbox_page
 from keylane.web.pages import overview as overview_page
 from keylane.web.pages import run as run_page
 from keylane.web.pages import runs as runs_page
+from keylane.web.pages import search as search_page
 from keylane.web.pages import sessions as sessions_page
 from keylane.web.pages import verdicts as verdicts_page
 
@@ -30,6 +32,7 @@ API_ROUTERS = (
     runs.router,
     run.router,
     bulk.router,
+    search.router,
     waits.owners_router,
     waits.router,
     verdicts.router,
@@ -45,6 +48,7 @@ PAGE_ROUTERS = (
     dead_letters_page.router,
     runs_page.router,
     run_page.router,
+    search_page.router,
     verdicts_page.router,
     agents_page.router,
     sessions_page.router,

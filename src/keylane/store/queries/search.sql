@@ -1,0 +1,23 @@
+-- name: runs_with_id
+-- By the end of a run's id, or by the digest of its event's id. Each branch has its own index.
+select run_id from ended where right(run_id, 10) = right(%(end)s, 10) and run_id like '%%' || %(end)s
+union
+select run_id from live where run_id like '%%' || %(end)s
+union (
+    select run_id from journal
+    where starts_with(body, '{"type":"admit"') and event_id_of(body) = %(digest)s
+    limit %(limit)s
+);
+
+-- name: sessions_with_key
+select session_id, agent, scope from sessions where key = any (%(keys)s) or session_id = %(id)s;
+
+-- name: admissions_with_text
+-- A superset: `plain` is a part of the text that JSON has no reason to escape, but may.
+select run_id from unnest(%(ids)s::text[]) run_id, lateral (
+    select body from journal j where j.run_id = run_id.run_id order by n limit 1
+) admission
+where strpos(lower(body collate "C"), %(plain)s) > 0 or body ~ '\\u00[3-7]';
+
+-- name: read_admission
+select body from journal where run_id = %(run_id)s order by n limit 1;
