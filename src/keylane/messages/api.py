@@ -14,7 +14,7 @@ class Page(Struct, Generic[Item], frozen=True):
     next: Annotated[str | None, Meta(description="The cursor of the next page, if there is one.")]
     total: Annotated[
         int, Meta(description=f"How many items the whole list has, counted up to {MAX_TOTAL:,}.")
-    ] = 0
+    ]
     total_exact: Annotated[bool, Meta(description="False if there are more than `total`.")] = True
 
 

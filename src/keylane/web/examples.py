@@ -9,10 +9,12 @@ from keylane.web.reference import Route
 # What each variable holds. A path's parameter is the variable of its name.
 VARIABLES = {
     "AGENT": "an agent's name",
+    "BULK_ID": "the id that POST /bulk answered with",
     "CHOICE": "migrate, replan or abort",
+    "KEY": "the key, or the subject, that names a person",
     "LETTER_ID": "a dead letter's letter_id",
     "NAME": "the signal's name",
-    "OPERATION_ID": "an unknown effect's operation_id",
+    "OPERATION_ID": "an unknown effect's resume_token",
     "RUN_ID": "a run's run_id",
     "SESSION_ID": "a session's session_id",
     "SHA256": "the sha256 of one of the run's artifacts",
@@ -33,13 +35,21 @@ _SENT = {
     "list_runs": _Sent("status=failed&limit=20"),
     "download_artifact": _Sent(option="--output artifact"),
     "retry_failed": _Sent(body={"since": "2026-01-15T12:00:00Z"}),
+    "preview_bulk_action": _Sent(body={"action": "retry", "agent": "$AGENT", "since": "2h"}),
+    "search": _Sent("text=A-1042"),
+    "search_payloads": _Sent("text=1042&since=1d"),
     "approve": _Sent(body={"reason": "checked with finance"}),
     "reject": _Sent(body={"reason": "over the limit"}),
-    "send_signal": _Sent(body={"depot": "north"}),
+    "send_signal": _Sent("resume_token=$TOKEN", {"depot": "north"}),
     "effect_happened": _Sent(body={"charge": "ch_1"}),
     "acknowledge_verdict": _Sent(
         body={"workflow_id": "$AGENT", "run_id": "$RUN_ID", "verdict": "false_success"}
     ),
+    "acknowledge_verdicts": _Sent(body={"verdict": "failed", "dry_run": True}),
+    "replay_dead_letters": _Sent(body={"dry_run": True}),
+    "dismiss_dead_letters": _Sent(body={"dry_run": True}),
+    "preview_erasure": _Sent(body={"key": "$KEY"}),
+    "erase": _Sent(body={"key": "$KEY", "agents": ["$AGENT"]}),
 }
 _VARIABLE = re.compile(r"\$([A-Z][A-Z0-9_]*)")
 

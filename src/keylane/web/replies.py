@@ -15,7 +15,7 @@ MAX_MESSAGE_LENGTH = 1000  # it may quote the request
 
 
 def page_of(
-    found: list[Item], limit: int, cursor: str | Callable[[Item], object], total: int = 0
+    found: list[Item], limit: int, cursor: str | Callable[[Item], object], total: int
 ) -> Page[Item]:
     """`found` was fetched with `limit + 1`, which tells whether another page follows.
 

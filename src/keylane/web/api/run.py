@@ -70,7 +70,8 @@ def show_run(stores: Stores, run_id: str) -> RunDetail:
 @router.get("/runs/{run_id}/logs")
 def show_run_log(db: Database, run_id: str) -> Page[LoggedLine]:
     """What the run's code has logged, oldest first, in one page."""
-    return Page(debugging.run_log(db, run_id), None)
+    lines = debugging.run_log(db, run_id)
+    return Page(lines, None, len(lines))
 
 
 @router.get("/runs/{run_id}/artifacts/{sha256}", response_class=StreamingResponse)

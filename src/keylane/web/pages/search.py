@@ -43,7 +43,7 @@ def payload_search_page(
         found, refusal = search_payloads(stores, asked), None
     except UsageError as error:  # shown beside the form, which keeps what was typed
         found, refusal = None, str(error)
-    page = Page(found.runs, found.next) if found else Page([], None)
+    page = Page(found.runs, found.next, 0) if found else Page([], None, 0)
     with stores.database() as db:
         values = {"found": found, "page": page, "verdicts": verdicts_of(db, page.items)}
         return operator_page(
