@@ -258,7 +258,7 @@ def test_no_change_to_a_page_moves_what_is_pointed_at(shop, page, seed):
     page.add_init_script("window.setInterval = () => {}")
     page.route("**/drawn", serve)
     page.goto("/drawn")
-    update, held = "refresh(document.getElementById('page'))", 0
+    update, held = "refresh()", 0
     for _ in range(8):
         targets = page.locator("main :is(button, a, header)")
         point = rest_on(targets.nth(chance.randrange(targets.count())))

@@ -24,6 +24,7 @@ from keylane.messages.waits import (
     UnknownEffect,
 )
 from keylane.operations import decisions
+from keylane.operations.finding.counts import count_quarantined
 from keylane.operations.letters.index import count_letters
 from keylane.operations.queries import act, as_struct, from_text, moment, now, optimistic, rows_of
 from keylane.operations.runs import find
@@ -47,7 +48,7 @@ def count_inbox(db: Database, owner: str | None = None, most: int = 1000) -> dic
     }
     if owner is None:
         counts["effects"] = count_open(db, "effect", most=most)
-        counts["quarantined"] = rows_of(db, "count_quarantined_runs", most=most)[0][0]
+        counts["quarantined"] = count_quarantined(db, most=most)
         counts["letters"] = count_letters(db, most=most)
     return counts
 

@@ -56,6 +56,3 @@ select decide_wait(%(token)s, %(waiter)s, %(decision)s, %(action)s, %(detail)s::
 
 -- name: keep_signal
 select keep_signal(%(run_id)s, %(name)s, %(decision)s, %(detail)s::json);
-
--- name: count_quarantined_runs
-select count(*) from (select from live where quarantine is not null limit %(most)s) counted;

@@ -9,48 +9,40 @@ const trouble = document.getElementById("trouble");
 let updatedAt = new Date();
 let outcomeTimer;
 
-// Refreshing: each element with a data-source is fetched apart. An empty one means this page.
+// Refreshing.
 
-const loading = new Map(); // of each part, its latest request
-const failures = new Map();
+let loading = null; // the request whose answer is awaited
 
-async function refresh(part) {
-  if (loading.has(part)) return;
-  const request = {};
-  loading.set(part, request);
+async function refresh() {
+  const page = document.querySelector("#page[data-live]");
+  if (loading || !page || document.hidden) return;
+  const request = (loading = {});
   try {
-    const address = part.dataset.source || location.pathname + location.search;
-    const response = await fetch(address, { signal: AbortSignal.timeout(TIMEOUT_MS) });
-    const page = new DOMParser().parseFromString(await response.text(), "text/html");
-    if (loading.get(part) !== request) return;
-    const cause = page.getElementById("cause")?.textContent;
+    const response = await fetch(location.pathname + location.search, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
+    if (loading !== request) return;
     if (response.status === 401) {
-      failures.set(part, "You are signed out. Reload the page to sign in.");
-    } else if (!response.ok && (part.id !== "page" || !document.getElementById("cause"))) {
-      failures.set(part, cause ?? `Keylane answers ${response.status}.`);
+      showTrouble("You are signed out. Reload the page to sign in.");
+    } else if (!response.ok && !document.getElementById("cause")) {
+      showTrouble(fresh.getElementById("cause")?.textContent ?? `Keylane answers ${response.status}.`);
+      if (response.status === 404) disableButtons(document.getElementById("main"));
     } else {
-      update(part, page.getElementById(part.id));
-      document.title = page.title || document.title;
-      failures.delete(part);
+      update(page, fresh.getElementById("page"));
+      document.title = fresh.title || document.title;
+      showTrouble(null);
     }
   } catch {
-    failures.set(part, "Keylane does not answer.");
+    showTrouble("Keylane does not answer.");
   } finally {
-    if (loading.get(part) === request) loading.delete(part);
+    if (loading === request) loading = null;
   }
-  showTrouble();
 }
 
-function showTrouble() {
-  const [cause] = failures.values();
+function showTrouble(cause) {
   if (!cause) updatedAt = new Date();
   const text = cause ? `Not updated since ${updatedAt.toLocaleTimeString()}. ${cause}` : "";
   if (trouble.textContent !== text) trouble.textContent = text;
   trouble.hidden = !cause;
-}
-
-function refreshAll(selector = "[data-source]") {
-  if (!document.hidden) document.querySelectorAll(selector).forEach(refresh);
 }
 
 // Acting.
@@ -134,7 +126,7 @@ async function act(button) {
   } finally {
     group.ariaBusy = null;
   }
-  refreshAll();
+  refresh();
 }
 
 // Until a page that is fetched from now on offers them again, the item's buttons are dead.
@@ -142,7 +134,7 @@ function settle(group) {
   typedIn(group).forEach((input) => (input.value = input.defaultValue));
   actedOn = itemOf(group) ?? group;
   disableButtons(actedOn);
-  loading.clear();
+  loading = null;
 }
 
 // Signing in leaves here the proof that acting needs. Unlike a cookie, no other origin gets it.
@@ -161,6 +153,5 @@ document.addEventListener("click", (event) => {
   else if (button && event.detail < 2) act(button);
   if (event.target === outcome) outcome.textContent = "";
 });
-document.addEventListener("visibilitychange", () => refreshAll());
-refreshAll("[data-source]:not(#page)");
-setInterval(() => refreshAll(), REFRESH_MS);
+document.addEventListener("visibilitychange", refresh);
+setInterval(refresh, REFRESH_MS);

@@ -109,7 +109,7 @@ class Update {
   patch(old, fresh) {
     if (old.isEqualNode(fresh)) return;
     if (!isElement(old)) return this.change(old.parentElement, () => (old.nodeValue = fresh.nodeValue));
-    if (old.matches("input:not([type=hidden]), select, textarea, [data-source]")) return;
+    if (old.matches("input:not([type=hidden]), select, textarea")) return;
     this.wholeOrInParts(() => {
       this.change(old, () => patchAttributes(old, fresh));
       this.patchChildren(old, fresh);
@@ -158,13 +158,9 @@ function patchAttributes(old, fresh) {
   }
 }
 
-const waiting = new Set(); // the parts that have changes held back
-
-function update(part, fresh) {
+function update(page, fresh) {
   markActions(fresh);
   const update = new Update();
-  notingShifts(() => update.wholeOrInParts(() => update.patchChildren(part, fresh)));
-  if (update.isHeld) waiting.add(part);
-  else waiting.delete(part);
-  held.hidden = !waiting.size;
+  notingShifts(() => update.wholeOrInParts(() => update.patchChildren(page, fresh)));
+  held.hidden = !update.isHeld;
 }
