@@ -155,6 +155,7 @@ def test_any_text_is_a_time_or_is_refused(text):
 
 CAUSES = {
     "the carrier refused *": ["the carrier refused order-17", "the carrier refused A9"],
+    "s3.put_v2 failed: no *": ["s3.put_v2 failed: no 1", "s3.put_v2 failed: no 2"],
     "the carrier lost *": ["the carrier lost order-17"],
     "KeyError: *": ["KeyError: 'sku'", 'KeyError: "it\'s"', "KeyError: b'\\''", "KeyError: '\0'"],
     "can't pay * for *": ["can't pay -1,200.50 for cus_NffrFeUf", "can't pay 3 for a.b@c.org"],

@@ -106,7 +106,7 @@ def test_a_flood_of_failures_is_one_row_that_leads_to_its_retry(shop, page):
     assert shop.system.json("runs", "failures", "--agent=post") == groups["items"]
     assert groups["items"][0]["cause"].endswith("the carrier refused *")
     page.goto("/")
-    expect(page.locator("h1")).not_to_contain_text("No run needs a person")
+    expect(page.locator("h1")).to_have_text("121 failures are unresolved")
     expect(page.locator("#failures")).to_contain_text("no <b>label</b>")
     page.locator("#failures tr", has_text="post").get_by_role("link", name="refused *").click()
     expect(page.locator("h1")).to_have_text("Runs 120")

@@ -14,7 +14,9 @@ $$;
 create or replace function cause_of(error text) returns text language plpgsql immutable as $$
 declare
     cause text := left(error_text(error), 2000);
+    tool text := coalesce(substring(cause from '^\w+\.\w+ failed: '), '');
 begin
+    cause := substr(cause, length(tool) + 1);
     cause := regexp_replace(cause, $re$\Y"(?:[^"\\]|\\.)*(?:"|\\?$)$re$
         || $re$|(?:\Y|\mb)'(?:[^'\\]|\\.|'\w)*(?:'|\\?$)|`[^`]*`|“[^”]*”|‘[^’]*’$re$, '*', 'g');
     -- A word with a digit, an address, or an id such as cus_NffrFeUf. Not the type of an exception.
@@ -22,5 +24,5 @@ begin
         || '(?:[\w-]*\d[\w-]*|[\w.+-]+@[\w.-]*\w|[a-z]+_[a-z]*[A-Z]\w*)', '*', 'g');
     cause := regexp_replace(cause, '\*(?:(?:[.:+/]|, ?)?\*)+', '*', 'g');
     cause := regexp_replace(cause, '[\s\x01-\x1f]+', ' ', 'g');
-    return coalesce(nullif(btrim(left(cause, 300)), ''), 'no error was recorded');
+    return coalesce(nullif(btrim(left(tool || cause, 300)), ''), 'no error was recorded');
 end $$;

@@ -46,15 +46,19 @@ def runs_page(
     try:
         found, total = Matching(db, typed_filter(filters)).page(ROWS, cursor)
     except (UsageError, NotFound, Conflict) as error:
-        response = operator_page(request, db, "runs", **shown, problem=str(error))
+        response = operator_page(request, db, "runs/list", **shown, problem=str(error))
         response.status_code = _STATUS[type(error)]
         return response
     page, judged = page_of(found, ROWS, "run_id", total), verdicts_of(db, found)
-    return operator_page(request, db, "runs", **shown, problem=None, page=page, verdicts=judged)
+    return operator_page(
+        request, db, "runs/list", **shown, problem=None, page=page, verdicts=judged
+    )
 
 
 @router.get("/bulk/{bulk_id}")
 def bulk_page(request: Request, db: Database, bulk_id: str, cursor: Offset = 0) -> Response:
     action = previews.read(db, bulk_id)
     page = refusals_page(db, action, cursor, ROWS)
-    return operator_page(request, db, "bulk", action=action, filters=_filters(request), page=page)
+    return operator_page(
+        request, db, "runs/bulk", action=action, filters=_filters(request), page=page
+    )
