@@ -36,7 +36,11 @@ FILES = {
         "health: {stuck_after: 1}",
     ),
     "agents/audit.yaml": agent(
-        "audit", "type: tool", "tool_name: shop.ship", "health: {deliverable: desk.slowly}"
+        "audit",
+        "type: tool",
+        "tool_name: shop.ship",
+        "health: {deliverable: desk.slowly}",
+        "retry_options: {attempts: 1}",
     ),
     "agents/pack.yaml": agent(
         "pack", "type: workflow", "workflow: desk.pack", "retry_options: {initial_delay: 0.2}"
@@ -88,8 +92,11 @@ FILES = {
     """,
     "checks/desk.py": """
         import pathlib, time
+        from keylane import TransientError
 
         def slowly(output):
+            if pathlib.Path("check-is-away").exists():
+                raise TransientError("away")
             while pathlib.Path("check-hangs").exists():
                 time.sleep(0.02)
             return False
@@ -328,6 +335,9 @@ def test_a_check_that_takes_long_is_pending_and_one_that_cannot_run_says_so(shop
     assert "being checked again" in shop.post(f"/runs/{run_id}/reopen?seen=1").json()["error"]
     (shop.system.directory / "check-hangs").unlink()
     expect(button(verdict, "Reopen")).to_be_visible()
+    shop.system.write({"check-is-away": ""})
+    assert "The check did not answer" in shop.post(f"/runs/{run_id}/recheck").json()["message"]
+    assert shop.get(f"/runs/{run_id}")["history"][-1]["event"] == "check_did_not_answer"
     shop.run(unchecked, "completed")
     told = shop.post(f"/runs/{unchecked}/recheck").json()
     assert (told["outcome"], told["ok"]) == ("not_checked", False)
