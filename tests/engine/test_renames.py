@@ -157,7 +157,7 @@ def test_started_runs_and_sessions_follow_a_chain_of_renames(world):
     assert [(s.agent_name, s.runs) for s in list_sessions(world.db, "chat")] == [("chat-3", 3)]
     assert world.send("flow-3", key="k").show()["behind"] == waiting.run_id
     filters = {"kinds": ["signal"], "owners": None, "after": None, "limit": 2}
-    [wait] = rows_of(world.db, "list_waits", agent="flow-3", **filters)
+    [wait] = rows_of(world.db, "list_waits", agent="flow-3", runs=None, tokens=None, **filters)
     assert wait.run_id == waiting.run_id
     signal(world.db, world.artifacts, waiting.run_id, "go", b'"done"', "test")
     assert waiting.result()["output"] == "done"

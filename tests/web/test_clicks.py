@@ -445,7 +445,7 @@ def test_no_two_buttons_of_a_page_have_the_same_name(shop, page):
         shop.verdict(runs[place], name), shop.verdict(runs[place + 9], name)
     paths = [link.get_attribute("href") for link in page.locator("#pages a").all()]
     paths += [f"/verdicts?verdict={name}" for name in verdicts]
-    paths += ["/runs?status=failed", "/dead-letters", "/search?q=one"]
+    paths += ["/runs?status=failed", "/dead-letters", "/search?q=one", "/erase?key=one"]
     seen = Counter()
 
     for path in paths + [f"/runs/{run_id}" for run_id in runs[:9]]:

@@ -92,7 +92,7 @@ def list_effects(
 def effects_by_run(db: Database, ids: list[str]) -> dict[str, list[dict[str, Any]]]:
     """The unknown effects of those runs that have any, oldest first."""
     found: dict[str, list[dict[str, Any]]] = {}
-    for row in rows_of(db, "list_doubts", runs=ids, tokens=[]):
+    for row in _open(db, "effect", runs=ids):
         found.setdefault(row.run_id, []).append(msgspec.structs.asdict(_unknown(row)))
     return found
 
@@ -100,16 +100,24 @@ def effects_by_run(db: Database, ids: list[str]) -> dict[str, list[dict[str, Any
 def inherited_doubts(db: Database, run: RunDetail) -> list[UnknownEffect]:
     """The unknown effects that a linked run waits on, which are listed under an earlier run."""
     tokens = [wait.resume_token for wait in run.waits if wait.state == "open"]
-    rows = rows_of(db, "list_doubts", runs=[], tokens=tokens) if tokens else []
+    rows = _open(db, "effect", tokens=tokens) if tokens else []
     return [_unknown(row) for row in rows if row.run_id != run.run_id]
 
 
 def _open(
-    db: Database, kind: str, agent: str | None, owner: str | None, after: str | None, limit: int
+    db: Database,
+    kind: str,
+    agent: str | None = None,
+    owner: str | None = None,
+    after: str | None = None,
+    limit: int | None = None,
+    *,
+    runs: list[str] | None = None,
+    tokens: list[str] | None = None,
 ) -> list[Any]:
     if after and not _CURSOR.fullmatch(after):
         raise UsageError("The cursor is not the `next` of a page of this list.")
-    filters = _filters(kind, agent, owner)
+    filters = _filters(kind, agent, owner) | {"runs": runs, "tokens": tokens}
     return rows_of(db, "list_waits", **filters, after=after or None, limit=limit)
 
 

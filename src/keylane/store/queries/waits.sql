@@ -9,6 +9,8 @@ where decision is null and kind = any (%(kinds)s)
     and (deadline is null or deadline > (select now_us()))
     and (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
     and (%(owners)s::text[] is null or translate(lower(owner), '-.@ ', '____') = any (%(owners)s))
+    and (%(runs)s::text[] is null or run_id = any (%(runs)s))
+    and (%(tokens)s::text[] is null or token = any (%(tokens)s))
     and (%(after)s::text is null or (opened_at, token) > (
         split_part(%(after)s, '-', 1)::bigint, substr(%(after)s, strpos(%(after)s, '-') + 1)
     ))
@@ -24,17 +26,6 @@ select count(*) from (
             or translate(lower(owner), '-.@ ', '____') = any (%(owners)s))
     limit %(most)s
 ) counted;
-
--- name: list_doubts
--- Of these runs, or with these tokens.
-select *, token as resume_token, agent as agent_name, name as operation_id,
-    (select key from runs where run_id = waits.run_id limit 1) as key,
-    (select status from runs where run_id = waiter limit 1) as waiter_status,
-    (select run_id from ended where run_id = waiter and status = 'failed' and retried_as is null)
-        as retriable
-from waits
-where (run_id = any (%(runs)s) or token = any (%(tokens)s)) and kind = 'effect' and decision is null
-order by opened_at, token;
 
 -- name: read_wait
 select *, token as resume_token, agent as agent_name from waits where token = %(token)s;
