@@ -20,7 +20,7 @@ from support.shop import Shop
 from support.system import System
 from support.waiting import wait_until
 
-from benchmarks.pages import REQUESTS, milliseconds
+from benchmarks.pages import REQUESTS, load_letters, milliseconds
 from keylane.ids import new_run_id
 
 ITEMS = 100_000
@@ -35,13 +35,7 @@ print(used.ru_utime + used.ru_stime, used.ru_maxrss / 1024)
 
 
 def load(system, items):
-    def headers(event):
-        origin = {"topic": "orders", "partition": "0", "offset": str(event["order"])}
-        why = {"role": "router", "agent": "ship", "reason": "the connector's `when` failed"}
-        return {f"keylane-{name}": value for name, value in (origin | why).items()}
-
-    events = ({"order": n, "note": "x" * 200} for n in range(items))
-    system.produce("dead-letters", events, lambda event: f"order-{event['order']}", headers)
+    load_letters(system, items)
     at = datetime.now(UTC).isoformat()
     verdict = {"v": 1, "workflow_id": "ship", "verdict": "unverified", "at": at}
     verdict |= {"reason": "Completed, with no check.", "action": "Add a deliverable check."}
