@@ -109,7 +109,7 @@ SEEDS ?= 1 2 3
 chaos: .venv/all.installed
 	@PYTHONPATH=tests $(BIN)/python -m chaos.run $(SEEDS)
 
-BENCHMARKS := aggregator backlog durable failover floods floor llm pages scaling soak
+BENCHMARKS := aggregator backlog durable failover floods floor listing llm pages scaling soak
 .PHONY: $(BENCHMARKS)
 $(BENCHMARKS): .venv/all.installed
 	@PYTHONPATH=tests $(BIN)/python -m benchmarks.$@

@@ -18,6 +18,7 @@ REVISIONS = {
     2: "a0c0f63256071a25",
     3: "5f453b998fe08f8b",
     4: "0d48db733ee27d3e",
+    5: "dae2ce09490052fb",
 }
 MIGRATIONS = {
     1: "94c2777a46130d2e",
@@ -34,6 +35,11 @@ MIGRATIONS = {
     12: "927f48ce1e7c5c8f",
     13: "52bd992fcc2c4d93",
     14: "45fb9943c67294cd",
+    15: "04047dc9f4a8eb6e",
+    16: "3e5185045a853cb0",
+    17: "1b4df144a1227a68",
+    18: "4eda72ddf4ccea6e",
+    19: "2ddf02c88ee15ba8",
 }
 LAST_WITH_ROUTINES = 13
 ONLY_FOR_MIGRATIONS = {"pin_plans"}

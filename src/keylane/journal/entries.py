@@ -153,7 +153,7 @@ class Opened(_Entry, frozen=True, tag="opened"):
     kind: WaitKind
     owner: str | None
     deadline: int | None
-    wording: str | None = None  # a digest of the message, for an approval that covers no call
+    wording: str | None = None  # a digest of an approval's message, or of its call's defaults
     question: bool = False  # it asks whether a reused effect stands, and not whether it happened
 
 

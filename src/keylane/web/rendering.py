@@ -67,7 +67,7 @@ _templates.globals |= {
 # The macros that every template may use.
 _MACROS = {"p": "parts", "decide": "decisions", "act": "actions", "health": "health"}
 for _name, _file in _MACROS.items():
-    _templates.globals[_name] = _templates.get_template(f"{_file}.html").module
+    _templates.globals[_name] = _templates.get_template(f"macros/{_file}.html").module
 
 
 def render(request: Request, template: str, status: int = 200, /, **values: object) -> Response:
