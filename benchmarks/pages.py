@@ -177,7 +177,7 @@ def pages(api, runs, middle):
 
 def milliseconds(client, path):
     began = time.perf_counter()
-    client.get(path).raise_for_status()
+    client.get(path, follow_redirects=True).raise_for_status()
     return round((time.perf_counter() - began) * 1000, 1)
 
 
