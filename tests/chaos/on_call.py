@@ -60,18 +60,18 @@ class Operator:
             self.decided["aborted"] += 1
 
     def _resolve(self, db, effect):
-        operation_id = effect.operation_id
-        noticed = self._noticed.setdefault(effect.resume_token, time.monotonic_ns())
+        token = effect.resume_token
+        noticed = self._noticed.setdefault(token, time.monotonic_ns())
         may_yet_begin = self._a_stray_may_begin(noticed)
         tool = effect.target.rpartition(".")[2]
         calls = self._calls(effect.run_id, POISONS[tool].step if tool in POISONS else tool)
         if done := [call for call in calls if call.done]:
             if tool in POISONS and show_run(db, effect.run_id).status not in ENDED:
                 self._records.vouched_for.add(effect.run_id)
-            resolve_effect(db, self._artifacts, operation_id, True, b"%d" % done[0].n, NAME)
+            resolve_effect(db, self._artifacts, token, True, b"%d" % done[0].n, NAME)
             self.decided["happened"] += 1
         elif not may_yet_begin and all(c.ended or c.pid in self._records.exits for c in calls):
-            resolve_effect(db, self._artifacts, operation_id, False, None, NAME)
+            resolve_effect(db, self._artifacts, token, False, None, NAME)
             self.decided["not_happened"] += 1
 
     def _a_stray_may_begin(self, noticed):

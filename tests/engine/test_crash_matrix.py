@@ -80,8 +80,8 @@ class Matrix:
             step = effect.target.partition(".")[2]
             found = self.ask("find", case=case, step=step, operation=operation)
             result = json.dumps(*found).encode() if found else None
-            artifacts = self.world.artifacts
-            waits.resolve_effect(self.world.db, artifacts, operation, bool(found), result, "op")
+            artifacts, token = self.world.artifacts, effect.resume_token
+            waits.resolve_effect(self.world.db, artifacts, token, bool(found), result, "op")
             self.resolved[case] += 1
 
     def all_ended(self):

@@ -325,6 +325,8 @@ def test_an_old_card_does_not_cause_a_third_charge(shop, page, path):
     press(page.locator(f"[id='decide-{first['resume_token']}']"), "It did not happen")
 
     expect(page.locator("#outcome")).to_contain_text("already decided: not happened")
+    late = shop.post(f"/effects/{first['operation_id']}/not-happened")
+    assert late.status_code == 409 and second["resume_token"] in late.text
     assert shop.listed("/effects", run_id) == second
     shop.post(f"/effects/{second['operation_id']}/happened", json=1)
     assert shop.run(run_id, "completed")["effects"][0]["attempts"] == 2

@@ -104,7 +104,7 @@ def resolve(
         typer.Argument(
             metavar="TOKEN",
             help="The resume token of the attempt that you looked into. "
-            "An operation id names whichever attempt is in doubt now.",
+            "Its operation id does too, but only once with --not-happened.",
         ),
     ],
     result: JsonArgument = None,

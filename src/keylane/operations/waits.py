@@ -238,6 +238,8 @@ def resolve_effect(
     """
     wait, at = _effect(db, effect_id), now(db)
     _require_open(wait, "The effect", at)
+    if not happened and effect_id != wait.token:
+        _require_first_attempt(db, wait)
     decisions.check_resolution(wait, result is not None or context is not None)
     stored, fields = _stored(db, artifacts, wait.waiter, result), None
     if context is not None:
@@ -249,6 +251,16 @@ def resolve_effect(
     warning = NULL_RESULT if happened and result is None and _takes_result(wait) else None
     resolved = decisions.resolved_effect(wait, happened)
     return ResolvedEffect(wait.run_id, wait.agent, **resolved, warning=warning)
+
+
+def _require_first_attempt(db: Database, wait: Any) -> None:
+    """An answer that comes late for one attempt must not have the next one made again."""
+    for (text,) in rows_of(db, "read_effect_decisions", operation_id=wait.name):
+        if (earlier := msgspec.json.decode(text, type=Decision)).outcome == "not_happened":
+            raise Conflict(
+                f"{earlier.by} has already said that of this operation, and a later attempt is in "
+                f"doubt now. Look at the destination again, then give its token, {wait.token}."
+            )
 
 
 def awaits_result(db: Database, effect_id: str) -> bool:

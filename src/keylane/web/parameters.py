@@ -6,15 +6,12 @@ from fastapi import Request
 from fastapi.exceptions import RequestValidationError
 
 
-def refuse_unknown_parameters(request: Request) -> None:
-    if not request.query_params:
-        return
-    name = request.scope["route"].name
-    [known] = [
-        [each["name"] for each in route.get("parameters", ()) if each["in"] == "query"]
-        for methods in request.app.openapi()["paths"].values()
-        for route in methods.values()
-        if route["operationId"] == name
+async def refuse_unknown_parameters(request: Request) -> None:
+    known = [
+        name
+        for each in request.scope["route"].dependant.query_params
+        # A model stands for its fields.
+        for name in getattr(each.field_info.annotation, "model_fields", [each.alias])
     ]
     for given, times in Counter(each for each, _ in request.query_params.multi_items()).items():
         if given not in known:

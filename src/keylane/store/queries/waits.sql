@@ -36,6 +36,10 @@ select *, (select status from runs where run_id = waiter limit 1) as waiter_stat
 where kind = 'effect' and (token = %(id)s or name = %(id)s)
 order by decision is null desc, opened_at desc limit 1;
 
+-- name: read_effect_decisions
+select decision from waits
+where kind = 'effect' and name = %(operation_id)s and decision is not null order by opened_at desc;
+
 -- name: read_signal_wait
 select * from waits
 where run_id = %(run_id)s and kind = 'signal' and name = %(name)s and decision is null

@@ -30,7 +30,7 @@ EffectId = Annotated[
     str,
     Path(
         description="The effect's `resume_token`, which is refused once that attempt is settled. "
-        "Its `operation_id` names whichever attempt is in doubt now."
+        "Its `operation_id` does too, but only once for `not-happened`."
     ),
 ]
 WaitToken = Annotated[
