@@ -2,10 +2,14 @@
 
 import pytest
 from support.flows import approve, as_sent, called, flow, signal, tokens
+from support.waiting import wait_until
 from support.world import World
 
 from keylane.errors import Conflict
-from keylane.operations import control, waits
+from keylane.operations import agents, control, verdicts, waits
+from keylane.operations.bulk import previews
+from keylane.operations.finding import counts
+from keylane.operations.finding.filters import RunFilter
 
 ORDER = """
     async def flow(run, payload):
@@ -45,6 +49,7 @@ THIRD = "async def flow(run, payload):\n    return payload\n"
 def world(services, tmp_path_factory):
     with World(services, tmp_path_factory.mktemp("linked")) as world:
         world.write(flow("order", ORDER) | flow("bulk", ORDER) | flow("shaky", SHAKY))
+        world.write(flow("undone", ORDER))
         members = {"first": FIRST, "second": SECOND, "third": THIRD}
         for name, code in members.items():
             world.write(flow(name, code, concurrency=None))
@@ -92,6 +97,40 @@ def test_a_new_call_to_a_tool_that_was_used_needs_approval_and_holds_the_lane(wo
     assert not failed.log(f"mail {again.run_id}")
     assert approve(world, again).result()["status"] == "completed"
     assert len(failed.log(f"mail {again.run_id}")) == len(failed.log("charge")) == 1
+
+
+def test_a_failure_can_be_retried_again_once_its_retry_is_cancelled(world):
+    failed = world.send("undone", varies=True)
+    failed.result()
+    [charge] = failed.log("charge")
+    its_key = RunFilter(key=failed.key)
+
+    def retriable():
+        [group] = counts.list_failures(world.db, agent="undone", offset=0, limit=9).groups
+        linked = verdicts.run_state(world.db, failed.run_id).retried_as
+        return previews.dry_run(world.db, its_key, "retry").applies, linked, group.retried
+
+    started = retry(world, failed.open())
+    started.reaches("waiting")  # it is asked about the charge
+    assert retriable() == (0, started.run_id, 1)
+    control.cancel(world.db, started.run_id, "ana", force=True)
+    started.result()
+    agents.set_paused(world.db, "undone", True, "ana")
+    unstarted = retry(world, failed)
+    unstarted.reaches("queued")
+    control.cancel(world.db, unstarted.run_id, "ana")
+    unstarted.result()
+    agents.set_paused(world.db, "undone", False, "ana")
+    assert retriable() == (1, None, 0)
+
+    last = retry(world, failed)
+    last.judged("uncertain_effect")
+    with pytest.raises(Conflict, match=f"already retried, as {last.run_id}"):
+        retry(world, failed)
+    waits.resolve_effect(world.db, world.artifacts, charge["operation_id"], True, None, "ana")
+    assert approve(world, last).result()["status"] == "completed"
+    assert failed.log("charge") == [charge]
+    wait_until(lambda: failed.show()["resolved_by"] == last.run_id, what="the resolution")
 
 
 def test_failed_runs_are_retried_in_bulk_each_once(world):

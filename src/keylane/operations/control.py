@@ -16,7 +16,7 @@ from keylane.messages.run_change import RunChange
 from keylane.messages.runs import ListedStatus, QuarantinedRun
 from keylane.operations.decisions import cancellation, check_choice, choice_detail, leaves_handlers
 from keylane.operations.queries import OutOfDate, act, now, optimistic, rows_of, structs_of
-from keylane.operations.runs import StoredRun, find
+from keylane.operations.runs import StoredRun, find, resolve_ids
 from keylane.operations.standing.requests import actions_on, controls_of, count_actions
 from keylane.operations.verdicts import read_verdicts
 from keylane.project.plan import has_workflow, stored_definition
@@ -78,9 +78,11 @@ def _changed(run: StoredRun, status: ListedStatus, cancel_requested: bool = Fals
 
 def _require(run: StoredRun, action: str, *statuses: str) -> None:
     if run.row.status not in statuses:
+        if run.row.status == action:
+            raise Conflict(f"The run {run.run_id} is {action} already.")
         raise Conflict(
             f"The run {run.run_id} is {run.row.status}, so it cannot be {action}. "
-            f"Its status must be one of: {', '.join(statuses)}."
+            f"It must be {' or '.join(statuses)}."
         )
 
 
@@ -185,11 +187,10 @@ def _link(
 ) -> RunChange:
     run, linked = _find_as_seen(db, run_id, seen), new_run_id()
     _require(run, done, status)
-    if earlier := run.row.retried_as:
-        raise Conflict(f"The run {run.run_id} was already {done}, as {earlier}.")
+    last, ledger = _end_of_chain(db, run, done)
     if action == "reopen" and seen.actions is not None:
         _require_uncleared(db, run)
-    event = structs.replace(run.record.event, run_id=linked, at=now(db), retry_of=run.run_id)
+    event = structs.replace(run.record.event, run_id=linked, at=now(db), retry_of=ledger)
     # A restore may have forgotten an earlier retry.
     if (restored_at := scalar(db, SQL["last_restore"])) and run.record.event.at <= restored_at:
         event = structs.replace(event, restored_at=restored_at)
@@ -200,14 +201,25 @@ def _link(
     act(
         db,
         "link_run",
-        run_id=run.run_id,
-        rows=len(run.journal),
+        run_id=last.run_id,
+        rows=len(last.journal),
         retry=linked,
         action=action,
         detail=detail,
         record=record,
     )
     return RunChange(linked, event.agent, "queued", retry_of=run.run_id)
+
+
+def _end_of_chain(db: Database, run: StoredRun, done: str) -> tuple[StoredRun, str]:
+    """The run to link from, past those that were cancelled, and the last one with a ledger."""
+    last, ledger = run, run.run_id
+    while linked := last.row.retried_as:
+        following = find(db, linked) if resolve_ids(db, [linked]) else None
+        if not following or following.row.status != "cancelled":
+            raise Conflict(f"The run {run.run_id} was already {done}, as {linked}.")
+        last, ledger = following, linked if following.record.has_ledger else ledger
+    return last, ledger
 
 
 @optimistic

@@ -74,7 +74,7 @@ def full_deployment(db: Database, start: str, of_ended_runs: Iterable[str]) -> s
             f"The ids of {len(found)} deployments start with {start}. Give more of it."
         )
     if not found:
-        raise NotFound(f"No deployment has the id {start}. See `keylane deployments list`.")
+        raise NotFound(f"No deployment has the id {start}. See `keylane deployments`.")
     return found[0]
 
 

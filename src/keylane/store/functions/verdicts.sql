@@ -140,3 +140,18 @@ begin
         return next run;
     end loop;
 end $$;
+
+-- This linked run, or the first after it that was not cancelled. Null leaves room for another.
+create or replace function standing_link(run text) returns text language plpgsql stable strict
+set enable_seqscan = off as $$
+declare
+    following text;
+begin
+    loop
+        select retried_as into following from ended
+        where run_id = run collate "C" and status = 'cancelled';
+        exit when not found;
+        run := following;
+    end loop;
+    return run;
+end $$;

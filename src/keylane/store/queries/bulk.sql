@@ -11,12 +11,12 @@ select m.run_id, l.seq, coalesce(l.started_at, e.started_at) as started_at,
     coalesce(case %(action)s::text
         when 'retry' then case
             when m.status <> 'failed' then 'not_failed'
-            when e.retried_as is not null then 'linked'
+            when standing_link(e.retried_as) is not null then 'linked'
             when m.run_id in (select run_id from in_doubt) then 'in_doubt'
         end
         when 'reopen' then case
             when m.status <> 'completed' then 'not_completed'
-            when e.retried_as is not null then 'linked'
+            when standing_link(e.retried_as) is not null then 'linked'
         end
         when 'recheck' then case when m.status <> 'completed' then 'not_completed' end
         when 'recover' then case

@@ -152,8 +152,15 @@ where e.run_id = o.run_id and e.run_id = any (array(
 -- A renamed agent's are one group, under the name that its newest run has.
 with named as (
     select agent, coalesce(cause, cause_of(error)) as cause, count(*) as runs,
-        count(retried_as) as retried, max(ended_at) as failed_at, max(run_id) as run_id
-    from ended
+        max(ended_at) as failed_at, max(run_id) as run_id, count(case
+            when retried_as is null then null
+            when exists (  -- which is quicker to ask than the function
+                select from ended where run_id = e.retried_as collate "C" and status = 'cancelled'
+                offset 0
+            ) then standing_link(retried_as)
+            else retried_as
+        end) as retried
+    from ended e
     where status = 'failed' and resolved_by is null and not acknowledged
         and (%(agents)s::text[] is null or agent = any (%(agents)s))
         and run_id not in (select run_id from pending_finishes)

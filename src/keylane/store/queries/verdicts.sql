@@ -58,8 +58,8 @@ select minute, ended, first_backlog, peak_backlog from activity where minute >= 
 select backlog();
 
 -- name: read_run_states
-select r.run_id, r.agent as agent_name, r.status, r.key, l.quarantine, e.retried_as,
-    e.resolved_by,
+select r.run_id, r.agent as agent_name, r.status, r.key, l.quarantine,
+    standing_link(e.retried_as) as retried_as, e.resolved_by,
     coalesce(l.recovered, false) as recovered,
     array(
         select detail from waits w
