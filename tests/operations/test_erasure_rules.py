@@ -29,6 +29,15 @@ DAY = 86_400_000
         ('{"order": {"id": 42}, "customer": {"id": 7},', None, "customer.id", False),
         ('{"customer": {"id": 42.0}, "order": {"id": 7},', None, "customer.id", True),
         ('{"customer": 420,', None, "customer", False),
+        ('{"customer":{"address":{"id":42},"id":7},', None, "customer.id", False),
+        ('{"customer":{"address":{"id":3},"id":42},', None, "customer.id", True),
+        ('{"order":{"id":42},"customer":{"name":"Bo","id":7', "42", "customer.id", False),
+        ('{"order":{"id":42},"customer":{"name":"Bo","id":4', "42", "customer.id", True),
+        ('{"order":{"id":42},"cust', None, "customer.id", False),
+        ('{"customer":{"id":7}}\n{"customer":{"id":42}}', None, "customer.id", True),
+        ('{"people":[{"id":42}],', None, "people.0.id", True),
+        ("customer=7,total=42.50,time=12:42:01", "13", "customer.id", False),
+        ("at 12:42:01 on 1/42/3", None, "customer", False),
         ("call customer 42.", None, "customer", True),
         ("142 42.5 order-42 42@example.com", None, "customer", False),
         ("hello", "42", "customer", True),
@@ -36,7 +45,8 @@ DAY = 86_400_000
     ],
 )
 def test_an_unreadable_event_is_theirs_if_it_names_them(event, key, path, theirs):
-    assert is_named_in(event.encode(), key, [path], frozenset({"42"})) is theirs
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le"):
+        assert is_named_in(event.encode(encoding), key, [path], frozenset({"42"})) is theirs
 
 
 @given(st.text(min_size=1), st.text(min_size=1), st.booleans())

@@ -115,6 +115,11 @@ def test_unresolved_runs_include_those_whose_verdict_needs_a_person(db):
     assert {run_id for (run_id,) in db.execute("select run_id from unresolved_runs")} == {*expected}
 
 
+def test_an_error_is_found_in_either_case_whatever_its_alphabet(db):
+    foreign = add(db, 1, error="ÜBERLAST im Gerät")
+    assert ids(db, error="überlast") == ids(db, error="GERÄT") == [foreign]
+
+
 def test_typed_filters_are_trimmed_and_unknown_names_are_refused(db):
     plain = add(db, 1, error="no stock", deployment="0123456789ab")
     spaced = add(db, 2, key=" k", deployment="01ffffffffff")

@@ -250,6 +250,8 @@ def test_an_older_run_that_fails_after_the_preview_is_not_touched(shop):
     assert apply(shop, counted).status_code == 409
 
     # It was created before that time, and failed after it.
+    both = shop.system.cli("runs", "retry", "--dry-run", "--since=1s", "--until=1d")
+    assert both.returncode == 0, both.stderr
     retried = shop.system.json("runs", "retry", "--agent=pack", f"--since={between}")
     assert older in [each["retry_of"] for each in retried]
 

@@ -108,6 +108,7 @@ def test_every_example_on_the_page_works_and_its_answer_fits_what_is_said_of_it(
     assert call("show_run_log", run_id=failed[0])["items"]
     call_with("list_runs", 422, query={"limit": 0})
     call("count_verdicts")
+    reaching("completed", "ship", "A-1042")
     assert call("search")["runs"]["items"] and call("search_payloads")["runs"]
 
     call("acknowledge_verdict", agent="ship", run_id=lost)
@@ -129,7 +130,7 @@ def test_every_example_on_the_page_works_and_its_answer_fits_what_is_said_of_it(
     for name, approval in zip(("approve", "reject"), approvals, strict=True):
         call(name, token=approval["resume_token"])
     for name, effect in zip(("effect_happened", "effect_did_not_happen"), effects, strict=True):
-        call(name, operation_id=effect["resume_token"])
+        call(name, token=effect["resume_token"])
     call("send_signal", run_id=tracked["run_id"], name="scanned", token=tracked["resume_token"])
     call("pause_agent", agent="ship")
     call("resume_agent", agent="ship")

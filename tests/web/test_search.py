@@ -14,7 +14,7 @@ LONG = "k" * 300
 EVENTS = {
     "first": {"id": "e-1", "order": "50%_off", "to": {"lines": ["Zoë Müller", "12 Elm"]}},
     "second": {"id": 7002, "order": "50%_off", "total": 19.95},
-    "other": {"id": "e-3", "order": "50x_off", "note": "<b>zoe</b>"},
+    "other": {"id": "e-3", "order": "50x_off", "note": "<b>zoe</b>, Straße, İzmir"},
     "number": {"id": "e-4", "order": 42},
     "long": {"id": "e-5", "order": LONG + "a"},
     "longer": {"id": "e-6", "order": LONG + "b"},
@@ -35,7 +35,7 @@ def runs(shop):
     """By the names of EVENTS. One more event is cut short, and becomes a dead letter."""
     topic = shop.system.topic("orders")
     shop.system.produce(topic, list(EVENTS.values()), key="all")
-    shop.system.produce(topic, ['{"to": "Zoë Müller'.encode()], key="50%_off")
+    shop.system.produce(topic, [rb'{"to": "Zo\u00eb M\u00fcller",'], key="50%_off")
     shop.system.results(len(EVENTS))
     wait_until(lambda: shop.get("/dead-letters")["items"], what="the letter")
     ids = sorted(run["run_id"] for run in shop.get("/runs", agent="support")["items"])
@@ -81,7 +81,7 @@ def test_a_value_is_found_in_the_payloads_of_a_time(page, runs):
 
     expect(page.locator("#runs tbody")).to_contain_text("to.lines.0")
     assert listed(page) == [runs["first"]]
-    expect(page.locator("#found-letters article")).to_contain_text("Zoë Müller")
+    expect(page.locator("#found-letters article")).to_contain_text("u00fcller")
 
     page.get_by_label("Until").fill("1h")
     press(page, "Search payloads")
@@ -106,6 +106,8 @@ def test_both_searches_are_paged_without_gap_or_repeat(shop, runs):
     assert list(by_key) == [runs["second"], runs["first"]]
     assert list(by_value) == [runs["other"], runs["second"], runs["first"]]
     assert shop.get("/search", text="50%_off", limit=1)["runs"]["total"] == 2
+    for text in ("STRASSE", "izmir"):
+        assert len(shop.get("/search/payloads", text=text, since="1h")["runs"]) == 1
     assert shop.get("/search", text="\0")["runs"]["total"] == 0
     assert shop.get("/search/payloads", text="\0", since="1h")["runs"] == []
 

@@ -149,9 +149,10 @@ def _act(context: typer.Context, action: Any, ask: bool = False) -> None:
         how = "--agent" if action in _CHOICES else "a filter such as --agent"
         raise UsageError(f"Either name the runs, or give {how}.")
     choice_detail(user(), function)  # refuses a malformed one, in a dry run too
+    since = filters.pop("since", None) if action == "retry" else None
     wanted = typed_filter(filters, to_act=True)
-    if action == "retry":
-        wanted = wanted._replace(since=None, failed_since=wanted.since)
+    if since is not None:
+        wanted = wanted._replace(failed_since=typed_filter({"since": since}, to_act=True).since)
     elif action in _CHOICES:
         wanted = wanted._replace(status=None if action == "migrate" else "quarantined")
     if given["dry_run"] and run_ids:

@@ -14,7 +14,6 @@ VARIABLES = {
     "KEY": "the key, or the subject, that names a person",
     "LETTER_ID": "a dead letter's letter_id",
     "NAME": "the signal's name",
-    "OPERATION_ID": "an unknown effect's resume_token",
     "RUN_ID": "a run's run_id",
     "SESSION_ID": "a session's session_id",
     "SHA256": "the sha256 of one of the run's artifacts",
@@ -31,7 +30,11 @@ class _Sent(NamedTuple):
 
 
 _SENT = {
-    "submit_event": _Sent("wait=30", {"order": "A-1042"}, '-H "Idempotency-Key: order-1042"'),
+    "submit_event": _Sent(
+        "wait=30",
+        {"order": {"id": "A-1042", "items": [{"price": 4, "quantity": 3}]}},
+        '-H "Idempotency-Key: order-1042"',
+    ),
     "list_runs": _Sent("status=failed&limit=20"),
     "download_artifact": _Sent(option="--output artifact"),
     "retry_failed": _Sent(body={"since": "2026-01-15T12:00:00Z"}),
@@ -62,6 +65,7 @@ class Example(NamedTuple):
 def example_of(route: Route, origin: str) -> Example:
     sent = _SENT.get(route.name, _Sent())
     path = re.sub(r"{(\w+)}", lambda name: f"${name[1].upper()}", route.path)
+    path = path.replace("$OPERATION_ID", "$TOKEN")  # which names one attempt
     address = f"{origin}{path}?{sent.query}".rstrip("?")
     method = "" if route.method == "GET" else f"-X {route.method} "
     body = _VARIABLE.sub(r"""'"\g<0>"'""", json.dumps(sent.body))

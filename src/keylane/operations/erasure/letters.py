@@ -7,11 +7,11 @@ from contextlib import suppress
 
 import msgspec
 
-from keylane.lanes.keys import decode_exactly, key_text
 from keylane.lanes.payloads import kafka_key_text
 from keylane.messages.dead_letters import Letter
 from keylane.operations.dead_letters import Stored
 from keylane.operations.erasure.naming import Naming, Namings
+from keylane.operations.letters.salvage import fields_in, text_of
 from keylane.operations.letters.topic import stored_letters
 from keylane.settings import Settings
 
@@ -56,39 +56,26 @@ def is_named_in(value: bytes, key: str | None, paths: list[str], spellings: froz
     """For an event that cannot be read. Its field decides, if it can be made out."""
     if "_kafka.key" in paths and key is not None:
         return key in spellings
-    text = value.decode(errors="replace")
-    if named := {each for path in paths for each in _values_of(path, text)}:
-        return not named.isdisjoint(spellings)
-    return key in spellings or any(_has_word(text, each) for each in spellings)
+    text = text_of(value)
+    wanted = {tuple(name for name in path.split(".") if not name.isdigit()) for path in paths}
+    # `customer=7` names the customer too, where the path is `customer.id`.
+    wanted |= {path[:-1] for path in wanted}
+    of_other_fields = 0
+    naming = []
+    for field in fields_in(text):
+        if field.path in wanted:
+            naming.append(field)
+        else:
+            of_other_fields += field.text.isdigit() and field.text in spellings
+    if any(field.text in spellings for field in naming if not field.cut):
+        return True
+    starts = tuple(field.text for field in naming if field.cut)
+    if naming and not any(each.startswith(starts) for each in spellings):
+        return False
+    return key in spellings or sum(_count_word(text, each) for each in spellings) > of_other_fields
 
 
-def _values_of(path: str, text: str) -> list[str]:
-    """Those of the path's last field, after the names of the fields that lead to it."""
-    *parents, field = [name for name in path.split(".") if not name.isdigit()] or [path]
-    start = 0
-    for name in parents:
-        if not (parent := re.compile(_label(name)).search(text, start)):
-            return []
-        start = parent.end()
-    pattern = re.compile(
-        _label(field) + r"""("(?:[^"\\]|\\.)*"|'[^']*'|[^\s,;&\[\]{}"']+(?=[\s,;&\]}]))"""
-    )
-    found = pattern.search(text, start) if parents else None
-    matches = ([found] if found else []) if parents else pattern.finditer(text)
-    return [_as_key(each[1]) for each in matches]
-
-
-def _label(name: str) -> str:
-    return rf"""(?<!\w){re.escape(name)}["']?\s*[:=]\s*"""
-
-
-def _as_key(written: str) -> str:
-    try:
-        return key_text(decode_exactly(written.encode()))
-    except ValueError:
-        return written.strip("'\"")
-
-
-def _has_word(text: str, word: str) -> bool:
-    """42 is not in 142, 42.5 or order-42."""
-    return bool(re.search(rf"(?<![\w@])(?<!\w[-.+]){re.escape(word)}(?![\w@]|[-.+]\w)", text))
+def _count_word(text: str, word: str) -> int:
+    """42 is not in 142, 42.5, 12:42 or order-42."""
+    before, after = r"(?<![\w@])(?<!\w[-.+])(?<!\d[:/])", r"(?![\w@]|[-.+]\w|[:/]\d)"
+    return len(re.findall(before + re.escape(word) + after, text))

@@ -29,6 +29,7 @@ class Matching:
             "lanes": None if wanted.key is None else lanes_of(db, wanted.key, agents),
             "failed_since": wanted.failed_since and from_datetime(wanted.failed_since),
             **_span(db, wanted),
+            **_cases(wanted.error or ""),
         }
         self._values |= _shelves(db, wanted, agents)
         del self._values["key"]
@@ -49,6 +50,13 @@ class Matching:
         """One run more than `limit`, if there is one, and the total."""
         found = self.newest(limit + 1, before)
         return found, self.count() if before or len(found) > limit else len(found)
+
+
+def _cases(text: str) -> dict[str, str]:
+    """Its letters outside ASCII, in both cases."""
+    pairs = {each.upper(): each.lower() for each in text if not each.isascii()}
+    pairs = {capital: small for capital, small in pairs.items() if len(capital + small) == 2}
+    return {"capitals": "".join(pairs), "small": "".join(pairs.values())}
 
 
 def _span(db: Database, wanted: RunFilter) -> dict[str, Any]:

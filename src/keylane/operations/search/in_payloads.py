@@ -17,7 +17,7 @@ from keylane.operations.finding.matching import Matching
 from keylane.operations.letters.topic import stored_letters
 from keylane.operations.queries import rows_of
 from keylane.operations.runs import journal_rows
-from keylane.operations.search.text import path_to, plain_part, trimmed
+from keylane.operations.search.text import is_in_text, path_to, plain_part, trimmed
 from keylane.settings import Settings
 from keylane.store.database import Database
 
@@ -56,11 +56,10 @@ class PayloadSearch(NamedTuple):
         return None
 
     def letters(self, settings: Settings) -> Iterator[Letter]:
-        """One that is not JSON is read as text."""
         for stored in stored_letters(settings, self.since, self.until):
             if payload := stored.payload():
                 found = path_to(self.text, payload.text) is not None
             else:
-                found = self.text.casefold() in stored.value.decode(errors="replace").casefold()
+                found = is_in_text(self.text, stored.value)
             if found:
                 yield stored.letter

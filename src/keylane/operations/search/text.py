@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from keylane.errors import UsageError
+from keylane.operations.letters.salvage import fields_in, text_of
 from keylane.project.annotations import ORIGIN
 
 MAX_TEXT_LENGTH = 10_000
@@ -37,13 +38,24 @@ def plain_part(text: str) -> str:
     return str(max(re.findall("[0-9A-Za-z]+", text), key=len, default="")).lower()
 
 
+def folded(text: str) -> str:
+    """In one case, in which ß is ss and İ is i."""
+    return text.casefold().replace("i\u0307", "i")
+
+
+def is_in_text(text: str, event: bytes) -> bool:
+    """For an event that is not JSON, though a part of it may be."""
+    whole, text = text_of(event), folded(text)
+    return text in folded(whole) or any(text in folded(each.text) for each in fields_in(whole))
+
+
 def path_to(text: str, payload: bytes) -> str | None:
     """The first value that has the text, whatever the case. Of `_kafka`, only the key counts."""
     fields = _decode(payload)
     if isinstance(origin := fields.get(ORIGIN), dict):
         fields[ORIGIN] = {"key": origin.get("key")}
-    text = text.casefold()
-    return next((path for path, value in _values(fields) if text in value.casefold()), None)
+    text = folded(text)
+    return next((path for path, value in _values(fields) if text in folded(value)), None)
 
 
 def _values(fields: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -16,7 +16,10 @@ with alarmed as materialized (  -- as in `unresolved_runs`, which would read eve
         and (%(deployment)s::text is null or deployment = %(deployment)s)
         and (%(failed_since)s::bigint is null or status = 'failed' and ended_at >= %(failed_since)s)
         and (%(error)s::text is null
-            or error is not null and strpos(lower(error_text(error)), lower(%(error)s)) > 0)
+            or error is not null and strpos(case  -- a database's locale may know only ASCII's cases
+                when %(capitals)s = '' then lower(error_text(error))
+                else translate(lower(error_text(error)), %(capitals)s, %(small)s)
+            end, translate(lower(%(error)s), %(capitals)s, %(small)s)) > 0)
         and (%(cause)s::text is null
             or status = 'failed' and coalesce(cause, cause_of(error)) = %(cause)s)
         and run_id not in (select run_id from pending_finishes)

@@ -13,11 +13,12 @@ union (
 select session_id, agent, scope from sessions where key = any (%(keys)s) or session_id = %(id)s;
 
 -- name: admissions_with_text
--- A superset: `plain` is a part of the text that JSON has no reason to escape, but may.
+-- A superset: `plain` is a part of the text that JSON has no reason to escape, but may. Two
+-- letters have such a part as their other case.
 select run_id from unnest(%(ids)s::text[]) run_id, lateral (
     select body from journal j where j.run_id = run_id.run_id order by n limit 1
 ) admission
-where strpos(lower(body collate "C"), %(plain)s) > 0 or body ~ '\\u00[3-7]';
+where strpos(lower(body collate "C"), %(plain)s) > 0 or body ~ '\\u(00[3-7]|00[dD][fF]|0130)|[ßİ]';
 
 -- name: read_admission
 select body from journal where run_id = %(run_id)s order by n limit 1;
