@@ -165,19 +165,49 @@ def test_a_second_click_finds_a_dead_button_and_the_banner_moves_nothing(shop, p
 
 def test_a_pointer_that_the_page_never_saw_presses_nothing_that_slid_under_it(shop, page):
     gone, kept = approval(shop, "slid-1"), approval(shop, "slid-2")
+    page.set_viewport_size({"width": 1280, "height": 3000})
     page.goto("/inbox")
-    point = rest_on(button(card(page, gone["run_id"]), "Approve"))
-    page.add_init_script("sessionStorage.clear()")  # as when it comes from another site
-    page.reload()
-    shop.post(f"/approvals/{gone['resume_token']}/reject")
-    wait_until(lambda: kept["resume_token"] in (page.evaluate(UNDER, point) or ""))
+    x, y = point = rest_on(button(card(page, gone["run_id"]), "Approve"))
+    page = page.context.new_page()  # a tab that opens under the pointer
+    page.set_viewport_size({"width": 1280, "height": 3000})
+    page.clock.install()
+    page.goto("/inbox")
 
+    shop.post(f"/approvals/{gone['resume_token']}/reject")
+    expect(card(page, gone["run_id"])).to_contain_class("gone", timeout=20_000)
+    effect = shop.listed("/effects", shop.send("charge", "slid-above"))
+    refresh(page)
+    expect(button(card(page, effect["run_id"]), "It happened")).to_be_enabled()
+    page.evaluate("refresh()")
+    assert gone["resume_token"] in page.evaluate(UNDER, point)
+
+    shop.post(f"/effects/{effect['resume_token']}/happened", json=1)
+    page.clock.fast_forward("20:00")  # a wall monitor tidies up
+    wait_until(lambda: kept["resume_token"] in (page.evaluate(UNDER, point) or ""))
+    page.mouse.move(x + 1, y), page.mouse.move(x + 2, y)
     click_in_place(page)
 
     expect(page.locator("#outcome")).to_contain_text("Nothing was done")
     assert shop.listed("/approvals", kept["run_id"]) == kept
     click_in_place(page)
     expect(page.locator("#outcome")).to_have_text("Approved.")
+
+
+def test_a_touch_screen_drops_a_settled_card_and_takes_a_tap(shop, browser):
+    gone, kept = approval(shop, "tap-1"), approval(shop, "tap-2")
+    phone = {"has_touch": True, "is_mobile": True, "viewport": {"width": 390, "height": 3000}}
+    with browser.new_context(base_url=shop.url, **phone) as context:
+        page = context.new_page()
+        page.goto(f"/login?token={shop.system.token}")
+        page.goto("/api/docs")
+        badge = page.locator("#pages .count").bounding_box(timeout=5000)
+        assert badge["x"] + badge["width"] < page.locator("[href='/runs']").bounding_box()["x"]
+        page.goto("/inbox")
+        shop.post(f"/approvals/{gone['resume_token']}/reject")
+        refresh(page)
+        expect(card(page, gone["run_id"])).to_have_count(0)
+        button(card(page, kept["run_id"]), "Approve").tap()
+        expect(page.locator("#outcome")).to_have_text("Approved.")
 
 
 @pytest.mark.parametrize("by", ["pointer", "keyboard"])
@@ -294,8 +324,12 @@ def test_of_two_answers_to_a_signal_the_second_is_refused(shop, page):
     expect(page.locator("#outcome")).to_contain_text("already decided: signalled")
     assert shop.listed("/signals", run_id) == second
     page.unroute_all()
-    page.reload()
-    press(card(page, run_id), "Send signal")
+    shop.verdict(run_id, "waiting")
+    page.goto(f"/runs?agent=parcel&key=…{run_id[-10:]}")
+    assert page.url.endswith(f"/runs/{run_id}")
+    assert ". Deadline" in page.locator("#evidence").inner_text()
+    assert not re.search("bare|counts", page.locator("#history").inner_text())
+    press(page.locator("#waits"), "Send signal")
     assert shop.run(run_id, "completed")["output"] == ["at the door", None]
 
 
@@ -328,6 +362,17 @@ def test_an_old_card_does_not_cause_a_third_charge(shop, page, path):
     late = shop.post(f"/effects/{first['operation_id']}/not-happened")
     assert late.status_code == 409 and second["resume_token"] in late.text
     assert shop.listed("/effects", run_id) == second
+    told = [(it["attempt"], it["not_happened_by"]) for it in (first, second)]
+    assert told == [(1, None), (2, "operator")]
+    old = page.locator(f"[id='decide-{first['resume_token']}']")
+    rest_on(button(old, "It did not happen"))
+    page.unroute_all()
+    expect(page.locator(".gone", has=old)).to_contain_text("Attempt 1.")
+    if path != "/inbox":
+        assert "No longer open" in old.evaluate("it => getComputedStyle(it, '::after').content")
+    expect(page.locator(f"[id='ask-{second['resume_token']}']")).to_contain_text(
+        "Attempt 2. operator said that an earlier one did not happen."
+    )
     shop.post(f"/effects/{second['operation_id']}/happened", json=1)
     assert shop.run(run_id, "completed")["effects"][0]["attempts"] == 2
 
@@ -383,6 +428,11 @@ def test_a_card_shows_its_key_its_run_and_the_defaults(shop, page):
     unknown = shop.listed("/effects", shop.send("charge", "order-79"))["run_id"]
     assert (listed["key"], listed["defaults"]) == ("order-77", defaults)
     assert '"currency":"EUR"' in shop.system.cli("approvals", "list", "--agent", "payout").stdout
+    page.goto("/runs?agent=payout")
+    page.get_by_label("Key or run id").fill("no-such-order")
+    press(page, "Cancel all…")
+    expect(page.locator("#list")).to_contain_text("agent payout, key no-such-order.", timeout=9000)
+    assert page.locator("h1").inner_text() == "Cancel 0 runs"
     page.goto(f"/runs/{run_id}")
     expect(page.locator(".defaults")).to_contain_text('"currency": "EUR"')
     page.goto("/inbox")

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from playwright.sync_api import expect
-from support.chromium import button, card, press, refresh
+from support.chromium import button, card, look_away, press, refresh
 from support.shop import OWNERS
 from support.waiting import wait_until
 
@@ -31,6 +31,7 @@ def test_an_approval_survives_refreshes_while_it_is_typed_in(shop, page):
     token = shop.listed("/approvals", earlier)["resume_token"]
     shop.listed("/approvals", run_id)
     page.goto("/inbox")
+    look_away(page)
     expect(card(page, run_id).locator("pre")).to_contain_text(f'"order": "typed", "cents": {2**70}')
     card(page, run_id).get_by_label("Reason").focus()
     page.keyboard.type("checked with ")

@@ -226,6 +226,10 @@ def test_a_filtered_list_is_replayed_or_dismissed_after_a_preview(shop, page):
 
     asked = []
     page.on("dialog", lambda dialog: asked.append(dialog.message))
+    page.goto("/dead-letters?agent=bulk")
+    page.locator("#filters").get_by_label("Agent").fill("another")
+    press(page, "Dismiss 4 dead letters")
+    expect(page.locator("#outcome")).to_contain_text("Nothing was done")
     for action, said in ("Replay", "4 set aside again"), ("Dismiss", "Dismissed 4 dead letters"):
         page.goto("/dead-letters?agent=bulk")
         press(page, f"{action} 4 dead letters")

@@ -153,6 +153,10 @@ def test_an_unstarted_run_is_queued_and_its_lane_keeps_one_row_as_it_moves(shop,
 
     shop.post("/agents/narrow/resume")
     shop.run(first, "waiting")
+    shop.post("/agents/narrow/pause")
+    causes = lanes(shop, "narrow")["moving"]["waits_for"]
+    shop.post("/agents/narrow/resume")
+    assert causes == ["key", "pause"]
     shop.post(f"/runs/{first}/signals/go")
     shop.run(second, "waiting")
     refresh(page)
@@ -178,7 +182,7 @@ def test_a_new_run_and_a_woken_one_wait_for_a_slot(shop, page):
     assert {key: (it["waits_for"], it["waiting"]) for key, it in found.items()} == {
         "woken": (["slot"], 0),
         "fresh": (["slot"], 1),
-        "holder": ([], 1),
+        "holder": (["key"], 1),
     }
     assert found["woken"]["active_run_id"] == woken
     shown(page, woken)

@@ -93,7 +93,7 @@ def list_effects(agent: AgentOption = None, as_json: JsonOption = False) -> None
             lambda last: waits.list_effects(db, agent=agent, after=last, limit=PAGE), "cursor"
         )
         columns = ["resume_token", "operation_id", "run_id", "agent_name", "key", "target"]
-        columns += ["state", "error"]
+        columns += ["state", "attempt", "not_happened_by", "error"]
         emit_rows(rows, columns, as_json, empty="No unknown effects.")
 
 

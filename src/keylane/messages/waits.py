@@ -78,6 +78,12 @@ class UnknownEffect(Struct, _Listed, frozen=True):
         Meta(description="How a retry of its run would settle it with no person."),
     ] = None
     run_to_retry: Annotated[str | None, Meta(description="The failed run, for a `remedy`.")] = None
+    attempt: Annotated[
+        int | None, Meta(description="The one in doubt, from 1. Null if `question` is `stands`.")
+    ] = None
+    not_happened_by: Annotated[
+        str | None, Meta(description="Who last said that an earlier attempt did not happen.")
+    ] = None
 
 
 class ResolvedEffect(RunRef, frozen=True, omit_defaults=True):

@@ -83,6 +83,10 @@ def list_signals(
     return [as_struct(AwaitedSignal, row) for row in _open(db, "signal", None, owner, after, limit)]
 
 
+def signals_of(db: Database, run_id: str) -> list[AwaitedSignal]:
+    return [as_struct(AwaitedSignal, row) for row in _open(db, "signal", runs=[run_id])]
+
+
 def list_effects(
     db: Database, *, agent: str | None = None, after: str | None = None, limit: int = 100
 ) -> list[UnknownEffect]:
@@ -127,8 +131,18 @@ def _filters(kind: str, agent: str | None, owner: str | None) -> dict[str, Any]:
 
 
 def _unknown(wait: Any) -> UnknownEffect:
-    found = as_struct(UnknownEffect, wait, state="unknown", takes_result=_takes_result(wait))
+    told = {"takes_result": _takes_result(wait), **_attempt(wait)}
+    found = as_struct(UnknownEffect, wait, state="unknown", **told)
     return msgspec.structs.replace(found, run_to_retry=wait.retriable) if found.remedy else found
+
+
+def _attempt(wait: Any) -> dict[str, Any]:
+    """A doubt's token is its operation id, then its attempt. Whether a call stands has neither."""
+    if not (numbered := re.match(rf"{re.escape(wait.name)}\.([0-9]+)", wait.token)):
+        return {}
+    earlier = (msgspec.json.decode(text, type=Decision) for text in wait.earlier_decisions)
+    by = next((each.by for each in earlier if each.outcome == "not_happened"), None)
+    return {"attempt": int(numbered[1]), "not_happened_by": by}
 
 
 def _takes_result(wait: Any) -> bool:

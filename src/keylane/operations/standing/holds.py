@@ -1,5 +1,6 @@
 """Why a run that could be executing is not."""
 
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from keylane.messages.standing import Hold
@@ -36,10 +37,20 @@ def holds_of(row: Any, room: Room) -> list[Hold]:
     return holds
 
 
-def in_words(holds: list[Hold], room: Room) -> str | None:
+def holds_of_lane(lane: Any, room: Room) -> tuple[list[Hold], str | None]:
+    """Those of its active run and of its first queued run, and the same in words."""
+    holds = holds_of(lane, room)
+    if not (lane.active_run_id and lane.waiting):
+        return holds, in_words(holds, room)
+    behind = holds_of(SimpleNamespace(quarantine=None, state="queued", started_at=None), room)
+    holds = list(dict.fromkeys(behind + holds))
+    return holds, in_words(holds, room, key="the active run has the key")
+
+
+def in_words(holds: list[Hold], room: Room, key: str = "an earlier run has its key") -> str | None:
     taken = "only slot is" if room.slots == 1 else f"{room.slots:,} slots are all"
     words = {
-        "key": "an earlier run has its key",
+        "key": key,
         "pause": "its agent is paused",
         "no_worker": "no worker is alive",
         "slot": f"its agent's {taken} taken",

@@ -14,6 +14,8 @@ from keylane.web.timeline import timeline
 router = Router(include_in_schema=False, dependencies=OPERATOR_ONLY)
 
 MOST = 200  # of each of its lists
+# What only a replay needs of a history line. The run's JSON has it.
+BOOKKEEPING = {"anew", "bare", "counted_until", "counts", "handed", "keep", "unseen", "wraps"}
 
 
 @router.get("/runs/{run_id}")
@@ -27,9 +29,11 @@ def run_page(request: Request, db: Database, run_id: str) -> Response:
         run=run,
         state=verdicts.run_state(db, run.run_id),
         verdict=verdicts_of(db, [run]).get(run.run_id),
+        signals=waits.signals_of(db, run.run_id),
         inherited_doubts=waits.inherited_doubts(db, run),
         timeline=timeline(stored.record, stored.journal, now(db), MOST),
         most=MOST,
+        bookkeeping=BOOKKEEPING,
         parsed=parsed,
         log=debugging.logged(stored.record.event, stored.journal),
     )

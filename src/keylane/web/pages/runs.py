@@ -9,8 +9,10 @@ from keylane.errors import Conflict, NotFound, UsageError
 from keylane.messages.runs import ListedStatus
 from keylane.operations import runs
 from keylane.operations.bulk import previews
-from keylane.operations.finding.filters import typed_filter
+from keylane.operations.finding.filters import RunFilter, typed_filter
 from keylane.operations.finding.matching import Matching
+from keylane.operations.search.by_name import Search
+from keylane.operations.search.text import id_end
 from keylane.store.database import Database
 from keylane.web.api.bulk import refusals_page
 from keylane.web.api.runs import Filters
@@ -30,6 +32,16 @@ def _filters(request: Request) -> dict[str, Any]:
     return {name: given[name] for name in Filters.model_fields if given.get(name, "").strip()}
 
 
+def _address_of_id(db: Database, typed: str) -> str | None:
+    """Where a run's id or its short form leads, unless it is also some run's key."""
+    if not id_end(typed.strip()) or Matching(db, RunFilter(key=typed)).newest(1, None):
+        return None
+    found = Search(db, typed).runs(2)
+    if len(found) > 1:
+        return link("/search", text=typed)
+    return link("/runs", found[0].run_id) if found else None
+
+
 @router.get("/runs")
 def runs_page(
     request: Request,
@@ -42,6 +54,8 @@ def runs_page(
     filters: dict[str, Any] = {name: value for name, value in given.items() if value}
     if list(filters) == ["key"] and runs.resolve_ids(db, [filters["key"].strip()]):
         return RedirectResponse(link("/runs", filters["key"].strip()), 303)
+    if address := _address_of_id(db, filters.get("key", "")):
+        return RedirectResponse(address, 303)
     shown: dict[str, Any] = {"agents": runs.agent_names(db), "filters": filters}
     try:
         found, total = Matching(db, typed_filter(filters)).page(ROWS, cursor)

@@ -74,6 +74,8 @@ function fieldsOf(form) {
   return fields;
 }
 
+const asQuery = (fields) => new URLSearchParams(Object.entries(fields).filter(([, value]) => value));
+
 function requestBody(button) {
   const { body, send, sendFields } = button.dataset;
   if (sendFields === undefined) return body ?? bodyOf(send && button.parentElement.querySelector(`[name=${send}]`));
@@ -105,11 +107,20 @@ async function ask(button) {
   }
 }
 
+// Whether the form that chose what the button acts on now says something else.
+function isOutOfStep(button) {
+  const form = document.getElementById(button.closest("[data-follows]")?.dataset.follows);
+  const differs = (select) => select.value !== (select.querySelector("[selected]") ?? select.options[0]).value;
+  return form && (typedIn(form).length || [...form.querySelectorAll("select")].some(differs));
+}
+
 async function act(button) {
+  if (isOutOfStep(button)) return tell("Nothing was done: the form above was changed. Submit it first.", true);
   const { address, done, then } = button.dataset;
   const group = button.parentElement;
   const question = questionOf(button);
   if (group.ariaBusy || (question && !confirm(question))) return;
+  const sent = then?.includes("{fields}") && fieldsOf(formOf(button));
   group.ariaBusy = "true";
   try {
     const [response, answer] = await ask(button);
@@ -118,7 +129,7 @@ async function act(button) {
       localStorage.removeItem(PROOF);
       return location.assign(then);
     }
-    if (then && !failed) return location.assign(then.replace("{id}", answer?.id));
+    if (then && !failed) return location.assign(then.replace("{id}", answer?.id).replace("{fields}", () => asQuery(sent)));
     if (response.ok || response.status === 409) settle(group);
     tell(response.ok ? (answer?.message ?? done) : answer.error, failed);
   } catch {

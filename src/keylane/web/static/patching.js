@@ -5,6 +5,7 @@
 const OWN_ATTRIBUTES = ["open", "aria-busy", "tabindex"];
 const TYPED = "textarea, input:not([type=checkbox], [type=radio], [type=hidden])";
 const held = document.getElementById("held");
+const parked = new Set();
 
 const isElement = (node) => node.nodeType === Node.ELEMENT_NODE;
 const hasFocus = (node) => node.contains(document.activeElement);
@@ -20,6 +21,12 @@ function takeBack({ type, target, attributeName, oldValue, addedNodes, removedNo
   else if (type === "attributes") target.setAttribute(attributeName, oldValue);
   addedNodes.forEach((node) => node.remove());
   removedNodes.forEach((node) => target.insertBefore(node, nextSibling));
+}
+
+// The questions within a card are a list too.
+function changesList({ type, target, removedNodes }) {
+  if (type !== "childList") return false;
+  return target.matches(".cards, tbody") || [...removedNodes].some((node) => isElement(node) && node.matches(".question"));
 }
 
 // A button that would send something else is another button: it is never patched into that.
@@ -75,6 +82,7 @@ function disableButtons(node) {
 
 class Update {
   pointed = pointedAt();
+  kept = placesToKeep();
   isTrying = false;
   isHeld = false;
   outdated = new Set(); // items that still show old content, and so must get no new button
@@ -83,6 +91,7 @@ class Update {
   attempt(change) {
     if (this.isTrying) return change(), true;
     const { scrollX, scrollY } = window;
+    const kept = this.kept?.filter(([button]) => button.isConnected).map(([button]) => [button, boxOf(button)]);
     changes.observe(document.body, EVERY_CHANGE);
     this.isTrying = true;
     change();
@@ -90,7 +99,10 @@ class Update {
     const made = changes.takeRecords();
     changes.disconnect();
     if (!made.length) return true;
-    if (!made.some(this.offersTooSoon, this) && (isAsBefore(this.pointed) || scrollsIntoPlace(this.pointed))) return true;
+    const shiftsList = kept && made.some(changesList) && kept.some(hasMoved);
+    if (shiftsList) untidySince ??= Date.now();
+    const isAllowed = !shiftsList && !made.some(this.offersTooSoon, this);
+    if (isAllowed && (isAsBefore(this.pointed) || scrollsIntoPlace(this.pointed))) return true;
     made.reverse().forEach(takeBack);
     if (window.scrollX !== scrollX || window.scrollY !== scrollY) scrollTo(scrollX, scrollY);
     return false;
@@ -101,7 +113,10 @@ class Update {
   }
 
   change(within, change) {
-    if (this.attempt(change)) return;
+    if (!this.attempt(change)) this.hold(within);
+  }
+
+  hold(within) {
     this.isHeld = true;
     if (itemOf(within)) this.outdated.add(itemOf(within));
   }
@@ -128,13 +143,33 @@ class Update {
     for (const [next, match] of paired) {
       while (place && !pending.has(place)) place = place.nextSibling;
       if (!match) {
-        this.change(parent, () => parent.insertBefore(next.cloneNode(true), place));
+        this.add(next.cloneNode(true), parent, place);
         continue;
       }
       pending.delete(match);
       if (match !== place) this.change(parent, () => bringForward(match, place));
       this.patch(match, next);
     }
+  }
+
+  // A pointer that is not seen may never move aside, so a new item goes where there is room for it.
+  add(node, parent, place) {
+    if (this.attempt(() => parent.insertBefore(node, place))) return;
+    this.hold(parent);
+    if (!this.kept || !isElement(node) || !node.matches("[data-keep]")) return;
+    if (this.attempt(() => parent.append(node)) || !node.matches(".card")) return;
+    if (this.attempt(() => document.getElementById("main").append(node))) parked.add(node);
+  }
+
+  // A card that was put at the page's end is updated there, until it can go to its list.
+  leaveParked(fresh) {
+    for (const card of parked) {
+      const twin = card.isConnected && fresh.querySelector(`#${CSS.escape(card.id)}`);
+      const stays = this.kept || card === this.pointed.item || hasFocus(card) || typedIn(card).length;
+      if (twin && stays) fresh.querySelector("#main").append(twin);
+      else parked.delete(card);
+    }
+    this.isHeld = parked.size > 0;
   }
 
   // What the server no longer shows stays, dimmed and dead, while it is in use or in the way.
@@ -161,6 +196,7 @@ function patchAttributes(old, fresh) {
 function update(page, fresh) {
   markActions(fresh);
   const update = new Update();
+  update.leaveParked(fresh);
   notingShifts(() => update.wholeOrInParts(() => update.patchChildren(page, fresh)));
   held.hidden = !update.isHeld;
 }

@@ -8,29 +8,10 @@ const ITEM = "[data-keep], :is(.card, tr):has(button)";
 let pointer = JSON.parse(sessionStorage.getItem(POINTER)); // it rests there while a page loads
 let actedOn = null;
 
-// After another site or the sign-in page, a pointer that rests shows itself only by its click.
-// Until it has moved, the buttons that came or shifted are noted, and that click spares them.
-let unseen = new WeakSet();
-
-function notingShifts(change) {
-  if (!unseen) return change();
-  const places = () => new Map(buttonsIn(document.body).map((it) => [it, `${boxOf(it).x} ${boxOf(it).y}`]));
-  const before = places();
-  change();
-  for (const [button, place] of places()) if (before.get(button) !== place) unseen.add(button);
-}
-
-function cameUnseen(button, click) {
-  if (!click.detail) return false; // the keyboard's
-  const came = click.pointerType !== "touch" && unseen?.has(button);
-  unseen &&= new WeakSet();
-  return came;
-}
-
 function follow(event) {
-  if (event.type === "pointermove") unseen = null;
   const hasLeft = event.type === "pointerout" && !event.relatedTarget;
   pointer = hasLeft || event.pointerType === "touch" ? null : { x: event.clientX, y: event.clientY };
+  if (event.pointerType !== "touch") sight(pointer);
 }
 
 const elementAt = (x, y) => document.elementsFromPoint(x, y).find((found) => !found.closest("#notices"));
