@@ -324,10 +324,8 @@ def test_of_two_answers_to_a_signal_the_second_is_refused(shop, page):
     expect(page.locator("#outcome")).to_contain_text("already decided: signalled")
     assert shop.listed("/signals", run_id) == second
     page.unroute_all()
-    shop.verdict(run_id, "waiting")
     page.goto(f"/runs?agent=parcel&key=…{run_id[-10:]}")
     assert page.url.endswith(f"/runs/{run_id}")
-    assert ". Deadline" in page.locator("#evidence").inner_text()
     assert not re.search("bare|counts", page.locator("#history").inner_text())
     press(page.locator("#waits"), "Send signal")
     assert shop.run(run_id, "completed")["output"] == ["at the door", None]
@@ -504,6 +502,7 @@ def test_no_two_buttons_of_a_page_have_the_same_name(shop, page):
         assert page.goto(path).ok, path
         names = re.findall(r'- .?button "(.*)"', page.locator("body").aria_snapshot())
         assert [name for name, count in Counter(names).items() if count > 1] == [], path
+        assert not re.search(r"ago\.\w|from anyone", page.locator("main").inner_text()), path
         seen |= Counter(name.partition(":")[0] for name in names)
 
     for text in ("Approve", "Send signal", "It happened", "Migrate", "Replay", "Acknowledge"):

@@ -8,6 +8,7 @@ const held = document.getElementById("held");
 const parked = new Set();
 
 const isElement = (node) => node.nodeType === Node.ELEMENT_NODE;
+const isQuestion = (node) => isElement(node) && node.matches(".question");
 const hasFocus = (node) => node.contains(document.activeElement);
 const typedIn = (node) => [...node.querySelectorAll(TYPED)].filter((input) => input.value !== input.defaultValue);
 const buttonsIn = (node) => (!isElement(node) ? [] : node.matches("button") ? [node] : [...node.querySelectorAll("button")]);
@@ -26,7 +27,7 @@ function takeBack({ type, target, attributeName, oldValue, addedNodes, removedNo
 // The questions within a card are a list too.
 function changesList({ type, target, removedNodes }) {
   if (type !== "childList") return false;
-  return target.matches(".cards, tbody") || [...removedNodes].some((node) => isElement(node) && node.matches(".question"));
+  return target.matches(".cards, tbody") || [...removedNodes].some(isQuestion);
 }
 
 // A button that would send something else is another button: it is never patched into that.
@@ -175,7 +176,7 @@ class Update {
   // What the server no longer shows stays, dimmed and dead, while it is in use or in the way.
   retire(node) {
     const { item, control } = this.pointed;
-    const isPointedAt = node.contains(item) || (!this.isTrying && node.contains(control));
+    const isPointedAt = node.contains(item) || ((!this.isTrying || isQuestion(node)) && node.contains(control));
     const isInUse = isElement(node) && (isPointedAt || hasFocus(node) || typedIn(node).length);
     if (!isInUse && this.attempt(() => node.remove())) return;
     if (!isElement(node)) return;
