@@ -15,7 +15,7 @@ from psycopg import sql
 from support.backups import delete_topics
 from support.chromium import card, press
 from support.nodes import environ
-from support.provider import Provider, says
+from support.provider import Provider, calls, says
 from support.shop import OWNERS, PROJECT, Shop
 from support.system import LONG_LEASE, System
 from support.waiting import wait_until
@@ -24,6 +24,9 @@ from keylane.artifacts.store import Artifacts
 from keylane.lanes.keys import lane_id
 from keylane.operations.erasure import erasing
 from keylane.operations.erasure.finishing import sweep_erased
+from keylane.operations.letters import settling
+from keylane.operations.letters.settling import Choice
+from keylane.operations.letters.topic import records, stored_letters
 from keylane.operations.retention import sweep
 from keylane.store.database import connect
 from keylane.store.sql import SQL
@@ -54,6 +57,27 @@ FILES = {
         session: true
         context_compression: {session_history: {interval: 3, keep_recent_runs: 1}}
     """,
+    "agents/crm/teller.yaml": """
+        name: teller
+        description: Refunds, in conversations that customers share.
+        model: scripted/teller
+        tools: [crm.repay]
+        session: {key: input.order}
+        context_compression: {session_history: {interval: 3, keep_recent_runs: 1}}
+    """,
+    "agents/room.yaml": """
+        name: room
+        description: Has two keys, and no subject.
+        model: scripted/echo
+        concurrency: {key: customer.id}
+        session: {key: input.order}
+    """,
+    **{
+        f"agents/crm/{name}.yaml": f"name: {name}\ndescription: Helps.\nmodel: scripted/echo\n"
+        "session: {scope: shop, key: input.order}"
+        for name in ("front", "back")
+    },
+    "agents/crm/big.yaml": "name: big\ndescription: Files.\ntype: tool\ntool_name: crm.note",
     "agents/memo.yaml": """
         name: memo
         description: Has a session's key, and no other.
@@ -98,6 +122,12 @@ FILES = {
                 time.sleep(0.05)
             return payload["text"] * 10_000
 
+        def repay(file: str, text: str) -> None:
+            "Pays back."
+            with open(file, "a") as calls:
+                print(text, file=calls)
+            raise RuntimeError("the line went dead")
+
         def release(gate: str) -> None:
             pathlib.Path(gate).touch()
     """,
@@ -121,6 +151,23 @@ def echo(request):
     return says(" ".join(re.findall(r"said-\w+", json.dumps(request.messages[-1:]))) or "Hello.")
 
 
+GATES = {}  # by a word of the message that waits: whether it has come, and may go on
+
+
+def teller(request):
+    last = json.dumps(request.messages[-1])
+    for word, (reached, opened) in GATES.items():
+        if word in last:
+            reached.set()
+            opened.wait(60)
+    if "Summarise" in last:
+        return echo(request)
+    if request.roles[-1] == "user" and (asked := re.search(r"repay (\S+) (said-\w+)", last)):
+        name = request.body["tools"][0]["function"]["name"]
+        return calls((name, {"file": asked[1], "text": asked[2]}))
+    return says("Noted.")
+
+
 @pytest.fixture(scope="module")
 def shop(services, tmp_path_factory):
     env = {"KEYLANE_API_TOKEN_ANA": OWNERS["ana"]} | LONG_LEASE
@@ -128,6 +175,16 @@ def shop(services, tmp_path_factory):
     with Provider() as provider, System(services, folder, env | provider.env) as system:
         for model in ("support", "echo"):
             provider.script(model, echo)
+        provider.script("teller", teller)
+        system.big = system.topic("big", partitions=1)
+        big = f"""
+            name: big
+            mode: inbound
+            config: {{topic: {system.big}, auto_offset_reset: earliest}}
+            agents: [big]
+            event_id: id
+        """
+        system.write({"connectors/big.yaml": big})
         system.notes = system.topic("notes", partitions=1)
         connector = f"""
             name: notes
@@ -495,7 +552,8 @@ def test_a_shared_session_loses_only_their_turns_even_after_retention(shop, db):
 
     sweep(db, Artifacts(shop.system.settings), 0, threading.Event())
     assert not runs_of(db, ana.text)
-    assert erase(shop, ana.id, all_agents=True)["sessions"] == 2
+    report = erase(shop, ana.id, all_agents=True)
+    assert (report["sessions"], report["shared_sessions"]) == (1, 1)
     assert not stores_with(shop, db, ana.text)
     assert db.execute(lobby).fetchone() == (None, None)
     assert all("session_turns" in tables_with(db, each.text) for each in (ben, cem))
@@ -504,6 +562,108 @@ def test_a_shared_session_loses_only_their_turns_even_after_retention(shop, db):
     erase(shop, ben.id)
     assert not stores_with(shop, db, ben.text)
     assert "session_turns" in tables_with(db, cem.text)
+
+
+def test_no_unknown_effect_is_repeated_after_an_erasure(shop, db, tmp_path):
+    ana, ben, made = Person(), Person(), tmp_path / "calls"
+
+    def repay(person, conversation):
+        event = person.says(text=f"repay {made} {person.text}")
+        run_id = shop.send("teller", conversation, **event)
+        wait_until(lambda: db.execute("select from ended where run_id = %s", (run_id,)).rowcount)
+
+    repay(ben, "both"), repay(ana, "both"), repay(ana, "alone")
+    done(shop, "teller", "both", **ben.says())
+    assert made.read_text().split() == [ben.text, ana.text, ana.text]
+    erase(shop, ana.id)
+    assert not stores_with(shop, db, ana.text)
+    repay(ben, "both"), repay(ana, "both"), repay(ana, "alone")
+    assert made.read_text().split() == [ben.text, ana.text, ana.text]
+
+    for effect in shop.get("/effects", agent="teller")["items"]:
+        db.execute("delete from waits where name = %s", (effect["operation_id"],))
+    sweep_erased(db, Artifacts(shop.system.settings), 0)
+    assert not db.execute("select from erased_doubts").rowcount
+
+
+@pytest.mark.parametrize("waits_for", ["a reply", "a summary", "nothing"])
+def test_the_summary_of_anothers_run_keeps_nothing_of_them(shop, db, waits_for):
+    ana, ben = Person(), Person()
+    reached, opened = gate = threading.Event(), threading.Event()
+    for person in (ana, ben):
+        done(shop, "teller", ben.id, **person.says())
+    GATES.clear()
+    GATES[{"a reply": "third", "a summary": ana.text, "nothing": "no word"}[waits_for]] = gate
+    run_id = shop.send("teller", ben.id, **ben.says(text="third"))
+    wait_until(reached.is_set) if waits_for != "nothing" else shop.run(run_id, "completed")
+    report = erase(shop, ana.id)
+    opened.set()
+    shop.run(run_id, "completed")
+    if waits_for == "a summary":
+        assert "1 open run" in report["notes"][0]
+        wait_until(lambda: not stores_with(shop, db, ana.text), "housekeeping")
+    assert not stores_with(shop, db, ana.text)
+    assert report["summaries"] == (waits_for == "nothing")
+    assert "session_turns" in tables_with(db, ben.text)
+    assert shop.api.get(f"/runs/{run_id}").status_code == 200
+
+
+def test_a_value_under_both_keys_of_an_agent_is_refused(shop, db, page):
+    ana, ben = Person(), Person()
+    done(shop, "room", ana.id, **ben.says())
+    assert preview(shop, ana.id)["room"]["matched_by"] == "session key input.order"
+    assert preview(shop, ben.id)["room"]["matched_by"] == "key customer.id"
+    done(shop, "room", "another", **ana.says())
+    refused = shop.post("/erasures", json={"key": ana.id, "agents": ["room"]})
+    assert (refused.status_code, "`subject`" in refused.text) == (409, True)
+    page.goto(f"/erase?key={ana.id}")
+    expect(page.locator("#preview .warning")).to_contain_text("subject")
+    expect(page.locator("#preview button")).to_have_count(0)
+    assert erase(shop, ben.id)["runs"] == 1
+
+
+def test_a_conversation_with_two_agents_is_not_shared_with_anybody(shop):
+    ana = Person()
+    for agent in ("front", "back"):
+        done(shop, agent, "ticket", **ana.says())
+    found = preview(shop, ana.id).values()
+    assert [(it["sessions"], it["shared_sessions"]) for it in found] == [(1, 0), (1, 0)]
+
+
+def letters_with(shop, person, count):
+    """Their events have no id, so each replay sets them aside again."""
+    shop.system.produce(shop.system.big, [person.says()] * count)
+    with connect(shop.system.settings) as db:
+        query = "select body from letters where strpos(body, %s) > 0"
+        wait_until(lambda: db.execute(query, (person.id,)).rowcount == count)
+        return [json.loads(body)["letter_id"] for (body,) in db.execute(query, (person.id,))]
+
+
+def readable(shop, person):
+    return [it for it in stored_letters(shop.system.settings) if person.text.encode() in it.value]
+
+
+def test_a_running_replay_stops_at_an_erasure_and_leaves_no_letter(shop, db, monkeypatch):
+    ana, settings = Person(), shop.system.settings
+    first, *ids = letters_with(shop, ana, 4)
+    assert shop.post(f"/dead-letters/{first}/replay").status_code == 200
+    assert preview(shop, ana.id)["big"]["arriving"] == 0
+    sent, commit = [], settling.commit
+
+    def erase_after_the_first(settings, producer, plans):
+        commit(settings, producer, plans)
+        if plans[0].mark.state == "replayed":
+            sent.extend(plans)
+            erasure.start()
+            erasure.join(20)
+
+    erasure = threading.Thread(target=erasing.erase, args=(settings, db, ana.id, "ana"))
+    monkeypatch.setattr(settling, "_BATCH", 1)
+    monkeypatch.setattr(settling, "commit", erase_after_the_first)
+    with pytest.raises(settling.Overtaken), settling.replay(settings, None, Choice(ids), "ben"):
+        pass
+    assert len(sent) == 1
+    wait_until(lambda: not (readable(shop, ana) or tables_with(db, ana.id)))
 
 
 def test_a_killed_erasure_completes_and_no_recovery_brings_its_runs_back(shop, db):
@@ -516,6 +676,9 @@ def test_a_killed_erasure_completes_and_no_recovery_brings_its_runs_back(shop, d
     shop.run(shop.send("refund", ben.id), "waiting")  # so `dispatch` keeps its records
     wait_until(lambda: len(runs_of(db, ana.text)) == 5 and runs_of(db, ben.text))
     assert "old" not in preview(shop, ana.id)
+    cem = Person()
+    system.produce(system.big, [json.dumps(cem.says())[:-1].encode()])
+    [letter] = wait_until(lambda: readable(shop, cem))
     shop.node.stop()
 
     with connect(system.settings) as other, other.transaction():
@@ -542,10 +705,18 @@ def test_a_killed_erasure_completes_and_no_recovery_brings_its_runs_back(shop, d
     sent = system.cli("send", "note", json.dumps(late.says())).stdout.split()[-1]
     report = erasing.erase(system.settings, db, late.id, "ana", patience=0)
     assert "1 event had no run yet" in report.notes[0]
+    # Nor does a letter come back whose replay is.
+    with settling.replay(system.settings, db, Choice([letter.letter.letter_id]), "ben"):
+        erasing.erase(system.settings, db, cem.id, "ana", patience=0)
     shop = Shop(system, system.start())
     [result] = wait_until(lambda: [each for each in system.results() if each["run_id"] == sent])
     assert (result["status"], result["started_at"]) == ("cancelled", None)
     wait_until(lambda: not stores_with(shop, db, late.text))
+
+    wait_until(lambda: sum(cem.text.encode() in it.value() for it in records(system.settings)) == 2)
+    every, indexed = len([*records(system.settings)]), "select from letters where present"
+    wait_until(lambda: db.execute(indexed).rowcount == every)
+    assert not (readable(shop, cem) or tables_with(db, cem.id))
 
     assert list(preview(shop, ana.id)) == ["new"]
     assert erase(shop, ana.id, agents=["old"])["runs"] == 1

@@ -60,6 +60,10 @@ class Session:
         kept = (turn for number, turn in await self.read() if through is None or number <= through)
         return [message for turn in kept for message in self._as_shown(turn)]
 
+    async def is_intact(self) -> bool:
+        """If not, what the run has read may be erased, and no summary of it is kept."""
+        return await self._store.is_intact(self.head)
+
     def _as_shown(self, turn: Turn) -> list[Message]:
         """Another agent's model may take other files than this one's."""
         others = self.terms.scope and turn.agent != self._steps.agent.name

@@ -79,6 +79,9 @@ class Artifacts:
         except OSError as error:
             raise ArtifactError(f"cannot write {path}: {error.strerror}") from None
 
+    def delete(self, artifact: Artifact) -> None:
+        self._blobs.delete(self._key(artifact))
+
     def delete_runs(self, run_ids: Iterable[str]) -> None:
         """Whatever they have stored, recorded or not. It is cheapest for runs of about one age."""
         if folders := {self._folder(run_id) for run_id in run_ids}:

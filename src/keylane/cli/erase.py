@@ -50,6 +50,12 @@ def erase(
         emit_rows(preview.agents, preview.agents[0].__struct_fields__, as_json)
     elif as_json and (dry_run or (names and not yes)):
         emit_one(preview, as_json)
+    try:
+        erasing.require_one_key([each.agent_name for each in preview.agents if each.ambiguous])
+    except Conflict as refusal:
+        if not dry_run:
+            raise UsageError(str(refusal)) from None
+        warn(str(refusal))
     if dry_run:
         if not as_json:
             if not names:

@@ -33,6 +33,7 @@ class Head(Struct, frozen=True, omit_defaults=True):
     answered: int | None = None  # the number of the agent's latest answered turn
     slot: str | None = None  # which of the run's turns this is: a sequence may have several
     replaces: tuple[str, ...] = ()  # the runs whose turn in this slot was for the same event
+    erasures: int = 0  # how often turns had been erased from it
 
 
 class Addition(Struct, frozen=True, kw_only=True):
@@ -76,13 +77,16 @@ class SessionStore(Protocol):
     async def history(self, head: Head) -> list[tuple[int, str]]:
         """The summary, if any, and then the turns, each with the number of its last run."""
 
+    async def is_intact(self, head: Head) -> bool:
+        """Whether it is still there, and no turn has been erased since `head`."""
+
     async def decisions(self, tokens: list[str]) -> dict[str, Decision | None]:
         """Of those waits that are still stored. None for one that is open."""
 
     async def browser_state(self, head: Head) -> str | None: ...
 
     async def keep_browser_state(self, head: Head, author: str, state: str) -> None:
-        """Unless another run of the agent has saved to the session since `head`."""
+        """Unless another run of the agent has saved to the session since `head`, or an erasure."""
 
     async def save(self, head: Head, addition: Addition) -> Saved:
         """Append a turn, unless another run of the agent has since `head`. Safe to repeat."""

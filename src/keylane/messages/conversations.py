@@ -35,9 +35,10 @@ class Message(Struct, frozen=True, omit_defaults=True):
     doubt: str | None = None  # of a tool message: the token of the wait for its unknown effect
 
 
-class Doubt(Struct, frozen=True):
+class Doubt(Struct, frozen=True, omit_defaults=True):
     token: str
     call: ToolUse
+    digest: str | None = None  # stands for the call's arguments, once those are erased
 
 
 class Turn(Struct, frozen=True, omit_defaults=True):

@@ -9,7 +9,8 @@ class AgentFinds(Struct, frozen=True, kw_only=True):
     """What one agent holds of the person."""
 
     agent_name: str
-    matched_by: str
+    matched_by: str  # the subject, or the keys under which the value was found
+    ambiguous: bool  # its two keys have the value for different events, so it cannot be erased
     runs: int
     open_runs: int  # of those
     arriving: int  # events that are still in Kafka, and have no run
@@ -45,6 +46,9 @@ class Erasure(Struct, frozen=True, kw_only=True):
     uncompensated: int = 0  # of those: cancelled runs that have not taken back what they did
     runs_left: int = 0  # they have yet to end, and are removed then
     sessions: int = 0
+    shared_sessions: int = 0  # these lost only their turns
+    summaries: int = 0  # other people's runs that lost a summary of those turns
+    summaries_left: int = 0  # such runs that are open, and lose it when they end
     dead_letters: int = 0
     unknown_effects: int = 0  # they stay, without their content
     topics: list[TopicWait]

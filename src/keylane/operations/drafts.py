@@ -50,7 +50,9 @@ def read_decisions(db: Database, tokens: list[str]) -> dict[str, e.Decision | No
 
 
 def _history(db: Database, life: int) -> turns.History:
-    return turns.decode_history(rows_of(db, "read_history", life=life, runs=ALL_RUNS))
+    return turns.decode_history(
+        rows_of(db, "read_history", life=life, runs=ALL_RUNS, session_id=None)
+    )
 
 
 def _ended(db: Database, life: int) -> Iterator[Unfinished]:

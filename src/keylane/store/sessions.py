@@ -20,8 +20,8 @@ class PostgresSessions:
 
     async def open(self, opening: Opening) -> tuple[Head, list[str]]:
         await self._query("delete_session_if_expired", **structs.asdict(opening))
-        [(*row, drafts)] = await self._query("open_session", **structs.asdict(opening))
-        return Head(opening.session_id, *row), drafts
+        [(*row, erasures, drafts)] = await self._query("open_session", **structs.asdict(opening))
+        return structs.replace(Head(opening.session_id, *row), erasures=erasures), drafts
 
     async def keep_draft(self, head: Head, run_id: str, draft: str, now: int) -> None:
         names = {"life": head.life, "run_id": run_id, "slot": head.slot}
@@ -31,7 +31,10 @@ class PostgresSessions:
         await self._query("close_draft", **structs.asdict(closing))
 
     async def history(self, head: Head) -> list[tuple[int, str]]:
-        return await self._query("read_history", life=head.life, runs=head.runs)
+        return await self._query("read_history", **structs.asdict(head))
+
+    async def is_intact(self, head: Head) -> bool:
+        return bool(await self._query("session_is_intact", **structs.asdict(head)))
 
     async def decisions(self, tokens: list[str]) -> dict[str, Decision | None]:
         if not tokens:
@@ -43,11 +46,11 @@ class PostgresSessions:
         return rows[0][0] if rows else None
 
     async def keep_browser_state(self, head: Head, author: str, state: str) -> None:
-        found = {"life": head.life, "runs": head.runs}
+        found = {"life": head.life, "runs": head.runs, "erasures": head.erasures}
         await self._query("keep_browser_state", **found, author=author, state=state)
 
     async def save(self, head: Head, addition: Addition) -> Saved:
-        found = {"life": head.life, "runs": head.runs, "slot": head.slot}
+        found = {"life": head.life, "runs": head.runs, "slot": head.slot, "erasures": head.erasures}
         fields = structs.asdict(addition) | found
         if await self._query("save_turn", **fields):
             return "saved"

@@ -86,6 +86,9 @@ class MemorySessions:
         summary = [(session.head.summarised, session.summary)] if session.summary else []
         return [*summary, *((n, turn) for n, turn in session.turns.items() if n <= head.runs)]
 
+    async def is_intact(self, head: Head) -> bool:
+        return self._find(head) is not None
+
     async def decisions(self, tokens: list[str]) -> dict[str, Decision | None]:
         waits = (self._waits[token] for token in tokens if token in self._waits)
         return {

@@ -91,7 +91,7 @@ class Conversation:
 
         async def choose(_: Step) -> int | None:
             last = number - options.keep_recent_runs if options else 0
-            return last if last > session.head.summarised else None
+            return last if last > session.head.summarised and await session.is_intact() else None
 
         async def older() -> list[Message]:
             own = await session.as_kept(self.turn) if through == number else []

@@ -1,12 +1,14 @@
 """The calls in a session whose effect was unknown, and what operators have found out since."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from msgspec import structs
 
 from keylane.journal.conversation.turns import History, answered, repeats
 from keylane.journal.entries import Decision
 from keylane.journal.record import Record
+from keylane.journal.values import arguments_digest, decode
 from keylane.messages.conversations import Doubt, Message, ToolUse
 
 HAPPENED = "The call's outcome was unknown at first. It has since been found to have taken effect."
@@ -44,11 +46,36 @@ def doubts_in(history: History) -> Iterator[Doubt]:
 
 
 def still_open(history: History, decisions: Decisions) -> list[Doubt]:
-    return [it for it in doubts_in(history) if it.token in decisions and not decisions[it.token]]
+    each_once = {it.token: it for it in doubts_in(history)}.values()
+    return [it for it in each_once if it.token in decisions and not decisions[it.token]]
+
+
+def without_content(doubt: Doubt) -> Doubt:
+    digest = doubt.digest or _digest(doubt.token, doubt.call)
+    return Doubt(doubt.token, ToolUse("", doubt.call.name, "null"), digest)
+
+
+def _digest(token: str, call: ToolUse) -> str:
+    return arguments_digest([token, call.name, _as_compared(decode(call.arguments))])
+
+
+def _as_compared(value: Any) -> Any:
+    """5.0 is 5, as it is to `repeats`."""
+    if isinstance(value, dict):
+        return {name: _as_compared(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_as_compared(each) for each in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _is_in_doubt(call: ToolUse, doubt: Doubt) -> bool:
+    if doubt.digest and call.name == doubt.call.name:
+        return doubt.digest == _digest(doubt.token, call)
+    return repeats(call, doubt.call)
 
 
 def refusals(calls: tuple[ToolUse, ...], doubts: list[Doubt]) -> dict[str, str]:
-    return {call.id: REFUSAL for call in calls if any(repeats(call, it.call) for it in doubts)}
+    return {call.id: REFUSAL for call in calls if any(_is_in_doubt(call, it) for it in doubts)}
 
 
 def up_to_date(message: Message, decisions: Decisions) -> Message:

@@ -13,8 +13,10 @@ from keylane.errors import Conflict
 from keylane.journal.changes import as_text
 from keylane.messages.api import MAX_TOTAL
 from keylane.messages.erasure import Erased, Erasure, ErasurePreview, TopicWait
-from keylane.operations.erasure.finding import Found, find_person, measure
+from keylane.operations.erasure.doubts import keep_doubts_of_runs
+from keylane.operations.erasure.finding import Found, find_person, measure, shared_sessions
 from keylane.operations.erasure.finishing import finish
+from keylane.operations.erasure.replays import hide_returned, replayed_events
 from keylane.operations.erasure.sessions import leave_sessions
 from keylane.operations.erasure.topics import topic_waits
 from keylane.operations.letters.settling import hide_letters
@@ -37,7 +39,18 @@ def preview(
     settings: Settings, db: Database, value: str, agents: Collection[str] = ()
 ) -> ErasurePreview:
     found = find_person(settings, db, value, agents)
-    return ErasurePreview([measure(db, each) for each in found], topic_waits(settings, now(db)))
+    shared = shared_sessions(db, found)
+    finds = [measure(db, each, shared) for each in found]
+    return ErasurePreview(finds, topic_waits(settings, now(db)))
+
+
+def require_one_key(ambiguous: list[str]) -> None:
+    if ambiguous:
+        raise Conflict(
+            f"In {', '.join(ambiguous)}, that value is the concurrency key of some events and the "
+            "session key of others. It may not be the same person, so nothing was erased. Give "
+            "the agent a `subject`, which decides."
+        )
 
 
 def require_one_agent(names: list[str], how_to_choose: str) -> None:
@@ -68,13 +81,23 @@ def erase(
     if not (agents or all_agents):
         names = [each.naming.agent for each in found]
         require_one_agent(names, "Name the ones that you mean in `agents`, or set `all_agents`.")
+    require_one_key([each.naming.agent for each in found if each.ambiguous])
     topics = topic_waits(settings, now(db))
     if not found:
         return nothing_found(topics, by)
     # Only its run says whose a rejected result is, so the letters go first.
     letters = {letter.letter_id: letter for each in found for letter in each.letters}
     hide_letters(settings, db, letters.values())
-    number = _begin(db, found, by, topics, len(letters))
+    replayed = {id for each in found for id in replayed_events(settings, db, each)}
+    expected = list(replayed.union(*(each.arriving for each in found)))
+    ids = list({*expected, *(id for each in found for id in each.runs)})
+    shared = shared_sessions(db, found)  # while they still have their turns
+    [(number,)] = rows_of(db, "begin_erasure", by=by, topics=as_text(topics), ids=ids)
+    counts = {"sessions": len({it for each in found for it in each.lives} - shared)}
+    rows_of(db, "count_erased", id=number, shared=len(shared), dead_letters=len(letters), **counts)
+    _leave(db, artifacts, found, number)
+    if expected:
+        hide_returned(settings, db, expected)
     progress = _await(db, artifacts, number, patience)
     [erasure] = list_erasures(db, before=number + 1, limit=1)
     return _report(erasure, _summary(erasure), _left(erasure, progress), _notes(erasure, progress))
@@ -86,14 +109,15 @@ def nothing_found(topics: list[TopicWait], by: str) -> Erased:
     return _report(nothing, "Nothing is stored for that key.", [], [])
 
 
-def _begin(db: Database, found: list[Found], by: str, topics: list[TopicWait], letters: int) -> int:
-    ids = list({id for each in found for id in (*each.runs, *each.arriving)})
-    [(number,)] = rows_of(db, "begin_erasure", by=by, topics=as_text(topics), ids=ids)
-    keyed = list({life for each in found for life in each.keyed})
-    counts = {"sessions": len({it for each in found for it in each.lives}), "dead_letters": letters}
-    rows_of(db, "erase_sessions", id=number, lives=keyed, **counts)
-    leave_sessions(db, (part for each in found for part in each.earlier_parts))
-    return int(number)
+def _leave(db: Database, artifacts: Artifacts, found: list[Found], number: int) -> None:
+    """The sessions that the removal of their runs would not see to."""
+    keyed = {life for each in found for life in each.keyed}
+    drafting = [id for (id,) in rows_of(db, "runs_with_drafts", lives=list(keyed))]
+    keep_doubts_of_runs(db, artifacts, drafting)
+    leave_sessions(db, (part for each in found for part in each.earlier_parts), number, keyed)
+    lost = [part for each in found for part in each.lost_parts]
+    lives, befores = [it.life for it in lost], [it.turns_before for it in lost]
+    rows_of(db, "note_lost_sessions", erasure=number, lives=lives, befores=befores)
 
 
 def _await(db: Database, artifacts: Artifacts, number: int, patience: float) -> Any:
@@ -114,9 +138,12 @@ def _await(db: Database, artifacts: Artifacts, number: int, patience: float) -> 
 
 
 def _summary(erasure: Erasure) -> str:
+    shared = f" Their turns left {_count(erasure.shared_sessions, 'shared session')}."
+    summaries = f" A summary of them left {_count(erasure.summaries, 'run')} of other people."
     return (
         f"Erased {_count(erasure.runs, 'run')} ({erasure.cancelled:,} cancelled), "
         f"{_count(erasure.sessions, 'session')} and {_count(erasure.dead_letters, 'dead letter')}."
+        f"{shared if erasure.shared_sessions else ''}{summaries if erasure.summaries else ''}"
     )
 
 
@@ -128,13 +155,22 @@ def _left(erasure: Erasure, progress: Any) -> list[str]:
             f"Still stored: {_count(erasure.runs_left, 'run')}, waiting for {cause}. A running "
             "node erases each as it ends."
         )
+    if erasure.summaries_left:
+        runs = _count(erasure.summaries_left, "open run")
+        left.append(
+            f"Still stored: a summary of their turns in {runs} of other people. "
+            "A running node erases it as each ends."
+        )
     if progress.unsent:
         left.append("The outbox holds their last results until a running node has sent them.")
     return left
 
 
 def _notes(erasure: Erasure, progress: Any) -> list[str]:
+    readers = max(progress.readers - erasure.summaries_left, 0)
     notes = {
+        f"{_count(readers, 'open run')} of other people may have read their turns. A summary "
+        "that one makes of them is erased as it ends.": readers,
         f"{_count(progress.arriving, 'event')} had no run yet. One that gets a run never starts, "
         "and is erased.": progress.arriving,
         f"{_count(erasure.unknown_effects, 'unknown effect')} stayed, without content: see "

@@ -10,8 +10,8 @@ from keylane.messages.dead_letters import Letter
 from keylane.messages.erasure import AgentFinds
 from keylane.operations.erasure import sessions
 from keylane.operations.erasure.letters import letters_of
-from keylane.operations.erasure.naming import Naming, Namings, spellings_of
-from keylane.operations.erasure.runs import events_in_kafka, stored_runs
+from keylane.operations.erasure.naming import SIDES, Naming, Namings, spellings_of
+from keylane.operations.erasure.runs import Matches, events_in_kafka, no_matches, stored_runs
 from keylane.operations.queries import from_text, rows_of
 from keylane.operations.runs import find
 from keylane.project.problems import suggestion
@@ -26,12 +26,33 @@ class Found:
     arriving: list[str]
     parts: list[sessions.Part]
     earlier_parts: list[sessions.Part]  # of runs that retention has removed
+    lost_parts: list[sessions.Part] = field(default_factory=list)  # in sessions that are gone
+    matches: Matches = field(default_factory=no_matches)  # of its runs, events and letters
     keyed: set[int] = field(default_factory=set)  # the sessions whose key is the person
     letters: list[Letter] = field(default_factory=list)
 
     @property
     def lives(self) -> set[int]:
         return self.keyed | {each.life for each in (*self.parts, *self.earlier_parts)}
+
+    @property
+    def by_key(self) -> bool:
+        return bool(self.matches["key"] or self.earlier_parts)
+
+    @property
+    def by_session(self) -> bool:
+        return bool(self.matches["session"] or (self.keyed and self.naming.has_other_sessions))
+
+    @property
+    def ambiguous(self) -> bool:
+        """Customer 42 is not conversation 42."""
+        if not (self.naming.has_two_keys and self.by_key and self.by_session):
+            return False
+        key, session = self.matches["key"], self.matches["session"]
+        if not self.naming.session_path:  # it is known only of the runs that opened a session
+            return not session <= key
+        written = {each.life for each in (*self.parts, *self.earlier_parts)}
+        return key != session or not self.keyed <= written
 
     def __bool__(self) -> bool:
         return bool(self.runs or self.arriving or self.lives or self.letters)
@@ -48,7 +69,7 @@ def find_person(
     in_kafka = events_in_kafka(settings, db, namings, spellings)
     session_ids = sessions.ids_by_key(db, namings, spellings)
     found = {
-        each.agent: _in_agent(db, each, spellings, session_ids, in_kafka.get(each.agent, set()))
+        each.agent: _in_agent(db, each, spellings, session_ids, in_kafka[each.agent])
         for each in namings.all()
         if not wanted or each.agent in wanted
     }
@@ -57,6 +78,7 @@ def find_person(
     for agent, letters in letters_of(settings, namings, spellings, owners).items():
         if not wanted or agent in wanted:
             found.setdefault(agent, Found(namings.of(agent), [], [], [], [])).letters = letters
+    _match_letters(settings, namings, spellings, found)
     known = {each.agent for each in namings.all() if each.known} | stored
     for agent in sorted(wanted - known):
         if not found[agent]:
@@ -65,16 +87,38 @@ def find_person(
 
 
 def _in_agent(
-    db: Database, naming: Naming, spellings: frozenset[str], ids: set[str], in_kafka: set[str]
+    db: Database, naming: Naming, spellings: frozenset[str], ids: set[str], in_kafka: Matches
 ) -> Found:
-    runs = sorted(stored_runs(db, naming, spellings, ids))
-    expected = in_kafka.union(id for (id,) in rows_of(db, "retries_of", ids=runs))
+    stored = stored_runs(db, naming, spellings, ids)
+    runs = sorted(stored["key"] | stored["session"])
+    retries = (id for (id,) in rows_of(db, "retries_of", ids=runs))
+    expected = in_kafka["key"].union(in_kafka["session"], retries)
     arriving = [id for (id,) in rows_of(db, "awaited_runs", ids=list(expected))]
     runs += _stored(db, expected.difference(runs, arriving))  # since the search passed
     parts = sessions.parts_of(db, runs)
     kept = {life for (life,) in rows_of(db, "kept_sessions", lives=[it.life for it in parts])}
-    parts = [each for each in parts if each.life in kept]
-    return Found(naming, runs, arriving, parts, sessions.earlier_parts(db, naming, spellings))
+    return Found(
+        naming,
+        runs,
+        arriving,
+        parts=[each for each in parts if each.life in kept],
+        earlier_parts=sessions.earlier_parts(db, naming, spellings),
+        lost_parts=[each for each in parts if each.life not in kept],
+        matches={it: (stored[it] | in_kafka[it]) & {*runs, *arriving} for it in SIDES},
+    )
+
+
+def _match_letters(
+    settings: Settings, namings: Namings, spellings: frozenset[str], found: dict[str, Found]
+) -> None:
+    """Where an agent's payloads have two keys, the letters are read again for each."""
+    twofold = [it for it in found.values() if it.letters and len(it.naming.paths) > 1]
+    for side in SIDES if twofold else ():
+        letters = letters_of(settings, namings.only(side), spellings, {})
+        for each in twofold:
+            own = {it.letter_id for it in each.letters if not it.outbound_topic}
+            named = {it.letter_id for it in letters.get(each.naming.agent, ())}
+            each.matches[side] |= own & named
 
 
 def _stored(db: Database, ids: set[str]) -> list[str]:
@@ -91,15 +135,24 @@ def _add_keyed(found: dict[str, Found], keyed: dict[str, set[int]]) -> None:
                 found[name].keyed.add(life)
 
 
-def measure(db: Database, found: Found) -> AgentFinds:
-    writers = list({*found.runs, *(each.run_id for each in found.earlier_parts)})
-    shared = rows_of(db, "others_in_sessions", lives=list(found.lives - found.keyed), ids=writers)
+def shared_sessions(db: Database, found: list[Found]) -> set[int]:
+    """Those that stay, because somebody else has a part in them."""
+    keyed = {life for each in found for life in each.keyed}
+    parts = [part for each in found for part in (*each.parts, *each.earlier_parts)]
+    firsts = {it.life: it.turns_before for it in sorted(parts, key=lambda it: -it.turns_before)}
+    writers = list({*(id for each in found for id in each.runs), *(it.run_id for it in parts)})
+    asked = {"lives": [*firsts], "befores": [*firsts.values()], "ids": writers}
+    return {life for (life,) in rows_of(db, "others_in_sessions", **asked)} - keyed
+
+
+def measure(db: Database, found: Found, shared: set[int]) -> AgentFinds:
     return AgentFinds(
         agent_name=found.naming.agent,
-        matched_by=found.naming.matched_by,
+        matched_by=found.naming.matched_by(found.by_key, found.by_session),
+        ambiguous=found.ambiguous,
         arriving=len(found.arriving),
-        sessions=len(found.lives) - len(shared),
-        shared_sessions=len(shared),
+        sessions=len(found.lives - shared),
+        shared_sessions=len(found.lives & shared),
         dead_letters=len(found.letters),
         **rows_of(db, "measure_runs", ids=found.runs)[0]._asdict(),
     )

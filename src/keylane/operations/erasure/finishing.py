@@ -15,7 +15,9 @@ from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit
 from keylane.messages.receipts import Status
 from keylane.operations import control
+from keylane.operations.erasure.doubts import keep_doubts_of_runs
 from keylane.operations.erasure.sessions import leave_sessions, parts_of
+from keylane.operations.erasure.summaries import erase_summaries
 from keylane.operations.queries import now, rows_of
 from keylane.store.database import Database
 from keylane.store.outbox import outbox_record
@@ -37,6 +39,7 @@ def finish(db: Database, artifacts: Artifacts, stop: threading.Event | None = No
     while not stop.is_set() and (runs := rows_of(db, "erased_runs_to_remove", limit=BATCH)):
         ids, at = [each.run_id for each in runs], now(db)
         # The journals go last: if this is cut off, they still say what is left to do.
+        keep_doubts_of_runs(db, artifacts, ids)
         leave_sessions(db, parts_of(db, ids))
         artifacts.delete_runs(ids)
         receipts = [
@@ -48,6 +51,7 @@ def finish(db: Database, artifacts: Artifacts, stop: threading.Event | None = No
         rows_of(
             db, "remove_erased", ids=ids, admissions=admissions, receipts=outbox_record(receipts)
         )
+    erase_summaries(db, artifacts, stop)
 
 
 def _places(db: Database, ids: list[str]) -> dict[str, str]:
@@ -86,4 +90,5 @@ def sweep_erased(db: Database, artifacts: Artifacts, before: int) -> None:
     if ids := [id for (id,) in rows_of(db, "erased_runs_written_again")]:
         artifacts.delete_runs(ids)
         rows_of(db, "clear_runs", ids=ids)
+    rows_of(db, "forget_settled_doubts")
     rows_of(db, "forget_erased_runs", before=before)

@@ -1,8 +1,9 @@
 """How each agent names a person: by its `subject`, or else by its keys."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from msgspec import Raw
 
@@ -12,6 +13,9 @@ from keylane.operations.queries import from_text, rows_of
 from keylane.project.renames import Names
 from keylane.store.database import Database
 from keylane.store.renames import read_names
+
+Side = Literal["key", "session"]
+SIDES: tuple[Side, ...] = "key", "session"
 
 
 @dataclass(frozen=True)
@@ -48,12 +52,19 @@ class Naming:
         return self.converses and not (self.key and self.key == self.session_path)
 
     @property
-    def matched_by(self) -> str:
+    def has_two_keys(self) -> bool:
+        return bool(not self.subject and self.key and self.has_other_sessions)
+
+    def matched_by(self, by_key: bool, by_session: bool) -> str:
         if self.subject:
             return f"subject {self.subject}"
-        session = self.has_other_sessions and self.session_key
-        keys = [self.key and f"key {self.key}", session and f"session key {self.session_key}"]
-        return ", ".join(each for each in keys if isinstance(each, str)) or "key"
+        key, session = f"key {self.key or ''}", f"session key {self.session_key or ''}"
+        keys = [key] * by_key + [session] * by_session
+        return ", ".join(each.strip() for each in keys or [key])
+
+    def only(self, side: "Side") -> "Naming":
+        """As if it had just that one of its keys."""
+        return replace(self, session_key=None) if side == "key" else replace(self, key=None)
 
     def digests(self, spellings: frozenset[str]) -> list[str]:
         """The lanes that these would be, as keys."""
@@ -91,6 +102,11 @@ class Namings:
     def of(self, name: str) -> Naming:
         """By any name that the agent has had. One that is long gone has only its lanes to go by."""
         return self._by_original.get(self._names.original(name)) or self._add(name, {})
+
+    def only(self, side: Side) -> "Namings":
+        narrowed = copy(self)
+        narrowed._by_original = {name: it.only(side) for name, it in self._by_original.items()}
+        return narrowed
 
     def all(self) -> list[Naming]:
         return sorted(self._by_original.values(), key=lambda each: each.agent)

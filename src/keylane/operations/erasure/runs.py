@@ -7,20 +7,24 @@ from contextlib import suppress
 
 import msgspec
 from confluent_kafka import Message
+from confluent_kafka.admin import AdminClient
+from msgspec import Raw
 
 from keylane.lanes.payloads import BadEvent, Payload, kafka_field
 from keylane.messages.commands import Submit
 from keylane.messages.dispatch import Admit
 from keylane.messages.events import ENVELOPE_HEADER, Envelope
-from keylane.operations.erasure.naming import Naming, Namings
+from keylane.operations.erasure.naming import SIDES, Naming, Namings, Side
 from keylane.operations.erasure.sessions import openings
 from keylane.operations.queries import rows_of
+from keylane.router.position_records import ROUTER, PositionKey, read_positions
 from keylane.router.routing import origin_of
 from keylane.settings import Settings
 from keylane.store.database import Database
 from keylane.store.sql import SQL
-from keylane.streams import clients
+from keylane.streams import clients, topics
 from keylane.streams.output import headers_of
+from keylane.streams.topic_ids import same_topic
 
 BATCH = 5000
 
@@ -28,25 +32,41 @@ _decode_admit = msgspec.json.Decoder(Admit).decode
 _decode_carrier = msgspec.json.Decoder(Submit | Admit).decode
 _is_number = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?").fullmatch
 
+Matches = dict[Side, set[str]]  # ids, by the key that has the value. A subject counts as the key
+
+
+def no_matches() -> Matches:
+    return {side: set() for side in SIDES}
+
 
 def stored_runs(
     db: Database, naming: Naming, spellings: frozenset[str], sessions: set[str]
-) -> set[str]:
+) -> Matches:
     """`sessions`: the ids that a session would have, if the person were its key."""
-    found: set[str] = set()
-    if naming.subject:
-        for ids in _batches(db, naming):
-            found.update(_named_in(db, naming, spellings, ids))
-        return found
-    found.update(id for (id,) in rows_of(db, "runs_of_lanes", lanes=naming.digests(spellings)))
-    if naming.has_other_sessions:
-        for ids in _batches(db, naming):
-            found.update(_named_in(db, naming, spellings, ids) if naming.session_path else ())
-            found.update(each.run_id for each in (openings(db, ids, sessions) if sessions else ()))
+    found = no_matches()
+    if not naming.subject:
+        lanes = naming.digests(spellings)
+        found["key"].update(id for (id,) in rows_of(db, "runs_of_lanes", lanes=lanes))
+    for ids in batches(db, naming) if naming.subject or naming.has_other_sessions else ():
+        if naming.subject or naming.session_path:
+            for admission in _admissions_like(db, spellings, ids):
+                _match(found, naming, spellings, admission.event.run_id, admission.payload)
+        if sessions and not naming.subject:
+            found["session"].update(each.run_id for each in openings(db, ids, sessions))
     return found
 
 
-def _batches(db: Database, naming: Naming) -> Iterator[list[str]]:
+def _match(
+    found: Matches, naming: Naming, spellings: frozenset[str], run_id: str, payload: bytes | Raw
+) -> None:
+    if spellings.isdisjoint(naming.people_in(payload)):
+        return
+    for side in SIDES if not naming.subject and naming.has_other_sessions else SIDES[:1]:
+        if not spellings.isdisjoint(naming.only(side).people_in(payload)):
+            found[side].add(run_id)
+
+
+def batches(db: Database, naming: Naming) -> Iterator[list[str]]:
     for name in naming.names:
         after = ""
         while rows := rows_of(db, "next_runs_of_agent", agent=name, after=after, limit=BATCH):
@@ -54,26 +74,23 @@ def _batches(db: Database, naming: Naming) -> Iterator[list[str]]:
             after = rows[-1].run_id
 
 
-def _named_in(db: Database, naming: Naming, spellings: frozenset[str], ids: list[str]) -> list[str]:
+def _admissions_like(db: Database, spellings: frozenset[str], ids: list[str]) -> Iterator[Admit]:
     """Payloads come one at a time, since each may have megabytes."""
     text = min(spellings, key=len)
     if text[0] in "[{" or "\0" in text:  # the payload spells it in another way
         text = ""
-    found, asked = [], {"ids": ids, "text": text, "number": bool(_is_number(text))}
+    asked = {"ids": ids, "text": text, "number": bool(_is_number(text))}
     with db.cursor() as cursor:
         for (body,) in cursor.stream(SQL["admissions_like"], asked):
             with suppress(msgspec.DecodeError):
-                admission = _decode_admit(body)
-                if not spellings.isdisjoint(naming.people_in(admission.payload)):
-                    found.append(admission.event.run_id)
-    return found
+                yield _decode_admit(body)
 
 
 def events_in_kafka(
     settings: Settings, db: Database, namings: Namings, spellings: frozenset[str]
-) -> dict[str, set[str]]:
+) -> dict[str, Matches]:
     """Their run ids, by agent. The topics are read in the order of an event's way through them."""
-    found: dict[str, set[str]] = defaultdict(set)
+    found: dict[str, Matches] = defaultdict(no_matches)
     admin = clients.admin(settings)
     for name in ("events", "commands", "dispatch"):
         topic = settings.topic(name)
@@ -81,15 +98,31 @@ def events_in_kafka(
         with clients.reaching(settings):
             ends = clients.end_offsets(admin, clients.partitions_of(admin, topic))
             starts = clients.first_offsets(admin, ends)
-            for number, offset in copied:
+            for number, offset in (
+                _routed_up_to(settings, admin, ends) if name == "events" else copied
+            ):
                 starts[topic, number] = max(offset, starts.get((topic, number), 0))
             for message in clients.read_range(settings, ends, starts):
                 with suppress(ValueError, RecursionError, BadEvent):  # it carries no event
                     agent, run_id, payload = (_sent if name == "events" else _routed)(message)
                     naming = namings.of(agent)
-                    if not spellings.isdisjoint(naming.people_in(payload)):
-                        found[naming.agent].add(run_id)
+                    _match(found[naming.agent], naming, spellings, run_id, payload)
     return found
+
+
+def _routed_up_to(
+    settings: Settings, admin: AdminClient, ends: dict[clients.Partition, int]
+) -> Iterator[tuple[int, int]]:
+    """What lies before has become a command or a dead letter, or was filtered out."""
+    if not ends:
+        return
+    topic = settings.topic("events")
+    topic_id = str(topics.describe(admin, [topic])[topic].result().topic_id)
+    keys = [PositionKey(ROUTER, *each) for each in ends]
+    for key, position in read_positions(settings, admin, keys).items():
+        offset = min(position.offsets.values(), default=0)
+        if same_topic(position.topic_id, topic_id):
+            yield key.partition, offset
 
 
 def _sent(message: Message) -> tuple[str, str, bytes]:

@@ -1,7 +1,7 @@
 """Which sessions a person's runs have written to, and taking their part out."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from keylane.journal.sessions import Head
 from keylane.journal.values import shown
 from keylane.lanes.keys import lane_id, session_id
 from keylane.messages.dispatch import Admit
+from keylane.operations.erasure.doubts import keep_doubts_of_session
 from keylane.operations.erasure.naming import Naming, Namings
 from keylane.operations.queries import rows_of
 from keylane.operations.runs import find
@@ -79,7 +80,7 @@ def _heads(rows: Iterable[object]) -> Iterator[Head]:
 
 
 def parts_of(db: Database, run_ids: list[str]) -> list[Part]:
-    if not rows_of(db, "any_session"):
+    if not rows_of(db, "ever_a_session"):
         return []
     parts = {
         (life, run_id): Part(life, run_id, before)
@@ -98,13 +99,22 @@ def earlier_parts(db: Database, naming: Naming, spellings: frozenset[str]) -> li
     return [Part(*row) for row in rows]
 
 
-def leave_sessions(db: Database, parts: Iterable[Part]) -> None:
-    by_life = defaultdict(list)
+def leave_sessions(
+    db: Database, parts: Iterable[Part], erasure: int | None = None, whole: Collection[int] = ()
+) -> None:
+    """The sessions in `whole` are deleted. The `erasure` is by default that of the parts' runs."""
+    by_life: dict[int, list[Part]] = {life: [] for life in whole}
     for part in parts:
-        by_life[part.life].append(part)
+        by_life.setdefault(part.life, []).append(part)
     for life, own in by_life.items():
-        ids, before = [each.run_id for each in own], min(each.turns_before for each in own)
-        rows_of(db, "leave_session", life=life, ids=ids, before=before)
+        ids = [each.run_id for each in own]
+        before = 0 if life in whole else min(each.turns_before for each in own)
+        with db.transaction():  # so that no new summary takes a doubt along
+            for (session,) in rows_of(db, "lock_session", life=life):
+                keep_doubts_of_session(db, life, session)
+                rows_of(db, "leave_session", life=life, ids=ids, before=before, erasure=erasure)
+                if life in whole:
+                    rows_of(db, "erase_session", life=life)
 
 
 def note_writers(db: Database, run_ids: list[str]) -> None:

@@ -4,6 +4,7 @@ Each stretch is stored with its position, by the first process to get there. Mar
 letters, so a settled letter is never shown as open, and an erased one is never shown.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -15,11 +16,14 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from confluent_kafka.admin import AdminClient
 from msgspec import Struct, structs
 
+from keylane import clock
 from keylane.journal.changes import as_text
+from keylane.journal.entries import RUN_ID
+from keylane.messages.dead_letters import Letter
 from keylane.messages.events import FILTERED
-from keylane.operations.dead_letters import read_letter
+from keylane.operations.dead_letters import Stored, read_letter
 from keylane.operations.events import produce
-from keylane.operations.letters.marks import Place, marked_place, rank_of, read_mark
+from keylane.operations.letters.marks import Mark, Place, marked_place, place_of, rank_of, read_mark
 from keylane.operations.letters.terms import terms_of
 from keylane.operations.letters.topic import later_stamp
 from keylane.operations.queries import OutOfDate, act, from_text, rows_of
@@ -57,6 +61,20 @@ def catch_up(
     """
     indexing = _Indexing(settings, db, admin or clients.admin(settings), stop or Event())
     return indexing.run(clients.end_offsets if final else clients.stable_offsets)
+
+
+def marks_of(db: Database, letters: list[Letter]) -> list[Mark | None]:
+    """As the index has them."""
+    parts, places, ats = ([place_of(each)[n] for each in letters] for n in range(3))
+    rows = rows_of(db, "read_letter_marks", parts=parts, places=places, ats=ats)
+    return [read_mark(mark) if mark else None for (mark,) in rows]
+
+
+def _run_of(letter: Letter) -> str | None:
+    """A receipt's key ends in it."""
+    run_id = letter.run_id or (letter.key or "").rpartition("/")[2]
+    named = letter.run_id or letter.role != "router"
+    return run_id if named and re.match(RUN_ID, run_id) else None
 
 
 class _Indexing:
@@ -159,12 +177,30 @@ class _Indexing:
         self._store("copy_marks", position, marks=list(marks.values()), filtered=filtered)
 
     def _copy_letters(self, batch: list[Message], offsets: Offsets) -> None:
+        letters = [read_letter(self._settings, message) for message in batch]
+        hidden, paths = self._hide_erased(letters), self._position.key_paths
         rows = [
-            rank_of(stored.letter)._asdict()
-            | {"terms": terms_of(stored, self._position.key_paths), "body": as_text(stored.letter)}
-            for stored in (read_letter(self._settings, message) for message in batch)
+            place_of(each.letter)._asdict() | {"state": "erased", "mark": mark}
+            if (mark := hidden.get(each.letter.letter_id))
+            else rank_of(each.letter)._asdict()
+            | {"state": "open", "terms": terms_of(each, paths), "body": as_text(each.letter)}
+            for each in letters
         ]
         self._store("copy_letters", structs.replace(self._position, letters=offsets), letters=rows)
+
+    def _hide_erased(self, letters: list[Stored]) -> dict[str, str]:
+        """Mark those whose run or event an erasure has taken. Gives their marks, by letter id."""
+        runs = [(run_id, each.letter) for each in letters if (run_id := _run_of(each.letter))]
+        found = rows_of(self._db, "erased_among", ids=[id for id, _ in runs]) if runs else []
+        erased = {id for (id,) in found}
+        if not (own := [letter for id, letter in runs if id in erased]):
+            return {}
+        mark = as_text(Mark(at=clock.now(), state="erased"))
+        marks = zip(own, marks_of(self._db, own), strict=True)
+        unsettled = [letter.run_id for letter, earlier in marks if not earlier]
+        self._write((place_of(each).key, mark.encode()) for each in own)
+        rows_of(self._db, "expect_no_runs", ids=unsettled)
+        return {each.letter_id: mark for each in own}
 
     def _store(self, query: str, position: Position, **rows: object) -> None:
         new = as_text(position)

@@ -17,7 +17,7 @@ from keylane.errors import Conflict, Unreachable
 from keylane.messages.dead_letters import Letter, Tally
 from keylane.operations.dead_letters import read_letter
 from keylane.operations.letters import topic
-from keylane.operations.letters.indexing import catch_up
+from keylane.operations.letters.indexing import catch_up, marks_of
 from keylane.operations.letters.marks import LAST, Mark, Rank, cursor_of, place_of
 from keylane.operations.letters.outcomes import counted
 from keylane.operations.letters.resending import TIMEOUT, Plan, commit, commit_result, plan_replay
@@ -41,12 +41,14 @@ _UPDATE = "UPDATE plans SET plan = ? WHERE part = ? AND place = ? AND at = ?"
 
 _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(Plan).decode
 _turn = threading.Lock()  # so that a process does not fence itself
+_erasing = threading.Lock()  # an erasure waits for no replay: it stops it
 
 
 class Overtaken(Conflict):
     def __init__(self) -> None:
         super().__init__(
-            "Another replay or dismissal has started. Try again for the letters that it leaves."
+            "Another replay or dismissal has started, or an erasure. Try again for the letters "
+            "that it leaves."
         )
 
 
@@ -119,9 +121,10 @@ def hide_letters(settings: Settings, db: Database, letters: Iterable[Letter]) ->
         count = _spool(spool, letters, Mark(at=clock.now(), state="erased"))
         for tries_left in reversed(range(_ERASURE_TRIES if count else 0)):
             try:
-                with _fenced(settings, None) as producer:
+                with _fenced(settings, None, _erasing) as producer:
+                    catch_up(settings, db, final=True)
                     for batch in _batches(spool):
-                        commit(settings, producer, batch)
+                        commit(settings, producer, _with_replays(db, batch))
                 break
             except Overtaken:
                 if not tries_left:
@@ -131,11 +134,21 @@ def hide_letters(settings: Settings, db: Database, letters: Iterable[Letter]) ->
     return count
 
 
+def _with_replays(db: Database, batch: list[Plan]) -> list[Plan]:
+    """An erased letter's mark still says when it was replayed, and as which events."""
+    for plan, mark in zip(batch, marks_of(db, [each.letter for each in batch]), strict=True):
+        if mark and mark.events:
+            plan.mark = Mark(at=mark.at, state="erased", events=mark.events)
+    return batch
+
+
 @contextmanager
-def _fenced(settings: Settings, db: Database | None) -> Iterator[Producer]:
+def _fenced(
+    settings: Settings, db: Database | None, turn: threading.Lock = _turn
+) -> Iterator[Producer]:
     """The one producer that may write marks. The index shows them once this is left."""
     topics.ensure_topics(settings)
-    with _turn:
+    with turn:
         producer = clients.producer(
             settings,
             transactional_id=settings.topic("replay"),

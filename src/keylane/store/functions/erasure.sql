@@ -89,12 +89,27 @@ end $$;
 
 -- Take runs' turns out of a session, with whatever may have been made from them. A session in which
 -- nobody else has a part is deleted.
-create or replace function leave_session(session bigint, ids text[], before bigint)
+create or replace function leave_session(session bigint, ids text[], before bigint, begun bigint)
 returns void language plpgsql as $$
+declare
+    own constant bigint := coalesce(
+        begun, (select max(erasure) from erased_runs where run_id = any (ids))
+    );
 begin
-    update sessions set browser_state = null, prompt_tokens = 0,
+    update sessions set browser_state = null, prompt_tokens = 0, erasures = erasures + 1,
         summary = case when summarised <= before then summary end
     where life = session;
+    insert into erased_readers
+    select run_id, own from session_drafts d
+    where life = session and not exists (select from erased_runs r where r.run_id = d.run_id)
+    on conflict do nothing;
+    insert into left_sessions (erasure, life, turns_before, erasures, since)
+    select own, life, before, erasures, created_at from sessions
+    where life = session and (summarised > before or exists (
+        select from session_turns t
+        where t.life = session and number > before and split_part(writer, '/', 1) <> all (ids)
+            and not exists (select from erased_runs where run_id = split_part(t.writer, '/', 1))
+    ));
     delete from session_drafts where life = session and run_id = any (ids);
     delete from session_turns where life = session and split_part(writer, '/', 1) = any (ids);
     delete from session_writers where life = session and run_id = any (ids);

@@ -6,6 +6,8 @@ create table erasures (
     runs bigint not null default 0,
     cancelled bigint not null default 0,
     sessions bigint not null default 0,
+    shared_sessions bigint not null default 0,
+    summaries bigint not null default 0,
     dead_letters bigint not null default 0,
     unknown_effects bigint not null default 0,
     uncompensated bigint not null default 0,
@@ -31,4 +33,31 @@ create table session_writers (
     lane text collate "C" not null,
     subject text collate "C",
     primary key (life, run_id)
+);
+
+-- How often turns were erased from it. A run that opened it earlier stores no summary or cookies.
+alter table sessions add column erasures bigint not null default 0;
+
+-- The calls of unknown effect that an erasure took from a session, until they are settled.
+create table erased_doubts (
+    session_id text collate "C" not null,
+    token text collate "C" not null,
+    body text not null,  -- a turn with no messages, and a digest of the call
+    primary key (session_id, token)
+);
+
+-- Sessions that have lost turns, until the runs that summarised those have been looked for.
+create table left_sessions (
+    id bigint generated always as identity primary key,
+    erasure bigint not null references erasures,
+    life bigint not null,
+    turns_before bigint not null,
+    erasures bigint,  -- the session's count afterwards; null if it was gone
+    since bigint not null
+);
+
+-- Other people's runs that have read an erased turn. Each loses its summaries once it has ended.
+create table erased_readers (
+    run_id text collate "C" primary key,
+    erasure bigint not null references erasures
 );

@@ -101,8 +101,11 @@ where life = %(life)s for key share
 on conflict do nothing;
 
 -- name: others_in_sessions
-select life from sessions s where life = any (%(lives)s) and (
-    exists (
+select life from sessions s
+join unnest(%(lives)s::bigint[], %(befores)s::bigint[]) own (life, before) using (life)
+where (
+    summary is not null and summarised <= before
+    or exists (
         select from session_turns t
         where t.life = s.life and split_part(writer, '/', 1) <> all (%(ids)s)
     )
@@ -115,12 +118,90 @@ select agent, key, opened_by from sessions where session_id = %(session_id)s;
 -- name: begin_erasure
 select begin_erasure(%(by)s, %(topics)s, %(ids)s::text[]) as id;
 
--- name: erase_sessions
-with gone as (delete from sessions where life = any (%(lives)s))
-update erasures set sessions = %(sessions)s, dead_letters = %(dead_letters)s where id = %(id)s;
+-- name: count_erased
+update erasures
+set sessions = %(sessions)s, shared_sessions = %(shared)s, dead_letters = %(dead_letters)s
+where id = %(id)s;
+
+-- name: lock_session
+select session_id from sessions where life = %(life)s for update;
+
+-- name: erase_session
+delete from sessions where life = %(life)s;
 
 -- name: leave_session
-select leave_session(%(life)s, %(ids)s::text[], %(before)s);
+select leave_session(%(life)s, %(ids)s::text[], %(before)s, %(erasure)s);
+
+-- name: runs_with_drafts
+select distinct run_id from session_drafts where life = any (%(lives)s);
+
+-- name: runs_in_doubt
+select distinct run_id from waits
+where run_id = any (%(ids)s) and kind = 'effect' and decision is null;
+
+-- name: keep_doubt
+insert into erased_doubts
+select %(session_id)s, token, %(body)s from waits where token = %(token)s and decision is null
+on conflict do nothing;
+
+-- name: forget_settled_doubts
+delete from erased_doubts d
+where not exists (select from waits w where w.token = d.token and decision is null);
+
+-- name: note_lost_sessions
+insert into left_sessions (erasure, life, turns_before, since)
+select %(erasure)s, life, min(before), 0
+from unnest(%(lives)s::bigint[], %(befores)s::bigint[]) own (life, before) group by life;
+
+-- name: read_left_sessions
+select * from left_sessions;
+
+-- name: forget_left_sessions
+delete from left_sessions where id = any (%(ids)s);
+
+-- name: summarising_runs
+select run_id from runs r
+where run_id = any (%(ids)s) and (ended_at is null or ended_at >= %(since)s)
+    and not exists (select from erased_runs e where e.run_id = r.run_id)
+    and exists (
+        select from journal j where j.run_id = r.run_id and strpos(body, '"kind":"summary"') > 0
+        offset 0
+    );
+
+-- name: note_reader
+insert into erased_readers values (%(run_id)s, %(erasure)s) on conflict do nothing;
+
+-- name: ended_readers
+select run_id from erased_readers r
+where not exists (select from live l where l.run_id = r.run_id) limit %(limit)s;
+
+-- name: read_numbered_journal
+select n, body from journal where run_id = %(run_id)s order by n;
+
+-- name: replace_summaries
+with done as (
+    delete from erased_readers where run_id = %(run_id)s returning erasure
+), replaced as (
+    update journal j set body = new.body
+    from done, unnest(%(numbers)s::bigint[], %(bodies)s::text[]) new (n, body)
+    where j.run_id = %(run_id)s and j.n = new.n
+    returning erasure
+)
+update erasures set summaries = summaries + 1 where id in (select erasure from replaced);
+
+-- name: read_letter_marks
+select l.mark from unnest(%(parts)s::integer[], %(places)s::bigint[], %(ats)s::bigint[])
+    with ordinality asked (part, place, at, number)
+left join letters l using (part, place, at) order by number;
+
+-- name: erased_among
+select run_id from erased_runs where run_id = any (%(ids)s);
+
+-- name: expect_no_runs
+-- Their events were set aside.
+update erased_runs r set removed_at = now_us()
+where run_id = any (%(ids)s) and removed_at is null
+    and not exists (select from runs where run_id = r.run_id);
 
 -- name: erased_runs_to_cancel
 select run_id, erased_by, quarantine is not null as force
@@ -163,7 +244,11 @@ where e.id = r.erasure and coalesce(removed_at, erased_at) < %(before)s
 select *, id as erasure_id, (
     select count(*) from erased_runs r join runs using (run_id)
     where removed_at is null and erasure = e.id
-) as runs_left
+) as runs_left, (
+    select count(*) from erased_readers r where erasure = e.id and exists (
+        select from journal j where j.run_id = r.run_id and strpos(body, '"summary":"') > 0
+    )
+) as summaries_left
 from erasures e where %(before)s::bigint is null or id < %(before)s order by id desc limit %(limit)s;
 
 -- name: count_erasing
@@ -185,7 +270,9 @@ select (
     where removed_at is null and erasure = %(id)s
         and not exists (select from runs where run_id = r.run_id)
         and not exists (select from duplicates where run_id = r.run_id)
+        and not exists (select from filtered_replays where run_id = r.run_id)
 ) as arriving,
+(select count(*) from erased_readers where erasure = %(id)s) as readers,
 exists (select from outbox where id <= %(sent_up_to)s) as unsent,
 exists (
     select from erased_runs r, lateral (

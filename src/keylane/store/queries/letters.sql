@@ -49,10 +49,13 @@ select * from moved;
 with moved as (
     update letter_position set position = %(new)s where position = %(old)s returning true
 ), copied as (
-    insert into letters as l (part, place, at, source_offset, terms, body, present)
+    insert into letters as l (part, place, at, source_offset, terms, body, state, mark, present)
     select n.*, true from moved, json_to_recordset(%(letters)s::json)
-        n (part integer, place bigint, at bigint, source_offset bigint, terms bigint[], body text)
+        n (part integer, place bigint, at bigint, source_offset bigint, terms bigint[], body text,
+            state text, mark text)
     on conflict (part, place, at) do update set present = true,
+        state = case when excluded.state = 'erased' then 'erased' else l.state end,
+        mark = case when l.state = 'erased' then l.mark else coalesce(excluded.mark, l.mark) end,
         source_offset = case when l.state <> 'erased' then excluded.source_offset end,
         terms = case when l.state <> 'erased' then excluded.terms end,
         body = case when l.state <> 'erased' then excluded.body end

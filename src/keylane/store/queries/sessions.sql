@@ -11,7 +11,7 @@ on conflict (session_id) do update
 set agent = excluded.agent, opened_by = excluded.opened_by, active_at = excluded.active_at,
     expires_at = excluded.expires_at
 returning life, runs, summarised, prompt_tokens, (answered -> %(author)s::text ->> 0)::bigint,
-    array(
+    erasures, array(
         select body from session_drafts d
         where d.life = s.life
             and (d.run_id = %(run_id)s or not exists (select from live l where l.run_id = d.run_id))
@@ -53,25 +53,32 @@ order by opened_at;
 select distinct life from session_drafts where run_id = any (%(ids)s);
 
 -- name: read_history
--- One statement, so that the summary and the turns agree.
+-- One statement, so that the summary and the turns agree. A `session_id` adds its erased doubts.
 select summarised, summary from sessions where life = %(life)s and summary is not null
 union all
 select number, body from session_turns where life = %(life)s and number <= %(runs)s
+union all
+select 0, body from erased_doubts where session_id = %(session_id)s
 order by 1;
+
+-- name: session_is_intact
+select true from sessions where life = %(life)s and erasures = %(erasures)s;
 
 -- name: read_browser_state
 select browser_state from sessions where life = %(life)s;
 
 -- name: keep_browser_state
 update sessions set browser_state = %(state)s
-where life = %(life)s and coalesce((answered -> %(author)s::text ->> 0)::bigint, 0) <= %(runs)s;
+where life = %(life)s and erasures = %(erasures)s
+    and coalesce((answered -> %(author)s::text ->> 0)::bigint, 0) <= %(runs)s;
 
 -- name: save_turn
 -- Changes nothing if a run of the same agent has saved since this one opened the session. A summary
--- is dropped if it would stand for a turn that its run has not seen, or for less than the stored one.
+-- is dropped if it would stand for a turn that its run has not seen, or for less than the stored one,
+-- or if turns have been erased since.
 with found as (
     select life, %(summary)s::text is not null and %(summarised)s > summarised
-        and (%(summarised)s <= %(runs)s or runs = %(runs)s) as summarises
+        and erasures = %(erasures)s and (%(summarised)s <= %(runs)s or runs = %(runs)s) as summarises
     from sessions
     where life = %(life)s and writer is distinct from %(writer)s
         and coalesce((answered -> %(author)s::text ->> 0)::bigint, 0) <= %(runs)s
