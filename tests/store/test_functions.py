@@ -18,7 +18,7 @@ REVISIONS = {
     2: "a0c0f63256071a25",
     3: "5f453b998fe08f8b",
     4: "0d48db733ee27d3e",
-    5: "dae2ce09490052fb",
+    5: "c16f9dba26b15026",
 }
 MIGRATIONS = {
     1: "94c2777a46130d2e",
@@ -39,7 +39,7 @@ MIGRATIONS = {
     16: "3e5185045a853cb0",
     17: "1b4df144a1227a68",
     18: "4eda72ddf4ccea6e",
-    19: "2ddf02c88ee15ba8",
+    19: "1a99fad442c9e0a7",
 }
 LAST_WITH_ROUTINES = 13
 ONLY_FOR_MIGRATIONS = {"pin_plans"}

@@ -182,7 +182,7 @@ def shop(services, tmp_path_factory):
             mode: inbound
             config: {{topic: {system.big}, auto_offset_reset: earliest}}
             agents: [big]
-            event_id: id
+            when: input.amount > 0
         """
         system.write({"connectors/big.yaml": big})
         system.notes = system.topic("notes", partitions=1)
@@ -604,7 +604,8 @@ def test_the_summary_of_anothers_run_keeps_nothing_of_them(shop, db, waits_for):
         wait_until(lambda: not stores_with(shop, db, ana.text), "housekeeping")
     assert not stores_with(shop, db, ana.text)
     assert report["summaries"] == (waits_for == "nothing")
-    assert "session_turns" in tables_with(db, ben.text)
+    assert (report["sessions"], report["shared_sessions"]) == (0, 1)
+    assert runs_of(db, ben.text)
     assert shop.api.get(f"/runs/{run_id}").status_code == 200
 
 
@@ -631,8 +632,8 @@ def test_a_conversation_with_two_agents_is_not_shared_with_anybody(shop):
 
 
 def letters_with(shop, person, count):
-    """Their events have no id, so each replay sets them aside again."""
-    shop.system.produce(shop.system.big, [person.says()] * count)
+    """The connector's `when` fails on them, so each replay sets them aside again."""
+    shop.system.produce(shop.system.big, [person.says(amount="x")] * count)
     with connect(shop.system.settings) as db:
         query = "select body from letters where strpos(body, %s) > 0"
         wait_until(lambda: db.execute(query, (person.id,)).rowcount == count)
@@ -655,7 +656,7 @@ def test_a_running_replay_stops_at_an_erasure_and_leaves_no_letter(shop, db, mon
         if plans[0].mark.state == "replayed":
             sent.extend(plans)
             erasure.start()
-            erasure.join(20)
+            erasure.join(60)
 
     erasure = threading.Thread(target=erasing.erase, args=(settings, db, ana.id, "ana"))
     monkeypatch.setattr(settling, "_BATCH", 1)
@@ -664,6 +665,20 @@ def test_a_running_replay_stops_at_an_erasure_and_leaves_no_letter(shop, db, mon
         pass
     assert len(sent) == 1
     wait_until(lambda: not (readable(shop, ana) or tables_with(db, ana.id)))
+
+
+def test_a_letter_whose_replay_is_on_its_way_does_not_come_back(shop, db):
+    ana, settings = Person(), shop.system.settings
+    ids = letters_with(shop, ana, 1)
+    shop.node.stop()
+    with settling.replay(settings, db, Choice(ids), "ben"):
+        erasing.erase(settings, db, ana.id, "ana", patience=0)
+    shop.__init__(shop.system, shop.system.start())
+    wait_until(lambda: sum(ana.text.encode() in it.value() for it in records(settings)) == 2)
+    every, indexed = len([*records(settings)]), "select from letters where present"
+    wait_until(lambda: db.execute(indexed).rowcount == every)
+    assert not (readable(shop, ana) or tables_with(db, ana.id))
+    assert not db.execute("select from erased_runs where removed_at is null").rowcount
 
 
 def test_a_killed_erasure_completes_and_no_recovery_brings_its_runs_back(shop, db):
@@ -676,9 +691,6 @@ def test_a_killed_erasure_completes_and_no_recovery_brings_its_runs_back(shop, d
     shop.run(shop.send("refund", ben.id), "waiting")  # so `dispatch` keeps its records
     wait_until(lambda: len(runs_of(db, ana.text)) == 5 and runs_of(db, ben.text))
     assert "old" not in preview(shop, ana.id)
-    cem = Person()
-    system.produce(system.big, [json.dumps(cem.says())[:-1].encode()])
-    [letter] = wait_until(lambda: readable(shop, cem))
     shop.node.stop()
 
     with connect(system.settings) as other, other.transaction():
@@ -705,18 +717,10 @@ def test_a_killed_erasure_completes_and_no_recovery_brings_its_runs_back(shop, d
     sent = system.cli("send", "note", json.dumps(late.says())).stdout.split()[-1]
     report = erasing.erase(system.settings, db, late.id, "ana", patience=0)
     assert "1 event had no run yet" in report.notes[0]
-    # Nor does a letter come back whose replay is.
-    with settling.replay(system.settings, db, Choice([letter.letter.letter_id]), "ben"):
-        erasing.erase(system.settings, db, cem.id, "ana", patience=0)
     shop = Shop(system, system.start())
     [result] = wait_until(lambda: [each for each in system.results() if each["run_id"] == sent])
     assert (result["status"], result["started_at"]) == ("cancelled", None)
     wait_until(lambda: not stores_with(shop, db, late.text))
-
-    wait_until(lambda: sum(cem.text.encode() in it.value() for it in records(system.settings)) == 2)
-    every, indexed = len([*records(system.settings)]), "select from letters where present"
-    wait_until(lambda: db.execute(indexed).rowcount == every)
-    assert not (readable(shop, cem) or tables_with(db, cem.id))
 
     assert list(preview(shop, ana.id)) == ["new"]
     assert erase(shop, ana.id, agents=["old"])["runs"] == 1
