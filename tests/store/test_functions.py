@@ -18,7 +18,7 @@ REVISIONS = {
     2: "a0c0f63256071a25",
     3: "5f453b998fe08f8b",
     4: "0d48db733ee27d3e",
-    5: "c16f9dba26b15026",
+    5: "dbc1beac9a46537d",
 }
 MIGRATIONS = {
     1: "94c2777a46130d2e",
