@@ -38,7 +38,7 @@ MIGRATIONS = {
     15: "04047dc9f4a8eb6e",
     16: "3e5185045a853cb0",
     17: "1b4df144a1227a68",
-    18: "4eda72ddf4ccea6e",
+    18: "152f818063d92a60",
     19: "1a99fad442c9e0a7",
 }
 LAST_WITH_ROUTINES = 13

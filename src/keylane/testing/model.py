@@ -16,7 +16,17 @@ Reply = str | dict[str, dict[str, Any]]
 Model = str | Callable[[Messages], Reply]
 
 
-def serve(model: Model) -> ThreadingHTTPServer:
+class _Server(ThreadingHTTPServer):
+    timeout = 0.05
+    stopped = False
+
+    def run(self) -> None:
+        with self:
+            while not self.stopped:
+                self.handle_request()
+
+
+def serve(model: Model) -> _Server:
     class Handler(BaseHTTPRequestHandler):
         disable_nagle_algorithm = True
 
@@ -35,19 +45,14 @@ def serve(model: Model) -> ThreadingHTTPServer:
         def log_message(self, *_: Any, **__: Any) -> None:
             pass
 
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+    server = _Server(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.run, daemon=True).start()
     return server
 
 
-def stop(server: ThreadingHTTPServer) -> None:
-    """From a thread of its own: a garbage collection may call this on the server's."""
-
-    def close() -> None:
-        server.shutdown()
-        server.server_close()
-
-    threading.Thread(target=close, daemon=True).start()
+def stop(server: _Server) -> None:
+    """It takes no lock: a garbage collection may call this on any thread, whatever that holds."""
+    server.stopped = True
 
 
 def _completion(messages: Messages, reply: Reply) -> dict[str, Any]:

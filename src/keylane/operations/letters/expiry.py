@@ -29,7 +29,7 @@ class Expiry(NamedTuple):
 
 def read_expiry(settings: Settings, admin: AdminClient | None = None) -> Expiry:
     with clients.reaching(settings):
-        admin = admin or clients.admin(settings)
+        admin = clients.admin(settings) if admin is None else admin
         config = topics.config_of(admin, settings.topic("dead-letters"))
     retention = _span(config["retention.ms"])
     return Expiry(retention, _span(config.get("segment.ms", "0")) or timedelta())

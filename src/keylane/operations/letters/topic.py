@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from datetime import datetime
 
 from confluent_kafka import Message
+from confluent_kafka.admin import AdminClient
 
 from keylane.clock import from_datetime
 from keylane.operations.dead_letters import Stored, read_letter
@@ -84,11 +85,13 @@ def stored_letters(
                 yield stored
 
 
-def records_around(settings: Settings, places: Iterable[tuple[int, int]]) -> Iterator[Message]:
+def records_around(
+    settings: Settings, places: Iterable[tuple[int, int]], admin: AdminClient | None = None
+) -> Iterator[Message]:
     """The records at these sorted partitions and offsets, and some that lie between them."""
     topic = settings.topic("dead-letters")
     with clients.reaching(settings):
-        admin = clients.admin(settings)
+        admin = clients.admin(settings) if admin is None else admin
         partitions = clients.partitions_of(admin, topic)
         firsts = clients.first_offsets(admin, partitions)
         ends = clients.end_offsets(admin, partitions)

@@ -2,6 +2,7 @@
 
 from base64 import b64encode
 
+from confluent_kafka.admin import AdminClient
 from msgspec import structs
 
 from keylane.clock import to_datetime
@@ -18,7 +19,12 @@ from keylane.streams import clients
 
 
 def fetch(
-    settings: Settings, db: Database | None, letter_id: str, *, kept_up: bool = False
+    settings: Settings,
+    db: Database | None,
+    letter_id: str,
+    *,
+    kept_up: bool = False,
+    admin: AdminClient | None = None,
 ) -> tuple[Stored, Mark | None]:
     """`kept_up`: this process keeps the index up to date, so a letter that it has is believed."""
     place = parse_id(letter_id)
@@ -26,7 +32,7 @@ def fetch(
         with open_shelf(settings, db, final=True) as shelf:
             found = named(shelf, letter_id)
     letter, mark = found
-    for message in topic.records_around(settings, [place_of(letter)[:2]]):
+    for message in topic.records_around(settings, [place_of(letter)[:2]], admin):
         if (stored := read_letter(settings, message)).letter.at == letter.at:
             return stored._replace(letter=letter), mark
     raise no_such_letter(letter_id)
@@ -35,7 +41,8 @@ def fetch(
 def show_letter(
     settings: Settings, db: Database | None, letter_id: str, *, kept_up: bool = False
 ) -> WholeLetter:
-    stored, mark = fetch(settings, db, letter_id, kept_up=kept_up)
+    admin = clients.admin(settings)
+    stored, mark = fetch(settings, db, letter_id, kept_up=kept_up, admin=admin)
     letter, outcomes = stored.letter, []
     if mark and letter.replayed:
         with clients.reaching(settings):
@@ -49,7 +56,7 @@ def show_letter(
             for name, value in stored.headers
         ],
         truncated="truncated" in letter_fields(stored.message),
-        expires_at=read_expiry(settings).earliest(letter.at),
+        expires_at=read_expiry(settings, admin).earliest(letter.at),
         settled_at=to_datetime(mark.at) if mark and mark.at else None,
         settled_by=mark.by if mark else None,
         outcomes=outcomes,

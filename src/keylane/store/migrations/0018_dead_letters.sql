@@ -26,4 +26,5 @@ create table filtered_replays (
 );
 
 create table letter_position (position text not null);
+alter table letter_position replica identity full;
 insert into letter_position values ('{}');
