@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 
 from keylane.calls import frames
 from keylane.calls.call import Call
@@ -34,7 +33,7 @@ class BlockWatch:
                 self._loop.call_soon_threadsafe(setattr, self, "_answered", True)
             return
         thread = self._loop.thread.ident or 0
-        frame = sys._current_frames().get(thread)
+        frame = frames.current().get(thread)
         if not frame or frames.in_debugger(frame):
             return
         self.seconds += interval

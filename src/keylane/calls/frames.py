@@ -1,6 +1,7 @@
 """Looking at code that is running, and interrupting it."""
 
 import ctypes
+import gc
 import sys
 import threading
 import traceback
@@ -10,6 +11,19 @@ from types import FrameType
 from keylane.journal.logs import in_project
 
 _DEBUGGERS = ("/bdb.py", "/pydevd.py")
+
+
+def current() -> dict[int, FrameType]:
+    """Each thread's frame. Python 3.11 may collect garbage while it has the threads locked for
+    this, and a finalizer that lets one start or end then freezes the process.
+    """
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
 
 
 def files_of(frame: FrameType | None) -> list[str]:
@@ -35,7 +49,7 @@ def users_frames(frame: FrameType) -> list[FrameSummary]:
 def threads_in_project() -> set[int]:
     """Those that run the project's code, or are timers."""
     timers = {each.ident or 0 for each in threading.enumerate() if type(each) is threading.Timer}
-    return timers | {id for id, frame in sys._current_frames().items() if runs_project(frame)}
+    return timers | {id for id, frame in current().items() if runs_project(frame)}
 
 
 def raise_in(thread: int, error: type[BaseException]) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -62,7 +61,7 @@ def _watch() -> None:
     while True:
         time.sleep(interval)
         for thread, watch in list(_watched.items()):
-            interval, frame = watch.interval, sys._current_frames().get(thread)
+            interval, frame = watch.interval, frames.current().get(thread)
             stalled = turns.replaying and not watch.advances(frame)
             if stalled and (interruption := watch.interruption(frame)):
                 frames.raise_in(thread, type(interruption))

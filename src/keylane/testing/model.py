@@ -16,17 +16,7 @@ Reply = str | dict[str, dict[str, Any]]
 Model = str | Callable[[Messages], Reply]
 
 
-class _Server(ThreadingHTTPServer):
-    timeout = 0.05
-    stopped = False
-
-    def run(self) -> None:
-        with self:
-            while not self.stopped:
-                self.handle_request()
-
-
-def serve(model: Model) -> _Server:
+def serve(model: Model) -> ThreadingHTTPServer:
     class Handler(BaseHTTPRequestHandler):
         disable_nagle_algorithm = True
 
@@ -45,14 +35,19 @@ def serve(model: Model) -> _Server:
         def log_message(self, *_: Any, **__: Any) -> None:
             pass
 
-    server = _Server(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.run, daemon=True).start()
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
     return server
 
 
-def stop(server: _Server) -> None:
-    """It takes no lock: a garbage collection may call this on any thread, whatever that holds."""
-    server.stopped = True
+def stop(server: ThreadingHTTPServer) -> None:
+    """From a thread of its own: a garbage collection may call this on the server's."""
+
+    def close() -> None:
+        server.shutdown()
+        server.server_close()
+
+    threading.Thread(target=close, daemon=True).start()
 
 
 def _completion(messages: Messages, reply: Reply) -> dict[str, Any]:

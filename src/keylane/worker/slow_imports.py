@@ -1,13 +1,13 @@
 """Says where a project's import is, once it has taken a while."""
 
 import logging
-import sys
 import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from keylane.calls import frames
 from keylane.printable import printable
 from keylane.project.sources import Snapshot
 
@@ -20,7 +20,7 @@ def naming_a_slow_import(directory: Path, snapshot: Snapshot) -> Iterator[None]:
     loading, files = threading.get_ident(), {str(directory / f): f for f in snapshot.sources}
 
     def report() -> None:
-        for frame, line in traceback.walk_stack(sys._current_frames()[loading]):
+        for frame, line in traceback.walk_stack(frames.current()[loading]):
             if file := files.get(frame.f_code.co_filename):
                 where = f"{printable(file)}:{line}"
                 logging.warning("%s: still importing after %s s", where, SLOW_IMPORT_SECONDS)
