@@ -117,6 +117,7 @@ def test_the_overview_is_not_calm_without_a_worker_though_no_run_has_started(wor
     assert "No worker is alive" in page(world, "/")
 
 
+@pytest.mark.outage
 def test_a_health_node_alone_reports_a_timer_and_the_slots_of_a_dead_worker(world):
     world.write(flow("one", FLOW, max_concurrent_runs=1))
     world.start("router", "scheduler", "health")  # before there is a schema
@@ -154,6 +155,7 @@ def test_a_run_that_the_new_worker_has_no_room_for_is_no_longer_said_to_have_non
     assert sorted(len(sent.log()) for sent in both) == [1, 2]
 
 
+@pytest.mark.outage
 def test_a_takeover_and_a_restart_change_no_verdict(world):
     world.env |= LONG_LEASE | {"KEYLANE_GRACE_SECONDS": "0"}
     world.start(*OTHERS)

@@ -10,6 +10,8 @@ from keylane.store.database import connect
 from keylane.streams import clients
 from keylane.streams.topics import topic_config
 
+pytestmark = pytest.mark.outage
+
 RETENTION = {"KEYLANE_RETENTION_DAYS": 6 / 86400}
 PROJECT = {
     "agents/job.yaml": """

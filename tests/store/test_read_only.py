@@ -79,6 +79,7 @@ def post(world, node, path):
         return json.load(answer)
 
 
+@pytest.mark.outage
 def test_every_connection_of_a_node_follows_a_switchover(services, pair, at, tmp_path):
     old, new, both = pair
     with World(services._replace(database=both), tmp_path, LONG_LEASE) as world:

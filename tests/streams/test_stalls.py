@@ -22,6 +22,8 @@ from keylane.transfer.intake import Intake
 from keylane.transfer.outbox import Relay
 from keylane.transfer.verdicts import Projector
 
+pytestmark = pytest.mark.outage
+
 PATIENCE = 2
 
 

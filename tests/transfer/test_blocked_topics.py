@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
 from support.delivery import SIZE, call, configure, project, refusing
 from support.waiting import wait_until
 
 from keylane.store.database import connect, scalar
+
+pytestmark = pytest.mark.outage
 
 
 def test_results_go_on_while_health_is_refused_and_no_receipt_is_lost(system):

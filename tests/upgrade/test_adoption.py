@@ -6,6 +6,8 @@ from support.backups import create_by_hand, delete_topics
 from upgrade import samples
 from upgrade.shop import open_shop
 
+pytestmark = pytest.mark.outage
+
 
 @pytest.fixture
 def shop(services, tmp_path):

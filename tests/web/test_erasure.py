@@ -672,13 +672,15 @@ def test_a_letter_whose_replay_is_on_its_way_does_not_come_back(shop, db):
     ids = letters_with(shop, ana, 1)
     shop.node.stop()
     with settling.replay(settings, db, Choice(ids), "ben"):
-        erasing.erase(settings, db, ana.id, "ana", patience=0)
+        erased = erasing.erase(settings, db, ana.id, "ana", patience=0)
     shop.__init__(shop.system, shop.system.start())
     wait_until(lambda: sum(ana.text.encode() in it.value() for it in records(settings)) == 2)
     every, indexed = len([*records(settings)]), "select from letters where present"
     wait_until(lambda: db.execute(indexed).rowcount == every)
     assert not (readable(shop, ana) or tables_with(db, ana.id))
-    assert not db.execute("select from erased_runs where removed_at is null").rowcount
+    awaited = "select from erased_runs where removed_at is null and erasure = %s"
+    assert not db.execute(awaited, (erased.erasure_id,)).rowcount
+    assert db.execute(SQL["count_erasing"]).fetchone() == (0,)
 
 
 def test_a_killed_erasure_completes_and_no_recovery_brings_its_runs_back(shop, db):

@@ -88,6 +88,7 @@ def test_the_culprit_is_quarantined_by_its_next_try(world, agent, cause, line):
         assert culprit.result()["status"] == behind.result()["status"] == "completed"
 
 
+@pytest.mark.outage
 def test_no_number_of_lost_nodes_quarantines_a_run(world):
     world.start("router", "scheduler", wait=False)
     sent, lease = world.send("reader", "gate"), {"KEYLANE_LEASE_SECONDS": 1}
@@ -99,6 +100,7 @@ def test_no_number_of_lost_nodes_quarantines_a_run(world):
     assert sent.open().result()["status"] == "completed"
 
 
+@pytest.mark.outage
 def test_the_runs_of_a_lost_node_share_a_process_rather_than_wait(world):
     world.start("router", "scheduler", wait=False)
     lost = world.start("worker")
@@ -137,6 +139,7 @@ def test_a_suspect_waits_for_a_process_and_a_cleared_one_gives_its_own_up(world)
     assert last.result()["status"] == "completed" and len(last.log()) == 2
 
 
+@pytest.mark.outage
 def test_suspects_are_tried_in_the_worker_if_no_other_process_starts(world):
     takes_a_port = f"""
         import os, socket

@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from itertools import pairwise
 
+import pytest
 from support.system import LONG_LEASE
 from support.waiting import wait_until
 from support.world import Sent, most_at_once
@@ -42,6 +43,7 @@ def test_no_run_is_left_ready_when_every_notification_is_lost(fresh_world):
     assert {sent.result()["status"] for sent in burst} == {"completed"}
 
 
+@pytest.mark.outage
 def test_a_blocking_call_outlasts_leases_and_a_rebalance(fresh_world):
     world = fresh_world
     world.agent("thread", "plain")
@@ -124,6 +126,7 @@ def test_after_a_crash_each_call_is_treated_as_it_declared(fresh_world):
     assert len(unknown.log()) == 1
 
 
+@pytest.mark.outage
 def test_the_slot_comes_back_each_time_a_worker_dies_before_its_first_step(fresh_world):
     world = fresh_world
     world.agent("single", "plain", max_concurrent_runs=1)
@@ -150,6 +153,7 @@ def test_the_slot_comes_back_each_time_a_worker_dies_before_its_first_step(fresh
     assert node.metrics().value("keylane_lost_processes_total") == 5
 
 
+@pytest.mark.outage
 def test_two_nodes_are_each_killed_under_load(fresh_world):
     world, cap, keys, each = fresh_world, 6, 20, 60
     topic = world.topic("orders", partitions=3)
