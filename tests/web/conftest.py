@@ -25,7 +25,7 @@ def page(browser, shop):
     with browser.new_context(base_url=shop.url) as context:
         page = context.new_page()
         page.on("dialog", lambda dialog: dialog.accept())
-        page.on("pageerror", faults.append)
+        page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda said: "Content Security" in said.text and faults.append(said))
         page.goto(f"/login?token={shop.system.token}")
         yield page
