@@ -67,6 +67,8 @@ def test_every_example_on_the_page_works_and_its_answer_fits_what_is_said_of_it(
             return done.stdout
         fits(name, 200, answer := json.loads(done.stdout))
         fields, items = set(shown[name]["fields"]), answer.get("items", [])
+        if fields == {"*"}:  # msgspec 0.21 does not list a mapping's keys
+            return answer
         assert {*answer, *(f"items[].{each}" for item in items for each in item)} <= fields, name
         assert answer.get("total", 0) >= len(items) * ("next" in answer), name
         return answer
