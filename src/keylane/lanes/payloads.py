@@ -2,6 +2,7 @@
 
 import codecs
 from base64 import b64encode
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -88,3 +89,10 @@ class Payload:
         if type(found) is int:
             return str(found)
         return key_text(path.find(decode_exactly(self.text)))
+
+    def id_at(self, paths: Sequence[DotPath]) -> bytes:
+        """The event id that these paths give together. Empty if none finds anything."""
+        parts = [self.key_at(path) for path in paths]
+        if len(parts) == 1 or not any(parts):
+            return (parts[0] or "").encode()
+        return _encode(parts)

@@ -7,10 +7,10 @@ from pathlib import PurePosixPath
 
 from keylane.project.conditions import Condition
 from keylane.project.documents import YamlNode
+from keylane.project.fields.connectors import ConnectorSpec
 from keylane.project.model import Agent, Connector
 from keylane.project.problems import Problem
 from keylane.project.renames import agent_hint
-from keylane.project.spec import ConnectorSpec
 from keylane.project.validation import validate
 
 _OWN_TOPIC = re.compile(
@@ -18,10 +18,8 @@ _OWN_TOPIC = re.compile(
     r"|evidence|positions|replays)|__consumer_offsets|__transaction_state"
 )
 _ONLY_FOR = {
-    "when": "inbound",
-    "event_id": "inbound",
-    "dedupe_for": "inbound",
-    "statuses": "outbound",
+    **dict.fromkeys(("decode", "when", "event_id", "dedupe_for"), "inbound"),
+    **dict.fromkeys(("statuses", "value", "key", "headers", "subject", "encode"), "outbound"),
 }
 
 _Loaded = list[tuple[ConnectorSpec, YamlNode]]

@@ -9,8 +9,9 @@ from keylane.errors import UsageError
 from keylane.project.annotations import Annotation
 from keylane.project.code import ProjectCode
 from keylane.project.conditions import Condition
+from keylane.project.fields.connectors import ConnectorSpec
 from keylane.project.problems import LoadError, Problem
-from keylane.project.spec import AgentSpec, ConnectorSpec
+from keylane.project.spec import AgentSpec
 from keylane.project.tools import Function, Tool
 from keylane.project.workflow_code import WorkflowCode
 

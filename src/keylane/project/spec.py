@@ -6,7 +6,6 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from keylane.messages.commands import OnConflict
 from keylane.messages.conversations import ReasoningEffort
-from keylane.project.conditions import Condition
 from keylane.project.fields.basics import (
     TEN_YEARS,
     AgentName,
@@ -19,18 +18,13 @@ from keylane.project.fields.basics import (
     Seconds,
     Section,
     Text,
-    Topic,
     Variable,
-    matching,
+    condition_over,
     one_or_more,
     switch,
 )
 from keylane.project.fields.guardrails import Guardrails
 from keylane.project.fields.mcp import McpServers
-
-
-def _condition_over(*roots: str) -> AfterValidator:
-    return AfterValidator(lambda text: Condition(text, roots).text)
 
 
 def _session_key(path: str) -> str:
@@ -54,12 +48,12 @@ def _parse_rule(entry: Any) -> Any:
 
 class ToolRule(Section):
     reference: str
-    condition: Annotated[str, _condition_over("context", "input")] | None = None
+    condition: Annotated[str, condition_over("context", "input")] | None = None
 
 
 class ApprovalRule(Section):
     reference: str
-    condition: Annotated[str, _condition_over("param", "context")] | None = None
+    condition: Annotated[str, condition_over("param", "context")] | None = None
 
 
 class Concurrency(Section):
@@ -156,24 +150,3 @@ class AgentSpec(Section):
     secrets: tuple[Variable, ...] = ()
     health: Health = Health()
     browser: Browser = Browser()
-
-
-class ConnectorConfig(Section):
-    topic: Topic
-    auto_offset_reset: Literal["latest", "earliest"] = "latest"
-    group_id: str | None = None
-
-
-class ConnectorSpec(Section):
-    name: Annotated[str, matching(r"[^\x00-\x1f]{1,255}", "one line of up to 255 characters")]
-    type: Literal["kafka"] = "kafka"
-    mode: Literal["inbound", "outbound"]
-    connection: str | None = None
-    config: ConnectorConfig
-    agents: Annotated[tuple[str, ...], Field(min_length=1)]
-    when: Annotated[str, _condition_over("input")] | None = None
-    event_id: DotPath | None = None
-    dedupe_for: Seconds = 86400
-    statuses: Annotated[
-        tuple[Literal["completed", "failed", "cancelled"], ...], Field(min_length=1)
-    ] = ("completed",)

@@ -38,7 +38,7 @@ class _Route:
     on_conflict: OnConflict
     connector: str | None = None
     when: Condition | None = None
-    event_id: keys.DotPath | None = None
+    event_id: tuple[keys.DotPath, ...] = ()
     dedupe_for: float = 86400
     event_id_path: str | None = None
 
@@ -51,7 +51,7 @@ def _route(agent: Agent, names: Names, connector: Connector | None = None) -> _R
     if connector is None:
         return _Route(agent.name, original, key, on_conflict)
     spec = connector.spec
-    event_id = keys.DotPath(spec.event_id) if spec.event_id else None
+    event_id = tuple(map(keys.DotPath, spec.event_id or ()))
     return _Route(
         agent.name,
         original,
@@ -61,7 +61,7 @@ def _route(agent: Agent, names: Names, connector: Connector | None = None) -> _R
         connector.when,
         event_id,
         spec.dedupe_for,
-        spec.event_id,
+        ",".join(spec.event_id or ()),
     )
 
 
@@ -151,7 +151,7 @@ class Routes:
             return
         agent, run_id = route.agent, envelope.run_id if envelope else new_run_id()
         if route.event_id:
-            event_id = (payload.key_at(route.event_id) or "").encode()
+            event_id = payload.id_at(route.event_id)
         digest = keys.event_id_digest(event_id) if event_id else None
         key = payload.key_at(route.key) if route.key else None
         if key is not None:

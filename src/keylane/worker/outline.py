@@ -5,9 +5,10 @@ from pathlib import Path
 
 from keylane.project.code import ProjectCode
 from keylane.project.conditions import Condition
+from keylane.project.fields.connectors import ConnectorSpec
 from keylane.project.model import Agent, Connector, Project
 from keylane.project.problems import Problem
-from keylane.project.spec import AgentSpec, ConnectorSpec
+from keylane.project.spec import AgentSpec
 from keylane.scrubbing import declare
 
 

@@ -12,6 +12,8 @@ from pydantic import (
     model_validator,
 )
 
+from keylane.project.conditions import Condition
+
 TEN_YEARS = 10 * 365 * 86400  # any duration must still give a date when added to the time
 _ON = {"true", "yes", "on"}
 _OFF = {"false", "no", "off"}
@@ -24,6 +26,10 @@ def matching(pattern: str, expected: str) -> AfterValidator:
         return text
 
     return AfterValidator(check)
+
+
+def condition_over(*roots: str) -> AfterValidator:
+    return AfterValidator(lambda text: Condition(text, roots).text)
 
 
 def is_http_address(text: str) -> bool:

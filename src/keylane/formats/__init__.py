@@ -1,0 +1,1 @@
+"""The formats of records on users' topics, to and from JSON."""

@@ -1,0 +1,29 @@
+"""What every format offers. Inside Keylane a value is JSON text, which keeps each digit."""
+
+from typing import Protocol
+
+from keylane.streams.handler import Headers
+
+
+class BadRecord(Exception):
+    """These bytes cannot be read, or this value does not fit. The text quotes nothing of it."""
+
+
+class Unavailable(Exception):
+    """Nothing is known against the record: what could tell, such as the registry, is away."""
+
+
+class Reader(Protocol):
+    def ready(self, data: bytes) -> bool:
+        """Whether `read` would need no I/O."""
+
+    def read(self, data: bytes, headers: Headers) -> bytes:
+        """A key or value as JSON. Raises `BadRecord`, or `Unavailable` if it was not ready."""
+
+
+class Writer(Protocol):
+    def ready(self) -> bool:
+        """Whether `write` would need no I/O."""
+
+    def write(self, value: bytes) -> bytes:
+        """JSON as a key or value. Raises `BadRecord`, or `Unavailable` if it was not ready."""

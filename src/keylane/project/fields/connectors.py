@@ -1,0 +1,51 @@
+"""The fields of a connector's file, with their defaults and limits."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from keylane.project.fields.basics import (
+    DotPath,
+    Seconds,
+    Section,
+    Text,
+    Topic,
+    condition_over,
+    matching,
+    one_or_more,
+)
+
+Format = Literal["json", "avro", "protobuf", "json-schema", "debezium", "text", "bytes"]
+
+
+class ConnectorConfig(Section):
+    topic: Topic
+    auto_offset_reset: Literal["latest", "earliest"] = "latest"
+    group_id: str | None = None
+
+
+class ConnectorSpec(Section):
+    name: Annotated[str, matching(r"[^\x00-\x1f]{1,255}", "one line of up to 255 characters")]
+    type: Literal["kafka"] = "kafka"
+    mode: Literal["inbound", "outbound"]
+    connection: str | None = None
+    config: ConnectorConfig
+    agents: Annotated[tuple[str, ...], Field(min_length=1)]
+    format: Format = "json"
+    key_format: Format | None = None
+    # Inbound.
+    decode: Text | None = None
+    when: Annotated[str, condition_over("input")] | None = None
+    event_id: (
+        Annotated[tuple[DotPath, ...], BeforeValidator(one_or_more), Field(min_length=1)] | None
+    ) = None
+    dedupe_for: Seconds = 86400
+    # Outbound.
+    statuses: Annotated[
+        tuple[Literal["completed", "failed", "cancelled"], ...], Field(min_length=1)
+    ] = ("completed",)
+    value: Literal["result", "output"] = "result"
+    key: DotPath | None = None
+    headers: dict[Text, str] = Field(default_factory=dict)
+    subject: Text | None = None
+    encode: Text | None = None

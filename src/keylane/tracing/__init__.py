@@ -1,0 +1,1 @@
+"""OpenTelemetry spans for runs, steps and model requests."""
