@@ -104,6 +104,7 @@ def lanes(services, tmp_path_factory):
         system.write(agent("by-kafka-key", "drop", key="_kafka.key"))
         lanes.connect("second", "queue")
         lanes.connect("texts", "drop")
+        lanes.connect("whole", "drop")
         lanes.connect("keyless", "keyless")
         lanes.connect("keyed", "by-kafka-key")
         lanes.connect("ids", "queue")
@@ -182,6 +183,20 @@ def test_keys_are_compared_as_text(lanes):
     results = lanes.results("texts", len(distinct + same))
     assert statuses(results) == ["completed"] * len(distinct) + ["cancelled"] * len(same)
     assert [result["output"]["k"] for result in results[:11]] == distinct[:11]
+    texts = ["42", "true", "0", "false", "", "*", "a:b", "a/b", "\0", str(2**70), str(2**70 + 1)]
+    assert [result["key"] for result in results[:14]] == [*texts, None, None, '{"a":1,"b":2}']
+
+
+def test_every_result_has_its_whole_key(lanes):
+    gate, keys = lanes.gate(), ["k" * 199 + "…", "k" * 200, "k" * 201, "é" * 10_000]
+    events = [{"k": key, "gate": str(gate), "fail": key == keys[2]} for key in keys * 2]
+    lanes.produce("whole", events)
+    lanes.results("whole", len(keys))
+    gate.touch()
+
+    results = lanes.results("whole", len(events))
+    assert set(statuses(results)) == {"completed", "failed", "cancelled"}
+    assert [result["key"] for result in results] == keys * 2
 
 
 def test_a_missing_key_skips_the_rule_and_is_counted(lanes):
@@ -193,6 +208,7 @@ def test_a_missing_key_skips_the_rule_and_is_counted(lanes):
     results = lanes.results("keyless", 4)
     assert statuses(results) == ["completed"] * 4
     assert results[3]["output"]["message"] == [1]
+    assert [result["key"] for result in results] == [None] * 4
     assert lanes.counted("keyless", "key_missing", 4) == 4
 
 

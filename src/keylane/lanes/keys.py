@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-# A key is compared in full, through its lane's digest. Only this much of it is kept to be shown.
-SHOWN_LENGTH = 200
+from keylane.messages.commands import SHOWN_LENGTH as SHOWN_LENGTH
+
+MAX_RESULT_KEY = 10_000  # characters. Every record of the run has to have room for them
 # Past this power of ten a number keeps its exponent, so a short event cannot make a huge key.
 _PLAIN_EXPONENT = 400
 
@@ -68,6 +69,11 @@ def key_text(value: Any) -> str:
 
 def shown(key: str) -> str:
     return key if len(key) <= SHOWN_LENGTH else key[: SHOWN_LENGTH - 1] + "…"
+
+
+def whole(key: str | None) -> str | None:
+    """What a result needs besides `shown`."""
+    return key if key and SHOWN_LENGTH <= len(key) <= MAX_RESULT_KEY else None
 
 
 def lane_id(agent: str, key: str) -> str:

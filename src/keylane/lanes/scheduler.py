@@ -15,10 +15,10 @@ from keylane.messages.commands import Command, Event, Finish, Submit
 from keylane.messages.depth import make_room
 from keylane.messages.dispatch import Duplicate, receipt_header
 from keylane.messages.receipts import Status, receipt_key
-from keylane.messages.results import SOURCE_KEY_HEADER, Ending, Result
+from keylane.messages.results import Ending, Result, result_headers
 from keylane.service import Service
 from keylane.settings import Settings
-from keylane.streams.handler import Headers, Output, Table
+from keylane.streams.handler import Output, Table
 from keylane.streams.loop import Loop
 from keylane.streams.stage import Stage
 
@@ -102,7 +102,7 @@ class _Commands:
         ending = rules.finish(self._table, command)
         if ending is None:
             return
-        self._publish(command.run_id, bytes(command.result), command.source_key)
+        self._publish(command.run_id, bytes(command.result), command.source_key, command.trace)
         self._ended[outcome.agent_name, outcome.status] += 1
         if ending.release:
             self._send(self._dispatch, command.lane.encode(), _encode(ending.release))
@@ -118,6 +118,7 @@ class _Commands:
         result = Result(
             run_id=event.run_id,
             agent_name=event.agent,
+            key=event.result_key(),
             status="cancelled",
             ended_at=to_datetime(dismiss.at),
             context=event.context() | dismiss.context,
@@ -128,9 +129,10 @@ class _Commands:
         self._publish(event.run_id, _encode(result), event.source_key)
         self._ended[event.agent, dismissal.outcome] += 1
 
-    def _publish(self, run_id: str, result: bytes, source_key: bytes | None) -> None:
-        headers: Headers | None = None if source_key is None else [(SOURCE_KEY_HEADER, source_key)]
-        self._send(self._results, run_id.encode(), result, headers)
+    def _publish(
+        self, run_id: str, result: bytes, source_key: bytes | None, trace: str | None = None
+    ) -> None:
+        self._send(self._results, run_id.encode(), result, result_headers(source_key, trace))
 
     def _receipt(
         self,

@@ -9,6 +9,8 @@ from keylane.messages.results import Source
 
 # The lane modes. `lanes/rules.py` says what each does, and fails mypy until it handles them all.
 OnConflict = Literal["queue", "drop", "coalesce"]
+# A key is compared in full, through its lane's digest. Only this much of it is kept to be shown.
+SHOWN_LENGTH = 200
 
 
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -25,6 +27,12 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     retry_of: str | None = None  # the run whose ledger this one inherits
     original: str | None = None  # the name that its agent first had, if that is another
     restored_at: int | None = None  # a restore then may have forgotten an earlier run of it
+    whole_key: str | None = None  # for its result, where `key` may have been cut
+
+    def result_key(self) -> str | None:
+        """The whole key or none, since a part could be taken for another."""
+        key = self.key
+        return self.whole_key if key and len(key) == SHOWN_LENGTH and key[-1] == "…" else key
 
     def context(self) -> dict[str, Any]:
         """The runtime's own fields of a run's context."""
@@ -60,6 +68,7 @@ class Finish(Struct, frozen=True, kw_only=True, tag="finish", gc=False):
     run_id: str
     result: Raw  # a Result
     source_key: bytes | None = None
+    trace: str | None = None  # the result's `traceparent`
 
 
 Command = Submit | Finish

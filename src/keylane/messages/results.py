@@ -10,6 +10,18 @@ ENDED = frozenset(get_args(Ending))
 
 # A header on each result: the inbound message's key, under which outbound connectors write it.
 SOURCE_KEY_HEADER = "keylane-source-key"
+TRACE_HEADER = "traceparent"
+
+
+def result_headers(
+    source_key: bytes | None, trace: str | None = None
+) -> list[tuple[str, bytes | None]] | None:
+    headers: list[tuple[str, bytes | None]] = []
+    if source_key is not None:
+        headers.append((SOURCE_KEY_HEADER, source_key))
+    if trace:
+        headers.append((TRACE_HEADER, trace.encode()))
+    return headers or None
 
 
 class Source(Struct, frozen=True, gc=False):
@@ -68,6 +80,7 @@ class Result(Struct, frozen=True, kw_only=True):
     v: Literal[1] = 1
     run_id: str
     agent_name: str
+    key: str | None = None
     status: Ending
     output: Any = None
     error: str | None = None

@@ -17,12 +17,11 @@ from keylane.journal.recorder import result_of
 from keylane.journal.values import MAX_PUBLISHED_BYTES
 from keylane.messages.commands import Finish
 from keylane.messages.receipts import EffectState, Receipt, Status, receipt_key
-from keylane.messages.results import SOURCE_KEY_HEADER, Result
+from keylane.messages.results import Result, result_headers
 from keylane.messages.verdicts import RunStatus
 from keylane.recovery.runs import Runs
 from keylane.recovery.topic_reader import RunReceipts
 from keylane.settings import Settings
-from keylane.streams.handler import Headers
 from keylane.streams.output import ANY_PARTITION, KafkaRecord
 
 RUN_LOST = "the run was lost with its record. An event of a source topic gets another run"
@@ -44,7 +43,8 @@ class Republisher:
         """These runs' receipts, and the results of the `owed` ones."""
         self._runs.apply(self._from_journals(ids | owed, owed - finishes.keys()))
         for run_id in owed & finishes.keys():
-            self._add_result(run_id, finishes[run_id].result, finishes[run_id].source_key)
+            finish = finishes[run_id]
+            self._add_result(run_id, finish.result, finish.source_key, finish.trace)
 
     def fail_lost(self, ids: Iterable[str]) -> None:
         """Fail the runs whose record is lost. Only a receipt can still name their agent."""
@@ -89,8 +89,10 @@ class Republisher:
                 return Raw(self._artifacts.read_bytes(output.artifact))
         return output.artifact or output.json
 
-    def _add_result(self, run_id: str, result: bytes | Raw, source_key: bytes | None) -> None:
-        headers: Headers | None = None if source_key is None else [(SOURCE_KEY_HEADER, source_key)]
+    def _add_result(
+        self, run_id: str, result: bytes | Raw, source_key: bytes | None, trace: str | None = None
+    ) -> None:
+        headers = result_headers(source_key, trace)
         self.results.append((self._topic, bytes(result), run_id.encode(), ANY_PARTITION, headers))
 
 

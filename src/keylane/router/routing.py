@@ -166,6 +166,7 @@ class Routes:
             lane=lane,
             at=now,
             key=key and keys.shown(key),
+            whole_key=keys.whole(key),
             source=Source(origin.topic, origin.partition, origin.offset),
             source_key=origin.key,
             connector_id=route.connector,

@@ -18,6 +18,7 @@ from keylane.journal.changes import Change, End, Move, WaitRow, as_text
 from keylane.journal.entries import Artifact
 from keylane.journal.record import Record
 from keylane.journal.values import MAX_INLINE_BYTES, decode, encode, pack, stored_forms
+from keylane.lanes import keys
 from keylane.messages.commands import Event
 from keylane.operations import decisions
 from keylane.operations.audit import contents
@@ -32,6 +33,15 @@ TESTER = "test"
 MAX_EXECUTIONS = 10_000
 
 
+def _with_key(event: Event, environment: Environment, payload: bytes) -> Event:
+    agent = environment.agents.get(event.agent)
+    if event.retry_of or not (agent and (rule := agent.spec.concurrency)):
+        return event
+    value = keys.DotPath(rule.key).find(keys.decode_exactly(payload))
+    key = None if value is None else keys.key_text(value)
+    return structs.replace(event, key=key and keys.shown(key), whole_key=keys.whole(key))
+
+
 class SandboxRun:
     """Each method acts as an operator would, lets the run go as far as it can, and returns it."""
 
@@ -43,6 +53,7 @@ class SandboxRun:
         script: Script,
         trial: Trial | None = None,
     ) -> None:
+        event = _with_key(event, environment, payload)
         self.id = event.run_id
         self.trial = trial or Trial()
         self.due: int | None = None  # its next timer or deadline
@@ -68,6 +79,11 @@ class SandboxRun:
         if record.ended:
             return record.ended.status
         return "quarantined" if record.quarantine else "waiting"
+
+    @property
+    def key(self) -> str | None:
+        """As its result has it."""
+        return self.record.event.result_key()
 
     @property
     def output(self) -> Any:
