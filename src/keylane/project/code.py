@@ -15,10 +15,12 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from keylane.project.problems import LoadError, Place, suggestion
-from keylane.project.sources import CODE_FOLDERS
+from keylane.project.sources import CODE_FOLDERS, CODECS
 from keylane.project.tools import Function, is_declared
 
 LIFESPAN = "lifespan"  # the module
+CODECS_PACKAGE = "project_codecs"  # as which `codecs/` is imported
+_PACKAGES = (*CODE_FOLDERS, CODECS_PACKAGE)
 LifespanFunction = Callable[[], AbstractAsyncContextManager[object]]
 
 
@@ -46,20 +48,27 @@ class ProjectCode(MetaPathFinder):
         self._paths = {str(directory / path): path for path in self.sources}
         self.files: dict[str, str | None] = {}  # by module name; None for a bare folder
         for path in self.sources:
-            parts = path.removesuffix(".py").removesuffix("/__init__").split("/")
-            for end in range(1, len(parts)):
-                self.files.setdefault(".".join(parts[:end]), None)
-            self.files[".".join(parts)] = path
+            first, *rest = path.removesuffix(".py").removesuffix("/__init__").split("/")
+            in_codecs = path.startswith(f"{CODECS}/")
+            self._name([CODECS_PACKAGE if in_codecs else first, *rest], path)
+            # What protoc generates imports its neighbours as if their folder were on the path.
+            if in_codecs and path.endswith("_pb2.py") and "/".join(rest) + ".py" not in sources:
+                self._name(rest, path)
         self.lifespan: LifespanFunction | None = None  # the loader sets it
         self._set_aside: dict[str, ModuleType] = {}
         self._failures: dict[str, LoadError] = {}
+
+    def _name(self, parts: list[str], path: str) -> None:
+        for end in range(1, len(parts)):
+            self.files.setdefault(".".join(parts[:end]), None)
+        self.files[".".join(parts)] = path
 
     def activate(self) -> None:
         if self in sys.meta_path:
             return
         for other in [finder for finder in sys.meta_path if isinstance(finder, ProjectCode)]:
             other._deactivate(successor=self)
-        reserved = (*CODE_FOLDERS, LIFESPAN) if self.files.get(LIFESPAN) else CODE_FOLDERS
+        reserved = (*_PACKAGES, LIFESPAN) if self.files.get(LIFESPAN) else _PACKAGES
         for name in [name for name in sys.modules if name.partition(".")[0] in reserved]:
             if not self._owns(sys.modules[name]):
                 del sys.modules[name]
@@ -87,8 +96,8 @@ class ProjectCode(MetaPathFinder):
         if file is not None:
             return file in self._paths
         folders = getattr(module, "__path__", [])
-        if module.__name__ in CODE_FOLDERS and isinstance(folders, list):  # pinned by `find_spec`
-            return folders == [str(self.directory / module.__name__)]
+        if module.__name__ in _PACKAGES and isinstance(folders, list):  # pinned by `find_spec`
+            return folders == [str(self._folder(module.__name__))]
         return module.__name__ in self.files and hasattr(module, "__path__")
 
     def find_spec(
@@ -106,14 +115,15 @@ class ProjectCode(MetaPathFinder):
             loader = _SnapshotLoader(fullname, origin, self.sources[file])
             return spec_from_file_location(fullname, origin, loader=loader)
         # A code folder goes before an installed `tools` package, but any other folder gives way.
-        if fullname not in CODE_FOLDERS and self._found_by_python(fullname, path):
+        if fullname not in _PACKAGES and self._found_by_python(fullname, path):
             return None
         spec = ModuleSpec(fullname, None, is_package=True)
         spec.submodule_search_locations = [str(self._folder(fullname))]
         return spec
 
     def _folder(self, name: str) -> Path:
-        return self.directory.joinpath(*name.split("."))
+        first, *rest = name.split(".")
+        return self.directory.joinpath(CODECS if first == CODECS_PACKAGE else first, *rest)
 
     def _found_by_python(self, name: str, path: Sequence[str] | None) -> bool:
         """Of a bare folder: it is still there with no `__init__.py`, or its name is installed."""
@@ -136,12 +146,12 @@ class ProjectCode(MetaPathFinder):
         inner, _, last = reference.rpartition(".")
         if not inner or not last or "/" in reference or ":" in reference:
             raise LoadError(f"{reference!r} is not a reference: `a.f` names f in {folder}/a.py")
-        if f"{folder}.{inner}" not in self.files:
-            prefix = f"{folder}."
+        prefix = f"{CODECS_PACKAGE if folder == CODECS else folder}."
+        if prefix + inner not in self.files:
             known = [f"{n.removeprefix(prefix)}.{last}" for n in self.files if n.startswith(prefix)]
             file = f"{folder}/{inner.replace('.', '/')}.py"
             raise LoadError(f"there is no {file} for {reference!r}{suggestion(reference, known)}")
-        return self.module(f"{folder}.{inner}")
+        return self.module(prefix + inner)
 
     def bare_tools(self) -> dict[str, Function]:
         """What `tools/__init__.py` defines or assigns, or imports from the project."""
@@ -159,10 +169,16 @@ class ProjectCode(MetaPathFinder):
         name = reference.rpartition(".")[2]
         found: Function | None = getattr(module, name, None)
         if not callable(found) or inspect.isclass(found):
-            file = self.files[module.__name__] or module.__name__.replace(".", "/")
+            file = self.files[module.__name__] or self._folder(module.__name__).relative_to(
+                self.directory
+            )
             hint = suggestion(name, public_functions(module))
             raise LoadError(f"{file} has no function {name!r}{hint}")
         return found
+
+    def file_at(self, path: str) -> str | None:
+        """The project's name for a file, if it is one of its own."""
+        return self._paths.get(path)
 
     def place_of(self, function: Function) -> Place | None:
         code = getattr(inspect.unwrap(function), "__code__", None)
@@ -182,14 +198,21 @@ class ProjectCode(MetaPathFinder):
         return LoadError(f"{kind}: {error}{self._hint(error)}", place)
 
     def _hint(self, error: BaseException) -> str:
+        package = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else ""
+        if package == CODECS:
+            return (
+                f"; that is Python's own module. Within {CODECS}/ write `from . import NAME`, and "
+                f"elsewhere `from {CODECS_PACKAGE} import NAME`. Run protoc with `-I {CODECS}`"
+            )
         if not isinstance(error, ModuleNotFoundError):
             return ""
-        package = (error.name or "").partition(".")[0]
         if package == "connic":
             return (
                 "; import StopProcessing, AbortTool and GuardrailResult from keylane, and define "
                 "what came from connic.tools yourself, in tools/__init__.py"
             )
+        if f"{CODECS_PACKAGE}.{package}" in self.files:
+            return f"; install it beside Keylane, or for your own write `from . import {package}`"
         return "" if package in self.files else "; install it beside Keylane"
 
 

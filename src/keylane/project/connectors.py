@@ -5,8 +5,10 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import PurePosixPath
 
+from keylane.project.code import ProjectCode
 from keylane.project.conditions import Condition
 from keylane.project.documents import YamlNode
+from keylane.project.fields.connector_linking import link_connector
 from keylane.project.fields.connectors import ConnectorSpec
 from keylane.project.model import Agent, Connector
 from keylane.project.problems import Problem
@@ -29,6 +31,7 @@ def load_connectors(
     documents: dict[str, YamlNode],
     names: Collection[str],
     agents: dict[str, Agent],
+    code: ProjectCode,
     problems: list[Problem],
 ) -> list[Connector]:
     loaded: _Loaded = []
@@ -39,6 +42,7 @@ def load_connectors(
             problems.append(Problem(node.at("type"), cause))
         elif spec := validate(ConnectorSpec, node, problems, name=PurePosixPath(file).stem):
             problems.extend(_check(spec, node, names, agents))
+            problems.extend(link_connector(spec, node, code))
             loaded.append((spec, node))
     problems.extend(_duplicates(loaded))
     problems.extend(_cycles(loaded))

@@ -66,7 +66,7 @@ class _Loader:
         self._check_scopes()
         self._check_orphans()
         documents = self._documents("connectors")
-        connectors = load_connectors(documents, self.names, self.agents, self.problems)
+        connectors = load_connectors(documents, self.names, self.agents, self.code, self.problems)
         if not self.agents and not self.problems:
             raise UsageError(f"{self.directory / 'agents'} holds no agent. Add one as NAME.yaml.")
         if self.problems:

@@ -17,7 +17,7 @@ def _accepts(function: Function, *positional: str, by_name: tuple[str, ...] = ()
     return True
 
 
-def _check_positional(function: Function, role: str, *parameters: str) -> None:
+def check_positional(function: Function, role: str, *parameters: str) -> None:
     if not _accepts(function, *parameters):
         raise _signature_error(function, f"{role} must take ({', '.join(parameters)})")
 
@@ -47,7 +47,7 @@ def with_context(function: Function, role: str, *parameters: str) -> Function:
 def check_workflow(function: Function) -> None:
     if not any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function)))):
         raise _signature_error(function, "a workflow must be `async def f(run, payload)`")
-    _check_positional(function, "a workflow", "run", "payload")
+    check_positional(function, "a workflow", "run", "payload")
 
 
 def check_agent_function(tool: Tool) -> None:
@@ -74,7 +74,7 @@ def check_tool(tool: Tool, *, by_name: bool = True) -> None:
         raise _signature_error(function, "a tool is given its arguments by name, so remove the `/`")
     if declaration.verify is not None:
         role = f"the verify function of {tool.name}"
-        _check_positional(declaration.verify, role, "result", "context")
+        check_positional(declaration.verify, role, "result", "context")
     if declaration.reconcile is not None and not tool.takes_any:
         role = f"the reconcile function of {tool.name}"
         check_keywords(Tool.of(declaration.reconcile), role, [*tool.argument_names, *tool.preset])

@@ -12,6 +12,7 @@ from keylane.project.problems import Place, Problem
 
 MAX_FILE_BYTES = 1024 * 1024  # of an agent, defaults, connector or schema file
 CODE_FOLDERS = ("tools", "workflows", "checks", "middleware", "hooks", "guardrails", "migrations")
+CODECS = "codecs"  # a folder of code too, but Python has a module of that name
 _YAML = (".yaml", ".yml")
 _DATA_SUFFIXES = {"agents": _YAML, "connectors": _YAML, "schemas": (".json",)}
 _CACHES = {"__pycache__", "node_modules", "site-packages"}
@@ -92,7 +93,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def _is_layout(path: PurePosixPath) -> bool:
-    return not path.parts or path.parts[0] in (*CODE_FOLDERS, *_DATA_SUFFIXES)
+    return not path.parts or path.parts[0] in (*CODE_FOLDERS, CODECS, *_DATA_SUFFIXES)
 
 
 def _is_source(path: PurePosixPath) -> bool:

@@ -21,6 +21,7 @@ class Outline:
     agents: list[AgentSpec]
     connectors: list[ConnectorSpec]
     warnings: list[Problem]
+    sources: dict[str, bytes]  # for the processes of its codecs, if it has any
 
     def project(self) -> Project:
         """Its agents have their `spec`, and nothing else."""
@@ -28,11 +29,14 @@ class Outline:
             declare(spec.secrets)
         agents = {spec.name: Agent(spec) for spec in self.agents}
         connectors = [Connector(c, Condition(c.when) if c.when else None) for c in self.connectors]
-        code = ProjectCode(self.directory, {})
+        code = ProjectCode(self.directory, self.sources)
         return Project(self.directory, self.deployment, agents, connectors, self.warnings, code)
 
 
 def outline_of(project: Project) -> Outline:
     agents = [agent.spec for agent in project.agents.values()]
     connectors = [connector.spec for connector in project.connectors]
-    return Outline(project.directory, project.deployment, agents, connectors, project.warnings)
+    sources = project.code.sources if any(c.decode or c.encode for c in connectors) else {}
+    return Outline(
+        project.directory, project.deployment, agents, connectors, project.warnings, sources
+    )

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationError
 
 from keylane.project.fields.basics import (
     DotPath,
@@ -18,6 +18,27 @@ from keylane.project.fields.basics import (
 Format = Literal["json", "avro", "protobuf", "json-schema", "debezium", "text", "bytes"]
 
 
+class HeaderPath(Section):
+    """A header's value, from what is written."""
+
+    path: DotPath
+
+
+def _header(value: object) -> str | HeaderPath:
+    if isinstance(value, str | HeaderPath):
+        return value
+    if isinstance(value, dict) and [*value] == ["path"] and isinstance(value["path"], str):
+        try:
+            return HeaderPath(path=value["path"])
+        except ValidationError as error:
+            raise error.errors()[0]["ctx"]["error"] from None
+    raise ValueError("expected text, or `{path: a.b}` for a part of what is written")
+
+
+Name = Annotated[str, matching(r"[^\x00-\x1f]{1,255}", "one line of up to 255 characters")]
+Header = Annotated[str | HeaderPath, BeforeValidator(_header)]
+
+
 class ConnectorConfig(Section):
     topic: Topic
     auto_offset_reset: Literal["latest", "earliest"] = "latest"
@@ -25,7 +46,7 @@ class ConnectorConfig(Section):
 
 
 class ConnectorSpec(Section):
-    name: Annotated[str, matching(r"[^\x00-\x1f]{1,255}", "one line of up to 255 characters")]
+    name: Name
     type: Literal["kafka"] = "kafka"
     mode: Literal["inbound", "outbound"]
     connection: str | None = None
@@ -46,6 +67,6 @@ class ConnectorSpec(Section):
     ] = ("completed",)
     value: Literal["result", "output"] = "result"
     key: DotPath | None = None
-    headers: dict[Text, str] = Field(default_factory=dict)
+    headers: dict[Name, Header] = Field(default_factory=dict)
     subject: Text | None = None
     encode: Text | None = None
