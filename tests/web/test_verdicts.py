@@ -165,6 +165,19 @@ def test_an_operators_word_settles_the_effect_for_every_run_that_failed_on_it(sh
         assert "resolved_by" not in shop.verdict(run_id, "failed")
 
 
+def test_the_inbox_offers_a_retry_again_once_one_is_cancelled(shop, page, db):
+    failed = shop.send("book", "twice-retried", carrier="never")
+    shop.verdict(failed, "uncertain_effect")
+    shop.post("/agents/book/pause")
+    unstarted = shop.post(f"/runs/{failed}/retry").json()["run_id"]
+    wait_until(lambda: shop.post(f"/runs/{unstarted}/cancel").is_success)
+    wait_until(lambda: shop.get(f"/runs/{unstarted}")["status"] == "cancelled")
+    shop.post("/agents/book/resume")
+    page.goto("/inbox")
+    press(card(page, failed), "Retry")
+    wait_until(lambda: verdicts.run_state(db, failed).retried_as)
+
+
 def test_a_judgement_or_a_busy_check_is_no_false_success(shop, page):
     judged = write(shop, "judged", "judged", "unverified")
     busy = write(shop, "busy", "busy", "unverified")

@@ -2,8 +2,8 @@
 select *, token as resume_token, agent as agent_name, name as operation_id,
     (select key from runs where run_id = waits.run_id limit 1) as key,
     (select status from runs where run_id = waiter limit 1) as waiter_status,
-    (select run_id from ended where run_id = waiter and status = 'failed' and retried_as is null)
-        as retriable,
+    (select run_id from ended where run_id = waiter and status = 'failed'
+        and standing_link(retried_as) is null) as retriable,
     case when kind = 'effect' then array(
         select decision from waits earlier
         where kind = 'effect' and name = waits.name and decision is not null
