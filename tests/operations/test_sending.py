@@ -3,11 +3,13 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support.system import System
 from support.waiting import wait_until
 
 from keylane.errors import Conflict, NotFound, UsageError
-from keylane.jsonlines import read_lines
+from keylane.jsonlines import read_lines, read_values
 from keylane.operations.events import Sender
 from keylane.operations.letters.settling import Choice, replay
 from keylane.operations.letters.topic import stored_letters
@@ -35,6 +37,44 @@ def test_lines_keep_their_numbers(tmp_path):
     assert list(read_lines(path)) == [(1, '{"a": "é\u2028"}'.encode()), (4, b"2"), (5, b"3")]
 
 
+TEXTS = st.text('[]{},"\\ é\n\u2028', max_size=5)
+VALUES = st.recursive(
+    st.none() | st.integers() | TEXTS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXTS, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@given(st.lists(VALUES, max_size=4), st.sampled_from([None, 0, 2, "\t"]), st.booleans())
+def test_an_array_and_a_series_give_the_same_events(tmp_path_factory, values, indent, windows):
+    path = tmp_path_factory.getbasetemp() / "events.json"
+
+    def read(*written):
+        text = "\n".join(json.dumps(it, indent=indent, ensure_ascii=False) for it in written)
+        path.write_text("\ufeff" * windows + text, "utf-8", newline="\r\n" if windows else "\n")
+        return [json.loads(text) for _, text in read_values(path, 10_000)]
+
+    assert read(values) == values
+    events = [{"event": value} for value in values]
+    assert read(*events) == events
+
+
+@pytest.mark.parametrize(
+    ("content", "events"),
+    [
+        ('{\n  "price": 1.10\n}\n', [b'{ "price": 1.10 }']),
+        ('[{"a": 1}, {"a": NaN}]', [b'{"a": 1}', b'{"a": NaN}']),
+        ("[1, 2]\n[3]\n", [b"[1, 2]", b"[3]"]),
+        ("[[1, 2]]\n", [b"[1, 2]"]),
+        ("[\n1\n]\n[\n2\n,3]", [b"1", b"2", b"3"]),
+    ],
+)
+def test_a_file_holds_pretty_values_or_an_array(tmp_path, content, events):
+    (tmp_path / "events.json").write_text(content)
+    found = read_values(tmp_path / "events.json", 100)
+    assert [text.replace(b"\n", b" ") for _, text in found] == events
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -43,9 +83,16 @@ def test_lines_keep_their_numbers(tmp_path):
         ("{}\n".encode("utf-16"), "line 1: not UTF-8"),
         ("{}\n".encode("utf-16-le"), "line 1: not UTF-8"),
         (b'1\n"' + b"x" * 2**21 + b'"', "line 2: the event has 2,097,154 bytes"),
+        (b'[\n {"a": 1},\n {\n "a": }\n]', "line 3: the event is not JSON"),
+        (b'[\n {"a": 1},\n]', "line 3: the event is empty"),
+        (b'[\n {"a": 1}\n {"a": 2}\n]', "line 2: the event is not JSON: trailing"),
+        (b'[\n {"a": 1},\n {"a": 2}\n', "line 3: the array is not closed"),
+        (b"[1] [2]", "line 1: text follows the array"),
+        (b'{"a": "b\nc"}', "line 1: the event is not JSON"),
+        (b'{"a": 1\n' + b'{"a": 2}\n' * 200_000, "line 1: the event has 1,0"),
         (None, "cannot read .*events.jsonl: No such file"),
     ],
-    ids=["json", "latin-1", "utf-16", "utf-16-le", "large", "absent"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_line_is_named_and_nothing_is_sent(sender, tmp_path, content, cause):
     if content:
@@ -77,6 +124,10 @@ def test_send_reads_standard_input_in_order_and_checks_its_arguments(system):
         refused = system.cli("send", *arguments, input="1\n2\n")
         assert (refused.returncode, cause in refused.stderr) == (2, True), refused.stderr
     assert sent(system.settings) == [line.encode() for line in lines]
+
+    done = system.cli("send", "echo", "--file", "-", input='[\n  {\n    "a": 1.10\n  },\n  2\n]')
+    assert len(done.stdout.split()) == 2
+    assert sent(system.settings)[1500:] == [b'{ "a": 1.10 }', b"2"]
 
 
 def list_letters(settings, include_replayed=False):

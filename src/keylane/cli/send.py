@@ -32,7 +32,7 @@ def send(
     ] = None,
     file: Annotated[
         Path | None,
-        typer.Option(help="A JSON Lines file of events, or - for standard input.", allow_dash=True),
+        typer.Option(help="Events as JSON or JSON Lines; - is standard input.", allow_dash=True),
     ] = None,
     event_id: Annotated[
         str | None, typer.Option(help="Events with the same id and key are one run.")

@@ -12,7 +12,7 @@ from confluent_kafka import KafkaError, KafkaException, Producer
 
 from keylane.errors import UsageError
 from keylane.ids import new_run_id
-from keylane.jsonlines import describe, read_lines
+from keylane.jsonlines import describe, read_values
 from keylane.lanes.payloads import BadEvent, parse
 from keylane.messages.events import ENVELOPE_HEADER, Envelope
 from keylane.settings import Settings
@@ -71,19 +71,19 @@ class Sender:
         return self._deliver(agent, [event], event_id)[0]
 
     def send_file(self, agent: str, path: Path, event_id: str | None = None) -> Iterator[list[str]]:
-        """Send a JSON Lines file, or nothing if a line is bad. Yields batches of run ids."""
+        """Send a file's events, or nothing if one is bad. Yields batches of run ids."""
         # A copy, because standard input cannot be read twice and a file may change.
         with tempfile.TemporaryFile() as checked:
             count = 0
-            for number, event in read_lines(path):
+            for number, event in read_values(path, self.event_limit):
                 try:
                     self.check(event)
                 except UsageError as fault:
                     raise UsageError(
                         f"{describe(path)}, line {number}: {fault}. Nothing was sent. "
-                        "Each line must be one whole event, with no comma after it."
+                        "Commas go only between the items of an array."
                     ) from None
-                checked.write(event + b"\n")
+                checked.write(event.replace(b"\n", b" ") + b"\n")
                 count += 1
             if event_id is not None and count > 1:
                 raise UsageError(f"An event id names one event, and {describe(path)} has {count}.")
