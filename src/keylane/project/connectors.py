@@ -37,7 +37,7 @@ def load_connectors(
     loaded: _Loaded = []
     for file, node in documents.items():
         kind = node.plain().get("type") or "kafka"
-        if kind != "kafka":  # its other fields would only add noise
+        if str(kind).lower() != "kafka":  # its other fields would only add noise
             cause = f"Keylane has only `type: kafka` connectors, not Connic's others (got {kind!r})"
             problems.append(Problem(node.at("type"), cause))
         elif spec := validate(ConnectorSpec, node, problems, name=PurePosixPath(file).stem):

@@ -8,6 +8,7 @@ from support.provider import Provider, Response, says
 
 from keylane.agents.llm.client import ModelClient
 from keylane.agents.llm.models import connect
+from keylane.agents.llm.prices import has_price
 from keylane.agents.llm.providers import Endpoint, find_endpoint
 from keylane.errors import UsageError
 from keylane.messages.conversations import Message, Request, ToolSchema
@@ -30,6 +31,11 @@ def find(monkeypatch, tmp_path):
         monkeypatch.delenv(f"{name}_API_KEY", raising=False)
     monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
     return lambda provider, **variables: find_endpoint(provider, settings_from(variables, tmp_path))
+
+
+def test_a_providers_name_ignores_letter_case(find):
+    assert find("OpenAI", OPENAI_API_KEY="k") == find("openai", OPENAI_API_KEY="k")
+    assert has_price("OpenAI/gpt-4o")
 
 
 def test_an_unconfigured_provider_stops_the_node_naming_each_variable(system):

@@ -18,7 +18,7 @@ _VENDORS = {
 
 def has_price(model: str) -> bool:
     """Whether a price is known for `provider/model-id`."""
-    if model.partition("/")[0] not in _VENDORS:
+    if model.partition("/")[0].lower() not in _VENDORS:
         return False
     from genai_prices import Usage
 
@@ -28,11 +28,11 @@ def has_price(model: str) -> bool:
 def price(model: str, usage: Any) -> float | None:
     """In US dollars. `usage` has the counts as genai-prices and pydantic-ai name them."""
     provider, _, model_id = model.partition("/")
-    if provider not in _VENDORS:
+    if not (vendor := _VENDORS.get(provider.lower())):
         return None
     from genai_prices import calc_price  # it takes most of a second
 
     try:
-        return float(calc_price(usage, model_id, provider_id=_VENDORS[provider]).total_price)
+        return float(calc_price(usage, model_id, provider_id=vendor).total_price)
     except (LookupError, ValueError):  # an unknown model, or counts that do not add up
         return None

@@ -68,6 +68,7 @@ def provider_prefix(provider: str) -> str:
 
 
 def find_endpoint(provider: str, settings: Settings) -> Endpoint:
+    provider = provider.lower()
     prefix = provider_prefix(provider)
 
     def read(name: str) -> str:

@@ -1,7 +1,8 @@
 """The types of value that fields have, and the base of every section."""
 
 import re
-from typing import Annotated, Any
+from functools import cache
+from typing import Annotated, Any, Literal, get_args, get_origin
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -85,7 +86,31 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _empty_means_default(cls, data: Any) -> Any:
+    def _as_meant(cls, data: Any) -> Any:
+        """An empty field has its default, and an enumerated value may be in any letter case."""
         if not isinstance(data, dict):
             return data
-        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+        choices = _choices(cls)
+        return {
+            name: _spelled(value, choices[name]) if choices.get(name) else value
+            for name, value in data.items()
+            if value is not None or name not in choices
+        }
+
+
+@cache
+def _choices(section: type[Section]) -> dict[str, dict[str, str]]:
+    return {name: _choices_in(field.annotation) for name, field in section.model_fields.items()}
+
+
+def _choices_in(annotation: Any) -> dict[str, str]:
+    """The values that a type enumerates, by their lower-case forms."""
+    if get_origin(annotation) is Literal:
+        return {each.lower(): each for each in get_args(annotation) if isinstance(each, str)}
+    return {k: v for inner in get_args(annotation) for k, v in _choices_in(inner).items()}
+
+
+def _spelled(value: Any, choices: dict[str, str]) -> Any:
+    if isinstance(value, list):
+        return [_spelled(each, choices) for each in value]
+    return choices.get(value.lower(), value) if isinstance(value, str) else value

@@ -78,9 +78,9 @@ def _domain(text: str) -> str:
 
 
 def _provider(name: str) -> str:
-    if name != "default":
+    if name.lower() != "default":
         raise ValueError(f"{unsupported(f'provider: {name}')}, and name a judge with `model`")
-    return name
+    return "default"
 
 
 def _bare_pattern(entry: Any) -> Any:
