@@ -14,7 +14,7 @@ class Unavailable(Exception):
 
 
 class Reader(Protocol):
-    def ready(self, data: bytes) -> bool:
+    def ready(self, data: bytes, headers: Headers) -> bool:
         """Whether `read` would need no I/O."""
 
     def read(self, data: bytes, headers: Headers) -> bytes:

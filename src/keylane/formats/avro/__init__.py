@@ -1,0 +1,1 @@
+"""Avro, to and from JSON."""

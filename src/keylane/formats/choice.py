@@ -1,0 +1,49 @@
+"""The reader and the writer of each format. A format's libraries are imported when it is chosen."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from keylane.formats import plain
+from keylane.formats.codec import Reader, Writer
+from keylane.formats.registered import RegisteredReader, RegisteredWriter, Schema
+from keylane.formats.registry import FORMATS, Fetched, registry_of
+from keylane.settings import Settings
+
+if TYPE_CHECKING:
+    from keylane.formats.avro.schema import AvroSchema
+
+_READERS: dict[str, Callable[[bool], Reader]] = {
+    "json": plain.JsonReader,
+    "text": plain.TextReader,
+    "bytes": plain.BytesReader,
+}
+_WRITERS = {"json": plain.JsonWriter, "text": plain.TextWriter, "bytes": plain.BytesWriter}
+
+
+def needs_registry(format: str | None) -> bool:
+    return format in FORMATS.values()
+
+
+def reader_for(settings: Settings, format: str, is_key: bool = False) -> Reader:
+    if format in _READERS:
+        return _READERS[format](is_key)
+    return RegisteredReader(registry_of(settings), format, _schema_kind(format), is_key)
+
+
+def writer_for(settings: Settings, format: str, subject: str, is_key: bool = False) -> Writer:
+    if format in _WRITERS:
+        return _WRITERS[format]()
+    return RegisteredWriter(registry_of(settings), format, _schema_kind(format), subject, is_key)
+
+
+def _schema_kind(format: str) -> Callable[[Fetched], Schema]:
+    from keylane.formats.avro.schema import AvroSchema
+
+    return AvroSchema
+
+
+def avro_reader(settings: Settings, is_key: bool = False) -> "RegisteredReader[AvroSchema]":
+    """For those who need each record's schema too."""
+    from keylane.formats.avro.schema import AvroSchema
+
+    return RegisteredReader(registry_of(settings), "avro", AvroSchema, is_key)
