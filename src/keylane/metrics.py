@@ -44,6 +44,7 @@ ABANDONED_THREADS = Gauge(
 LOST_PROCESSES = Counter(
     "keylane_lost_processes", "Processes for user code that died or froze.", ["process"]
 )
+DROPPED_SPANS = Counter("keylane_dropped_spans", "Spans that did not reach the collector.")
 TOKENS = Counter("keylane_tokens", "Model tokens used.", ["agent", "direction"])
 CACHED_TOKENS = Counter("keylane_cached_tokens", "Input tokens read from a cache.", ["agent"])
 COST = Counter("keylane_cost_dollars", "The price of model requests.", ["agent", "model"])

@@ -16,6 +16,7 @@ from keylane.service import Role, Service
 from keylane.settings import Settings
 from keylane.streams.replication import ReplicationWatch
 from keylane.systemd import Watchdog
+from keylane.tracing import current as tracing
 from keylane.web.server import OnFirstRequest, WebServer
 from keylane.web.tokens import Tokens
 
@@ -70,6 +71,7 @@ class Node:
         probes answer meanwhile.
         """
         try:
+            tracing.start()
             self._check_inputs()
             web = WebServer(self._settings.http_address, self)
             self.address = web.address
@@ -132,6 +134,7 @@ class Node:
             group.stop()
         if self._worker:
             self._worker.close()
+        tracing.flush()
 
     def _check_inputs(self) -> None:
         """A missing setting or a bad project is reported before anything is touched."""
@@ -201,7 +204,8 @@ class Node:
         if Role.SCHEDULER in self._roles:
             from keylane.lanes.scheduler import scheduler_service
 
-            services += self._of({Role.SCHEDULER}, [scheduler_service(self._settings)])
+            export = tracing.tracer.export_run if tracing.tracer else None
+            services += self._of({Role.SCHEDULER}, [scheduler_service(self._settings, export)])
         if Role.HEALTH in self._roles:
             from keylane.health.aggregator import aggregator_service
 

@@ -36,6 +36,7 @@ _ABOUT_A_SECRET = re.compile(
     "(?<!WEBHOOK)_(UR[LI]|ENDPOINT)$|_(FILE|PATH|DIR|LOCATION|HOST|NAME|TYPE|HEADER|TTL|SECONDS)$",
     re.IGNORECASE,
 )
+_EXPORTER_HEADERS = re.compile(r"OTEL_\w+_HEADERS")
 _WORDS = re.compile("[A-Za-z_.-]+")
 
 # Every repeat has a bound, or cannot fail once begun, so that no text makes a search slow.
@@ -153,6 +154,9 @@ def _secrets_in(name: str, value: str, declared: bool) -> Iterator[str]:
         # A key of several lines, a list of keys or a document may be quoted in part.
         parts = re.split(r"[\s,\"]+|\\n", value)
         yield from (part for part in parts if len(part) > _MAX_WORD_LENGTH and "://" not in part)
+    for header in value.split(",") if _EXPORTER_HEADERS.fullmatch(name) else ():
+        given = header.split("=", 1)[-1].strip()  # as in `Authorization=Bearer%20...`
+        yield from (header.strip(), given, unquote(given), unquote(given).rpartition(" ")[2])
     places = [found["secret"] for place in _PLACES for found in place.finditer(value)]
     # Unlike a sentence, a variable ends with its URL, so a slash may be part of the password.
     if login := re.match(r"[\w+:.-]{1,40}://([^\s/:]*):(?!\d+/)(\S+)@", value):

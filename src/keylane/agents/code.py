@@ -14,6 +14,7 @@ from keylane.engine.execution import Execution
 from keylane.errors import Rejected, StopProcessing
 from keylane.journal.guardrails import Finding
 from keylane.journal.record import payload_argument
+from keylane.journal.recorder import within
 from keylane.journal.values import decode, encode
 from keylane.project.model import Agent
 
@@ -136,9 +137,12 @@ async def _work(steps: Steps, payload: bytes, guards: list[Guard]) -> Any:
             raise
     only_redacted = steps.input != steps.payload and decode(payload) == decode(steps.input)
     output, whole = None, steps.payload if only_redacted else None
-    for member in agent.members:
+    outer = within.get()
+    for place, member in enumerate(agent.members):
+        within.set((*outer, f"{place} {member.name}"))
         output = await _run(steps.execution, member, payload, guards, whole)
         payload, whole = _wrapped(output), None
+    within.set(outer)
     return output
 
 

@@ -44,6 +44,8 @@ class _Bridge:
 class CallExecutor:
     """Sync functions get a thread each, and async ones share the `ToolLoop`."""
 
+    enter_span: Callable[[Speaker], None] | None = None  # it is run in each call's context
+
     def __init__(self) -> None:
         self.threads = Threads()
         self.loop = ToolLoop(self.threads)
@@ -56,6 +58,8 @@ class CallExecutor:
         call.context = context = contextvars.Context()
         context.run(progress_listener.set, order.on_progress)
         context.run(speaker.set, order.who)
+        if self.enter_span and order.who:
+            context.run(self.enter_span, order.who)
         if is_async(order.function):
             self._to_tools.post(self.loop.start, call, None, self._ended)
             return call

@@ -22,7 +22,9 @@ def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) ->
     """Validate a project. This imports its code, and needs no service."""
     from keylane.project.loader import load_project
     from keylane.project.renames import successors
+    from keylane.tracing.variables import objection
 
+    untraced = objection()
     try:
         with contextlib.redirect_stdout(sys.stderr):  # the project's modules may print
             project = load_project(directory, objections={"max_cost": _unenforceable})
@@ -34,10 +36,12 @@ def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) ->
     renamed = successors(project.agents)
     if as_json:
         _emit_json("warning", project.warnings)
+        if untraced:
+            emit_one({"level": "warning", "file": None, "line": None, "cause": untraced}, True)
         names = {"agents": agents, "connectors": connectors, "renamed": renamed}
         emit_one({"level": "ok", "deployment": project.deployment, **names}, as_json=True)
         return
-    for warning in project.warnings:
+    for warning in filter(None, (*project.warnings, untraced)):
         emit_line(f"warning: {warning}")
     for earlier, name in renamed.items():
         emit_line(f"{name} takes over the keys, runs and sessions of {earlier}.")

@@ -34,6 +34,7 @@ from keylane.journal.failures import describe
 from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
 from keylane.project.model import Agent
+from keylane.tracing import current as tracing
 
 State = Literal[
     "running",
@@ -243,7 +244,10 @@ class Execution:
             for step in self.steps.values():
                 assert not step.write or step.write.done, "a write keeps the key"
         if move or self.recorder.pending or not self._saved:
+            entries = self.recorder.entries
             self._saved = self.host.commit(self.recorder.take(self.spent(), move))
+            if tracing.tracer:
+                tracing.tracer.export_once_stored(self.record, entries, self._saved)
             if self._wrote:
                 self._writes = [each for each in self._writes if not each[0].done()]
                 self._writes.append((self._saved, self._wrote))

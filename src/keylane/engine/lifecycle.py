@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 import msgspec
@@ -45,7 +45,7 @@ async def execute_run(execution: Execution, code: AgentCode, release: Callable[[
     except BaseException as fault:
         # Failing the run would release its key, perhaps with a call still in flight.
         if not isinstance(fault, KeylaneError):
-            log.exception("a fault in Keylane", run_id=execution.record.event.run_id)
+            log.exception("a fault in Keylane", **execution.recorder.log.ids)
         release()
         await _quarantine(execution, [describe(fault)])
 
@@ -172,7 +172,7 @@ def _end(
         durations(record.event.agent).observe((end.at - record.started_at) / SECOND)
     if status == "failed":
         # The error may quote the payload, so it stays in the run's record.
-        log.warning("run failed", agent=record.event.agent, run_id=record.event.run_id)
+        log.warning("run failed", agent=record.event.agent, **execution.recorder.log.ids)
     return end
 
 
@@ -182,7 +182,11 @@ async def _quarantine(execution: Execution, reasons: list[str]) -> None:
     recorder = Recorder(record, execution.recorder.stamp, host.worker)
     recorder.reporter.quarantine("open")
     change = quarantine_change(
-        record.event.run_id, recorder.stamp(), reasons, execution.recorder.tracebacks
+        record.event.run_id,
+        recorder.stamp(),
+        reasons,
+        execution.recorder.tracebacks,
+        recorder.log.ids,
     )
     change.outgoing = recorder.reporter.outgoing
     with contextlib.suppress(KeylaneError):
@@ -200,9 +204,13 @@ async def _quarantine(execution: Execution, reasons: list[str]) -> None:
 
 
 def quarantine_change(
-    run_id: str, at: int, reasons: list[str], raised: Sequence[e.Traceback] = ()
+    run_id: str,
+    at: int,
+    reasons: list[str],
+    raised: Sequence[e.Traceback] = (),
+    ids: Mapping[str, str] | None = None,
 ) -> Change:
-    log.warning("run quarantined", run_id=run_id)
+    log.warning("run quarantined", **(ids or {"run_id": run_id}))
     detail = {"reasons": reasons, **({"tracebacks": raised} if raised else {})}
     note = msgspec.json.encode(e.Note(1, at, "quarantined", detail))
     return Change(run_id, note, move=Move(run_id, "ready", quarantine=as_text(reasons)))

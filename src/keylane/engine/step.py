@@ -228,7 +228,8 @@ class Step:
             raise Abandoned
         self.interruption = None
         progress = partial(note_progress, self.recorder.reporter.reported)
-        who = Speaker(self.recorder.log, self.state.asked.step, self.state.asked.name)
+        asked = self.state.asked
+        who = Speaker(self.recorder.log, asked.step, asked.name, asked.at)
         order = Order(function, arguments, keywords, who, progress, purpose == "write")
         place, self._process = self._process or self.host.executor, None
         return await self.watch(place.start(order, self.wake), timeout, purpose)

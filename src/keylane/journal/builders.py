@@ -50,7 +50,6 @@ class ReceiptBuilder:
     """Gathers one run's receipts. They carry names, times and digests, and never users' data."""
 
     heard_at = 0  # of the latest receipt that shows the run is not silent
-    trace: str | None = None  # the `traceparent` that the run's result carries
 
     def __init__(self, agent: str, run_id: str) -> None:
         self._agent, self._run_id = agent, run_id
@@ -119,7 +118,7 @@ class ReceiptBuilder:
     def ended(self, admission: Admit, ended: e.Ended, result: Result) -> None:
         """Its last receipt, and the command that frees its key."""
         self.send(receipts.Status, ended.at, status=ended.status)
-        self.outgoing.append(finish_command(admission, result, self.trace))
+        self.outgoing.append(finish_command(admission, result))
 
 
 def result(
@@ -140,7 +139,7 @@ def result(
     )
 
 
-def finish_command(admission: Admit, result: Result, trace: str | None = None) -> Outgoing:
+def finish_command(admission: Admit, result: Result) -> Outgoing:
     event = admission.event
     finish = Finish(
         lane=event.lane,
@@ -148,6 +147,6 @@ def finish_command(admission: Admit, result: Result, trace: str | None = None) -
         run_id=event.run_id,
         result=Raw(_encode(result)),
         source_key=event.source_key,
-        trace=trace,
+        trace=event.trace,
     )
     return "commands", event.lane.encode(), _encode(finish)

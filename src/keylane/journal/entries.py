@@ -122,6 +122,7 @@ class Asked(_Entry, frozen=True, tag="asked"):
     owner: str | None = None  # the object whose method is called: see `Request`
     defaults: tuple[str, ...] = ()  # the fields of models in the request that had their default
     call: str | None = None  # the id of the model's tool call that it helps to answer
+    within: tuple[str, ...] = ()  # in a traced run: its members, each as its place and name
 
 
 class Advanced(_Entry, frozen=True, tag="advanced"):

@@ -10,6 +10,7 @@ from typing import Any
 from keylane.journal import failures
 from keylane.journal.entries import LogLine
 from keylane.journal.values import hide
+from keylane.messages.traces import Trace
 from keylane.scrubbing import print_filters
 
 MAX_LINES = 1000
@@ -22,12 +23,20 @@ MUTED = -1  # a level below every handler's
 class RunLog:
     """Users' threads add lines, and the run's next checkpoint takes them."""
 
-    def __init__(self, run_id: str, agent: str, used: tuple[int, int] = (0, 0)) -> None:
+    def __init__(
+        self, run_id: str, agent: str, used: tuple[int, int] = (0, 0), trace: Trace | None = None
+    ) -> None:
         self.run_id = run_id
         self.agent = agent
+        self.trace = trace
         self.lines: list[LogLine] = []
         self.secrets: set[str] = set()  # of the secret types that have crossed its steps
         self._count, self._characters = used
+
+    @property
+    def ids(self) -> dict[str, str]:
+        """What marks a line of the node's log as this run's."""
+        return {"run_id": self.run_id} | ({"trace_id": self.trace.id} if self.trace else {})
 
     def hide(self, text: str) -> str:
         return hide(text, self.secrets)
@@ -69,6 +78,7 @@ class Speaker:
     log: RunLog
     step: int | None = None
     name: str | None = None
+    asked_at: int | None = None  # when its step was, which names the step's span
     after: int | None = None  # how many outcomes a workflow has been handed
     muted: bool = False  # a workflow is being replayed
 
@@ -109,7 +119,7 @@ def _heard(record: logging.LogRecord) -> logging.LogRecord:
         return record
     fields: dict[str, Any] = {}
     if who:
-        fields = {"run_id": who.log.run_id, "agent": who.log.agent, "step": who.step}
+        fields = {**who.log.ids, "agent": who.log.agent, "step": who.step}
         fields |= {"step_name": who.name} if who.name else {}
         with suppress(Exception):  # its handlers report a message that cannot be formatted
             if who.log.secrets:

@@ -23,6 +23,8 @@ from keylane.project.spec import AgentSpec
 OPERATOR = "operator"
 # The id of the model's tool call that the present task answers.
 answering: ContextVar[str | None] = ContextVar("answering", default=None)
+# The members of a sequence that the present task is within, as `Asked.within` has them.
+within: ContextVar[tuple[str, ...]] = ContextVar("within", default=())
 
 _encode = msgspec.json.Encoder().encode
 
@@ -36,7 +38,9 @@ class Recorder:
         self.stamp = _stamps(record.last_at, now)  # a method would make a cycle with the reporter
         self.reporter = RunReporter(record, self.stamp)
         self.journal_bytes = 0  # whoever has read the journal sets it
-        self.log = RunLog(record.event.run_id, record.event.agent, record.logged)
+        self.log = RunLog(
+            record.event.run_id, record.event.agent, record.logged, record.event.trace
+        )
         if record.seed:
             self.log.secrets |= record.secrets()
         self.tracebacks: tuple[e.Traceback, ...] = ()  # not yet stored
@@ -55,6 +59,11 @@ class Recorder:
     def has_said(self) -> bool:
         """Whether there are log lines or tracebacks to store."""
         return bool(self.log.lines or self.tracebacks)
+
+    @property
+    def entries(self) -> Sequence[e.Entry]:
+        """Those that the next `take` has."""
+        return self._entries
 
     def add(self, entry: e.Entry) -> None:
         self.record.apply(entry)
@@ -80,15 +89,18 @@ class Recorder:
     def ask(self, kind: str, name: str, request: Request | str | None) -> e.StepState:
         """The next step. A call that the inherited ledger has keeps its operation id."""
         record, at, operation_id, call = self.record, self.stamp(), None, answering.get()
+        place = call, within.get() if record.event.trace else ()
         if not isinstance(request, Request):
             operation_id = self.unique("operation") if kind == "notify" else None
-            self.add(e.Asked(at, len(record.steps), kind, name, request, operation_id, call=call))
+            self.add(
+                e.Asked(at, len(record.steps), kind, name, request, operation_id, None, (), *place)
+            )
             return record.steps[-1]
         if kind == "tool":
             earlier = record.inherited and ledger.earlier_call(record, request)
             operation_id = earlier.asked.operation_id if earlier else self.unique("operation")
         marks = operation_id, request.owners[0] if request.owners else None, request.defaults
-        self.add(e.Asked(at, len(record.steps), kind, name, request.digest, *marks, call=call))
+        self.add(e.Asked(at, len(record.steps), kind, name, request.digest, *marks, *place))
         return record.steps[-1]
 
     def unique(self, purpose: str) -> str:

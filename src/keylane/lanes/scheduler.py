@@ -1,7 +1,8 @@
 """The scheduler: applies the lane rules to `commands`, and writes down what they decide."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -16,11 +17,15 @@ from keylane.messages.depth import make_room
 from keylane.messages.dispatch import Duplicate, receipt_header
 from keylane.messages.receipts import Status, receipt_key
 from keylane.messages.results import Ending, Result, result_headers
+from keylane.messages.traces import Span, Trace
 from keylane.service import Service
 from keylane.settings import Settings
 from keylane.streams.handler import Output, Table
 from keylane.streams.loop import Loop
 from keylane.streams.stage import Stage
+
+# Is told of each sampled run whose result has been committed: that result, and the run's outcome.
+Export = Callable[[Trace, bytes, str, Sequence[Span]], None]
 
 
 class _ResultSummary(msgspec.Struct, gc=False):
@@ -35,17 +40,18 @@ _decode_summary = msgspec.json.Decoder(_ResultSummary).decode
 _encode = msgspec.json.Encoder().encode
 
 
-def scheduler_service(settings: Settings) -> Service:
+def scheduler_service(settings: Settings, export: Export | None = None) -> Service:
     make_room()  # to pass on a deeply nested result
     commands, lanes = settings.topic("commands"), settings.topic("lanes")
-    stage = Stage(settings, commands, lanes, rules.Row, Scheduler(settings))
+    stage = Stage(settings, commands, lanes, rules.Row, Scheduler(settings, export))
     loop = Loop(settings, "scheduler", stage)
     loop.before_commit = ReceiptSender(settings)
     return loop
 
 
 class Scheduler:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, export: Export | None = None) -> None:
+        self._export = export
         self._topics = [settings.topic(name) for name in ("dispatch", "results", "health")]
 
     def handle(
@@ -65,6 +71,8 @@ class Scheduler:
             else:
                 batch.submit(command)
         out.after_commit(batch.count)
+        if self._export:
+            out.after_commit(partial(batch.export, self._export))
 
     def wake(self, keys: Sequence[str], table: Table[rules.Row], out: Output, now: int) -> None:
         """Forget event ids: no other row has a timer."""
@@ -83,6 +91,7 @@ class _Commands:
         self._moment = to_datetime(now)
         self._ended: Counter[tuple[str, str]] = Counter()
         self._duplicates: Counter[str] = Counter()
+        self._traced: list[tuple[Trace, bytes, str, Sequence[Span]]] = []
 
     def submit(self, command: Submit) -> None:
         event = command.event
@@ -102,7 +111,7 @@ class _Commands:
         ending = rules.finish(self._table, command)
         if ending is None:
             return
-        self._publish(command.run_id, bytes(command.result), command.source_key, command.trace)
+        self._publish(command, bytes(command.result), outcome.status, command.spans)
         self._ended[outcome.agent_name, outcome.status] += 1
         if ending.release:
             self._send(self._dispatch, command.lane.encode(), _encode(ending.release))
@@ -112,6 +121,10 @@ class _Commands:
             metrics.RUNS.labels(agent, outcome).inc(runs)
         for agent, events in self._duplicates.items():
             metrics.EVENTS.labels(agent, "duplicate").inc(events)
+
+    def export(self, export: Export) -> None:
+        for run in self._traced:
+            export(*run)
 
     def _dismiss(self, lane: bytes, dismissal: rules.Dismissal) -> None:
         event, dismiss = dismissal.event, dismissal.dismiss
@@ -126,13 +139,16 @@ class _Commands:
         )
         receipt = receipt_header(*self._receipt(event, "cancelled", dismiss.at))
         self._send(self._dispatch, lane, _encode(dismiss), [receipt])
-        self._publish(event.run_id, _encode(result), event.source_key)
+        self._publish(event, _encode(result), dismissal.outcome)
         self._ended[event.agent, dismissal.outcome] += 1
 
     def _publish(
-        self, run_id: str, result: bytes, source_key: bytes | None, trace: str | None = None
+        self, run: Event | Finish, result: bytes, outcome: str, spans: Sequence[Span] = ()
     ) -> None:
-        self._send(self._results, run_id.encode(), result, result_headers(source_key, trace))
+        headers = result_headers(run.run_id, run.source_key, run.trace)
+        self._send(self._results, run.run_id.encode(), result, headers)
+        if run.trace and run.trace.sampled:
+            self._traced.append((run.trace, result, outcome, spans))
 
     def _receipt(
         self,

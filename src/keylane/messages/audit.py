@@ -124,6 +124,7 @@ class RunDetail(RunRef, frozen=True):
     pending: PendingRequest | None
     sessions: list[str]
     source: Source | None
+    trace_id: Annotated[str | None, Meta(description="If its spans are exported.")]
     payload: Any
     context: dict[str, Any]
     output: Any

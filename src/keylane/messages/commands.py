@@ -6,6 +6,7 @@ from msgspec import Raw, Struct
 
 from keylane.clock import to_datetime
 from keylane.messages.results import Source
+from keylane.messages.traces import Span, Trace
 
 # The lane modes. `lanes/rules.py` says what each does, and fails mypy until it handles them all.
 OnConflict = Literal["queue", "drop", "coalesce"]
@@ -28,6 +29,7 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     original: str | None = None  # the name that its agent first had, if that is another
     restored_at: int | None = None  # a restore then may have forgotten an earlier run of it
     whole_key: str | None = None  # for its result, where `key` may have been cut
+    trace: Trace | None = None
 
     def result_key(self) -> str | None:
         """The whole key or none, since a part could be taken for another."""
@@ -68,7 +70,8 @@ class Finish(Struct, frozen=True, kw_only=True, tag="finish", gc=False):
     run_id: str
     result: Raw  # a Result
     source_key: bytes | None = None
-    trace: str | None = None  # the result's `traceparent`
+    trace: Trace | None = None
+    spans: tuple[Span, ...] = ()  # of the steps that an operator's cancel cut short
 
 
 Command = Submit | Finish

@@ -5,22 +5,23 @@ from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
+from keylane.messages.traces import Trace, run_span_id
+
 Ending = Literal["completed", "failed", "cancelled"]
 ENDED = frozenset(get_args(Ending))
 
 # A header on each result: the inbound message's key, under which outbound connectors write it.
 SOURCE_KEY_HEADER = "keylane-source-key"
-TRACE_HEADER = "traceparent"
 
 
 def result_headers(
-    source_key: bytes | None, trace: str | None = None
+    run_id: str, source_key: bytes | None, trace: Trace | None
 ) -> list[tuple[str, bytes | None]] | None:
     headers: list[tuple[str, bytes | None]] = []
     if source_key is not None:
         headers.append((SOURCE_KEY_HEADER, source_key))
     if trace:
-        headers.append((TRACE_HEADER, trace.encode()))
+        headers += trace.headers(run_span_id(run_id))
     return headers or None
 
 

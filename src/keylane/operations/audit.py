@@ -36,7 +36,7 @@ from keylane.store.database import Database
 _TIMES = ("at", "deadline", "until", "counted_until", "not_before", "last_seen", "cleared_at")
 # The steps show these, and the seed would let a reader of receipts test guesses at their digests.
 _NOT_IN_HISTORY = (
-    *("seed", "digest", "mark", "wording"),
+    *("seed", "digest", "mark", "wording", "within"),
     *("request", "result", "context", "output", "value"),
 )
 _RESOLVED = {"happened": "verified", "returned": "verified", "not_happened": "none"}
@@ -81,6 +81,7 @@ def detail_of(db: Database, run: StoredRun) -> RunDetail:
         pending=pending_request(db, run),
         sessions=sessions_of(db, record),
         source=event.source,
+        trace_id=event.trace.id if event.trace and event.trace.sampled else None,
         **_contents(record, rows, outside, _secret_schemas(db, event.agent)),
     )
 

@@ -14,6 +14,7 @@ from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
 from keylane.journal.values import decode
 from keylane.lanes.payloads import BadEvent, parse
+from keylane.tracing.steps import hand_over
 
 MAX_VALUE_BYTES = 1_000_000
 MAX_REASON_LENGTH = 2000
@@ -107,7 +108,9 @@ def cancellation(
     if action == "cancel" and not detail.get("force"):
         unfinished = unfinished or cancelling.unreached(record, has_workflow)
     end = recorder.end("cancelled", unfinished)
-    return [noted, recorder.take(record.spent, end)]
+    ending = recorder.take(record.spent, end)
+    hand_over(record, ending)
+    return [noted, ending]
 
 
 def quarantine_receipts(record: Record, at: int) -> list[Outgoing]:

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -62,13 +62,19 @@ class Sender:
         except BadEvent as fault:
             raise UsageError(str(fault)) from None
 
-    def send(self, agent: str, event: bytes, event_id: str | None = None) -> str:
+    def send(
+        self,
+        agent: str,
+        event: bytes,
+        event_id: str | None = None,
+        headers: Mapping[str, bytes] | None = None,
+    ) -> str:
         """Send one event, as JSON text. Returns its run id once Kafka has stored it.
 
         If `event_id` turns out to be a duplicate, that id will stand for the first run's.
         """
         self.check(event)
-        return self._deliver(agent, [event], event_id)[0]
+        return self._deliver(agent, [event], event_id, headers)[0]
 
     def send_file(self, agent: str, path: Path, event_id: str | None = None) -> Iterator[list[str]]:
         """Send a file's events, or nothing if one is bad. Yields batches of run ids."""
@@ -91,7 +97,13 @@ class Sender:
             while lines := checked.readlines(_BATCH_BYTES):
                 yield self._deliver(agent, [line[:-1] for line in lines], event_id)
 
-    def _deliver(self, agent: str, events: Sequence[bytes], event_id: str | None) -> list[str]:
+    def _deliver(
+        self,
+        agent: str,
+        events: Sequence[bytes],
+        event_id: str | None,
+        headers: Mapping[str, bytes] | None = None,
+    ) -> list[str]:
         check_agent(agent, ())
         if event_id is not None and not 0 < len(event_id) <= MAX_EVENT_ID_LENGTH:
             raise UsageError(f"An event id has from 1 to {MAX_EVENT_ID_LENGTH:,} characters.")
@@ -107,7 +119,7 @@ class Sender:
                     topic,
                     event,
                     agent.encode(),
-                    headers={ENVELOPE_HEADER: msgspec.json.encode(envelope)},
+                    headers={**(headers or {}), ENVELOPE_HEADER: msgspec.json.encode(envelope)},
                     on_delivery=lambda error, _: reports.append(error),
                 )
             while len(reports) < len(events):

@@ -18,6 +18,7 @@ from keylane.journal.values import MAX_PUBLISHED_BYTES
 from keylane.messages.commands import Finish
 from keylane.messages.receipts import EffectState, Receipt, Status, receipt_key
 from keylane.messages.results import Result, result_headers
+from keylane.messages.traces import Trace
 from keylane.messages.verdicts import RunStatus
 from keylane.recovery.runs import Runs
 from keylane.recovery.topic_reader import RunReceipts
@@ -77,7 +78,7 @@ class Republisher:
             if run_id in with_result:
                 record = SalvagedRecord(rows)
                 result = _encode(result_of(record, self._output(record)))
-                self._add_result(run_id, result, record.event.source_key)
+                self._add_result(run_id, result, record.event.source_key, record.event.trace)
 
     def _output(self, record: Record) -> object:
         """As a result carries it. An artifact that is too large, or is lost, is referred to."""
@@ -90,9 +91,9 @@ class Republisher:
         return output.artifact or output.json
 
     def _add_result(
-        self, run_id: str, result: bytes | Raw, source_key: bytes | None, trace: str | None = None
+        self, run_id: str, result: bytes | Raw, source_key: bytes | None, trace: Trace | None = None
     ) -> None:
-        headers = result_headers(source_key, trace)
+        headers = result_headers(run_id, source_key, trace)
         self.results.append((self._topic, bytes(result), run_id.encode(), ANY_PARTITION, headers))
 
 

@@ -22,6 +22,7 @@ from keylane.settings import Settings
 from keylane.streams.handler import Headers, Output
 from keylane.streams.output import headers_of
 from keylane.streams.topics import DEFAULT_EVENT_LIMIT, event_limit
+from keylane.tracing import current as tracing
 
 _encode = msgspec.json.Encoder().encode
 _decode_envelope = msgspec.json.Decoder(Envelope).decode
@@ -172,6 +173,7 @@ class Routes:
             connector_id=route.connector,
             original=None if route.original == agent else route.original,
             restored_at=envelope.restored_at if envelope else None,
+            trace=tracing.tracer.begin(run_id, payload.value["_kafka"]) if tracing.tracer else None,
         )
         command = _encode(
             Submit(

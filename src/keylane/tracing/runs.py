@@ -1,4 +1,4 @@
-"""A run's own span. The scheduler makes it, since it writes one result for a run however it ends."""
+"""A run's own span. The scheduler makes it with the run's one result, however the run ends."""
 
 from datetime import datetime
 

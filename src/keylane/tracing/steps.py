@@ -77,7 +77,7 @@ def _of_step(record: Record, step: e.StepState, end: int) -> Iterator[Span]:
     asked, outcome, run_id = step.asked, step.finished, record.event.run_id
     agent = _member_name(asked.within) if asked.within else record.event.agent
     whose = agent_attributes(run_id, agent)
-    own = whose | {"keylane.step.number": asked.step, "keylane.step.kind": asked.kind}
+    own: Attributes = {**whose, "keylane.step.number": asked.step, "keylane.step.kind": asked.kind}
     own["keylane.step.outcome"] = (outcome.failure or "completed") if outcome else "unfinished"
     if outcome and outcome.failure in _ERRORS:
         own["error.type"] = outcome.failure or ""

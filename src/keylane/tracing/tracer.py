@@ -1,4 +1,4 @@
-"""Keylane's side of the OpenTelemetry SDK. It has a provider of its own, apart from the project's."""
+"""Keylane's side of the OpenTelemetry SDK. Its provider is apart from any of the project's."""
 
 import asyncio
 import contextvars
@@ -11,7 +11,7 @@ from typing import Any
 import structlog
 from opentelemetry import context, trace
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider, sampling
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from keylane.journal.entries import Entry
@@ -28,8 +28,26 @@ FLUSH_SECONDS = 2
 # Keylane's own clients. Their spans would repeat its own, and quote what a server answered.
 _CLIENTS = ("mcp-python-sdk", "anthropic", "com.anthropic", "openai", "pydantic-ai")
 _UNSET, _ERROR = trace.Status(), trace.Status(trace.StatusCode.ERROR)
+_REPLAYED = context.create_key("keylane.replayed")
 
 log = structlog.get_logger()
+
+
+class _NotInReplays(sampling.Sampler):
+    """For a sampler that does not follow the parent."""
+
+    def __init__(self, sampler: sampling.Sampler) -> None:
+        self._sampler = sampler
+
+    def should_sample(
+        self, parent_context: context.Context | None, *args: Any, **more: Any
+    ) -> sampling.SamplingResult:
+        replayed = context.get_value(_REPLAYED, parent_context)
+        sampler = sampling.ALWAYS_OFF if replayed else self._sampler
+        return sampler.should_sample(parent_context, *args, **more)
+
+    def get_description(self) -> str:
+        return self._sampler.get_description()
 
 
 class _Provider(TracerProvider):
@@ -46,17 +64,18 @@ class Tracer:
         self._resource = Resource.create({} if named else {"service.name": "keylane"})
         self._scope = InstrumentationScope("keylane", version("keylane"))
         self._provider = _Provider(resource=self._resource, shutdown_on_exit=False)
+        self._provider.sampler = _NotInReplays(self._provider.sampler)
         self._batches = [Batches(exporter_for(name)) for name in exporters]
         for each in self._batches:
             self._provider.add_span_processor(each)
 
-    def begin(self, run_id: str, headers: Mapping[str, object]) -> Trace:
-        """Continue the sender's trace or start one, and ask the sampler."""
-        sent = sent_from(headers)
+    def begin(self, run_id: str, kafka: Mapping[str, Any]) -> Trace:
+        """Continue the sender's trace or start one, and ask the sampler. `kafka` is `_kafka`."""
+        sent = sent_from(kafka.get("headers") or {})
         id = sent.id if sent else derived_id(run_id, size=16)
         parent = _within(sent, sent.parent or "", remote=True) if sent else context.Context()
         answer = self._provider.sampler.should_sample(parent, int(id, 16), "invoke_agent")
-        sampled = answer.decision.is_sampled()
+        sampled = answer.decision is sampling.Decision.RECORD_AND_SAMPLE
         return Trace(id, sampled, sent.parent, sent.state) if sent else Trace(id, sampled)
 
     # The project's own spans
@@ -77,7 +96,8 @@ class Tracer:
         """A workflow's own code runs again at each resume, so its spans must not be sampled."""
         own, run_id = contextvars.copy_context(), record.event.run_id
         unsampled = Trace(of.id if (of := record.event.trace) else run_id, sampled=False)
-        own.run(context.attach, _within(unsampled, run_span_id(run_id)))
+        within = _within(unsampled, run_span_id(run_id))
+        own.run(context.attach, context.set_value(_REPLAYED, True, within))
         return own
 
     # Keylane's spans

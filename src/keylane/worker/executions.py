@@ -11,6 +11,7 @@ from keylane.journal.entries import Row
 from keylane.journal.logs import RunLog
 from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
+from keylane.tracing import current as tracing
 from keylane.worker.host import DatabaseHost
 
 MAX_HEARTBEAT_GAP = 30
@@ -42,7 +43,8 @@ class Executions:
         if self.draining:
             execution.leave()
         task = asyncio.create_task(
-            execute_run(execution, run_agent, lambda: self.owned.pop(run_id, 0))
+            execute_run(execution, run_agent, lambda: self.owned.pop(run_id, 0)),
+            context=tracing.tracer.for_replays(execution.record) if tracing.tracer else None,
         )
         self.tasks[task] = execution
         task.add_done_callback(self.tasks.pop)

@@ -28,12 +28,14 @@ from keylane.journal import entries as e
 from keylane.journal.changes import Change, End
 from keylane.journal.logs import RunLog, Speaker
 from keylane.journal.receipts import note_progress
+from keylane.journal.record import Record
 from keylane.journal.values import MAX_INLINE_BYTES, arguments_digest, decode, encode
 from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit
 from keylane.project import spec
 from keylane.project.model import Agent
 from keylane.project.tools import Declaration
+from keylane.tracing import current as tracing
 from keylane.worker.executions import Executions
 from keylane.worker.host import WorkerHost
 
@@ -51,7 +53,7 @@ SUPPORTED_FIELDS: dict[type, str] = {
     spec.RetryOptions: "attempts initial_delay max_delay attempt_timeout rerun_middleware",
     spec.Health: "stuck_after",
     Declaration: "read_only idempotent reconcile settle",
-    Event: "run_id agent lane at key source source_key connector_id original whole_key",
+    Event: "run_id agent lane at key source source_key connector_id original trace whole_key",
 }
 _other_fields = attrgetter(*set(Event.__struct_fields__) - set(SUPPORTED_FIELDS[Event].split()))
 _encode = msgspec.json.Encoder().encode
@@ -79,6 +81,7 @@ class FastRun:
     call: Call | None = None
     attempt_stored = False
     promoted = False
+    last: e.Checkpoint  # once it has an `ending`
 
     def __init__(self, host: WorkerHost, agent: Agent, admission: Admit) -> None:
         """Records the attempt. Raises `ArgumentError` if the payload does not fit the tool."""
@@ -87,10 +90,10 @@ class FastRun:
         arguments = {"payload": decode(admission.payload)}
         request, self.keywords = arguments_digest(arguments), self.tool.bind(arguments)
         self.reported: dict[str, object] = {}  # by `progress()`
-        self.log = RunLog(self.run_id, admission.event.agent)
+        self.log = RunLog(self.run_id, admission.event.agent, trace=admission.event.trace)
         self._host, self._seed = host, new_seed()
         self.began = at = max(host.now(), admission.at + 1)
-        self._asked = asked = e.Asked(at + 1, 0, "tool", self.tool.name, request, new_seed())
+        self.asked = asked = e.Asked(at + 1, 0, "tool", self.tool.name, request, new_seed())
         attempted = builders.attempted(at + 2, 0, self.tool, None)
         self._receipts = receipts = builders.ReceiptBuilder(agent.name, self.run_id)
         receipts.running(at, agent.spec.health)
@@ -122,7 +125,7 @@ class FastRun:
         return self._end(result, output) if len(output) <= MAX_INLINE_BYTES else None
 
     def _end(self, result: e.Stored, output: Raw) -> Change:
-        asked, receipts, event = self._asked, self._receipts, self.admission.event
+        asked, receipts, event = self.asked, self._receipts, self.admission.event
         at = max(self._host.now(), self.began + 3)
         verified = builders.verified(at, 0, not self.tool.declaration.read_only, "returned", result)
         finished = e.Finished(
@@ -135,9 +138,9 @@ class FastRun:
         receipts.ended(self.admission, ended, builders.result(event, ended, output, self.began))
         durations(event.agent).observe((spent := at - self.began) / SECOND)
         entries: list[e.Entry] = [verified, finished, ended]
-        checkpoint = e.Checkpoint(1, 2, self._host.worker, spent, True, entries, self.log.take())
+        self.last = e.Checkpoint(1, 2, self._host.worker, spent, True, entries, self.log.take())
         end = End(self.run_id, ended.status, ended.at)
-        return Change(self.run_id, _encode(checkpoint), receipts.take(), move=end)
+        return Change(self.run_id, _encode(self.last), receipts.take(), move=end)
 
 
 class FastPath:
@@ -184,7 +187,7 @@ class FastPath:
         run.attempt_stored = attempt_stored
         if attempt_stored and self._host.lease.valid:
             returned, progress = partial(self._returned, run), partial(note_progress, run.reported)
-            who = Speaker(run.log, 0, run.tool.name)
+            who = Speaker(run.log, 0, run.tool.name, run.asked.at)
             writes = not run.tool.declaration.read_only
             order = Order(run.tool.function, (), run.keywords, who, progress, writes)
             run.call = self._host.executor.start(order, returned)
@@ -201,7 +204,11 @@ class FastPath:
         if successor := self._successor_of(run):
             ending.successor = successor.attempt
             self._ahead[successor.run_id] = successor
-        self._ending.append((self._host.commit(ending), run, successor))
+        stored = self._host.commit(ending)
+        self._ending.append((stored, run, successor))
+        if tracing.tracer:
+            record = Record([run.admission, run.checkpoint, run.last])
+            tracing.tracer.export_once_stored(record, run.last.entries, stored)
 
     def _successor_of(self, run: FastRun) -> FastRun | None:
         try:

@@ -13,9 +13,11 @@ from keylane.project.loader import load_project
 from keylane.project.model import Project
 from keylane.scrubbing import remember
 from keylane.settings import Settings
+from keylane.tracing import current as tracing
 
 
 def load(parent: Parent) -> Project:
+    tracing.start(quiet=True)  # before the project's code can change the variables
     project = load_project(parent.launch.directory, parent.launch.snapshot)
     listen_to(project.directory)
     return project
@@ -33,13 +35,29 @@ async def lifespan_of(
 ) -> AsyncIterator[None]:
     """Raises `LifespanFailed`. If it ends by itself, `stop` is called first."""
     if not (function := project.code.lifespan):
-        yield
+        async with _traced(executor):
+            yield
         return
     lifespan = Lifespan(function, executor)
     try:
         await lifespan.wait_entered(stopped)
         lifespan.on_end(stop)  # no run may start on what it has closed
-        yield
+        async with _traced(executor):
+            yield
         lifespan.check()
     finally:
         await lifespan.exit()
+
+
+@asynccontextmanager
+async def _traced(executor: CallExecutor) -> AsyncIterator[None]:
+    """By now the project has set up its own tracing, if it has any."""
+    if not (tracer := tracing.tracer):
+        yield
+        return
+    tracer.serve_project()
+    executor.enter_span = tracer.enter
+    try:
+        yield
+    finally:
+        await asyncio.to_thread(tracer.flush)

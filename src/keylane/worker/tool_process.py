@@ -73,8 +73,8 @@ class _Caller:
             self._stop()
 
     def _start(self, packed: bytes, speaker: tuple[Any, ...], writes: bool) -> None:
-        run_id, agent, secrets, *step = speaker
-        log = _ForwardedLog(run_id, agent)
+        run_id, agent, secrets, trace, *step = speaker
+        log = _ForwardedLog(run_id, agent, trace=trace)
         log.secrets, log.parent, self._reported = secrets, self._parent, {}
         try:
             what = pickle.loads(packed)

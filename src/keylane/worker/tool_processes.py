@@ -104,8 +104,8 @@ class ToolProcess(Helper):
         call.begin()
         self._call, who = call, call.order.who
         assert who
-        speaker = who.log.run_id, who.log.agent, who.log.secrets, who.step, who.name
-        self.send("call", packed, speaker, call.order.writes)
+        speaker = who.log.run_id, who.log.agent, who.log.secrets, who.log.trace
+        self.send("call", packed, (*speaker, who.step, who.name, who.asked_at), call.order.writes)
 
     def release(self) -> None:
         if self.ready and not (self._death or self.stopping):
@@ -154,7 +154,7 @@ class ToolProcess(Helper):
             log.error("a tool's process did not start", cause=self.failure or death.cause)
         elif not self.stopping:
             metrics.LOST_PROCESSES.labels("tool").inc()
-            run = {"run_id": call.order.who.log.run_id} if call and call.order.who else {}
+            run = call.order.who.log.ids if call and call.order.who else {}
             log.error("a tool's process was lost", **run, cause=death.cause)
         self._pool.forget(self)
         if call:

@@ -160,11 +160,11 @@ class Guard:
                 added = step.values.load(step.context) if step.context else {}
                 added[BLOCKED_BY] = name
                 step.context = await step.values.store(added, "the context", exact=True)
-            agent, run_id = self.steps.agent.name, step.recorder.record.event.run_id
+            agent, ids = self.steps.agent.name, step.recorder.log.ids
             metrics.GUARDRAILS.labels(agent, direction, name, finding.outcome).inc()
             if finding.outcome in ("warned", "blocked"):
                 fields = {"guardrail": name, "direction": direction, "reason": finding.reason}
-                log.warning(f"a guardrail {finding.outcome}", agent=agent, run_id=run_id, **fields)
+                log.warning(f"a guardrail {finding.outcome}", agent=agent, **ids, **fields)
             return finding
 
         outcome = await self.steps.replay.ask(KIND, self._step_name(direction, name), perform)

@@ -13,10 +13,12 @@ from keylane.errors import Conflict, NotFound, Unreachable, UsageError
 from keylane.messages.dead_letters import Letter
 from keylane.messages.results import Result
 from keylane.messages.runs import RunRef
+from keylane.messages.traces import TRACE_HEADERS
 from keylane.operations.dead_letters import why_no_run
 from keylane.operations.events import MAX_EVENT_ID_LENGTH
 from keylane.operations.following import Follower
 from keylane.operations.recipients import recipients
+from keylane.tracing.incoming import MAX_HEADER_LENGTH
 from keylane.web.api.shapes import any_json
 from keylane.web.backend import Backend
 from keylane.web.replies import reply
@@ -54,9 +56,17 @@ async def submit_event(
     sender = await run_in_threadpool(stores.sender)
     request.state.body_limit = sender.event_limit
     event_id = key and key.encode("latin-1").decode(errors="backslashreplace")
-    sent = await run_in_threadpool(sender.send, agent, await request.body(), event_id)
+    body, headers = await request.body(), _trace_headers(request)
+    sent = await run_in_threadpool(sender.send, agent, body, event_id, headers)
     answer = await _follow(request, stores, sent, wait) if key or wait else sent
     return reply(answer) if isinstance(answer, Result) else reply(RunRef(answer, agent), 202)
+
+
+def _trace_headers(request: Request) -> dict[str, bytes]:
+    """They go on as the record's own. Any other header may hold a credential."""
+    given = {name: ",".join(request.headers.getlist(name)) for name in TRACE_HEADERS}
+    fitting = (name for name, value in given.items() if 0 < len(value) <= MAX_HEADER_LENGTH)
+    return {name: given[name].encode("latin-1") for name in fitting}
 
 
 def _require_agent(stores: Backend, agent: str) -> None:
