@@ -13,6 +13,9 @@ DEAD_LETTERS = Counter("keylane_dead_letters", "Records set aside as unusable.",
 OPEN_DEAD_LETTERS = Gauge("keylane_open_dead_letters", "Those neither replayed nor dismissed.")
 LOST_RECORDS = Counter("keylane_lost_records", "Records that expired unread.", ["topic"])
 CONSUMER_LAG = Gauge("keylane_consumer_lag", "Records not yet handled.", ["role", "topic"])
+WAITING_PARTITIONS = Gauge(
+    "keylane_waiting_partitions", "Those that wait for a registry or a codec.", ["role", "topic"]
+)
 TOPIC_BLOCKED = Gauge(
     "keylane_topic_blocked", "1 while a topic takes no records.", ["role", "topic"]
 )

@@ -102,7 +102,7 @@ def test_the_depth_limit_counts_nesting_not_brackets():
     [
         (b"", "empty"),
         (b"{'a': 1}", "not JSON"),
-        (b'{"a": NaN}', "not JSON"),
+        (b'{"a": nan}', "not JSON"),
         (b"{} {}", "not JSON"),
         (b'"caf\xe9"', "not UTF-8"),
         (b'"\xed\xa0\x80"', "not UTF-8"),

@@ -223,7 +223,7 @@ def test_the_kafka_key_can_be_the_key(lanes):
     assert statuses(results) == ["completed", "completed", "cancelled"]
     kafka = results[1]["output"]["_kafka"]
     assert kafka.pop("timestamp") > 0
-    assert kafka == results[1]["source"] | {"key": "base64:/g=="}
+    assert kafka == results[1]["source"] | {"key": "base64:/g==", "headers": {}}
 
 
 def test_an_event_id_makes_one_run_in_each_lane(lanes):

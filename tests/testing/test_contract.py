@@ -358,7 +358,7 @@ def test_a_payload_says_where_its_event_was_read(keylane, event, fields):
     assert seen["context"]["payload"] == seen["payload"]
     kafka = seen["payload"].pop("_kafka")
     assert seen["payload"] == fields
-    assert list(kafka) == ["topic", "partition", "offset", "timestamp", "key"]
+    assert list(kafka) == ["topic", "partition", "offset", "timestamp", "key", "headers"]
     assert (kafka["topic"], kafka["key"]) == (keylane.settings.topic("events"), None)
     routed = datetime.fromisoformat(seen["context"]["timestamp"]).timestamp()
     assert kafka["timestamp"] == pytest.approx(routed * 1000, abs=60_000)

@@ -16,12 +16,13 @@ _canonical = msgspec.json.Encoder(order="sorted")
 
 
 class DotPath:
-    """A path into a payload, such as `order.items.0.sku`."""
+    """A path into a payload, such as `order.items.0.sku`. A header's name may have dots."""
 
     def __init__(self, path: str) -> None:
+        names = path.split(".", 2) if path.startswith("_kafka.headers.") else path.split(".")
         self._segments = [
             (name, int(name) if name.isascii() and name.isdigit() and len(name) < 20 else None)
-            for name in path.split(".")
+            for name in names
         ]
 
     def find(self, value: Any) -> Any:

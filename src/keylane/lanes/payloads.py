@@ -1,6 +1,7 @@
 """From an event's bytes to its payload, or to the reason why it cannot have one."""
 
 import codecs
+import re
 from base64 import b64encode
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import msgspec
 from keylane.lanes.keys import DotPath, decode_exactly, key_text
 from keylane.messages.depth import deeper_than
 from keylane.messages.events import Origin
+from keylane.scrubbing import HIDDEN
 
 MAX_DEPTH = 100
 
@@ -17,6 +19,7 @@ _decode = msgspec.json.Decoder().decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
 _WHITESPACE = b" \t\r\n"
+_STRING_OR_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity', re.DOTALL)
 
 
 class BadEvent(Exception):
@@ -35,7 +38,14 @@ def parse(event: bytes, limit: int) -> tuple[bytes, Any]:
     except msgspec.ValidationError:
         raise BadEvent("the event holds a number that is out of range") from None
     except ValueError as error:
+        if (b"NaN" in text or b"Infinity" in text) and (mended := without_nan(text)) != text:
+            return parse(mended, len(mended))
         raise BadEvent(_why_not_json(text, error)) from None
+
+
+def without_nan(text: bytes) -> bytes:
+    """Python writes NaN, Infinity and -Infinity, which JSON lacks. They are read as null."""
+    return _STRING_OR_NAN.sub(lambda found: found[1] or b"null", text)
 
 
 def _why_not_json(text: bytes, error: ValueError) -> str:
@@ -60,8 +70,8 @@ def kafka_key_text(key: bytes | None) -> str | None:
         return f"base64:{b64encode(key or b'').decode()}"
 
 
-def kafka_field(origin: Origin) -> dict[str, Any]:
-    return msgspec.structs.asdict(origin) | {"key": kafka_key_text(origin.key)}
+def kafka_field(origin: Origin, headers: dict[str, str | None]) -> dict[str, Any]:
+    return msgspec.structs.asdict(origin) | {"key": kafka_key_text(origin.key), "headers": headers}
 
 
 class Payload:
@@ -78,6 +88,8 @@ class Payload:
             del fields["_kafka"], value["_kafka"]
             text = _encode(fields)
         self.text = b'%b%b"_kafka":%b}' % (text[:-1], b"," if value else b"", _encode(kafka))
+        if type(key := kafka.get("key")) is msgspec.Raw:  # a format has read it
+            kafka = kafka | {"key": _decode(key)}
         value["_kafka"] = kafka
         self.value: dict[str, Any] = value
 
@@ -85,7 +97,8 @@ class Payload:
         """The text of the value at a path. None if it is missing or null."""
         found = path.find(self.value)
         if found is None or type(found) is str:
-            return found
+            # All credentials read alike, so one would put every event in one lane, or under one id.
+            return None if found is HIDDEN else found
         if type(found) is int:
             return str(found)
         return key_text(path.find(decode_exactly(self.text)))

@@ -1,7 +1,7 @@
 """The records on the internal `events` topic: events that were sent or replayed.
 
 The value is the event's own bytes. The key is the agent's name, which keeps one agent's events in
-order. All else is in one header.
+order. The event's own headers are the record's, and all else is in one more header.
 """
 
 from typing import Annotated, Literal
@@ -11,6 +11,10 @@ from msgspec import Meta, Struct
 ENVELOPE_HEADER = "keylane-envelope"
 # On a source topic: the event's id, unless the connector names a path to it.
 EVENT_ID_HEADER = "keylane-event-id"
+# On a dead letter, and on its replay: the value and the key as JSON, where a format has read them.
+# They are for those who have no project. A replay decodes the original bytes anew.
+DECODED_HEADER = "keylane-decoded"
+DECODED_KEY_HEADER = "keylane-decoded-key"
 # On `replays`, before the run id of a replayed event that `when` left out. The record is a
 # tombstone, which tells those who are reading and then clears itself away.
 FILTERED = b"filtered/"

@@ -7,9 +7,10 @@ from confluent_kafka import Message, TopicPartition
 from msgspec import structs
 
 from keylane.clock import to_datetime
-from keylane.lanes.payloads import BadEvent, Payload, kafka_field, kafka_key_text
+from keylane.lanes.payloads import BadEvent, Payload, kafka_key_text
 from keylane.messages.dead_letters import Letter
 from keylane.messages.events import ENVELOPE_HEADER, Envelope, Origin
+from keylane.router.decoding import Record, carried_payload
 from keylane.router.outbound import outbound_key
 from keylane.settings import Settings
 from keylane.streams import clients
@@ -40,9 +41,9 @@ class Stored(NamedTuple):
         return headers_of(self.message)
 
     def payload(self) -> Payload | None:
-        """As an agent would get it. None unless it is JSON."""
+        """As an agent would get it. None unless it is JSON, or its format could read it."""
         try:
-            return Payload(self.value, kafka_field(self.origin), len(self.value))
+            return carried_payload(Record(self.value, self.origin, self.headers))
         except BadEvent:
             return None
 

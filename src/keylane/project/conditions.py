@@ -114,6 +114,11 @@ class Condition:
             starts = " or ".join(f"`{each}.`" for each in self._roots)
             raise ConditionError(f"unknown name `{root}`: start a path with {starts}, quote text")
         strict, written = self._strict, ast.unparse(node)
+        for at in range(len(steps)):
+            if steps[at : at + 2] == ["_kafka", "headers"] and steps[at + 3 :]:
+                steps[at + 2 :] = [
+                    ".".join(map(str, steps[at + 2 :]))
+                ]  # a header's name, with dots
         steps.insert(0, root)
 
         def read(value: Any) -> Any:

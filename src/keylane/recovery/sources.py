@@ -15,9 +15,9 @@ from keylane.messages.results import Source
 from keylane.recovery.diagnosis import Diagnosis
 from keylane.recovery.run_index import ReadProgress, RunIndex
 from keylane.recovery.topic_reader import TopicReader
+from keylane.router.decoding import origin_of
 from keylane.router.position_records import ROUTER, Reading
 from keylane.router.positions import ReadingJob, ReadingTask
-from keylane.router.routing import origin_of
 from keylane.streams import clients, topics
 from keylane.streams.clients import Partition, offset_of
 from keylane.streams.output import Batch, KafkaRecord

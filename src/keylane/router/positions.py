@@ -30,6 +30,7 @@ from keylane.streams.handler import Output
 from keylane.streams.job import Task, resume_at
 from keylane.streams.output import Batch
 from keylane.streams.topic_ids import best_id, same_topic
+from keylane.streams.waiting import Wait
 from keylane.streams.watcher import Reconnect
 
 log = structlog.get_logger()
@@ -42,7 +43,10 @@ class Destination(Protocol):
         """Called with the topics that exist, before any of them is read. It may block."""
 
     def deliver_from(self, topic: str) -> Deliver:
-        """What takes a record of this topic, with the agents that have yet to see it."""
+        """What takes a record of this topic, with the agents that have yet to see it.
+
+        It does no I/O. For slow work it has `Output.prepared`, which holds up that partition alone.
+        """
 
 
 class ReadingJob:
@@ -181,12 +185,18 @@ class ReadingTask:
         deliver = self._job.destination.deliver_from(self._key.topic)
         agents, offsets = self._agents, self._committed.offsets
         furthest = max(offsets[agent] for agent in agents)
-        for message in messages:
-            if (offset := offset_of(message)) >= furthest:
-                deliver(message, agents, out, now)
-            else:
-                deliver(message, [agent for agent in agents if offsets[agent] <= offset], out, now)
         reached = offset_of(messages[-1]) + 1 if messages else self.position
+        try:
+            for message in messages:
+                if (offset := offset_of(message)) >= furthest:
+                    deliver(message, agents, out, now)
+                else:
+                    deliver(message, [each for each in agents if offsets[each] <= offset], out, now)
+        except Wait as wait:
+            out.waits[self._key.topic, self._key.partition] = wait.with_traceback(None)
+            if (reached := offset) == self.position and not self._unsaved:
+                self._reached = self._committed
+                return reached
         self.move_to(reached, out)
         return reached
 

@@ -5,19 +5,29 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, Message
+from confluent_kafka import Message
 
 from keylane import metrics
 from keylane.ids import new_run_id
 from keylane.lanes import keys
-from keylane.lanes.payloads import BadEvent, Payload, kafka_field
+from keylane.lanes.payloads import BadEvent, Payload
 from keylane.messages.commands import Event, OnConflict, Submit
-from keylane.messages.events import ENVELOPE_HEADER, EVENT_ID_HEADER, FILTERED, Envelope, Origin
+from keylane.messages.events import (
+    DECODED_HEADER,
+    DECODED_KEY_HEADER,
+    ENVELOPE_HEADER,
+    EVENT_ID_HEADER,
+    FILTERED,
+    Envelope,
+    Origin,
+)
 from keylane.messages.results import Source
 from keylane.project.conditions import Condition, ConditionError
 from keylane.project.model import Agent, Connector, Project
 from keylane.project.renames import Names
+from keylane.router.decoding import AS_IT_IS, Decoded, Record, origin_of, payload_of
 from keylane.router.positions import Deliver
+from keylane.router.record_readers import RecordReader, readers_of
 from keylane.settings import Settings
 from keylane.streams.handler import Headers, Output
 from keylane.streams.output import headers_of
@@ -42,9 +52,15 @@ class _Route:
     event_id: tuple[keys.DotPath, ...] = ()
     dedupe_for: float = 86400
     event_id_path: str | None = None
+    reader: RecordReader | None = None  # None for plain JSON
 
 
-def _route(agent: Agent, names: Names, connector: Connector | None = None) -> _Route:
+def _route(
+    agent: Agent,
+    names: Names,
+    connector: Connector | None = None,
+    reader: RecordReader | None = None,
+) -> _Route:
     original = names.original(agent.name)
     rule = agent.spec.concurrency
     key = keys.DotPath(rule.key) if rule else None
@@ -63,6 +79,7 @@ def _route(agent: Agent, names: Names, connector: Connector | None = None) -> _R
         event_id,
         spec.dedupe_for,
         ",".join(spec.event_id or ()),
+        reader,
     )
 
 
@@ -75,18 +92,24 @@ class Routes:
         self._events = settings.topic("events")
         self._commands = settings.topic("commands")
         self._direct = {name: _route(agent, names) for name, agent in names.agents(project).items()}
+        self._readers = readers_of(settings, project)
         # The loader lets only one connector join a topic and an agent.
         self._inbound = {
-            (connector.spec.config.topic, name): _route(project.agents[name], names, connector)
+            (connector.spec.config.topic, name): _route(
+                project.agents[name], names, connector, self._readers.get(connector.spec.name)
+            )
             for connector in project.connectors
             if connector.spec.mode == "inbound"
             for name in connector.spec.agents
         }
+        self._decoded_topics = {topic for (topic, _), it in self._inbound.items() if it.reader}
         self._counters: dict[tuple[str, str], Any] = {}
 
     def prepare(self, sources: Sequence[str]) -> None:
         theirs = [topic for topic in sources if topic != self._events]
         self._event_limit = event_limit(self._settings, theirs)
+        for reader in self._readers.values():
+            reader.limit = self._event_limit
 
     def deliver_from(self, topic: str) -> Deliver:
         return self._route_event if topic == self._events else self._route_source
@@ -99,41 +122,64 @@ class Routes:
                 self._count(out, agent, "tombstone")
             return
         origin = origin_of(message, message.key())
-        try:
-            payload = self._payload(event, origin)
-        except BadEvent as fault:
-            self._dead_letter(message, agents, str(fault), out)
+        record = Record(event, origin, headers_of(message))
+        if origin.topic not in self._decoded_topics:
+            self._route_decoded(message, record, AS_IT_IS, agents, out, now)
             return
-        event_id = _header(message, EVENT_ID_HEADER)
+        by_reader: dict[RecordReader | None, list[str]] = {}
+        for agent in agents:
+            by_reader.setdefault(self._inbound[origin.topic, agent].reader, []).append(agent)
+        # Each may have the record wait, so all come before anything is sent.
+        decodings = [each.of(message, record, out) if each else AS_IT_IS for each in by_reader]
+        for decoded, sharers in zip(decodings, by_reader.values(), strict=True):
+            self._route_decoded(message, record, decoded, sharers, out, now)
+
+    def _route_decoded(
+        self,
+        message: Message,
+        record: Record,
+        decoded: Decoded,
+        agents: Sequence[str],
+        out: Output,
+        now: int,
+    ) -> None:
+        try:
+            payload = payload_of(record, decoded, self._event_limit)
+        except BadEvent as fault:
+            self._dead_letter(message, agents, str(fault), out, decoded)
+            return
+        origin = record.origin
+        event_id = dict(record.headers).get(EVENT_ID_HEADER) if record.headers else None
         for agent in agents:
             try:
                 route = self._inbound[origin.topic, agent]
                 self._submit(route, payload, origin, event_id, None, out, now)
             except BadEvent as fault:
-                self._dead_letter(message, [agent], str(fault), out)
+                self._dead_letter(message, [agent], str(fault), out, decoded)
 
     def _route_event(self, message: Message, _: Sequence[str], out: Output, now: int) -> None:
         """Route a record of the `events` topic, which names its own agent."""
+        headers = headers_of(message)
         try:
-            envelope = _decode_envelope(_header(message, ENVELOPE_HEADER) or b"")
+            envelope = _decode_envelope(dict(headers).get(ENVELOPE_HEADER) or b"")
         except (ValueError, RecursionError):
             reason = f"no valid {ENVELOPE_HEADER} header: only Keylane writes to this topic"
             self._dead_letter(message, [], reason, out)
             return
         agent = envelope.agent
-        origin = envelope.origin or origin_of(message, None)
+        origin, decoded = envelope.origin or origin_of(message, None), AS_IT_IS
+        record = Record(message.value() or b"", origin, headers)
         try:
             if agent not in self._direct:
                 raise BadEvent(f"the project has no agent named {agent[:100]!r}")
             agent = self._direct[agent].agent  # the sender may have used another of its names
-            payload = self._payload(message.value() or b"", origin)
             route = self._inbound.get((origin.topic, agent)) or self._direct[agent]
+            if route.reader:
+                decoded = route.reader.of_replay(message, record, out)
+            payload = payload_of(record, decoded, self._event_limit)
             self._submit(route, payload, origin, envelope.event_id, envelope, out, now)
         except BadEvent as fault:
-            self._dead_letter(message, [agent], str(fault), out)
-
-    def _payload(self, event: bytes, origin: Origin) -> Payload:
-        return Payload(event, kafka_field(origin), self._event_limit)
+            self._dead_letter(message, [agent], str(fault), out, decoded)
 
     def _submit(
         self,
@@ -187,7 +233,7 @@ class Routes:
         )
         # Keylane's topics carry at least twice the limit. The rest is for the wrapping to come.
         if len(command) > 2 * self._event_limit - 4096:
-            raise BadEvent(f"the message's key, of {len(origin.key or b''):,} bytes, is too long")
+            raise BadEvent(_too_long(origin, payload))
         out.send(self._commands, lane.encode(), command)
         self._count(out, agent, "routed")
         if route.key and key is None:
@@ -196,7 +242,12 @@ class Routes:
             self._count(out, agent, "event_id_missing")
 
     def _dead_letter(
-        self, message: Message, agents: Sequence[str], reason: str, out: Output
+        self,
+        message: Message,
+        agents: Sequence[str],
+        reason: str,
+        out: Output,
+        decoded: Decoded = AS_IT_IS,
     ) -> None:
         topic = message.topic() or ""
         routes = [self._inbound.get((topic, agent)) for agent in agents]
@@ -207,6 +258,8 @@ class Routes:
         ]
         if paths := {route.event_id_path for route in routes if route and route.event_id_path}:
             headers.append(("keylane-event-id-path", ",".join(sorted(paths)).encode()))
+        copies = (DECODED_KEY_HEADER, decoded.key), (DECODED_HEADER, decoded.value)
+        headers += [(name, copy) for name, copy in copies if copy is not None]
         out.dead_letter(message, reason, headers)
         for agent in agents:
             self._count(out, agent if agent in self._direct else _NO_AGENT, "dead_letter")
@@ -217,19 +270,15 @@ class Routes:
         out.after_commit(count)
 
 
+def _too_long(origin: Origin, payload: Payload) -> str:
+    key, headers = len(origin.key or b""), len(_encode(payload.value["_kafka"]["headers"]))
+    if headers > key:
+        return f"the message's headers, of {headers:,} bytes as JSON, are too long"
+    return f"the message's key, of {key:,} bytes, is too long"
+
+
 def _holds(when: Condition, payload: Payload) -> bool:
     try:
         return when.holds(input=payload.value)
     except ConditionError as error:
         raise BadEvent(f"the connector's `when` failed: {error}") from None
-
-
-def origin_of(message: Message, key: bytes | None) -> Origin:
-    kind, timestamp = message.timestamp()
-    at = None if kind == TIMESTAMP_NOT_AVAILABLE else timestamp
-    return Origin(message.topic(), message.partition(), message.offset(), at, key)  # type: ignore[arg-type]
-
-
-def _header(message: Message, name: str) -> bytes | None:
-    headers = headers_of(message)
-    return dict(headers).get(name) if headers else None

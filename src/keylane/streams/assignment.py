@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Message, TopicPartition
 
-from keylane.streams.clients import Partition, problems
+from keylane.streams.clients import Partition, offset_of, problems
 from keylane.streams.job import Task
+from keylane.streams.waiting import Backlog, Wait
 
 Restore = Callable[[list[Partition], threading.Event], Mapping[Partition, Task]]
 
@@ -27,6 +28,7 @@ class _Restoration:
 class Assignment:
     def __init__(self, consumer: Consumer, restore: Restore) -> None:
         self.tasks: dict[Partition, Task] = {}
+        self.backlogs: dict[Partition, Backlog] = {}
         # The group generation in which these partitions were given. The client's current one may
         # belong to an assignment that has not been seen yet, or be blank, which no broker checks.
         self.generation: object | None = None
@@ -65,13 +67,37 @@ class Assignment:
                 else:
                     task.close()
         if adopted:
-            self._consumer.resume([TopicPartition(*partition) for partition in adopted])
-            self.rewind(adopted)
+            self.rewind(adopted, resume=True)
         return adopted
 
-    def rewind(self, partitions: Iterable[Partition]) -> None:
+    def rewind(self, partitions: Iterable[Partition], *, resume: bool = False) -> None:
         for partition in partitions:
+            backlog = self.backlogs.get(partition)
+            if resume or (backlog and backlog.paused):
+                self._consumer.resume([TopicPartition(*partition)])
+            if backlog:
+                backlog.paused = False
             self._consumer.seek(TopicPartition(*partition, self.tasks[partition].position))
+
+    def hold_back(self, inputs: dict[Partition, list[Message]]) -> None:
+        """Take out the records of partitions that wait. Put in those whose wait is over."""
+        for partition, backlog in self.backlogs.items():
+            if not backlog.messages:  # an abort has sent the client back for them
+                continue
+            backlog.add(inputs.pop(partition, ()))
+            if backlog.full and not backlog.paused:
+                backlog.paused = True
+                self._consumer.pause([TopicPartition(*partition)])
+            if backlog.done:
+                inputs[partition] = backlog.take()
+
+    def handled(self, partition: Partition, read: list[Message], wait: Wait | None) -> None:
+        """After a commit. `wait` says why some of these records are left."""
+        if wait:
+            left = [each for each in read if offset_of(each) >= self.tasks[partition].position]
+            self.backlogs.setdefault(partition, Backlog()).start(wait, left)
+        elif read and (backlog := self.backlogs.pop(partition, None)) and backlog.paused:
+            self.rewind([partition], resume=True)
 
     def restore_again(self, partition: Partition) -> None:
         if partition in self.tasks:
@@ -125,6 +151,8 @@ class Assignment:
     def _drop(self, partitions: set[Partition]) -> None:
         for partition in partitions & self.tasks.keys():
             self.tasks.pop(partition).close()
+            if backlog := self.backlogs.pop(partition, None):
+                backlog.drop()
         for restoration in [r for r in self._restorations if r.wanted & partitions]:
             # It must not go on for a partition that has left: it would fence the new owner.
             restoration.cancel.set()

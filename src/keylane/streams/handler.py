@@ -11,7 +11,9 @@ from confluent_kafka import Message
 
 Row = TypeVar("Row")
 Headers = list[tuple[str, bytes | None]]
+T = TypeVar("T")
 Action = Callable[[], object]
+Prepare = Callable[[Sequence[Message]], Sequence[T]]
 
 
 class Table(Protocol[Row]):
@@ -39,6 +41,16 @@ class Output(Protocol):
 
     def dead_letter(self, message: Message, reason: str, headers: Headers | None = None) -> None:
         """Dead-letter a record with its bytes, origin and reason, and these further headers."""
+
+    def prepared(self, prepare: Prepare[T], message: Message) -> T:
+        """What `prepare` has made of this record, on another thread. For the router's tasks.
+
+        Until it has, this raises, and the record is delivered again later, with those behind it.
+        So call it before anything is sent for the record, and with the same function each time.
+
+        `prepare` may block. It gets consecutive records, and answers for the first, or for more.
+        If it raises, the partition waits, the log gives the error's text, and it is tried again.
+        """
 
     def owns(self, key: bytes) -> bool:
         """Whether this key hashes to the input partition being handled."""

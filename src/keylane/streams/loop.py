@@ -8,7 +8,7 @@ import itertools
 import threading
 import time
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 
@@ -31,7 +31,7 @@ from keylane.streams.transactions import Transactions
 from keylane.streams.watcher import Reconnect, Watcher
 
 _IDLE_POLL = 0.2
-_RESTORING_POLL = 0.01
+_RESTORING_POLL = 0.01  # also while records are being prepared
 _LAG_EVERY = 2.0
 _ISOLATING_BATCH = 20  # records in a transaction, while each takes a round trip
 
@@ -144,7 +144,9 @@ class Loop:
             self._pace.note(len(messages), time.monotonic())
             if self._assignment.has_shrunk():
                 self._retire_id()
-            if self._transact(messages):
+            inputs = self._by_partition(messages)
+            self._assignment.hold_back(inputs)
+            if self._transact(inputs):
                 failures = 0
             else:
                 stop.wait(min(0.005 * 2**failures, 2))
@@ -168,13 +170,29 @@ class Loop:
             self._transactions.record_ownership(adopted)
         if time.monotonic() > self._lag_at:
             self._lag_at = time.monotonic() + _LAG_EVERY
-            lag = clients.lag(self._consumer, self._assignment.positions)
-            for topic in self._subscribed:
-                metrics.CONSUMER_LAG.labels(self.name, topic).set(lag[topic])
-            self._stalls.measure(self._consumer, self._assignment.positions)
+            self._measure()
+
+    def _measure(self) -> None:
+        """A partition that waits is no stall: another process would wait just as long."""
+        positions, away = self._assignment.positions, Counter[str]()
+        lag = clients.lag(self._consumer, positions)
+        for (topic, number), backlog in self._assignment.backlogs.items():
+            lag[topic] += len(backlog.messages)
+            if backlog.messages:
+                del positions[topic, number]
+            if cause := backlog.cause:
+                away[topic] += 1
+                event = "A partition waits, and will go on where it stopped"
+                where = {"role": self.name, "topic": topic, "partition": number}
+                problems.report((event, self.name, topic), event, **where, cause=cause)
+        for topic in self._subscribed:
+            metrics.CONSUMER_LAG.labels(self.name, topic).set(lag[topic])
+            metrics.WAITING_PARTITIONS.labels(self.name, topic).set(away[topic])
+        self._stalls.measure(self._consumer, positions)
 
     def _read(self, stop: threading.Event) -> list[Message]:
-        timeout = _RESTORING_POLL if self._assignment.restoring else _IDLE_POLL
+        preparing = any(not each.cause for each in self._assignment.backlogs.values())
+        timeout = _RESTORING_POLL if self._assignment.restoring or preparing else _IDLE_POLL
         now = clock.now()
         for task in self._assignment.tasks.values():
             if (due := task.due()) is not None:
@@ -189,8 +207,7 @@ class Loop:
         most = _ISOLATING_BATCH if self._transactions.to_isolate else self._pace.batch
         return [first, *self._consumer.consume(most - 1, 0)]
 
-    def _transact(self, messages: list[Message]) -> bool:
-        inputs = self._by_partition(messages)
+    def _transact(self, inputs: defaultdict[Partition, list[Message]]) -> bool:
         now = clock.now()
         timers = {
             partition: self._timer_time(partition, inputs.get(partition), now)
@@ -211,7 +228,7 @@ class Loop:
         self._confirm(p for p in overdue if p not in tasks)()
         confirm = self._confirm(tasks)
         batch = Batch(self.name, self._dead_letters, self._dead_letter_limit)
-        batch.timers = timers
+        batch.timers, batch.backlogs = timers, self._assignment.backlogs
         batch.rejected = self._transactions.rejected
         known_rejections = len(batch.rejected)
         positions = {p: task.process(inputs[p], batch, now) for p, task in tasks.items()}
@@ -222,17 +239,19 @@ class Loop:
         began = time.monotonic()
         with self._stalls.storing(tasks) as attempt:
             generation = self._assignment.generation
-            attempt.stored = self._transactions.commit(batch, positions, generation, confirm)
+            if batch.state or batch.records or overdue or not batch.waits:
+                attempt.stored = self._transactions.commit(batch, positions, generation, confirm)
         if not attempt.stored:
             for task in tasks.values():
                 task.roll_back()
             if len(batch.rejected) > known_rejections:  # its task can now dead-letter that record
-                return self._transact([message for each in inputs.values() for message in each])
+                return self._transact(inputs)
             self._assignment.rewind(tasks)
             return False
         self._pace.committed(began, time.monotonic())
-        for task in tasks.values():
+        for partition, task in tasks.items():
             task.commit()
+            self._assignment.handled(partition, inputs[partition], batch.waits.get(partition))
         for action in actions:
             action()
         self._watcher.committed(positions)

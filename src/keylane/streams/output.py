@@ -3,17 +3,23 @@
 import struct
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import TypeVar
 
 from confluent_kafka import Message
 
 from keylane import metrics
+from keylane.messages.events import DECODED_HEADER, DECODED_KEY_HEADER
 from keylane.scrubbing import scrub
-from keylane.streams.handler import Action, Headers
+from keylane.streams.clients import Partition, partition_of
+from keylane.streams.handler import Action, Headers, Prepare
+from keylane.streams.waiting import Backlog, Wait
 
+T = TypeVar("T")
 ANY_PARTITION = -1
 KafkaRecord = tuple[str, bytes | None, bytes | None, int, Headers | None]
 
 _HEADROOM = 4096  # for the framing of a record and its batch
+_COPIES = DECODED_KEY_HEADER, DECODED_HEADER  # they are cut short before the record itself is
 
 
 class Batch:
@@ -26,6 +32,8 @@ class Batch:
         self.partitions = 1
         self.timers: dict[tuple[str, int], int] = {}  # how far each partition's timers may run
         self.rejected: Mapping[tuple[str, bytes | None, bytes | None], str] = {}
+        self.backlogs: Mapping[Partition, Backlog] | None = None  # outside a loop, nothing waits
+        self.waits: dict[Partition, Wait] = {}  # why a task stopped short of its last record
         self._role = role
         self._dead_letters = dead_letters
         self._dead_letter_limit = dead_letter_limit
@@ -37,6 +45,13 @@ class Batch:
 
     def rejection(self, topic: str, key: bytes | None, value: bytes | None) -> str | None:
         return self.rejected.get((topic, key, value)) if self.rejected else None
+
+    def prepared(self, prepare: Prepare[T], message: Message) -> T:
+        if self.backlogs is None:
+            return prepare([message])[0]
+        if backlog := self.backlogs.get(partition_of(message)):
+            return backlog.prepared(prepare, message)
+        raise Wait(prepare, None)
 
     def store(self, topic: str, partition: int, key: bytes, value: bytes | None) -> None:
         self.state.append((topic, value, key, partition, None))
@@ -57,13 +72,21 @@ class Batch:
         names = {name for name, _ in ours}
         theirs = [(name, value) for name, value in headers_of(message) if name not in names]
         key, value, headers = message.key(), message.value(), theirs + ours
+        copies = [header for header in headers if header[0] in _COPIES]
+        headers = [header for header in headers if header[0] not in _COPIES]
         size = sum(len(name.encode()) + len(text or b"") + 10 for name, text in headers)
         size += len(key or b"") + len(value or b"")
-        if size + _HEADROOM > self._dead_letter_limit:
+        room = self._dead_letter_limit - _HEADROOM - size
+        if room < 0:
             # It was compressed on its topic. Whole, it would be refused and block its partition.
             part = self._dead_letter_limit // 4
             key, value = key and key[:part], value and value[:part]
-            headers = [*ours, ("keylane-truncated", str(size).encode())]
+            headers = [header for header in ours if header[0] not in _COPIES]
+            headers.append(("keylane-truncated", str(size).encode()))
+            room = part
+        for name, copy in copies:
+            headers.append((name, copy and copy[:room]))
+            room = max(0, room - len(copy or b""))
         self.send(self._dead_letters, key, value, headers)
         self.dead_lettered.append(message)
         self.after_commit(metrics.DEAD_LETTERS.labels(self._role).inc)

@@ -93,7 +93,7 @@ class Environment:
         topic, milliseconds = self.settings.topic("events"), self.memory.now() // 1000
         origin = Origin(topic, 0, next(self._offsets), milliseconds, None)
         try:
-            return Payload(event, kafka_field(origin), len(event)).text
+            return Payload(event, kafka_field(origin, {}), len(event)).text
         except BadEvent as fault:
             raise UsageError(str(fault)) from None
 

@@ -10,15 +10,15 @@ from confluent_kafka import Message
 from confluent_kafka.admin import AdminClient
 from msgspec import Raw
 
-from keylane.lanes.payloads import BadEvent, Payload, kafka_field
+from keylane.lanes.payloads import BadEvent
 from keylane.messages.commands import Submit
 from keylane.messages.dispatch import Admit
 from keylane.messages.events import ENVELOPE_HEADER, Envelope
 from keylane.operations.erasure.naming import SIDES, Naming, Namings, Side
 from keylane.operations.erasure.sessions import openings
 from keylane.operations.queries import rows_of
+from keylane.router.decoding import Record, carried_payload, origin_of
 from keylane.router.position_records import ROUTER, PositionKey, read_positions
-from keylane.router.routing import origin_of
 from keylane.settings import Settings
 from keylane.store.database import Database
 from keylane.store.sql import SQL
@@ -126,10 +126,10 @@ def _routed_up_to(
 
 
 def _sent(message: Message) -> tuple[str, str, bytes]:
-    header = dict(headers_of(message)).get(ENVELOPE_HEADER)
-    envelope = msgspec.json.decode(header or b"", type=Envelope)
-    origin = kafka_field(envelope.origin or origin_of(message, None))
-    payload = Payload(message.value() or b"", origin, clients.MAX_RECORD_BYTES)
+    headers = headers_of(message)
+    envelope = msgspec.json.decode(dict(headers).get(ENVELOPE_HEADER) or b"", type=Envelope)
+    origin = envelope.origin or origin_of(message, None)
+    payload = carried_payload(Record(message.value() or b"", origin, headers))
     return envelope.agent, envelope.run_id, payload.text
 
 

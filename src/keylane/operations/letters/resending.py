@@ -10,8 +10,15 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from msgspec import Struct, structs
 
 from keylane.ids import new_run_id
+from keylane.lanes.headers import is_ours
 from keylane.messages.dead_letters import Letter
-from keylane.messages.events import ENVELOPE_HEADER, EVENT_ID_HEADER, Envelope
+from keylane.messages.events import (
+    DECODED_HEADER,
+    DECODED_KEY_HEADER,
+    ENVELOPE_HEADER,
+    EVENT_ID_HEADER,
+    Envelope,
+)
 from keylane.messages.receipts import MAX_RECEIPT_BYTES
 from keylane.messages.results import Source
 from keylane.operations.dead_letters import Stored, letter_fields
@@ -19,6 +26,7 @@ from keylane.operations.events import produce
 from keylane.operations.letters.marks import Mark, place_of
 from keylane.settings import Settings
 from keylane.streams import clients
+from keylane.streams.handler import Headers
 from keylane.streams.refusals import is_rejection
 
 TIMEOUT = 30
@@ -34,7 +42,7 @@ class Record(NamedTuple):
     topic: str
     value: bytes | None
     key: bytes | None
-    headers: dict[str, bytes | None]
+    headers: Headers
 
 
 class Plan(Struct):
@@ -51,19 +59,21 @@ def plan_replay(settings: Settings, stored: Stored, mark: Mark, restored_at: int
     envelopes = _envelopes(settings, stored)
     if restored_at and place_of(letter).at * 1000 <= restored_at:
         envelopes = [structs.replace(each, restored_at=restored_at) for each in envelopes]
+    kept = DECODED_HEADER, DECODED_KEY_HEADER
+    headers = [each for each in stored.headers if each[0] in kept or not is_ours(each[0])]
     records = [
         Record(
             settings.topic("events"),
             value,
             envelope.agent.encode(),
-            {ENVELOPE_HEADER: msgspec.json.encode(envelope)},
+            [*headers, (ENVELOPE_HEADER, msgspec.json.encode(envelope))],
         )
         for envelope in envelopes
     ]
     if letter.topic in (settings.topic("health"), settings.topic("commands")):
-        records = [Record(letter.topic, value, stored.key, {})]
+        records = [Record(letter.topic, value, stored.key, [])]
     if letter.outbound_topic:
-        records = [Record(letter.outbound_topic, value, stored.key, {})]
+        records = [Record(letter.outbound_topic, value, stored.key, [])]
     if obstacle := _obstacle(settings, stored, records):
         return Plan(letter, mark, error=obstacle)
     events = {envelope.run_id: envelope.agent for envelope in envelopes}
