@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Raw
 
 from keylane.errors import StepFailed
+from keylane.journal.conversation.headers import without_headers
 from keylane.journal.values import decode, encode
 from keylane.messages.attachments import attachment
 from keylane.messages.conversations import Message
@@ -50,7 +51,7 @@ def question_of(content: Any) -> Message:
                     texts.append(encode(entry, "a file").decode())
         elif not isinstance(part.get("text"), str):
             raise StepFailed(f"{_SHAPE}. A part that is a file needs Base64 `data` and `mime_type`")
-    text = "\n".join(texts)
+    text = without_headers("\n".join(texts))
     if not (text.strip() or files):
         raise StepFailed("middleware left no text in the content, so there is nothing to ask")
     return Message("user", text, files=tuple(files))

@@ -37,6 +37,10 @@ def send(
     event_id: Annotated[
         str | None, typer.Option(help="Events with the same id and key are one run.")
     ] = None,
+    header: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="A header, for `_kafka.headers`. Repeatable."),
+    ] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Print the results, not the ids.")] = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -49,6 +53,7 @@ def send(
 
     if event is not None and file:
         raise UsageError("Give one event or --file, not both.")
+    headers = _headers(header or [])
     settings = load_settings()
     settings.kafka_client()
     undeployed = _check_agent(settings, agent, need_database=wait)
@@ -56,8 +61,9 @@ def send(
 
     def send_all() -> list[str]:
         if file:
-            return _gathered(sender.send_file(agent, file, event_id))
-        return [sender.send(agent, os.fsencode("{}" if event is None else event), event_id)]
+            return _gathered(sender.send_file(agent, file, event_id, headers))
+        text = os.fsencode("{}" if event is None else event)
+        return [sender.send(agent, text, event_id, headers)]
 
     may_be_duplicate = event_id and settings.database_url
     if not (wait or may_be_duplicate or undeployed):
@@ -74,6 +80,17 @@ def send(
             risk = "prove to be a duplicate" if may_be_duplicate else "become a dead letter"
             run_ids[0] = _admitted(settings, Follower(run_ids[:1], letters.find), risk)
         _print_ids(agent, run_ids, as_json)
+
+
+def _headers(options: list[str]) -> dict[str, bytes]:
+    from keylane.lanes.headers import to_send
+
+    given = [option.partition("=") for option in options]
+    # `Name: value`, as curl takes it, may have an equals sign in its value.
+    if not all(equals and ": " not in name for name, equals, _ in given):
+        raise UsageError("Give --header as NAME=VALUE, such as ce_type=order.placed.")
+    checked = to_send((name.strip(), value) for name, _, value in given)
+    return {name: value or b"" for name, value in checked}
 
 
 def _check_agent(settings: "Settings", agent: str, need_database: bool) -> bool:

@@ -1,7 +1,7 @@
 """A record's headers as `_kafka.headers` shows them: text by name, without credentials."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from keylane.errors import UsageError
@@ -9,6 +9,8 @@ from keylane.lanes.payloads import kafka_key_text
 from keylane.messages.events import EVENT_ID_HEADER
 from keylane.scrubbing import HIDDEN
 from keylane.streams.handler import Headers
+
+GivenHeaders = Mapping[str, str | bytes | None]
 
 MAX_SENT_BYTES = 65_536  # of all the headers of an event that is sent
 

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from keylane.messages.commands import SHOWN_LENGTH as SHOWN_LENGTH
+from keylane.scrubbing import HIDDEN
 
 MAX_RESULT_KEY = 10_000  # characters. Every record of the run has to have room for them
 # Past this power of ten a number keeps its exponent, so a short event cannot make a huge key.
@@ -19,7 +20,11 @@ class DotPath:
     """A path into a payload, such as `order.items.0.sku`. A header's name may have dots."""
 
     def __init__(self, path: str) -> None:
-        names = path.split(".", 2) if path.startswith("_kafka.headers.") else path.split(".")
+        before, headers, header = f".{path}".partition("._kafka.headers.")
+        self._is_header = bool(headers)
+        names = (
+            [*before.split(".")[1:], "_kafka", "headers", header] if headers else path.split(".")
+        )
         self._segments = [
             (name, int(name) if name.isascii() and name.isdigit() and len(name) < 20 else None)
             for name in names
@@ -34,7 +39,8 @@ class DotPath:
                 value = value[index]
             else:
                 return None
-        return value
+        # Hidden credentials all read alike, which would make one key or one id of them all.
+        return None if self._is_header and value == HIDDEN else value
 
 
 def _canonical_number(text: str) -> msgspec.Raw:

@@ -11,7 +11,6 @@ import msgspec
 from keylane.lanes.keys import DotPath, decode_exactly, key_text
 from keylane.messages.depth import deeper_than
 from keylane.messages.events import Origin
-from keylane.scrubbing import HIDDEN
 
 MAX_DEPTH = 100
 
@@ -97,8 +96,7 @@ class Payload:
         """The text of the value at a path. None if it is missing or null."""
         found = path.find(self.value)
         if found is None or type(found) is str:
-            # All credentials read alike, so one would put every event in one lane, or under one id.
-            return None if found is HIDDEN else found
+            return found
         if type(found) is int:
             return str(found)
         return key_text(path.find(decode_exactly(self.text)))

@@ -18,7 +18,8 @@ Number = Annotated[str, Meta(pattern=r"^-?[0-9]+$")]
 class DeadLetterHeaders(Struct, rename=lambda name: "keylane-" + name.replace("_", "-")):
     """The headers that a dead letter gains, as text. Its key and value are the original bytes.
 
-    `truncated` is the size of a record that was too large to keep whole.
+    `truncated` is the size of a record that was too large to keep whole. `decoded` and
+    `decoded-key` are its value and key as JSON, if a format could read them, and may be cut short.
     """
 
     reason: str
@@ -31,6 +32,8 @@ class DeadLetterHeaders(Struct, rename=lambda name: "keylane-" + name.replace("_
     connector: str | msgspec.UnsetType = msgspec.UNSET
     truncated: Number | msgspec.UnsetType = msgspec.UNSET
     event_id_path: str | msgspec.UnsetType = msgspec.UNSET
+    decoded: str | msgspec.UnsetType = msgspec.UNSET
+    decoded_key: str | msgspec.UnsetType = msgspec.UNSET
 
 
 RECORDS: dict[str, Any] = {

@@ -9,8 +9,8 @@ from msgspec import structs
 from keylane.clock import to_datetime
 from keylane.lanes.payloads import BadEvent, Payload, kafka_key_text
 from keylane.messages.dead_letters import Letter
-from keylane.messages.events import ENVELOPE_HEADER, Envelope, Origin
-from keylane.router.decoding import Record, carried_payload
+from keylane.messages.events import DECODED_HEADER, ENVELOPE_HEADER, Envelope, Origin
+from keylane.router.decoding import Record, carried, carried_payload, key_shown
 from keylane.router.outbound import outbound_key
 from keylane.settings import Settings
 from keylane.streams import clients
@@ -39,6 +39,21 @@ class Stored(NamedTuple):
     @property
     def headers(self) -> Headers:
         return headers_of(self.message)
+
+    @property
+    def key_text(self) -> str | None:
+        """As a lane would have it, if its connector has a `key_format`."""
+        return key_shown(self.key, self.headers)
+
+    @property
+    def readable(self) -> bytes:
+        """Its value as JSON, perhaps cut short, if its format could read it. Else its bytes."""
+        return carried(self.headers).value or self.value
+
+    def origin_only(self) -> Payload:
+        """A payload with `_kafka` alone, which even an unreadable event has."""
+        headers = [each for each in self.headers if each[0] != DECODED_HEADER]
+        return carried_payload(Record(b"{}", self.origin, headers))
 
     def payload(self) -> Payload | None:
         """As an agent would get it. None unless it is JSON, or its format could read it."""
@@ -83,8 +98,11 @@ def read_letter(settings: Settings, message: Message) -> Stored:
         # It has an origin if it was set aside again after a replay.
         origin, run_id = envelope.origin or structs.replace(origin, key=None), envelope.run_id
     elif origin.topic == settings.topic("results"):
-        origin, run_id = structs.replace(origin, key=outbound_key(message)), _shown(origin.key)
-    value = message.value() or b""
+        origin, run_id = (
+            structs.replace(origin, key=outbound_key(message)),
+            _shown(kafka_key_text(origin.key)),
+        )
+    value, headers = message.value() or b"", headers_of(message)
     letter = Letter(
         letter_id=f"{message.partition()}-{message.offset()}",
         at=to_datetime(message.timestamp()[1] * 1000),
@@ -95,16 +113,15 @@ def read_letter(settings: Settings, message: Message) -> Stored:
         offset=origin.offset,
         agents=[name for name in fields.get("agent", "").split(",") if name],
         connector=fields.get("connector") or None,
-        key=_shown(origin.key),
-        preview=value[:PREVIEW_BYTES].decode(errors="backslashreplace"),
+        key=_shown(key_shown(origin.key, headers)),
+        preview=(carried(headers).value or value)[:PREVIEW_BYTES].decode(errors="backslashreplace"),
         size=len(value),
         run_id=run_id,
     )
     return Stored(letter, message, origin, envelope)
 
 
-def _shown(key: bytes | None) -> str | None:
-    text = kafka_key_text(key)
+def _shown(text: str | None) -> str | None:
     return text and text[:PREVIEW_BYTES]
 
 

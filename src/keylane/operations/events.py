@@ -76,7 +76,13 @@ class Sender:
         self.check(event)
         return self._deliver(agent, [event], event_id, headers)[0]
 
-    def send_file(self, agent: str, path: Path, event_id: str | None = None) -> Iterator[list[str]]:
+    def send_file(
+        self,
+        agent: str,
+        path: Path,
+        event_id: str | None = None,
+        headers: Mapping[str, bytes] | None = None,
+    ) -> Iterator[list[str]]:
         """Send a file's events, or nothing if one is bad. Yields batches of run ids."""
         # A copy, because standard input cannot be read twice and a file may change.
         with tempfile.TemporaryFile() as checked:
@@ -95,7 +101,7 @@ class Sender:
                 raise UsageError(f"An event id names one event, and {describe(path)} has {count}.")
             checked.seek(0)
             while lines := checked.readlines(_BATCH_BYTES):
-                yield self._deliver(agent, [line[:-1] for line in lines], event_id)
+                yield self._deliver(agent, [line[:-1] for line in lines], event_id, headers)
 
     def _deliver(
         self,

@@ -98,21 +98,28 @@ class Annotation:
     @functools.cached_property
     def _has_room_for_origin(self) -> bool:
         schema = self._adapter.json_schema()
+        return any(_has_room(each, ORIGIN) for each in _choices(schema, schema.get("$defs", {})))
+
+    @functools.cached_property
+    def _has_room_for_headers(self) -> bool:
+        schema = self._adapter.json_schema()
+        definitions = schema.get("$defs", {})
         return any(
-            ORIGIN in each["properties"]
-            if "properties" in each
-            else each.get("type", "object") == "object"
-            and each.get("additionalProperties", True) is True
-            for each in _choices(schema, schema.get("$defs", {}))
+            _has_room(origin, "headers") or origin.get("additionalProperties") is True
+            for each in _choices(schema, definitions)
+            if _has_room(each, ORIGIN)
+            for origin in _choices(each.get("properties", {}).get(ORIGIN, {}), definitions)
         )
 
     def without_origin(self, value: Any) -> Any:
-        """An event's payload, less the field that Keylane added, unless the type has it."""
+        """An event's payload, less what Keylane added and the type has no room for."""
         if self.takes_anything or type(value) is not dict or ORIGIN not in value:
             return value
-        if self._has_room_for_origin:
+        if not self._has_room_for_origin:
+            return {name: each for name, each in value.items() if name != ORIGIN}
+        if self._has_room_for_headers or type(origin := value[ORIGIN]) is not dict:
             return value
-        return {name: each for name, each in value.items() if name != ORIGIN}
+        return value | {ORIGIN: {name: each for name, each in origin.items() if name != "headers"}}
 
     def fits(self, value: Any) -> bool:
         try:
@@ -145,6 +152,13 @@ class Annotation:
         with suppress(Exception):  # a class may have none, or raise in making it
             return self._adapter.json_schema() if self.may_hold_secrets else None
         return None
+
+
+def _has_room(schema: dict[str, Any], name: str) -> bool:
+    if "properties" in schema:
+        return name in schema["properties"]
+    is_object = schema.get("type", "object") == "object"
+    return is_object and schema.get("additionalProperties", True) is True
 
 
 def secrets_by_schema(schema: dict[str, Any], value: Any) -> Iterator[str]:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import msgspec
 from confluent_kafka import Message
 
+from keylane.errors import KeylaneError
+from keylane.formats.codec import Unavailable
 from keylane.messages.commands import Submit
 from keylane.messages.results import Source
 from keylane.recovery.diagnosis import Diagnosis
@@ -97,7 +99,13 @@ class Sources:
         source, timestamp = Source(origin.topic, origin.partition, origin.offset), origin.timestamp
         for agent, progress in by_agent.items():
             out = self._batch()
-            self._job.destination.deliver_from(origin.topic)(message, [agent], out, now)
+            try:
+                self._job.destination.deliver_from(origin.topic)(message, [agent], out, now)
+            except Unavailable as outage:
+                raise KeylaneError(
+                    f"The records of {origin.topic} cannot be read for now: {outage}. "
+                    "Run `keylane recover` again once they can."
+                ) from None
             for record in out.records:
                 if record[0] == self._kafka.settings.topic("commands"):
                     submit = _decode_submit(record[1] or b"")

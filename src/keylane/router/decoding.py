@@ -11,7 +11,8 @@ from keylane.formats.choice import reader_for
 from keylane.formats.codec import BadRecord, Reader, Unavailable
 from keylane.formats.framing import hint
 from keylane.lanes.headers import shown, theirs
-from keylane.lanes.payloads import BadEvent, Payload, kafka_field, parse
+from keylane.lanes.keys import decode_exactly, key_text
+from keylane.lanes.payloads import BadEvent, Payload, kafka_field, kafka_key_text, parse
 from keylane.messages.events import DECODED_HEADER, DECODED_KEY_HEADER, Origin
 from keylane.project.fields.connectors import ConnectorSpec
 from keylane.project.model import Project
@@ -77,6 +78,12 @@ def carried(headers: Headers) -> Decoded:
     except BadEvent:
         key = None
     return Decoded(found.get(DECODED_HEADER) or None, key)
+
+
+def key_shown(key: bytes | None, headers: Headers) -> str | None:
+    """The text of a dead letter's key."""
+    decoded = carried(headers).key
+    return kafka_key_text(key) if decoded is None else key_text(decode_exactly(decoded))
 
 
 def carried_payload(record: Record) -> Payload:

@@ -85,7 +85,7 @@ class Batch:
             headers.append(("keylane-truncated", str(size).encode()))
             room = part
         for name, copy in copies:
-            headers.append((name, copy and copy[:room]))
+            headers.append((name, copy and copy[:room].decode(errors="ignore").encode()))
             room = max(0, room - len(copy or b""))
         self.send(self._dead_letters, key, value, headers)
         self.dead_lettered.append(message)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from keylane.clock import SECOND
 from keylane.errors import PermanentError, TransientError
 from keylane.journal import entries as e
+from keylane.lanes.headers import GivenHeaders
 from keylane.project.tools import Happened, NotHappened
 from keylane.testing import likeness, purity
 from keylane.testing.environment import Environment
@@ -52,10 +53,13 @@ class CrashTest:
         story: Story,
         observe: Callable[[], Any] | None,
         reset: Callable[[], object] | None,
+        key: Any = None,
+        headers: GivenHeaders | None = None,
     ) -> None:
         self._environment = environment
         self._agent = agent
-        self._payload = environment.payload_of(payload)  # once, so that its `_kafka` never varies
+        # Once, so that its `_kafka` never varies.
+        self._payload = environment.payload_of(payload, key, headers)
         self._script = script
         self._story = story
         self._observed = observe is not None

@@ -9,6 +9,8 @@ from pathlib import Path
 from shutil import rmtree
 from typing import Any, Self
 
+from msgspec import Raw
+
 from keylane.agents.llm.models import Providers
 from keylane.agents.llm.providers import models_of, provider_prefix
 from keylane.agents.mcp.addresses import require_servers
@@ -17,7 +19,8 @@ from keylane.calls.call import Order
 from keylane.errors import NotFound, UsageError
 from keylane.ids import new_run_id
 from keylane.journal.values import encode
-from keylane.lanes.payloads import BadEvent, Payload, kafka_field
+from keylane.lanes.headers import GivenHeaders, shown, to_send
+from keylane.lanes.payloads import BadEvent, Payload, kafka_field, kafka_key_text
 from keylane.messages.commands import Event
 from keylane.messages.events import Origin
 from keylane.project.loader import load_project
@@ -87,13 +90,17 @@ class Environment:
         self.artifacts = Artifacts(self.settings)
         self._providers: dict[str, Providers] = {}
 
-    def payload_of(self, value: Any) -> bytes:
+    def payload_of(self, value: Any, key: Any = None, headers: GivenHeaders | None = None) -> bytes:
         """As the router makes it of an event that was sent. Only a broker limits its size."""
         event = encode({} if value is None else value, "the payload")
         topic, milliseconds = self.settings.topic("events"), self.memory.now() // 1000
         origin = Origin(topic, 0, next(self._offsets), milliseconds, None)
+        kafka = kafka_field(origin, shown(to_send((headers or {}).items())))
+        kafka["key"] = (
+            kafka_key_text(key) if isinstance(key, bytes) else Raw(encode(key, "the key"))
+        )
         try:
-            return Payload(event, kafka_field(origin, {}), len(event)).text
+            return Payload(event, kafka, len(event)).text
         except BadEvent as fault:
             raise UsageError(str(fault)) from None
 

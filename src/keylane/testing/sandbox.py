@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from keylane.lanes.headers import GivenHeaders
 from keylane.testing.crashes import CrashTest, Story
 from keylane.testing.environment import Environment
 from keylane.testing.report import CrashReport
@@ -16,6 +17,8 @@ class Sandbox(Environment):
         agent: str,
         payload: Any = None,
         *,
+        key: Any = None,
+        headers: GivenHeaders | None = None,
         approvals: bool | Callable[[Report], bool | None] | None = None,
         signals: Mapping[str, Any] | None = None,
         effects: Resolution | Callable[[Report], Resolution] = None,
@@ -23,16 +26,20 @@ class Sandbox(Environment):
     ) -> SandboxRun:
         """Run an agent until it ends, or waits for something that these arguments do not answer.
 
-        Backoffs and settle times are skipped. Tools are really called.
+        `key` and `headers` are those of its Kafka record. Backoffs and settle times are skipped.
+        Tools are really called.
         """
         script = Script(approvals, signals or {}, effects, skip_sleeps)
-        return SandboxRun(self, self.new_event(agent), self.payload_of(payload), script).advance()
+        event, given = self.new_event(agent), self.payload_of(payload, key, headers)
+        return SandboxRun(self, event, given, script).advance()
 
     def crash_test(
         self,
         agent: str,
         payload: Any = None,
         *,
+        key: Any = None,
+        headers: GivenHeaders | None = None,
         approvals: bool | Callable[[Report], bool | None] | None = None,
         signals: Mapping[str, Any] | None = None,
         observe: Callable[[], Any] | None = None,
@@ -57,7 +64,8 @@ class Sandbox(Environment):
             raise TypeError("observe needs reset, so that each run finds the same destination")
         script = Script(approvals, signals or {}, skip_sleeps=not cancel)
         story = Story(cancel, retry, stands)
-        report = CrashTest(self, agent, payload, script, story, observe, reset).perform()
+        test = CrashTest(self, agent, payload, script, story, observe, reset, key, headers)
+        report = test.perform()
         if check and not report.passed:
             raise AssertionError(str(report))
         return report

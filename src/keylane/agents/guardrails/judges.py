@@ -9,6 +9,7 @@ from keylane.agents.llm.model_call import ModelCall
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
+from keylane.journal.conversation.headers import without_headers
 from keylane.journal.conversation.replies import ModelAnswer
 from keylane.journal.values import encode
 from keylane.messages.conversations import Message, Request
@@ -50,8 +51,9 @@ async def judge(
     async def compose(step: Step, retrying: bool) -> Request:
         if not (rule and rule.is_judge):
             raise StepFailed(_REMOVED)
-        material = {"request": asked.text} if rule.type == "relevance" else {}
-        message = Message("user", encode(material | {"text": subject.text}, "it").decode())
+        material = {"request": without_headers(asked.text)} if rule.type == "relevance" else {}
+        material["text"] = without_headers(subject.text)
+        message = Message("user", encode(material, "it").decode())
         instructions = INSTRUCTIONS.format(question=_question(rule, steps.agent.spec.description))
         return Request(instructions, [message], output_schema=_SCHEMA)
 

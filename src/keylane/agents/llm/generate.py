@@ -5,6 +5,7 @@ from keylane.agents.llm.prompts import Instructions
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
+from keylane.journal.conversation.headers import without_headers
 from keylane.journal.conversation.replies import ModelAnswer
 from keylane.journal.values import digest, encode
 from keylane.messages.conversations import Message, Request
@@ -22,7 +23,7 @@ async def generate(steps: Steps, prompt: str) -> str:
         system = await instructions.text(step, retrying)
         return Request(
             system,
-            [Message("user", prompt)],
+            [Message("user", without_headers(prompt))],
             temperature=spec.temperature,
             reasoning_effort=spec.reasoning_effort,
             max_tokens=spec.max_tokens,

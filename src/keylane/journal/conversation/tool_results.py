@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from keylane.journal.conversation.headers import without_headers
 from keylane.journal.effects import NOT_RETRIED, WHAT_TO_DECLARE
 from keylane.journal.redactions import Redactions
 from keylane.journal.values import MAX_INLINE_BYTES, digest, encode
@@ -21,7 +22,7 @@ def result_text(result: Any, redactions: Redactions, call_id: str) -> str:
 def whole_text(result: Any, redactions: Redactions) -> tuple[str, bool]:
     """And whether it is too large to be shown at once."""
     encoded = encode(result, "the result")
-    text = (result if isinstance(result, str) else encoded.decode()) or '""'
+    text = without_headers(result if isinstance(result, str) else encoded.decode()) or '""'
     text = redactions.text(text.replace(NOT_RETRIED, UNKNOWN).replace(WHAT_TO_DECLARE, ""))
     return text, len(encoded) > MAX_INLINE_BYTES and len(text) > MAX_SHOWN
 

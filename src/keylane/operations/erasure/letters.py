@@ -7,13 +7,15 @@ from contextlib import suppress
 
 import msgspec
 
-from keylane.lanes.payloads import kafka_key_text
+from keylane.formats.framing import hint
 from keylane.messages.dead_letters import Letter
 from keylane.operations.dead_letters import Stored
 from keylane.operations.erasure.naming import Naming, Namings
 from keylane.operations.letters.salvage import fields_in, text_of
 from keylane.operations.letters.topic import stored_letters
+from keylane.project.annotations import ORIGIN
 from keylane.settings import Settings
+from keylane.streams.handler import Headers
 
 
 class _Result(msgspec.Struct):
@@ -26,7 +28,7 @@ def letters_of(
     """By agent. `agents` has that of each of the person's runs."""
     found = defaultdict(list)
     for stored in stored_letters(settings):
-        letter, key = stored.letter, kafka_key_text(stored.key)
+        letter, key = stored.letter, stored.key_text
         run_id = letter.run_id or (key or "").rpartition("/")[2]  # a receipt's key ends in it
         if agent := agents.get(run_id):
             found[agent].append(letter)
@@ -49,7 +51,27 @@ def _is_theirs(stored: Stored, key: str | None, naming: Naming, spellings: froze
         return not named.isdisjoint(spellings)
     if payload:
         return key in spellings and not naming.subject
-    return is_named_in(stored.value, key, naming.paths, spellings)
+    named = set(naming.people_in(stored.origin_only().text))
+    if not named.isdisjoint(spellings):
+        return True
+    if named and all(path.startswith(f"{ORIGIN}.") for path in naming.paths):
+        return False
+    binary = (stored.readable, stored.key or b"")
+    return is_named_in(stored.readable, key, naming.paths, spellings) or any(
+        is_in_framed(each, stored.headers, spellings) for each in binary
+    )
+
+
+def is_in_framed(data: bytes, headers: Headers, spellings: frozenset[str]) -> bool:
+    """In Avro and Protobuf a text follows its length, and no mark sets it off from the rest."""
+    if not (hint(data, headers) or hint(data, headers, is_key=True)):
+        return False
+    texts = [each.encode() for each in spellings]
+    return any(_varint(len(text) * factor) + text in data for text in texts for factor in (1, 2))
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number % 128 + 128]) + _varint(number // 128)
 
 
 def is_named_in(value: bytes, key: str | None, paths: list[str], spellings: frozenset[str]) -> bool:

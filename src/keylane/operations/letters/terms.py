@@ -37,7 +37,7 @@ def terms_of(stored: Stored, key_paths: KeyPaths) -> list[int]:
 
 def _names(stored: Stored, key_paths: KeyPaths) -> Iterator[str | None]:
     letter, envelope = stored.letter, stored.envelope
-    yield kafka_key_text(stored.key)
+    yield stored.key_text
     yield letter.run_id
     yield letter.run_id and letter.run_id[-_SHORT_ID:]
     event_id = envelope.event_id if envelope else dict(stored.headers).get(EVENT_ID_HEADER)
@@ -46,7 +46,8 @@ def _names(stored: Stored, key_paths: KeyPaths) -> Iterator[str | None]:
     if letter.role == "router":
         paths = [path for agent in letter.agents for path in key_paths.get(agent, ())]
         paths += filter(None, letter_fields(stored.message).get("event-id-path", "").split(","))
-    if paths and (payload := stored.payload()):
+    if paths:
+        payload = stored.payload() or stored.origin_only()
         for path in paths:
             yield (found := payload.key_at(_path(path)))
             if found and path == "run_id":

@@ -6,6 +6,7 @@ from confluent_kafka.admin import AdminClient
 from msgspec import structs
 
 from keylane.clock import to_datetime
+from keylane.lanes.headers import is_credential, is_ours
 from keylane.messages.dead_letters import Content, Header, WholeLetter
 from keylane.operations.dead_letters import Stored, letter_fields, read_letter
 from keylane.operations.letters import index, topic
@@ -13,6 +14,7 @@ from keylane.operations.letters.expiry import read_expiry
 from keylane.operations.letters.marks import Mark, no_such_letter, parse_id, place_of
 from keylane.operations.letters.outcomes import outcomes_of
 from keylane.operations.letters.shelves import named, open_shelf
+from keylane.scrubbing import HIDDEN
 from keylane.settings import Settings
 from keylane.store.database import Database
 from keylane.streams import clients
@@ -51,16 +53,20 @@ def show_letter(
         **structs.asdict(letter),
         whole_key=None if stored.key is None else _content(stored.key),
         value=_content(stored.value),
-        headers=[
-            Header(name, None if value is None else _content(value))
-            for name, value in stored.headers
-        ],
+        headers=[_header(name, value) for name, value in stored.headers],
         truncated="truncated" in letter_fields(stored.message),
         expires_at=read_expiry(settings, admin).earliest(letter.at),
         settled_at=to_datetime(mark.at) if mark and mark.at else None,
         settled_by=mark.by if mark else None,
         outcomes=outcomes,
     )
+
+
+def _header(name: str, value: bytes | None) -> Header:
+    if value is None:
+        return Header(name, None)
+    is_secret = is_credential(name, value) and not is_ours(name)
+    return Header(name, _content(HIDDEN.encode() if is_secret else value))
 
 
 def _content(data: bytes) -> Content:

@@ -60,6 +60,7 @@ class PayloadSearch(NamedTuple):
             if payload := stored.payload():
                 found = path_to(self.text, payload.text) is not None
             else:
-                found = is_in_text(self.text, stored.value)
+                in_origin = path_to(self.text, stored.origin_only().text) is not None
+                found = in_origin or is_in_text(self.text, stored.readable)
             if found:
                 yield stored.letter

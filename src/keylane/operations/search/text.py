@@ -50,10 +50,10 @@ def is_in_text(text: str, event: bytes) -> bool:
 
 
 def path_to(text: str, payload: bytes) -> str | None:
-    """The first value that has the text, whatever the case. Of `_kafka`, only the key counts."""
+    """The first value that has the text, whatever the case. Of `_kafka`, key and headers count."""
     fields = _decode(payload)
     if isinstance(origin := fields.get(ORIGIN), dict):
-        fields[ORIGIN] = {"key": origin.get("key")}
+        fields[ORIGIN] = {name: origin.get(name) for name in ("key", "headers")}
     text = folded(text)
     return next((path for path, value in _values(fields) if text in folded(value)), None)
 
