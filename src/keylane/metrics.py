@@ -10,6 +10,9 @@ READY = Gauge("keylane_ready", "1 while a service of a role can do its work.", [
 # Router
 EVENTS = Counter("keylane_events", "Events read, by what became of them.", ["agent", "outcome"])
 DEAD_LETTERS = Counter("keylane_dead_letters", "Records set aside as unusable.", ["role"])
+OUTBOUND_RESULTS = Counter(
+    "keylane_outbound_results", "Results for a topic, by what became of them.", ["topic", "outcome"]
+)
 OPEN_DEAD_LETTERS = Gauge("keylane_open_dead_letters", "Those neither replayed nor dismissed.")
 LOST_RECORDS = Counter("keylane_lost_records", "Records that expired unread.", ["topic"])
 CONSUMER_LAG = Gauge("keylane_consumer_lag", "Records not yet handled.", ["role", "topic"])

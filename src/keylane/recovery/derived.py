@@ -28,15 +28,15 @@ def restore_starts(db: Database, kafka: TopicReader, diagnosis: Diagnosis, start
         if originals.get(agent) != original
     ]
     if "positions" in diagnosis.lost:
-        results = find_topics(admin, settings)["results"]
-        ends = clients.end_offsets(admin, results.partitions)
+        found = find_topics(admin, settings)
         for reading in (each for each in starts.from_earliest if each.role != ROUTER):
+            name = reading.topic.removeprefix(settings.topic(""))
+            partitions = found[name].partitions
+            ends = clients.end_offsets(admin, partitions)
             # An outbound loop commits its group's offsets with every record that it writes.
-            reached = ends | kafka.group_offsets(reading.role, results.partitions)
-            offsets = [
-                0 if diagnosis.is_lost("results") else reached[p] for p in results.partitions
-            ]
-            proposals.append(Start(reading=reading, topic_id=results.id, offsets=offsets))
+            reached = ends | kafka.group_offsets(reading.role, partitions)
+            offsets = [0 if diagnosis.is_lost(name) else reached[p] for p in partitions]
+            proposals.append(Start(reading=reading, topic_id=found[name].id, offsets=offsets))
     if proposals:
         starts.write(proposals)
 

@@ -57,6 +57,7 @@ class Topology(msgspec.Struct, frozen=True):
 
     agents: list[str]
     connections: list[Connection]
+    shaped: list[str] = []  # the outbound topics that get more than a copy of each result
 
 
 class Position(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):

@@ -2,10 +2,13 @@
 
 from collections import defaultdict
 from functools import partial
+from itertools import product
 
+from keylane.formats.custom import Encoder
 from keylane.messages.depth import make_room
 from keylane.project.model import Project
 from keylane.router.outbound import Outbound
+from keylane.router.outbound_records import Shape
 from keylane.router.position_records import ROUTER, Connection, Reading, Topology
 from keylane.router.positions import ReadingJob
 from keylane.router.routing import Routes
@@ -14,7 +17,7 @@ from keylane.service import Service
 from keylane.settings import Settings
 from keylane.streams.loop import Loop
 
-_ANY_AGENT = ""  # a record of `events` names its own
+_ANY_AGENT = ""  # a record of `events` or `replays` names its own
 
 
 def router_services(settings: Settings, project: Project) -> list[Service]:
@@ -26,10 +29,15 @@ def router_services(settings: Settings, project: Project) -> list[Service]:
 def reading_jobs(settings: Settings, project: Project) -> list[ReadingJob]:
     """The inbound job, and then one for each outbound topic."""
     from_earliest = {Reading(ROUTER, settings.topic("events"), _ANY_AGENT): True}
-    outbound: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    outbound: dict[str, dict[tuple[str, str], Shape]] = defaultdict(dict)
     connections = []
     for connector in project.connectors:
         spec, topic = connector.spec, connector.spec.config.topic
+        if spec.mode == "outbound":
+            encoder = Encoder(project, spec.encode, settings.hash_seed) if spec.encode else None
+            shape = Shape(settings, spec, encoder.write_many if encoder else None)
+            outbound[topic] |= dict.fromkeys(product(spec.agents, spec.statuses), shape)
+            from_earliest[Reading(_outbound(topic), settings.topic("replays"), _ANY_AGENT)] = True
         for agent in spec.agents:
             if spec.mode == "inbound":
                 reading = Reading(ROUTER, topic, agent)
@@ -39,16 +47,18 @@ def reading_jobs(settings: Settings, project: Project) -> list[ReadingJob]:
             else:
                 reading = Reading(_outbound(topic), settings.topic("results"), agent)
                 from_earliest[reading] = False
-                outbound[topic][agent].update(spec.statuses)
             connections.append(Connection(reading.role, reading.topic, agent, spec.name))
-    starts = Starts(settings, project, Topology(list(project.agents), connections), from_earliest)
+    shaped = [topic for topic, own in outbound.items() if not all(s.plain for s in own.values())]
+    topology = Topology(list(project.agents), connections, shaped)
+    starts = Starts(settings, project, topology, from_earliest)
 
     def to_topic(topic: str, readers: Readers) -> Outbound:
-        statuses: dict[str, set[str]] = defaultdict(set)
-        for reading, others in readers.others.items():
-            for name in (reading.agent, *others):
-                statuses[name] |= outbound[topic][reading.agent]
-        return Outbound(topic, statuses)
+        shapes = dict(outbound[topic])
+        for (agent, status), shape in outbound[topic].items():
+            reading = Reading(_outbound(topic), settings.topic("results"), agent)
+            for name in readers.others[reading]:
+                shapes.setdefault((name, status), shape)
+        return Outbound(settings, topic, shapes)
 
     def to_agents(readers: Readers) -> Routes:
         return Routes(settings, project, readers.names)

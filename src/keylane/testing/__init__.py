@@ -6,8 +6,9 @@ assert run.status == "completed"
 sandbox.crash_test("archive", {"path": "a.wav"}, approvals=True)
 """
 
+from keylane.formats.codec import BadRecord
 from keylane.testing.report import CrashReport
 from keylane.testing.sandbox import Sandbox
 from keylane.testing.sandbox_run import SandboxRun
 
-__all__ = ["CrashReport", "Sandbox", "SandboxRun"]
+__all__ = ["BadRecord", "CrashReport", "Sandbox", "SandboxRun"]

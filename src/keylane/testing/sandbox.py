@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from keylane.lanes.headers import GivenHeaders
+from keylane.testing import connectors
 from keylane.testing.crashes import CrashTest, Story
 from keylane.testing.environment import Environment
 from keylane.testing.report import CrashReport
@@ -32,6 +33,14 @@ class Sandbox(Environment):
         script = Script(approvals, signals or {}, effects, skip_sleeps)
         event, given = self.new_event(agent), self.payload_of(payload, key, headers)
         return SandboxRun(self, event, given, script).advance()
+
+    def decode(self, connector: str, value: bytes, headers: Mapping[str, str] | None = None) -> Any:
+        """The event that a connector's `decode` makes of a record. Raises `BadRecord`."""
+        return connectors.decoded(self.project, connector, value, headers or {})
+
+    def written(self, connector: str, output: Any) -> connectors.Written | None:
+        """The record that a connector would write for an output, if any. Raises `BadRecord`."""
+        return connectors.written(self.settings, self.project, connector, output)
 
     def crash_test(
         self,

@@ -1,7 +1,7 @@
 """What became of replayed letters."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 
@@ -54,19 +54,24 @@ class _Known:
             return
         ids = [run_id for _, mark in replays for run_id in mark.events]
         places = [mark.sent_to for _, mark in replays if mark.sent_to]
+        results = [letter for letter, mark in replays if mark.sent_to and letter.outbound_topic]
         # Before the letters are read: one that was handled and is no letter was then accepted.
-        if handled := _handled(settings, places):
+        if handled := _handled(settings, replays):
             self._handled = handled
             catch_up(settings, db, final=True)
         self._runs = resolve_ids(db, ids)
         self._filtered = {row.run_id for row in rows_of(db, "read_filtered_replays", ids=ids)}
-        terms = [*(term("run", run_id) for run_id in ids), *map(source_term, places)]
+        terms = [
+            *(term("run", run_id) for run_id in ids),
+            *map(source_term, places),
+            *map(source_term, results),
+        ]
         for letter in index.letters_with(db, terms):
             self._letters.setdefault(letter.run_id or source_term(letter), []).append(letter)
 
     def outcomes(self, letter: Letter, mark: Mark) -> Iterator[Outcome]:
         if letter.outbound_topic:
-            yield Outcome("delivered", next(iter(letter.agents), None), letter.run_id)
+            yield self._of_result(letter, mark.sent_to)
         elif place := mark.sent_to:
             again = self._again(letter, source_term(place), None)
             yield again or Outcome("delivered" if place in self._handled else "sent")
@@ -78,6 +83,15 @@ class _Known:
             else:
                 yield Outcome("filtered" if run_id in self._filtered else "sent", agent)
 
+    def _of_result(self, letter: Letter, request: Source | None) -> Outcome:
+        """With no request to a router, the replay itself has written it."""
+        agent = next(iter(letter.agents), None)
+        for each in self._letters.get(letter.run_id or "", ()) if request else ():
+            if each.role == letter.role and rank_of(each) > rank_of(letter):
+                return Outcome("dead_letter", agent, letter_id=each.letter_id, reason=each.reason)
+        written = request is None or request in self._handled
+        return Outcome("delivered" if written else "sent", agent, letter.run_id)
+
     def _again(self, letter: Letter, name: str | int, agent: str | None) -> Outcome | None:
         """An event keeps its run id however often it is set aside."""
         for each in self._letters.get(name, ()):
@@ -86,15 +100,18 @@ class _Known:
         return None
 
 
-def _handled(settings: Settings, places: list[Source]) -> set[Source]:
+def _handled(settings: Settings, replays: Sequence[Replay]) -> set[Source]:
     """Those that their readers have passed."""
-    handled = set()
-    for name, group in ("health", "aggregator"), ("commands", "scheduler"):
-        if own := [place for place in places if place.topic == settings.topic(name)]:
-            asked = [TopicPartition(*each) for each in {(p.topic, p.partition) for p in own}]
-            with closing(clients.consumer(settings, settings.topic(group))) as reader:
-                read = {p.partition: p.offset for p in reader.committed(asked, clients.TIMEOUT)}
-            handled |= {place for place in own if place.offset < read[place.partition]}
+    groups = {settings.topic("health"): "aggregator", settings.topic("commands"): "scheduler"}
+    places, handled = defaultdict(list), set()
+    for letter, mark in replays:
+        if place := mark.sent_to:
+            places[groups.get(place.topic, letter.role)].append(place)
+    for group, own in places.items():
+        asked = [TopicPartition(*each) for each in {(p.topic, p.partition) for p in own}]
+        with closing(clients.consumer(settings, settings.topic(group))) as reader:
+            read = {p.partition: p.offset for p in reader.committed(asked, clients.TIMEOUT)}
+        handled |= {place for place in own if place.offset < read[place.partition]}
     return handled
 
 

@@ -1,6 +1,6 @@
 """The records that replay a letter, and the transaction that writes them with its mark."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -24,6 +24,9 @@ from keylane.messages.results import Source
 from keylane.operations.dead_letters import Stored, letter_fields
 from keylane.operations.events import produce
 from keylane.operations.letters.marks import Mark, place_of
+from keylane.router.outbound import copy_of
+from keylane.router.outbound_replays import Request, request_prefix
+from keylane.router.position_records import Topology, read_positions, topology_key
 from keylane.settings import Settings
 from keylane.streams import clients
 from keylane.streams.handler import Headers
@@ -53,8 +56,25 @@ class Plan(Struct):
     records: list[Record] = []
     error: str | None = None  # why it is left where it is
 
+    @property
+    def writes_result(self) -> bool:
+        return any(record.topic == self.letter.outbound_topic for record in self.records)
 
-def plan_replay(settings: Settings, stored: Stored, mark: Mark, restored_at: int | None) -> Plan:
+
+def deployed_topology(settings: Settings) -> Topology:
+    """The connectors that the routers have now."""
+    key = topology_key(settings)
+    stored = read_positions(settings, clients.admin(settings), [key]).get(key)
+    return (stored and stored.topology) or Topology([], [])
+
+
+def plan_replay(
+    settings: Settings,
+    stored: Stored,
+    mark: Mark,
+    restored_at: int | None,
+    topology: Callable[[], Topology],
+) -> Plan:
     letter, value = stored.letter, stored.message.value()
     envelopes = _envelopes(settings, stored)
     if restored_at and place_of(letter).at * 1000 <= restored_at:
@@ -72,12 +92,24 @@ def plan_replay(settings: Settings, stored: Stored, mark: Mark, restored_at: int
     ]
     if letter.topic in (settings.topic("health"), settings.topic("commands")):
         records = [Record(letter.topic, value, stored.key, [])]
-    if letter.outbound_topic:
-        records = [Record(letter.outbound_topic, value, stored.key, [])]
+    if topic := letter.outbound_topic:
+        if letter.connector and all(each.role != letter.role for each in topology().connections):
+            return Plan(letter, mark, error=f"no connector writes to {topic} now")
+        records = [_for_result(settings, stored, topic, topic in topology().shaped)]
     if obstacle := _obstacle(settings, stored, records):
         return Plan(letter, mark, error=obstacle)
     events = {envelope.run_id: envelope.agent for envelope in envelopes}
     return Plan(letter, structs.replace(mark, events=events), records)
+
+
+def _for_result(settings: Settings, stored: Stored, topic: str, shaped: bool) -> Record:
+    """Only a router has the project, and so only it can write more than a copy."""
+    if not shaped:
+        key, value, headers = copy_of(stored.message)
+        return Record(topic, value, key, headers)
+    place = place_of(stored.letter)
+    request = msgspec.json.encode(Request(partition=place.part, offset=place.place, at=place.at))
+    return Record(settings.topic("replays"), request, request_prefix(topic) + place.key, [])
 
 
 def _obstacle(settings: Settings, stored: Stored, records: list[Record]) -> str | None:
@@ -135,8 +167,8 @@ def commit(settings: Settings, producer: Producer, plans: Sequence[Plan]) -> Non
         located = False
         for plan in plans:
             for record in plan.records:
-                # A receipt or a command has no run id to be followed by, only its place.
-                locate = not (plan.mark.events or plan.letter.outbound_topic)
+                # A receipt, a command or a request has no run id to be followed by, only its place.
+                locate = not (plan.mark.events or plan.writes_result)
                 note = {"on_delivery": partial(_note_place, plan)} if locate else {}
                 located |= locate
                 produce(producer, *record[:3], headers=record.headers, **note)

@@ -7,6 +7,7 @@ only then reads the marks, so no letter is settled twice, whichever processes tr
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import NamedTuple
 
 import msgspec
@@ -20,7 +21,14 @@ from keylane.operations.letters import topic
 from keylane.operations.letters.indexing import catch_up, marks_of
 from keylane.operations.letters.marks import LAST, Mark, Rank, cursor_of, place_of
 from keylane.operations.letters.outcomes import counted
-from keylane.operations.letters.resending import TIMEOUT, Plan, commit, commit_result, plan_replay
+from keylane.operations.letters.resending import (
+    TIMEOUT,
+    Plan,
+    commit,
+    commit_result,
+    deployed_topology,
+    plan_replay,
+)
 from keylane.operations.letters.shelves import Shelf, named, open_shelf, walk
 from keylane.settings import Settings
 from keylane.store.database import Database, explained
@@ -96,9 +104,11 @@ def replay(
             with open_shelf(settings, db, final=True) as shelf:
                 _spool(spool, choice.letters(shelf), mark, "it has expired")
                 restored_at = shelf.stamp.restored_at if shelf.stamp else None
+            topology = cache(partial(deployed_topology, settings))
             places = spool.execute("SELECT part, place FROM plans ORDER BY part, place")
             for message in topic.records_around(settings, places):
-                plan = plan_replay(settings, read_letter(settings, message), mark, restored_at)
+                stored = read_letter(settings, message)
+                plan = plan_replay(settings, stored, mark, restored_at, topology)
                 spool.execute(_UPDATE, (_encode(plan), *place_of(plan.letter)))
             _send(settings, producer, spool)
         yield _batches(spool)
@@ -191,10 +201,10 @@ def _send(settings: Settings, producer: Producer, spool: Scratch) -> None:
     closed: dict[str, str] = {}
     for batch in _batches(spool):
         sendable = [plan for plan in batch if not plan.error]
-        if own := [plan for plan in sendable if not plan.letter.outbound_topic]:
+        if own := [plan for plan in sendable if not plan.writes_result]:
             commit(settings, producer, own)
         for plan in sendable:
-            if plan.letter.outbound_topic:
+            if plan.writes_result:
                 commit_result(settings, producer, plan, closed)
             plan.records = []
             spool.execute(_UPDATE, (_encode(plan), *place_of(plan.letter)))

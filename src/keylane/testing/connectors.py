@@ -1,0 +1,52 @@
+"""A connector's work in a test, with no broker. A codec runs in this process."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from keylane.errors import NotFound, UsageError
+from keylane.formats import custom_call
+from keylane.formats.custom import as_text
+from keylane.journal.values import encode
+from keylane.project.fields.connectors import ConnectorSpec
+from keylane.project.model import Project
+from keylane.project.problems import suggestion
+from keylane.router.outbound_records import Draft, Encoded, Record, Shape
+from keylane.settings import Settings
+
+
+class Written(NamedTuple):
+    key: bytes | None  # None unless the connector has a `key`
+    value: bytes | None
+    headers: dict[str, str | None]
+
+
+def decoded(project: Project, name: str, value: bytes, headers: Mapping[str, str]) -> Any:
+    if not (reference := _connector(project, name).decode):
+        raise UsageError(f"The connector {name} has no `decode`.")
+    return msgspec.json.decode(custom_call.decode(project.code, reference, value, dict(headers)))
+
+
+def written(settings: Settings, project: Project, name: str, output: Any) -> Written | None:
+    spec = _connector(project, name)
+    if spec.value != "output":
+        raise UsageError(f"The connector {name} does not have `value: output`.")
+    if output is None:
+        return None
+
+    def encode_many(records: Sequence[Encoded]) -> list[Encoded]:
+        return [custom_call.encode(project.code, spec.encode or "", *each) for each in records]
+
+    shape = Shape(settings, spec, encode_many if spec.encode else None)
+    [made] = shape.records([Draft(None, encode(output, "the output"), {})])
+    if not isinstance(made, Record):
+        raise made
+    return Written(made.key, made.value, as_text(made.headers))
+
+
+def _connector(project: Project, name: str) -> ConnectorSpec:
+    specs = {each.spec.name: each.spec for each in project.connectors}
+    if name not in specs:
+        raise NotFound(f"{project.directory} has no connector {name!r}{suggestion(name, specs)}")
+    return specs[name]
