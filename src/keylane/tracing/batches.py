@@ -1,6 +1,6 @@
 """Sends spans from a thread of their own. What the collector does not take is dropped, and said."""
 
-import os
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -16,10 +16,8 @@ from opentelemetry.sdk.trace.export import (
 )
 
 from keylane import metrics
-from keylane.tracing.variables import MODULES, Exporter
+from keylane.tracing.variables import MODULES, Exporter, batching
 
-# The SDK's own, 2,048 spans and 5 s, would lose more under load and in a crash.
-QUEUE_SIZE, DELAY_MILLISECONDS = 20_000, 500
 REMINDER_SECONDS = 30
 REFUSED, FULL, STOPPING = (
     "the collector did not take them",
@@ -33,7 +31,9 @@ log = structlog.get_logger()
 def exporter_for(name: Exporter) -> SpanExporter:
     """Each reads its own variables: the endpoint, headers, certificates and so on."""
     if name == "console":
-        return ConsoleSpanExporter(formatter=lambda span: span.to_json(indent=None) + "\n")
+        return ConsoleSpanExporter(
+            out=sys.stdout, formatter=lambda span: span.to_json(indent=None) + "\n"
+        )
     exporter: SpanExporter = import_module(f"{MODULES[name]}.trace_exporter").OTLPSpanExporter()
     return exporter
 
@@ -87,9 +87,7 @@ class _Counting(SpanExporter):
 class Batches(BatchSpanProcessor):
     def __init__(self, exporter: SpanExporter) -> None:
         self._counts = _Counting(exporter)
-        self._most = int(os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") or QUEUE_SIZE)
-        delay = int(os.environ.get("OTEL_BSP_SCHEDULE_DELAY") or DELAY_MILLISECONDS)
-        size = int(os.environ.get("OTEL_BSP_MAX_EXPORT_BATCH_SIZE") or 512)
+        self._most, delay, size = batching()
         super().__init__(self._counts, self._most, delay, min(size, self._most))
 
     def on_end(self, span: ReadableSpan) -> None:

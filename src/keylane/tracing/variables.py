@@ -1,6 +1,7 @@
 """What the standard `OTEL_*` variables ask for. This imports nothing of OpenTelemetry."""
 
 import os
+import re
 from importlib.util import find_spec
 from typing import Literal
 from urllib.parse import urlsplit
@@ -15,6 +16,12 @@ MODULES: dict[Exporter, str] = {
     "grpc": "opentelemetry.exporter.otlp.proto.grpc",
     "http/protobuf": "opentelemetry.exporter.otlp.proto.http",
     "console": "opentelemetry.sdk.trace",
+}
+# The SDK's own 2,048 spans and 5 s would lose more under load and in a crash.
+_BATCHING = {
+    "OTEL_BSP_MAX_QUEUE_SIZE": 20_000,
+    "OTEL_BSP_SCHEDULE_DELAY": 500,
+    "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": 512,
 }
 
 
@@ -33,10 +40,19 @@ def wanted_exporters() -> list[Exporter]:
     return exporters
 
 
+def batching() -> list[int]:
+    """How many spans may wait, for how many milliseconds, and how many go at once."""
+    for name in _BATCHING:
+        if not re.fullmatch(r"\d{0,9}", _value(name)):
+            raise UsageError(f"{name} must be a whole number")
+    return [max(1, int(_value(name) or usual)) for name, usual in _BATCHING.items()]
+
+
 def objection() -> str | None:
     """Why the traces that were asked for will not be exported."""
     try:
-        wanted_exporters()
+        if wanted_exporters():
+            batching()
     except UsageError as error:
         return f"no spans are exported: {error}"
     return None
