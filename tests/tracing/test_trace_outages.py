@@ -116,7 +116,7 @@ def test_a_collector_that_never_answers_holds_up_no_run_and_no_stop(world, colle
 
 
 def test_without_the_variables_no_process_imports_the_sdk(fresh_world):
-    fresh_world.agent("plain", "write")
+    fresh_world.agent("plain", "plain")
     node = fresh_world.start(env={"PYTHONPROFILEIMPORTTIME": "1", "OTEL_SERVICE_NAME": "shop"})
     sent = fresh_world.send("plain")
     assert sent.result()["status"] == "completed" and sent.show()["trace_id"] is None

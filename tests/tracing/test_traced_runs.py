@@ -233,6 +233,7 @@ def test_a_run_that_never_starts_has_its_span(world, collector, agent, outcome):
         control.cancel(world.db, second.run_id, "ana")
     run = collector.expect(second.run_id)[f"invoke_agent {agent}"]
     assert run.attributes["keylane.run.outcome"] == outcome and not run.failed
+    second.result()
     [result] = [it for it in world.messages("results") if it.key().decode() == second.run_id]
     assert dict(result.headers())["traceparent"].decode() == f"00-{run.trace}-{run.id}-01"
     (world.world / agent).touch()

@@ -207,6 +207,15 @@ def test_only_what_was_stored_is_exported(start, collector):
     assert [span.name for span in wait_until(lambda: collector.spans)] == ["execute_tool stored"]
 
 
+def test_a_worker_says_once_that_the_router_does_not_trace(start, collector):
+    tracer, record = start(collector.env), record_of()
+    record.event = msgspec.structs.replace(record.event, trace=None)
+    with capture_logs() as logged:
+        for _ in range(2):
+            tracer.export_once_stored(record, [], None)
+    assert [line["event"] for line in logged] == ["a run has no trace"]
+
+
 def test_a_request_within_another_step_has_a_span_of_its_own():
     usage = TokenUsage(5, 1, 6, cost=0.5, model="bedrock/vendor/model", seconds=1)
     entries = [e.Asked(2, 0, "summary", ""), e.Finished(3_000_000, 0, usage=usage)]

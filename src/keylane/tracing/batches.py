@@ -1,5 +1,7 @@
 """Sends spans from a thread of their own. What the collector does not take is dropped, and said."""
 
+import math
+import os
 import sys
 import threading
 import time
@@ -42,9 +44,14 @@ class _Counting(SpanExporter):
     """Knows how many spans are on their way, which the SDK does not tell."""
 
     failing = False
+    sending_since = math.inf
 
     def __init__(self, exporter: SpanExporter) -> None:
         self._exporter = exporter
+        self._begin()
+        os.register_at_fork(after_in_child=self._begin)  # the SDK empties its queue then
+
+    def _begin(self) -> None:
         self._lock = threading.RLock()  # a span may end in a finaliser
         self.waiting = 0
         self._unsaid: dict[str, int] = {}
@@ -59,11 +66,11 @@ class _Counting(SpanExporter):
         return False
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        result = SpanExportResult.FAILURE
+        result, self.sending_since = SpanExportResult.FAILURE, time.monotonic()
         try:
             return (result := self._exporter.export(spans))
         finally:
-            self.failing = result is not SpanExportResult.SUCCESS
+            self.failing, self.sending_since = result is not SpanExportResult.SUCCESS, math.inf
             self.dropped(len(spans) * self.failing, REFUSED)
             with self._lock:
                 self.waiting -= len(spans)
@@ -95,9 +102,10 @@ class Batches(BatchSpanProcessor):
             super().on_end(span)
 
     def flush_within(self, seconds: float) -> None:
-        """The SDK's own flush has no limit. A collector that is failing gets a tenth of it."""
+        """The SDK's own flush has no limit. A failing or silent collector gets a tenth of it."""
         if self._counts.waiting:
+            silent = time.monotonic() - self._counts.sending_since > seconds
             flushing = threading.Thread(target=self.force_flush, name="spans", daemon=True)
             flushing.start()
-            flushing.join(seconds / 10 if self._counts.failing else seconds)
+            flushing.join(seconds / 10 if silent or self._counts.failing else seconds)
         self._counts.dropped(self._counts.waiting, STOPPING)

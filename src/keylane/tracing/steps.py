@@ -40,7 +40,7 @@ class _Verdict(msgspec.Struct):
 
     type: str | None = None
     kind: str | None = None
-    outcome: str | None = None
+    outcome: str | None = "passed"
     over_budget: bool = False
 
 
@@ -108,7 +108,7 @@ def _verdict(step: e.StepState) -> _Verdict:
     try:
         return msgspec.json.decode((step.finished or step).result.json, type=_Verdict)
     except msgspec.DecodeError:  # another kind of result, or one that is in an artifact
-        return _Verdict()
+        return _Verdict(outcome=None)
 
 
 def _as_tool(span: Span, step: e.StepState) -> Span:

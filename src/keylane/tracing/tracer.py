@@ -59,6 +59,8 @@ class _Provider(TracerProvider):
 
 
 class Tracer:
+    _met_untraced = False
+
     def __init__(self, exporters: Sequence[Exporter]) -> None:
         named = "service.name" in OTELResourceDetector().detect().attributes
         self._resource = Resource.create({} if named else {"service.name": "keylane"})
@@ -95,7 +97,9 @@ class Tracer:
     def for_replays(self, record: Record) -> contextvars.Context:
         """A workflow's own code runs again at each resume, so its spans must not be sampled."""
         own, run_id = contextvars.copy_context(), record.event.run_id
-        unsampled = Trace(of.id if (of := record.event.trace) else run_id, sampled=False)
+        unsampled = Trace(
+            of.id if (of := record.event.trace) else derived_id(run_id, size=16), sampled=False
+        )
         within = _within(unsampled, run_span_id(run_id))
         own.run(context.attach, context.set_value(_REPLAYED, True, within))
         return own
@@ -106,7 +110,11 @@ class Tracer:
         self, record: Record, entries: Sequence[Entry], stored: asyncio.Future[None]
     ) -> None:
         """If the commit is lost, another worker makes those steps again, and exports them."""
-        if not ((of := record.event.trace) and of.sampled):
+        if not (of := record.event.trace) and not self._met_untraced:
+            self._met_untraced = True
+            cause = "the router that read its event had no OTEL_* variables"
+            log.warning("a run has no trace", run_id=record.event.run_id, cause=cause)
+        if not (of and of.sampled):
             return
 
         def export(_: object) -> None:
