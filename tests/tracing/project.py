@@ -61,6 +61,15 @@ WORKFLOWS = """
         await run.emit(payload["topic"], {"said": "PRIVATE value"}, key="PRIVATE key")
 """
 
+CHECKS = """
+    from tools.shop import tracer
+
+
+    def priced(output, context):
+        tracer.start_span("checking").end()
+        return True
+"""
+
 
 def agent(name, **fields):
     return {f"agents/{name}.yaml": yaml.safe_dump({"name": name, "description": name} | fields)}
@@ -74,6 +83,11 @@ FILES = {
     "tools/shop.py": TOOLS,
     "workflows/flows.py": WORKFLOWS,
     **tool_agent("quick", "quick", concurrency={"key": "key"}),
+    "checks/shop.py": CHECKS,
+    "middleware/asks.py": "def after(response, context): pass",
+    **tool_agent(
+        "asks", "quick", approval={"tools": ["shop.quick"]}, health={"deliverable": "shop.priced"}
+    ),
     **tool_agent("awaited", "awaited"),
     **tool_agent("isolated", "awaited", isolation="process"),
     **tool_agent("refuses", "refuse"),

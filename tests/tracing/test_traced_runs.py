@@ -160,7 +160,8 @@ def test_a_failure_has_no_message_and_a_retry_links_to_it(world, collector):
         (True, "failed")
     ] * 2
     first = spans["invoke_agent refuses"]
-    assert any("run failed" in line and first.trace in line for line in world.node.log.splitlines())
+    logged = [json.loads(line) for line in world.node.log.splitlines() if sent.run_id in line]
+    assert [line["trace_id"] for line in logged] == [first.trace] * 2
     again = control.retry(world.db, sent.run_id, "ana").run_id
     collector.expect(again, "execute_tool shop.refuse")
     assert collector.run(again).links == [(first.trace, first.id)]
@@ -187,6 +188,14 @@ def test_each_model_request_guardrail_and_hook_has_a_span(world, collector, prov
     }
     assert spans["execute_tool shop.quick"].attributes["gen_ai.tool.call.id"].startswith("call_")
     assert spans["guardrail helps input pii"].attributes["keylane.guardrail.outcome"] == "passed"
+
+
+def test_an_approval_and_middleware_are_spans_and_a_check_is_inside_the_runs(world, collector):
+    sent = send(world, "asks")
+    [wait] = sent.reaches("waiting")["waits"]
+    waits.decide_approval(world.db, wait["resume_token"], True, "ana", "PRIVATE reason")
+    tool = "execute_tool shop.quick", ".own"
+    collector.expect(sent.run_id, "approval shop.quick", *tool, "after", "checking")
 
 
 def test_members_enclose_their_steps_and_a_resume_repeats_nothing(world, collector):

@@ -52,5 +52,5 @@ async def context_of(
         text = f"{what} {LOST} {tool.name}. Set it in `reconcile`, or give --context."
         line = e.LogLine(step.host.now(), "warning", "keylane", text, state.asked.step)
         step.recorder.log.lines.append(line)
-        log.warning("a call's context was lost", run_id=step.recorder.log.run_id, tool=tool.name)
+        log.warning("a call's context was lost", **step.recorder.log.ids, tool=tool.name)
     return await values.store(known, "the context", exact=True) if known else None, lost

@@ -28,5 +28,5 @@ def _keep(
 ) -> None:
     own = recorder.log
     recorder.keep_traceback(Traceback(recorder.now(), source, own.hide(text), step))
-    fields = {"run_id": own.run_id, "agent": own.agent, "step": step, "source": source}
+    fields = {**own.ids, "agent": own.agent, "step": step, "source": source}
     log.warning(event, **fields, exception=without_data)
