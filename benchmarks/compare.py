@@ -52,6 +52,7 @@ def main():
     parser.add_argument("base", help=f"a commit, or one of {', '.join(PEERS)}")
     parser.add_argument("workload", choices=workload.WORKLOADS)
     parser.add_argument("--runs", type=int, default=5, help="of each side")
+    parser.add_argument("--format", default="json", help="of the tree's events; the base has JSON")
     workload.add_scale_option(parser)
     arguments = parser.parse_args()
     if arguments.runs < 1:
@@ -65,10 +66,11 @@ def main():
         other, env = [*KEYLANE, *chosen, f"--commit={commits.build(arguments.base).name}"], None
     tree, base = [], []
     for _ in range(arguments.runs):
-        tree.append(run_once([*KEYLANE, *chosen]))
+        tree.append(run_once([*KEYLANE, *chosen, f"--format={arguments.format}"]))
         base.append(run_once(other, env))
     head = {"workload": arguments.workload, "against": arguments.base, "runs": arguments.runs}
-    print(json.dumps(head | {"events": tree[0]["events"]} | summarise(tree, base)))
+    head |= {"events": tree[0]["events"], "format": arguments.format}
+    print(json.dumps(head | summarise(tree, base)))
 
 
 if __name__ == "__main__":

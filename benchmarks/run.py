@@ -1,15 +1,18 @@
 """Measures Keylane on one workload, as shipped, and prints one JSON line last."""
 
 import argparse
+import io
 import json
 import os
 import platform
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import fastavro
 from confluent_kafka import Producer
+from formats.registry import Registry
 from support import commits
 from support.nodes import KEYLANE
 from support.waiting import wait_until
@@ -22,6 +25,16 @@ SETTINGS = {
     "steps": {"processes": "router,scheduler worker worker health,api", "slots": 1000},
     "hot": {"processes": "router,scheduler worker health,api", "slots": 1},
     "latency": {"processes": "router,scheduler worker health,api", "slots": 100},
+}
+EVENT_SCHEMA = {
+    "type": "record",
+    "name": "Event",
+    "fields": [
+        {"name": "key", "type": "string"},
+        {"name": "seq", "type": "long"},
+        {"name": "sent_ns", "type": "long"},
+        {"name": "pad", "type": "string"},
+    ],
 }
 MOST_VERDICT_LAG = 5  # seconds
 
@@ -57,14 +70,35 @@ def fresh_system():
         yield system
 
 
-def add_agent(system, name, slots, steps=0, on_conflict="queue", tool="bench.handle"):
-    """Writes an agent with a source topic of its own, and returns a `send` for it."""
+def avro_encoder(registry):
+    """With no serializer around fastavro: the sender shares the cores that are measured."""
+    frame = b"\0" + registry.register("events-value", EVENT_SCHEMA).to_bytes(4)
+    schema = fastavro.parse_schema(EVENT_SCHEMA)
+
+    def encode(event):
+        body = io.BytesIO()
+        fastavro.schemaless_writer(body, schema, event)
+        return frame + body.getvalue()
+
+    return encode
+
+
+def add_agent(
+    system, name, slots, steps=0, on_conflict="queue", tool="bench.handle", registry=None
+):
+    """Writes an agent with a source topic of its own, and returns a `send` for it.
+
+    With a `registry`, the topic is in Avro.
+    """
     system.write({"tools/bench.py": TOOLS, "workflows/bench.py": WORKFLOWS.format(steps=steps)})
     kind = {"type": "tool", "tool_name": tool}
     if steps:
         kind = {"type": "workflow", "workflow": "bench.handle"}
     rule = {"key": "key", "on_conflict": on_conflict}
-    topic = steady.add_agent(system, name, slots=slots, partitions=1, concurrency=rule, **kind)
+    encode, format = (avro_encoder(registry), "avro") if registry else (workload.encode, None)
+    topic = steady.add_agent(
+        system, name, slots=slots, partitions=1, format=format, concurrency=rule, **kind
+    )
     producer = Producer(
         {
             "bootstrap.servers": system.services.kafka,
@@ -78,7 +112,7 @@ def add_agent(system, name, slots, steps=0, on_conflict="queue", tool="bench.han
 
     def send(pairs):
         for key, seq in pairs:
-            producer.produce(topic, workload.encode(workload.event(key, seq)), key)
+            producer.produce(topic, encode(workload.event(key, seq)), key)
         if producer.flush(120):
             raise RuntimeError("Kafka did not take every event")
 
@@ -109,11 +143,13 @@ def kept_up(system, count):
     return {"ok": lag <= MOST_VERDICT_LAG, "verdict_lag_s": round(lag, 2)}
 
 
-def measure(spec, commit, processes, slots):
+def measure(spec, commit, processes, slots, format="json"):
     command = commits.command_of(commit) if commit else KEYLANE
-    with fresh_system() as system:
+    with ExitStack() as servers, fresh_system() as system:
         system.command = command
-        send = add_agent(system, "bench", slots, spec.steps)
+        registry = servers.enter_context(Registry()) if format == "avro" else None
+        system.env |= registry.variables if registry else {}
+        send = add_agent(system, "bench", slots, spec.steps, registry=registry)
         pids = [*system.server_pids, *(node.pid for node in start(system, processes))]
         outcome = workload.measure(spec, send, system.handler_logs, pids)
         if outcome["ok"]:
@@ -134,13 +170,15 @@ def main():
     parser.add_argument("--processes", help="such as 'router,scheduler worker health,api'")
     parser.add_argument("--slots", type=int, help="the agent's max_concurrent_runs")
     parser.add_argument("--commit", help="measure this commit in place of the working tree")
+    parser.add_argument("--format", choices=("json", "avro"), default="json", help="the events'")
     workload.add_scale_option(parser)
     arguments = parser.parse_args()
     spec = workload.WORKLOADS[arguments.workload].scaled(arguments.scale)
     settings = {
         name: getattr(arguments, name) or chosen for name, chosen in SETTINGS[spec.name].items()
     }
-    outcome = measure(spec, arguments.commit, **settings)
+    outcome = measure(spec, arguments.commit, format=arguments.format, **settings)
+    outcome["format"] = arguments.format
     if arguments.commit:
         outcome["commit"] = arguments.commit
     print(workload.result_line("keylane", spec, outcome, settings=settings, machine=machine()))

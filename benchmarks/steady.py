@@ -32,11 +32,12 @@ def fresh_system(env=None, **options):
         yield system, embedded
 
 
-def add_agent(system, name, *, slots, partitions=6, topic_config=None, **fields):
+def add_agent(system, name, *, slots, partitions=6, topic_config=None, format=None, **fields):
     """An agent keyed by `key`, with a topic of its own. Gives the topic's name."""
     topic = system.topic(name, partitions, topic_config)
     agent = {"name": name, "description": "A benchmark.", "max_concurrent_runs": slots}
     connector = {"type": "kafka", "mode": "inbound", "config": {"topic": topic}, "agents": [name]}
+    connector |= {"format": format} if format else {}
     system.write(
         {
             f"agents/{name}.yaml": json.dumps(agent | {"concurrency": {"key": "key"}} | fields),
