@@ -1,0 +1,1 @@
+"""Protobuf, to and from JSON, with no generated classes."""
