@@ -206,11 +206,21 @@ def _stored(body):
 
 
 def _descriptor(text):
-    """The registry keeps a .proto as text. Its descriptor has lost the name of the file."""
+    """The registry keeps a .proto as text, and makes a descriptor of that without linking it.
+
+    So the file has lost its name, and a field names its type as the text did, and not its kind.
+    """
     from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
     file = FileDescriptorProto.FromString(base64.b64decode(text))
     file.name = "default"
+    messages = list(file.message_type)
+    for message in messages:
+        messages += message.nested_type
+        for field in message.field:
+            if field.type_name:
+                field.ClearField("type")
+                field.type_name = field.type_name.removeprefix(f".{file.package}.").lstrip(".")
     return base64.b64encode(file.SerializeToString()).decode()
 
 

@@ -1,16 +1,23 @@
 """The reader and the writer of each format. A format's libraries are imported when it is chosen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
+import structlog
+
+from keylane.errors import UsageError
 from keylane.formats import plain
-from keylane.formats.codec import Reader, Writer
+from keylane.formats.codec import Reader, Unavailable, Writer
 from keylane.formats.registered import RegisteredReader, RegisteredWriter, Schema
 from keylane.formats.registry import FORMATS, Fetched, registry_of
+from keylane.project.fields.connectors import ConnectorSpec
+from keylane.project.fields.extras import missing_extra
 from keylane.settings import Settings
 
 if TYPE_CHECKING:
     from keylane.formats.avro.schema import AvroSchema
+
+log = structlog.get_logger()
 
 _READERS: dict[str, Callable[[bool], Reader]] = {
     "json": plain.JsonReader,
@@ -22,6 +29,16 @@ _WRITERS = {"json": plain.JsonWriter, "text": plain.TextWriter, "bytes": plain.B
 
 def needs_registry(format: str | None) -> bool:
     return format in FORMATS.values()
+
+
+def report_registry(settings: Settings, specs: Iterable[ConnectorSpec]) -> None:
+    """Logs the connectors that will wait because the registry's settings are missing or wrong."""
+    for spec in specs:
+        if needs_registry(spec.format) or needs_registry(spec.key_format):
+            try:
+                registry_of(settings).check()
+            except Unavailable as error:
+                log.error("a connector needs a schema registry", connector=spec.name, cause=str(error))
 
 
 def reader_for(settings: Settings, format: str, is_key: bool = False) -> Reader:
@@ -37,9 +54,21 @@ def writer_for(settings: Settings, format: str, subject: str, is_key: bool = Fal
 
 
 def _schema_kind(format: str) -> Callable[[Fetched], Schema]:
-    from keylane.formats.avro.schema import AvroSchema
+    if cause := missing_extra(format):
+        raise UsageError(cause)
+    if format == "avro":
+        from keylane.formats.avro.schema import AvroSchema
 
-    return AvroSchema
+        return AvroSchema
+    if format == "protobuf":
+        from keylane.formats.protobuf.schema import ProtobufSchema
+
+        return ProtobufSchema
+    if format == "json-schema":
+        from keylane.formats.json_schema import JsonSchema
+
+        return JsonSchema
+    raise UsageError(f"the format `{format}` cannot be used here")
 
 
 def avro_reader(settings: Settings, is_key: bool = False) -> "RegisteredReader[AvroSchema]":

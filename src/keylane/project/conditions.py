@@ -9,6 +9,8 @@ import operator
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from keylane.project.fields.decimals import comparable, is_among
+
 _Evaluate = Callable[[dict[str, Any]], Any]
 _Compare = Callable[[Any, Any], Any]
 
@@ -88,23 +90,27 @@ class Condition:
                 return _short_circuit(isinstance(op, ast.Or), each(values))
             case ast.Compare(left, ops, comparators):
                 sides = each([left, *comparators])
-                links = [self._comparison(op, *sides[at : at + 2]) for at, op in enumerate(ops)]
+                literal = [isinstance(side, ast.Constant) for side in (left, *comparators)]
+                links = [
+                    self._comparison(op, sides[at], sides[at + 1], any(literal[at : at + 2]))
+                    for at, op in enumerate(ops)
+                ]
                 return links[0] if len(links) == 1 else _short_circuit(False, links)
         raise _not_allowed(node)
 
-    def _comparison(self, op: ast.cmpop, left: _Evaluate, right: _Evaluate) -> _Evaluate:
+    def _comparison(self, op: ast.cmpop, left: _Evaluate, right: _Evaluate, literal: bool) -> _Evaluate:
         lenient = not self._strict
         if equal := _EQUALITY.get(type(op)):
-            return lambda roots: equal(left(roots), right(roots))
+            return lambda roots: equal(*comparable(left(roots), right(roots)))
 
         def ordered(roots: dict[str, Any]) -> Any:
-            a, b = left(roots), right(roots)
+            a, b = comparable(left(roots), right(roots), texts_too=not literal)
             return False if lenient and (a is None or b is None) else _ORDER[type(op)](a, b)
 
         def member(roots: dict[str, Any]) -> bool:
             item, whole = left(roots), right(roots)
             absent = lenient and (whole is None or (item is None and isinstance(whole, str)))
-            return (not absent and item in whole) is isinstance(op, ast.In)
+            return (not absent and is_among(item, whole)) is isinstance(op, ast.In)
 
         return ordered if type(op) in _ORDER else member
 

@@ -10,6 +10,7 @@ from keylane.project.conditions import Condition
 from keylane.project.documents import YamlNode
 from keylane.project.fields.connector_linking import link_connector
 from keylane.project.fields.connectors import ConnectorSpec
+from keylane.project.fields.extras import check_extras
 from keylane.project.model import Agent, Connector
 from keylane.project.problems import Problem
 from keylane.project.renames import agent_hint
@@ -43,6 +44,7 @@ def load_connectors(
         elif spec := validate(ConnectorSpec, node, problems, name=PurePosixPath(file).stem):
             problems.extend(_check(spec, node, names, agents))
             problems.extend(link_connector(spec, node, code))
+            problems.extend(check_extras(spec, node))
             loaded.append((spec, node))
     problems.extend(_duplicates(loaded))
     problems.extend(_cycles(loaded))

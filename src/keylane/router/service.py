@@ -4,6 +4,7 @@ from collections import defaultdict
 from functools import partial
 from itertools import product
 
+from keylane.formats.choice import report_registry
 from keylane.formats.custom import Encoder
 from keylane.messages.depth import make_room
 from keylane.project.model import Project
@@ -22,6 +23,7 @@ _ANY_AGENT = ""  # a record of `events` or `replays` names its own
 
 def router_services(settings: Settings, project: Project) -> list[Service]:
     make_room()  # to pass on a deeply nested result
+    report_registry(settings, [connector.spec for connector in project.connectors])
     jobs = reading_jobs(settings, project)
     return [Loop(settings, job.role, job, to_user_topic=job.role != ROUTER) for job in jobs]
 
