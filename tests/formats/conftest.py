@@ -1,5 +1,4 @@
 import pytest
-
 from formats.registry import Registry
 
 

@@ -105,7 +105,7 @@ class Registry:
     def avro(self, topic, schema, value, *, key=False, references=(), headers=None):
         from confluent_kafka.schema_registry.avro import AvroSerializer
 
-        schema = _schema(schema, "AVRO", references)
+        schema = _schema({"type": schema} if type(schema) is str else schema, "AVRO", references)
         serializer = AvroSerializer(self.client(), schema, conf=_conf(headers))
         return serializer(value, _context(topic, key, headers))
 

@@ -10,11 +10,11 @@ from uuid import UUID
 import avro.io
 import avro.schema
 import pytest
+from formats.registry import Registry
+from formats.trips import Trips
 from hypothesis import given
 from hypothesis import strategies as st
 
-from formats.registry import Registry
-from formats.trips import Trips
 from keylane.formats.codec import BadRecord
 from keylane.formats.framing import frame
 
@@ -232,7 +232,9 @@ HUGE = by_apache("long", 2**62)
         (STATE, b"\x04", "does not follow"),
         (STATE, b"\x01", "does not follow"),
         (["null", "int"], b"\x01\x02", "does not follow"),
-        (array("int"), HUGE, "cut short"),
+        (array("int"), b"\x80\x01", "cut short"),
+        ("int", HUGE, "does not follow"),
+        ("boolean", b"\x02", "does not follow"),
         (array("null"), HUGE, "1,000,000 values"),
         (array(record(a=record("B"))), HUGE, "1,000,000 values"),
         (record(next=["null", "R"]), b"\x02" * 500_000 + b"\0", "nested more than 100 deep"),

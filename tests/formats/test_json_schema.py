@@ -3,9 +3,9 @@
 from decimal import Decimal
 
 import pytest
-
 from formats.registry import Registry
 from formats.trips import Trips
+
 from keylane.formats.framing import frame
 
 ORDER = {

@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from formats.protos import Order
+from formats.trips import Trips
 from structlog.testing import capture_logs
 from support.system import write_files
 
-from formats.protos import Order
-from formats.trips import Trips
 from keylane.formats.framing import hint
 from keylane.project.conditions import Condition
 from keylane.project.loader import load_project

@@ -5,15 +5,15 @@ from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-
 from formats.protos import Everything, Inner, Old, Order
 from formats.registry import PROTO_TEXT, Registry
 from formats.trips import Trips
+from hypothesis import given
+from hypothesis import strategies as st
+
 from keylane.formats.codec import BadRecord, Unavailable
 
-LONG_DECIMAL = {"value": (12345678901234567890123456789).to_bytes(13), "precision": 29, "scale": 9}
+LONG_DECIMAL = {"value": (12345678901234567890123456789).to_bytes(12), "precision": 29, "scale": 9}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def orders(shared):
 
 def test_fields_keep_their_names_and_zero_values_and_those_with_presence_are_null(shared, orders):
     assert orders.read(shared.protobuf("orders", Order())) == {
-        **{"order_id": 0, "state": "NEW", "items": []},
+        "order_id": 0, "state": "NEW", "items": [],
         **dict.fromkeys(("placed_at", "total", "card", "account", "discount")),
     }
     read = orders.read(shared.protobuf("orders", Order(discount=0, account=0, state=9)))

@@ -7,9 +7,9 @@ from pathlib import Path
 from uuid import uuid4
 
 import pytest
-
 from formats.registry import Registry
 from formats.trips import Trips
+
 from keylane.formats import registered
 from keylane.formats.choice import reader_for
 from keylane.formats.codec import Unavailable

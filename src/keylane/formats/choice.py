@@ -38,7 +38,9 @@ def report_registry(settings: Settings, specs: Iterable[ConnectorSpec]) -> None:
             try:
                 registry_of(settings).check()
             except Unavailable as error:
-                log.error("a connector needs a schema registry", connector=spec.name, cause=str(error))
+                log.error(
+                    "a connector needs a schema registry", connector=spec.name, cause=str(error)
+                )
 
 
 def reader_for(settings: Settings, format: str, is_key: bool = False) -> Reader:

@@ -40,7 +40,7 @@ class JsonSchema:
     def __init__(self, fetched: Fetched) -> None:
         root = json.loads(fetched.text)
         referred = {name: json.loads(text) for name, text in fetched.references.items()}
-        stock = validators.validator_for(root, default=Draft7Validator)
+        stock: Any = validators.validator_for(root, default=Draft7Validator)
         dialect = specification_with(stock.ID_OF(stock.META_SCHEMA) or "")
         bases = {""}
         for document in (root, *referred.values()):

@@ -9,7 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from keylane.formats import values
 from keylane.formats.codec import BadRecord, Unavailable
 from keylane.formats.framing import SchemaId, frame, unframe
-from keylane.formats.registry import Fetched, Registry
+from keylane.formats.registry import Fetched, Registry, Unwritable
 from keylane.streams.handler import Headers
 
 MAX_SCHEMAS = 1000
@@ -158,8 +158,9 @@ class RegisteredWriter:
         known = self._latest.content if self._latest else None
         try:
             schema_id, fetched = self._registry.latest(self._subject, self._format)
-        except Unavailable:
-            if known is None:
+        except Unavailable as error:
+            if known is None or isinstance(error, Unwritable):
+                self._latest = None
                 raise
             seconds: float = RETRY_SECONDS
         else:

@@ -1,9 +1,8 @@
 """The schema registry: its settings, and fetching a schema with all that it refers to."""
 
 import re
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -29,6 +28,10 @@ _ADDRESS = re.compile(r"(https?://)(?:(.*)@)?([^@\s]+)", re.IGNORECASE)
 _NO_SUBJECT, _NO_VERSION, _NO_SCHEMA = 40401, 40402, 40403
 
 
+class Unwritable(Unavailable):
+    """The registry has answered, and the subject cannot be written as it now is."""
+
+
 @dataclass(frozen=True)
 class Fetched:
     """`references` has all that the schema needs, by name, each after those that it needs."""
@@ -42,20 +45,17 @@ class Registry:
 
     def __init__(self, variables: dict[str, str]) -> None:
         self._variables = variables
-        self._lock = threading.Lock()
-        self._client: SchemaRegistryClient | None = None
+        self._idle: list[SchemaRegistryClient] = []
         self._name = "the schema registry"
         self.refresh_seconds = 60.0
 
     def check(self) -> None:
         """Raises `Unavailable` if a setting is missing or wrong. Asks nobody."""
-        self._connected()
+        self._idle.append(self._take_client())
 
     def writers_schema(self, schema_id: SchemaId, format: str) -> Fetched:
-        client = self._connected()
-
         def fetch(form: str | None) -> "Schema":
-            with self._asking(client, f"schema {schema_id}", unknown_is_bad=True):
+            with self._asking(f"schema {schema_id}", unknown_is_bad=True) as client:
                 if isinstance(schema_id, int):
                     return client.get_schema(schema_id, fmt=form)
                 return client.get_schema_by_guid(str(schema_id), fmt=form)
@@ -65,34 +65,31 @@ class Registry:
             raise BadRecord(f"its schema, {schema_id}, is for the format `{found}`, not `{format}`")
         if form := _form(format):
             schema = fetch(form)
-        return self._with_references(client, schema, form)
+        return self._with_references(schema, form)
 
     def latest(self, subject: str, format: str) -> tuple[int, Fetched]:
-        client = self._connected()
-        with self._asking(client, f"subject {subject}"):
+        with self._asking(f"subject {subject}") as client:
             latest = client.get_latest_version(subject)
         if (found := self._format_of(latest.schema)) != format:
-            raise Unavailable(f"the subject {subject} is for the format `{found}`, not `{format}`")
+            raise Unwritable(f"the subject {subject} is for the format `{found}`, not `{format}`")
         if _transforms(latest.schema):
-            raise Unavailable(
+            raise Unwritable(
                 f"the subject {subject} has a rule that changes what is written, such as "
                 "encryption, and Keylane runs no such rules"
             )
         if form := _form(format):
-            with self._asking(client, f"subject {subject}"):
+            with self._asking(f"subject {subject}") as client:
                 latest = client.get_version(subject, latest.version or "latest", fmt=form)
         if latest.schema_id is None:
             raise Unavailable(f"{self._name} gave no id for the subject {subject}")
-        return latest.schema_id, self._with_references(client, latest.schema, form)
+        return latest.schema_id, self._with_references(latest.schema, form)
 
     def _format_of(self, schema: "Schema") -> str:
         if not isinstance(schema.schema_str, str):
             raise Unavailable(f"{self._name} answered with no schema: check {URL}")
         return FORMATS.get(schema.schema_type or "AVRO", "unknown")
 
-    def _with_references(
-        self, client: "SchemaRegistryClient", schema: "Schema", form: str | None
-    ) -> Fetched:
+    def _with_references(self, schema: "Schema", form: str | None) -> Fetched:
         found: dict[str, str] = {}
         seen: set[str] = set()
 
@@ -101,7 +98,7 @@ class Registry:
                 if (name := each.name or "") not in seen:
                     seen.add(name)
                     subject, version = each.subject or "", each.version or -1
-                    with self._asking(client, f"subject {subject} of version {version}"):
+                    with self._asking(f"subject {subject} of version {version}") as client:
                         referred = client.get_version(subject, version, True, form).schema
                     follow(referred)
                     found[name] = referred.schema_str or ""
@@ -110,14 +107,13 @@ class Registry:
         return Fetched(schema.schema_str or "", found)
 
     @contextmanager
-    def _asking(
-        self, client: "SchemaRegistryClient", what: str, unknown_is_bad: bool = False
-    ) -> Iterator[None]:
+    def _asking(self, what: str, unknown_is_bad: bool = False) -> Iterator["SchemaRegistryClient"]:
         """Nothing that the other side says is repeated: it may quote the credentials."""
         from confluent_kafka.schema_registry.error import SchemaRegistryError
 
+        client = self._take_client()
         try:
-            yield
+            yield client
         except SchemaRegistryError as error:
             status, code = error.http_status_code, error.error_code
             if status == 404 and code == _NO_SCHEMA and unknown_is_bad:
@@ -132,15 +128,16 @@ class Registry:
         finally:
             # They have no bound, and do not tell one form from another.
             client.clear_caches()  # type: ignore[no-untyped-call]
+            self._idle.append(client)
 
-    def _connected(self) -> "SchemaRegistryClient":
-        with self._lock:
-            if self._client is None:
-                config = _config(self._variables)
-                self._client = _client(config)
-                self._name = f"the schema registry at {config['url']}"
-                self.refresh_seconds = config["cache.latest.ttl.sec"]
-            return self._client
+    def _take_client(self) -> "SchemaRegistryClient":
+        """Each request has a client to itself, so that none is answered from another's cache."""
+        with suppress(IndexError):
+            return self._idle.pop()
+        config = _config(self._variables)
+        self._name = f"the schema registry at {config['url']}"
+        self.refresh_seconds = config["cache.latest.ttl.sec"]
+        return _client(config)
 
 
 def _form(format: str) -> str | None:

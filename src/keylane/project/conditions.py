@@ -98,7 +98,9 @@ class Condition:
                 return links[0] if len(links) == 1 else _short_circuit(False, links)
         raise _not_allowed(node)
 
-    def _comparison(self, op: ast.cmpop, left: _Evaluate, right: _Evaluate, literal: bool) -> _Evaluate:
+    def _comparison(
+        self, op: ast.cmpop, left: _Evaluate, right: _Evaluate, literal: bool
+    ) -> _Evaluate:
         lenient = not self._strict
         if equal := _EQUALITY.get(type(op)):
             return lambda roots: equal(*comparable(left(roots), right(roots)))

@@ -1,6 +1,7 @@
-"""Measures a record before the library reads it, where the record's size alone bounds nothing.
+"""Walks over a record before the library reads it, because the library trusts its input.
 
-A recursive type can nest until the stack ends, and an array can count items that take no bytes.
+It would nest until the stack ends, count items that take no bytes for ever, take a negative index
+from the end, and ignore what is left over.
 """
 
 from keylane.formats.avro.types import Type
@@ -8,66 +9,62 @@ from keylane.formats.codec import BadRecord
 from keylane.formats.values import MAX_VALUES, TOO_DEEP, TOO_MANY
 from keylane.lanes.payloads import MAX_DEPTH
 
-_WIDTHS = {"null": 0, "boolean": 1, "float": 4, "double": 8}
+MALFORMED = "it is cut short, or does not follow its schema"
+_WIDTHS = {"null": 0, "float": 4, "double": 8}
 
 
-def needs_measuring(root: Type) -> bool:
-    entered: set[Type] = set()
-    cleared: set[Type] = set()
-
-    def unbounded(of: Type) -> bool:
-        if of in entered:
-            return of not in cleared
-        entered.add(of)
-        if any(map(unbounded, (*of.parts, *of.fields.values()))):
-            return True
-        cleared.add(of)
-        return of.kind == "array" and _is_empty(of.parts[0])
-
-    return unbounded(root)
+def check(root: Type, data: bytes) -> None:
+    walk = _Walk(data)
+    try:
+        walk.skip(root, 0)
+    except IndexError:
+        raise BadRecord(MALFORMED) from None
+    if walk.position != len(data):
+        raise BadRecord(MALFORMED if walk.position > len(data) else "it has bytes left over")
 
 
-def _is_empty(of: Type) -> bool:
-    if of.kind == "record":
-        return all(map(_is_empty, of.fields.values()))
-    return of.kind == "null" or (of.kind == "fixed" and not of.props["size"])
+class _Walk:
+    """Numbers are left in their zigzag form: twice the value, and odd if that is negative."""
 
-
-class Measure:
-    """Raises `BadRecord` past a limit, and `IndexError` or `ValueError` for wrong bytes."""
+    __slots__ = ("_data", "_room", "position")
 
     def __init__(self, data: bytes) -> None:
         self._data = data
-        self._position = 0
         self._room = MAX_VALUES
+        self.position = 0
 
-    def skip(self, of: Type, depth: int = 0) -> None:
-        if depth > MAX_DEPTH:
+    def skip(self, of: Type, depth: int) -> None:
+        kind = of.kind
+        if kind == "string" or kind == "bytes":
+            self._sized()
+        elif kind == "long":
+            self._number()
+        elif kind == "union":
+            self.skip(of.parts[self._count()], depth)
+        elif kind in _WIDTHS:
+            self.position += _WIDTHS[kind]
+        elif kind == "int" or kind == "boolean":
+            if self._number() >> (32 if kind == "int" else 1):
+                raise BadRecord(MALFORMED)
+        elif kind == "enum":
+            self._count()
+        elif kind == "fixed":
+            self.position += of.props["size"]
+        elif depth >= MAX_DEPTH:
             raise BadRecord(TOO_DEEP)
-        match of.kind:
-            case "union":
-                self.skip(of.parts[self._count()], depth)
-            case "record":
-                self._spend(len(of.fields))
-                for each in of.fields.values():
-                    self.skip(each, depth + 1)
-            case "array" | "map":
-                self._blocks(of, depth + 1)
-            case "int" | "long" | "enum":
-                self._long()
-            case "bytes" | "string":
-                self._sized()
-            case "fixed":
-                self._position += of.props["size"]
-            case _:
-                self._position += _WIDTHS[of.kind]
+        elif kind == "record":
+            self._spend(len(of.fields))
+            for each in of.fields.values():
+                self.skip(each, depth + 1)
+        else:
+            self._blocks(of, depth + 1)
 
     def _blocks(self, of: Type, depth: int) -> None:
-        while count := self._long():
-            if count < 0:
-                self._long()  # the block's size in bytes
-            self._spend(abs(count))
-            for _ in range(abs(count)):
+        while number := self._number():
+            if number & 1:
+                self._number()  # the block's size in bytes
+            self._spend(count := (number + 1) >> 1)
+            for _ in range(count):
                 if of.kind == "map":
                     self._sized()
                 self.skip(of.parts[0], depth)
@@ -79,19 +76,21 @@ class Measure:
 
     def _sized(self) -> None:
         size = self._count()
-        self._position += size
+        self.position += size
 
     def _count(self) -> int:
-        if (number := self._long()) < 0:
-            raise ValueError
-        return number
+        if (number := self._number()) & 1:
+            raise BadRecord(MALFORMED)
+        return number >> 1
 
-    def _long(self) -> int:
-        number = 0
-        for shift in range(0, 70, 7):
-            byte = self._data[self._position]
-            self._position += 1
+    def _number(self) -> int:
+        data, position = self._data, self.position
+        number = shift = 0
+        while (byte := data[position]) > 127 and shift < 63:
             number |= (byte & 127) << shift
-            if byte < 128 and number < 2**64:
-                return (number >> 1) ^ -(number & 1)
-        raise ValueError
+            shift += 7
+            position += 1
+        if shift == 63 and byte > 1:
+            raise BadRecord(MALFORMED)
+        self.position = position + 1
+        return number | byte << shift

@@ -1,7 +1,6 @@
 """One Avro schema, ready to read and write records."""
 
 import json
-import secrets
 from functools import cached_property
 from io import BytesIO
 from typing import Any
@@ -17,9 +16,8 @@ from keylane.formats.framing import frame
 from keylane.formats.registry import Fetched
 from keylane.formats.values import Convert, encode
 
-# Put behind a record and read as one more field, it shows whether the record ended where it should.
-_END = secrets.token_bytes(8)
 _START = frame(0)
+_PADDING = b"\0"  # the deserializer refuses a value that takes no bytes
 
 
 class _OneSchema:
@@ -39,13 +37,11 @@ class AvroSchema:
     def __init__(self, fetched: Fetched) -> None:
         self.root = types.parse(fetched)
         self._bare = types.Bare()
-        value = self._bare.schema(self.root)
-        self._parsed = parse_schema(types.record("Value", {"value": value}))
-        end = {"type": "fixed", "name": "End", "size": len(_END)}
-        client: Any = _OneSchema(types.record("Ended", {"value": value, "end": end}))
+        wrapped = types.record("Value", {"value": self._bare.schema(self.root)})
+        self._parsed = parse_schema(wrapped)
+        client: Any = _OneSchema(wrapped)
         self._deserialize = AvroDeserializer(client)
         self._convert = reading.converter(self.root, {})
-        self._needs_measuring = bounds.needs_measuring(self.root)
 
     def read(self, body: bytes) -> bytes:
         # Confluent's serializers write a schema of just `bytes` with no length.
@@ -53,17 +49,12 @@ class AvroSchema:
         return encode(self._convert(value) if self._convert else value)
 
     def _deserialized(self, body: bytes) -> Any:
+        bounds.check(self.root, body)
         try:
-            if self._needs_measuring:
-                bounds.Measure(body).skip(self.root)
-            ended: Any = self._deserialize(_START + body + _END)
-        except BadRecord:
-            raise
+            wrapped: Any = self._deserialize(_START + body + _PADDING)
         except Exception:  # the library's errors are of many types, and may quote the record
-            raise BadRecord("it is cut short, or does not follow its schema") from None
-        if ended["end"] != _END:
-            raise BadRecord("it has bytes left over after its value")
-        return ended["value"]
+            raise BadRecord(bounds.MALFORMED) from None
+        return wrapped["value"]
 
     @cached_property
     def _fit(self) -> Convert:

@@ -44,7 +44,7 @@ def converter(message_type: Any, made: dict[str, Convert]) -> Convert:
         for group in groups:
             if len(chosen := [name for name in group if name in fields]) > 1:
                 raise Misfit(f"is in one `oneof` with `{chosen[0]}`, which is set too", chosen[1])
-        message = message_class(**fields)
+        message: Any = message_class(**fields)
         if not message.IsInitialized():
             raise Misfit("is missing", message.FindInitializationErrors()[0])
         return message
