@@ -36,7 +36,9 @@ def orders(shared):
 
 def test_fields_keep_their_names_and_zero_values_and_those_with_presence_are_null(shared, orders):
     assert orders.read(shared.protobuf("orders", Order())) == {
-        "order_id": 0, "state": "NEW", "items": [],
+        "order_id": 0,
+        "state": "NEW",
+        "items": [],
         **dict.fromkeys(("placed_at", "total", "card", "account", "discount")),
     }
     read = orders.read(shared.protobuf("orders", Order(discount=0, account=0, state=9)))

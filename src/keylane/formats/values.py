@@ -4,7 +4,9 @@ import binascii
 import math
 import re
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from typing import Any
 
@@ -35,6 +37,7 @@ _KINDS = {
     list: "a list",
     dict: "an object",
 }
+_trimming = ContextVar("trimming", default=False)
 _SINGLE = struct.Struct("f")
 _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 encode = msgspec.json.Encoder(decimal_format="number").encode
@@ -87,7 +90,18 @@ def decimal_text(unscaled: bytes, scale: int) -> str:
     number = int.from_bytes(unscaled, signed=True)
     if number.bit_length() > 7 * MAX_DIGITS or abs(scale) > MAX_DIGITS:
         raise BadRecord(f"it holds a decimal of more than {MAX_DIGITS:,} digits")
-    return f"{Decimal(number).scaleb(-scale, _EXACT):f}"
+    text = f"{Decimal(number).scaleb(-scale, _EXACT):f}"
+    return text.rstrip("0").rstrip(".") if scale > 0 and _trimming.get() else text
+
+
+@contextmanager
+def trimmed_decimals() -> Iterator[None]:
+    """What is read within has decimals as a key spells them, with no needless zero."""
+    token = _trimming.set(True)
+    try:
+        yield
+    finally:
+        _trimming.reset(token)
 
 
 def shortest_single(number: float) -> float:

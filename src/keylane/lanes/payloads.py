@@ -3,7 +3,7 @@
 import codecs
 import re
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -17,6 +17,7 @@ MAX_DEPTH = 100
 _decode = msgspec.json.Decoder().decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
+_PADDED = re.compile(rb'"-?[0-9]+\.[0-9]*0"')
 _WHITESPACE = b" \t\r\n"
 _STRING_OR_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity', re.DOTALL)
 
@@ -74,9 +75,13 @@ def kafka_field(origin: Origin, headers: dict[str, str | None]) -> dict[str, Any
 
 
 class Payload:
-    """An event with its `_kafka` field. `text` keeps every number as the producer spelled it."""
+    """An event with its `_kafka` field. `text` keeps every number as the producer spelled it.
 
-    __slots__ = ("text", "value")
+    A format's decimals are text, with their scale. `trimmed` gives the payload without that, so
+    that the decimal 42.00 is the key 42, while the text "42.00" is not.
+    """
+
+    __slots__ = ("text", "trimmed", "value")
 
     def __init__(self, event: bytes, kafka: dict[str, Any], limit: int) -> None:
         text, value = parse(event, limit)
@@ -91,10 +96,13 @@ class Payload:
             kafka = kafka | {"key": _decode(key)}
         value["_kafka"] = kafka
         self.value: dict[str, Any] = value
+        self.trimmed: Callable[[], Payload] | None = None
 
     def key_at(self, path: DotPath) -> str | None:
         """The text of the value at a path. None if it is missing or null."""
         found = path.find(self.value)
+        if self.trimmed and _PADDED.search(_encode(found)):
+            return self.trimmed().key_at(path)
         if found is None or type(found) is str:
             return found
         if type(found) is int:

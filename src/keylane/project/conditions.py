@@ -6,10 +6,10 @@ path reads keys and list items only, never an attribute.
 
 import ast
 import operator
+import re
 from collections.abc import Callable, Collection, Mapping
+from decimal import Decimal
 from typing import Any
-
-from keylane.project.fields.decimals import comparable, is_among
 
 _Evaluate = Callable[[dict[str, Any]], Any]
 _Compare = Callable[[Any, Any], Any]
@@ -17,6 +17,7 @@ _Compare = Callable[[Any, Any], Any]
 _MAX_LENGTH = 10_000
 _MAX_DEPTH = 100
 _MAPS = (dict, Mapping)  # dict first: that test is much the quicker
+_DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _WORDS = {"true": True, "false": False, "null": None}
 _EQUALITY: dict[type, _Compare] = {
     ast.Eq: operator.eq,
@@ -103,16 +104,16 @@ class Condition:
     ) -> _Evaluate:
         lenient = not self._strict
         if equal := _EQUALITY.get(type(op)):
-            return lambda roots: equal(*comparable(left(roots), right(roots)))
+            return lambda roots: equal(*_comparable(left(roots), right(roots)))
 
         def ordered(roots: dict[str, Any]) -> Any:
-            a, b = comparable(left(roots), right(roots), texts_too=not literal)
+            a, b = _comparable(left(roots), right(roots), texts_too=not literal)
             return False if lenient and (a is None or b is None) else _ORDER[type(op)](a, b)
 
         def member(roots: dict[str, Any]) -> bool:
             item, whole = left(roots), right(roots)
             absent = lenient and (whole is None or (item is None and isinstance(whole, str)))
-            return (not absent and is_among(item, whole)) is isinstance(op, ast.In)
+            return (not absent and _is_among(item, whole)) is isinstance(op, ast.In)
 
         return ordered if type(op) in _ORDER else member
 
@@ -140,6 +141,32 @@ class Condition:
             return value
 
         return read
+
+
+def _comparable(a: Any, b: Any, texts_too: bool = False) -> tuple[Any, Any]:
+    """A decimal is text in a payload, to keep its digits. Beside a number, it is a number."""
+    first, second = type(a) is str, type(b) is str
+    if first != second or (first and texts_too):
+        x, y = _number(a), _number(b)
+        if x is not None and y is not None:
+            return x, y
+    return a, b
+
+
+def _is_among(item: Any, whole: Any) -> bool:
+    if item in whole:
+        return True
+    if type(whole) is not list or _number(item) is None:
+        return False
+    return any(a == b for a, b in (_comparable(item, each) for each in whole))
+
+
+def _number(value: Any) -> Decimal | None:
+    if type(value) is float:
+        return Decimal(repr(value))  # 19.9 as it was written
+    if type(value) is int or (type(value) is str and _DECIMAL.fullmatch(value)):
+        return Decimal(value)
+    return None
 
 
 def _is_index(step: str | int, value: Any) -> bool:

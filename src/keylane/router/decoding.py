@@ -10,6 +10,7 @@ from keylane.formats import custom
 from keylane.formats.choice import reader_for
 from keylane.formats.codec import BadRecord, Reader, Unavailable
 from keylane.formats.framing import hint
+from keylane.formats.values import trimmed_decimals
 from keylane.lanes.headers import shown, theirs
 from keylane.lanes.keys import decode_exactly, key_text
 from keylane.lanes.payloads import BadEvent, Payload, kafka_field, kafka_key_text, parse
@@ -36,6 +37,7 @@ class Decoded(NamedTuple):
     value: bytes | None = None
     key: bytes | None = None
     fault: str | None = None
+    by: "Decoding | None" = None
 
 
 AS_IT_IS = Decoded()
@@ -60,13 +62,16 @@ def payload_of(record: Record, decoded: Decoded, limit: int) -> Payload:
     if decoded.key is not None:
         kafka["key"] = Raw(decoded.key)
     try:
-        return Payload(record.value if decoded.value is None else decoded.value, kafka, limit)
+        payload = Payload(record.value if decoded.value is None else decoded.value, kafka, limit)
     except BadEvent as fault:
         if decoded.value is not None:
             raise BadEvent(f"once decoded, {fault}") from None
         if advice := hint(record.value, record.headers):
             raise BadEvent(f"the event is not JSON: {advice}") from None
         raise
+    if by := decoded.by:
+        payload.trimmed = lambda: payload_of(record, by.trimmed(record, decoded, limit), limit)
+    return payload
 
 
 def carried(headers: Headers) -> Decoded:
@@ -130,8 +135,16 @@ class Decoding:
                 fault = f"the event cannot be read by `{self.name}`: {value}"
             elif isinstance(key, BadRecord):
                 fault = f"the key cannot be read by `{self._key_format}`: {key}"
-            decoded.append(Decoded(_json(value), _json(key), fault))
+            decoded.append(Decoded(_json(value), _json(key), fault, self))
         return decoded
+
+    def trimmed(self, record: Record, decoded: Decoded, limit: int) -> Decoded:
+        """A record that was just decoded, read again with its decimals as a key spells them."""
+        with trimmed_decimals():
+            is_custom = isinstance(self._value, custom.Decoder)
+            value = None if is_custom else next(self._values([record]))
+            key = self._key_of(record, limit)
+        return Decoded(_json(value) or decoded.value, _json(key) or decoded.key)
 
     def _values(self, records: Sequence[Record]) -> Iterator[_Answer]:
         if isinstance(self._value, custom.Decoder):
