@@ -18,6 +18,7 @@ _MAX_LENGTH = 10_000
 _MAX_DEPTH = 100
 _MAPS = (dict, Mapping)  # dict first: that test is much the quicker
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
+_NOWHERE = object()
 _WORDS = {"true": True, "false": False, "null": None}
 _EQUALITY: dict[type, _Compare] = {
     ast.Eq: operator.eq,
@@ -41,6 +42,7 @@ class Condition:
     """A path that leads nowhere reads as null, and null is neither above nor below anything.
 
     In a `strict` condition both are errors instead, so that an approval can fail closed.
+    `on_read` is told of each path that is read, as it is written, and whether it leads anywhere.
     """
 
     def __init__(
@@ -49,10 +51,12 @@ class Condition:
         roots: Collection[str] = ("input", "context", "param"),
         *,
         strict: bool = False,
+        on_read: Callable[[str, bool], None] | None = None,
     ) -> None:
         self.text = text
         self._roots = roots
         self._strict = strict
+        self._on_read = on_read
         self.expression = _parse(text)
         self._evaluate = self._compile(self.expression, 0)
 
@@ -130,17 +134,25 @@ class Condition:
                 ]  # a header's name, with dots
         steps.insert(0, root)
 
-        def read(value: Any) -> Any:
+        def read(value: Any, nowhere: Any = None) -> Any:
             for step in steps:
                 if step in value if isinstance(value, _MAPS) else _is_index(step, value):
                     value = value[step]
                 elif strict:
                     raise ConditionError(f"cannot evaluate `{self.text}`: {written} is missing")
                 else:
-                    return None
+                    return nowhere
             return value
 
-        return read
+        if (on_read := self._on_read) is None:
+            return read
+
+        def read_and_tell(roots: dict[str, Any]) -> Any:
+            value = read(roots, _NOWHERE)
+            on_read(written, value is not _NOWHERE)
+            return None if value is _NOWHERE else value
+
+        return read_and_tell
 
 
 def _comparable(a: Any, b: Any, texts_too: bool = False) -> tuple[Any, Any]:

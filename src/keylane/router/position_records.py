@@ -1,4 +1,4 @@
-"""The records on `positions`: starts in partition 0, and positions in partition 1.
+"""The records on `positions`: starts, rewinds and notices in partition 0, positions in partition 1.
 
 Routers of 0.1.0 read the same records. They ignore the fields that they do not know.
 """
@@ -17,6 +17,7 @@ from keylane.streams.job import decoded, unreadable
 from keylane.streams.topic_ids import same_topic
 
 ROUTER = "router"  # the role that reads what comes in. Each outbound topic has a role of its own
+REWOUND = "rewound"  # in a role's place: the record of what rewinds have done to a partition
 STARTS_PARTITION = 0
 POSITIONS_PARTITION = 1
 
@@ -29,8 +30,33 @@ class Reading(msgspec.Struct, frozen=True):
     agent: str
 
 
+class Rewind(msgspec.Struct, frozen=True, kw_only=True):
+    """Asks each partition's owner to take these agents back, once."""
+
+    id: str
+    topic_id: str
+    agents: list[str]
+    offsets: dict[int, int]  # by partition
+    left_out: dict[int, list[int]]  # the offsets of erased events, by partition
+
+
+class Notice(msgspec.Struct, frozen=True, kw_only=True):
+    """A router's word of what is wrong with a connector, or no longer is."""
+
+    id: str  # a digest of the connector's version, and of what it is about
+    connector: str
+    version: str
+    kind: str
+    path: str | None = None
+    at: int
+    message: str | None  # None: it has cleared
+
+
 class Start(msgspec.Struct, frozen=True, kw_only=True):
-    """The first record of a reading fixes its start. Of the last two fields, the latest wins."""
+    """The first record of a reading fixes its start. Of `shares` and `original`, the latest wins.
+
+    A record with a rewind or a notice starts nothing. It has this form for the older routers.
+    """
 
     v: Literal[1] = 1
     reading: Reading
@@ -38,6 +64,8 @@ class Start(msgspec.Struct, frozen=True, kw_only=True):
     offsets: list[int]
     shares: list[str] | None = None  # the agents that it has replaced, or that have replaced it
     original: str | None = None  # on `events`: the original name of an agent that is in a rename
+    rewind: Rewind | msgspec.UnsetType = msgspec.UNSET
+    notice: Notice | msgspec.UnsetType = msgspec.UNSET
 
     def offset(self, topic_id: str, partition: int) -> int:
         """A partition or topic that was created later is read from its beginning."""
@@ -52,12 +80,32 @@ class Connection(msgspec.Struct, frozen=True, array_like=True):
     connector: str
 
 
+class DeployedConnector(msgspec.Struct, frozen=True):
+    version: str  # a digest of its fields, and of its agents' keys
+    statuses: list[str]
+
+
 class Topology(msgspec.Struct, frozen=True):
     """What a router's project has, so that the next deployment can tell who left and who joined."""
 
     agents: list[str]
     connections: list[Connection]
     shaped: list[str] = []  # the outbound topics that get more than a copy of each result
+    connectors: dict[str, DeployedConnector] = {}
+
+
+class Rerun(msgspec.Struct, frozen=True):
+    """The history of one partition that an agent gets again."""
+
+    rewind: str
+    until: int  # where it was before
+    resume: int  # where it goes on from there: further, if a recovery has routed those between
+    left_out: frozenset[int]
+
+
+class Rewound(msgspec.Struct, frozen=True):
+    applied: frozenset[tuple[str, str]] = frozenset()  # each rewind's id, with each of its agents
+    reruns: dict[str, Rerun] = {}  # by agent
 
 
 class Position(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -70,6 +118,7 @@ class Position(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     topic_id: str
     offsets: dict[str, int]
     topology: Topology | None = msgspec.field(default=None, name="roster")
+    rewound: Rewound | None = None  # under a key of its own, which an older router leaves alone
 
 
 class PositionKey(NamedTuple):
@@ -109,21 +158,21 @@ def read_positions(
         for message in batch
         if (key := message.key()) and (wanted is None or key in wanted)
     }
-    return dict(map(_position, latest.values()))
+    return dict(map(position_in, latest.values()))
 
 
-def read_starts(settings: Settings, end: int) -> list[Start]:
-    """In the order of the log, at least as far as this offset."""
-    ends = {(settings.topic("positions"), STARTS_PARTITION): end}
-    batches = clients.read_batches(settings, ends)
-    return [decoded(_decode_start, message) for batch in batches for message in batch]
+def read_starts(settings: Settings, end: int, first: int = 0) -> list[Start]:
+    """In the order of the log."""
+    partition = settings.topic("positions"), STARTS_PARTITION
+    messages = clients.read_range(settings, {partition: end}, {partition: first})
+    return [decoded(_decode_start, message) for message in messages]
 
 
 def _encoded(key: PositionKey) -> bytes:
     return f"{key.role}/{key.topic}/{key.partition}".encode()
 
 
-def _position(message: Message) -> tuple[PositionKey, Position]:
+def position_in(message: Message) -> tuple[PositionKey, Position]:
     try:
         role, topic, number = (message.key() or b"").decode().split("/")
         return PositionKey(role, topic, int(number)), _decode_position(message.value() or b"")

@@ -6,7 +6,6 @@ Renames, and who shares a position with whom, are kept there too.
 """
 
 import threading
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -20,16 +19,16 @@ from keylane.project.renames import Names
 from keylane.router import sharing
 from keylane.router.position_records import (
     ROUTER,
-    STARTS_PARTITION,
     Position,
     PositionKey,
     Reading,
+    Rewind,
     Start,
     Topology,
     read_positions,
-    read_starts,
     topology_key,
 )
+from keylane.router.start_log import StartLog
 from keylane.settings import Settings
 from keylane.streams import clients, topics
 
@@ -42,6 +41,7 @@ class Readers:
 
     others: Mapping[Reading, frozenset[str]]
     names: Names
+    rewinds: Sequence[tuple[str, Rewind]] = ()  # each with its topic
 
     @property
     def readings(self) -> list[Reading]:
@@ -76,11 +76,8 @@ class Starts:
         self._settings = settings
         self._project = project
         self.from_earliest = from_earliest
-        self._partition = settings.topic("positions"), STARTS_PARTITION
-        self.fixed: dict[Reading, Start] = {}
-        self._shares: dict[Reading, frozenset[str]] = {}
-        self._names = Names()
-        self._end = 0  # how far the log has been read
+        self.log = StartLog(settings)
+        self.fixed = self.log.fixed
         self._deployment_recorded = False
         self._spare_admin: AdminClient | None = None
         self._lock = threading.RLock()
@@ -88,14 +85,15 @@ class Starts:
     def readers(self, role: str) -> Readers:
         with self._lock:
             readings = [reading for reading in self.from_earliest if reading.role == role]
-            return Readers({reading: self._others(reading) for reading in readings}, self._names)
+            others = {reading: self._others(reading) for reading in readings}
+            return Readers(others, self.log.names, tuple(self.log.rewinds) if role == ROUTER else ())
 
     def _others(self, reading: Reading) -> frozenset[str]:
-        names = self._shares.get(reading, frozenset())
+        names = self.log.shares.get(reading, frozenset())
         if reading.role != ROUTER:
             # The results of an agent that is still there go only where its own connectors say.
-            gone = names.difference(self._names.agents(self._project))
-            return gone.union(self._names.others(reading.agent))
+            gone = names.difference(self.log.names.agents(self._project))
+            return gone.union(self.log.names.others(reading.agent))
         return frozenset(
             name
             for name in names
@@ -114,7 +112,7 @@ class Starts:
             new = [r for role in roles for r in self.readers(role).readings if r not in self.fixed]
             if new and (proposals := self._propose(admin, new)):
                 self.write(proposals)
-                self._load(admin)
+                self.log.catch_up(admin)
                 for proposal in proposals:
                     self._log_start(self.fixed[proposal.reading])
 
@@ -122,18 +120,18 @@ class Starts:
         """Record what this project changes of the last one that a router ran."""
         # In this order: a router records its changes before it stores its topology.
         positions = read_positions(self._settings, admin, wait=False)
-        self._load(admin)
+        self.log.catch_up(admin)
         stored = positions.get(topology_key(self._settings))
         last = stored.topology if stored else None
         last = last or sharing.likely_topology(self.fixed, positions, self.topology)
-        names = self._names.after(self._project, [last.agents])
+        names = self.log.names.after(self._project, [last.agents])
         if changes := [*self._renames(names), *self._replacements(last, names, positions)]:
             self.write(changes)
-            self._load(admin)
+            self.log.catch_up(admin)
         self._deployment_recorded = True
 
     def _renames(self, names: Names) -> Iterator[Start]:
-        for name, original in names.originals.items() - self._names.originals.items():
+        for name, original in names.originals.items() - self.log.names.originals.items():
             reading = Reading(ROUTER, self._settings.topic("events"), name)
             yield Start(reading=reading, topic_id=None, offsets=[], original=original)
 
@@ -149,7 +147,7 @@ class Starts:
                 if (reading.role, reading.topic) == (role, topic)
             }
             shares = {
-                a: self._shares.get(start.reading, frozenset()) for a, start in starts.items()
+                a: self.log.shares.get(start.reading, frozenset()) for a, start in starts.items()
             }
             replaced = sharing.replacements(had, has, starts, names)
             for agent, others in sharing.shares_after(shares, had, has, replaced).items():
@@ -169,23 +167,11 @@ class Starts:
         admin = self._spare_admin or admin
         try:
             admin.poll(0)
-            self._load(admin)
+            self.log.catch_up(admin)
         except KafkaException as failure:
             self._spare_admin = clients.admin(self._settings)  # it may keep to a former leader
             event = "Cannot look for other routers' connectors"
             clients.problems.report(event, event, cause=failure.args[0].str())
-
-    def _load(self, admin: AdminClient) -> None:
-        if (end := clients.end_offsets(admin, [self._partition])[self._partition]) == self._end:
-            return
-        originals = {}
-        for start in read_starts(self._settings, end):
-            self.fixed.setdefault(start.reading, start)
-            if start.shares is not None:
-                self._shares[start.reading] = frozenset(start.shares)
-            if start.original:
-                originals[start.reading.agent] = start.original
-        self._names, self._end = Names(originals), end
 
     def _propose(self, admin: AdminClient, readings: Sequence[Reading]) -> list[Start]:
         described = topics.describe(admin, {reading.topic for reading in readings})
@@ -213,8 +199,7 @@ class Starts:
         return Start(reading=reading, topic_id=str(topic.topic_id), offsets=offsets)
 
     def write(self, proposals: list[Start]) -> None:
-        records = {uuid.uuid4().hex.encode(): msgspec.json.encode(each) for each in proposals}
-        clients.write(clients.producer(self._settings), self._partition, records)
+        self.log.write(proposals)
 
     def _log_start(self, start: Start) -> None:
         reading = start.reading

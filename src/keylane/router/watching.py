@@ -1,0 +1,112 @@
+"""Watches for a key, an event id or a condition's path that finds nothing in a run of events."""
+
+import ast
+import re
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from keylane.project.conditions import Condition
+from keylane.project.model import Agent, Connector
+from keylane.router.notices import Notices, Probe
+
+# A path that has never found anything is probably wrong. One that has may name an optional field.
+RUNS = 2, 20
+_SHOWN_FIELDS = 12
+_FIELD = re.compile(r"[^\W\d][\w-]{0,39}")  # any other name may be data, such as an address
+_OUTCOMES = {
+    "key": "Their runs have no key, so nothing keeps them in order.",
+    "event_id": "Their duplicates would run twice.",
+    "condition": "The condition reads it as null.",
+}
+_WORDS = {"key": "key", "event_id": "event id", "condition": "condition's path"}
+
+
+class Watch:
+    """For one agent's way through one connector."""
+
+    def __init__(self, notices: Notices, connector: Connector, agent: Agent) -> None:
+        self._notices, self._spec = notices, connector.spec
+        rule, ids = agent.spec.concurrency, self._spec.event_id
+        self._key = self._probe("key", rule.key) if rule else None
+        self._event_id = self._probe("event_id", ", ".join(ids)) if ids else None
+        self._paths: dict[str, Probe] = {}
+        self._absent: list[str] = []
+        self._when = connector.when and Condition(connector.when.text, on_read=self._on_read)
+        self._compared = _compared_paths(self._when.expression) if self._when else set()
+
+    def _probe(self, kind: str, path: str) -> Probe:
+        return self._notices.probe(self._spec.name, kind, path, RUNS)
+
+    def holds(self, event: dict[str, Any]) -> bool:
+        """Evaluates the connector's `when`, which reads no path that does not matter."""
+        assert self._when
+        self._absent.clear()
+        holds = self._when.holds(input=event)
+        for path in self._absent:
+            # `not input.deleted` is meant to find nothing in the events that it lets through.
+            if not holds or path in self._compared:
+                self._fails(self._paths[path], event)
+        return holds
+
+    def _on_read(self, path: str, found: bool) -> None:
+        if (probe := self._paths.get(path)) is None:
+            probe = self._paths[path] = self._probe("condition", path)
+        if found:
+            probe.well = True
+        else:
+            self._absent.append(path)
+
+    def routed(self, event: dict[str, Any], key: str | None, event_id: str | None) -> None:
+        if probe := self._key:
+            if key is None:
+                self._fails(probe, event)
+            else:
+                probe.well = True
+        if probe := self._event_id:
+            if event_id is None:
+                self._fails(probe, event)
+            else:
+                probe.well = True
+
+    def _fails(self, probe: Probe, event: dict[str, Any]) -> None:
+        place = event["_kafka"]["partition"], event["_kafka"]["offset"]
+        probe.fails(place, partial(self._explain, probe, event))
+
+    def _explain(self, probe: Probe, event: dict[str, Any]) -> str:
+        kind, path = probe.notice.kind, probe.notice.path or ""
+        steps = re.findall(r"[^.\[\]'\"]+", path.partition(", ")[0])[kind == "condition" :]
+        return (
+            f"Connector {self._spec.name}: the {_WORDS[kind]} {path} finds nothing in a run of "
+            f"events. {_OUTCOMES[kind]} {hint(event, steps, self._spec.format)}"
+        )
+
+
+def _compared_paths(expression: ast.expr) -> set[str]:
+    """Those that are compared with something other than null."""
+    pairs = (node for node in ast.walk(expression) if isinstance(node, ast.Compare))
+    sides = ({ast.unparse(side) for side in (each.left, *each.comparators)} for each in pairs)
+    return {side for each in sides if each.isdisjoint(("null", "None")) for side in each}
+
+
+def hint(event: dict[str, Any], steps: Sequence[str], format: str) -> str:
+    """What the event has instead of that path. It names fields, and quotes no value."""
+    top = f"Fields at the top level: {_names(name for name in event if name != '_kafka')}."
+    inner = event.get("payload")
+    if "schema" in event and isinstance(inner, dict) and format != "debezium":
+        if {"op", "source"} <= inner.keys():
+            return f"{top} These are change events in Connect's envelope: set `format: debezium`."
+        return f"{top} This is Connect's envelope, which has the record under `payload`."
+    value, depth = event, 0
+    while depth < len(steps) - 1 and isinstance(value.get(steps[depth]), dict):
+        value, depth = value[steps[depth]], depth + 1
+    if steps and value.get(steps[depth], ...) is None:
+        return f"{top} {'.'.join(steps[: depth + 1])} is null."
+    return f"{top} In {'.'.join(steps[:depth])}: {_names(value)}." if depth else top
+
+
+def _names(names: Iterable[str]) -> str:
+    every = list(names)
+    shown = [name for name in every if _FIELD.fullmatch(name)][:_SHOWN_FIELDS]
+    others = len(every) - len(shown)
+    return ", ".join(shown + [f"{others:,} more"] * bool(others)) or "none"
