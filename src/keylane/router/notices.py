@@ -101,8 +101,9 @@ class Notices:
             event = "Cannot store a connector's warning"
             clients.problems.report(event, event, cause=failure.args[0].str())
             return
-        for probe in list(self._probes.values()):
-            probe.forget()
+        raised = {notice.id for notice in changes if notice.message}
+        for id in self._probes.keys() - raised:
+            self._probes[id].forget()
         for notice in changes:
             about = {"connector": notice.connector, "kind": notice.kind, "path": notice.path}
             if notice.message:

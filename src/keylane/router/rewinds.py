@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 
 import msgspec
-from confluent_kafka import Message
 from msgspec import structs
 
 from keylane.messages.commands import Submit
@@ -21,7 +20,6 @@ from keylane.router.position_records import (
     Rewound,
     position_record,
 )
-from keylane.streams.clients import offset_of
 from keylane.streams.output import KafkaRecord
 from keylane.streams.topic_ids import same_topic
 
@@ -91,17 +89,16 @@ class Reruns:
         """Whether a record from here on may be history to some agent."""
         return any(offset < rerun.resume for rerun in self._of_agent.values())
 
-    def split(self, message: Message, agents: Sequence[str]) -> dict[str | None, list[str]]:
-        """Those that are to get this record, by the rewind that brings it. Under None it is new."""
-        offset = offset_of(message)
-        groups: dict[str | None, list[str]] = {}
+    def wanted(self, offset: int, agents: Sequence[str]) -> dict[str, str | None]:
+        """Those that are to get this record, each with the rewind that brings it, if one does."""
+        found: dict[str, str | None] = {}
         for agent in agents:
             rerun = self._of_agent.get(agent)
             if rerun is None or offset >= rerun.resume:
-                groups.setdefault(None, []).append(agent)
+                found[agent] = None
             elif offset < rerun.until and offset not in rerun.left_out:
-                groups.setdefault(rerun.rewind, []).append(agent)
-        return groups
+                found[agent] = rerun.rewind
+        return found
 
     def resume_at(self, agent: str, offset: int) -> None:
         """After its history, the agent passes over all before this offset."""
@@ -116,9 +113,9 @@ class Reruns:
         return position_record(self._key, Position(1, self._topic_id, {}, rewound=rewound))
 
 
-def marked(record: KafkaRecord, rewind: str) -> KafkaRecord:
-    """A `Submit` that names its rewind, so that no earlier run makes it a duplicate."""
+def marked(record: KafkaRecord, rewinds: Mapping[str, str | None]) -> KafkaRecord:
+    """A `Submit` that names its agent's rewind, so that no earlier run makes it a duplicate."""
     topic, value, key, partition, headers = record
     submit = _decode_submit(value or b"")
-    submit = structs.replace(submit, event=structs.replace(submit.event, rewind=rewind))
-    return topic, msgspec.json.encode(submit), key, partition, headers
+    event = structs.replace(submit.event, rewind=rewinds[submit.event.agent])
+    return topic, msgspec.json.encode(structs.replace(submit, event=event)), key, partition, headers

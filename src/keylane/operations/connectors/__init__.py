@@ -1,0 +1,1 @@
+"""What an operator sees of connectors, and does to them."""
