@@ -19,6 +19,9 @@ CONSUMER_LAG = Gauge("keylane_consumer_lag", "Records not yet handled.", ["role"
 WAITING_PARTITIONS = Gauge(
     "keylane_waiting_partitions", "Those that wait for a registry or a codec.", ["role", "topic"]
 )
+CONNECTOR_WARNINGS = Gauge(
+    "keylane_connector_warnings", "Paths that find nothing, and waits.", ["connector", "kind"]
+)
 TOPIC_BLOCKED = Gauge(
     "keylane_topic_blocked", "1 while a topic takes no records.", ["role", "topic"]
 )

@@ -1,11 +1,10 @@
 """`keylane erase`."""
 
-import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keylane.cli.operator import PAGE, database, paged, settings, user
+from keylane.cli.operator import PAGE, confirm, database, paged, settings, user
 from keylane.cli.output import JsonOption, emit_line, emit_one, emit_rows, warn
 from keylane.errors import Conflict, UsageError
 
@@ -72,22 +71,13 @@ def erase(
     if not names:
         report = erasing.nothing_found(preview.topics, user())
     else:
-        _confirm(yes)
+        confirm(yes, "Erase all this, for good?", "Nothing was erased")
         with database() as db:
             report = erasing.erase(
                 settings(), db, key, user(), agents=names, patience=PATIENCE_SECONDS
             )
     _show_report(report, as_json)
     raise typer.Exit(0 if report.ok else 1)
-
-
-def _confirm(yes: bool) -> None:
-    if yes:
-        return
-    if not (sys.stdin and sys.stdin.isatty()):
-        raise UsageError("Nothing was erased: there is no terminal to ask on. Give --yes.")
-    if not typer.confirm("Erase all this, for good?", err=True):
-        raise Conflict("Nothing was erased.")
 
 
 def _show_report(report: "Erased", as_json: bool) -> None:

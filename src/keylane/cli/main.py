@@ -7,6 +7,7 @@ import typer
 
 from keylane.cli import (
     agents,
+    connectors,
     dead_letters,
     erase,
     health,
@@ -39,6 +40,7 @@ app.command()(search.search)
 app.add_typer(runs.app, name="runs")
 app.add_typer(agents.app, name="agents")
 app.command()(agents.lanes)
+app.add_typer(connectors.app, name="connectors")
 app.add_typer(agents.deployments, name="deployments")
 app.add_typer(waits.approvals, name="approvals")
 app.command()(waits.signal)

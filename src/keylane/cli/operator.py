@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
+from keylane.errors import Conflict, UsageError
 from keylane.printable import printable
 
 if TYPE_CHECKING:
@@ -49,6 +51,15 @@ def user() -> str:
         return printable(getpass.getuser())
     except (KeyError, OSError):  # a container's user may have no name
         return f"uid {os.getuid()}"
+
+
+def confirm(yes: bool, question: str, otherwise: str) -> None:
+    if yes:
+        return
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise UsageError(f"{otherwise}: there is no terminal to ask on. Give --yes.")
+    if not typer.confirm(question, err=True):
+        raise Conflict(f"{otherwise}.")
 
 
 def once_arrived(db: "Database", run_id: str) -> str:

@@ -51,12 +51,13 @@ class Queued(Struct, array_like=True, tag="queued", gc=False):
     after: int
 
 
-class SeenEvent(Struct, frozen=True, array_like=True, tag="seen", gc=False):
+class SeenEvent(Struct, frozen=True, array_like=True, tag="seen", omit_defaults=True, gc=False):
     """An event id that has made a run."""
 
     v: Literal[1]
     run_id: str
     until: int
+    rewind: str | None = None  # that brought its event
 
 
 Row = Lane | Queued | SeenEvent
@@ -149,10 +150,12 @@ def _first_run(rows: LaneTable, command: Submit, now: int) -> str | None:
     key = seen_key(event.lane, command.event_id or "")
     seen = cast("SeenEvent | None", rows.get(key))
     # By the time of routing, so that a backlog of commands does not change the answer.
-    if seen and event.at < seen.until:
+    # An event that a rewind brings is a duplicate only of another that it has brought.
+    if seen and event.at < seen.until and event.rewind in (None, seen.rewind):
         return seen.run_id
     span = dedupe_span(command)
-    rows.put(key, SeenEvent(1, event.run_id, event.at + span), due=max(now, event.at) + span)
+    seen = SeenEvent(1, event.run_id, event.at + span, event.rewind)
+    rows.put(key, seen, due=max(now, event.at) + span)
     return None
 
 

@@ -30,6 +30,7 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     restored_at: int | None = None  # a restore then may have forgotten an earlier run of it
     whole_key: str | None = None  # for its result, where `key` may have been cut
     trace: Trace | None = None
+    rewind: str | None = None  # the id of the rewind that brought it
 
     def result_key(self) -> str | None:
         """The whole key or none, since a part could be taken for another."""

@@ -40,10 +40,14 @@ class Lanes(ChangelogTable[rules.Row]):
     def _keeps(self, row: rules.Row) -> bool:
         return isinstance(row, rules.SeenEvent) and row.run_id not in self.lost_runs
 
-    def remember(self, lane: str, event_id: str, run_id: str, until: int) -> None:
+    def remember(
+        self, lane: str, event_id: str, run_id: str, until: int, rewind: str | None = None
+    ) -> None:
         key = rules.seen_key(lane, event_id)
         self._ever_seen[key] = until = max(until, self._ever_seen.get(key, 0))
-        if until > self._oldest and self.get(key) != (seen := rules.SeenEvent(1, run_id, until)):
+        kept = self.get(key)
+        rewind = rewind or (kept.rewind if isinstance(kept, rules.SeenEvent) else None)
+        if until > self._oldest and kept != (seen := rules.SeenEvent(1, run_id, until, rewind)):
             self.put(key, seen, due=until)
 
     def seen_until(self, submit: Submit) -> int:

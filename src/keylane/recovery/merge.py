@@ -116,10 +116,10 @@ class Merge:
             self._run_index.add(event.run_id, event.agent, event.source, timestamp)
         if admit.seen is not UNSET:
             event_id, until = admit.seen
-            self._lanes.remember(event.lane, event_id, event.run_id, until)
+            self._lanes.remember(event.lane, event_id, event.run_id, until, event.rewind)
 
     def _has_other_run(self, event: Event, payload: Raw) -> bool:
-        if event.retry_of or not event.source:
+        if event.retry_of or event.rewind or not event.source:
             return False
         return event.agent in self._run_index.runs(event.source, timestamp_of(payload))
 
@@ -225,7 +225,7 @@ class Merge:
         late: list[Routed] = []  # they are read again, in their order among those that were lost
         for submit in self._submits:
             read_again = self._run_index.lost_in_transit and not (
-                submit.announced or submit.event.retry_of
+                submit.announced or submit.event.retry_of or submit.event.rewind
             )
             (late if read_again else early).append(Routed(submit, None, None))
         from_start = self._run_index.lost_in_transit or (

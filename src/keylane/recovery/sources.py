@@ -72,7 +72,8 @@ class Sources:
                 due = {a: p for a, p in by_agent.items() if begins[a] <= offset_of(message)}
                 yield from self._route(message, due, now)
             moved = self._batch()
-            task.move_to(ends[partition], moved)
+            # If Kafka has lost positions, a rewind may have got further than it seems.
+            task.pass_to(ends[partition], moved, end_rewinds=self._diagnosis.is_lost("positions"))
             self.records += moved.state
 
     def _progress(

@@ -14,7 +14,7 @@ from confluent_kafka import KafkaException
 
 from keylane import clock, metrics
 from keylane.project.model import Connector, Project
-from keylane.router.position_records import Notice
+from keylane.router.position_records import Notice, PositionKey, Topology
 from keylane.router.start_log import StartLog
 from keylane.streams import clients
 
@@ -61,11 +61,14 @@ class Probe:
         elif self._run < (self._later_run if self._proven or stored else self._first_run):
             return None
         elif stored and stored.message:
-            self._run = 0  # once it is cleared, it takes a new run
+            self.restart()  # once it is cleared, it takes a new run
             return None
         else:
             message = self._explain()
         return msgspec.structs.replace(self.notice, at=clock.now(), message=message)
+
+    def restart(self) -> None:
+        self._run = 0
 
     def forget(self) -> None:
         """What went well before a notice was raised does not clear it."""
@@ -73,19 +76,29 @@ class Probe:
             self.well, self._proven, self._run = False, True, 0
 
 
+def waiting_text(probe: Probe, cause: str) -> str:
+    return f"Connector {probe.notice.connector} waits: {cause[:1000]}"
+
+
 class Notices:
-    def __init__(self, project: Project) -> None:
-        self.versions = {each.spec.name: version_of(project, each) for each in project.connectors}
+    def __init__(self, topology: Topology) -> None:
+        self._connections = topology.connections
+        self._versions = {name: each.version for name, each in topology.connectors.items()}
         self._probes: dict[str, Probe] = {}
         self._gauges: set[tuple[str, str]] = set()
 
     def probe(self, connector: str, kind: str, path: str | None, runs: tuple[int, int]) -> Probe:
-        version = self.versions[connector]
+        version = self._versions[connector]
         id = _digest(version, kind, path)
         notice = Notice(
             id=id, connector=connector, version=version, kind=kind, path=path, at=0, message=None
         )
         return self._probes.setdefault(id, Probe(notice, *runs))
+
+    def waits(self, key: PositionKey) -> list[Probe]:
+        """A probe for each connector that is held up when this partition waits."""
+        names = {c.connector for c in self._connections if (c.role, c.topic) == key[:2]}
+        return [self.probe(name, "waiting", str(key.partition), (1, 1)) for name in sorted(names)]
 
     def changes(self, stored: dict[str, Notice]) -> list[Notice]:
         probes = list(self._probes.items())
@@ -102,7 +115,7 @@ class Notices:
             clients.problems.report(event, event, cause=failure.args[0].str())
             return
         raised = {notice.id for notice in changes if notice.message}
-        for id in self._probes.keys() - raised:
+        for id in set(self._probes) - raised:
             self._probes[id].forget()
         for notice in changes:
             about = {"connector": notice.connector, "kind": notice.kind, "path": notice.path}
@@ -116,7 +129,7 @@ class Notices:
         counts = Counter(
             (each.connector, each.kind)
             for each in notices.values()
-            if each.message and self.versions.get(each.connector) == each.version
+            if each.message and self._versions.get(each.connector) == each.version
         )
         self._gauges.update(counts)
         for labels in self._gauges:

@@ -7,6 +7,7 @@ Agents that have taken each other's place move together: see `sharing`.
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 import structlog
@@ -14,6 +15,7 @@ from confluent_kafka import KafkaError, KafkaException, Message
 from confluent_kafka.admin import AdminClient
 from msgspec import structs
 
+from keylane.router.notices import waiting_text
 from keylane.router.position_records import (
     Position,
     PositionKey,
@@ -22,7 +24,9 @@ from keylane.router.position_records import (
     read_positions,
     topology_key,
 )
+from keylane.router.rewinds import Reruns, marked, rewound_key
 from keylane.router.starts import Readers, Starts
+from keylane.scrubbing import scrub
 from keylane.settings import Settings
 from keylane.streams import clients, topics
 from keylane.streams.clients import Partition, offset_of
@@ -62,6 +66,7 @@ class ReadingJob:
         self.role = role
         self.consumed: str | None = settings.topic("events")
         self.positions = settings.topic("positions")
+        self.commands = settings.topic("commands")
         self._settings = settings
         self.starts = starts
         self._destination_for = destination_for
@@ -85,7 +90,7 @@ class ReadingJob:
         if (readers := self.starts.readers(self.role)) != self._readers:
             if self._in_use:
                 self._in_use = False
-                raise Reconnect("another router has renamed or replaced an agent")
+                raise Reconnect("an agent was renamed, replaced or rewound")
             self._read_for(readers)
         self._in_use = True
         found = {}
@@ -107,7 +112,8 @@ class ReadingJob:
         self, admin: AdminClient, partitions: list[Partition], cancel: threading.Event
     ) -> dict[Partition, Task]:
         keys = {partition: PositionKey(self.role, *partition) for partition in partitions}
-        stored = read_positions(self._settings, admin, keys.values(), cancel)
+        wanted = [*keys.values(), *(rewound_key(*partition) for partition in partitions)]
+        stored = read_positions(self._settings, admin, wanted, cancel)
         if cancel.is_set():
             return {}
         described = topics.describe(admin, {topic for topic, _ in partitions})
@@ -135,9 +141,13 @@ class ReadingJob:
                 offsets[reading.agent] = resume_at(
                     partition, offset, first[partition], ends[partition], agent=reading.agent
                 )
+            rewound = rewound_key(*partition)
+            reruns = Reruns(rewound, topic_id, stored.get(rewound), followers)
+            offsets = reruns.apply(self._readers.rewinds, offsets, first[partition])
             topology = self.starts.topology if key == topology_key(self._settings) else None
             position = Position(1, topic_id, _followed(offsets, followers), topology)
-            tasks[partition] = ReadingTask(self, key, followers, position, position != saved)
+            unsaved = position != saved or reruns.record() is not None
+            tasks[partition] = ReadingTask(self, key, followers, position, reruns, unsaved)
         return tasks
 
     def _started(self, topic: str) -> bool:
@@ -157,6 +167,7 @@ class ReadingTask:
         key: PositionKey,
         followers: Mapping[str, frozenset[str]],
         position: Position,
+        reruns: Reruns,
         unsaved: bool,
     ) -> None:
         self._job = job
@@ -164,7 +175,9 @@ class ReadingTask:
         self._agents = list(followers)
         self._followers = followers
         self._committed = self._reached = position
+        self._reruns = reruns
         self._unsaved = unsaved
+        self._waits = job.starts.notices.waits(key)
 
     @property
     def position(self) -> int:
@@ -172,7 +185,9 @@ class ReadingTask:
 
     @property
     def offsets(self) -> dict[str, int]:
-        return {agent: self._committed.offsets[agent] for agent in self._agents}
+        """How far each agent has read, whether or not it was rewound since."""
+        offsets = self._committed.offsets
+        return {agent: self._reruns.reached(agent, offsets[agent]) for agent in self._agents}
 
     @property
     def topic_id(self) -> str:
@@ -183,6 +198,8 @@ class ReadingTask:
 
     def process(self, messages: Sequence[Message], out: Batch, now: int) -> int:
         deliver = self._job.destination.deliver_from(self._key.topic)
+        if self._reruns.covers(self.position):
+            deliver = partial(self._deliver_again, deliver, out)
         agents, offsets = self._agents, self._committed.offsets
         furthest = max(offsets[agent] for agent in agents)
         reached = offset_of(messages[-1]) + 1 if messages else self.position
@@ -194,15 +211,52 @@ class ReadingTask:
                     deliver(message, [each for each in agents if offsets[each] <= offset], out, now)
         except Wait as wait:
             out.waits[self._key.topic, self._key.partition] = wait.with_traceback(None)
+            for probe in self._waits if wait.cause else ():
+                probe.fails(offset, partial(waiting_text, probe, scrub(wait.cause or "")))
             if (reached := offset) == self.position and not self._unsaved:
                 self._reached = self._committed
                 return reached
-        self.move_to(reached, out)
+        for probe in self._waits if reached > self.position else ():
+            probe.well = True
+        self._move(self._agents, reached, out)
         return reached
 
-    def move_to(self, reached: int, out: Batch) -> None:
+    def _deliver_again(
+        self,
+        deliver: Deliver,
+        out: Batch,
+        message: Message,
+        agents: Sequence[str],
+        _: Output,
+        now: int,
+    ) -> None:
+        rewinds, before = self._reruns.wanted(offset_of(message), agents), len(out.records)
+        if rewinds:
+            deliver(message, list(rewinds), out, now)
+        out.records[before:] = [
+            marked(record, rewinds) if record[0] == self._job.commands else record
+            for record in out.records[before:]
+        ]
+
+    def pass_to(self, reached: int, out: Batch, *, end_rewinds: bool) -> None:
+        """For a recovery, which has routed what is new. A rewound agent still gets its history."""
         offsets = self._committed.offsets
-        moved = {agent: max(offsets[agent], reached) for agent in self._agents}
+        rewound = [agent for agent, furthest in self.offsets.items() if offsets[agent] < furthest]
+        for agent in rewound:
+            self._reruns.resume_at(agent, reached)
+            if end_rewinds:
+                event = "A rewind was unfinished when Kafka lost its positions; it goes no further"
+                log.warning(
+                    event, topic=self._key.topic, partition=self._key.partition, agent=agent
+                )
+        self._unsaved = True
+        self._move([a for a in self._agents if end_rewinds or a not in rewound], reached, out)
+
+    def _move(self, agents: Sequence[str], reached: int, out: Batch) -> None:
+        if self._unsaved and (rewound := self._reruns.record()):
+            out.store(self._job.positions, rewound[2], *rewound[:2])
+        offsets = self._committed.offsets
+        moved = {agent: max(offsets[agent], reached) for agent in agents}
         offsets = _followed(offsets | moved, self._followers)
         self._reached = structs.replace(self._committed, offsets=offsets)
         key, value, partition = position_record(self._key, self._reached)
@@ -215,4 +269,5 @@ class ReadingTask:
         """Nothing changes before `commit`."""
 
     def close(self) -> None:
-        """It holds nothing to release."""
+        for probe in self._waits:
+            probe.restart()

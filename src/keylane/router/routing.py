@@ -22,12 +22,13 @@ from keylane.messages.events import (
     Origin,
 )
 from keylane.messages.results import Source
-from keylane.project.conditions import Condition, ConditionError
 from keylane.project.model import Agent, Connector, Project
 from keylane.project.renames import Names
 from keylane.router.decoding import AS_IT_IS, Decoded, Record, origin_of, payload_of
+from keylane.router.notices import Notices
 from keylane.router.positions import Deliver
 from keylane.router.record_readers import RecordReader, readers_of
+from keylane.router.watching import Watch
 from keylane.settings import Settings
 from keylane.streams.handler import Headers, Output
 from keylane.streams.output import headers_of
@@ -48,7 +49,7 @@ class _Route:
     key: keys.DotPath | None
     on_conflict: OnConflict
     connector: str | None = None
-    when: Condition | None = None
+    watch: Watch | None = None
     event_id: tuple[keys.DotPath, ...] = ()
     dedupe_for: float = 86400
     event_id_path: str | None = None
@@ -60,6 +61,7 @@ def _route(
     names: Names,
     connector: Connector | None = None,
     reader: RecordReader | None = None,
+    watch: Watch | None = None,
 ) -> _Route:
     original = names.original(agent.name)
     rule = agent.spec.concurrency
@@ -75,7 +77,7 @@ def _route(
         key,
         on_conflict,
         spec.name,
-        connector.when,
+        watch,
         event_id,
         spec.dedupe_for,
         ",".join(spec.event_id or ()),
@@ -86,7 +88,9 @@ def _route(
 class Routes:
     """The `Destination` of all that comes in."""
 
-    def __init__(self, settings: Settings, project: Project, names: Names) -> None:
+    def __init__(
+        self, settings: Settings, project: Project, names: Names, notices: Notices
+    ) -> None:
         self._settings = settings
         self._event_limit = DEFAULT_EVENT_LIMIT
         self._events = settings.topic("events")
@@ -96,7 +100,11 @@ class Routes:
         # The loader lets only one connector join a topic and an agent.
         self._inbound = {
             (connector.spec.config.topic, name): _route(
-                project.agents[name], names, connector, self._readers.get(connector.spec.name)
+                project.agents[name],
+                names,
+                connector,
+                self._readers.get(connector.spec.name),
+                Watch(notices, connector, project.agents[name]),
             )
             for connector in project.connectors
             if connector.spec.mode == "inbound"
@@ -191,7 +199,7 @@ class Routes:
         out: Output,
         now: int,
     ) -> None:
-        if route.when and not _holds(route.when, payload):
+        if (watch := route.watch) and watch.when and not watch.holds(payload.value):
             self._count(out, route.agent, "filtered")
             if envelope:  # it was replayed
                 out.send(self._settings.topic("replays"), FILTERED + envelope.run_id.encode(), None)
@@ -236,6 +244,8 @@ class Routes:
             raise BadEvent(_too_long(origin, payload))
         out.send(self._commands, lane.encode(), command)
         self._count(out, agent, "routed")
+        if watch:
+            watch.routed(payload.value, key, digest)
         if route.key and key is None:
             self._count(out, agent, "key_missing")
         if route.event_id and not digest:
@@ -275,10 +285,3 @@ def _too_long(origin: Origin, payload: Payload) -> str:
     if headers > key:
         return f"the message's headers, of {headers:,} bytes as JSON, are too long"
     return f"the message's key, of {key:,} bytes, is too long"
-
-
-def _holds(when: Condition, payload: Payload) -> bool:
-    try:
-        return when.holds(input=payload.value)
-    except ConditionError as error:
-        raise BadEvent(f"the connector's `when` failed: {error}") from None

@@ -8,9 +8,10 @@ from keylane.formats.choice import report_registry
 from keylane.formats.custom import Encoder
 from keylane.messages.depth import make_room
 from keylane.project.model import Project
+from keylane.router.notices import version_of
 from keylane.router.outbound import Outbound
 from keylane.router.outbound_records import Shape
-from keylane.router.position_records import ROUTER, Connection, Reading, Topology
+from keylane.router.position_records import ROUTER, Connection, DeployedConnector, Reading, Topology
 from keylane.router.positions import ReadingJob
 from keylane.router.routing import Routes
 from keylane.router.starts import Readers, Starts
@@ -51,7 +52,11 @@ def reading_jobs(settings: Settings, project: Project) -> list[ReadingJob]:
                 from_earliest[reading] = False
             connections.append(Connection(reading.role, reading.topic, agent, spec.name))
     shaped = [topic for topic, own in outbound.items() if not all(s.plain for s in own.values())]
-    topology = Topology(list(project.agents), connections, shaped)
+    deployed = {
+        each.spec.name: DeployedConnector(version_of(project, each), list(each.spec.statuses))
+        for each in project.connectors
+    }
+    topology = Topology(list(project.agents), connections, shaped, deployed)
     starts = Starts(settings, project, topology, from_earliest)
 
     def to_topic(topic: str, readers: Readers) -> Outbound:
@@ -63,7 +68,7 @@ def reading_jobs(settings: Settings, project: Project) -> list[ReadingJob]:
         return Outbound(settings, topic, shapes)
 
     def to_agents(readers: Readers) -> Routes:
-        return Routes(settings, project, readers.names)
+        return Routes(settings, project, readers.names, starts.notices)
 
     return [ReadingJob(settings, ROUTER, starts, to_agents)] + [
         ReadingJob(settings, _outbound(topic), starts, partial(to_topic, topic))

@@ -17,6 +17,7 @@ from confluent_kafka.admin import AdminClient, TopicDescription  # type: ignore[
 from keylane.project.model import Project
 from keylane.project.renames import Names
 from keylane.router import sharing
+from keylane.router.notices import Notices
 from keylane.router.position_records import (
     ROUTER,
     Position,
@@ -78,6 +79,7 @@ class Starts:
         self.from_earliest = from_earliest
         self.log = StartLog(settings)
         self.fixed = self.log.fixed
+        self.notices = Notices(topology)
         self._deployment_recorded = False
         self._spare_admin: AdminClient | None = None
         self._lock = threading.RLock()
@@ -86,7 +88,9 @@ class Starts:
         with self._lock:
             readings = [reading for reading in self.from_earliest if reading.role == role]
             others = {reading: self._others(reading) for reading in readings}
-            return Readers(others, self.log.names, tuple(self.log.rewinds) if role == ROUTER else ())
+            return Readers(
+                others, self.log.names, tuple(self.log.rewinds) if role == ROUTER else ()
+            )
 
     def _others(self, reading: Reading) -> frozenset[str]:
         names = self.log.shares.get(reading, frozenset())
@@ -168,6 +172,7 @@ class Starts:
         try:
             admin.poll(0)
             self.log.catch_up(admin)
+            self.notices.publish(self.log)
         except KafkaException as failure:
             self._spare_admin = clients.admin(self._settings)  # it may keep to a former leader
             event = "Cannot look for other routers' connectors"

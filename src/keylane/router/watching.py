@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from keylane.project.conditions import Condition
+from keylane.lanes.payloads import BadEvent
+from keylane.project.conditions import Condition, ConditionError
 from keylane.project.model import Agent, Connector
 from keylane.router.notices import Notices, Probe
 
@@ -32,17 +33,20 @@ class Watch:
         self._event_id = self._probe("event_id", ", ".join(ids)) if ids else None
         self._paths: dict[str, Probe] = {}
         self._absent: list[str] = []
-        self._when = connector.when and Condition(connector.when.text, on_read=self._on_read)
-        self._compared = _compared_paths(self._when.expression) if self._when else set()
+        self.when = connector.when and Condition(connector.when.text, on_read=self._on_read)
+        self._compared = _compared_paths(self.when.expression) if self.when else set()
 
     def _probe(self, kind: str, path: str) -> Probe:
         return self._notices.probe(self._spec.name, kind, path, RUNS)
 
     def holds(self, event: dict[str, Any]) -> bool:
-        """Evaluates the connector's `when`, which reads no path that does not matter."""
-        assert self._when
+        """Evaluates the connector's `when`. A path that it has no need to read does not count."""
+        assert self.when
         self._absent.clear()
-        holds = self._when.holds(input=event)
+        try:
+            holds = self.when.holds(input=event)
+        except ConditionError as error:
+            raise BadEvent(f"the connector's `when` failed: {error}") from None
         for path in self._absent:
             # `not input.deleted` is meant to find nothing in the events that it lets through.
             if not holds or path in self._compared:

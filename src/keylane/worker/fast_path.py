@@ -53,7 +53,8 @@ SUPPORTED_FIELDS: dict[type, str] = {
     spec.RetryOptions: "attempts initial_delay max_delay attempt_timeout rerun_middleware",
     spec.Health: "stuck_after",
     Declaration: "read_only idempotent reconcile settle",
-    Event: "run_id agent lane at key source source_key connector_id original trace whole_key",
+    Event: "run_id agent lane at key source source_key connector_id original trace whole_key "
+    "rewind",
 }
 _other_fields = attrgetter(*set(Event.__struct_fields__) - set(SUPPORTED_FIELDS[Event].split()))
 _encode = msgspec.json.Encoder().encode

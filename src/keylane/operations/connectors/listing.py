@@ -40,26 +40,13 @@ class _Ending(msgspec.Struct):
 
 
 def list_warnings(progress: Progress) -> list[ConnectorWarning]:
-    topology = progress.topology
-    found = [
-        ConnectorWarning(each.connector, each.kind, each.path, each.message)
-        for each in progress.log.notices.values()
-        if each.message
-        and (deployed := topology.connectors.get(each.connector))
-        and deployed.version == each.version
-    ]
-    causes = {
-        (key.role, key.topic): position.waiting
-        for key, position in sorted(progress.positions.items(), reverse=True)
-        if position.waiting
+    versions = {name: each.version for name, each in progress.topology.connectors.items()}
+    found = {
+        ConnectorWarning(n.connector, n.kind, None if n.kind == "waiting" else n.path, n.message)
+        for n in progress.log.notices.values()
+        if n.message and versions.get(n.connector) == n.version
     }
-    waiting = {each.connector: causes.get((each.role, each.topic)) for each in topology.connections}
-    found += [
-        ConnectorWarning(name, "waiting", None, f"Connector {name} waits: {cause}")
-        for name, cause in waiting.items()
-        if cause
-    ]
-    return sorted(found, key=lambda each: (each.connector, each.kind, each.path or ""))
+    return sorted(found, key=lambda each: (each.connector, each.kind, each.message))
 
 
 def list_connectors(

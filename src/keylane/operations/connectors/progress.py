@@ -6,6 +6,7 @@ from typing import NamedTuple
 from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient
 
+from keylane.errors import NotFound
 from keylane.router.position_records import (
     POSITIONS_PARTITION,
     Position,
@@ -47,6 +48,12 @@ def extent_of(admin: AdminClient, topic: str) -> Extent | None:
     partitions = [(topic, number) for number in range(len(found.partitions))]
     first = clients.first_offsets(admin, partitions)
     return Extent(str(found.topic_id), first, clients.stable_offsets(admin, partitions))
+
+
+def required_extent(admin: AdminClient, topic: str) -> Extent:
+    if (extent := extent_of(admin, topic)) is None:
+        raise NotFound(f"The topic {topic} does not exist.")
+    return extent
 
 
 class Progress:

@@ -1,0 +1,155 @@
+"""`keylane connectors`."""
+
+import contextlib
+import logging
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from keylane.cli.operator import confirm, settings
+from keylane.cli.output import JsonOption, cell, emit_line, emit_one, emit_rows, warn
+from keylane.errors import UsageError
+from keylane.times import parse_time
+
+if TYPE_CHECKING:
+    from keylane.operations.connectors.shapes import AgentPosition, ConnectorSummary, Fate, Peeked
+    from keylane.project.model import Project
+
+app = typer.Typer(help="See where connectors are, and run history again.", no_args_is_help=True)
+
+NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="An inbound connector.")]
+MAX_PEEKED = 1000
+_OUTCOMES = {"run": "would run", "filtered": "filtered out", "tombstone": "skipped, a tombstone"}
+
+
+@app.callback()
+def _quiet_logs() -> None:
+    from keylane.logs import configure_logs
+
+    configure_logs(logging.ERROR)
+
+
+def _project() -> "Project":
+    from keylane.project.loader import load_project
+
+    with contextlib.redirect_stdout(sys.stderr):  # the project's modules may print
+        return load_project(Path())
+
+
+@app.command("list")
+def list_connectors(as_json: JsonOption = False) -> None:
+    """List each connector's position, lag and warnings."""
+    from keylane.operations.connectors import listing
+    from keylane.operations.connectors.fates import topology_of
+    from keylane.operations.connectors.progress import Progress
+    from keylane.streams.topics import connected
+
+    own, local = settings(), None
+    try:
+        local = topology_of(own, _project()) if Path("connectors").is_dir() else None
+    except UsageError:
+        warn("This folder's project is not valid, so only deployed connectors are listed.")
+    with connected(own) as admin:
+        progress = Progress(own)
+        progress.catch_up(admin)
+        found = listing.list_connectors(own, admin, progress, local)
+    rows = found if as_json else [_row(each, agent) for each in found for agent in each.agents]
+    columns = ["name", "mode", "topic", "agent", "state", "lag", "position"]
+    emit_rows(rows, columns, as_json, empty="No connectors.")
+    for each in () if as_json else found:
+        for warning in each.warnings:
+            warn(warning.message)
+        for agent in (agent for agent in each.agents if agent.lost):
+            what = f"{agent.lost:,} offsets of {each.name} that {agent.agent_name} had not read"
+            warn(f"Retention has removed {what}.")
+
+
+def _row(connector: "ConnectorSummary", agent: "AgentPosition") -> dict[str, Any]:
+    return {
+        "name": connector.name,
+        "mode": connector.mode,
+        "topic": connector.topic,
+        "agent": agent.agent_name,
+        "state": agent.state,
+        "lag": agent.lag if agent.lag_exact else f"about {agent.lag}",
+        "position": " ".join(f"{p.partition}:{p.position}" for p in agent.partitions) or None,
+    }
+
+
+@app.command()
+def peek(
+    name: NameArgument,
+    limit: Annotated[int, typer.Option(min=1, max=MAX_PEEKED, help="How many records.")] = 10,
+    as_json: JsonOption = False,
+) -> None:
+    """Show the latest records as this folder's agents would get them. It runs nothing."""
+    from keylane.operations.connectors import peeking
+
+    records, warnings = peeking.peek(settings(), _project(), name, limit)
+    if as_json or not records:
+        emit_rows(records, (), as_json, empty="The topic has no committed records.")
+    for record in () if as_json else records:
+        _show_record(record)
+    for warning in warnings:
+        warn(warning)
+
+
+def _show_record(record: "Peeked") -> None:
+    when = f", {record.timestamp:%Y-%m-%d %H:%M:%S} UTC" if record.timestamp else ""
+    emit_line(f"partition {record.partition}, offset {record.offset}{when}")
+    if record.payload is not None:
+        emit_line(f"  {bytes(record.payload).decode()}")
+    for fate in record.agents:
+        emit_line(f"  {fate.agent_name}: {_told(fate)}")
+
+
+def _told(fate: "Fate") -> str:
+    if fate.outcome == "dead_letter":
+        return f"a dead letter: {fate.reason}"
+    parts = [_OUTCOMES[fate.outcome]]
+    if fate.outcome != "tombstone":
+        parts.append("no key" if fate.key is None else f"key {fate.key}")
+        parts.append("no event id" if fate.event_id is None else f"event id {fate.event_id}")
+    if fate.condition is not None:
+        parts.append(f"condition {cell(fate.condition)}")
+    return ", ".join(parts)
+
+
+@app.command()
+def rewind(
+    name: NameArgument,
+    to: Annotated[
+        str,
+        typer.Option(metavar="TIME", help="Such as 2026-01-15T12:00:00Z, or an age such as 2h."),
+    ],
+    agent: Annotated[
+        list[str] | None, typer.Option(help="Only this agent. It may be repeated.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the preview.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a connector's records from that time on again, after a preview."""
+    from keylane.operations.connectors import rewinding
+
+    time, own = parse_time(to, "--to"), settings()
+    planned = rewinding.plan(own, _project(), name, time, agent or ())
+    report, acts = planned.report, not (dry_run or planned.is_empty)
+    if not as_json:
+        emit_rows(report.agents, report.agents[0].__struct_fields__, as_json)
+        for line in ("", *report.notes) if report.notes else ():
+            emit_line(line)
+        if planned.is_empty:
+            emit_line("Nothing to rewind: no record from that time on has been read.")
+    elif not (acts and yes):
+        emit_one(report, as_json)
+    if not acts:
+        return
+    confirm(yes, "Run this history again?", "Nothing was rewound")
+    report = rewinding.rewind(own, planned)
+    if as_json:
+        emit_one(report, as_json)
+    else:
+        emit_line(f"Rewound {report.connector}. Routers begin within seconds, or when they start.")
