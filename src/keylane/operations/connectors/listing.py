@@ -56,7 +56,7 @@ def list_connectors(
     deployed, local = progress.topology, local or Topology([], [])
     names = {each.connector for each in deployed.connections}
     connections = deployed.connections + [c for c in local.connections if c.connector not in names]
-    topology = Topology([], connections, local.connectors | deployed.connectors)
+    topology = Topology([], connections, connectors=local.connectors | deployed.connectors)
     return list(_Listing(settings, admin, progress, topology).connectors())
 
 
