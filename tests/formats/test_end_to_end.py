@@ -1,0 +1,160 @@
+"""Each format in and out through one real node, with records that other clients write and read."""
+
+import json
+from datetime import UTC, datetime
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+from formats.protos import Order
+from formats.registry import Registry
+from support.system import System
+from support.waiting import wait_until
+
+from keylane.formats.framing import frame
+
+JAVA = Path(__file__).parent / "java"
+TOTAL = Decimal("12345678901234567890.123456780")
+MONEY = {"type": "bytes", "logicalType": "decimal", "precision": 38, "scale": 9}
+MOMENT = {"type": "long", "logicalType": "timestamp-micros"}
+JSON_ORDER = {"type": "object", "properties": {"order_id": {"type": "integer"}}}
+TOOLS = '''
+    from datetime import datetime, timedelta
+    from decimal import Context, Decimal
+
+    from pydantic import BaseModel
+
+    class Order(BaseModel):
+        total: Decimal
+        at: datetime
+
+    def echo(payload):
+        """Give back what the producer wrote."""
+        del payload["_kafka"]
+        return payload.get("message", payload)
+
+    def double(payload: Order):
+        """Twice the total, due a day later."""
+        return {"total": Context(99).multiply(payload.total, 2), "at": payload.at + timedelta(1)}
+'''
+# For each pair of topics: the agent's key, and the fields of the connectors in and out.
+WAYS = {
+    "json": ("order_id", {}, {}),
+    "avro": ("order_id", {"format": "avro"}, {"format": "avro"}),
+    "protobuf": ("order_id", {"format": "protobuf"}, {"format": "protobuf"}),
+    "json-schema": ("order_id", {"format": "json-schema"}, {"format": "json-schema"}),
+    "text": ("message", {"format": "text"}, {"format": "text"}),
+    "bytes": ("_kafka.key", {"format": "bytes", "key_format": "avro"}, {"format": "bytes"}),
+    "java": (
+        "id",
+        {"format": "avro"},
+        {"format": "avro", "subject": "java", "key": "id", "key_format": "avro"},
+    ),
+    "double": ("total", {"format": "avro", "when": "input.total > 100"}, {"format": "avro"}),
+}
+
+
+def record(**fields):
+    listed = [{"name": name, "type": each} for name, each in fields.items()]
+    return {"type": "record", "name": "Order", "fields": listed}
+
+
+@pytest.fixture(scope="module")
+def shop(services, tmp_path_factory):
+    with Registry() as registry, System(services, tmp_path_factory.mktemp("formats")) as shop:
+        shop.env |= registry.variables | {"KEYLANE_PARTITIONS": "1"}
+        shop.registry, shop.sources, shop.targets = registry, {}, {}
+        files = {"tools/shop.py": TOOLS}
+        for name, (key, inbound, outbound) in WAYS.items():
+            source = shop.sources[name] = shop.topic(f"{name}-in", 1)
+            target = shop.targets[name] = shop.topic(f"{name}-out", 1)
+            tool = "shop.double" if name == "double" else "shop.echo"
+            agent = {"name": name, "description": "d", "type": "tool", "tool_name": tool}
+            files[f"agents/{name}.yaml"] = json.dumps(agent | {"concurrency": {"key": key}})
+            for mode, topic, fields in [
+                ("inbound", source, inbound),
+                ("outbound", target, outbound | {"value": "output"}),
+            ]:
+                spec = {"mode": mode, "config": {"topic": topic}, "agents": [name], **fields}
+                files[f"connectors/{name}-{mode}.yaml"] = json.dumps(spec)
+        shop.write(files)
+        node = shop.start()
+        yield shop
+        assert not node.own_tracebacks
+
+
+def through(shop, name, *values, **options):
+    """The one record that comes out, and the result behind it."""
+    shop.produce(shop.sources[name], values, **options)
+    [message] = shop.messages(shop.targets[name], 1)
+    [result] = wait_until(lambda: [each for each in shop.results() if each["agent_name"] == name])
+    return message, result
+
+
+def test_json(shop):
+    message, result = through(shop, "json", {"order_id": 42})
+    assert (json.loads(message.value()), result["key"]) == ({"order_id": 42}, "42")
+
+
+def test_avro_with_its_guid_in_a_header_and_a_decimal_for_its_key(shop):
+    schema, headers = record(order_id=MONEY, total=MONEY), []
+    order = {"order_id": Decimal(42), "total": TOTAL}
+    shop.registry.register(f"{shop.targets['avro']}-value", record(order_id="long", total=MONEY))
+    data = shop.registry.avro(shop.sources["avro"], schema, order, headers=headers)
+    message, result = through(shop, "avro", data, headers=headers)
+    assert (result["output"]["total"], result["key"]) == (str(TOTAL), "42")
+    assert shop.registry.read_avro(message.value()) == order
+    assert "__value_schema_id" not in dict(message.headers() or ())
+
+
+def test_protobuf(shop):
+    total = {"value": (-1990).to_bytes(2, signed=True), "precision": 4, "scale": 2}
+    order = Order(order_id=42, items=[{"price": {"amount": total}}], discount=0)
+    shop.registry.protobuf(shop.targets["protobuf"], order)  # registers the subject
+    data = shop.registry.protobuf(shop.sources["protobuf"], order)
+    message, result = through(shop, "protobuf", data)
+    assert result["output"]["items"] == [{"sku": "", "price": {"amount": "-19.90"}}]
+    assert (shop.registry.read_protobuf(message.value(), Order), result["key"]) == (order, "42")
+
+
+def test_json_schema(shop):
+    shop.registry.register(f"{shop.targets['json-schema']}-value", JSON_ORDER, "JSON")
+    data = shop.registry.json_schema(shop.sources["json-schema"], JSON_ORDER, {"order_id": 42})
+    message, result = through(shop, "json-schema", data)
+    assert shop.registry.read_json_schema(message.value()) == {"order_id": 42}
+    assert result["key"] == "42"
+
+
+def test_text(shop):
+    message, result = through(shop, "text", b"42")
+    assert (message.value(), result["key"]) == (b"42", "42")
+
+
+def test_bytes_under_a_key_in_avro(shop):
+    key = shop.registry.avro(shop.sources["bytes"], "long", 42, key=True)
+    message, result = through(shop, "bytes", b"\xff\0", key=key)
+    assert (message.key(), message.value(), result["key"]) == (key, b"\xff\0", "42")
+
+
+def test_what_java_wrote_comes_out_byte_for_byte(shop):
+    schema = json.loads((JAVA / "order.avsc").read_text())
+    data = frame(shop.registry.register("java", schema))
+    data += bytes.fromhex((JAVA / "order.hex").read_text())
+    shop.registry.register(f"{shop.targets['java']}-key", "long")
+    message, _ = through(shop, "java", data)
+    assert (shop.registry.read_avro(message.key()), message.value()) == (2**63 - 1, data)
+
+
+def test_a_decimal_passes_a_condition_and_a_model_with_every_digit(shop):
+    schema, at = record(total=MONEY, at=MOMENT), datetime(2025, 1, 30, 9, 30, 0, 1, UTC)
+    shop.registry.register(f"{shop.targets['double']}-value", schema)
+    records = [
+        shop.registry.avro(shop.sources["double"], schema, {"total": total, "at": at})
+        for total in (Decimal(99), TOTAL)
+    ]
+    message, _ = through(shop, "double", *records)
+    assert shop.registry.read_avro(message.value()) == {
+        "total": Decimal("24691357802469135780.246913560"),
+        "at": at.replace(day=31),
+    }
+    assert shop.messages("dead-letters") == []
