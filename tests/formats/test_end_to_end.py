@@ -6,7 +6,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
-from formats.protos import Order
+from formats.protos import Inner, Order
 from formats.registry import Registry
 from support.system import System
 from support.waiting import wait_until
@@ -42,6 +42,7 @@ WAYS = {
     "json": ("order_id", {}, {}),
     "avro": ("order_id", {"format": "avro"}, {"format": "avro"}),
     "protobuf": ("order_id", {"format": "protobuf"}, {"format": "protobuf"}),
+    "inner": ("noteText", {"format": "protobuf"}, {"format": "protobuf", "message": "Inner"}),
     "json-schema": ("order_id", {"format": "json-schema"}, {"format": "json-schema"}),
     "text": ("message", {"format": "text"}, {"format": "text"}),
     "bytes": ("_kafka.key", {"format": "bytes", "key_format": "avro"}, {"format": "bytes"}),
@@ -115,6 +116,11 @@ def test_protobuf(shop):
     message, result = through(shop, "protobuf", data)
     assert result["output"]["items"] == [{"sku": "", "price": {"amount": "-19.90"}}]
     assert (shop.registry.read_protobuf(message.value(), Order), result["key"]) == (order, "42")
+
+
+def test_protobuf_that_is_not_its_schemas_first_message(shop):
+    data = shop.registry.protobuf(shop.targets["inner"], Inner(noteText="a"))
+    assert through(shop, "inner", data)[0].value() == data
 
 
 def test_json_schema(shop):

@@ -71,9 +71,9 @@ def test_a_condition_compares_a_decimals_text_as_a_number(condition, holds):
     assert Condition(condition).holds(input=payload) is holds
 
 
-def project_with(folder, fields):
+def project_with(folder, fields, mode="inbound"):
     agent = {"name": "echo", "description": "Echo", "type": "tool", "tool_name": "echo.echo"}
-    connector = f"mode: inbound\nconfig: {{topic: orders}}\nagents: [echo]\n{fields}\n"
+    connector = f"mode: {mode}\nconfig: {{topic: orders}}\nagents: [echo]\n{fields}\n"
     write_files(
         folder,
         {
@@ -103,6 +103,14 @@ def test_a_missing_extra_is_named_with_its_file_and_line(
         f"connectors/orders.yaml:4: support for {format} is not installed. "
         f"Run: pip install 'keylane[{format}]'"
     ) in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("mode", "cause"), [("inbound", "outbound"), ("outbound", "`format: protobuf`")]
+)
+def test_a_message_is_only_for_writing_protobuf(tmp_path, mode, cause):
+    with pytest.raises(InvalidProject, match=f"orders.yaml:4: .message. is for {cause}"):
+        project_with(tmp_path, "message: Order", mode)
 
 
 def test_a_router_says_at_start_that_it_has_no_registry(tmp_path, services):

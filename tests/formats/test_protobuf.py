@@ -11,6 +11,7 @@ from formats.trips import Trips
 from hypothesis import given
 from hypothesis import strategies as st
 
+from keylane.formats.choice import writer_for
 from keylane.formats.codec import BadRecord, Unavailable
 
 LONG_DECIMAL = {"value": (12345678901234567890123456789).to_bytes(12), "precision": 29, "scale": 9}
@@ -61,6 +62,17 @@ def test_a_record_names_its_message_by_indexes_in_its_bytes_or_its_header(shared
     headers = []
     data = shared.protobuf("inner", Inner(noteText="b"), headers=headers)
     assert orders.read(data, headers) == {"noteText": "b"}
+
+
+def test_a_writer_may_be_told_which_message_to_write(shared):
+    def write(message):
+        writer = writer_for(shared.settings(), "protobuf", "orders-value", message=message)
+        return writer.write(b'{"noteText": "a"}')
+
+    theirs = shared.protobuf("inner", Inner(noteText="a"))
+    assert write("Inner") == write("shop.Outer.Inner") == theirs
+    with pytest.raises(Unavailable, match=r"one of its schema's: shop\.Order, shop\.Outer, "):
+        write("Invoice")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The reader and the writer of each format. A format's libraries are imported when it is chosen."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import structlog
@@ -49,13 +50,16 @@ def reader_for(settings: Settings, format: str, is_key: bool = False) -> Reader:
     return RegisteredReader(registry_of(settings), format, _schema_kind(format), is_key)
 
 
-def writer_for(settings: Settings, format: str, subject: str, is_key: bool = False) -> Writer:
+def writer_for(
+    settings: Settings, format: str, subject: str, is_key: bool = False, message: str | None = None
+) -> Writer:
     if format in _WRITERS:
         return _WRITERS[format]()
-    return RegisteredWriter(registry_of(settings), format, _schema_kind(format), subject, is_key)
+    kind = _schema_kind(format, message)
+    return RegisteredWriter(registry_of(settings), format, kind, subject, is_key)
 
 
-def _schema_kind(format: str) -> Callable[[Fetched], Schema]:
+def _schema_kind(format: str, message: str | None = None) -> Callable[[Fetched], Schema]:
     if cause := missing_extra(format):
         raise UsageError(cause)
     if format == "avro":
@@ -65,7 +69,7 @@ def _schema_kind(format: str) -> Callable[[Fetched], Schema]:
     if format == "protobuf":
         from keylane.formats.protobuf.schema import ProtobufSchema
 
-        return ProtobufSchema
+        return partial(ProtobufSchema, written=message)
     if format == "json-schema":
         from keylane.formats.json_schema import JsonSchema
 

@@ -22,7 +22,9 @@ _OWN_TOPIC = re.compile(
 )
 _ONLY_FOR = {
     **dict.fromkeys(("decode", "when", "event_id", "dedupe_for"), "inbound"),
-    **dict.fromkeys(("statuses", "value", "key", "headers", "subject", "encode"), "outbound"),
+    **dict.fromkeys(
+        ("statuses", "value", "key", "headers", "subject", "message", "encode"), "outbound"
+    ),
 }
 
 _Loaded = list[tuple[ConnectorSpec, YamlNode]]

@@ -113,7 +113,7 @@ class Shape:
     @cached_property
     def _value_writer(self) -> Writer:
         subject = self.spec.subject or f"{self.spec.config.topic}-value"
-        return writer_for(self._settings, self.spec.format, subject)
+        return writer_for(self._settings, self.spec.format, subject, message=self.spec.message)
 
     @cached_property
     def _key_writer(self) -> Writer:

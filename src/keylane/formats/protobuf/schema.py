@@ -10,7 +10,7 @@ from confluent_kafka.serialization import SerializationError
 from google.protobuf.message import DecodeError, EncodeError
 from google.protobuf.message_factory import GetMessageClass
 
-from keylane.formats.codec import BadRecord
+from keylane.formats.codec import BadRecord, Unavailable
 from keylane.formats.protobuf import reading, writing
 from keylane.formats.protobuf.descriptors import Indexes, message_types
 from keylane.formats.registry import Fetched
@@ -23,8 +23,10 @@ _UNFRAMED = {"schema.id.deserializer": lambda data, *_: BytesIO(data)}
 
 
 class ProtobufSchema:
-    def __init__(self, fetched: Fetched) -> None:
+    def __init__(self, fetched: Fetched, written: str | None = None) -> None:
+        """`written` names the message to write, if that is not the first."""
         self._types = message_types(fetched)
+        self._written = _named(written, self._types) if written else _FIRST
         self._readers: dict[Indexes, tuple[Callable[[bytes], Any], reading.Convert]] = {}
 
     def read(self, body: bytes) -> bytes:
@@ -47,16 +49,40 @@ class ProtobufSchema:
 
     @cached_property
     def _fit(self) -> Convert:
-        return writing.converter(self._types[_FIRST], {})
+        return writing.converter(self._types[self._written], {})
 
     def write(self, value: Any) -> bytes:
-        """As the schema's first message, whose indexes are written as one zero."""
-        if _FIRST not in self._types:
+        if self._written not in self._types:
             raise Misfit("cannot be written with a schema that has no message")
         try:
-            return b"\0" + bytes(self._fit(value).SerializeToString(deterministic=True))
+            data: bytes = self._fit(value).SerializeToString(deterministic=True)
+            return _joined(self._written) + data
         except (DecodeError, EncodeError):
             raise Misfit("is nested too deep") from None
+
+
+def _named(name: str, types: dict[Indexes, Any]) -> Indexes:
+    """By its full name, or by the end of it that only one message has."""
+    names = {f".{each.full_name}": indexes for indexes, each in types.items()}
+    wanted = f".{name.lstrip('.')}"
+    found = [wanted] if wanted in names else [each for each in names if each.endswith(wanted)]
+    if len(found) != 1:
+        choices = ", ".join(each[1:] for each in (found or list(names))[:20])
+        raise Unavailable(f"the connector's `message` must be one of its schema's: {choices}")
+    return names[found[0]]
+
+
+def _joined(indexes: Indexes) -> bytes:
+    if indexes == _FIRST:
+        return b"\0"
+    joined = bytearray()
+    for number in (len(indexes), *indexes):
+        number <<= 1
+        while number > 127:
+            joined.append(number & 127 | 128)
+            number >>= 7
+        joined.append(number)
+    return bytes(joined)
 
 
 def _split(body: bytes) -> tuple[Indexes, bytes]:

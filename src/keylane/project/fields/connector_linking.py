@@ -46,6 +46,8 @@ def _outbound_faults(spec: ConnectorSpec, node: YamlNode) -> Iterator[tuple[str,
     if spec.subject and spec.format not in _WITH_SCHEMA:
         formats = "`format: avro`, `protobuf` or `json-schema`"
         yield "subject", f"a subject is for {formats}; set one of them, or remove `subject`"
+    if spec.message and spec.format != "protobuf":
+        yield "message", "`message` is for `format: protobuf`; set that, or remove `message`"
     if spec.format in ("text", "bytes") and spec.value == "result":
         yield "format", f"a result is not {spec.format}; add `value: output`"
     if spec.format in _WITH_SCHEMA and "value" not in written:

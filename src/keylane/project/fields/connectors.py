@@ -69,4 +69,5 @@ class ConnectorSpec(Section):
     key: DotPath | None = None
     headers: dict[Name, Header] = Field(default_factory=dict)
     subject: Text | None = None
+    message: Text | None = None
     encode: Text | None = None
