@@ -42,6 +42,11 @@ test-postgres: .venv/all.installed
 test-brokers: .venv/all.installed
 	@PYTHONPATH=tests $(BIN)/python -m brokers.run $(KAFKA)
 
+.PHONY: test-chart
+
+test-chart: .venv/all.installed
+	$(BIN)/pytest tests/deploy/cluster/releases.py
+
 .PHONY: test-lower-bounds
 
 # Between them these use every direct dependency.

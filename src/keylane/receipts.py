@@ -47,7 +47,7 @@ class Receipts:
         self._settings = settings or load_settings()
         self._topic = self._settings.topic("health")
         # Receipts wait out an outage: a lost one would make a verdict wrong.
-        self._producer = clients.producer(self._settings, message_timeout_ms=0)
+        self._producer = clients.producer(self._settings, patient=True, message_timeout_ms=0)
         self._lock = threading.Lock()
         self._last_time = 0
         self._refusal: KafkaError | None = None
@@ -105,6 +105,8 @@ class Receipts:
         self._refusal = self._refusal or error
 
     def _unreachable(self, cause: str) -> Unreachable:
+        if trouble := clients.login_trouble(self._settings):
+            return Unreachable(f"Cannot write receipts to {self._topic}: {cause}. {trouble}")
         return Unreachable(
             f"Cannot write receipts to {self._topic} at {self._settings.kafka_bootstrap_servers}: "
             f"{cause}. Check that Kafka is running, and that Keylane has run in this environment."

@@ -76,6 +76,11 @@ class Settings(BaseSettings):
         return f"keylane.{self.environment}.{name}"
 
 
+def kafka_variable(name: str) -> str:
+    """The variable that sets this property of Kafka's client."""
+    return f"{PREFIX}KAFKA_{name.replace('.', '_').upper()}"
+
+
 def _missing(name: str, meaning: str) -> UsageError:
     return UsageError(
         f"{PREFIX}{name} is not set. Set it to {meaning}, or start `keylane dev` in this folder."

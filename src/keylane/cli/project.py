@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keylane.cli.output import DirectoryArgument, JsonOption, emit_line, emit_one
+from keylane.errors import UsageError
 from keylane.printable import printable
 from keylane.project import starter
 from keylane.project.problems import InvalidProject, Problem
@@ -32,6 +33,7 @@ def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) ->
         if as_json:
             _emit_json("error", error.problems)
         raise
+    _check_login(directory, as_json)
     agents, connectors = list(project.agents), [each.spec.name for each in project.connectors]
     renamed = successors(project.agents)
     if as_json:
@@ -47,6 +49,15 @@ def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) ->
         emit_line(f"{name} takes over the keys, runs and sessions of {earlier}.")
     counts = f"{_count(agents, 'agent')}, {_count(connectors, 'connector')}"
     emit_line(f"The project is valid: {counts}, deployment {project.deployment}.")
+
+
+def _check_login(directory: Path, as_json: bool) -> None:
+    from keylane.streams.login.choice import missing_extra
+
+    if cause := missing_extra(directory):
+        if as_json:
+            emit_one({"level": "error", "file": None, "line": None, "cause": cause}, True)
+        raise UsageError(cause)
 
 
 def _unenforceable(agent: "Agent") -> str | None:

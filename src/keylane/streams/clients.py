@@ -22,8 +22,9 @@ from confluent_kafka import (
 )
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
-from keylane.errors import Unreachable, UsageError
-from keylane.settings import PREFIX, Settings
+from keylane.errors import KeylaneError, Unreachable, UsageError
+from keylane.settings import PREFIX, Settings, kafka_variable
+from keylane.streams.login.choice import login_for, login_so_far
 
 log = structlog.get_logger()
 Client = TypeVar("Client")
@@ -101,9 +102,13 @@ class ThrottledLog:
 problems = ThrottledLog()
 
 
-def producer(settings: Settings, **overrides: Any) -> Producer:
-    """Overrides are librdkafka's properties, with underscores for dots."""
-    return _client(Producer, settings, _PRODUCER, _PRODUCER_FIXED | _properties(overrides))
+def producer(settings: Settings, *, patient: bool = False, **overrides: Any) -> Producer:
+    """Overrides are librdkafka's properties, with underscores for dots.
+
+    A process's first client raises if it can get no token that Kafka takes, unless it is `patient`.
+    """
+    fixed = _PRODUCER_FIXED | _properties(overrides)
+    return _client(Producer, settings, _PRODUCER, fixed, patient)
 
 
 def consumer(settings: Settings, group: str, **overrides: Any) -> Consumer:
@@ -128,18 +133,32 @@ def _client(
     settings: Settings,
     defaults: dict[str, Any],
     fixed: dict[str, Any],
+    patient: bool = False,
 ) -> Client:
     passed = settings.kafka_client()
+    common = _COMMON | {"error_cb": problems} | defaults
     try:
-        return kind(_COMMON | {"error_cb": problems} | defaults | passed | fixed)
+        if not (login := login_for(passed)):
+            return kind(common | passed | fixed)
+        if (trouble := login.try_first(_COMMON, settings.topic("health"))) and not patient:
+            raise trouble
+        return login.client(kind, common | login.properties | fixed)
     except KafkaException as error:
         cause = error.args[0].str()
         named = [name for name in passed if name in re.findall(r"[\w.]*\w", cause)]
-        variables = [f"{PREFIX}KAFKA_{name.replace('.', '_').upper()}" for name in named]
+        variables = map(kafka_variable, named)
         raise UsageError(f"{', '.join(variables) or PREFIX + 'KAFKA_*'}: {cause}") from None
 
 
+def login_trouble(settings: Settings) -> KeylaneError | None:
+    if not (login := login_so_far(settings)):
+        return None
+    return login.try_first(_COMMON, settings.topic("health")) or login.trouble()
+
+
 def unreachable(settings: Settings, cause: str) -> Unreachable:
+    if trouble := login_trouble(settings):
+        return Unreachable(str(trouble))
     return Unreachable(
         f"Cannot reach Kafka at {settings.kafka_bootstrap_servers}: {cause}. "
         f"Check that it is running, and the {PREFIX}KAFKA_ settings."

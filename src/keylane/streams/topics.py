@@ -210,6 +210,8 @@ def connected(settings: Settings) -> Iterator[AdminClient]:
         _await_answer(client, errors)
         yield client
     except KafkaException as failure:
+        if clients.login_trouble(settings):  # Kafka refuses a token that could not be renewed
+            raise clients.unreachable(settings, failure.args[0].str()) from None
         client.poll(0)
         raise refusals.explain(settings, failure.args[0], errors) from None
 
