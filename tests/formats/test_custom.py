@@ -233,6 +233,18 @@ def test_generated_files_import_each_other_and_a_codec_may_have_a_librarys_name(
     assert custom_call.decode(code, "yaml.f", b"a: 1", {}) == b'[{"a":1},"common","money"]'
 
 
+def test_a_protobuf_message_is_mapped_as_its_format_would(tmp_path):
+    codec = """
+        from google.protobuf.type_pb2 import EnumValue
+
+        def f(value, headers):
+            return EnumValue.FromString(value)
+    """
+    code = load(tmp_path, {"codecs/a.py": codec}).code
+    event = custom_call.decode(code, "a.f", b"\n\x01x", {})
+    assert json.loads(event) == {"name": "x", "number": 0, "options": []}
+
+
 def test_check_works_from_inside_a_project_whose_codecs_are_a_package(project):
     command = [sys.executable, "-m", "keylane", "check", "."]
     env = os.environ | {"PYTHONPATH": str(project.directory)}

@@ -6,6 +6,7 @@ from collections import Counter
 from decimal import Decimal
 
 import pytest
+from formats import protos
 from formats.registry import Registry
 from support.delivery import SIZE, call, configure
 from support.system import System
@@ -229,6 +230,17 @@ def test_an_erased_persons_letter_is_gone(shop):
     assert call(shop, "POST", f"/dead-letters/{letter['letter_id']}/replay")[0] == 404
 
 
+def test_a_files_reference_stays_one_and_a_missing_artifact_is_a_dead_letter(shop):
+    reference = {"$artifact": 1, "run_id": "a" * 32, "sha256": "b" * 64, "size": 10**6}
+    ended = {"agent_name": "bare", "status": "completed"}
+    shop.produce("results", [ended | {"output": {"id": "file", "pdf": reference}}], key="f")
+    assert json.loads(one_under(shop, shop.bare, b"file").value())["pdf"] == reference
+    result = json.dumps(ended | {"output": reference}, separators=(",", ":")).encode()
+    shop.produce("results", [result], key="lost")
+    letter = one_under(shop, "dead-letters", b"lost")
+    assert b"cannot read the output's artifact" in dict(letter.headers())["keylane-reason"]
+
+
 def results(agent, ids):
     return [
         {
@@ -239,6 +251,31 @@ def results(agent, ids):
         }
         for n in ids
     ]
+
+
+def test_each_other_format_is_read_back_by_another_client(system):
+    outputs = {
+        "protobuf": {"order_id": 2**62, "state": "PAID"},
+        "json-schema": {"order_id": 2**62},
+        "text": "Grüße",
+        "bytes": "AP8=",
+    }
+    topics = {format: system.topic(format, 1) for format in outputs}
+    for format, topic in topics.items():
+        subject = {"subject": "orders-value"} if format == "protobuf" else {}
+        own = connector(format, topic, format, value="output", format=format, **subject)
+        system.write({"tools/shop.py": TOOLS} | agent(format) | own)
+    with Registry() as registry:
+        order = protos.message("Order")
+        registry.protobuf("orders", order())
+        registry.register(f"{topics['json-schema']}-value", {"required": ["order_id"]}, "JSON")
+        system.start("router", env=registry.variables)
+        ended = [{"agent_name": n, "status": "completed", "output": o} for n, o in outputs.items()]
+        system.produce("results", ended, key="k")
+        data = {format: system.messages(topic, 1)[0].value() for format, topic in topics.items()}
+        assert registry.read_protobuf(data["protobuf"], order) == order(**outputs["protobuf"])
+        assert registry.read_json_schema(data["json-schema"]) == outputs["json-schema"]
+    assert (data["text"].decode(), data["bytes"]) == ("Grüße", b"\x00\xff")
 
 
 @pytest.mark.outage
@@ -302,5 +339,6 @@ def test_a_replay_follows_the_connector_of_today(system):
 
     system.write(connector("c", topic, "aa", value="output"))
     system.start()
-    assert replay(system, letter)["became"] == "delivered"
+    [replayed] = system.json("dead-letters", "replay", letter["letter_id"])
+    assert replayed["outcomes"][0]["became"] == "delivered"
     assert system.read(topic, 1) == [{"id": "small"}]

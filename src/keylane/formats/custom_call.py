@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Awaitable
 from typing import Any
 
+from keylane.formats import values as format_values
 from keylane.formats.codec import BadRecord, Unavailable
 from keylane.journal import values
 from keylane.journal.failures import raised_for, storable
@@ -33,6 +34,8 @@ def decode(code: ProjectCode, reference: str, data: bytes, headers: TextHeaders)
         )
     if isinstance(event, _BYTES):
         return bytes(event)
+    if hasattr(event, "DESCRIPTOR") and hasattr(event, "ListFields"):
+        return _from_protobuf(event)
     try:
         return values.encode(event, "it")
     except Exception as error:  # a model's own serializer may raise anything
@@ -40,6 +43,24 @@ def decode(code: ProjectCode, reference: str, data: bytes, headers: TextHeaders)
         raise BadRecord(
             f"the codec {reference} returned a {kind} that cannot be made into JSON"
         ) from error
+
+
+def _from_protobuf(message: Any) -> bytes:
+    """As `format: protobuf` would give it."""
+    try:
+        from keylane.formats.protobuf.reading import Room
+    except ImportError:
+        raise Unavailable(
+            "a codec returned a Protobuf message: install keylane[protobuf]"
+        ) from None
+    return format_values.encode(_converter(message.DESCRIPTOR)(message, Room()))
+
+
+@functools.lru_cache(maxsize=256)
+def _converter(message_type: Any) -> Any:
+    from keylane.formats.protobuf.reading import converter
+
+    return converter(message_type, {})
 
 
 def encode(

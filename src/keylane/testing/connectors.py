@@ -1,7 +1,8 @@
 """A connector's work in a test, with no broker. A codec runs in this process."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -15,6 +16,8 @@ from keylane.project.problems import suggestion
 from keylane.router.outbound_records import Draft, Encoded, Record, Shape
 from keylane.settings import Settings
 
+T = TypeVar("T")
+
 
 class Written(NamedTuple):
     key: bytes | None  # None unless the connector has a `key`
@@ -25,7 +28,8 @@ class Written(NamedTuple):
 def decoded(project: Project, name: str, value: bytes, headers: Mapping[str, str]) -> Any:
     if not (reference := _connector(project, name).decode):
         raise UsageError(f"The connector {name} has no `decode`.")
-    return msgspec.json.decode(custom_call.decode(project.code, reference, value, dict(headers)))
+    event = _aside(custom_call.decode, project.code, reference, value, dict(headers))
+    return msgspec.json.decode(event)
 
 
 def written(settings: Settings, project: Project, name: str, output: Any) -> Written | None:
@@ -39,10 +43,16 @@ def written(settings: Settings, project: Project, name: str, output: Any) -> Wri
         return [custom_call.encode(project.code, spec.encode or "", *each) for each in records]
 
     shape = Shape(settings, spec, encode_many if spec.encode else None)
-    [made] = shape.records([Draft(None, encode(output, "the output"), {})])
+    [made] = _aside(shape.records, [Draft(None, encode(output, "the output"), {})])
     if not isinstance(made, Record):
         raise made
     return Written(made.key, made.value, as_text(made.headers))
+
+
+def _aside(function: Callable[..., T], *arguments: Any) -> T:
+    """On another thread, since an async codec needs a loop and an async test has one running."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *arguments).result()
 
 
 def _connector(project: Project, name: str) -> ConnectorSpec:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 
+from keylane.messages.results import Result
 from keylane.project import signatures
 from keylane.project.code import ProjectCode
 from keylane.project.documents import YamlNode
@@ -55,6 +56,10 @@ def _outbound_faults(spec: ConnectorSpec, node: YamlNode) -> Iterator[tuple[str,
         yield "format", f"say what is written as {spec.format}: {cause}"
     if spec.key_format and not spec.key:
         yield "key_format", "`key_format` needs `key`, the path of the key in what is written"
+    paths = [("headers", each.path) for each in spec.headers.values() if not isinstance(each, str)]
+    for field, path in [("key", spec.key), *paths] if spec.value == "result" else ():
+        if path and path.partition(".")[0] not in Result.__struct_fields__:
+            yield field, f"a result has no {path}; write output.{path}, or add `value: output`"
     if spec.value == "output" and (others := sorted({*spec.statuses} - {"completed"})):
         cause = f"a {others[0]} run has no output; give those runs a connector with `value: result`"
         yield "statuses", cause
