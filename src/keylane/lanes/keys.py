@@ -22,9 +22,7 @@ class DotPath:
     def __init__(self, path: str) -> None:
         before, headers, header = f".{path}".partition("._kafka.headers.")
         self._is_header = bool(headers)
-        names = (
-            [*before.split(".")[1:], "_kafka", "headers", header] if headers else path.split(".")
-        )
+        names = before.split(".")[1:] + (["_kafka", "headers", header] if headers else [])
         self._segments = [
             (name, int(name) if name.isascii() and name.isdigit() and len(name) < 20 else None)
             for name in names

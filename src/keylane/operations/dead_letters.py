@@ -98,10 +98,8 @@ def read_letter(settings: Settings, message: Message) -> Stored:
         # It has an origin if it was set aside again after a replay.
         origin, run_id = envelope.origin or structs.replace(origin, key=None), envelope.run_id
     elif origin.topic == settings.topic("results"):
-        origin, run_id = (
-            structs.replace(origin, key=outbound_key(message)),
-            _shown(kafka_key_text(origin.key)),
-        )
+        run_id = _shown(kafka_key_text(origin.key))
+        origin = structs.replace(origin, key=outbound_key(message))
     value, headers = message.value() or b"", headers_of(message)
     letter = Letter(
         letter_id=f"{message.partition()}-{message.offset()}",

@@ -6,7 +6,7 @@ with other agents' events behind it, so it waits only a little and is then set a
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 
 import msgspec
@@ -23,6 +23,8 @@ from keylane.streams.topics import DEFAULT_EVENT_LIMIT
 
 REPLAY_PATIENCE = 30.0
 _SPARED_FOR = 3  # times as long as a failure took: the replays behind it do not each wait in turn
+
+_decode_envelope = msgspec.json.Decoder(Envelope).decode
 
 
 class RecordReader:
@@ -58,18 +60,14 @@ class RecordReader:
         return answers
 
     def _replay(self, messages: Sequence[Message]) -> list[Decoded]:
-        """The next record may be another connector's, or no replay at all."""
+        records = [*_replays_of_one_topic(messages)]
         if (began := time.monotonic()) < self._spared_until:
-            return [self._failure]
-        headers = headers_of(messages[0])
-        origin = msgspec.json.decode(dict(headers)[ENVELOPE_HEADER] or b"", type=Envelope).origin
-        assert origin
-        record = Record(messages[0].value() or b"", origin, headers)
+            return [self._failure] * len(records)
         answer: Future[list[Decoded]] = Future()
 
         def work() -> None:
             try:
-                answer.set_result(self._decoding.decode([record], self.limit))
+                answer.set_result(self._decoding.decode(records, self.limit))
             except Exception as error:
                 answer.set_exception(error)
 
@@ -83,7 +81,21 @@ class RecordReader:
         now = time.monotonic()
         self._failure = Decoded(fault=f"it could not be decoded for now; replay it later: {cause}")
         self._spared_until = now + (now - began) * _SPARED_FOR
-        return [self._failure]
+        return [self._failure] * len(records)
+
+
+def _replays_of_one_topic(messages: Sequence[Message]) -> Iterator[Record]:
+    """The first, and those like it that come straight after."""
+    topic = None
+    for message in messages:
+        headers = headers_of(message)
+        try:
+            origin = _decode_envelope(dict(headers).get(ENVELOPE_HEADER) or b"").origin
+        except (ValueError, RecursionError):
+            return
+        if not origin or origin.topic != (topic := topic or origin.topic):
+            return
+        yield Record(message.value() or b"", origin, headers)
 
 
 def readers_of(settings: Settings, project: Project) -> dict[str, RecordReader]:
