@@ -8,6 +8,13 @@ import pytest
 from jsonschema import Draft202012Validator
 from support.waiting import wait_until
 
+FILES = {
+    "connectors/orders.yaml": """
+        mode: inbound
+        config: {topic: "orders-${KEYLANE_ENVIRONMENT}"}
+        agents: [ship]
+    """
+}
 DOWNLOADS = {"download_artifact", "read_dead_letter_value"}
 SHOWN = """all => Object.fromEntries(all.map(route => [route.id, {
     example: route.querySelector(".example").textContent,

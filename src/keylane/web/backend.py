@@ -10,6 +10,7 @@ import psycopg
 from keylane.artifacts.store import Artifacts
 from keylane.errors import Unreachable
 from keylane.messages.dead_letters import Letter
+from keylane.operations.connectors.board import Board
 from keylane.operations.events import Sender
 from keylane.operations.letters.index import letter_of_event
 from keylane.settings import Settings
@@ -23,6 +24,7 @@ class Backend:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.artifacts = Artifacts(settings)
+        self.connectors = Board(settings)
         self._sender: Sender | None = None
         self._idle: list[Database] = []
         self._room = threading.Semaphore(MAX_CONNECTIONS)

@@ -4,6 +4,7 @@ from keylane.web import sign_in
 from keylane.web.api import (
     agents,
     bulk,
+    connectors,
     dead_letters,
     erasure,
     events,
@@ -17,6 +18,7 @@ from keylane.web.api import (
 from keylane.web.pages import agents as agents_page
 from keylane.web.pages import api as api_page
 from keylane.web.pages import assets as assets_page
+from keylane.web.pages import connectors as connectors_page
 from keylane.web.pages import dead_letters as dead_letters_page
 from keylane.web.pages import erasure as erasure_page
 from keylane.web.pages import inbox as inbox_page
@@ -37,6 +39,7 @@ API_ROUTERS = (
     waits.router,
     verdicts.router,
     agents.router,
+    connectors.router,
     sessions.router,
     dead_letters.router,
     erasure.router,
@@ -51,6 +54,7 @@ PAGE_ROUTERS = (
     search_page.router,
     verdicts_page.router,
     agents_page.router,
+    connectors_page.router,
     sessions_page.router,
     erasure_page.router,
     api_page.router,

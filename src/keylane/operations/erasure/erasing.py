@@ -13,6 +13,7 @@ from keylane.errors import Conflict
 from keylane.journal.changes import as_text
 from keylane.messages.api import MAX_TOTAL
 from keylane.messages.erasure import Erased, Erasure, ErasurePreview, TopicWait
+from keylane.operations.connectors import erased_since
 from keylane.operations.erasure.doubts import keep_doubts_of_runs
 from keylane.operations.erasure.finding import Found, find_person, measure, shared_sessions
 from keylane.operations.erasure.finishing import finish
@@ -98,9 +99,11 @@ def erase(
     _leave(db, artifacts, found, number)
     if expected:
         hide_returned(settings, db, expected)
+    rewinding = [erased_since.NOTE] * erased_since.leave_out_of_rewinds(settings, db)
     progress = _await(db, artifacts, number, patience)
     [erasure] = list_erasures(db, before=number + 1, limit=1)
-    return _report(erasure, _summary(erasure), _left(erasure, progress), _notes(erasure, progress))
+    notes = [*_notes(erasure, progress), *rewinding]
+    return _report(erasure, _summary(erasure), _left(erasure, progress), notes)
 
 
 def nothing_found(topics: list[TopicWait], by: str) -> Erased:

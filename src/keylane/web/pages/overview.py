@@ -8,7 +8,7 @@ from keylane.operations import agents, verdicts
 from keylane.operations.finding.counts import list_failures
 from keylane.store.database import Database
 from keylane.web.pages.shared import operator_page
-from keylane.web.routing import OPERATOR_ONLY, Router
+from keylane.web.routing import OPERATOR_ONLY, Router, Stores
 
 router = Router(include_in_schema=False, dependencies=OPERATOR_ONLY)
 
@@ -18,7 +18,7 @@ ALARMS: tuple[VerdictName, ...] = ("uncertain_effect", "false_success", "stuck",
 
 
 @router.get("/")
-def overview(request: Request, db: Database) -> Response:
+def overview(request: Request, db: Database, stores: Stores) -> Response:
     alarms = [
         verdict
         for name in ALARMS
@@ -38,5 +38,6 @@ def overview(request: Request, db: Database) -> Response:
         states=verdicts.run_states(db, alarms),
         activity=verdicts.recent_activity(db),
         agents=listed,
+        warnings=stores.connectors.warnings(),
         lacking=agents.lacking_workers(listed),
     )
