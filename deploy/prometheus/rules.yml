@@ -95,6 +95,13 @@ groups:
         annotations:
           summary: "Records of {{ $labels.topic }} expired before they were read"
 
+      - alert: KeylaneConnectorWarning
+        expr: max by (environment, connector, kind) (keylane_connector_warnings) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The connector {{ $labels.connector }} has a warning of the kind {{ $labels.kind }}"
+
       - alert: KeylaneLongTransaction
         expr: max by (environment) (keylane_oldest_transaction_seconds) > 900
         labels: { severity: warning }

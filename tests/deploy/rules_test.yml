@@ -161,6 +161,20 @@ tests:
           - exp_labels: { environment: e, topic: t, severity: critical }
             exp_annotations: { summary: Records of t expired before they were read }
 
+  - name: a connector's warning that lasts, once for all routers
+    interval: 1m
+    input_series:
+      - { series: 'keylane_connector_warnings{environment="e", connector="c", kind="key", instance="a"}', values: 1x12 0 }
+      - { series: 'keylane_connector_warnings{environment="e", connector="c", kind="key", instance="b"}', values: 1x12 0 }
+    alert_rule_test:
+      - { eval_time: 9m, alertname: KeylaneConnectorWarning }
+      - { eval_time: 13m, alertname: KeylaneConnectorWarning }
+      - eval_time: 11m
+        alertname: KeylaneConnectorWarning
+        exp_alerts:
+          - exp_labels: { environment: e, connector: c, kind: key, severity: warning }
+            exp_annotations: { summary: The connector c has a warning of the kind key }
+
   - name: a long transaction, by the node that has seen it longest
     interval: 1m
     input_series:
