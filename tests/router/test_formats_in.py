@@ -10,6 +10,7 @@ from support.system import LONG_LEASE, System
 from support.waiting import wait_until
 
 from keylane.messages.events import ENVELOPE_HEADER
+from keylane.messages.results import SOURCE_KEY_HEADER
 from keylane.operations.erasure.runs import _sent
 from keylane.operations.events import Sender
 
@@ -96,6 +97,7 @@ def shop(services, tmp_path_factory):
             "people", "people", "who", format="avro", key_format="avro", when="input.who > 1"
         )
         shop.connect("plain", "plain", "who")
+        shop.connect("numbered", "numbered", "id")
         shop.connect(
             "cloud",
             "cloud",
@@ -127,6 +129,8 @@ def test_two_connectors_read_one_topic_each_in_its_format(shop):
     assert outputs([first, second], "id", "who") == [(1, "ana"), (2, "ana")]
     assert first["output"]["_kafka"]["key"] == {"id": 2**62 + 1, "who": ""}
     assert first["key"] == str(2**62 + 1)
+    [record] = shop.records("results", lambda each: each.key() == first["run_id"].encode())
+    assert dict(record.headers())[SOURCE_KEY_HEADER] == key  # an outbound topic's key, by default
     assert all(each["output"]["_kafka"]["key"] for each in shop.of("archive", 4))
     cut, badly_keyed = sorted(shop.letters("orders", 2), key=lambda letter: letter["offset"])
     assert cut["reason"].startswith("the event cannot be read by `avro`")
@@ -213,18 +217,22 @@ def test_letters_of_any_format_are_shown_found_and_erased(shop):
     key = shop.registry.avro("people", {"type": "string"}, "card-7", key=True)
     shop.put("people", shop.avro("Person", 1, "cleo"), shop.avro("Person", 2, "dan"), key=key)
     long_name = "c" * 40  # its length is a letter, so the name is no word of the bytes
-    shop.put("plain", shop.avro("Person", 3, long_name), shop.avro("Person", 4, long_name + "x"))
+    unknown = b"\0\0\0\1\0"  # no registry has this schema
+    people = [shop.avro("Person", 3, name) for name in (long_name, long_name + "x")]
+    shop.put("plain", *(unknown + each[5:] for each in people))
+    shop.put("numbered", shop.avro("Person", 42), shop.avro("Person", 7, "42"))
     for tenant in ("eve", "fay"):
-        shop.put("cloud", b"eve or fay {", headers={"app.tenant": tenant})
+        shop.put("cloud", b"eve or fay {", headers={"app.tenant": tenant, "keylane-decoded": "{}"})
     cleo, dan = sorted(shop.letters("people", 2), key=lambda letter: letter["offset"])
     assert (cleo["key"], json.loads(cleo["preview"])) == ("card-7", {"id": 1, "who": "cleo"})
     assert "`format: avro`" in shop.letters("plain", 2)[0]["reason"]
-    agents = "people", "plain", "cloud"
+    assert shop.letters("cloud", 2)[0]["preview"] == "eve or fay {"
+    agents = "people", "plain", "numbered", "cloud"
     last = {agent: max(each["offset"] for each in shop.letters(agent, 2)) for agent in agents}
 
     def found(path, text):
         letters = shop.api(f"{path}text={quote(text)}")["dead_letters"]
-        return [each["agents"] for each in (letters["items"] if "items" in letters else letters)]
+        return [each["agents"] for each in (letters if "payloads" in path else letters["items"])]
 
     assert found("/search?", "cleo") == found("/search/payloads?since=1h&", "CLEO") == [["people"]]
     assert found("/search?", "card-7") == [["people"], ["people"]]
@@ -234,7 +242,7 @@ def test_letters_of_any_format_are_shown_found_and_erased(shop):
     [replay] = shop.records("events", lambda each: each.key() == b"people")
     assert json.loads(_sent(replay)[2])["who"] == "dan"
 
-    for agent, person in (("people", "cleo"), ("plain", long_name), ("cloud", "eve")):
+    for agent, person in zip(agents, ("cleo", long_name, "42", "eve"), strict=True):
         assert shop.api("/erasures", {"key": person, "agents": [agent]})["ok"]
         [left] = shop.letters(agent, 1)
         assert left["offset"] == last[agent]

@@ -27,6 +27,7 @@ class Stored(NamedTuple):
     message: Message
     origin: Origin  # of the event itself, however often it was replayed
     envelope: Envelope | None  # if the event was sent or replayed
+    added: tuple[tuple[str, bytes], ...] = ()  # headers that it lacks on the topic
 
     @property
     def key(self) -> bytes | None:
@@ -38,7 +39,7 @@ class Stored(NamedTuple):
 
     @property
     def headers(self) -> Headers:
-        return headers_of(self.message)
+        return [*headers_of(self.message), *self.added]
 
     @property
     def key_text(self) -> str | None:

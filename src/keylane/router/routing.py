@@ -269,7 +269,9 @@ class Routes:
         if paths := {route.event_id_path for route in routes if route and route.event_id_path}:
             headers.append(("keylane-event-id-path", ",".join(sorted(paths)).encode()))
         copies = (DECODED_KEY_HEADER, decoded.key), (DECODED_HEADER, decoded.value)
-        headers += [(name, copy) for name, copy in copies if copy is not None]
+        # A replay keeps those that it has. On a source's record they tell of other bytes.
+        stale = {} if topic == self._events else dict(headers_of(message))
+        headers += [(name, copy) for name, copy in copies if copy is not None or name in stale]
         out.dead_letter(message, reason, headers)
         for agent in agents:
             self._count(out, agent if agent in self._direct else _NO_AGENT, "dead_letter")

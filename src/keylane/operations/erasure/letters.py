@@ -7,15 +7,14 @@ from contextlib import suppress
 
 import msgspec
 
-from keylane.formats.framing import hint
 from keylane.messages.dead_letters import Letter
 from keylane.operations.dead_letters import Stored
+from keylane.operations.erasure.framed import Framed, is_in_framed
 from keylane.operations.erasure.naming import Naming, Namings
 from keylane.operations.letters.salvage import fields_in, text_of
 from keylane.operations.letters.topic import stored_letters
 from keylane.project.annotations import ORIGIN
 from keylane.settings import Settings
-from keylane.streams.handler import Headers
 
 
 class _Result(msgspec.Struct):
@@ -26,7 +25,7 @@ def letters_of(
     settings: Settings, namings: Namings, spellings: frozenset[str], agents: Mapping[str, str]
 ) -> dict[str, list[Letter]]:
     """By agent. `agents` has that of each of the person's runs."""
-    found = defaultdict(list)
+    found, framed = defaultdict(list), Framed(settings)
     for stored in stored_letters(settings):
         letter, key = stored.letter, stored.key_text
         run_id = letter.run_id or (key or "").rpartition("/")[2]  # a receipt's key ends in it
@@ -38,8 +37,11 @@ def letters_of(
                 if key in spellings and not naming.subject:
                     found[naming.agent].append(letter)
         else:
+            views = [decoded] if letter.agents and (decoded := framed.decoded(stored)) else []
+            # Without a `key_format`, its lane went by the key's bytes.
+            views += [stored] if key in spellings or not views else []
             for naming in dict.fromkeys(map(namings.of, letter.agents)):
-                if _is_theirs(stored, key, naming, spellings):
+                if any(_is_theirs(each, each.key_text, naming, spellings) for each in views):
                     found[naming.agent].append(letter)
     return found
 
@@ -56,22 +58,8 @@ def _is_theirs(stored: Stored, key: str | None, naming: Naming, spellings: froze
         return True
     if named and all(path.startswith(f"{ORIGIN}.") for path in naming.paths):
         return False
-    binary = (stored.readable, stored.key or b"")
-    return is_named_in(stored.readable, key, naming.paths, spellings) or any(
-        is_in_framed(each, stored.headers, spellings) for each in binary
-    )
-
-
-def is_in_framed(data: bytes, headers: Headers, spellings: frozenset[str]) -> bool:
-    """In Avro and Protobuf a text follows its length, and no mark sets it off from the rest."""
-    if not (hint(data, headers) or hint(data, headers, is_key=True)):
-        return False
-    texts = [each.encode() for each in spellings]
-    return any(_varint(len(text) * factor) + text in data for text in texts for factor in (1, 2))
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number % 128 + 128]) + _varint(number // 128)
+    in_text = is_named_in(stored.readable, key, naming.paths, spellings)
+    return in_text or is_in_framed(stored, spellings)
 
 
 def is_named_in(value: bytes, key: str | None, paths: list[str], spellings: frozenset[str]) -> bool:
