@@ -2,9 +2,10 @@
 #   docker build -f deploy/Dockerfile --build-context project=../shop -t shop .
 FROM python:3.12-slim-bookworm
 
-# Keylane's extras, separated by commas: bedrock, browser, temporal, faust.
+# Keylane's extras, separated by commas:
+# avro, bedrock, browser, faust, json-schema, msk, otel, protobuf, temporal.
 ARG EXTRAS=""
-RUN case ",$EXTRAS," in *,browser,*) \
+RUN case "$EXTRAS" in *browser*) \
         apt-get update \
         && apt-get install --yes --no-install-recommends chromium fonts-dejavu-core \
         && rm -rf /var/lib/apt/lists/* ;; \

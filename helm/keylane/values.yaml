@@ -20,6 +20,18 @@ kafka:
   # Those whose values are in a Secret, such as sasl.password: {name: keylane, key: kafka-password}.
   secretProperties: {}
 
+# For the router, the workers and the api. The image needs the extra of each format.
+schemaRegistry:
+  url: ""
+  properties: {} # the client's, such as ssl.ca.location: /etc/keylane/tls/ca.crt
+  secretProperties: {} # such as basic.auth.user.info: {name: keylane, key: registry-login}
+
+# Traces. The image needs the extra `otel`.
+otel:
+  endpoint: "" # http://collector:4318
+  properties: {} # any OTEL_ variable: service.name is OTEL_SERVICE_NAME
+  secretProperties: {} # such as exporter.otlp.headers: {name: keylane, key: otlp-headers}
+
 # Keys of Secrets that you make. Only the roles that need one are given it.
 databaseUrl: { name: keylane, key: database-url }
 apiToken: { name: keylane, key: api-token }
@@ -31,7 +43,7 @@ artifacts:
   url: "" # s3://bucket/prefix
   claim: keylane-artifacts # without a URL: an existing ReadWriteMany claim
 
-# For every role. Each role's own `env` and `envFrom` come after these.
+# For every role. Each role's own `env` and `envFrom` come after these. The last of a name stands.
 env: []
 envFrom: []
 
@@ -53,7 +65,10 @@ roles:
     replicas: 2
     resources: { requests: { cpu: 100m, memory: 256Mi } }
 
-serviceAccountName: ""
+serviceAccountName: "" # one of yours, or the name for the one that the chart makes
+serviceAccount:
+  create: false # annotations imply it
+  annotations: {} # such as eks.amazonaws.com/role-arn
 podAnnotations: {}
 podSecurityContext:
   runAsNonRoot: true

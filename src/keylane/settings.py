@@ -1,6 +1,7 @@
 """Settings: environment variables, over the lines of `.keylane/env`."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,7 @@ from keylane.scrubbing import remember
 
 PREFIX = "KEYLANE_"
 ENV_FILE = Path(".keylane", "env")
+_SERVICE_LINK = re.compile(r"_SERVICE_HOST$|(?=(_SERVICE)?_PORT(_|$))")
 
 
 class Settings(BaseSettings):
@@ -87,13 +89,19 @@ def _missing(name: str, meaning: str) -> UsageError:
     )
 
 
+def _is_service_link(name: str) -> bool:
+    """Kubernetes gives a pod KEYLANE_KAFKA_PORT and others for a Service named keylane-kafka."""
+    services = (name[: found.start()] for found in _SERVICE_LINK.finditer(name))
+    return any(f"{service}_SERVICE_HOST" in os.environ for service in services)
+
+
 def load_settings(directory: Path = Path()) -> Settings:
     saved = dotenv_values(directory / ENV_FILE, encoding="utf-8-sig", interpolate=False)
     variables = {
         name: value
         for source in (saved, os.environ)
         for name, value in source.items()
-        if name.startswith(PREFIX) and value
+        if name.startswith(PREFIX) and value and not _is_service_link(name)
     }
     remember(os.environ)  # a project's code may take a secret out once it has read it
     return settings_from(variables, directory)

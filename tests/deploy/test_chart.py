@@ -36,6 +36,12 @@ EVERYTHING = {
     "roles": {"worker": {"envFrom": [{"secretRef": {"name": "s"}}], "nodeSelector": {"a": "b"}}},
     "serviceAccountName": "keylane",
     "serviceMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
+    "serviceAccount": {"annotations": {"a": "b"}},
+    "schemaRegistry": {
+        "url": "https://registry",
+        "secretProperties": {"basic.auth.user.info": {"name": "registry", "key": "password"}},
+    },
+    "otel": {"endpoint": "http://collector:4318", "properties": {"traces.sampler.arg": 0.5}},
     "rules": {"enabled": True},
     "autoscaling": {"enabled": True},
 }
@@ -87,6 +93,11 @@ def test_options_reach_the_manifests_and_secrets_only_the_roles_that_need_them(r
     assert {role for role in given if "KEYLANE_DATABASE_URL" in given[role]} == {"worker", "api"}
     assert {role for role in given if "KEYLANE_API_TOKEN" in given[role]} == {"api"}
     assert given["health"]["KEYLANE_KAFKA_SASL_PASSWORD"] == "p"
+    reading = {
+        role for role in given if "KEYLANE_SCHEMA_REGISTRY_BASIC_AUTH_USER_INFO" in given[role]
+    }
+    assert reading == {"router", "worker", "api"}
+    assert given["worker"]["OTEL_TRACES_SAMPLER_ARG"] == "0.5"
     assert given["worker"]["KEYLANE_WORKER_CAPACITY"] == "1000000"
     for role, pod in by_role.items():
         longest_stop = 600 * (role == "worker") + 3 * HANDOVER_SECONDS + EXIT_SECONDS
@@ -112,6 +123,8 @@ def test_options_reach_the_manifests_and_secrets_only_the_roles_that_need_them(r
         ({"roles": {"workers": {"replicas": 1}}}, "workers"),
         ({"environment": "Production"}, "environment"),
         ({"kafka": {"properties": {"sasl.password": "p"}}}, "sasl.password"),
+        ({"schemaRegistry": {"properties": {"basic.auth.user.info": "a:b"}}}, "user.info"),
+        ({"autoscaling": {"enabled": True, "maxReplicas": 1}}, "maxReplicas"),
         ({"artifacts": {"claim": ""}}, "artifacts.url"),
     ],
 )

@@ -1,18 +1,21 @@
 """The files in deploy/, as far as they can be checked without a container engine."""
 
 import json
+import os
 import re
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
+from deploy.cluster.kubelet import service_links
 from prometheus_client.metrics import MetricWrapperBase
 
 from keylane import metrics
 from keylane.cli.run import EXIT_SECONDS
 from keylane.node import HANDOVER_SECONDS
-from keylane.settings import Settings, settings_from
+from keylane.settings import Settings, load_settings, settings_from
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -90,3 +93,21 @@ def test_the_unit_is_valid_and_waits_for_a_graceful_stop(run, tmp_path):
     # An unknown directive is only a warning.
     assert "keylane" not in run("systemd-analyze", "verify", tmp_path / "keylane.service").stderr
     assert int(re.search(r"TimeoutStopSec=(\d+)", unit)[1]) >= LONGEST_STOP
+
+
+def test_the_dockerfile_lists_every_extra():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    assert f"# {', '.join(sorted(extras.keys() - {'dev'}))}." in (DEPLOY / "Dockerfile").read_text()
+
+
+def test_the_variables_that_kubernetes_sets_for_services_are_no_settings(monkeypatch, tmp_path):
+    own = {"KEYLANE_KAFKA_BOOTSTRAP_SERVERS": "keylane-kafka:9092", "KEYLANE_API_TOKEN_PORT": "t"}
+    links = {
+        name: value
+        for service in ("keylane", "keylane-kafka", "keylane-schema-registry", "keylane-port-a")
+        for name, value in service_links(service, "10.0.0.1", {"tcp-clients": 9092}).items()
+    }
+    monkeypatch.setattr(os, "environ", own | links)
+    assert load_settings(tmp_path).variables == own

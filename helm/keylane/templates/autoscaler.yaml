@@ -1,4 +1,7 @@
 {{- if .Values.autoscaling.enabled }}
+{{- if gt (int .Values.roles.worker.replicas) (int .Values.autoscaling.maxReplicas) }}
+{{- fail "autoscaling.maxReplicas is less than roles.worker.replicas, which is the least" }}
+{{- end }}
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:

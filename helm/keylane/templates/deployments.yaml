@@ -1,8 +1,12 @@
 {{- range $role, $own := .Values.roles }}
 {{- $values := $.Values }}
 {{- $isWorker := eq $role "worker" }}
-{{- $stores := has $role (list "worker" "api") }}
-{{- $claims := and $stores (not $values.artifacts.url) }}
+{{- $claims := and (has $role (list "worker" "api")) (not $values.artifacts.url) }}
+{{- $annotations := deepCopy ($values.podAnnotations | default dict) }}
+{{- /* A pod is given its account's cloud role when it is made, so a change must replace it. */}}
+{{- with ($values.serviceAccount | default dict).annotations }}
+{{- $_ := set $annotations "checksum/service-account" (toJson . | sha256sum) }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -30,7 +34,7 @@ spec:
       labels:
         {{- include "keylane.selector" $ | nindent 8 }}
         app.kubernetes.io/component: {{ $role }}
-      annotations: {{ toJson $values.podAnnotations }}
+      annotations: {{ include "keylane.texts" $annotations }}
     spec:
       {{- /* A Service named keylane-kafka would otherwise set KEYLANE_KAFKA_ variables. */}}
       enableServiceLinks: false
@@ -39,7 +43,7 @@ spec:
       shareProcessNamespace: {{ $isWorker }}
       {{- /* The grace for calls in flight, and the longest hand-over. */}}
       terminationGracePeriodSeconds: {{ add 65 (ternary $values.graceSeconds 0 $isWorker) }}
-      {{- with $values.serviceAccountName }}
+      {{- with include "keylane.account" $ }}
       serviceAccountName: {{ quote . }}
       {{- end }}
       imagePullSecrets: {{ toJson $values.imagePullSecrets }}
@@ -62,20 +66,7 @@ spec:
           command: [keylane]
           args: [run, --role, {{ $role }}]
           env:
-            {{- include "keylane.settings" $values | trim | nindent 12 }}
-            {{- if $stores }}
-            - name: KEYLANE_DATABASE_URL
-              valueFrom: { secretKeyRef: {{ toJson $values.databaseUrl }} }
-            - name: KEYLANE_ARTIFACTS
-              value: {{ $values.artifacts.url | default "/artifacts" | quote }}
-            {{- end }}
-            {{- if eq $role "api" }}
-            - name: KEYLANE_API_TOKEN
-              valueFrom: { secretKeyRef: {{ toJson $values.apiToken }} }
-            {{- end }}
-            {{- range concat $values.env ($own.env | default list) }}
-            - {{ toJson . }}
-            {{- end }}
+            {{- include "keylane.env" (dict "values" $values "role" $role) | fromJsonArray | toYaml | nindent 12 }}
           {{- with concat $values.envFrom ($own.envFrom | default list) }}
           envFrom: {{ toJson . }}
           {{- end }}

@@ -5,7 +5,7 @@ kind: ServiceMonitor
 metadata:
   name: {{ include "keylane.name" . }}
   labels:
-    {{- merge dict .Values.serviceMonitor.labels (include "keylane.labels" . | fromYaml) | toYaml | nindent 4 }}
+    {{- merge (include "keylane.texts" .Values.serviceMonitor.labels | fromJson) (include "keylane.labels" . | fromYaml) | toYaml | nindent 4 }}
 spec:
   selector:
     matchLabels:
@@ -24,7 +24,7 @@ kind: PrometheusRule
 metadata:
   name: {{ include "keylane.name" . }}
   labels:
-    {{- merge dict .Values.rules.labels (include "keylane.labels" . | fromYaml) | toYaml | nindent 4 }}
+    {{- merge (include "keylane.texts" .Values.rules.labels | fromJson) (include "keylane.labels" . | fromYaml) | toYaml | nindent 4 }}
 spec:
   {{- .Files.Get "files/rules.yml" | nindent 2 }}
 {{- end }}

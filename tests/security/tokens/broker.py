@@ -9,10 +9,11 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 from security.tokens.issuer import AUDIENCE
 
+from keylane.local.files import cache_folder
 from keylane.local.jars import kafka_jars
 from keylane.local.kafka import Kafka
 from keylane.local.ports import LOOPBACK, free_port
-from keylane.local.programs import find_java
+from keylane.local.programs import FETCHED_JAVA, _from_conda_forge, find_java
 
 MANUAL = Path(__file__).parents[3].joinpath("docs/kafka-tokens.md").read_text()
 REGION = "eu-west-1"
@@ -72,6 +73,8 @@ class TokenBroker(Kafka):
         [library] = (jar for jar in kafka_jars() if "kafka-clients" in jar.name)
         source = Path(__file__).with_name("IamValidator.java")
         javac = find_java().resolve().with_name("javac")
+        if not javac.exists():
+            javac = _from_conda_forge("openjdk", FETCHED_JAVA, cache_folder()) / "bin/javac"
         subprocess.run([javac, "-cp", library, "-d", folder / "classes", source], check=True)
 
     def _spawn(self, command, **options):
