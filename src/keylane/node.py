@@ -216,12 +216,13 @@ class Node:
             services += self._of({Role.HEALTH}, [TemporalAdapter(self._settings)])
         if self._roles & NEED_DATABASE:
             from keylane.operations.housekeeping import Housekeeper
+            from keylane.transfer.emits import Emitter
             from keylane.transfer.intake import Intake
             from keylane.transfer.letters import LetterIndexer
             from keylane.transfer.outbox import Relay
 
             services.append(LetterIndexer(self._settings, prompt=Role.API in self._roles))
-            copiers = Intake(self._settings), Relay(self._settings)
+            copiers = Intake(self._settings), Relay(self._settings), Emitter(self._settings)
             services += self._of(NEED_DATABASE, [*copiers, Housekeeper(self._settings)])
         if self._roles & {Role.API, Role.HEALTH} and self._settings.database_url:
             from keylane.operations.no_worker import NoWorkerWatch

@@ -19,6 +19,7 @@ REVISIONS = {
     3: "5f453b998fe08f8b",
     4: "0d48db733ee27d3e",
     5: "dbc1beac9a46537d",
+    6: "f2220fc47095eee5",
 }
 MIGRATIONS = {
     1: "94c2777a46130d2e",
@@ -40,6 +41,7 @@ MIGRATIONS = {
     17: "1b4df144a1227a68",
     18: "152f818063d92a60",
     19: "1a99fad442c9e0a7",
+    20: "86fc791f7beed67c",
 }
 LAST_WITH_ROUTINES = 13
 ONLY_FOR_MIGRATIONS = {"pin_plans"}

@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from keylane.agents.callables import invocation
+from keylane.agents.emitting import GivenHeaders, emit
 from keylane.agents.llm.generate import generate
 from keylane.agents.steps import Steps
 from keylane.clock import to_datetime
@@ -80,6 +81,15 @@ class Run:
         """Wait for `keylane signal`, and return its value. Raises `WaitTimeout`."""
         check_name(name, "a signal's name")
         return await DecisionStep(self._steps.replay, "signal", name, owner, timeout, {}).decided
+
+    async def emit(
+        self, topic: str, value: Any, *, key: Any = None, headers: GivenHeaders = None
+    ) -> None:
+        """Write a record to one of your topics, exactly once. It returns when that is stored.
+
+        Bytes are written as they are, text as UTF-8, None as a tombstone, and all else as JSON.
+        """
+        await emit(self._steps.replay, topic, value, key, headers)
 
     async def sleep(self, seconds: float) -> None:
         await self._execution.sleep(seconds)

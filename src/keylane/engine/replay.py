@@ -28,7 +28,7 @@ from keylane.project.tools import Tool
 
 _RAISES: dict[str, type[Exception]] = {"rejected": Rejected, "expired": WaitTimeout}
 _TIMEOUTS = (WaitTimeout, TimeoutError)
-CALLS = ("tool", "notify", "before_tool", "after_tool", "standing")
+CALLS = ("tool", "notify", "before_tool", "after_tool", "standing", e.EMIT)
 
 Wanted = dict[int, tuple[Perform, bool]]
 

@@ -9,7 +9,7 @@ from keylane.engine.step import NO_PERSON, Abandoned, Step
 from keylane.errors import StepFailed
 from keylane.journal import entries as e
 from keylane.journal import ledger, undoing
-from keylane.journal.record import Record
+from keylane.journal.record import Record, calls_in
 from keylane.journal.requests import Request
 
 KIND = "standing"
@@ -25,7 +25,7 @@ def dispute(execution: Execution, earlier: Record) -> None:
     missed = earlier.missed and earlier.ended and earlier.ended.status == "failed"
     calls = [
         call
-        for call in execution.record.inherited.values()
+        for call in calls_in(execution.record.inherited.values())
         if ledger.is_settled(call) and (earlier.check_failed or (missed and call.lost))
     ]
     if calls:
@@ -36,7 +36,7 @@ async def pair_off(execution: Execution) -> None:
     """Retire each effect that a declared call has undone, with that call."""
     tools = (tool for agent in execution.agent.with_members() for tool in agent.callable_tools)
     declared, calls = {tool.name: tool.undoes for tool in tools}, []
-    for call in execution.record.inherited.values():
+    for call in calls_in(execution.record.inherited.values()):
         told = call.effect == "unknown" and await execution.host.decision(call.effect_token)
         if told and told.outcome in ("happened", "returned"):
             calls.append(structs.replace(call, effect="verified"))

@@ -51,12 +51,17 @@ _CAUTION: dict[Remedy | None, int] = {
 }
 # A complete wait's concern is its deadline, negated: the sooner it ends, the less it reassures.
 CLOSED, INCOMPLETE = 0, 1
+DELIVERED, WAITING, REJECTED = 0, 1, 2
 
 
 class EffectFact(Fact):
     target: str
     evidence: str
     caution: int = NO_REMEDY
+
+
+class RecordFact(Fact):
+    topic: str
 
 
 class WaitFact(Fact):
@@ -96,6 +101,8 @@ class Evidence(Struct, array_like=True, gc=False):
     unanswered: tuple[datetime, tuple[str, ...]] | None = None
     restarted_at: datetime | None = None
     resolution: tuple[datetime, tuple[bool, str]] | None = None  # whether proven, and by which run
+    # The last record that it emitted to each topic, and each that was rejected.
+    records: Facts[RecordFact] | None = None
 
 
 def fold(evidence: Evidence, receipts: Sequence[Receipt]) -> Evidence:
@@ -194,6 +201,18 @@ def _effect(evidence: Evidence, receipt: Effect) -> None:
     caution = _CAUTION[receipt.remedy]
     fact = EffectFact(receipt.at, concern, receipt.target, receipt.evidence or "", caution)
     evidence.effects = _with(evidence.effects, receipt.operation_id, fact)
+    if receipt.delivery:
+        _delivery(evidence, receipt)
+
+
+def _delivery(evidence: Evidence, receipt: Effect) -> None:
+    at, topic, delivery = receipt.at, receipt.target, receipt.delivery
+    if delivery != "replayed":
+        fact = RecordFact(at, WAITING if delivery == "waiting" else DELIVERED, topic)
+        evidence.records = _with(evidence.records, f"to {topic}", fact)
+    if delivery in ("rejected", "replayed"):
+        fact = RecordFact(at, REJECTED if delivery == "rejected" else DELIVERED, topic)
+        evidence.records = _with(evidence.records, receipt.operation_id, fact)
 
 
 def _deliverable(evidence: Evidence, receipt: Deliverable) -> None:
@@ -242,3 +261,5 @@ def _trim(evidence: Evidence) -> None:
         evidence.checks.trim(MAX_CHECKS)
     if evidence.judgements:
         evidence.judgements.trim(MAX_CHECKS)
+    if evidence.records:
+        evidence.records.trim(MAX_CHECKS)

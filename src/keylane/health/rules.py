@@ -14,9 +14,11 @@ from keylane.health.evidence import (
     CLOSED,
     NO_REMEDY,
     RECONCILE_FIRST,
+    REJECTED,
     RETRY,
     UNKNOWN,
     VERIFIED,
+    WAITING,
     CheckFact,
     EffectFact,
     Evidence,
@@ -53,7 +55,8 @@ class Assessment(Struct, gc=False):
 def verdict(evidence: Evidence, now: datetime) -> Assessment:
     if evidence.status in ENDED:
         doubt = _uncertain_effect(evidence, "the run has ended")
-        return doubt or _unless_resolved(evidence, _ended(evidence, now))
+        found = doubt or _unless_resolved(evidence, _ended(evidence, now))
+        return _unless_undelivered(evidence, found, now) if evidence.records else found
     if _deserted_at(evidence):
         stuck = Assessment("stuck", "start a worker", NO_WORKER)
         return _uncertain_effect(evidence, NO_WORKER) or stuck
@@ -104,6 +107,28 @@ def _unless_resolved(evidence: Evidence, found: Assessment) -> Assessment:
     proven, by = evidence.resolution[1]
     if by and (evidence.status == "failed" or (evidence.status == "completed" and proven)):
         return Assessment(found.verdict, "none", f"{found.reason}; resolved by run {by}", None, by)
+    return found
+
+
+def _unless_undelivered(evidence: Evidence, found: Assessment, now: datetime) -> Assessment:
+    """A run is not well while a topic lacks one of its records. A worse verdict stands."""
+    records = evidence.records
+    calm = found.resolved_by or found.verdict in ("healthy_complete", "unverified", "cancelled")
+    if not (records and calm and (missing := records.open())):
+        return found
+    worst = max(concern for _, concern in missing)
+    names = {name and records.detailed[name].topic for name, it in missing if it == worst}
+    topics = _name_some("topic", list(names))
+    if worst == REJECTED:
+        reason = f"the run has ended, but {topics} rejected a record that it emitted"
+        return Assessment("uncertain", "replay the dead letter", reason)
+    reason = f"the run has ended, but a record that it emitted still waits for {topics}"
+    overdue = _after(records.last_time(WAITING), _stuck_after(evidence))
+    if now >= overdue:
+        return Assessment("uncertain", "create the topic, or allow writes to it", reason)
+    if found.verdict == "healthy_complete":
+        found = Assessment("unverified", "none", reason)
+    found.until = min(overdue, found.until or overdue)
     return found
 
 

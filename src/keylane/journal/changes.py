@@ -45,6 +45,17 @@ class End(Struct, gc=False):
     check_failed: bool = False
 
 
+class Emit(Struct, frozen=True, gc=False):
+    """A record for a user's topic."""
+
+    id: str  # its operation id
+    run_id: str
+    agent: str
+    topic: str
+    at: int
+    record: bytes = b""  # an `EmittedRecord`
+
+
 class Change(Struct):
     """Stored whole or not at all."""
 
@@ -57,6 +68,7 @@ class Change(Struct):
     # The first change of the next run of its lane. It is stored only if the same commit claims that
     # run, and nothing else has happened to it.
     successor: "Change | None" = None
+    emits: tuple[Emit, ...] = ()  # only a worker's commit stores these
 
 
 def as_text(value: object) -> str:

@@ -18,6 +18,7 @@ NULL = Raw(b"null")
 RUN_ID = r"\A[0-9A-Za-z][0-9A-Za-z_-]{0,127}\Z"
 SHA256 = r"\A[0-9a-f]{64}\Z"
 _MARK = "$artifact"
+EMIT = "emit"  # the kind of step that writes a record to a topic
 
 # Where a tool call stands. `engine.tool_call` has the moves between these.
 Phase = Literal[

@@ -8,7 +8,7 @@ been asked for again.
 from collections.abc import Collection, Iterator
 
 from keylane.journal import entries as e
-from keylane.journal.record import Record
+from keylane.journal.record import Record, calls_in
 from keylane.journal.requests import Request
 
 _RETIRED = ("undone", "stale")
@@ -58,7 +58,7 @@ def bypassed(record: Record, request: Request, tools: Collection[str]) -> list[e
     is_new = not earlier or (earlier.bypassing and earlier.effect != "verified")
     if not is_new or record.cancelling or _was_undone(record, request):
         return []
-    taken = [step for step in record.steps if step.attempts and step.safety != "read_only"]
+    taken = [it for it in calls_in(record.steps) if it.attempts and it.safety != "read_only"]
     if failed_again := [step for step in taken if step.origin and step.effect == "unknown"]:
         return [step for step in failed_again if step.finished]
     undone = {(it.asked.name, it.asked.digest) for it in record.writes() if it.standing == "undone"}
@@ -105,7 +105,7 @@ def is_another_call(record: Record, request: Request) -> bool:
     """Whether the tool already has an inherited effect, and this call is not that one."""
     used = [
         call
-        for call in record.writes()
+        for call in calls_in(record.writes())
         if call.effect != "none" and request.is_named(call.asked.name)
         if call.origin and call.made_at <= record.inherited_at
     ]
@@ -120,7 +120,8 @@ def in_question(
     """Each reused effect that may have been undone, with the calls that may have done that."""
     unasked = [call for call in _unasked(record) if call is not about_to]
     last = max((call.made_at for call in unasked), default=0)
-    reused = (s for s in record.steps if s.origin and s.effect == "verified" and _known(s) < last)
+    steps = calls_in(record.steps)
+    reused = (s for s in steps if s.origin and s.effect == "verified" and _known(s) < last)
     found = ((step, [each for each in unasked if _may_undo(each, step)]) for step in reused)
     return [(step, suspects) for step, suspects in found if suspects]
 

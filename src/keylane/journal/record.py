@@ -1,6 +1,6 @@
 """A run's state, as a pure fold of its journal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from functools import cached_property
@@ -20,6 +20,11 @@ DOES_NOT_FOLD = (AssertionError, LookupError, TypeError, ValueError)
 
 def payload_argument(payload: bytes | Raw) -> bytes:
     return b'{"payload":%b}' % payload
+
+
+def calls_in(steps: Iterable[e.StepState]) -> Iterator[e.StepState]:
+    """Without emitted records, which nothing undoes and nobody is asked about."""
+    return (step for step in steps if step.asked.kind != e.EMIT)
 
 
 class WaitState(Struct):
@@ -62,6 +67,7 @@ class Record:
     followed = -1  # its code has run, and been stored, past so many outcomes
     logged = 0, 0  # its log's lines, and their characters
     has_doubts = False  # a step has failed with its effect unknown
+    has_undone = False  # its ledger has an effect that was taken back
     missed = False  # its code has asked for a field of the context that was lost
     recovered = False
     restores: tuple[int, ...] = ()  # the recoveries before which it may have made unrecorded calls
@@ -85,6 +91,7 @@ class Record:
         self.waits: dict[str, WaitState] = {}
         self.inherited: dict[str, e.StepState] = {}  # by operation id, until a step takes them
         self.converted: dict[str, e.Stored] = {}
+        self.emits: dict[tuple[str, str | None], int] = {}  # how often, by topic and digest
         self.marks: list[str] = []  # of the progress that its steps have made
         for row in rows[1:]:
             self._read(row)
@@ -212,6 +219,8 @@ class Record:
     def _asked(self, entry: e.Asked) -> None:
         assert entry.step == len(self.steps)
         self.followed = self._handed
+        if entry.kind == e.EMIT:
+            self.emits[entry.name, entry.digest] = self.emits.get((entry.name, entry.digest), 0) + 1
         if earlier := self.inherited.pop(entry.operation_id or "", None):
             self.steps.append(structs.replace(earlier, asked=entry))
         else:
@@ -275,6 +284,7 @@ class Record:
         self.inherited_at = self.last_at
         for call in calls:
             assert call.asked.operation_id
+            self.has_undone |= call.standing == "undone"
             at = call.made_at  # 0.1.0 did not store it
             self.inherited[call.asked.operation_id] = structs.replace(call, attempted_at=at)
 
@@ -312,7 +322,7 @@ class Record:
                 call.confirmed_at = entry.at
                 call.standing = None if call.standing == "stale" else call.standing
             elif id in entry.undone:
-                call.standing = "undone"
+                call.standing, self.has_undone = "undone", True
                 self.restarting |= id not in self.inherited
             elif id in (*entry.stale, *entry.disputed):
                 call.standing = "stale" if id in entry.stale else "disputed"
@@ -351,7 +361,7 @@ class Record:
         if call.finished and call.finished.error and call.effect != "verified":
             failed_at = failed_at or call.made_at
             if not call.origin:
-                bypassing = any(each.effect != "none" for each in self.inherited.values())
+                bypassing = any(each.effect != "none" for each in calls_in(self.inherited.values()))
         return structs.replace(
             call,
             cleanup=cleanup,

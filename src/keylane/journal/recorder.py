@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw, structs
 
-from keylane.journal import builders, effects, ledger
+from keylane.journal import builders, effects, emits, ledger
 from keylane.journal import entries as e
-from keylane.journal.changes import Change, ClosedWait, End, Move, WaitRow, as_text
+from keylane.journal.changes import Change, ClosedWait, Emit, End, Move, WaitRow, as_text
 from keylane.journal.guardrails import BLOCKED_BY, block_of
 from keylane.journal.logs import RunLog
 from keylane.journal.receipts import SLOT_NOTICE, RunReporter
@@ -44,6 +44,7 @@ class Recorder:
         if record.seed:
             self.log.secrets |= record.secrets()
         self.tracebacks: tuple[e.Traceback, ...] = ()  # not yet stored
+        self.emits: list[Emit] = []  # likewise
         self._missed = False
         self._worker = worker
         self._version = record.version
@@ -92,6 +93,8 @@ class Recorder:
         place = call, within.get() if record.event.trace else ()
         if not isinstance(request, Request):
             operation_id = self.unique("operation") if kind == "notify" else None
+            if kind == e.EMIT:
+                operation_id = emits.operation_id(record, name, request or "")
             self.add(
                 e.Asked(at, len(record.steps), kind, name, request, operation_id, None, (), *place)
             )
@@ -264,7 +267,10 @@ class Recorder:
             self.journal_bytes += len(checkpoint)
         opened, closed = self._opened, self._closed
         self._entries, self._opened, self._closed = [], [], []
-        return Change(record.event.run_id, checkpoint, self.reporter.take(), opened, closed, move)
+        change = Change(record.event.run_id, checkpoint, self.reporter.take(), opened, closed, move)
+        if self.emits:
+            change.emits, self.emits = tuple(self.emits), []
+        return change
 
     def end(
         self,

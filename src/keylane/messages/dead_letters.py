@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+EMIT_ROLE = "emit"
 State = Literal["open", "replayed", "dismissed"]
 Became = Literal["run", "duplicate", "filtered", "dead_letter", "delivered", "sent"]
 
@@ -28,9 +29,13 @@ class Letter(Struct, frozen=True, kw_only=True):
 
     @property
     def outbound_topic(self) -> str | None:
-        """The topic that rejected it, if it is a result."""
+        """The topic that rejected it, if it is a result or an emitted record."""
         kind, _, topic = self.role.partition(".")
-        return topic if kind == "outbound" else None
+        return topic if kind in ("outbound", EMIT_ROLE) else None
+
+    @property
+    def emitted(self) -> bool:
+        return self.role.startswith(f"{EMIT_ROLE}.")
 
 
 class Outcome(Struct, frozen=True):

@@ -18,6 +18,7 @@ QUARANTINE_WAIT, QUARANTINE_OWNER = "quarantine", "operator"
 # While this wait is open with this owner, no worker is alive to go on with the run.
 WORKER_WAIT, RUNTIME = "worker", "keylane"
 
+Delivery = Literal["waiting", "written", "rejected", "replayed"]
 Id = Annotated[str, Meta(min_length=1, max_length=1000)]
 Name = Annotated[str, Meta(min_length=1)]
 Time = Annotated[datetime, Meta(tz=True)]
@@ -86,6 +87,10 @@ class Effect(_Receipt, frozen=True, kw_only=True, tag="effect"):
     evidence: str | None = None
     remedy: Annotated[
         Remedy | None, Meta(description="How a retry of the run would settle it, if unknown.")
+    ] = None
+    delivery: Annotated[
+        Delivery | None,
+        Meta(description="Where an emitted record is. A run's records for a target go in order."),
     ] = None
 
 

@@ -20,6 +20,7 @@ class DeadLetterHeaders(Struct, rename=lambda name: "keylane-" + name.replace("_
 
     `truncated` is the size of a record that was too large to keep whole. `decoded` and
     `decoded-key` are its value and key as JSON, if a format could read them, and may be cut short.
+    `run-id` and `operation-id` are those of an emitted record.
     """
 
     reason: str
@@ -34,6 +35,8 @@ class DeadLetterHeaders(Struct, rename=lambda name: "keylane-" + name.replace("_
     event_id_path: str | msgspec.UnsetType = msgspec.UNSET
     decoded: str | msgspec.UnsetType = msgspec.UNSET
     decoded_key: str | msgspec.UnsetType = msgspec.UNSET
+    run_id: str | msgspec.UnsetType = msgspec.UNSET
+    operation_id: str | msgspec.UnsetType = msgspec.UNSET
 
 
 RECORDS: dict[str, Any] = {

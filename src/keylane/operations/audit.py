@@ -57,6 +57,8 @@ def detail_of(db: Database, run: StoredRun) -> RunDetail:
     end = ended or dismissed
     room = None if end else read_room(db, event.agent)
     holds = holds_of(run.row, room) if room else []
+    fields = _contents(record, rows, outside, _secret_schemas(db, event.agent))
+    fields["effects"] = _with_deliveries(db, record, fields["effects"])
     return RunDetail(
         run_id=run_id,
         agent_name=event.agent,
@@ -82,8 +84,20 @@ def detail_of(db: Database, run: StoredRun) -> RunDetail:
         sessions=sessions_of(db, record),
         source=event.source,
         trace_id=event.trace.id if event.trace and event.trace.sampled else None,
-        **_contents(record, rows, outside, _secret_schemas(db, event.agent)),
+        **fields,
     )
+
+
+def _with_deliveries(db: Database, record: Record, effects: list[EffectDetail]) -> list[Any]:
+    """The journal knows only that a record was emitted."""
+    ids = [call.asked.operation_id for call in record.writes() if call.asked.kind == e.EMIT]
+    changes = {
+        row.id: {"state": "rejected", "evidence": "it became a dead letter"}
+        if row.rejected
+        else {"state": "waiting", "evidence": row.refusal}
+        for row in (rows_of(db, "read_deliveries", ids=ids) if ids else ())
+    }
+    return [structs.replace(each, **changes.get(each.operation_id, {})) for each in effects]
 
 
 def _secret_schemas(db: Database, agent: str) -> list[dict[str, Any]]:

@@ -101,6 +101,8 @@ def read_letter(settings: Settings, message: Message) -> Stored:
     elif origin.topic == settings.topic("results"):
         run_id = _shown(kafka_key_text(origin.key))
         origin = structs.replace(origin, key=outbound_key(message))
+    elif origin.topic == settings.topic("emits"):
+        run_id = fields.get("run-id")
     value, headers = message.value() or b"", headers_of(message)
     letter = Letter(
         letter_id=f"{message.partition()}-{message.offset()}",

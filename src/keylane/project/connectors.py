@@ -1,7 +1,6 @@
 """Loads `connectors/`, and checks the connectors against the agents and each other."""
 
 import graphlib
-import re
 from collections.abc import Collection, Iterator
 from pathlib import PurePosixPath
 
@@ -11,15 +10,12 @@ from keylane.project.documents import YamlNode
 from keylane.project.fields.connector_linking import link_connector
 from keylane.project.fields.connectors import ConnectorSpec
 from keylane.project.fields.extras import check_extras
+from keylane.project.fields.topics import topic_fault
 from keylane.project.model import Agent, Connector
 from keylane.project.problems import Problem
 from keylane.project.renames import agent_hint
 from keylane.project.validation import validate
 
-_OWN_TOPIC = re.compile(
-    r"keylane\.[^.]+\.(events|commands|dispatch|lanes|results|dead-letters|health|verdicts"
-    r"|evidence|positions|replays)|__consumer_offsets|__transaction_state"
-)
 _ONLY_FOR = {
     **dict.fromkeys(("decode", "when", "event_id", "dedupe_for"), "inbound"),
     **dict.fromkeys(
@@ -60,9 +56,8 @@ def _check(
         if name not in names:
             cause = f"there is no agent {name!r}{agent_hint(name, names, agents)}"
             yield Problem(node.at("agents", index), cause)
-    if _OWN_TOPIC.fullmatch(spec.config.topic):
-        cause = f"{spec.config.topic} is Keylane's or Kafka's own topic; name one of yours"
-        yield Problem(node.at("config", "topic"), cause)
+    if fault := topic_fault(spec.config.topic):
+        yield Problem(node.at("config", "topic"), fault)
     for field, mode in _ONLY_FOR.items():
         if field in spec.model_fields_set and spec.mode != mode:
             yield Problem(node.at(field), f"{field!r} is for {mode} connectors only")

@@ -29,6 +29,7 @@ def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Pr
             )
         for cause in _after_a_fault(agent, tool):
             yield Problem(code.place_of(tool.function) or node.place, cause)
+    yield from agent.workflow_code.doubtful_emits if agent.workflow_code else ()
     if agent.workflow_code and agent.approval_rules:
         for place in agent.workflow_code.lambdas:
             yield Problem(

@@ -13,7 +13,8 @@ from typing import Any, Literal, NamedTuple
 
 from keylane.project import tools
 from keylane.project.code import ProjectCode
-from keylane.project.problems import LoadError, Place
+from keylane.project.fields.topics import topic_fault
+from keylane.project.problems import LoadError, Place, Problem
 from keylane.project.sources import digest_of
 from keylane.project.tools import Tool
 
@@ -31,6 +32,7 @@ class WorkflowCode:
     tools: tuple[Tool, ...]
     parts: dict[str, str]  # the digest of each function, class and constant
     lambdas: tuple[Place, ...]  # that it gives to `run.call`
+    doubtful_emits: tuple[Problem, ...]
 
 
 def workflow_code(code: ProjectCode, reference: str) -> WorkflowCode:
@@ -43,7 +45,20 @@ def workflow_code(code: ProjectCode, reference: str) -> WorkflowCode:
     except RecursionError:
         raise LoadError("the workflow has an expression that is nested too deeply") from None
     reached = tuple(sorted(serializer.tools, key=lambda tool: tool.name))
-    return WorkflowCode(digest, reached, parts, tuple(serializer.lambdas))
+    return WorkflowCode(digest, reached, parts, tuple(serializer.lambdas), tuple(serializer.emits))
+
+
+def _emit_fault(node: ast.AST) -> str | None:
+    """Other things have an `emit` too, so only what is named `run` is taken for the run."""
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name("run"), "emit"))):
+            return "this run.emit is not awaited, so it writes nothing"
+        case ast.Call(ast.Attribute(ast.Name("run"), "emit"), arguments, keywords):
+            given = arguments or [each.value for each in keywords if each.arg == "topic"]
+            if given and isinstance(topic := given[0], ast.Constant):
+                fault = topic_fault(str(topic.value))
+                return fault and f"this run.emit will raise: {fault}"
+    return None
 
 
 class _Scope(NamedTuple):
@@ -93,6 +108,7 @@ class _Serializer:
     def __init__(self, code: ProjectCode) -> None:
         self.tools: set[Tool] = set()
         self.lambdas: list[Place] = []
+        self.emits: list[Problem] = []
         self._code = code
         self._modules: dict[str, _TopLevel] = {}
         self._pending: list[tuple[str, str]] = []
@@ -182,6 +198,9 @@ class _Serializer:
             return ascii(node)
         if parts := _dotted(node):
             return self._name(parts, scope, use)
+        if cause := _emit_fault(node):
+            place = Place(self._code.files[scope.module] or "", getattr(node, "lineno", 1))
+            self.emits.append(Problem(place, cause))
         match node:
             case ast.Call():
                 return self._call(node, scope)

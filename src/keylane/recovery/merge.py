@@ -20,6 +20,7 @@ from keylane.messages.dispatch import Admit, Dismiss, Dispatch
 from keylane.operations.queries import now, rows_of
 from keylane.recovery import endings
 from keylane.recovery.diagnosis import SLACK, Diagnosis
+from keylane.recovery.emits import remember_emits, waiting_emits
 from keylane.recovery.lanes import Lanes
 from keylane.recovery.republish import Republisher
 from keylane.recovery.run_index import RunIndex
@@ -191,9 +192,12 @@ class Merge:
 
     def _end_runs(self) -> dict[str, RunReceipts]:
         """End the runs that had ended. Returns the receipts of those that concern a recovery."""
-        in_full = self._open.union(self._owed_results(), self.lost_runs)
+        waiting = waiting_emits(self._db)
+        emitting = {each.run_id for each in waiting}
+        in_full = self._open.union(self._owed_results(), self.lost_runs, emitting)
         forgotten = self._published if self._restored else ()
         receipts = self._kafka.receipts(self._diverged_at, in_full, forgotten)
+        remember_emits(self._db, receipts, self._kafka.settings, waiting)
         self._runs.apply(self._endings(receipts))
         if self._restored:
             gone = receipts.keys() - self._runs.known(receipts)

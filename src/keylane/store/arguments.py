@@ -60,6 +60,14 @@ def commit_arguments(changes: Sequence[Change]) -> tuple[object, ...]:
     )
 
 
+def emit_arguments(changes: Sequence[Change]) -> tuple[object, ...]:
+    """Those that `commit_with_emits` takes besides. None at all if nothing was emitted."""
+    if not (emits := [emit for change in changes for emit in change.emits]):
+        return ()
+    names = [(each.id, each.run_id, each.agent, each.topic, each.at) for each in emits]
+    return as_text(names), [each.record for each in emits]
+
+
 def admit_arguments(decisions: Iterable[tuple[Dispatch, bytes]]) -> tuple[Any, ...]:
     """Those of the `admit` query, after the positions. Each decision comes with its JSON."""
     journal, admitted, released, dismissed, duplicates = [], [], [], [], []

@@ -42,6 +42,10 @@ class Observation(NamedTuple):
     outcome: Report
     destination: Any
 
+    @property
+    def emitted(self) -> list[Report]:
+        return self.first.emitted + (self.run.emitted if self.run is not self.first else [])
+
 
 class CrashTest:
     def __init__(
@@ -78,9 +82,11 @@ class CrashTest:
         second = self.attempt(())
         self._outcome = likeness.common(first.outcome, second.outcome, ordered=True)
         self._destination = likeness.common(first.destination, second.destination, ordered=False)
+        self._emitted = likeness.common(first.emitted, second.emitted, ordered=False)
         problems += self._baseline_problems(first)
         report = CrashReport(self._agent, _ending(first.run), self._observed, problems)
-        for name, pattern in {**self._outcome, "destination": self._destination}.items():
+        world = {"destination": self._destination, "emitted": self._emitted}
+        for name, pattern in (self._outcome | world).items():
             report.not_compared += likeness.varying(pattern, name)
         report.crashes = [self._crash(point) for point in first.run.trial.points.passed]
         return report
@@ -154,6 +160,8 @@ class CrashTest:
             if not likeness.fits(pattern, seen.outcome[name], ordered=True):
                 yield _contrast(f"changed {name}", seen.outcome[name], pattern)
         yield from self._repeats(run)
+        if not likeness.fits(self._emitted, seen.emitted, ordered=False):
+            yield _contrast("changed emitted records", seen.emitted, self._emitted)
         if not likeness.fits(self._destination, seen.destination, ordered=False):
             yield _contrast("changed destination", seen.destination, self._destination)
             for call in _repeated(run, baseline):

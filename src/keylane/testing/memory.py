@@ -11,8 +11,9 @@ import msgspec
 from msgspec import Raw, structs
 
 from keylane import clock
+from keylane.journal import emits
 from keylane.journal import entries as e
-from keylane.journal.changes import Change, End, WaitRow, as_text
+from keylane.journal.changes import Change, Emit, End, WaitRow, as_text
 from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit
 from keylane.testing.sessions import MemorySessions
@@ -27,6 +28,7 @@ class Memory:
         self._live_runs: set[str] = set()
         self.sessions = MemorySessions(self._live_runs, self.waits)
         self.receipts: list[dict[str, Any]] = []
+        self.emits: list[Emit] = []
 
     def fork(self, later: int) -> "Memory":
         """A store of its own, with this one's sessions and a clock that is so much `later`."""
@@ -70,9 +72,9 @@ class Memory:
                 known.decision = known.decision or closed.decision
         if type(change.move) is End:
             self._live_runs.discard(change.run_id)
-        self.receipts += [
-            msgspec.json.decode(value) for topic, _, value in change.outgoing if topic == "health"
-        ]
+        self.emits += change.emits
+        outgoing = [*change.outgoing, *(emits.receipt(each, "written") for each in change.emits)]
+        self.receipts += [msgspec.json.decode(value) for to, _, value in outgoing if to == "health"]
 
     def decision(self, token: str) -> e.Decision | None:
         wait = self.waits.get(token)

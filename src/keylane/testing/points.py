@@ -15,9 +15,11 @@ BEFORE_WAIT = "before the wait is stored"
 WAITING = "while waiting"
 BEFORE_CHECKPOINT = "before its outcome is stored"
 AFTER_CHECKPOINT = "after the checkpoint"
+BEFORE_RECORD = "before the record is stored"
+AFTER_RECORD = "after the record is stored"
 BEFORE_END = "before the end is stored"
 
-_HAVE_THEIR_OWN_POINTS = ("tool", "notify", "approval", "signal", "sleep", "standing")
+_HAVE_THEIR_OWN_POINTS = ("tool", "notify", "approval", "signal", "sleep", "standing", e.EMIT)
 _ANSWERS = ("returned", "verified", "refused", "denied", "raised")
 
 
@@ -31,7 +33,7 @@ class Point(NamedTuple):
     @property
     def stored(self) -> bool:
         """Whether the commit gets through."""
-        return self.moment in (AFTER_ATTEMPT, DURING, WAITING, AFTER_CHECKPOINT)
+        return self.moment in (AFTER_ATTEMPT, DURING, WAITING, AFTER_RECORD, AFTER_CHECKPOINT)
 
 
 class Points:
@@ -72,6 +74,8 @@ class Points:
                 if entry.step not in answered:
                     yield name, BEFORE_CHECKPOINT
                 yield name, AFTER_CHECKPOINT
+            elif entry.phase == "attempted" and asked.kind == e.EMIT:
+                yield from ((name, BEFORE_RECORD), (name, AFTER_RECORD))
             elif entry.phase == "attempted":
                 self._calling.add(entry.step)
                 yield from ((name, BEFORE_ATTEMPT), (name, AFTER_ATTEMPT))

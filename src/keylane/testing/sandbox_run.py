@@ -14,7 +14,8 @@ from keylane.engine.lifecycle import quarantine_change
 from keylane.errors import Conflict
 from keylane.ids import new_run_id
 from keylane.journal import entries as e
-from keylane.journal.changes import Change, End, Move, WaitRow, as_text
+from keylane.journal.changes import Change, Emit, End, Move, WaitRow, as_text
+from keylane.journal.emits import read_record
 from keylane.journal.entries import Artifact
 from keylane.journal.record import Record
 from keylane.journal.values import MAX_INLINE_BYTES, decode, encode, pack, stored_forms
@@ -40,6 +41,23 @@ def _with_key(event: Event, environment: Environment, payload: bytes) -> Event:
     value = keys.DotPath(rule.key).find(keys.decode_exactly(payload))
     key = None if value is None else keys.key_text(value)
     return structs.replace(event, key=key and keys.shown(key), whole_key=keys.whole(key))
+
+
+def _emitted(emit: Emit) -> Report:
+    record = read_record(emit.record)
+    value: Any = record.value
+    if record.form != "bytes":
+        value = decode(value) if record.form == "json" else value.decode()
+    headers = {name: _text_if_possible(each) for name, each in record.headers}
+    key = _text_if_possible(record.key)
+    return {"topic": emit.topic, "value": value, "key": key, "headers": headers}
+
+
+def _text_if_possible(data: bytes | None) -> str | bytes | None:
+    try:
+        return None if data is None else data.decode()
+    except UnicodeDecodeError:
+        return data
 
 
 class SandboxRun:
@@ -125,6 +143,11 @@ class SandboxRun:
     @property
     def receipts(self) -> list[Report]:
         return [receipt for receipt in self._memory.receipts if receipt["run_id"] == self.id]
+
+    @property
+    def emitted(self) -> list[Report]:
+        """Its records in their order, each with its `topic`, `value`, `key` and `headers`."""
+        return [_emitted(each) for each in self._memory.emits if each.run_id == self.id]
 
     @property
     def approvals(self) -> list[Report]:

@@ -31,6 +31,10 @@ def letters_of(
         run_id = letter.run_id or (key or "").rpartition("/")[2]  # a receipt's key ends in it
         if agent := agents.get(run_id):
             found[agent].append(letter)
+        elif letter.emitted:  # its run is gone, or is another's
+            naming = namings.of("".join(letter.agents))
+            if key in spellings or _is_theirs(stored, key, naming, spellings):
+                found[naming.agent].append(letter)
         elif letter.outbound_topic:  # its run may be gone, and then only its key is left
             with suppress(ValueError, RecursionError):
                 naming = namings.of(msgspec.json.decode(stored.value, type=_Result).agent_name)

@@ -23,6 +23,7 @@ from keylane.messages.receipts import MAX_RECEIPT_BYTES
 from keylane.messages.results import Source
 from keylane.operations.dead_letters import Stored, letter_fields
 from keylane.operations.events import produce
+from keylane.operations.letters import emitted
 from keylane.operations.letters.marks import Mark, place_of
 from keylane.router.outbound import copy_of
 from keylane.router.outbound_replays import Request, request_prefix
@@ -92,7 +93,13 @@ def plan_replay(
     ]
     if letter.topic in (settings.topic("health"), settings.topic("commands")):
         records = [Record(letter.topic, value, stored.key, [])]
-    if topic := letter.outbound_topic:
+    if letter.emitted and (topic := letter.outbound_topic):
+        _, key, receipt = emitted.replay_receipt(stored)
+        records = [
+            Record(topic, value, stored.key, emitted.own_headers(stored)),
+            Record(settings.topic("health"), receipt, key, []),
+        ]
+    elif topic := letter.outbound_topic:
         if letter.connector and all(each.role != letter.role for each in topology().connections):
             return Plan(letter, mark, error=f"no connector writes to {topic} now")
         records = [_for_result(settings, stored, topic, topic in topology().shaped)]

@@ -146,3 +146,29 @@ begin
     where run_id = run;
     perform wake_workers('mail');
 end $$;
+
+-- `commit_batch`, for a batch in which runs have emitted records.
+create or replace function commit_with_emits(
+    worker bigint, number bigint, room integer, greedy boolean,
+    run_ids text, checkpoints text, opened json, closed json, moves json, endings json,
+    outgoing bytea, successors text, attempts text, receipts bytea[],
+    emitted json, records bytea[]
+) returns table (claimed text, bodies text, successor text, next_due bigint, left_over boolean)
+language plpgsql as $$
+begin
+    if coalesce(moves, endings, opened, closed) is not null or room > 0 then
+        perform lock_scheduling();  -- before the worker's row, as everyone takes them
+    end if;
+    perform from workers where id = worker and batch < number for no key update;
+    if found then
+        insert into emits (id, run_id, agent, topic, at, record)
+        select e ->> 0, e ->> 1, e ->> 2, e ->> 3, (e ->> 4)::bigint, record
+        from rows from (json_array_elements(emitted), unnest(records))
+            with ordinality given(e, record, place)
+        order by place on conflict do nothing;
+    end if;
+    return query select * from commit_batch(
+        worker, number, room, greedy, run_ids, checkpoints, opened, closed, moves, endings,
+        outgoing, successors, attempts, receipts
+    );
+end $$;

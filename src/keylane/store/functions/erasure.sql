@@ -38,6 +38,7 @@ declare
 begin
     delete from journal where run_id = any (ids);
     delete from signals where run_id = any (ids);
+    delete from emits where run_id = any (ids);
     delete from rechecks where run_id = any (ids);
     delete from unreported_quarantines where run_id = any (ids);
     delete from waits where run_id = any (ids) and (kind <> 'effect' or decision is not null);

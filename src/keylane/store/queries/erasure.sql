@@ -215,6 +215,9 @@ order by run_id limit %(limit)s;
 select run_id, agent, status from erased_runs r join ended e using (run_id)
 where removed_at is null and not exists (
     select from erased_runs retry join runs using (run_id) where run_id = e.retried_as
+) and not exists (  -- what its handlers have just emitted goes out first, if the topic takes it
+    select from emits m left join emit_topics using (topic)
+    where m.run_id = e.run_id and refusal is null and m.at > now_us() - 10000000
 )
 order by run_id desc limit %(limit)s;
 
