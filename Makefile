@@ -42,6 +42,14 @@ test-postgres: .venv/all.installed
 test-brokers: .venv/all.installed
 	@PYTHONPATH=tests $(BIN)/python -m brokers.run $(KAFKA)
 
+.PHONY: test-debezium debezium-samples
+
+test-debezium: .venv/all.installed
+	$(BIN)/pytest --timeout=1200 tests/debezium/real_changes.py tests/debezium/real_pipeline.py
+
+debezium-samples: .venv/all.installed
+	@PYTHONPATH=tests $(BIN)/python -m debezium.write_samples
+
 .PHONY: test-chart
 
 test-chart: .venv/all.installed

@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SOURCE, TESTS = ROOT / "src/keylane", ROOT / "tests"
 PAGE = (ROOT / "docs/architecture.md").read_text()
-ACROSS_THE_SOURCE = "benchmarks brokers chaos deploy docs outages security support upgrade"
+ACROSS_THE_SOURCE = "benchmarks brokers chaos debezium deploy docs outages security support upgrade"
 
 
 def folders(root):

@@ -9,6 +9,7 @@ import structlog
 from keylane.errors import UsageError
 from keylane.formats import plain
 from keylane.formats.codec import Reader, Unavailable, Writer
+from keylane.formats.debezium import DebeziumReader
 from keylane.formats.registered import RegisteredReader, RegisteredWriter, Schema
 from keylane.formats.registry import FORMATS, Fetched, registry_of
 from keylane.project.fields.connectors import ConnectorSpec
@@ -47,6 +48,8 @@ def report_registry(settings: Settings, specs: Iterable[ConnectorSpec]) -> None:
 def reader_for(settings: Settings, format: str, is_key: bool = False) -> Reader:
     if format in _READERS:
         return _READERS[format](is_key)
+    if format == "debezium":
+        return DebeziumReader(settings, lambda: avro_reader(settings, is_key), is_key)
     return RegisteredReader(registry_of(settings), format, _schema_kind(format), is_key)
 
 

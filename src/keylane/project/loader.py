@@ -10,6 +10,7 @@ from keylane.errors import UsageError
 from keylane.project.code import ProjectCode
 from keylane.project.connectors import load_connectors
 from keylane.project.documents import YamlNode, overlay, read_document
+from keylane.project.fields.change_events import change_event_warnings
 from keylane.project.lifespan import link_lifespan
 from keylane.project.linking import Linker, check_server_rules
 from keylane.project.lint import warnings_for
@@ -76,6 +77,10 @@ class _Loader:
             for name, agent in self.agents.items()
             for warning in warnings_for(agent, self.nodes[name], self.code)
         }
+        rules = {name: agent.spec.concurrency for name, agent in self.agents.items()}
+        keys = {name: rule.key for name, rule in rules.items() if rule}
+        for connector, node in zip(connectors, documents.values(), strict=True):
+            warnings.update(change_event_warnings(connector.spec, node, keys))
         return Project(
             self.directory, self.deployment, self.agents, connectors, sorted(warnings), self.code
         )

@@ -9,6 +9,7 @@ from msgspec import Raw
 from keylane.formats import custom
 from keylane.formats.choice import reader_for
 from keylane.formats.codec import BadRecord, Reader, Unavailable
+from keylane.formats.debezium import TOMBSTONE
 from keylane.formats.framing import hint
 from keylane.formats.values import trimmed_decimals
 from keylane.lanes.headers import shown, theirs
@@ -43,6 +44,10 @@ class Decoded(NamedTuple):
 AS_IT_IS = Decoded()
 
 
+class Tombstone(BadEvent):
+    """The record has a value, and its format says that this stands for none."""
+
+
 def origin_of(message: Message, key: bytes | None) -> Origin:
     kind, timestamp = message.timestamp()
     at = None if kind == TIMESTAMP_NOT_AVAILABLE else timestamp
@@ -56,6 +61,8 @@ def record_of(message: Message) -> Record:
 
 def payload_of(record: Record, decoded: Decoded, limit: int) -> Payload:
     """Raises `BadEvent`."""
+    if decoded.value == TOMBSTONE and decoded.by and decoded.by.name == "debezium":
+        raise Tombstone("the record is a tombstone")
     if decoded.fault:
         raise BadEvent(decoded.fault)
     kafka = kafka_field(record.origin, shown(record.headers) if record.headers else {})

@@ -24,7 +24,7 @@ from keylane.messages.events import (
 from keylane.messages.results import Source
 from keylane.project.model import Agent, Connector, Project
 from keylane.project.renames import Names
-from keylane.router.decoding import AS_IT_IS, Decoded, Record, origin_of, payload_of
+from keylane.router.decoding import AS_IT_IS, Decoded, Record, Tombstone, origin_of, payload_of
 from keylane.router.notices import Notices
 from keylane.router.positions import Deliver
 from keylane.router.record_readers import RecordReader, readers_of
@@ -126,8 +126,7 @@ class Routes:
         """Route a source topic's record to those agents that have yet to see it."""
         event = message.value()
         if event is None:
-            for agent in agents:
-                self._count(out, agent, "tombstone")
+            self._skip_tombstone(agents, out)
             return
         origin = origin_of(message, message.key())
         record = Record(event, origin, headers_of(message))
@@ -153,6 +152,9 @@ class Routes:
     ) -> None:
         try:
             payload = payload_of(record, decoded, self._event_limit)
+        except Tombstone:
+            self._skip_tombstone(agents, out)
+            return
         except BadEvent as fault:
             self._dead_letter(message, agents, str(fault), out, decoded)
             return
@@ -275,6 +277,10 @@ class Routes:
         out.dead_letter(message, reason, headers)
         for agent in agents:
             self._count(out, agent if agent in self._direct else _NO_AGENT, "dead_letter")
+
+    def _skip_tombstone(self, agents: Sequence[str], out: Output) -> None:
+        for agent in agents:
+            self._count(out, agent, "tombstone")
 
     def _count(self, out: Output, agent: str, outcome: str) -> None:
         if (count := self._counters.get((agent, outcome))) is None:

@@ -4,9 +4,12 @@ from collections import defaultdict
 from functools import partial
 from itertools import product
 
+import structlog
+
 from keylane.formats.choice import report_registry
 from keylane.formats.custom import Encoder
 from keylane.messages.depth import make_room
+from keylane.project.fields.change_events import shared_id
 from keylane.project.model import Project
 from keylane.router.notices import version_of
 from keylane.router.outbound import Outbound
@@ -19,12 +22,17 @@ from keylane.service import Service
 from keylane.settings import Settings
 from keylane.streams.loop import Loop
 
+log = structlog.get_logger()
+
 _ANY_AGENT = ""  # a record of `events` or `replays` names its own
 
 
 def router_services(settings: Settings, project: Project) -> list[Service]:
     make_room()  # to pass on a deeply nested result
     report_registry(settings, [connector.spec for connector in project.connectors])
+    for connector in project.connectors:
+        if cause := shared_id(connector.spec):
+            log.warning("A connector may lose rows", connector=connector.spec.name, cause=cause)
     jobs = reading_jobs(settings, project)
     return [Loop(settings, job.role, job, to_user_topic=job.role != ROUTER) for job in jobs]
 

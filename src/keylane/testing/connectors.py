@@ -8,6 +8,7 @@ import msgspec
 
 from keylane.errors import NotFound, UsageError
 from keylane.formats import custom_call
+from keylane.formats.choice import reader_for
 from keylane.formats.custom import as_text
 from keylane.journal.values import encode
 from keylane.project.fields.connectors import ConnectorSpec
@@ -15,6 +16,7 @@ from keylane.project.model import Project
 from keylane.project.problems import suggestion
 from keylane.router.outbound_records import Draft, Encoded, Record, Shape
 from keylane.settings import Settings
+from keylane.streams.handler import Headers
 
 T = TypeVar("T")
 
@@ -25,10 +27,17 @@ class Written(NamedTuple):
     headers: dict[str, str | None]
 
 
-def decoded(project: Project, name: str, value: bytes, headers: Mapping[str, str]) -> Any:
-    if not (reference := _connector(project, name).decode):
-        raise UsageError(f"The connector {name} has no `decode`.")
-    event = _aside(custom_call.decode, project.code, reference, value, dict(headers))
+def decoded(
+    settings: Settings, project: Project, name: str, value: bytes, headers: Mapping[str, str]
+) -> Any:
+    spec = _connector(project, name)
+    if spec.mode != "inbound":
+        raise UsageError(f"The connector {name} is not inbound.")
+    if spec.decode:
+        event = _aside(custom_call.decode, project.code, spec.decode, value, dict(headers))
+    else:
+        pairs: Headers = [(header, text.encode()) for header, text in headers.items()]
+        event = reader_for(settings, spec.format).read(value, pairs)
     return msgspec.json.decode(event)
 
 

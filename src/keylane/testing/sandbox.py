@@ -35,8 +35,8 @@ class Sandbox(Environment):
         return SandboxRun(self, event, given, script).advance()
 
     def decode(self, connector: str, value: bytes, headers: Mapping[str, str] | None = None) -> Any:
-        """The event that a connector's `decode` makes of a record. Raises `BadRecord`."""
-        return connectors.decoded(self.project, connector, value, headers or {})
+        """The event that a connector's format makes of a record. Raises `BadRecord`."""
+        return connectors.decoded(self.settings, self.project, connector, value, headers or {})
 
     def written(self, connector: str, output: Any) -> connectors.Written | None:
         """The record that a connector would write for an output, if any. Raises `BadRecord`."""

@@ -15,7 +15,7 @@ from keylane.messages.events import EVENT_ID_HEADER
 from keylane.operations.connectors.shapes import Fate
 from keylane.project.model import Connector, Project
 from keylane.project.problems import suggestion
-from keylane.router.decoding import Decoded, Decoding, Record, payload_of, record_of
+from keylane.router.decoding import Decoded, Decoding, Record, Tombstone, payload_of, record_of
 from keylane.router.notices import Notices
 from keylane.router.position_records import Topology
 from keylane.router.service import reading_jobs
@@ -69,17 +69,22 @@ class Fates:
         decodings = zip(records, self._decode(records), strict=True)
         for message in messages:
             if message.value() is None:
-                fates = [Fate(agent_name=name, outcome="tombstone") for name in self._watches]
-                yield Judged(message, None, fates)
+                yield self._tombstone(message)
                 continue
             record, decoded = next(decodings)
             try:
                 payload = payload_of(record, decoded, self._limit)
+            except Tombstone:
+                yield self._tombstone(message)
             except BadEvent as fault:
                 yield Judged(message, None, [_dead_letter(name, fault) for name in self._watches])
             else:
                 fates = [self._fate(name, record, payload) for name in self._watches]
                 yield Judged(message, payload, fates)
+
+    def _tombstone(self, message: Message) -> Judged:
+        fates = [Fate(agent_name=name, outcome="tombstone") for name in self._watches]
+        return Judged(message, None, fates)
 
     def _decode(self, records: list[Record]) -> Iterator[Decoded]:
         while records:
