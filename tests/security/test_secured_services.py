@@ -178,3 +178,31 @@ def test_the_documented_rights_are_enough_and_wrong_credentials_are_explained(se
     ] == []
     for password in PASSWORDS.values():
         assert not any(password in each.log for each in system.nodes)
+
+
+@pytest.mark.outage
+def test_emitted_records_wait_for_the_right_to_write_and_need_no_other(secured):
+    system = secured
+    # The manual's rights let Keylane write to the first, read the second, and not see the third.
+    topics = [system.topic(name, 1) for name in ("invoices", "orders", "hidden")]
+    code = f"""
+        async def flow(run, payload):
+            for n in range(3):
+                for topic in {topics[::-1]}:
+                    await run.emit(topic, n)
+    """
+    agent = "{name: flow, description: d, type: workflow, workflow: main.flow}"
+    system.write({"agents/flow.yaml": agent, "workflows/main.py": code})
+    node = system.start()
+
+    assert system.json("send", "flow", "{}", "--wait")[0]["status"] == "completed"
+    assert system.read(topics[0], 3) == [0, 1, 2]
+    for topic in topics[1:]:
+        wait_until(lambda t=topic: re.search(f"{t}.*uthoriz.*takes no emitted", node.log), topic)
+    write = kafka.AclOperation.WRITE, kafka.AclPermissionType.ALLOW
+    literal = kafka.ResourcePatternType.LITERAL, "User:keylane", "*"
+    rights = [kafka.AclBinding(RESOURCES["--topic"], t, *literal, *write) for t in topics[1:]]
+    for answer in system.admin.create_acls(rights).values():
+        answer.result()
+    assert [system.read(topic, 3) for topic in topics] == [[0, 1, 2]] * 3
+    assert not system.messages("dead-letters")

@@ -81,7 +81,7 @@ class NodeEnvironment:
 
     def __init__(self, system):
         self._system = system
-        self.settings = system.settings
+        self.settings, self.topic = system.settings, system.topic
         system.start()
 
     def deploy(self, directory):

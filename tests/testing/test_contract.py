@@ -299,12 +299,16 @@ FLOWS = """
     async def overruns(run, payload):
         return await run.call(slow)
 
+    async def emits(run, payload):
+        await run.emit(payload["topic"], {"n": 1}, key=7, headers={"h": "v"})
+        raise PermanentError("refused")
+
     async def pins(run, payload):
         await run.file(payload["path"])
         await run.signal("go", timeout=600)
         return "done"
 """
-AGENTS = ["sees", "asks", "listens", "writes", "overruns", "pins"]
+AGENTS = ["sees", "asks", "listens", "writes", "overruns", "emits", "pins"]
 
 
 def project(*agents):
@@ -365,6 +369,16 @@ def test_a_payload_says_where_its_event_was_read(keylane, event, fields):
 
     later = keylane.run("sees", event).output["payload"]["_kafka"]
     assert (later["partition"], later["offset"] > kafka["offset"]) == (kafka["partition"], True)
+
+
+def test_an_emitted_record_is_in_the_ledger_and_a_retry_inherits_it(keylane):
+    topic = "out" if isinstance(keylane, Sandbox) else keylane.topic("out")
+    first = keylane.run("emits", {"topic": topic})
+    reports(first, ("none", "waiting"), ("verified", "written"))
+    [effect] = first.retry().effects
+    assert (effect["target"], effect["state"]) == (topic, "verified")
+    assert effect["inherited_from"] == first.id
+    assert effect["request"] == {"key": "7", "value": {"n": 1}, "headers": {"h": "v"}}
 
 
 def nested(depth):

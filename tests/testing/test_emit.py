@@ -1,5 +1,8 @@
 """`run.emit` in the engine: what is written, and that nothing makes a run emit twice."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from keylane.project.loader import load_project
@@ -222,3 +225,13 @@ def test_check_warns_of_an_emit_that_cannot_work(project):
 @pytest.mark.parametrize(("key", "text"), [(4.0, "4"), (None, None), ("k" * 300, "k" * 300)])
 def test_a_run_has_the_key_that_its_result_would(sandbox, key, text):
     assert sandbox(flow("pass"), "concurrency: {key: k}").run("flow", {"k": key}).key == text
+
+
+def test_the_manuals_example_runs(project, monkeypatch):
+    manual = Path(__file__).parents[2].joinpath("docs/emit.md").read_text()
+    code, test = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    agent = "{name: refund, description: d, type: workflow, workflow: refund.refund}"
+    files = {"workflows/refund.py": code, "agents/refund.yaml": agent}
+    monkeypatch.chdir(project(flow("pass"), files=files))
+    exec(test, names := {})
+    assert names["run"].approve().emitted[1]["headers"] == {"by": "test"}

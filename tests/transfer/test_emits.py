@@ -10,9 +10,14 @@ from support.system import System
 from support.waiting import wait_until
 
 from keylane.artifacts.store import Artifacts
+from keylane.journal.changes import Change, Emit
 from keylane.operations import waits
 from keylane.operations.audit import show_run
+from keylane.operations.queries import rows_of
+from keylane.store.arguments import commit_arguments, emit_arguments
 from keylane.store.database import connect, scalar
+from keylane.store.migrate import migrate
+from keylane.store.sql import SQL
 from keylane.streams.output import key_hash
 from keylane.streams.topics import set_config
 
@@ -213,9 +218,14 @@ def test_an_erasure_takes_waiting_records_and_letters_but_lets_handlers_emit(sha
     steps = *numbers(missing, 1), *numbers(strict, 1), "wait"
     run_id = shared.send(*steps, who="ana", last=numbers(out, 1))
     wait_until(lambda: [e.state for e in shared.show(run_id).effects] == ["waiting", "rejected"])
+    shared.produce(shared.source, [{"who": "ana", "steps": []}])
+    queued = wait_until(lambda: shared.ask("select run_id from live where state = 'queued'"))
 
     assert shared.cli("erase", "--key", "ana", "--yes").returncode == 0
     assert shared.all_of(out) == [0]
+    ids = run_id, queued
+    ends = wait_until(lambda: (r := [e for e in shared.results() if e["run_id"] in ids])[1:] and r)
+    assert [(each["status"], each["key"]) for each in ends] == [("cancelled", None)] * 2
     assert shared.ask("select count(*) from emits") == 0
     assert run_id not in [each["run_id"] for each in shared.json("dead-letters", "list", "--all")]
 
@@ -233,6 +243,25 @@ def test_rows_that_come_again_after_a_kill_are_not_written_again(shared):
 
     shared.verdict(run_id, "healthy_complete")
     assert shared.all_of(topic) == list(range(25))
+
+
+def test_a_commit_that_is_sent_again_stores_its_records_once(settings):
+    migrate(settings)
+    changes = [Change("r", emits=tuple(Emit(id, "r", "a", "t", 1, b"x") for id in "cab"))]
+    with connect(settings) as db:
+        worker = {"deployment": "d", "agents": "[]", "name": "test", "lease": 10**9}
+        db.execute(SQL["introduce_deployment"], worker)
+        head = scalar(db, SQL["register_worker"], worker), 1, 0, False
+        arguments = *head, *commit_arguments(changes), *emit_arguments(changes)
+        for stored in (["c", "a", "b"], []):
+            db.execute(SQL["commit_with_emits"], arguments)
+            assert [row.id for row in rows_of(db, "name_emits", ids=None)] == stored
+            db.execute("delete from emits")
+
+        rows_of(db, "remember_emits", ids=["a"], run_ids=[None], rejected=[True])
+        for age, left in [(10**9, 1), (-1, 0)]:
+            rows_of(db, "forget_emits", age=age)
+            assert len(rows_of(db, "read_deliveries", ids=["a"])) == left
 
 
 @pytest.mark.outage

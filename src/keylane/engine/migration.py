@@ -23,9 +23,10 @@ TIMEOUT = 60
 class StoredStep:
     """One step of a run, as a migration function sees it.
 
-    `kind` is `tool`, `approval`, `signal`, `sleep`, `file`, `model`, `notify` or the name of a
-    hook. `name` is the tool's reference or the signal's name. One that the function makes itself
-    counts as done, with its `result`. With `arguments=None`, any arguments match.
+    `kind` is `tool`, `approval`, `signal`, `sleep`, `file`, `model`, `notify`, `emit` or the name
+    of a hook. `name` is the tool's reference, the signal's name or the topic. One that the function
+    makes itself counts as done, with its `result`.
+    With `arguments=None`, any arguments match.
     """
 
     kind: str

@@ -56,6 +56,7 @@ class Record:
     choice: e.Note | None = None  # an operator's migrate or replan, not yet carried out
     cancel: e.Note | None = None
     forced = False  # it was cancelled, and its handlers are to be skipped
+    erasing = False  # it was cancelled by an erasure, so its result has no key
     cancelling: e.Cancelling | None = None
     cancelled_after: int | None = None  # so many outcomes come before the CancelledError
     withheld: tuple[e.Finished, ...] = ()  # of the steps that have ended since it began to stop
@@ -144,6 +145,7 @@ class Record:
             case "cancel":
                 self.cancel = note
                 self.forced |= bool(note.detail.get("force"))
+                self.erasing |= "erasing" in note.detail
             case "recover":
                 self.recovered = True
             case "restored":

@@ -320,7 +320,7 @@ def result_of(record: Record, output: Any) -> Result:
         result = builders.result(record.event, ended, output, record.started_at, record.usage)
         if block := block_of(record):
             result.context[BLOCKED_BY] = block.guardrail
-        return result
+        return structs.replace(result, key=None) if record.erasing else result
     assert dismissed
     result = builders.result(record.event, e.Ended(dismissed.at, "cancelled"), output, None)
     return structs.replace(result, context=result.context | dismissed.context)

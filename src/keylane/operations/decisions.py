@@ -103,6 +103,7 @@ def cancellation(
 ) -> list[Change]:
     """The end of a run that no worker has."""
     noted = Change(record.event.run_id, msgspec.json.encode(Note(1, at, action, detail)))
+    record.erasing |= "erasing" in detail
     recorder = Recorder(record, lambda: at + 1, None)
     unfinished = cancelling.cut_short(record, cancelling.FORCED)
     if action == "cancel" and not detail.get("force"):
