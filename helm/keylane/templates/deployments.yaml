@@ -45,6 +45,8 @@ spec:
       terminationGracePeriodSeconds: {{ add 65 (ternary $values.graceSeconds 0 $isWorker) }}
       {{- with include "keylane.account" $ }}
       serviceAccountName: {{ quote . }}
+      {{- /* Kubernetes would copy it to this older field, from where it returns after a rollback. */}}
+      serviceAccount: {{ quote . }}
       {{- end }}
       imagePullSecrets: {{ toJson $values.imagePullSecrets }}
       securityContext: {{ toJson $values.podSecurityContext }}

@@ -6,7 +6,7 @@ import secrets
 import signal
 import ssl
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import httpx2
 import trustme
@@ -41,7 +41,7 @@ def control_plane(folder):
     cluster = Cluster(folder, f"https://{LOOPBACK}:{port}")
     with ExitStack() as stack:
 
-        def start(package, major, name, **flags):
+        def start(package, major, name, /, **flags):
             options = [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
             with (folder / f"{name}.log").open("wb") as log:
                 command = [program(package, major, name), *options]
@@ -84,7 +84,7 @@ def control_plane(folder):
             horizontal_pod_autoscaler_sync_period="1s",
             flex_volume_plugin_dir="plugins",
         )
-        with cluster.api:
+        with closing(cluster.api):
             yield cluster
 
 
@@ -149,8 +149,8 @@ class Namespace:
     def patch(self, kind, *more, **fields):
         return self.cluster.api.patch(self.path(kind, *more), json=fields, headers=MERGE)
 
-    def helm(self, *arguments, values=None, fails=False):
-        """What it prints. A warning of the API server's, as of Pod Security, fails the test."""
+    def helm(self, *arguments, values=None):
+        """A warning of the API server's, as of Pod Security, fails the test."""
         folder = self.cluster.folder
         done = subprocess.run(
             [self._helm, *arguments, f"--namespace={self.name}", *["--values=-"] * bool(values)],
@@ -159,6 +159,5 @@ class Namespace:
             capture_output=True,
             text=True,
         )
-        assert bool(done.returncode) == fails, done.stderr
-        assert fails or "warning" not in done.stderr.lower(), done.stderr
-        return done.stdout + done.stderr
+        assert done.returncode == 0, done.stderr
+        assert "warning" not in done.stderr.lower(), done.stderr

@@ -109,7 +109,7 @@ def test_a_new_role_for_the_account_replaces_the_pods(namespace):
 
 @pytest.mark.parametrize("applying", ["--server-side=true", "--server-side=false"])
 def test_a_release_of_the_first_chart_is_upgraded_with_its_values(namespace, tmp_path, applying):
-    archive = subprocess.check_output(["git", "archive", RELEASE, "helm"], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", RELEASE, "helm", "deploy"], cwd=ROOT)
     subprocess.run(["tar", "-xC", tmp_path], input=archive, check=True)
     namespace.helm("install", "shop", tmp_path / "helm/keylane", applying)
     first = templates(namespace)
@@ -147,9 +147,7 @@ def test_upgrades_and_rollbacks_leave_the_number_of_workers_to_the_autoscaler(na
     namespace.helm("rollback", "shop")
     assert workers(namespace) == 10
 
-    assert "conflict" in namespace.helm("rollback", "shop", "1", fails=True)
-    assert "--force-conflicts" in MANUAL
-    namespace.helm("rollback", "shop", "1", "--force-conflicts")
+    namespace.helm("rollback", "shop", "1")
     assert not namespace.all("horizontalpodautoscalers")
     assert workers(namespace) == 2
 
@@ -227,10 +225,8 @@ def test_the_pods_run_events_through_an_upgrade_and_a_rollback(namespace, compan
     namespace.create("configmaps", "region", data={"AWS_REGION": REGION})
     claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
     namespace.create("persistentvolumeclaims", "keylane-artifacts", spec=claim)
-    claimed = namespace.patch(
-        "persistentvolumeclaims", "keylane-artifacts", "status", status={"phase": "Bound"}
-    )
-    claimed.raise_for_status()
+    bound = {"status": {"phase": "Bound"}}
+    namespace.patch("persistentvolumeclaims", "keylane-artifacts", "status", **bound)
     for name in ("keylane-kafka", "keylane-schema-registry"):
         namespace.create("services", name, spec={"ports": [{"name": "clients", "port": 9092}]})
     least = {"environment": system.environment, "kafka": {"bootstrapServers": broker.bootstrap}}
