@@ -55,8 +55,12 @@ class Kubelet:
     def __exit__(self, *_):
         self._closing.set()
         self._pool.shutdown()
-        for each in (self._watching, *self._lives.values()):
-            each.result()
+        self.raise_failures()
+
+    def raise_failures(self):
+        for each in (self._watching, *self._lives.copy().values()):
+            if each.done():
+                each.result()
 
     def _watch(self):
         while not self._closing.wait(0.3):

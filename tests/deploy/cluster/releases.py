@@ -28,7 +28,6 @@ CHART = str(ROOT / "helm/keylane")
 CRDS = Path(os.environ.get("MONITORING_CRDS") or Path(__file__).with_name("monitoring-crds.yaml"))
 DOCUMENTED = [yaml.safe_load(t) for t in re.findall(r"```yaml\n# \w+.yaml\n(.*?)```", MANUAL, re.S)]
 SCALED = {"autoscaling": {"enabled": True}}
-WAIT = "--wait", "--timeout=5m"
 
 
 @pytest.fixture(scope="module")
@@ -171,7 +170,7 @@ def project(system, version, orders=None):
     }
     if orders:
         files["connectors/in.yaml"] = f"""{{type: kafka, mode: inbound, agents: [echo],
-            config: {{topic: {orders}, format: avro, auto_offset_reset: earliest}}}}"""
+            format: avro, config: {{topic: {orders}, auto_offset_reset: earliest}}}}"""
     system.write(files, system.folder / f"image-{version}")
     return system.folder / f"image-{version}"
 
@@ -183,11 +182,18 @@ def ready_behind(kubelet, service):
 
 
 def settle(kubelet, pods):
-    wait_until(
-        lambda: len(kubelet.namespace.all("pods")) == len(kubelet.ready) == pods,
-        f"{pods} ready pods, and no other",
-        timeout=300,
-    )
+    def is_rolled_out(each):
+        status, wanted = each["status"], each["spec"]["replicas"]
+        is_current = status.get("observedGeneration") == each["metadata"]["generation"]
+        return is_current and status.get("replicas") == status.get("updatedReplicas") == wanted
+
+    def has_settled():
+        kubelet.raise_failures()
+        return all(map(is_rolled_out, deployments(kubelet.namespace).values())) and (
+            len(kubelet.namespace.all("pods")) == len(kubelet.ready) == pods
+        )
+
+    wait_until(has_settled, f"{pods} ready pods of this revision, and no other", timeout=300)
 
 
 def output_of(kubelet, system, number):
@@ -259,7 +265,7 @@ def test_the_pods_run_events_through_an_upgrade_and_a_rollback(namespace, compan
     }
 
     with Kubelet(namespace, system, images) as kubelet:
-        namespace.helm("install", "keylane", CHART, *WAIT, values=least)
+        namespace.helm("install", "keylane", CHART, values=least)
         settle(kubelet, 10)
         assert output_of(kubelet, system, 1) == [1, 1]
         assert [n.get("/metrics")[0] for n in ready_behind(kubelet, "keylane-metrics")] == [
@@ -275,7 +281,7 @@ def test_the_pods_run_events_through_an_upgrade_and_a_rollback(namespace, compan
         )
 
         kubelet.forces_links = True
-        namespace.helm("upgrade", "keylane", CHART, *WAIT, values=everything)
+        namespace.helm("upgrade", "keylane", CHART, values=everything)
         settle(kubelet, 6)
         schema = {"type": "record", "name": "Order", "fields": [{"name": "n", "type": "long"}]}
         system.produce(orders, [registry.avro(orders, schema, {"n": 2})])
@@ -284,7 +290,7 @@ def test_the_pods_run_events_through_an_upgrade_and_a_rollback(namespace, compan
         wait_until(lambda: collector.spans, "a span")
         assert "collector-password" in str(collector.headers)
 
-        namespace.helm("rollback", "keylane", *WAIT)
+        namespace.helm("rollback", "keylane")
         settle(kubelet, 10)
         assert output_of(kubelet, system, 4) == [1, 4]
 

@@ -1,6 +1,7 @@
 """Getting tokens, and what is said when that fails. No broker is needed, and no client is made."""
 
 import base64
+import ctypes
 import json
 import re
 import ssl
@@ -13,6 +14,7 @@ from urllib.parse import parse_qs
 
 import pytest
 import trustme
+from keylane.streams.login.waking import woken
 from security.tokens.broker import MANUAL, documented
 from security.tokens.issuer import Issuer
 from support.waiting import wait_until
@@ -175,6 +177,14 @@ def test_a_token_is_renewed_at_half_its_life_and_kept_while_the_issuer_is_away(i
     clock.ahead, issuer.answer, issuer.life = 700, None, 6000
     wait_until(lambda: [shared.offer(None)[0]] == issuer.issued[1:])
     assert shared.lack is None
+
+
+def test_a_new_clients_sleep_is_cut_short():
+    def seconds_left():
+        with woken():
+            return ctypes.CDLL(None).sleep(10)
+
+    wait_until(seconds_left, "a sleep to end early")
 
 
 def signed_by(issuer):
