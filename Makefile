@@ -59,6 +59,7 @@ test-chart: .venv/all.installed
 
 # Between them these use every direct dependency.
 LOW := .venv/lower-bounds
+EXTRAS := avro bedrock browser faust json-schema msk otel protobuf temporal
 LOW_TESTS := tests/project tests/node tests/cli tests/journal tests/testing/test_values.py \
 	tests/web/test_api.py tests/web/test_access.py tests/web/test_openapi.py \
 	tests/store/test_store.py tests/artifacts/test_store.py tests/store/test_artifact_marks.py \
@@ -66,7 +67,7 @@ LOW_TESTS := tests/project tests/node tests/cli tests/journal tests/testing/test
 	tests/local/test_jars.py tests/messages/test_reading.py tests/health/test_temporal.py \
 	tests/agents/browser/test_runs.py tests/router/test_faust_example.py tests/store/test_read_only.py \
 	tests/agents/llm/wire/test_options.py tests/agents/guardrails/test_detectors.py \
-	tests/agents/mcp/test_calls.py
+	tests/agents/mcp/test_calls.py tests/formats tests/tracing tests/security/tokens/test_settings.py
 
 test-lower-bounds: $(LOW)/installed
 	$(LOW)/bin/pytest $(LOW_TESTS)
@@ -75,7 +76,7 @@ test-lower-bounds: $(LOW)/installed
 $(LOW)/installed: pyproject.toml | $(BIN)/python $(UV)
 	$(PYTHON) -m venv --clear --without-pip $(LOW)
 	$(UV) pip compile --quiet --python $(LOW)/bin/python --resolution lowest-direct pyproject.toml \
-		--extra bedrock --extra browser --extra faust --extra temporal > $(LOW)/versions.txt
+		$(addprefix --extra=,$(EXTRAS)) > $(LOW)/versions.txt
 	$(UV) pip install --quiet --python $(LOW)/bin/python --editable . \
 		--requirements pyproject.toml --all-extras
 	$(UV) pip install --quiet --python $(LOW)/bin/python --requirements $(LOW)/versions.txt
