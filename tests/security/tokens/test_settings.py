@@ -1,4 +1,4 @@
-"""Getting tokens, and what is said when that fails. No broker is needed, and no client is made."""
+"""Getting tokens, and what is said when that fails. No broker is needed."""
 
 import base64
 import ctypes
@@ -14,7 +14,6 @@ from urllib.parse import parse_qs
 
 import pytest
 import trustme
-from keylane.streams.login.waking import woken
 from security.tokens.broker import MANUAL, documented
 from security.tokens.issuer import Issuer
 from support.waiting import wait_until
@@ -30,6 +29,7 @@ from keylane.streams.login import tokens
 from keylane.streams.login.choice import login_for
 from keylane.streams.login.msk import MskIssuer
 from keylane.streams.login.oidc import AUDIENCE, CLIENT, SCOPE, SECRET, URL, OidcIssuer
+from keylane.streams.login.waking import woken
 
 NOWHERE = {"bootstrap.servers": f"{LOOPBACK}:{free_port()}"}
 OAUTHBEARER = NOWHERE | {"sasl.mechanism": "OAUTHBEARER"}
