@@ -63,8 +63,8 @@ class Capture:
     def sent(self, form):
         return sum(bool(each.value()) for each in self.system.messages(self.topics[form]))
 
-    def await_sent(self, count):
-        for form in self.topics:
+    def await_sent(self, count, forms=None):
+        for form in forms or self.topics:
             wait_until(lambda form=form: self.sent(form) >= count, f"{count} in {form}", PATIENCE)
 
     def finish(self):
@@ -144,14 +144,15 @@ def test_a_kill_during_the_snapshot_loses_no_row(capture):
         ),
     }
     capture.begin(**gated)
-    capture.await_sent(29)  # Debezium holds one row back, to mark the last
+    capture.await_sent(10)
     capture.kill()
     sent = {form: capture.sent(form) for form in capture.topics}
     assert all(count <= 30 for count in sent.values())
     database.execute("SELECT pg_advisory_unlock(1)")
     database.execute("UPDATE orders SET customer_id = 6 WHERE id = 1")
     capture.begin(**gated)
-    capture.await_sent(30 + len(rows) - 1)
+    for form, count in sent.items():
+        capture.await_sent(count + len(rows), [form])
     for customer in (7, 6, 7):
         database.execute("UPDATE orders SET customer_id = %s WHERE id = 2", [customer])
     database.execute("DELETE FROM orders WHERE id = 2")

@@ -7,6 +7,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
+from confluent_kafka.admin import NewTopic
 from debezium import shop
 from debezium.recipe import ECHO, changes_by_key, follower, recipe, results_of
 from debezium.write_samples import SAMPLES
@@ -29,6 +30,7 @@ TOPICS = {
     for name, pairs in RECORDED["topics"].items()
 }
 FORMS = ("wrapped", "bare", "avro")
+FLAT_ID = ["__source_lsn", "__op", "_kafka.key"]
 NO_REGISTRY = settings_from({}, Path())
 DECIMAL = {"type": "bytes", "name": "org.apache.kafka.connect.data.Decimal"}
 
@@ -230,7 +232,7 @@ def test_check_warns_of_a_key_that_a_delete_lacks(tmp_path, when):
     [
         {},
         {"format": "json", "event_id": ["source.lsn", "after.id"]},
-        {"event_id": ["__source_lsn", "__op", "_kafka.key"]},
+        {"event_id": FLAT_ID},
         {"key": "after.id", "when": "input.op in ['c', 'u']"},
         {"key": "after.id", "when": "input.op not in ['d']"},
     ],
@@ -246,18 +248,26 @@ def test_the_warning_gives_the_manuals_recipe():
 @pytest.fixture(scope="module")
 def running(services, registry, tmp_path_factory):
     """One node. Each agent follows the manual's recipe, on the topic of its own name."""
-    with System(services, tmp_path_factory.mktemp("debezium"), registry.variables) as system:
+    variables = registry.variables | {"KEYLANE_PARTITIONS": "3"}
+    with System(services, tmp_path_factory.mktemp("debezium"), variables) as system:
+        fewer = NewTopic(system.settings.topic("results"), 2)  # as an administrator may make it
+        system.admin.create_topics([fewer])[fewer.topic].result()
         agents = {form: {} for form in FORMS} | {
             "customers": {"key": "row.customer_id"},
             "keyless": {"key": "order.id"},
             "enveloped": {"key": "after.id", "when": "input.op in ['c', 'u']"},
             "everything": {"key": "_kafka.key", "when": None},
             "decimal": {"key": "_kafka.key"},
+            "ordered": {},
+            "flat": {"key": "customer_id", "when": None, "event_id": FLAT_ID},
             "old": {"format": "json", "event_id": "source.lsn"},
         }
         system.write(ECHO)
         for name, fields in agents.items():
             system.write(follower(name, system.topic(name, 1), **fields))
+        outbound = {"mode": "outbound", "agents": ["ordered"], "value": "output", "key": "row.id"}
+        outbound["config"] = {"topic": system.topic("outputs")}
+        system.write({"connectors/outputs.yaml": json.dumps(outbound)})
         system.node = system.start()
         yield system
 
@@ -295,6 +305,12 @@ def test_the_rows_of_one_copy_share_an_lsn_and_all_run(running, agent):
     assert sorted(each["output"]["row"]["id"] for each in results(running, agent, 3)) == [2, 3, 4]
 
 
+def test_flattened_rows_that_share_an_lsn_each_run_once(running):
+    produce(running, "flat", TOPICS["flat_wrapped"] * 2)
+    wait_until(lambda: counted(running, "flat", "duplicate") == 2)
+    assert [each["output"]["id"] for each in results(running, "flat", 2)] == [shop.BIG_ID, 1]
+
+
 def test_events_in_connects_envelope_run(running):
     produce(running, "enveloped", TOPICS["wrapped"][2:4])
     assert sorted(each["key"] for each in results(running, "enveloped", 2)) == ["2", "3"]
@@ -308,6 +324,13 @@ def test_one_id_is_one_key_in_every_form_and_a_tombstone_is_no_run(running):
     wait_until(lambda: counted(running, "everything", "tombstone") == 2)
     peeked = running.json("connectors", "peek", "everything")
     assert sum('"tombstone"' in json.dumps(each) for each in peeked) == 2
+
+
+def test_an_outbound_topic_gets_one_rows_outputs_in_order(running):
+    changes = [{"op": "u", "source": {"lsn": lsn}, "after": {"id": 1}} for lsn in range(30)]
+    running.produce(f"ordered-{running.environment}", changes)
+    written = running.read(f"outputs-{running.environment}", len(changes))
+    assert [each["source"]["lsn"] for each in written] == list(range(30))
 
 
 def test_a_decimal_id_is_the_key_of_its_number(running):

@@ -43,7 +43,8 @@ _encode = msgspec.json.Encoder().encode
 def scheduler_service(settings: Settings, export: Export | None = None) -> Service:
     make_room()  # to pass on a deeply nested result
     commands, lanes = settings.topic("commands"), settings.topic("lanes")
-    stage = Stage(settings, commands, lanes, rules.Row, Scheduler(settings, export))
+    handler, results = Scheduler(settings, export), settings.topic("results")
+    stage = Stage(settings, commands, lanes, rules.Row, handler, in_order=results)
     loop = Loop(settings, "scheduler", stage)
     loop.before_commit = ReceiptSender(settings)
     return loop
@@ -87,6 +88,7 @@ class _Commands:
         self._dispatch, self._results, self._health = topics
         self._table = table
         self._send = out.send
+        self._send_in_order = out.send_in_order
         self._now = now
         self._moment = to_datetime(now)
         self._ended: Counter[tuple[str, str]] = Counter()
@@ -146,7 +148,8 @@ class _Commands:
         self, run: Event | Finish, result: bytes, outcome: str, spans: Sequence[Span] = ()
     ) -> None:
         headers = result_headers(run.run_id, run.source_key, run.trace)
-        self._send(self._results, run.run_id.encode(), result, headers)
+        # Not by its key: a lane's results would overtake each other on the way to a user's topic.
+        self._send_in_order(self._results, run.run_id.encode(), result, headers)
         if run.trace and run.trace.sampled:
             self._traced.append((run.trace, result, outcome, spans))
 

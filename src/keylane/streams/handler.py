@@ -36,6 +36,9 @@ class Output(Protocol):
     ) -> None:
         """Write to a topic, by its full name, in the partition that the key hashes to."""
 
+    def send_in_order(self, topic: str, key: bytes, value: bytes, headers: Headers | None) -> None:
+        """Write to the stage's `in_order` topic, where one input partition's records share one."""
+
     def rejection(self, topic: str, key: bytes | None, value: bytes | None) -> str | None:
         """Why a user's topic will not take this record, if an earlier try has shown that."""
 

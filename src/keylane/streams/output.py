@@ -30,6 +30,7 @@ class Batch:
         self.dead_lettered: list[Message] = []
         self.partition = 0  # the input partition being handled, of `partitions`
         self.partitions = 1
+        self.in_order_partition = 0
         self.timers: dict[tuple[str, int], int] = {}  # how far each partition's timers may run
         self.rejected: Mapping[tuple[str, bytes | None, bytes | None], str] = {}
         self.backlogs: Mapping[Partition, Backlog] | None = None  # outside a loop, nothing waits
@@ -42,6 +43,9 @@ class Batch:
         self, topic: str, key: bytes | None, value: bytes | None, headers: Headers | None = None
     ) -> None:
         self.records.append((topic, value, key, ANY_PARTITION, headers))
+
+    def send_in_order(self, topic: str, key: bytes, value: bytes, headers: Headers | None) -> None:
+        self.records.append((topic, value, key, self.in_order_partition, headers))
 
     def rejection(self, topic: str, key: bytes | None, value: bytes | None) -> str | None:
         return self.rejected.get((topic, key, value)) if self.rejected else None

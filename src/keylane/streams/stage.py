@@ -54,15 +54,19 @@ class Stage(Generic[Row]):
     label: Callable[[Row], str | None] | None = None
     gauge: Gauge | None = None
     memory_limit: int = MEMORY_LIMIT
+    in_order: str | None = None  # the topic that `Output.send_in_order` writes to
 
     def __post_init__(self) -> None:
         internal = self.source in map(self.settings.topic, topics.INTERNAL_INPUTS)
         self.consumed = self.source if internal else None
-        self.partitions = 0
+        self.partitions = self.in_order_partitions = 0
         self.ready = True
 
     def topics(self, admin: AdminClient) -> dict[str, str]:
         self.partitions = self.partitions or topics.ensure_topics(self.settings)
+        if self.in_order and not self.in_order_partitions:
+            described = topics.describe(admin, [self.in_order])[self.in_order].result()
+            self.in_order_partitions = len(described.partitions)
         found = topics.describe(admin, [self.source])[self.source].result()
         self._check_count(len(found.partitions), self.partitions)
         return {self.source: str(found.topic_id)}
@@ -170,6 +174,7 @@ class _TableTask(Generic[Row]):
     def process(self, messages: Sequence[Message], out: Batch, now: int) -> int:
         job, table = self._job, self._table
         out.partition, out.partitions = self._number, job.partitions
+        out.in_order_partition = self._number % (job.in_order_partitions or 1)
         self._reached = offset_of(messages[-1]) + 1 if messages else self.position
         if messages:
             # Rows are often named after the key of the records that concern them.
