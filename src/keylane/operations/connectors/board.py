@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from confluent_kafka.admin import AdminClient
 
-from keylane.errors import Unreachable
+from keylane.errors import KeylaneError, Unreachable
 from keylane.operations.connectors.listing import list_connectors, list_warnings
 from keylane.operations.connectors.progress import Progress
 from keylane.operations.connectors.shapes import ConnectorSummary, ConnectorWarning
@@ -43,7 +43,7 @@ class Board:
 
     def _look(self) -> None:
         try:
-            with suppress(Unreachable), self._caught_up():
+            with suppress(KeylaneError), self._caught_up():
                 pass
         finally:
             self._looked_at = time.monotonic()

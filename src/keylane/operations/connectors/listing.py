@@ -103,10 +103,11 @@ class _Listing:
         positions = {p: max(place.offset, extent.first[p]) for p, place in places.items()}
         results = None if role == ROUTER else self._results(connection)
         lag, exact = self._lag(tuple(positions.items()), results)
+        state = _state(places.values(), waits) if lag or not exact else "current"
         theirs = self._extent(_users_topic(connection))
         return AgentPosition(
             agent_name=agent,
-            state=_state(places.values(), lag, waits) if isinstance(theirs, Extent) else theirs,
+            state=state if isinstance(theirs, Extent) else theirs,
             lag=lag,
             lag_exact=exact,
             lost=sum(positions[p] - place.offset for p, place in places.items()),
@@ -142,9 +143,8 @@ def _users_topic(connection: Connection) -> str:
     return connection.topic if connection.role == ROUTER else connection.role.partition(".")[2]
 
 
-def _state(places: Collection[Place], lag: int, waits: bool) -> State:
-    if not lag:
-        return "current"
+def _state(places: Collection[Place], waits: bool) -> State:
+    """Of an agent that is behind."""
     if waits:
         return "waiting"
     return "rewinding" if any(each.offset < each.reached for each in places) else "behind"
