@@ -22,6 +22,7 @@ from keylane.operations.connectors import lag, peeking, rewinding
 from keylane.operations.connectors.board import Board
 from keylane.operations.erasure import erasing
 from keylane.project.loader import load_project
+from keylane.router.service import reading_jobs
 from keylane.store.database import connect
 from keylane.streams import clients
 
@@ -250,6 +251,21 @@ def test_lag_and_peek_count_only_committed_records(system, project, monkeypatch,
     assert rows["<b"][-3:] == ["no_topic", "0", "-"]
 
 
+def test_agents_at_different_positions_have_lags_and_losses_of_their_own(services, tmp_path):
+    with System(services, tmp_path) as system:
+        topic = system.topic("orders", partitions=1)
+        for agents in ["ship"], ["ship", "bill"]:
+            system.write(files(system, {"orders": ("orders", agents, {})}))
+            [job] = reading_jobs(system.settings, load_project(system.directory))
+            job.starts.fix(system.admin)
+            system.produce(topic, [{}] * 5)
+        system.admin.delete_records([TopicPartition(topic, 0, 2)]).popitem()[1].result()
+
+        [found] = system.json("connectors", "list")
+        assert (found["state"], found["lag"]) == ("behind", 8)
+        assert [(each["lag"], each["lost"]) for each in found["agents"]] == [(8, 2), (5, 0)]
+
+
 def test_peek_needs_no_deployment_and_changes_nothing(services, tmp_path):
     with System(services, tmp_path, {"KEYLANE_DATABASE_URL": None}) as system:
         topic = system.topic("orders", partitions=1)
@@ -271,6 +287,16 @@ def test_peek_needs_no_deployment_and_changes_nothing(services, tmp_path):
         assert "ship: would run, key \\x1b[2J\\x9b, event id 1.1, condition true" in text
         assert "1.10" in text and "c2VjcmV0" not in text and text.replace("\n", "").isprintable()
         assert [t for t in system.admin.list_topics().topics if system.environment in t] == [topic]
+
+
+def test_peek_reads_through_a_codec_and_keeps_its_prints_apart(system, tmp_path):
+    codec = 'def f(value, headers):\n    print("hi", flush=True)\n    return {"n": len(value)}\n'
+    own = files(system, {"csv": ("csv", ["ship"], {"decode": "a.f"})})
+    system.write(own | {"codecs/a.py": codec}, tmp_path)
+    system.produce(system.topic("csv", partitions=1), [b"a,b", b"c"])
+    done = system.cli("connectors", "peek", "csv", "--json", directory=tmp_path)
+    assert [json.loads(line)["payload"]["n"] for line in done.stdout.splitlines()] == [3, 1]
+    assert "Connector csv: the key id finds nothing" in done.stderr
 
 
 def test_a_connector_that_waits_for_its_registry_says_so(system, project, registry):

@@ -8,6 +8,7 @@ import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.backups import delete_topics, dump, restore
 from support.system import System
 from support.waiting import wait_until
 
@@ -198,3 +199,30 @@ def test_a_recovery_neither_repeats_a_rewind_nor_loses_one(services, tmp_path):
 
         send(system, topic, [12])
         recover_and_expect([*range(13), *range(8), *range(12)], "--not-restored")
+
+
+@pytest.mark.outage
+def test_a_rewind_is_not_repeated_after_a_restored_dump_or_lost_positions(system, tmp_path):
+    def go_on(number, expected):
+        system.json("recover")
+        node = system.start()
+        send(system, topic, [number])
+        wait_until(lambda: number in [each["output"] for each in system.results()])
+        assert Counter(each["output"] for each in system.results()) == Counter(expected)
+        assert len(system.json("runs", "list")) == len(expected)
+        node.stop()
+
+    topic = system.topic("orders")
+    write(system, topic, ["ship"])
+    node = system.start()
+    send(system, topic, range(8))
+    system.results(8)
+    backup = dump(system, tmp_path / "dump")
+    rewind(system)
+    system.results(16)
+    node.stop()
+
+    restore(system, backup)
+    go_on(8, [*range(8), *range(9)])
+    delete_topics(system, "positions")
+    go_on(9, [*range(8), *range(10)])

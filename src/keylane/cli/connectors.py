@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -31,11 +33,19 @@ def _quiet_logs() -> None:
     configure_logs(logging.ERROR)
 
 
-def _project() -> "Project":
+@contextlib.contextmanager
+def _project() -> Iterator["Project"]:
+    """Its modules may print, and so may its codecs, in processes of their own."""
     from keylane.project.loader import load_project
 
-    with contextlib.redirect_stdout(sys.stderr):  # the project's modules may print
-        return load_project(Path())
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield load_project(Path())
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
 
 
 @app.command("list")
@@ -48,7 +58,9 @@ def list_connectors(as_json: JsonOption = False) -> None:
 
     own, local = settings(), None
     try:
-        local = topology_of(own, _project()) if Path("connectors").is_dir() else None
+        if Path("connectors").is_dir():
+            with _project() as project:
+                local = topology_of(own, project)
     except UsageError:
         warn("This folder's project is not valid, so only deployed connectors are listed.")
     with connected(own) as admin:
@@ -87,7 +99,9 @@ def peek(
     """Show the latest records as this folder's agents would get them. It runs nothing."""
     from keylane.operations.connectors import peeking
 
-    records, warnings = peeking.peek(settings(), _project(), name, limit)
+    own = settings()
+    with _project() as project:
+        records, warnings = peeking.peek(own, project, name, limit)
     if as_json or not records:
         emit_rows(records, (), as_json, empty="The topic has no committed records.")
     for record in () if as_json else records:
@@ -135,7 +149,8 @@ def rewind(
     from keylane.operations.connectors import rewinding
 
     time, own = parse_time(to, "--to"), settings()
-    planned = rewinding.plan(own, _project(), name, time, agent or ())
+    with _project() as project:
+        planned = rewinding.plan(own, project, name, time, agent or ())
     report, acts = planned.report, not (dry_run or planned.is_empty)
     if not as_json:
         emit_rows(report.agents, report.agents[0].__struct_fields__, as_json)
