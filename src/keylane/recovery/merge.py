@@ -286,8 +286,9 @@ class Merge:
         republisher.restate(restated, self._owed_results(), self._finishes)
         republisher.fail_lost(self.lost_runs)
         republisher.cancel_abandoned(self._abandoned)
-        self.records += republisher.results
-        self.counts.update(runs_open=len(still_open), results_written=len(republisher.results))
+        counts = (len(self._kafka.partitions(name)) for name in ("commands", "results"))
+        self.records += (results := republisher.results(*counts))
+        self.counts.update(runs_open=len(still_open), results_written=len(results))
 
     def _set_positions(self) -> None:
         changelog, ends = self._kafka.settings.topic("lanes"), self._kafka.ends("commands")

@@ -21,9 +21,9 @@ from keylane.messages.results import Result, result_headers
 from keylane.messages.traces import Trace
 from keylane.messages.verdicts import RunStatus
 from keylane.recovery.runs import Runs
-from keylane.recovery.topic_reader import RunReceipts
+from keylane.recovery.topic_reader import RunReceipts, decode_outcome
 from keylane.settings import Settings
-from keylane.streams.output import ANY_PARTITION, KafkaRecord
+from keylane.streams.output import ANY_PARTITION, KafkaRecord, key_hash
 
 RUN_LOST = "the run was lost with its record. An event of a source topic gets another run"
 _RESOLVED: dict[str, EffectState] = {"not_happened": "none", "happened": "verified"}
@@ -36,7 +36,7 @@ class Republisher:
         self, settings: Settings, runs: Runs, receipts: Mapping[str, RunReceipts], now: int
     ) -> None:
         """`receipts`: those that Kafka has, by run id."""
-        self.results: list[KafkaRecord] = []
+        self._results: list[tuple[str, KafkaRecord]] = []  # each with its lane
         self._topic, self._artifacts = settings.topic("results"), Artifacts(settings)
         self._runs, self._receipts, self._now = runs, receipts, now
 
@@ -45,7 +45,7 @@ class Republisher:
         self._runs.apply(self._from_journals(ids | owed, owed - finishes.keys()))
         for run_id in owed & finishes.keys():
             finish = finishes[run_id]
-            self._add_result(run_id, finish.result, finish.source_key, finish.trace)
+            self._add_result(run_id, finish.lane, finish.result, finish.source_key, finish.trace)
 
     def fail_lost(self, ids: Iterable[str]) -> None:
         """Fail the runs whose record is lost. Only a receipt can still name their agent."""
@@ -61,7 +61,7 @@ class Republisher:
                 context={"run_id": run_id, "agent_name": agent},
                 source=None,
             )
-            self._add_result(run_id, _encode(result), None)
+            self._add_result(run_id, run_id, _encode(result), None)
             ends.append(_status(agent, run_id, "failed", self._now))
         self._runs.apply(Change("", outgoing=[end]) for end in ends)
 
@@ -69,6 +69,14 @@ class Republisher:
         """By run id. Their events have other runs, so these get no result."""
         ends = (_status(agent, id, "cancelled", self._now) for id, agent in agents.items())
         self._runs.apply(Change("", outgoing=[end]) for end in ends)
+
+    def results(self, commands: int, results: int) -> list[KafkaRecord]:
+        """As a scheduler writes them, given those topics' partitions: a lane's in one, in order."""
+        records = [
+            (topic, value, key, key_hash(lane.encode()) % commands % results, headers)
+            for lane, (topic, value, key, _, headers) in self._results
+        ]
+        return sorted(records, key=lambda record: decode_outcome(record[1] or b"").ended_at)
 
     def _from_journals(self, ids: set[str], with_result: set[str]) -> Iterator[Change]:
         decided = self._runs.decisions()
@@ -78,7 +86,8 @@ class Republisher:
             if run_id in with_result:
                 record = SalvagedRecord(rows)
                 result = _encode(result_of(record, self._output(record)))
-                self._add_result(run_id, result, record.event.source_key, record.event.trace)
+                event = record.event
+                self._add_result(run_id, event.lane, result, event.source_key, event.trace)
 
     def _output(self, record: Record) -> object:
         """As a result carries it. An artifact that is too large, or is lost, is referred to."""
@@ -91,10 +100,16 @@ class Republisher:
         return output.artifact or output.json
 
     def _add_result(
-        self, run_id: str, result: bytes | Raw, source_key: bytes | None, trace: Trace | None = None
+        self,
+        run_id: str,
+        lane: str,
+        result: bytes | Raw,
+        source_key: bytes | None,
+        trace: Trace | None = None,
     ) -> None:
         headers = result_headers(run_id, source_key, trace)
-        self.results.append((self._topic, bytes(result), run_id.encode(), ANY_PARTITION, headers))
+        record = self._topic, bytes(result), run_id.encode(), ANY_PARTITION, headers
+        self._results.append((lane, record))
 
 
 def _restated(
