@@ -279,6 +279,7 @@ class Recorder:
         output: e.Stored = e.NOTHING,
         published: bytes | Raw = e.NULL,
         wraps: bool = False,
+        erasing: bool = False,
     ) -> End:
         """`published` is the output's JSON as the results topic carries it.
 
@@ -297,7 +298,10 @@ class Recorder:
             self.reporter.send(Status, self.stamp(), status="running", expects=())
         ended = e.Ended(self.stamp(), status, output, error, wraps)
         self.add(ended)
-        self.reporter.ended(record.admission, ended, result_of(record, Raw(published)))
+        result = result_of(record, Raw(published))
+        if erasing or record.erasing:
+            result = structs.replace(result, key=None)
+        self.reporter.ended(record.admission, ended, result)
         error = as_text(error) if error else None
         return End(event.run_id, status, ended.at, error, record.check_failed)
 
@@ -320,7 +324,7 @@ def result_of(record: Record, output: Any) -> Result:
         result = builders.result(record.event, ended, output, record.started_at, record.usage)
         if block := block_of(record):
             result.context[BLOCKED_BY] = block.guardrail
-        return structs.replace(result, key=None) if record.erasing else result
+        return result
     assert dismissed
     result = builders.result(record.event, e.Ended(dismissed.at, "cancelled"), output, None)
     return structs.replace(result, context=result.context | dismissed.context)

@@ -103,12 +103,11 @@ def cancellation(
 ) -> list[Change]:
     """The end of a run that no worker has."""
     noted = Change(record.event.run_id, msgspec.json.encode(Note(1, at, action, detail)))
-    record.erasing |= "erasing" in detail
     recorder = Recorder(record, lambda: at + 1, None)
     unfinished = cancelling.cut_short(record, cancelling.FORCED)
     if action == "cancel" and not detail.get("force"):
         unfinished = unfinished or cancelling.unreached(record, has_workflow)
-    end = recorder.end("cancelled", unfinished)
+    end = recorder.end("cancelled", unfinished, erasing="erasing" in detail)
     ending = recorder.take(record.spent, end)
     hand_over(record, ending)
     return [noted, ending]
