@@ -259,7 +259,8 @@ def test_agents_at_different_positions_have_lags_and_losses_of_their_own(service
             [job] = reading_jobs(system.settings, load_project(system.directory))
             job.starts.fix(system.admin)
             system.produce(topic, [{}] * 5)
-        system.admin.delete_records([TopicPartition(topic, 0, 2)]).popitem()[1].result()
+        [deleted] = system.admin.delete_records([TopicPartition(topic, 0, 2)]).values()
+        deleted.result()
 
         [found] = system.json("connectors", "list")
         assert (found["state"], found["lag"]) == ("behind", 8)
