@@ -68,16 +68,23 @@ def test_what_only_sounds_like_a_credential_is_kept(name):
     assert payload(headers=[(name, b"7")]).key_at(DotPath(f"_kafka.headers.{name}")) == "7"
 
 
-def test_an_id_of_several_parts_tells_missing_ones_apart():
+def test_an_id_of_several_parts_needs_them_all():
     def id_of(event, *paths):
         return payload(json.dumps(event).encode()).id_at([*map(DotPath, paths or "ab")])
 
-    events = [{"a": "1", "b": "2"}, {"a": "12"}, {"b": "12"}, {"a": "1,2"}, {"a": "12", "b": ""}]
-    events += [{"a": "2", "b": "1"}, {"a": 0}, {"a": "12", "b": "null"}]
-    assert len({id_of(event) for event in events} - {b""}) == len(events)
+    pairs = [("1", "2"), ("2", "1"), ("1", "23"), ("12", "3"), ('1","2', "3"), (0, False)]
+    assert len({id_of({"a": a, "b": b}) for a, b in pairs} - {b""}) == len(pairs)
     assert id_of({"a": 1, "b": 2.0}) == id_of({"a": "1", "b": "2"})
-    assert id_of({"a": "12", "b": None}) == id_of({"a": "12"})
-    assert id_of({}) == id_of({"a": None, "b": ""}) == b""
+    for partial in ({}, {"a": "/shop"}, {"a": "/shop", "b": None}, {"a": "/shop", "b": ""}):
+        assert id_of(partial) == b""
+    assert id_of({"a": "/shop", "b": None}, "a", "b.id") == b""
+
+    change = "lsn", "before.id", "after.id"
+    insert, delete = {"before": None, "after": {"id": 1}}, {"before": {"id": 1}, "after": None}
+    assert len({id_of({"lsn": 7} | each, *change) for each in (insert, delete)} - {b""}) == 2
+    assert id_of({"lsn": 7, "before": None, "after": {"no": 1}}, *change) == b""
+    assert id_of({"lsn": 7, "before": None, "after": None}, *change) == b""
+    assert id_of(delete, "after.id") == id_of(delete, "after.id", "after.version") == b""
     assert (
         event_id_digest(id_of({"a": 42}, "a")) == "86691780acf89e125c37b355eefc171f"
     )  # as 0.1.0 has stored it

@@ -23,6 +23,7 @@ class DotPath:
         before, headers, header = f".{path}".partition("._kafka.headers.")
         self._is_header = bool(headers)
         names = before.split(".")[1:] + (["_kafka", "headers", header] if headers else [])
+        self.root = names[0]
         self._segments = [
             (name, int(name) if name.isascii() and name.isdigit() and len(name) < 20 else None)
             for name in names

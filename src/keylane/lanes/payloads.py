@@ -110,8 +110,19 @@ class Payload:
         return key_text(path.find(decode_exactly(self.text)))
 
     def id_at(self, paths: Sequence[DotPath]) -> bytes:
-        """The event id that these paths give together. Empty if none finds anything."""
+        """The event id that these paths give together.
+
+        Empty if one finds nothing, since the rest may be the same for events that differ.
+        """
+        if len(paths) == 1:
+            return (self.key_at(paths[0]) or "").encode()
         parts = [self.key_at(path) for path in paths]
-        if len(parts) == 1 or not any(parts):
-            return (parts[0] or "").encode()
+        lacking = {path.root for path, part in zip(paths, parts, strict=True) if not part}
+        if lacking and not (any(parts) and lacking == {self._absent_side()}):
+            return b""
         return _encode(parts)
+
+    def _absent_side(self) -> str | None:
+        """A change event's insert has no `before`, and its delete no `after`."""
+        sides = [name for name in ("before", "after") if self.value.get(name, ...) is None]
+        return sides[0] if len(sides) == 1 else None

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from keylane.lanes.keys import DotPath
 from keylane.lanes.payloads import BadEvent
 from keylane.project.conditions import Condition, ConditionError
 from keylane.project.model import Agent, Connector
@@ -79,7 +80,9 @@ class Watch:
 
     def _explain(self, probe: Probe, event: dict[str, Any]) -> str:
         kind, path = probe.notice.kind, probe.notice.path or ""
-        steps = re.findall(r"[^.\[\]'\"]+", path.partition(", ")[0])[kind == "condition" :]
+        parts = path.split(", ")
+        lacking = next((it for it in parts if DotPath(it).find(event) in (None, "")), parts[0])
+        steps = re.findall(r"[^.\[\]'\"]+", lacking)[kind == "condition" :]
         return (
             f"Connector {self._spec.name}: the {_WORDS[kind]} {path} finds nothing in a run of "
             f"events. {_OUTCOMES[kind]} {hint(event, steps, self._spec.format)}"
