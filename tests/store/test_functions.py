@@ -42,6 +42,7 @@ MIGRATIONS = {
     18: "152f818063d92a60",
     19: "1a99fad442c9e0a7",
     20: "86fc791f7beed67c",
+    21: "d73fdae0ba65245b",
 }
 LAST_WITH_ROUTINES = 13
 ONLY_FOR_MIGRATIONS = {"pin_plans"}

@@ -47,6 +47,13 @@ def test_values_keys_and_headers_of_every_kind(sandbox):
     assert [(each["target"], each["state"]) for each in run.effects] == [("out", "verified")] * 6
 
 
+def test_one_number_is_one_key(sandbox):
+    keys = "D('42.00'), 42.0, D('1E+3'), D('-0.0'), D('0.10'), {'id': [D('42.0')]}, '42.00'"
+    lines = "from decimal import Decimal as D", f"for k in {keys}: await run.emit('t', 1, key=k)"
+    written = [each["key"] for each in sandbox(flow(*lines)).run("flow").emitted]
+    assert written == ["42", "42", "1000", "0", "0.1", '{"id":[42]}', "42.00"]
+
+
 def test_what_cannot_be_emitted_raises_at_the_call_and_is_no_step(sandbox):
     refused = {
         "'keylane.other.results', 1": "own topic",
@@ -61,6 +68,10 @@ def test_what_cannot_be_emitted_raises_at_the_call_and_is_no_step(sandbox):
         "'out', print": "the value cannot be emitted",
         "'out', '\\ud800'": "lone surrogate",
         "'out', 1, key=print": "the key cannot be emitted",
+        "'out', 1, key=float('nan')": "the key cannot be emitted: nan is no finite number",
+        "'out', 1, key=[1, float('-inf')]": "no finite number",
+        "'out', 1, key=__import__('decimal').Decimal('sNaN')": "no finite number",
+        "'out', 1, headers={'a': float('inf')}": "no finite number",
         "'out', b'x' * 2**20, key='k'": "the limit is 1,048,576",
         "'out', 1, headers='ab'": "headers must be",
         "'out', 1, headers={1: 2}": "headers must be",
@@ -176,6 +187,63 @@ def test_what_follows_an_effect_that_was_undone_and_made_again_is_emitted_again(
 
     assert shop.calls() == ["charge a", "refund a", "charge a", "ship"]
     assert (second.status, values(second)) == ("completed", ["charged", "charged"])
+
+
+@pytest.mark.parametrize("shipped", ["await shipped", "await asyncio.gather(shipped)"])
+def test_a_retry_leaves_a_key_as_its_code_does(shop, shipped):
+    shop = shop(f"""
+        async def flow(run, payload):
+            await run.emit("out", "busy", key=1)
+            try:
+                await run.call(ship)
+                shipped = run.emit("out", "shipped", key=1)
+                {shipped}
+                await run.call(charge, "a")
+            finally:
+                await asyncio.gather(run.emit("out", None, key=1), run.emit("out", "x", key=2))
+    """)
+    shop.broken.add("charge")
+    runs = [shop.run()]
+    for repaired in (None, "ship", None, "charge"):
+        shop.broken.discard(repaired)
+        runs.append(runs[-1].retry())
+
+    assert [values(run) for run in runs] == [["busy", None, "x"], [], ["shipped", None], [], []]
+    assert runs[-1].status == "completed"
+    assert shop.crash_test(retry=shop.broken.clear).passed
+
+
+def test_a_new_record_repeats_only_those_of_its_topic_and_key(shop):
+    shop = shop("""
+        async def flow(run, payload):
+            await asyncio.gather(run.emit("out", run.id, key=1), run.emit("out", "last", key=1))
+            await run.emit("out", run.id)
+            for topic, key in [("out", None), ("out", 2), ("other", 1)]:
+                await run.emit(topic, "same", key=key)
+            await run.call(ship)
+    """)
+    second = shop.run().retry()
+    assert values(second) == [second.id, "last", second.id]
+
+
+def test_branches_that_end_in_another_order_repeat_nothing(shop):
+    shop = shop("""
+        async def branch(run, name, pause):
+            await run.sleep(pause)
+            if name == "ship":
+                await run.call(ship)
+            await run.emit("out", name, key=1)
+
+        async def flow(run, payload):
+            names = ["a", "b", "ship"] if "ship" in broken else ["ship", "b", "a"]
+            try:
+                await asyncio.gather(*(branch(run, it, 60 * n + 1) for n, it in enumerate(names)))
+            finally:
+                await run.emit("out", None, key=1)
+    """)
+    first = shop.box.run("flow")
+    shop.broken.clear()
+    assert (values(first), values(first.retry())) == (["a", "b", None], ["ship", None])
 
 
 def test_a_new_record_does_not_let_a_retry_bypass_an_effect(shop):

@@ -225,6 +225,31 @@ def test_a_request_within_another_step_has_a_span_of_its_own():
     assert (request.start, request.attributes["keylane.cost"]) == (2_000_000, 0.5)
 
 
+def test_a_retrys_spans_say_what_it_did_itself():
+    def earlier(id, kind, effect):
+        asked = e.Asked(1, 0, kind, id, operation_id=id)
+        return e.StepState(asked, effect=effect, attempts=2, origin="first")
+
+    calls = [earlier("old", "emit", "verified"), earlier("reused", "tool", "verified")]
+    calls += [earlier("refused", "tool", "none"), earlier("doubted", "tool", "unknown")]
+    asked = [(it.asked.kind, it.asked.name) for it in calls] + [("emit", "new"), ("emit", "cut")]
+    entries = [e.Inherited(2, calls)]
+    for step, (kind, name) in enumerate(asked):
+        entries.append(e.Asked(3, step, kind, name, operation_id=name))
+        if name in ("refused", "doubted", "new"):
+            entries.append(e.Advanced(4, step, "attempted"))
+        entries.append(e.Finished(5, step, e.NOTHING))
+
+    names = "keylane.inherited_from", "keylane.step.attempts"
+    spans = ended_by(record_of(*entries), entries)
+    assert {span.name: tuple(map(span.attributes.get, names)) for span in spans} == {
+        "execute_tool reused": ("first", 0),
+        "execute_tool refused": (None, 1),
+        "execute_tool doubted": (None, 1),
+        "send new": (None, None),
+    }
+
+
 def test_the_sandbox_exports_nothing(start, collector, tmp_path):
     tracer = start(collector.env)
     write_files(tmp_path, FILES)

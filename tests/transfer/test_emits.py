@@ -11,7 +11,7 @@ from support.waiting import wait_until
 
 from keylane.artifacts.store import Artifacts
 from keylane.journal.changes import Change, Emit
-from keylane.operations import waits
+from keylane.operations import control, waits
 from keylane.operations.audit import show_run
 from keylane.operations.queries import rows_of
 from keylane.store.arguments import commit_arguments, emit_arguments
@@ -33,11 +33,21 @@ PROJECT = {
     """,
     "checks/c.py": "def fine(output, context):\n    return True\n",
     "workflows/main.py": """
+        from pathlib import Path
+        from keylane import PermanentError, tool
+
+        @tool(read_only=True)
+        def gate(path: str):
+            if not Path(path).exists():
+                raise PermanentError("shut")
+
         async def flow(run, payload):
             try:
                 for each in payload["steps"]:
                     if each == "wait":
                         await run.signal("go")
+                    elif isinstance(each, str):
+                        await run.call(gate, each)
                     else:
                         await run.emit(**each)
             finally:
@@ -90,6 +100,11 @@ class Emitting(System):
     def signal(self, run_id):
         with connect(self.settings) as db:
             waits.signal(db, Artifacts(self.settings), run_id, "go", b"null", "test")
+
+    def retry(self, run_id):
+        self.verdict(run_id, "failed")
+        with connect(self.settings) as db:
+            return control.retry(db, run_id, "test").run_id
 
     def verdict(self, run_id, name):
         def found():
@@ -200,7 +215,9 @@ def test_a_rejected_record_is_a_dead_letter_that_is_replayed_once(shared):
     }
     assert "no key" in letters[None]["reason"]
     ids = letters["big"]["letter_id"], letters[None]["letter_id"]
-    assert "still too large" in shared.cli("dead-letters", "replay", ids[0]).stdout
+    refusals = " ".join(shared.cli("dead-letters", "replay", *ids).stdout.split())
+    assert "still too large" in refusals and "Dismiss" in refusals
+    wait_until(lambda: "dismiss the dead letter" in str(shared.verdict(run_id, "uncertain")))
 
     set_config(shared.admin, topic, "max.message.bytes", "100000")
     set_config(shared.admin, topic, "cleanup.policy", "delete")
@@ -210,6 +227,47 @@ def test_a_rejected_record_is_a_dead_letter_that_is_replayed_once(shared):
     shared.verdict(run_id, "healthy_complete")
     assert shared.all_of(topic) == [0, 1, 2, large["value"], 9]
     assert shared.messages(topic)[3].headers() == [("h", b"v")]
+    assert {effect.state for effect in shared.show(run_id).effects} == {"verified"}
+
+
+def test_a_retry_is_green_only_once_the_records_that_it_inherits_are_written(shared, tmp_path):
+    late, gate = f"inherited-{shared.environment}", tmp_path / "gate"
+    small = shared.topic("small", partitions=1, config={"max.message.bytes": "2000"})
+    first = shared.send(*numbers(late, 2), {"topic": small, "value": ["x" * 3000]}, str(gate))
+    second = shared.retry(first)
+    shared.verdict(second, "failed")
+    gate.touch()
+    third = shared.retry(second)
+
+    wait_until(lambda: "rejected a record" in shared.verdict(third, "uncertain")["reason"])
+    set_config(shared.admin, small, "max.message.bytes", "100000")
+    [letter] = [each for each in shared.json("dead-letters", "list") if each["run_id"] == first]
+    wait_until(lambda: shared.cli("dead-letters", "replay", letter["letter_id"]).returncode == 0)
+    wait_until(lambda: "still waits" in shared.verdict(third, "uncertain")["reason"])
+    assert [each.state for each in shared.show(third).effects] == ["waiting"] * 2 + ["verified"]
+    told = [each["verdict"] for each in shared.read("verdicts") if each["run_id"] == third]
+    assert "healthy_complete" not in told
+
+    shared.admin.create_topics([NewTopic(late, 1)])[late].result()
+    shared.verdict(third, "healthy_complete")
+    assert [shared.verdict(id, "failed")["resolved_by"] for id in (first, second)] == [third] * 2
+    assert shared.all_of(late) == [0, 1]
+    assert shared.ask("select count(*) from inherited_emits") == 0
+
+
+def test_a_run_that_ends_before_it_hears_of_its_erasure_publishes_no_key(shared):
+    run_id = shared.send("wait")
+    wait_until(lambda: shared.show(run_id).status == "waiting")
+    with connect(shared.settings) as db:  # as if removed at once, so that nothing cancels it
+        db.execute(
+            "with begun as (insert into erasures (erased_at, erased_by, topics) "
+            "values (now_us(), 'test', '[]') returning id) "
+            "insert into erased_runs select %s, id, now_us() from begun",
+            [run_id],
+        )
+    shared.signal(run_id)
+    [result] = wait_until(lambda: [each for each in shared.results() if each["run_id"] == run_id])
+    assert (result["status"], result["key"]) == ("completed", None)
 
 
 def test_an_erasure_takes_waiting_records_and_letters_but_lets_handlers_emit(shared):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -51,7 +52,7 @@ def emit(
             _store(step, record)
             await step.execution.save()
 
-    return replay.ask(e.EMIT, topic, perform, _digest(record), reports=True)
+    return replay.ask_to_emit(topic, record.key, perform, _digest(record))
 
 
 def _store(step: Step, record: EmittedRecord) -> None:
@@ -109,11 +110,23 @@ def _bytes(value: Any, what: str) -> bytes | None:
     if value is None or isinstance(value, _BYTES):
         return None if value is None else bytes(value)
     if not isinstance(value, str):
-        value = key_text(decode_exactly(_json(value, what)))
+        _json(value, what)  # refuses one that holds itself
+        value = key_text(decode_exactly(_json(_with_numbers(value, what), what)))
     try:
         return str.encode(value)
     except UnicodeError:
         raise ValueError(f"{what} cannot be emitted: it holds a lone surrogate") from None
+
+
+def _with_numbers(value: Any, what: str) -> Any:
+    """In JSON, a `Decimal` would be a text with all its zeros, and NaN would be null."""
+    if isinstance(value, dict):
+        return {name: _with_numbers(each, what) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_numbers(each, what) for each in value]
+    if isinstance(value, float | Decimal) and not Decimal(value).is_finite():
+        raise ValueError(f"{what} cannot be emitted: {value} is no finite number")
+    return Raw(str(value)) if isinstance(value, Decimal) else value
 
 
 def _json(value: Any, what: str) -> bytes:

@@ -6,7 +6,7 @@ from typing import Protocol
 from keylane.artifacts.store import Artifacts
 from keylane.calls.call import Processes
 from keylane.calls.executor import CallExecutor
-from keylane.journal.changes import Change
+from keylane.journal.changes import Change, Emit, Outgoing
 from keylane.journal.entries import Decision, Row
 from keylane.journal.sessions import SessionStore
 from keylane.messages.conversations import Models
@@ -43,6 +43,9 @@ class Host(Protocol):
 
     async def journal(self, run_id: str) -> list[Row]:
         """Another run's journal. It is empty if that run is no longer kept."""
+
+    async def inherit_emits(self, records: list[Emit]) -> list[Outgoing]:
+        """Receipts for those of a run's inherited records that are unwritten. More will follow."""
 
     async def agent_named(self, name: str) -> Agent | None:
         """The project's agent that has, had or was later given this name."""

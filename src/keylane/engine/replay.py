@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from keylane.engine import dropped_waits
+from keylane.engine.emit_order import EmitOrder
 from keylane.engine.replay_loop import ReplayLoop
 from keylane.engine.results import Results
 from keylane.engine.step import Perform
@@ -47,6 +48,7 @@ class Replay:
     # Given a stop's response, it may return code to go on with in place of `main`.
     on_stop: Callable[[Any], Coroutine[Any, Any, Any] | None] | None = None
     _waits: dropped_waits.DroppedWaits | None = None
+    _emit_order: EmitOrder | None = None
     _raises_stops = False
     _raised_stop = False
     _closed = False
@@ -116,6 +118,7 @@ class Replay:
         *,
         reports: bool = False,
         typed_by: Tool | None = None,
+        after: int = 0,
     ) -> asyncio.Future[Any]:
         """Ask for the next step. A replay must match the `request`, or its digest."""
         if self._closed or self.loop.overrun:
@@ -124,7 +127,7 @@ class Replay:
         number, record = self._next, self._record
         self._next += 1
         if number >= self._stored:
-            self.recorder.ask(kind, name, request)
+            self.recorder.ask(kind, name, request, after)
         else:
             self._compare(record.steps[number].asked, kind, name, request)
         if not record.steps[number].finished:
@@ -140,6 +143,17 @@ class Replay:
                 self.cleanups.add(number)
         elif typed_by and typed_by.undoes:
             self.cleanups.add(number)
+        return future
+
+    def ask_to_emit(
+        self, topic: str, key: bytes | None, perform: Perform, content: str
+    ) -> asyncio.Future[Any]:
+        if key is None or not self._record.inherited_at:
+            return self.ask(e.EMIT, topic, perform, content, reports=True)
+        order = self._emit_order = self._emit_order or EmitOrder()
+        after = order.last_before(topic, key, place := self.loop.place())
+        future = self.ask(e.EMIT, topic, perform, content, reports=True, after=after)
+        order.add(topic, key, place, self._record.steps[self._next - 1].made_at)
         return future
 
     def take_wanted(self) -> Wanted:

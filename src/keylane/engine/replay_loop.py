@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from keylane.calls.overruns import Interrupted, Overrun, turns
 from keylane.clock import SECOND
+from keylane.engine.emit_order import Branch, Place
 from keylane.engine.ordered_loop import OrderedLoop
 
 
@@ -43,6 +44,7 @@ class ReplayLoop(OrderedLoop):
         self._sleep = sleep
         self._outer_error: BaseException | None = None  # that the loop's own caller is handling
         self._started_by: dict[object, type[BaseException]] = {}
+        self._lineages: dict[object, Branch] = {}
         self.ready: deque[asyncio.Handle] = deque()
         self._timers: dict[int, asyncio.Future[Any]] = {}
 
@@ -53,11 +55,16 @@ class ReplayLoop(OrderedLoop):
         return self._started_by.get(asyncio.current_task(self)) if self._started_by else None
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
-        handled = self.handled() if self._tasks else None
+        if not self._tasks:
+            return super().create_task(coro, **options)
         task = super().create_task(coro, **options)
-        if handled:
+        if handled := self.handled():
             self._started_by[task] = handled
+        self._lineages[task] = (*self.place().branch, (self._branches, self.now))
         return task
+
+    def place(self) -> Place:
+        return Place(self._lineages.get(asyncio.current_task(self), ()), self.now)
 
     def drain(self) -> None:
         """Run the code until all of it waits. Call this from a callback, never from a task."""
@@ -91,6 +98,7 @@ class ReplayLoop(OrderedLoop):
                 with contextlib.suppress(asyncio.CancelledError, asyncio.InvalidStateError):
                     task.exception()
         self._started_by.clear()
+        self._lineages.clear()
         del self._sleep
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:

@@ -9,6 +9,7 @@ from msgspec import Raw, structs
 
 from keylane.engine import deploys, migration, standing
 from keylane.engine.execution import AgentCode, Execution
+from keylane.journal import emits
 from keylane.journal import entries as e
 from keylane.journal.record import DOES_NOT_FOLD, Record
 from keylane.journal.values import decode, encode
@@ -103,6 +104,9 @@ async def _inherit(execution: Execution, retry_of: str) -> None:
             [f"the run that it is linked from, {retry_of}, has a damaged journal: abort it"]
         ) from None
     calls = [earlier.inheritable(call) for call in earlier.writes()]
+    if records := emits.as_inherited(execution.record.event, calls):
+        receipts = await execution.host.inherit_emits(records)
+        execution.recorder.reporter.outgoing += receipts
     execution.recorder.add(e.Inherited(execution.recorder.stamp(), calls))
     execution.values.secrets |= execution.record.secrets()
     standing.dispute(execution, earlier)

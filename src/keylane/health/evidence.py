@@ -13,6 +13,7 @@ from msgspec import Struct
 from keylane import clock
 from keylane.health.facts import F, Fact, Facts, ProgressHistory
 from keylane.messages.receipts import (
+    KEYLESS,
     RUNTIME,
     WORKER_WAIT,
     Acknowledged,
@@ -51,7 +52,7 @@ _CAUTION: dict[Remedy | None, int] = {
 }
 # A complete wait's concern is its deadline, negated: the sooner it ends, the less it reassures.
 CLOSED, INCOMPLETE = 0, 1
-DELIVERED, WAITING, REJECTED = 0, 1, 2
+DELIVERED, WAITING, REJECTED, UNWRITABLE = 0, 1, 2, 3
 
 
 class EffectFact(Fact):
@@ -211,7 +212,8 @@ def _delivery(evidence: Evidence, receipt: Effect) -> None:
         fact = RecordFact(at, WAITING if delivery == "waiting" else DELIVERED, topic)
         evidence.records = _with(evidence.records, f"to {topic}", fact)
     if delivery in ("rejected", "replayed"):
-        fact = RecordFact(at, REJECTED if delivery == "rejected" else DELIVERED, topic)
+        rejected = UNWRITABLE if receipt.evidence == KEYLESS else REJECTED
+        fact = RecordFact(at, rejected if delivery == "rejected" else DELIVERED, topic)
         evidence.records = _with(evidence.records, receipt.operation_id, fact)
 
 

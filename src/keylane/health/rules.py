@@ -17,6 +17,7 @@ from keylane.health.evidence import (
     REJECTED,
     RETRY,
     UNKNOWN,
+    UNWRITABLE,
     VERIFIED,
     WAITING,
     CheckFact,
@@ -119,6 +120,9 @@ def _unless_undelivered(evidence: Evidence, found: Assessment, now: datetime) ->
     worst = max(concern for _, concern in missing)
     names = {name and records.detailed[name].topic for name, it in missing if it == worst}
     topics = _name_some("topic", list(names))
+    if worst == UNWRITABLE:
+        reason = f"the run has ended, but {topics} rejected a record that it emitted with no key"
+        return Assessment("uncertain", "dismiss the dead letter, and acknowledge", reason)
     if worst == REJECTED:
         reason = f"the run has ended, but {topics} rejected a record that it emitted"
         return Assessment("uncertain", "replay the dead letter", reason)

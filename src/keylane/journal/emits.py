@@ -10,7 +10,8 @@ from keylane.journal.builders import ReceiptBuilder
 from keylane.journal.changes import Emit, Outgoing
 from keylane.journal.record import Record
 from keylane.journal.values import digest
-from keylane.messages.receipts import Delivery, Effect
+from keylane.messages.commands import Event
+from keylane.messages.receipts import KEYLESS, Delivery, Effect
 
 Form = Literal["json", "text", "bytes"]
 # A receipt has its record's time, and so much more. So they sort by stage, whatever the clocks say.
@@ -28,12 +29,12 @@ class EmittedRecord(Struct, frozen=True, array_like=True, gc=False):
 read_record = msgspec.msgpack.Decoder(EmittedRecord).decode
 
 
-def operation_id(record: Record, topic: str, content: str) -> str:
+def operation_id(record: Record, topic: str, content: str, after: int) -> str:
     """That of the inherited emit which this one repeats, or else a new one.
 
     A new one does not depend on the seed, so it is the same after a restore that has lost that.
     """
-    since = _made_again_at(record)
+    since = max(after, _made_again_at(record))
     for id, call in record.inherited.items():
         asked = call.asked
         same = (asked.digest, asked.name, asked.kind) == (content, topic, e.EMIT)
@@ -52,7 +53,16 @@ def _made_again_at(record: Record) -> int:
     return max((step.made_at for step in again if step.effect == "verified"), default=0)
 
 
-def receipt(emit: Emit, delivery: Delivery) -> Outgoing:
+def as_inherited(heir: Event, calls: list[e.StepState]) -> list[Emit]:
+    """The records among these calls, as the receipts of the run that inherits them name them."""
+    return [
+        Emit(call.asked.operation_id or "", heir.run_id, heir.agent, call.asked.name, call.made_at)
+        for call in calls
+        if call.asked.kind == e.EMIT
+    ]
+
+
+def receipt(emit: Emit, delivery: Delivery, keyless: bool = False) -> Outgoing:
     """It is never `attempted`: nobody has to find out what became of a record."""
     return ReceiptBuilder(emit.agent, emit.run_id).send(
         Effect,
@@ -60,6 +70,6 @@ def receipt(emit: Emit, delivery: Delivery) -> Outgoing:
         operation_id=emit.id,
         target=emit.topic,
         state="verified" if delivery in ("written", "replayed") else "none",
-        evidence=delivery,
+        evidence=KEYLESS if keyless else delivery,
         delivery=delivery,
     )

@@ -271,6 +271,7 @@ class StepState(Struct, omit_defaults=True):
     failed_at: int | None = None  # when it first failed, in the runs that it is inherited from
     cleanup: bool = False  # it came after the failure that ended its run
     bypassing: bool = False  # a run first made it without having come back to an inherited effect
+    inherited_attempts: int = 0  # of its `attempts`
 
     @property
     def made_at(self) -> int:

@@ -56,7 +56,6 @@ class Record:
     choice: e.Note | None = None  # an operator's migrate or replan, not yet carried out
     cancel: e.Note | None = None
     forced = False  # it was cancelled, and its handlers are to be skipped
-    erasing = False  # it was cancelled by an erasure, so its result has no key
     cancelling: e.Cancelling | None = None
     cancelled_after: int | None = None  # so many outcomes come before the CancelledError
     withheld: tuple[e.Finished, ...] = ()  # of the steps that have ended since it began to stop
@@ -145,7 +144,6 @@ class Record:
             case "cancel":
                 self.cancel = note
                 self.forced |= bool(note.detail.get("force"))
-                self.erasing |= "erasing" in note.detail
             case "recover":
                 self.recovered = True
             case "restored":
@@ -288,7 +286,9 @@ class Record:
             assert call.asked.operation_id
             self.has_undone |= call.standing == "undone"
             at = call.made_at  # 0.1.0 did not store it
-            self.inherited[call.asked.operation_id] = structs.replace(call, attempted_at=at)
+            self.inherited[call.asked.operation_id] = structs.replace(
+                call, attempted_at=at, inherited_attempts=call.attempts
+            )
 
     @property
     def _handed(self) -> int:

@@ -87,14 +87,19 @@ class Recorder:
         self.add(e.Started(self.stamp(), deployment, seed, migrated))
         self.reporter.started(spec, bool(seed), released, woken)
 
-    def ask(self, kind: str, name: str, request: Request | str | None) -> e.StepState:
-        """The next step. A call that the inherited ledger has keeps its operation id."""
+    def ask(
+        self, kind: str, name: str, request: Request | str | None, after: int = 0
+    ) -> e.StepState:
+        """The next step. A call that the inherited ledger has keeps its operation id.
+
+        An emit does so only if it was made `after` that time.
+        """
         record, at, operation_id, call = self.record, self.stamp(), None, answering.get()
         place = call, within.get() if record.event.trace else ()
         if not isinstance(request, Request):
             operation_id = self.unique("operation") if kind == "notify" else None
             if kind == e.EMIT:
-                operation_id = emits.operation_id(record, name, request or "")
+                operation_id = emits.operation_id(record, name, request or "", after)
             self.add(
                 e.Asked(at, len(record.steps), kind, name, request, operation_id, None, (), *place)
             )
@@ -279,7 +284,6 @@ class Recorder:
         output: e.Stored = e.NOTHING,
         published: bytes | Raw = e.NULL,
         wraps: bool = False,
-        erasing: bool = False,
     ) -> End:
         """`published` is the output's JSON as the results topic carries it.
 
@@ -299,8 +303,6 @@ class Recorder:
         ended = e.Ended(self.stamp(), status, output, error, wraps)
         self.add(ended)
         result = result_of(record, Raw(published))
-        if erasing or record.erasing:
-            result = structs.replace(result, key=None)
         self.reporter.ended(record.admission, ended, result)
         error = as_text(error) if error else None
         return End(event.run_id, status, ended.at, error, record.check_failed)

@@ -17,6 +17,8 @@ COMPENSATION = "compensation"
 QUARANTINE_WAIT, QUARANTINE_OWNER = "quarantine", "operator"
 # While this wait is open with this owner, no worker is alive to go on with the run.
 WORKER_WAIT, RUNTIME = "worker", "keylane"
+# The evidence of a rejected record that its topic will never take.
+KEYLESS = "it has no key, which a compacted topic needs"
 
 Delivery = Literal["waiting", "written", "rejected", "replayed"]
 Id = Annotated[str, Meta(min_length=1, max_length=1000)]

@@ -101,13 +101,11 @@ def cancel(
     by: str,
     force: bool = False,
     seen: Seen = UNSEEN,
-    erasing: bool = False,
 ) -> RunChange:
     """A run that is executing, or has handlers to run, is ended by a worker. Any other ends now."""
     run = _find_as_seen(db, run_id, seen)
     _require(run, "cancelled", "queued", "running", "waiting", "quarantined")
     detail: dict[str, Any] = {"by": by, **({"force": True} if force else {})}
-    detail |= {"erasing": True} if erasing else {}
     quarantined = run.row.status == "quarantined"
     _require_no_write(run)
     if run.row.owner is None and not leaves_handlers(

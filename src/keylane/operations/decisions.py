@@ -107,7 +107,7 @@ def cancellation(
     unfinished = cancelling.cut_short(record, cancelling.FORCED)
     if action == "cancel" and not detail.get("force"):
         unfinished = unfinished or cancelling.unreached(record, has_workflow)
-    end = recorder.end("cancelled", unfinished, erasing="erasing" in detail)
+    end = recorder.end("cancelled", unfinished)
     ending = recorder.take(record.spent, end)
     hand_over(record, ending)
     return [noted, ending]

@@ -21,6 +21,7 @@ class Tally(msgspec.Struct, frozen=True):
     offsets: dict[str, int] = {}
     written: list[str] = []
     rejected: list[str] = []
+    keyless: list[str] = []  # of the rejected, those that lack the key which the topic needs
 
 
 _decode_tally = msgspec.json.Decoder(Tally).decode

@@ -14,7 +14,7 @@ from keylane.engine.execution import Execution
 from keylane.engine.lifecycle import execute_run
 from keylane.engine.step import Step
 from keylane.journal import entries as e
-from keylane.journal.changes import Change, End, Move
+from keylane.journal.changes import Change, Emit, End, Move, Outgoing
 from keylane.journal.logs import listen_to
 from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
@@ -161,6 +161,9 @@ class MemoryHost:
 
     async def journal(self, run_id: str) -> list[e.Row]:
         return self._memory.rows(run_id)
+
+    async def inherit_emits(self, records: list[Emit]) -> list[Outgoing]:
+        return []  # a sandbox's topics take each record at once
 
     async def agent_named(self, name: str) -> Agent | None:
         return self._environment.agents.get(name)

@@ -87,7 +87,8 @@ def _of_step(record: Record, step: e.StepState, end: int) -> Iterator[Span]:
     if asked.kind in ("tool", "notify"):
         yield _as_tool(span, step)
     elif asked.kind == "emit":
-        yield _as_send(span, asked.name)
+        if step.attempts > step.inherited_attempts:  # or this run has sent nothing
+            yield _as_send(span, asked.name)
     elif asked.kind == "model" and usage:
         backoff = record.waits.get(step.wait or "")
         start = min(backoff.opened.deadline or end, end) if backoff else asked.at
@@ -112,14 +113,15 @@ def _verdict(step: e.StepState) -> _Verdict:
 
 
 def _as_tool(span: Span, step: e.StepState) -> Span:
-    asked = step.asked
+    asked, attempts = step.asked, step.attempts - step.inherited_attempts
     attributes = span.attributes | {
         "gen_ai.operation.name": "execute_tool",
         "gen_ai.tool.name": asked.name,
-        "keylane.step.attempts": step.attempts,
+        "keylane.step.attempts": attempts,
         "keylane.effect": step.effect,
     }
-    optional = {"gen_ai.tool.call.id": asked.call, "keylane.inherited_from": step.origin}
+    origin = None if attempts or step.effect == "none" else step.origin
+    optional = {"gen_ai.tool.call.id": asked.call, "keylane.inherited_from": origin}
     attributes |= {name: value for name, value in optional.items() if value}
     return msgspec.structs.replace(span, name=f"execute_tool {asked.name}", attributes=attributes)
 

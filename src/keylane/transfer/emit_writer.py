@@ -16,7 +16,8 @@ from keylane.errors import KeylaneError
 from keylane.journal.changes import Emit
 from keylane.journal.emits import EmittedRecord, read_record
 from keylane.messages.dead_letters import EMIT_ROLE
-from keylane.operations.letters.emitted import letter_headers
+from keylane.messages.receipts import KEYLESS
+from keylane.operations.letters.emitted import lacks_key, letter_headers
 from keylane.router.tallies import Tally, read_tallies, tally_record
 from keylane.settings import Settings
 from keylane.streams import clients
@@ -89,11 +90,11 @@ class EmitWriter:
             f"{self._topic} rejects the emitted record, of {size:,} bytes with its key: "
             f"{error.str()}"
         )
-        if record.key is None and error.code() == KafkaError.INVALID_RECORD:
-            reason += ". It has no key, which a compacted topic needs"
+        if keyless := lacks_key(record.key, error):
+            reason += f". It cannot be replayed: {KEYLESS}. Dismiss it, and acknowledge its run"
         ours = letter_headers(self._settings, waiting.emit, waiting.number, reason)
         letter = msgspec.structs.replace(record, headers=[*record.headers, *ours])
-        tally = Tally(rejected=[waiting.emit.id])
+        tally = Tally(rejected=[waiting.emit.id], keyless=[waiting.emit.id] * keyless)
         letters = [] if waiting.erased else [letter]
         self._commit(self._settings.topic("dead-letters"), letters, tally)
         metrics.DEAD_LETTERS.labels(self._role).inc(len(letters))

@@ -17,6 +17,7 @@ from keylane.clock import SECOND
 from keylane.journal import emits
 from keylane.journal.changes import Emit
 from keylane.messages.dead_letters import EMIT_ROLE
+from keylane.messages.receipts import Delivery
 from keylane.operations.queries import rows_of
 from keylane.router.tallies import Tally
 from keylane.scrubbing import scrub
@@ -34,6 +35,7 @@ TURN_SECONDS = 5  # after which a busy writer makes way for a topic that has non
 MAX_RETRY_SECONDS = 10
 _LAST_SECONDS = 3  # for what is left when the node stops
 _FORGET_EVERY = 3600
+_TELL_EVERY = 1
 
 
 @dataclass
@@ -61,6 +63,7 @@ class Emitter(DatabaseService):
         self._asked: set[str] = set()
         self._admin: AdminClient | None = None
         self._renew_at, self._forget_at = 0.0, time.monotonic() + _FORGET_EVERY
+        self._tell_at = 0.0
         try:
             while not stop.is_set():
                 self._round()
@@ -83,6 +86,8 @@ class Emitter(DatabaseService):
 
     def _round(self) -> bool:
         """Says whether anything is on its way."""
+        if time.monotonic() > self._tell_at:
+            self._tell_heirs()
         for topic in self._topics.values():
             if topic.work and topic.work.done():
                 self._collect(topic, topic.work)
@@ -179,11 +184,35 @@ class Emitter(DatabaseService):
         ids = [*tally.written, *tally.rejected]
         if ids and (left := rows_of(self._db, "name_emits", ids=ids)):
             receipts = [
-                emits.receipt(Emit(*row), "rejected" if row.id in tally.rejected else "written")
+                emits.receipt(Emit(*row), "rejected", row.id in tally.keyless)
+                if row.id in tally.rejected
+                else emits.receipt(Emit(*row), "written")
                 for row in left
             ]
-            parcel = outbox_record(receipts)
-            rows_of(self._db, "settle_emits", ids=ids, rejected=tally.rejected, receipts=parcel)
+            refused = {"rejected": tally.rejected, "keyless": tally.keyless}
+            rows_of(self._db, "settle_emits", ids=ids, receipts=outbox_record(receipts), **refused)
+            if tally.rejected:  # before a later record's receipt could say that none is left
+                self._tell_heirs()
+
+    def _tell_heirs(self) -> None:
+        """Give retries and reopenings the receipts of the records that they have inherited."""
+        self._tell_at = time.monotonic() + _TELL_EVERY
+        if not (rows := rows_of(self._db, "news_for_heirs")):
+            return
+        news: dict[bool | None, tuple[Delivery, ...]] = {
+            None: ("written",),
+            True: ("rejected",),
+            False: ("written", "replayed"),
+        }
+        receipts = [
+            emits.receipt(Emit(*row[:5]), delivery, row.keyless)
+            for row in rows
+            if row.kept
+            for delivery in news[row.rejected]
+        ]
+        told = {"ids": [row.id for row in rows], "run_ids": [row.run_id for row in rows]}
+        rejected = [bool(row.rejected) for row in rows]
+        rows_of(self._db, "tell_heirs", **told, rejected=rejected, receipts=outbox_record(receipts))
 
     def _refused(self, topic: _Topic, error: KafkaError) -> None:
         topic.writer, topic.failures = None, topic.failures + 1

@@ -10,6 +10,9 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
+import msgspec
+from msgspec import Raw
+
 from keylane.journal.changes import Outgoing
 from keylane.settings import Settings
 from keylane.store.database import Database, scalar
@@ -37,6 +40,14 @@ class _Row(NamedTuple):
 
     def records_for(self, topic: str) -> list[tuple[bytes, bytes]]:
         return [(key, value) for name, key, value in self.records if name == topic]
+
+
+class _Command(msgspec.Struct, gc=False):
+    run_id: str | None = None  # only a `Finish` has one
+
+
+_read_command = msgspec.json.Decoder(_Command).decode
+_read_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 class _Channel:
@@ -123,9 +134,11 @@ class Relay(Copier):
         """A row is deleted only when Kafka has taken every record in it."""
         free = [channel.topic for channel in (self._commands, self._health) if channel.writer.free]
         with db.transaction():
-            db.execute(SQL["lock_outbox"])
+            [(_, _, any_erased)] = db.execute(SQL["lock_outbox"])
             found = db.execute(SQL["oldest_parcels"], [free], binary=True)
             rows = [_Row(number, outgoing_in(body), *more) for number, body, *more in found]
+            if any_erased:
+                _erase_keys(db, rows)
             commands, _ = self._commands.send(rows, set())
             # A verdict tells of an end too, so those runs' last receipts follow their `finish`.
             pending = {
@@ -138,6 +151,26 @@ class Relay(Copier):
             if sent := bool(commands or health or in_part):
                 db.execute(SQL["settle_parcels"], [[*commands], [*health], [*in_part]])
         return sent
+
+
+def _erase_keys(db: Database, rows: list[_Row]) -> None:
+    """An erased run's result has no key. Its worker may have ended it before it could hear."""
+    finishes = [
+        (run_id, row.records, place)
+        for row in rows
+        for place, (topic, _, command) in enumerate(row.records)
+        if topic == "commands" and (run_id := _read_command(command).run_id)
+    ]
+    if not finishes:
+        return
+    asked = {"ids": [run_id for run_id, _, _ in finishes]}
+    erased = {id for (id,) in db.execute(SQL["erased_among"], asked)}
+    for run_id, records, place in finishes:
+        if run_id in erased:
+            topic, lane, command = records[place]
+            finish = _read_fields(command)
+            result = _read_fields(finish["result"]) | {"key": None}
+            records[place] = topic, lane, msgspec.json.encode(finish | {"result": result})
 
 
 def _without(receipts: list[tuple[bytes, bytes]], runs: set[bytes]) -> list[tuple[bytes, bytes]]:

@@ -10,8 +10,9 @@ import msgspec
 from keylane.artifacts.store import Artifacts
 from keylane.calls.call import Processes
 from keylane.calls.executor import CallExecutor
+from keylane.journal import emits
 from keylane.journal import entries as e
-from keylane.journal.changes import Change, as_text
+from keylane.journal.changes import Change, Emit, Outgoing, as_text
 from keylane.journal.sessions import SessionStore
 from keylane.messages.conversations import Models
 from keylane.project.model import Agent, Project
@@ -64,6 +65,21 @@ class DatabaseHost(ABC):
         return e.decode_journal(
             row[0] for row in await self.pool.query("read_journal", run_id=run_id)
         )
+
+    async def inherit_emits(self, records: list[Emit]) -> list[Outgoing]:
+        by_id = {each.id: each for each in records}
+        rows = await self.pool.query(
+            "inherit_emits",
+            run_id=records[0].run_id,
+            agent=records[0].agent,
+            ids=[each.id for each in records],
+            topics=[each.topic for each in records],
+            ats=[each.at for each in records],
+        )
+        return [
+            emits.receipt(by_id[id], "rejected" if rejected else "waiting", keyless)
+            for id, rejected, keyless in rows
+        ]
 
     async def agent_named(self, name: str) -> Agent | None:
         if name not in self.agents:

@@ -34,7 +34,7 @@ def finish(db: Database, artifacts: Artifacts, stop: threading.Event | None = No
     ):
         for run_id, by, force in runs:
             with suppress(Conflict, NotFound):  # it has just ended, or a write is still going on
-                control.cancel(db, run_id, by, force, erasing=True)
+                control.cancel(db, run_id, by, force)
         after = runs[-1].run_id
     while not stop.is_set() and (runs := rows_of(db, "erased_runs_to_remove", limit=BATCH)):
         ids, at = [each.run_id for each in runs], now(db)

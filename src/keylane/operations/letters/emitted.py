@@ -1,5 +1,7 @@
 """The dead letter of an emitted record: its headers, and the records that replay it."""
 
+from confluent_kafka import KafkaError
+
 from keylane.journal import emits
 from keylane.journal.changes import Emit, Outgoing
 from keylane.messages.dead_letters import EMIT_ROLE
@@ -25,6 +27,14 @@ def letter_headers(settings: Settings, emit: Emit, number: int, reason: str) -> 
     return [(f"keylane-{name}", str(value).encode()) for name, value in fields.items()]
 
 
+def lacks_key(key: bytes | None, rejection: KafkaError) -> bool:
+    return key is None and rejection.code() == KafkaError.INVALID_RECORD
+
+
+def operation_id(stored: Stored) -> str:
+    return letter_fields(stored.message).get("operation-id", "")
+
+
 def own_headers(stored: Stored) -> Headers:
     """Those that the record was emitted with."""
     return [
@@ -35,7 +45,7 @@ def own_headers(stored: Stored) -> Headers:
 
 
 def replay_receipt(stored: Stored) -> Outgoing:
-    letter, id = stored.letter, letter_fields(stored.message).get("operation-id", "")
+    letter, id = stored.letter, operation_id(stored)
     names = letter.run_id or "", "".join(letter.agents), letter.outbound_topic or ""
     at = ((stored.origin.timestamp or 0) + 1) * 1000  # the letter has it to the millisecond
     return emits.receipt(Emit(id, *names, at), "replayed")

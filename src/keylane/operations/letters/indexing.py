@@ -160,7 +160,7 @@ class _Indexing:
             yield [], reached
 
     def _copy_marks(self, batch: list[Message], offsets: Offsets) -> None:
-        marks, filtered, stamp = {}, [], self._position.stamp
+        marks, filtered, written, stamp = {}, [], set(), self._position.stamp
         for message in batch:
             key = message.key() or b""
             if place := marked_place(message):
@@ -168,11 +168,15 @@ class _Indexing:
                 if value := message.value():
                     mark = read_mark(value)
                     marks[place] |= {"state": mark.state, "mark": as_text(mark)}
+                    if mark.emitted:
+                        written.add(mark.emitted)
             elif key.startswith(FILTERED):
                 run_id = key.removeprefix(FILTERED).decode()
                 filtered.append({"run_id": run_id, "at": message.timestamp()[1]})
             else:
                 stamp = later_stamp(stamp, message)
+        if written:
+            rows_of(self._db, "note_replayed_emits", ids=sorted(written))
         position = structs.replace(self._position, marks=offsets, stamp=stamp)
         self._store("copy_marks", position, marks=list(marks.values()), filtered=filtered)
 

@@ -28,6 +28,7 @@ class Mark(Struct, frozen=True, kw_only=True):
     by: str | None = None
     events: dict[str, str] = {}  # the agent that was sent each run id
     sent_to: Source | None = None  # where a receipt or a command was written again
+    emitted: str | None = None  # the operation id of the emitted record that was written
 
 
 def read_mark(value: bytes | str) -> Mark:

@@ -19,7 +19,7 @@ from keylane.messages.events import (
     EVENT_ID_HEADER,
     Envelope,
 )
-from keylane.messages.receipts import MAX_RECEIPT_BYTES
+from keylane.messages.receipts import KEYLESS, MAX_RECEIPT_BYTES
 from keylane.messages.results import Source
 from keylane.operations.dead_letters import Stored, letter_fields
 from keylane.operations.events import produce
@@ -94,6 +94,7 @@ def plan_replay(
     if letter.topic in (settings.topic("health"), settings.topic("commands")):
         records = [Record(letter.topic, value, stored.key, [])]
     if letter.emitted and (topic := letter.outbound_topic):
+        mark = structs.replace(mark, emitted=emitted.operation_id(stored))
         _, key, receipt = emitted.replay_receipt(stored)
         records = [
             Record(topic, value, stored.key, emitted.own_headers(stored)),
@@ -158,6 +159,8 @@ def commit_result(
         if not (is_rejection(error) or error.code() in _NO_SUCH_DESTINATION):
             raise
         plan.error = _rejection_cause(topic, error)
+        if plan.letter.emitted and emitted.lacks_key(plan.records[0].key, error):
+            plan.error = f"{KEYLESS}. Dismiss it, and acknowledge its run"
         if not is_rejection(error):
             closed[topic] = plan.error
 

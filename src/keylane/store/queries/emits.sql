@@ -50,8 +50,8 @@ where %(ids)s::text[] is null or id = any (%(ids)s::text[]) order by n;
 with gone as (
     delete from emits where id = any (%(ids)s::text[]) returning id, run_id
 ), rejected as (
-    insert into settled_emits select id, run_id, true, now_us() from gone
-    where id = any (%(rejected)s::text[]) on conflict do nothing
+    insert into settled_emits select id, run_id, true, now_us(), id = any (%(keyless)s::text[])
+    from gone where id = any (%(rejected)s::text[]) on conflict do nothing
 )
 insert into outbox (parcel) select %(receipts)b where exists (select from gone);
 
@@ -59,14 +59,54 @@ insert into outbox (parcel) select %(receipts)b where exists (select from gone);
 insert into settled_emits select *, now_us()
 from unnest(%(ids)s::text[], %(run_ids)s::text[], %(rejected)s::boolean[]) on conflict do nothing;
 
+-- name: note_replayed_emits
+insert into settled_emits select id, null, false, now_us() from unnest(%(ids)s::text[]) id
+on conflict (id) do update set rejected = false, keyless = false;
+
+-- name: inherit_emits
+-- Of these records, those that their topics do not have. The run is told what becomes of them.
+with lacking as (
+    select given.*, s.id is not null as rejected, coalesce(s.keyless, false) as keyless
+    from unnest(%(ids)s::text[], %(topics)s::text[], %(ats)s::bigint[]) given(id, topic, at)
+        left join settled_emits s on s.id = given.id collate "C" and s.rejected
+    where s.id is not null or exists (select from emits where id = given.id collate "C")
+), kept as (
+    insert into inherited_emits select id, %(run_id)s, %(agent)s, topic, at, rejected from lacking
+    on conflict do nothing
+)
+select id, rejected, keyless from lacking;
+
+-- name: news_for_heirs
+-- `rejected` is null for a record that its topic took at once.
+select i.id, i.run_id, i.agent, i.topic, i.at, s.rejected, s.keyless,
+    exists (select from runs where run_id = i.run_id)
+        and not exists (select from erased_runs where run_id = i.run_id) as kept
+from inherited_emits i left join settled_emits s using (id)
+where not exists (select from emits where id = i.id) and not (told_rejected and s.rejected is true);
+
+-- name: tell_heirs
+with told as (
+    select * from unnest(%(ids)s::text[], %(run_ids)s::text[], %(rejected)s::boolean[])
+        given(id, run_id, rejected)
+), noted as (
+    update inherited_emits set told_rejected = true
+    where (id, run_id) in (select id, run_id from told where rejected)
+), done as (
+    delete from inherited_emits where (id, run_id) in (select id, run_id from told where not rejected)
+)
+insert into outbox (parcel) select %(receipts)b::bytea where %(receipts)b::bytea is not null;
+
 -- name: forget_emits
 with topics as (
     delete from emit_topics where topic in (
         select topic from emit_topics where until < now_us() - %(age)s for update skip locked
     )
+), heirs as (
+    delete from inherited_emits i where not exists (select from runs where run_id = i.run_id)
 )
 delete from settled_emits s
-where at < now_us() - %(age)s and not exists (select from runs where run_id = s.run_id);
+where at < now_us() - %(age)s and not exists (select from runs where run_id = s.run_id)
+    and not exists (select from inherited_emits where id = s.id);
 
 -- name: read_deliveries
 -- Of these records, those that their topics do not have.

@@ -10,7 +10,8 @@ select abs(now_us() - last_value) / 1e6::float from outbox_clock where exists (s
 
 -- name: lock_outbox
 -- One relay at a time, so that a run's receipts leave in order.
-select pg_advisory_xact_lock(hashtext(current_schema()), 2), setval('outbox_clock', now_us());
+select pg_advisory_xact_lock(hashtext(current_schema()), 2), setval('outbox_clock', now_us()),
+    exists (select from erased_runs);
 
 -- name: oldest_parcels
 select * from oldest_parcels(%s::text[]);
