@@ -5,6 +5,7 @@ import dataclasses
 import json
 import re
 import threading
+from decimal import Decimal
 from types import SimpleNamespace
 
 import msgspec
@@ -16,6 +17,7 @@ from pydantic import create_model
 from keylane import PermanentError, clock, progress, tool
 from keylane.calls.executor import CallExecutor
 from keylane.journal.changes import End
+from keylane.journal.values import arguments_digest
 from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit
 from keylane.project import spec
@@ -121,6 +123,21 @@ def test_a_run_that_stays_on_the_fast_path_stores_what_the_engine_does(
     async def test(bench):
         agent = agent_of(lambda *_: value, declared, health={"stuck_after": 9})
         assert not (await on_both(bench, agent, admission(payload))).on_engine
+
+    run(test)
+
+
+def test_a_decimal_gets_every_digit_and_the_calls_digest_is_that_of_floats(run):
+    def total(payload: dict[str, Decimal]):
+        return str(payload["sum"])
+
+    async def test(bench):
+        agent = Agent(spec.AgentSpec(**TOOL_AGENT), Tool.of(total))
+        payload = msgspec.Raw(b'{"sum":1.000000000000000001}')
+        fast = await on_both(bench, agent, msgspec.structs.replace(admission(), payload=payload))
+        stored = await fast.trace()
+        assert '"1.000000000000000001"' in stored and not fast.on_engine
+        assert arguments_digest({"payload": {"sum": 1.0}}) in stored
 
     run(test)
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from keylane.agents.callables import Invocation
 from keylane.agents.context import Context
+from keylane.agents.payloads import keywords_for
 from keylane.artifacts.folder import ArtifactError
 from keylane.engine.step import Step
 from keylane.errors import ArgumentError, StepFailed
@@ -58,7 +59,7 @@ class Arguments:
         arguments = call.request.arguments()
         if b'"$artifact"' in call.request.packed.json:
             await self._open_files(step, arguments)
-        arguments = self._converted(arguments | call.live if call.live else arguments)
+        arguments = self._converted(step, arguments | call.live if call.live else arguments)
         called = self._tool if function is self._tool.function else Tool.of(function)
         if called is not self._tool:  # a reconcile function may leave out what it does not need
             arguments = called.accepted(self._tool.defaults | self._tool.preset | arguments)
@@ -70,10 +71,10 @@ class Arguments:
             arguments["context"] = context
         return arguments
 
-    def _converted(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _converted(self, step: Step, arguments: dict[str, Any]) -> dict[str, Any]:
         if not self._call.typed:
             try:
-                return self._tool.bind(arguments)
+                return keywords_for(self._tool, arguments, step.recorder.record.admission.payload)
             except ArgumentError as error:
                 raise StepFailed(str(error)) from None
         faults: list[str] = []

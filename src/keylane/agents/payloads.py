@@ -1,12 +1,15 @@
-"""An event's payload, as the type that a workflow's annotation names."""
+"""An event's payload, as the type that a workflow's or a tool's annotation names."""
 
 from typing import Any
 
+from msgspec import Raw
 from pydantic import SecretStr
 
 from keylane.engine.execution import Execution
 from keylane.errors import ArgumentError, StepFailed
 from keylane.journal import entries as e
+from keylane.journal.digits import with_digits
+from keylane.journal.record import payload_argument
 from keylane.journal.values import decode, digest, pack
 from keylane.project.annotations import secrets_by_schema
 from keylane.project.model import Agent
@@ -25,8 +28,13 @@ def payload_for(execution: Execution, agent: Agent, payload: bytes) -> Any:
         earlier = execution.values.load(stored, misfits)
         if not misfits and (not record.migrated_at or annotation.fits(earlier)):
             return earlier
+    # Steps with no record of a conversion were made from floats, and must replay from those.
+    had_floats = execution.replay.upcoming() and not stored and not record.migrated_at
     try:
-        value = annotation.parse(value)
+        if annotation.may_hold_decimals and not had_floats:
+            value = with_digits(annotation.parse, value, record.admission.payload)
+        else:
+            value = annotation.parse(value)
     except ArgumentError as error:
         note_secrets(execution, agent, payload)
         raise StepFailed(f"the payload does not fit the annotation of {name}: {error}") from None
@@ -34,6 +42,14 @@ def payload_for(execution: Execution, agent: Agent, payload: bytes) -> Any:
         stored = execution.values.inline(packed)
         execution.recorder.add(e.Converted(execution.recorder.stamp(), key, stored))
     return value
+
+
+def keywords_for(tool: Tool, arguments: dict[str, Any], sent: bytes | Raw) -> dict[str, Any]:
+    """JSON arguments as the tool's types. `sent` is the run's payload. Raises `ArgumentError`."""
+    if not tool.parameters.annotation("payload").may_hold_decimals:
+        return tool.bind(arguments)
+    keywords: dict[str, Any] = with_digits(tool.bind, arguments, payload_argument(sent))
+    return keywords
 
 
 def note_secrets(execution: Execution, agent: Agent, payload: bytes) -> None:

@@ -14,6 +14,7 @@ from pydantic_core import to_jsonable_python
 
 from keylane.errors import StepFailed
 from keylane.journal import exact
+from keylane.journal.digits import WrittenFloat
 from keylane.journal.entries import Stored
 from keylane.journal.objects import Refused
 from keylane.messages.depth import MAX_DEPTH, RECURSION_LIMIT, deeper_than, make_room
@@ -30,6 +31,8 @@ make_room()
 
 
 def _hook(value: object) -> Any:
+    if type(value) is WrittenFloat:
+        return msgspec.Raw(value.text)
     if isinstance(value, PurePath):
         return str(value)
     if isinstance(value, exact.SECRETS):

@@ -96,6 +96,10 @@ class Annotation:
         return not self.is_json and "Secret" in repr(self._adapter.core_schema)
 
     @functools.cached_property
+    def may_hold_decimals(self) -> bool:
+        return not self.is_json and "'decimal'" in repr(self._adapter.core_schema)
+
+    @functools.cached_property
     def _has_room_for_origin(self) -> bool:
         schema = self._adapter.json_schema()
         return any(_has_room(each, ORIGIN) for each in _choices(schema, schema.get("$defs", {})))

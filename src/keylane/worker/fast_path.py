@@ -17,6 +17,7 @@ from msgspec import Raw
 from pydantic import BaseModel
 
 from keylane.agents.context import Context
+from keylane.agents.payloads import keywords_for
 from keylane.calls.call import Call, Order
 from keylane.clock import SECOND
 from keylane.engine.execution import Execution
@@ -54,7 +55,7 @@ SUPPORTED_FIELDS: dict[type, str] = {
     spec.Health: "stuck_after",
     Declaration: "read_only idempotent reconcile settle",
     Event: "run_id agent lane at key source source_key connector_id original trace whole_key "
-    "rewind",
+    "key_schema rewind",
 }
 _other_fields = attrgetter(*set(Event.__struct_fields__) - set(SUPPORTED_FIELDS[Event].split()))
 _encode = msgspec.json.Encoder().encode
@@ -89,7 +90,8 @@ class FastRun:
         assert agent.tool
         self.tool, self.admission, self.run_id = agent.tool, admission, admission.event.run_id
         arguments = {"payload": decode(admission.payload)}
-        request, self.keywords = arguments_digest(arguments), self.tool.bind(arguments)
+        request = arguments_digest(arguments)
+        self.keywords = keywords_for(self.tool, arguments, admission.payload)
         self.reported: dict[str, object] = {}  # by `progress()`
         self.log = RunLog(self.run_id, admission.event.agent, trace=admission.event.trace)
         self._host, self._seed = host, new_seed()
