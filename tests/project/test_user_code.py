@@ -274,6 +274,9 @@ def test_deployment_follows_the_sources_alone(load, write):
         ("concurrency: {key: input.id}", "write 'id'"),
         ("subject: input.customer.id", "write 'customer.id'"),
         ("subject: customer.id", None),
+        ("concurrency:\n  key: _kafka.headers['ce-id']", "write '_kafka.headers.ce-id'"),
+        ("subject: customer['id']", "write 'customer.id'"),
+        ("session:\n  key: context.a['b']\nconcurrency: {key: a}", "write 'context.a.b'"),
         ("tools: [t.f]", "tools/t.py:1: t.f declares nothing"),
     ],
 )

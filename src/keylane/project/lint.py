@@ -1,12 +1,20 @@
 """Warnings: what loads, but is likely to hurt once it runs."""
 
+import re
 from collections.abc import Iterator
 
+from keylane.messages.events import Origin
+from keylane.project.annotations import ORIGIN
 from keylane.project.code import ProjectCode
 from keylane.project.documents import YamlNode
+from keylane.project.fields.connectors import ConnectorSpec
 from keylane.project.model import Agent
-from keylane.project.problems import Problem
+from keylane.project.problems import Problem, suggestion
 from keylane.project.tools import Tool
+
+_PREFIXES = ("input", "context")
+_BRACKETS = re.compile(r"""\.?\[(['"]?)([^\[\]]+?)\1\]""")
+_ORIGIN_FIELDS = (*Origin.__struct_fields__, "headers")
 
 
 def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Problem]:
@@ -15,10 +23,13 @@ def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Pr
     if cause := _unruled_sequence(agent):
         yield Problem(node.at("agents"), cause)
     key = agent.spec.concurrency.key if agent.spec.concurrency else None
-    if cause := _prefixed(key, "a concurrency key", "the rule will never apply"):
+    if cause := _mistaken(key, "a concurrency key", "the rule will never apply"):
         yield Problem(node.at("concurrency", "key"), cause)
-    if cause := _prefixed(agent.spec.subject, "a subject", "an erasure will find no run"):
+    if cause := _mistaken(agent.spec.subject, "a subject", "an erasure will find no run"):
         yield Problem(node.at("subject"), cause)
+    session = agent.spec.session.key if agent.spec.session else None
+    if cause := _mistaken(session, "a session's key", "it will find nothing", ()):
+        yield Problem(node.at("session", "key"), cause)
     for tool in filter(None, [*agent.callable_tools, agent.notify]):
         if tool.declaration.safety == "undeclared":
             yield Problem(
@@ -39,13 +50,40 @@ def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Pr
             )
 
 
-def _prefixed(path: str | None, what: str, harm: str) -> str | None:
-    prefix, _, rest = (path or "").partition(".")
-    if rest and prefix in ("input", "context"):  # a session's key has these, so it is an easy slip
+def path_warnings(spec: ConnectorSpec, node: YamlNode) -> Iterator[Problem]:
+    for path in spec.event_id or ():
+        if cause := _mistaken(path, "an event id", "no duplicate will be found"):
+            yield Problem(node.at("event_id"), cause)
+    prefixes = ("output", *_PREFIXES) if spec.value == "output" else ()
+    harm = "every result will be a dead letter"
+    if cause := _mistaken(spec.key, "the key", harm, prefixes, spec.value):
+        yield Problem(node.at("key"), cause)
+    for name, header in spec.headers.items():
+        path = "" if isinstance(header, str) else header.path
+        if cause := _mistaken(path, "a header's path", "it is left out", prefixes, spec.value):
+            yield Problem(node.at("headers", name), cause)
+
+
+def _mistaken(
+    path: str | None,
+    what: str,
+    harm: str,
+    prefixes: tuple[str, ...] = _PREFIXES,
+    whole: str = "payload",
+) -> str | None:
+    """Conditions have prefixes and brackets, so both are easy slips in a plain path."""
+    dotted = _BRACKETS.sub(r".\2", path or "").removeprefix(".")
+    first, _, rest = dotted.partition(".")
+    if rest and first in prefixes:
         return (
-            f"{what} takes no prefix: unless the payload itself has a field {prefix!r}, "
+            f"{what} takes no prefix: unless the {whole} itself has a field {first!r}, "
             f"{harm}; write {rest!r}"
         )
+    if path and dotted != path:
+        return f"{what} takes no brackets, so {harm}; write {dotted!r}"
+    field = rest.partition(".")[0]
+    if first == ORIGIN and field and field not in _ORIGIN_FIELDS:
+        return f"{ORIGIN} has no field {field!r}, so {harm}{suggestion(field, _ORIGIN_FIELDS)}"
     return None
 
 
