@@ -131,7 +131,9 @@ def test_a_replay_says_what_became_of_it(shop, page):
     [run_id] = answer["run_ids"]
     assert [(o["became"], o["run_id"]) for o in answer["outcomes"]] == [("run", run_id)]
     assert shop.run(run_id, "completed")
-    assert f"duplicate of the run {run_id}" in command(shop, "replay", repeat).stdout
+    said = command(shop, "replay", repeat).stdout
+    assert f"duplicate of the run {run_id}" in said
+    assert {*re.findall("[0-9a-f]{32}", said)} == {run_id}
 
     for letter, said in (unwanted, "filtered it out"), (broken, "set aside again"):
         page.goto("/dead-letters?agent=mended")

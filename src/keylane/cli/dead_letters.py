@@ -128,8 +128,8 @@ def replay(
             choice = _confirmed(db, choice, "replayed")
         with settling.replay(given, db, choice, user()) as done:
             replays = map(tallying.add, outcomes.follow(given, db, done))
-            columns = "letter_id", "run_ids", "message"
-            emit_rows(replays, columns, as_json, empty="No dead letters.")
+            shown = replays if as_json else map(outcomes.with_real_runs, replays)
+            emit_rows(shown, ("letter_id", "run_ids", "message"), as_json, empty="No dead letters.")
     if (tally := tallying.tally).count > 1:
         warn(tally.message)
     if "sent" in tally.outcomes and db is None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 
 from confluent_kafka import KafkaException, TopicPartition
+from msgspec import structs
 
 from keylane.errors import Unreachable
 from keylane.messages.dead_letters import Letter, Outcome, Replayed, Tally
@@ -152,6 +153,14 @@ def _replayed(plan: Plan, outcomes: list[Outcome]) -> Replayed:
     )
     ok = all(each.became != "dead_letter" for each in outcomes)
     return Replayed(letter.letter_id, run_ids, None, outcomes, message, ok)
+
+
+def with_real_runs(replayed: Replayed) -> Replayed:
+    """For people. `run_ids` are the ids that were sent, whether or not they became runs."""
+    if any(each.became == "sent" for each in replayed.outcomes):
+        return replayed
+    runs = [each.run_id for each in replayed.outcomes if each.run_id]
+    return structs.replace(replayed, run_ids=runs)
 
 
 def describe(outcome: Outcome) -> str:
