@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from support.system import write_files
@@ -14,7 +15,12 @@ from keylane.errors import UsageError
 from keylane.formats import custom, custom_call
 from keylane.formats.codec import BadRecord, Unavailable
 from keylane.formats.custom import Decoder, Encoder
+from keylane.lanes.keys import DotPath
+from keylane.lanes.payloads import BadEvent
+from keylane.messages.events import Origin
+from keylane.project.conditions import Condition
 from keylane.project.loader import load_project
+from keylane.router.decoding import Decoding, Record
 from keylane.worker.outline import outline_of
 
 AGENT = {"agents/aa.yaml": "{name: aa, description: d, model: x/y}"}
@@ -113,6 +119,29 @@ def test_typed_values_become_json_with_every_digit(decoder):
         {"already": 1},
         None,
     ]
+
+
+def test_a_decimal_is_as_a_format_gives_it_for_conditions_and_keys(project):
+    [connector] = project.connectors
+    decoding = Decoding(SimpleNamespace(hash_seed=0), project, connector.spec)
+
+    def payload(expression):
+        return decoding.payload(Record(expression.encode(), Origin("t", 0, 0, None, None), []), 999)
+
+    for holder in ("dict(price={})", "Line({})", "pydantic.RootModel[Line](Line({}))"):
+        for given, text, key in [
+            ("0.00000001", "0.00000001", "0.00000001"),
+            ("-0.00000000", "0.00000000", "0"),
+            ("1E+3", "1000", "1000"),
+            ("42.00", "42.00", "42"),
+        ]:
+            found = payload(holder.format(f"decimal.Decimal('{given}')"))
+            assert (found.value["price"], found.key_at(DotPath("price"))) == (text, key)
+            assert Condition("input.price >= 0").holds(input=found.value)
+    mixed = payload("['42.00', '1E+3', 0.1, {1: decimal.Decimal('1.0')}]")
+    assert mixed.key_at(DotPath("message")) == '["42.00","1E+3",0.1,{"1":"1"}]'
+    with pytest.raises(BadEvent, match="a decimal of more than 2,000 digits"):
+        payload("decimal.Decimal('1E+999999')")
 
 
 def test_an_async_codec_keeps_its_loop(project):

@@ -12,6 +12,7 @@ from keylane.lanes.keys import DotPath
 from keylane.messages.events import Origin
 from keylane.project.fields.connectors import ConnectorSpec
 from keylane.router.decoding import Decoding, Record
+from keylane.router.outbound_records import Draft, Shape
 
 ID = UUID("123e4567-e89b-12d3-a456-426614174000")
 
@@ -90,3 +91,21 @@ def test_a_key_is_written_alike_from_its_number_and_its_text(registry, kind):
     data = registry.avro("t", kind, 42 if kind == "long" else "42", key=True)
     keys = Trips(registry, "avro", "t-key", is_key=True)
     assert keys.write(42) == keys.write("42") == data
+
+
+def test_an_outbound_key_is_the_lane_of_the_record_that_is_written(registry):
+    id = {"type": "record", "name": "Id", "fields": holding(n=decimal(2), v="string")["fields"]}
+    registry.register("t-value", holding(id=id))
+
+    def keys(path, format):
+        fields = {"value": "output", "key": path, "format": format, "config": {"topic": "t"}}
+        spec = ConnectorSpec(name="a", mode="outbound", agents=["a"], **fields)
+        outputs = [b'{"id":{"n":"%b","v":"1.10"}}' % n for n in (b"40.00", b"40", b"4E+1")]
+        made = Shape(registry.settings(), spec, None).records([Draft(None, o, {}) for o in outputs])
+        for key, value, _ in made:
+            assert key.decode() == payload(registry, value, format=format).key_at(DotPath(path))
+        return {each.key for each in made}
+
+    assert keys("id.n", "avro") == {b"40"}
+    assert keys("id", "avro") == {b'{"n":"40","v":"1.10"}'}
+    assert keys("id.v", "avro") == keys("id.v", "json") == {b"1.10"}

@@ -206,6 +206,10 @@ def test_a_slow_codec_holds_up_one_partition_and_its_letter_replays_through_it(s
     [kept] = shop.records("dead-letters", lambda each: each.value() == b"broken")
     assert dict(kept.headers())["authorization"] == TOKEN.encode()
 
+    assert shop.replay(letter)["became"] == "dead_letter"
+    [letter] = shop.letters("lines", 1)
+    assert letter["connector"] == "lines"
+
     (shop.folder / "mended").touch()
     shop.replay(letter)
     output = shop.of("lines", 4)[3]["output"]

@@ -62,13 +62,20 @@ def shop(services, tmp_path_factory):
         shop.registry = registry
         shop.source, shop.bare = shop.topic("in", 1), shop.topic("bare", 3, {SIZE: "2000000"})
         shop.avro, shop.csv = shop.topic("avro", 1), shop.topic("csv", 1, {SIZE: "10000"})
+        shop.keys, shop.copied = shop.topic("keys", 1), shop.topic("copied", 1)
+        shop.compacted = shop.topic("compacted", 1, {"cleanup.policy": "compact"})
         headers = {"version": 2, "final": True, "tenant": {"path": "to.tenant"}}
         shop.write(
             {"tools/shop.py": TOOLS, "codecs/csv.py": CODEC}
             | agent("bare")
             | agent("avro", concurrency={"key": "customer"})
             | agent("csv")
+            | agent("copied")
             | connector("in", shop.source, "bare", mode="inbound")
+            | connector("keys", shop.keys, "copied", mode="inbound")
+            | connector("copied", shop.copied, "copied", value="output")
+            | connector("compacted", shop.compacted, "copied", value="output")
+            | connector("copied-failures", shop.copied, "copied", statuses=["failed"])
             | connector("bare", shop.bare, "bare", value="output", key="id", headers=headers)
             | connector("failures", shop.bare, "bare", statuses=["failed"])
             | connector(
@@ -133,6 +140,23 @@ def test_another_connector_copies_failures_to_the_same_topic(shop):
     message = one_under(shop, shop.bare, b"failing")
     assert "no stock" in json.loads(message.value())["error"]
     assert not message.headers()
+
+
+def test_a_copied_key_keeps_its_schema_and_a_missing_one_is_made_up_only_if_needed(shop):
+    named = [("__key_schema_id", b"\1" + b"\xff" * 16)]
+    shop.produce(shop.keys, [{"out": 1}, {"fail": True}], key=b"\x54", headers=named)
+    copies = shop.messages(shop.copied, 2)
+    assert [(each.key(), each.headers()) for each in copies] == [(b"\x54", named)] * 2
+
+    shop.produce(shop.keys, [{"out": 2}, {"out": 3}], headers=named)
+    failed = run(shop, "copied", {"fail": True})
+    keyless = shop.messages(shop.copied, 5)[2:]
+    assert Counter(each.key() for each in keyless) == {None: 2, failed.encode(): 1}
+    assert not any(each.headers() for each in keyless)
+    shop.messages(shop.compacted, 3)
+    later = run(shop, "copied", {"out": 4})
+    keys = [each.key() for each in shop.messages(shop.compacted, 4)]
+    assert (len({*keys}), keys[-1]) == (4, later.encode())
 
 
 def test_a_result_carries_its_trace_on_whatever_its_connector(shop):

@@ -13,6 +13,7 @@ from support.system import write_files
 from keylane.errors import NotFound, UsageError
 from keylane.lanes.keys import DotPath
 from keylane.lanes.payloads import Payload
+from keylane.project.loader import load_project
 from keylane.testing import BadRecord, Sandbox
 
 FILES = {
@@ -64,6 +65,13 @@ def test_a_codec_can_be_tried_both_ways_from_an_async_test_too(sandbox):
     assert fault.value.__cause__.args == ("columns",)
     with pytest.raises(NotFound, match="did you mean 'csv'"):
         sandbox.written("cvs", {})
+
+
+def test_a_tombstone_is_no_event_and_a_record_is_bytes(sandbox):
+    assert sandbox.decode("in", None) is None
+    assert sandbox.decode("in", b"7", {"columns": b"id", "empty": None}) == {"id": "7"}
+    with pytest.raises(UsageError, match="must be bytes"):
+        sandbox.decode("in", "7")
 
 
 def test_digits_and_headers_are_as_they_were_typed(sandbox):
@@ -136,3 +144,25 @@ def test_check_says_what_to_write(tmp_path, fields, problem):
         Sandbox(tmp_path)
     [line] = str(refusal.value).splitlines()[1:]
     assert line.startswith(f"connectors/c.yaml:{problem}")
+
+
+@pytest.mark.parametrize(
+    ("fields", "advice"),
+    [
+        ("event_id: input._kafka.headers.ce_id", "write '_kafka.headers.ce_id'"),
+        ("event_id: [id, \"_kafka.headers['ce-id']\"]", "write '_kafka.headers.ce-id'"),
+        ('event_id: input["order"].id', "write 'order.id'"),
+        ("event_id: _kafka.header.ce_id", "did you mean 'headers'"),
+        ("event_id: [_kafka.headers.ce-id, _kafka.key.id, input, output.id]", None),
+        ("key: output.id\nvalue: output", "write 'id'"),
+        ("headers: {a: {path: output.id}}\nvalue: output", "write 'id'"),
+        ("key: output.lines['a']", "write 'output.lines.a'"),
+        ("key: output.id\nheaders: {a: {path: context.a}}", None),
+    ],
+)
+def test_check_warns_of_a_path_that_would_find_nothing(tmp_path, fields, advice):
+    mode = "inbound" if fields.startswith("event_id") else "outbound"
+    write_files(tmp_path, FILES | connector("c", fields, mode))
+    warnings = load_project(tmp_path).warnings
+    found = [str(each.place) for each in warnings if advice and advice in each.cause]
+    assert (found, len(warnings)) == ((["connectors/c.yaml:4"], 1) if advice else ([], 0))

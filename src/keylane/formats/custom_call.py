@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Awaitable
 from typing import Any
 
-from keylane.formats import values as format_values
 from keylane.formats.codec import BadRecord, Unavailable
+from keylane.formats.custom_decimals import with_decimals, with_trimmed
 from keylane.journal import values
 from keylane.journal.failures import raised_for, storable
 from keylane.project.code import ProjectCode
@@ -37,7 +37,9 @@ def decode(code: ProjectCode, reference: str, data: bytes, headers: TextHeaders)
     if hasattr(event, "DESCRIPTOR") and hasattr(event, "ListFields"):
         return _from_protobuf(event)
     try:
-        return values.encode(event, "it")
+        return with_decimals(event, values.encode(event, "it"))
+    except BadRecord:
+        raise
     except Exception as error:  # a model's own serializer may raise anything
         kind = type(event).__name__
         raise BadRecord(
@@ -53,7 +55,8 @@ def _from_protobuf(message: Any) -> bytes:
         raise Unavailable(
             "a codec returned a Protobuf message: install keylane[protobuf]"
         ) from None
-    return format_values.encode(_converter(message.DESCRIPTOR)(message, Room()))
+    convert = _converter(message.DESCRIPTOR)
+    return with_trimmed(lambda: convert(message, Room()))
 
 
 @functools.lru_cache(maxsize=256)

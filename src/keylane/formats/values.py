@@ -25,6 +25,7 @@ MAX_VALUES = 1_000_000
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 TOO_MANY = f"it holds more than {MAX_VALUES:,} values"
 
+_TOO_LONG = f"it holds a decimal of more than {MAX_DIGITS:,} digits"
 _EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]{1,9})?")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
@@ -89,9 +90,20 @@ def decimal_text(unscaled: bytes, scale: int) -> str:
     """A decimal, from the big-endian two's complement of its digits."""
     number = int.from_bytes(unscaled, signed=True)
     if number.bit_length() > 7 * MAX_DIGITS or abs(scale) > MAX_DIGITS:
-        raise BadRecord(f"it holds a decimal of more than {MAX_DIGITS:,} digits")
-    text = f"{Decimal(number).scaleb(-scale, _EXACT):f}"
-    return text.rstrip("0").rstrip(".") if scale > 0 and _trimming.get() else text
+        raise BadRecord(_TOO_LONG)
+    return _written_out(Decimal(number).scaleb(-scale, _EXACT))
+
+
+def spelled(number: Decimal) -> str:
+    """A finite decimal, as `decimal_text` would give it."""
+    if max(number.adjusted(), -int(number.as_tuple().exponent)) > MAX_DIGITS:
+        raise BadRecord(_TOO_LONG)
+    return _written_out(number or number.copy_abs())
+
+
+def _written_out(number: Decimal) -> str:
+    text = f"{number:f}"
+    return text.rstrip("0").rstrip(".") if _trimming.get() and "." in text else text
 
 
 @contextmanager

@@ -147,6 +147,7 @@ def finish_command(admission: Admit, result: Result) -> Outgoing:
         run_id=event.run_id,
         result=Raw(_encode(result)),
         source_key=event.source_key,
+        key_schema=event.key_schema,
         trace=event.trace,
     )
     return "commands", event.lane.encode(), _encode(finish)

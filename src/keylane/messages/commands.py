@@ -31,6 +31,7 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     whole_key: str | None = None  # for its result, where `key` may have been cut
     trace: Trace | None = None
     rewind: str | None = None  # the id of the rewind that brought it
+    key_schema: bytes | None = None  # the header that names the schema of `source_key`
 
     def result_key(self) -> str | None:
         """The whole key or none, since a part could be taken for another."""
@@ -73,6 +74,7 @@ class Finish(Struct, frozen=True, kw_only=True, tag="finish", gc=False):
     source_key: bytes | None = None
     trace: Trace | None = None
     spans: tuple[Span, ...] = ()  # of the steps that an operator's cancel cut short
+    key_schema: bytes | None = None
 
 
 Command = Submit | Finish

@@ -12,14 +12,17 @@ ENDED = frozenset(get_args(Ending))
 
 # A header on each result: the inbound message's key, under which outbound connectors write it.
 SOURCE_KEY_HEADER = "keylane-source-key"
+KEY_SCHEMA_HEADER = "keylane-source-key-schema"  # that message's `__key_schema_id`
 
 
 def result_headers(
-    run_id: str, source_key: bytes | None, trace: Trace | None
+    run_id: str, source_key: bytes | None, trace: Trace | None, key_schema: bytes | None
 ) -> list[tuple[str, bytes | None]] | None:
     headers: list[tuple[str, bytes | None]] = []
     if source_key is not None:
         headers.append((SOURCE_KEY_HEADER, source_key))
+    if key_schema:
+        headers.append((KEY_SCHEMA_HEADER, key_schema))
     if trace:
         headers += trace.headers(run_span_id(run_id))
     return headers or None

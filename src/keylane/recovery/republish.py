@@ -15,10 +15,9 @@ from keylane.journal.receipts import RunReporter
 from keylane.journal.record import Record, SalvagedRecord
 from keylane.journal.recorder import result_of
 from keylane.journal.values import MAX_PUBLISHED_BYTES
-from keylane.messages.commands import Finish
+from keylane.messages.commands import Event, Finish
 from keylane.messages.receipts import EffectState, Receipt, Status, receipt_key
 from keylane.messages.results import Result, result_headers
-from keylane.messages.traces import Trace
 from keylane.messages.verdicts import RunStatus
 from keylane.recovery.runs import Runs
 from keylane.recovery.topic_reader import RunReceipts, decode_outcome
@@ -45,7 +44,7 @@ class Republisher:
         self._runs.apply(self._from_journals(ids | owed, owed - finishes.keys()))
         for run_id in owed & finishes.keys():
             finish = finishes[run_id]
-            self._add_result(run_id, finish.lane, finish.result, finish.source_key, finish.trace)
+            self._add_result(run_id, finish.lane, finish.result, finish)
 
     def fail_lost(self, ids: Iterable[str]) -> None:
         """Fail the runs whose record is lost. Only a receipt can still name their agent."""
@@ -87,7 +86,7 @@ class Republisher:
                 record = SalvagedRecord(rows)
                 result = _encode(result_of(record, self._output(record)))
                 event = record.event
-                self._add_result(run_id, event.lane, result, event.source_key, event.trace)
+                self._add_result(run_id, event.lane, result, event)
 
     def _output(self, record: Record) -> object:
         """As a result carries it. An artifact that is too large, or is lost, is referred to."""
@@ -100,14 +99,9 @@ class Republisher:
         return output.artifact or output.json
 
     def _add_result(
-        self,
-        run_id: str,
-        lane: str,
-        result: bytes | Raw,
-        source_key: bytes | None,
-        trace: Trace | None = None,
+        self, run_id: str, lane: str, result: bytes | Raw, run: Event | Finish | None
     ) -> None:
-        headers = result_headers(run_id, source_key, trace)
+        headers = result_headers(run_id, run.source_key, run.trace, run.key_schema) if run else None
         record = self._topic, bytes(result), run_id.encode(), ANY_PARTITION, headers
         self._results.append((lane, record))
 

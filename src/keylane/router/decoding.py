@@ -9,6 +9,7 @@ from msgspec import Raw
 from keylane.formats import custom
 from keylane.formats.choice import reader_for
 from keylane.formats.codec import BadRecord, Reader, Unavailable
+from keylane.formats.custom_decimals import EventWithDecimals
 from keylane.formats.debezium import TOMBSTONE
 from keylane.formats.framing import hint
 from keylane.formats.values import trimmed_decimals
@@ -148,8 +149,11 @@ class Decoding:
     def trimmed(self, record: Record, decoded: Decoded, limit: int) -> Decoded:
         """A record that was just decoded, read again with its decimals as a key spells them."""
         with trimmed_decimals():
-            is_custom = isinstance(self._value, custom.Decoder)
-            value = None if is_custom else next(self._values([record]))
+            value: _Answer = None
+            if isinstance(decoded.value, EventWithDecimals):
+                value = decoded.value.trimmed
+            elif not isinstance(self._value, custom.Decoder):
+                value = next(self._values([record]))
             key = self._key_of(record, limit)
         return Decoded(_json(value) or decoded.value, _json(key) or decoded.key)
 

@@ -1,20 +1,22 @@
 """Outbound connectors: writing results, or their outputs, to a user's topic."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import msgspec
-from confluent_kafka import Message
+from confluent_kafka import KafkaError, Message
 
 from keylane import metrics
 from keylane.artifacts.folder import ArtifactError
 from keylane.artifacts.store import Artifacts
 from keylane.formats.codec import BadRecord, Unavailable
 from keylane.formats.custom import as_text
+from keylane.formats.framing import KEY_HEADER
 from keylane.journal.entries import Artifact
 from keylane.journal.values import MAX_PUBLISHED_BYTES
-from keylane.messages.results import SOURCE_KEY_HEADER
+from keylane.messages.results import KEY_SCHEMA_HEADER, SOURCE_KEY_HEADER
 from keylane.messages.traces import TRACE_HEADERS
 from keylane.router.outbound_records import Draft, Record, Shape
 from keylane.router.outbound_replays import letters_for, request_prefix
@@ -28,6 +30,7 @@ Shapes = Mapping[tuple[str, str], Shape]  # by agent and status
 Made = Record | BadRecord | None  # None: there is nothing to write
 
 _NULL = msgspec.Raw(b"null")
+_INVALID = KafkaError(KafkaError.INVALID_RECORD).str()
 
 
 class _ResultSummary(msgspec.Struct, gc=False):
@@ -46,6 +49,8 @@ class Outbound:
         self._shapes = shapes
         self._replays = settings.topic("replays")
         self._prefix = request_prefix(topic)
+        self._needs_keys = False
+        self._trying_keys: weakref.WeakSet[Output] = weakref.WeakSet()
         self._count = {
             outcome: metrics.OUTBOUND_RESULTS.labels(topic, outcome).inc
             for outcome in ("written", "no_output", "dead_letter")
@@ -77,6 +82,9 @@ class Outbound:
             self._write(message, result, made or nothing, out)
 
     def _write(self, message: Message, result: _ResultSummary, made: Made, out: Output) -> None:
+        run_id = message.key()
+        if isinstance(made, Record) and made.key is None and self._needs_key(made, run_id, out):
+            made = made._replace(key=run_id)
         if isinstance(made, Record) and (cause := out.rejection(self._topic, *made[:2])):
             size = f"{made.size:,} bytes with its key and headers"
             made = BadRecord(f"{self._topic} rejects the result, of {size}: {cause}")
@@ -91,6 +99,20 @@ class Outbound:
                 headers.append(("keylane-connector", shape.spec.name.encode()))
             out.dead_letter(message, str(made), headers)
             out.after_commit(self._count["dead_letter"])
+
+    def _needs_key(self, record: Record, run_id: bytes | None, out: Output) -> bool:
+        """A compacted topic rejects a record that has none. Its settings may be hidden from us.
+
+        That is taken for the cause once the topic has accepted the same record with a key.
+        """
+        if self._needs_keys or out in self._trying_keys:
+            return True
+        if out.rejection(self._topic, None, record.value) != _INVALID:
+            return False
+        if not out.rejection(self._topic, run_id, record.value):
+            self._trying_keys.add(out)
+            out.after_commit(partial(setattr, self, "_needs_keys", True))
+        return True
 
     def _is_request(self, message: Message) -> bool:
         return (message.key() or b"").startswith(self._prefix) and bool(message.value())
@@ -132,11 +154,14 @@ class Outbound:
 
     def _draft(self, message: Message, result: _ResultSummary, shape: Shape) -> Draft | None:
         key, value, headers = copy_of(message)
+        texts = dict(headers)
+        key_schema = texts.pop(KEY_HEADER, None)
         if shape.spec.value == "output":
             if result.output == _NULL:
                 return None
             value = self._whole(bytes(result.output))
-        return Draft(key, value or b"", as_text(headers))
+            key = dict(headers_of(message)).get(SOURCE_KEY_HEADER)
+        return Draft(key, value or b"", as_text([*texts.items()]), key_schema)
 
     def _whole(self, output: bytes) -> bytes:
         """A result has only a reference to a large output. One to a file has the file's name."""
@@ -178,8 +203,10 @@ def _summary(message: Message) -> _ResultSummary | None:
 def copy_of(result: Message) -> Record:
     """Without an inbound key it keeps its own, the run id: a compacted topic needs one."""
     headers = dict(headers_of(result))
-    trace = [(name, headers[name]) for name in TRACE_HEADERS if name in headers]
-    return Record(headers.get(SOURCE_KEY_HEADER, result.key()), result.value(), trace)
+    kept = [(name, headers[name]) for name in TRACE_HEADERS if name in headers]
+    if key_schema := headers.get(KEY_SCHEMA_HEADER):
+        kept.append((KEY_HEADER, key_schema))
+    return Record(headers.get(SOURCE_KEY_HEADER, result.key()), result.value(), kept)
 
 
 def outbound_key(result: Message) -> bytes | None:

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from keylane.formats.choice import writer_for
-from keylane.formats.codec import BadRecord, Unavailable, Writer
+from keylane.formats.choice import reader_for, writer_for
+from keylane.formats.codec import BadRecord, Reader, Unavailable, Writer
 from keylane.formats.custom_call import TextHeaders
+from keylane.formats.custom_decimals import UNTIDY
+from keylane.formats.framing import KEY_HEADER
+from keylane.formats.values import trimmed_decimals
 from keylane.journal.values import MASK
 from keylane.lanes.keys import DotPath, decode_exactly, key_text
-from keylane.project.fields.connectors import ConnectorSpec
+from keylane.project.fields.connectors import WITH_SCHEMA, ConnectorSpec
 from keylane.settings import Settings
 from keylane.streams.handler import Headers
 
@@ -25,6 +28,7 @@ class Draft(NamedTuple):
     key: bytes | None
     value: bytes  # the result or its output, as JSON
     headers: TextHeaders
+    key_schema: bytes | None = None  # the header without which a copied key cannot be read
 
 
 class Record(NamedTuple):
@@ -79,23 +83,41 @@ class Shape:
             left = {place: each for place, each in enumerate(made) if isinstance(each, Draft)}
             answers = self._encode([(each.value, each.headers) for each in left.values()])
             for (place, draft), answer in zip(left.items(), answers, strict=True):
-                made[place] = Draft(draft.key, *answer) if isinstance(answer, tuple) else answer
+                if isinstance(answer, tuple):
+                    made[place] = draft._replace(value=answer[0], headers=answer[1])
+                else:
+                    made[place] = answer
         return [_record(each) if isinstance(each, Draft) else each for each in made]
 
     def _shaped(self, draft: Draft) -> Draft:
-        spec = self.spec
         whole = decode_exactly(draft.value) if self._key or self._paths else None
-        key = self._key_of(self._key.find(whole)) if self._key else draft.key
+        if self._key:
+            key = self._key_of(self._as_written(self._key, whole, draft.value))
+            draft = draft._replace(key=key, key_schema=None)
         headers = draft.headers | self._texts
         for name, path in self._paths.items():
             if (found := path.find(whole)) is not None:
                 headers[name] = key_text(found)
+        return draft._replace(value=self._write(draft.value), headers=headers)
+
+    def _write(self, value: bytes) -> bytes:
+        spec = self.spec
         try:
-            return Draft(key, self._value_writer.write(draft.value), headers)
+            return self._value_writer.write(value)
         except BadRecord as fault:
             raise BadRecord(
                 f"the {spec.value} cannot be written as {spec.format}: {fault}"
             ) from None
+
+    def _as_written(self, path: DotPath, whole: Any, value: bytes) -> Any:
+        """A run's `Decimal` is text by now. Only the schema can tell that 42.00 is the key 42."""
+        found = path.find(whole)
+        if self.spec.format not in WITH_SCHEMA or not UNTIDY.search(_sorted_json(found)):
+            return found
+        written = self._write(value)
+        with trimmed_decimals():
+            read = self._value_reader.read(written, [])
+        return _with_numbers_of(path.find(decode_exactly(read)), found)
 
     def _key_of(self, found: Any) -> bytes:
         spec = self.spec
@@ -116,6 +138,10 @@ class Shape:
         return writer_for(self._settings, self.spec.format, subject, message=self.spec.message)
 
     @cached_property
+    def _value_reader(self) -> Reader:
+        return reader_for(self._settings, self.spec.format)
+
+    @cached_property
     def _key_writer(self) -> Writer:
         subject = f"{self.spec.config.topic}-key"
         return writer_for(self._settings, self.spec.key_format or "text", subject, is_key=True)
@@ -125,6 +151,17 @@ class Shape:
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
+def _with_numbers_of(read: Any, given: Any) -> Any:
+    """Nothing else is taken from what was read, such as a default: other keys would lack it."""
+    if type(given) is dict and type(read) is dict:
+        return {name: _with_numbers_of(read.get(name), each) for name, each in given.items()}
+    if type(given) is list and type(read) is list:
+        return [*map(_with_numbers_of, read, given)]
+    return read if read is not None and UNTIDY.fullmatch(_sorted_json(given)) else given
+
+
 def _record(draft: Draft) -> Record:
     headers = [(n, None if text is None else text.encode()) for n, text in draft.headers.items()]
+    if draft.key_schema:
+        headers.append((KEY_HEADER, draft.key_schema))
     return Record(draft.key, draft.value, headers)

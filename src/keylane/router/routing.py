@@ -8,6 +8,7 @@ import msgspec
 from confluent_kafka import Message
 
 from keylane import metrics
+from keylane.formats.framing import KEY_HEADER
 from keylane.ids import new_run_id
 from keylane.lanes import keys
 from keylane.lanes.payloads import BadEvent, Payload
@@ -163,7 +164,7 @@ class Routes:
         for agent in agents:
             try:
                 route = self._inbound[origin.topic, agent]
-                self._submit(route, payload, origin, event_id, None, out, now)
+                self._submit(route, payload, record, event_id, None, out, now)
             except BadEvent as fault:
                 self._dead_letter(message, [agent], str(fault), out, decoded)
 
@@ -187,15 +188,15 @@ class Routes:
             if route.reader:
                 decoded = route.reader.of_replay(message, record, out)
             payload = payload_of(record, decoded, self._event_limit)
-            self._submit(route, payload, origin, envelope.event_id, envelope, out, now)
+            self._submit(route, payload, record, envelope.event_id, envelope, out, now)
         except BadEvent as fault:
-            self._dead_letter(message, [agent], str(fault), out, decoded)
+            self._dead_letter(message, [agent], str(fault), out, decoded, origin.topic)
 
     def _submit(
         self,
         route: _Route,
         payload: Payload,
-        origin: Origin,
+        record: Record,
         event_id: bytes | None,
         envelope: Envelope | None,
         out: Output,
@@ -217,6 +218,7 @@ class Routes:
             lane = keys.event_lane_id(route.original, digest)
         else:
             lane = keys.lone_lane_id(route.original, run_id)
+        origin, headers = record.origin, record.headers
         event = Event(
             run_id=run_id,
             agent=agent,
@@ -226,6 +228,9 @@ class Routes:
             whole_key=keys.whole(key),
             source=Source(origin.topic, origin.partition, origin.offset),
             source_key=origin.key,
+            key_schema=dict(headers).get(KEY_HEADER)
+            if headers and origin.key is not None
+            else None,
             connector_id=route.connector,
             original=None if route.original == agent else route.original,
             restored_at=envelope.restored_at if envelope else None,
@@ -260,9 +265,10 @@ class Routes:
         reason: str,
         out: Output,
         decoded: Decoded = AS_IT_IS,
+        source: str | None = None,  # the topic that a replayed event first came from
     ) -> None:
         topic = message.topic() or ""
-        routes = [self._inbound.get((topic, agent)) for agent in agents]
+        routes = [self._inbound.get((source or topic, agent)) for agent in agents]
         connectors = dict.fromkeys(route.connector for route in routes if route and route.connector)
         headers: Headers = [
             ("keylane-agent", ",".join(agents).encode()),

@@ -1,22 +1,21 @@
 """A connector's work in a test, with no broker. A codec runs in this process."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
-
-import msgspec
 
 from keylane.errors import NotFound, UsageError
 from keylane.formats import custom_call
 from keylane.formats.choice import reader_for
 from keylane.formats.custom import as_text
+from keylane.journal.digits import decode_with_digits
 from keylane.journal.values import encode
+from keylane.lanes.headers import GivenHeaders
 from keylane.project.fields.connectors import ConnectorSpec
 from keylane.project.model import Project
 from keylane.project.problems import suggestion
 from keylane.router.outbound_records import Draft, Encoded, Record, Shape
 from keylane.settings import Settings
-from keylane.streams.handler import Headers
 
 T = TypeVar("T")
 
@@ -28,17 +27,21 @@ class Written(NamedTuple):
 
 
 def decoded(
-    settings: Settings, project: Project, name: str, value: bytes, headers: Mapping[str, str]
+    settings: Settings, project: Project, name: str, value: bytes | None, headers: GivenHeaders
 ) -> Any:
     spec = _connector(project, name)
     if spec.mode != "inbound":
         raise UsageError(f"The connector {name} is not inbound.")
+    if value is None:
+        return None
+    if not isinstance(value, bytes):
+        raise UsageError("A record's value must be bytes, or None for a tombstone.")
+    pairs = [(each, it.encode() if isinstance(it, str) else it) for each, it in headers.items()]
     if spec.decode:
-        event = _aside(custom_call.decode, project.code, spec.decode, value, dict(headers))
+        event = _aside(custom_call.decode, project.code, spec.decode, value, as_text(pairs))
     else:
-        pairs: Headers = [(header, text.encode()) for header, text in headers.items()]
         event = reader_for(settings, spec.format).read(value, pairs)
-    return msgspec.json.decode(event)
+    return decode_with_digits(event)
 
 
 def written(settings: Settings, project: Project, name: str, output: Any) -> Written | None:

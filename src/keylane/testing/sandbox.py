@@ -34,8 +34,10 @@ class Sandbox(Environment):
         event, given = self.new_event(agent), self.payload_of(payload, key, headers)
         return SandboxRun(self, event, given, script).advance()
 
-    def decode(self, connector: str, value: bytes, headers: Mapping[str, str] | None = None) -> Any:
-        """The event that a connector's format makes of a record. Raises `BadRecord`."""
+    def decode(
+        self, connector: str, value: bytes | None, headers: GivenHeaders | None = None
+    ) -> Any:
+        """The event that a connector's format makes of a record, if any. Raises `BadRecord`."""
         return connectors.decoded(self.settings, self.project, connector, value, headers or {})
 
     def written(self, connector: str, output: Any) -> connectors.Written | None:

@@ -7,11 +7,9 @@ from keylane.messages.results import Result
 from keylane.project import signatures
 from keylane.project.code import ProjectCode
 from keylane.project.documents import YamlNode
-from keylane.project.fields.connectors import ConnectorSpec
+from keylane.project.fields.connectors import WITH_SCHEMA, ConnectorSpec
 from keylane.project.problems import LoadError, Problem
 from keylane.project.sources import CODECS
-
-_WITH_SCHEMA = ("avro", "protobuf", "json-schema")
 
 
 def link_connector(spec: ConnectorSpec, node: YamlNode, code: ProjectCode) -> Iterator[Problem]:
@@ -44,14 +42,14 @@ def _outbound_faults(spec: ConnectorSpec, node: YamlNode) -> Iterator[tuple[str,
     for field in ("format", "key_format"):
         if getattr(spec, field) == "debezium":
             yield field, f"debezium is only read; write `{field}: json` or `{field}: avro`"
-    if spec.subject and spec.format not in _WITH_SCHEMA:
+    if spec.subject and spec.format not in WITH_SCHEMA:
         formats = "`format: avro`, `protobuf` or `json-schema`"
         yield "subject", f"a subject is for {formats}; set one of them, or remove `subject`"
     if spec.message and spec.format != "protobuf":
         yield "message", "`message` is for `format: protobuf`; set that, or remove `message`"
     if spec.format in ("text", "bytes") and spec.value == "result":
         yield "format", f"a result is not {spec.format}; add `value: output`"
-    if spec.format in _WITH_SCHEMA and "value" not in written:
+    if spec.format in WITH_SCHEMA and "value" not in written:
         cause = "add `value: output`, or `value: result` if the schema is that of a whole result"
         yield "format", f"say what is written as {spec.format}: {cause}"
     if spec.key_format and not spec.key:

@@ -16,6 +16,7 @@ from keylane.project.fields.basics import (
 )
 
 Format = Literal["json", "avro", "protobuf", "json-schema", "debezium", "text", "bytes"]
+WITH_SCHEMA = ("avro", "protobuf", "json-schema")
 
 
 class HeaderPath(Section):
