@@ -208,7 +208,7 @@ def test_the_fast_path_stores_and_reports_what_the_engine_does(world, tool, do):
         varying = r'[0-9a-f]{16,}|"2\d{3}-[^"]+|"(spent|offset|partition)": \d+|-general'
         return re.sub(varying, "", text)
 
-    fast, general = (world.send(agent, do) for agent in (tool, f"{tool}-general"))
+    fast, general = (world.send(agent, do, key=do) for agent in (tool, f"{tool}-general"))
     assert trace(fast) == trace(general)
     # The engine derives an operation id from the run's seed and a time. The fast path draws one.
     assert (has_derived_id(world, fast), has_derived_id(world, general)) == (False, True)

@@ -149,7 +149,7 @@ def test_references_are_followed_through_others_to_their_own_version(registry):
     assert trips.read(data) == {"items": [{"price": {"amount": "1.50"}}], "tip": {"amount": "2.00"}}
     assert trips.write(value) == data
     events, _ = under(registry, ["a.Item", "a.Money"], [("a.Item", "item", 1), money])
-    assert events.read(events.write({"amount": 1})) == {"amount": "1.00"}
+    assert events.read(events.write({"amount": 1})) == {"-type": "a.Money", "amount": "1.00"}
 
 
 def test_what_a_run_returns_fits_and_a_field_with_a_default_may_be_left_out(shared):

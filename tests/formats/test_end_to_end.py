@@ -21,6 +21,7 @@ JSON_ORDER = {"type": "object", "properties": {"order_id": {"type": "integer"}}}
 TOOLS = '''
     from datetime import datetime, timedelta
     from decimal import Context, Decimal
+    from enum import Enum
 
     from pydantic import BaseModel
 
@@ -36,7 +37,15 @@ TOOLS = '''
     def double(payload: Order):
         """Twice the total, due a day later."""
         return {"total": Context(99).multiply(payload.total, 2), "at": payload.at + timedelta(1)}
+
+    def typed(payload):
+        """Values whose JSON does not say what they are."""
+        return {"state": Enum("State", "PAID NEW").NEW, "blob": b"hi", "note": "abcd"}
 '''
+MIDDLEWARE = """
+    def after(response, context):
+        return response | {"note": "seen"}
+"""
 # For each pair of topics: the agent's key, and the fields of the connectors in and out.
 WAYS = {
     "json": ("order_id", {}, {}),
@@ -52,7 +61,10 @@ WAYS = {
         {"format": "avro", "subject": "java", "key": "id", "key_format": "avro"},
     ),
     "double": ("total", {"format": "avro", "when": "input.total > 100"}, {"format": "avro"}),
+    "typed": ("id", {}, {"format": "avro", "key": "state", "key_format": "avro"}),
+    "amended": ("id", {}, {"format": "avro", "key": "state", "key_format": "avro"}),
 }
+TOOL_NAMES = {"double": "shop.double", "typed": "shop.typed", "amended": "shop.typed"}
 
 
 def record(**fields):
@@ -65,11 +77,11 @@ def shop(services, tmp_path_factory):
     with Registry() as registry, System(services, tmp_path_factory.mktemp("formats")) as shop:
         shop.env |= registry.variables | {"KEYLANE_PARTITIONS": "1"}
         shop.registry, shop.sources, shop.targets = registry, {}, {}
-        files = {"tools/shop.py": TOOLS}
+        files = {"tools/shop.py": TOOLS, "middleware/amended.py": MIDDLEWARE}
         for name, (key, inbound, outbound) in WAYS.items():
             source = shop.sources[name] = shop.topic(f"{name}-in", 1)
             target = shop.targets[name] = shop.topic(f"{name}-out", 1)
-            tool = "shop.double" if name == "double" else "shop.echo"
+            tool = TOOL_NAMES.get(name, "shop.echo")
             agent = {"name": name, "description": "d", "type": "tool", "tool_name": tool}
             files[f"agents/{name}.yaml"] = json.dumps(agent | {"concurrency": {"key": key}})
             for mode, topic, fields in [
@@ -164,3 +176,16 @@ def test_a_decimal_passes_a_condition_and_a_model_with_every_digit(shop):
         "at": at.replace(day=31),
     }
     assert shop.messages("dead-letters") == []
+
+
+@pytest.mark.parametrize(("name", "note"), [("typed", "abcd"), ("amended", "seen")])
+def test_a_tools_types_reach_the_writer_also_through_middleware(shop, name, note):
+    state = {"type": "enum", "name": "State", "symbols": ["NEW", "PAID"]}
+    schema = record(state=state, blob=["string", "bytes"], note="string")
+    shop.registry.register(f"{shop.targets[name]}-value", schema)
+    shop.registry.register(f"{shop.targets[name]}-key", state)
+    message, result = through(shop, name, {"id": 1})
+    assert result["output"] == {"state": 2, "blob": "aGk=", "note": note}
+    assert shop.registry.read_avro(message.value()) == {"state": "NEW", "blob": b"hi", "note": note}
+    assert shop.registry.read_avro(message.key()) == "NEW"
+    assert not message.headers()

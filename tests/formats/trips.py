@@ -6,6 +6,7 @@ import pytest
 
 from keylane.formats.choice import reader_for, writer_for
 from keylane.formats.codec import BadRecord
+from keylane.journal.value_types import types_of, unpacked
 from keylane.journal.values import encode
 
 
@@ -19,7 +20,8 @@ class Trips:
 
     def write(self, value):
         """As if a run had returned it."""
-        return self.writer.write(encode(value, "the output"))
+        text = encode(value, "the output")
+        return self.writer.write(text, unpacked(types_of(value, text)))
 
     def again(self, data):
         return self.writer.write(self.reader.read(data, []))

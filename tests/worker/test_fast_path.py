@@ -56,7 +56,7 @@ class Bench(Executions):
     on_engine = False
 
     def __init__(self, agent, executor):
-        project = SimpleNamespace(deployment="d", agents={"a": agent})
+        project = SimpleNamespace(deployment="d", agents={"a": agent}, typed_agents={"a"})
         self.changes, self.ended = [], asyncio.Event()
         host = SimpleNamespace(
             project=project,

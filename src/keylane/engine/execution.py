@@ -99,6 +99,7 @@ class Execution:
         self.record = recorder.record
         self.begun = begun  # until its first step takes that over
         self.values = Values(self.record.event.run_id, host.artifacts, recorder.log.secrets)
+        self.values.typed = agent.name in host.project.typed_agents
         self.loop = asyncio.get_running_loop()
         self.steps: dict[int, Step] = {}
         # Finished steps that wrote: those not yet in a commit, and those in each recent one.

@@ -87,6 +87,8 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
         stored = e.Stored(msgspec.Raw(output))
         if len(output) > MAX_INLINE_BYTES:
             stored = await execution.values.store_json(output, "the run's output", keep=False)
+        if execution.values.typed:
+            stored = msgspec.structs.replace(stored, types=await _types(execution, output))
     except StoreWaitEnded:
         return _end_waiting_for_store(execution)
     except BaseException as error:
@@ -145,6 +147,12 @@ def _output(execution: Execution) -> bytes:
     if not replay.main.done():
         raise StepFailed("the workflow awaits something that is not a step, so it can never go on")
     return encode(replay.main.result(), "the run's output")
+
+
+async def _types(execution: Execution, output: bytes) -> str | None:
+    value = None if execution.replay.stopped else execution.replay.main.result()
+    results = (step.finished.result for step in reversed(execution.record.steps) if step.finished)
+    return await execution.values.output_types(value, output, results)
 
 
 def _suspend(execution: Execution) -> Move:

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from msgspec import Raw, structs
 from keylane.artifacts.folder import ArtifactError
 from keylane.artifacts.store import Artifacts
 from keylane.errors import StepFailed, Unreachable
+from keylane.journal import value_types
 from keylane.journal.entries import NOTHING, Artifact, Stored
 from keylane.journal.exact import from_exact
 from keylane.journal.values import MAX_INLINE_BYTES, Packed, decode, encode, pack, stored_forms
@@ -35,6 +36,7 @@ class Values:
     # An outage of the store is waited out until the run is cancelled, or until the loop's time.
     cancelled = False
     deadline = math.inf
+    typed = False  # whether a value that is stored as JSON gets notes of its types
 
     def __init__(self, run_id: str, artifacts: Artifacts, secrets: set[str]) -> None:
         """`secrets` is told of those that pass."""
@@ -52,7 +54,21 @@ class Values:
             return Stored(file=await self._put(self._artifacts.put_file, value, _size(value), what))
         if exact:
             return await self.store_packed(pack(value, what), what)
-        return await self.store_json(encode(value, what), what)
+        stored = await self.store_json(data := encode(value, what), what)
+        if self.typed:
+            return structs.replace(stored, types=value_types.types_of(value, data))
+        return stored
+
+    async def output_types(
+        self, value: object, data: bytes, results: Iterable[Stored]
+    ) -> str | None:
+        """A tool's or middleware's result has become JSON on its way. The latest comes first."""
+        notes = value_types.notes_of(value, shown := decode(data))
+        for result in results:
+            if result.types:
+                old = decode(self.json(await self.fetch(result)))
+                notes = value_types.carried(notes, shown, value_types.unpacked(result.types), old)
+        return value_types.packed(notes)
 
     async def store_packed(self, packed: Packed, what: str, *, keep: bool = True) -> Stored:
         if packed.tree is None:

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from keylane.journal.value_types import Notes
 from keylane.streams.handler import Headers
 
 
@@ -25,5 +26,5 @@ class Writer(Protocol):
     def ready(self) -> bool:
         """Whether `write` would need no I/O."""
 
-    def write(self, value: bytes) -> bytes:
+    def write(self, value: bytes, types: Notes = None) -> bytes:
         """JSON as a key or value. Raises `BadRecord`, or `Unavailable` if it was not ready."""

@@ -7,6 +7,7 @@ import msgspec
 from keylane.formats import values
 from keylane.formats.codec import BadRecord
 from keylane.formats.framing import hint
+from keylane.journal.value_types import Notes
 from keylane.lanes.payloads import BadEvent, parse
 from keylane.streams.handler import Headers
 
@@ -50,12 +51,12 @@ class JsonWriter:
     def ready(self) -> bool:
         return True
 
-    def write(self, value: bytes) -> bytes:
+    def write(self, value: bytes, types: Notes = None) -> bytes:
         return value
 
 
 class TextWriter(JsonWriter):
-    def write(self, value: bytes) -> bytes:
+    def write(self, value: bytes, types: Notes = None) -> bytes:
         text = values.decode(value)
         if text is None:
             raise BadRecord("the value is null, which is not text")
@@ -63,7 +64,7 @@ class TextWriter(JsonWriter):
 
 
 class BytesWriter(JsonWriter):
-    def write(self, value: bytes) -> bytes:
+    def write(self, value: bytes, types: Notes = None) -> bytes:
         try:
             return values.to_bytes(values.decode(value))
         except values.Misfit as misfit:

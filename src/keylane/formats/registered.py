@@ -10,6 +10,8 @@ from keylane.formats import values
 from keylane.formats.codec import BadRecord, Unavailable
 from keylane.formats.framing import SchemaId, frame, unframe
 from keylane.formats.registry import Fetched, Registry, Unwritable
+from keylane.formats.typed import Typed, with_types
+from keylane.journal.value_types import TOO_MANY, Notes
 from keylane.streams.handler import Headers
 
 MAX_SCHEMAS = 1000
@@ -137,10 +139,16 @@ class RegisteredWriter:
     def ready(self) -> bool:
         return self._latest is not None and self._latest.promise()
 
-    def write(self, value: bytes) -> bytes:
+    def write(self, value: bytes, types: Notes = None) -> bytes:
         latest = self._latest
         schema_id, schema = latest.content if latest and latest.holds() else self._refresh()
         decoded = values.decode(value)
+        if types and self._format != "json-schema":
+            if types == TOO_MANY:
+                raise BadRecord(
+                    "it holds too many enums and bytes to keep their types: return names and base64"
+                )
+            decoded = with_types(decoded, types)
         try:
             return frame(schema_id) + self._written(schema, decoded)
         except values.Misfit as misfit:
@@ -150,8 +158,9 @@ class RegisteredWriter:
         try:
             return schema.write(value)
         except values.Misfit:
-            if self._is_key and type(value) is int:  # 42 and "42" are one key
-                return schema.write(str(value))
+            key = value.value if type(value) is Typed else value
+            if self._is_key and type(key) is int:  # 42 and "42" are one key
+                return schema.write(str(key))
             raise
 
     def _refresh(self) -> tuple[int, Schema]:

@@ -118,7 +118,7 @@ class ReceiptBuilder:
     def ended(self, admission: Admit, ended: e.Ended, result: Result) -> None:
         """Its last receipt, and the command that frees its key."""
         self.send(receipts.Status, ended.at, status=ended.status)
-        self.outgoing.append(finish_command(admission, result))
+        self.outgoing.append(finish_command(admission, result, ended.output.types))
 
 
 def result(
@@ -139,7 +139,7 @@ def result(
     )
 
 
-def finish_command(admission: Admit, result: Result) -> Outgoing:
+def finish_command(admission: Admit, result: Result, types: str | None = None) -> Outgoing:
     event = admission.event
     finish = Finish(
         lane=event.lane,
@@ -149,5 +149,6 @@ def finish_command(admission: Admit, result: Result) -> Outgoing:
         source_key=event.source_key,
         key_schema=event.key_schema,
         trace=event.trace,
+        types=types,
     )
     return "commands", event.lane.encode(), _encode(finish)

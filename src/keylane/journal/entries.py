@@ -69,6 +69,7 @@ class Stored(Struct, frozen=True, omit_defaults=True, gc=False):
     file: Artifact | None = None
     exact: "Stored | None" = None
     secrets: tuple[str, ...] = ()  # the texts of its secret types, to mask wherever they turn up
+    types: str | None = None  # as in `value_types`, if a connector writes the output with a schema
 
 
 NOTHING = Stored()

@@ -51,7 +51,13 @@ def _by_pydantic(value: object) -> Any:
 
 
 def _not_json(value: object) -> Any:
-    raise TypeError(f"a {type(value).__name__} is not JSON")
+    cause = f"a {type(value).__name__} is not JSON"
+    if hasattr(value, "DESCRIPTOR") and hasattr(value, "ListFields"):
+        cause += (
+            ". For a Protobuf message, return a dict of its fields, as from "
+            "json_format.MessageToDict(message, preserving_proto_field_name=True)"
+        )
+    raise TypeError(cause)
 
 
 _encode = msgspec.json.Encoder(enc_hook=_hook).encode
@@ -64,6 +70,11 @@ def encode(value: object, what: str) -> bytes:
         data = _encode(value)
     except RecursionError:
         raise _too_deep(what) from None
+    except UnicodeDecodeError:
+        raise StepFailed(
+            f"{what} cannot be stored: a model's plain `bytes` are text in JSON, and these are not "
+            "UTF-8. Give the field the type `Base64Bytes`, or return the model's `model_dump()`"
+        ) from None
     except (TypeError, ValueError, OverflowError, msgspec.EncodeError) as error:
         cause = "it holds a lone surrogate" if isinstance(error, UnicodeError) else error
         raise StepFailed(f"{what} cannot be stored: {cause}") from None

@@ -147,7 +147,8 @@ class _Commands:
     def _publish(
         self, run: Event | Finish, result: bytes, outcome: str, spans: Sequence[Span] = ()
     ) -> None:
-        headers = result_headers(run.run_id, run.source_key, run.trace, run.key_schema)
+        types = run.types if isinstance(run, Finish) else None
+        headers = result_headers(run.run_id, run.source_key, run.trace, run.key_schema, types)
         # Not by its key: a lane's results would overtake each other on the way to a user's topic.
         self._send_in_order(self._results, run.run_id.encode(), result, headers)
         if run.trace and run.trace.sampled:

@@ -75,6 +75,7 @@ class Finish(Struct, frozen=True, kw_only=True, tag="finish", gc=False):
     trace: Trace | None = None
     spans: tuple[Span, ...] = ()  # of the steps that an operator's cancel cut short
     key_schema: bytes | None = None
+    types: str | None = None  # of its output
 
 
 Command = Submit | Finish

@@ -13,10 +13,15 @@ ENDED = frozenset(get_args(Ending))
 # A header on each result: the inbound message's key, under which outbound connectors write it.
 SOURCE_KEY_HEADER = "keylane-source-key"
 KEY_SCHEMA_HEADER = "keylane-source-key-schema"  # that message's `__key_schema_id`
+TYPES_HEADER = "keylane-types"  # what the output's JSON does not say of its types
 
 
 def result_headers(
-    run_id: str, source_key: bytes | None, trace: Trace | None, key_schema: bytes | None
+    run_id: str,
+    source_key: bytes | None,
+    trace: Trace | None,
+    key_schema: bytes | None,
+    types: str | None = None,
 ) -> list[tuple[str, bytes | None]] | None:
     headers: list[tuple[str, bytes | None]] = []
     if source_key is not None:
@@ -25,6 +30,8 @@ def result_headers(
         headers.append((KEY_SCHEMA_HEADER, key_schema))
     if trace:
         headers += trace.headers(run_span_id(run_id))
+    if types:
+        headers.append((TYPES_HEADER, types.encode()))
     return headers or None
 
 

@@ -91,6 +91,13 @@ class Project:
     warnings: list[Problem]
     code: ProjectCode = field(repr=False)
 
+    @cached_property
+    def typed_agents(self) -> frozenset[str]:
+        """Those whose output is written with a schema that tells more types apart than JSON."""
+        specs = (each.spec for each in self.connectors if each.spec.mode == "outbound")
+        typed = (spec for spec in specs if {spec.format, spec.key_format} & {"avro", "protobuf"})
+        return frozenset(name for spec in typed for name in spec.agents)
+
     def function(self, folder: str, reference: str) -> Function:
         """Resolve a reference such as ("migrations", "archive.v2"), or raise `UsageError`."""
         try:

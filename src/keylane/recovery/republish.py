@@ -44,7 +44,7 @@ class Republisher:
         self._runs.apply(self._from_journals(ids | owed, owed - finishes.keys()))
         for run_id in owed & finishes.keys():
             finish = finishes[run_id]
-            self._add_result(run_id, finish.lane, finish.result, finish)
+            self._add_result(run_id, finish.lane, finish.result, finish, finish.types)
 
     def fail_lost(self, ids: Iterable[str]) -> None:
         """Fail the runs whose record is lost. Only a receipt can still name their agent."""
@@ -85,8 +85,8 @@ class Republisher:
             if run_id in with_result:
                 record = SalvagedRecord(rows)
                 result = _encode(result_of(record, self._output(record)))
-                event = record.event
-                self._add_result(run_id, event.lane, result, event)
+                event, types = record.event, record.ended.output.types if record.ended else None
+                self._add_result(run_id, event.lane, result, event, types)
 
     def _output(self, record: Record) -> object:
         """As a result carries it. An artifact that is too large, or is lost, is referred to."""
@@ -99,9 +99,18 @@ class Republisher:
         return output.artifact or output.json
 
     def _add_result(
-        self, run_id: str, lane: str, result: bytes | Raw, run: Event | Finish | None
+        self,
+        run_id: str,
+        lane: str,
+        result: bytes | Raw,
+        run: Event | Finish | None,
+        types: str | None = None,
     ) -> None:
-        headers = result_headers(run_id, run.source_key, run.trace, run.key_schema) if run else None
+        headers = (
+            result_headers(run_id, run.source_key, run.trace, run.key_schema, types)
+            if run
+            else None
+        )
         record = self._topic, bytes(result), run_id.encode(), ANY_PARTITION, headers
         self._results.append((lane, record))
 

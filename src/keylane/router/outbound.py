@@ -15,8 +15,9 @@ from keylane.formats.codec import BadRecord, Unavailable
 from keylane.formats.custom import as_text
 from keylane.formats.framing import KEY_HEADER
 from keylane.journal.entries import Artifact
+from keylane.journal.value_types import TOO_MANY, Notes, unpacked
 from keylane.journal.values import MAX_PUBLISHED_BYTES
-from keylane.messages.results import KEY_SCHEMA_HEADER, SOURCE_KEY_HEADER
+from keylane.messages.results import KEY_SCHEMA_HEADER, SOURCE_KEY_HEADER, TYPES_HEADER
 from keylane.messages.traces import TRACE_HEADERS
 from keylane.router.outbound_records import Draft, Record, Shape
 from keylane.router.outbound_replays import letters_for, request_prefix
@@ -156,12 +157,15 @@ class Outbound:
         key, value, headers = copy_of(message)
         texts = dict(headers)
         key_schema = texts.pop(KEY_HEADER, None)
+        types = _types(message)
         if shape.spec.value == "output":
             if result.output == _NULL:
                 return None
             value = self._whole(bytes(result.output))
             key = dict(headers_of(message)).get(SOURCE_KEY_HEADER)
-        return Draft(key, value or b"", as_text([*texts.items()]), key_schema)
+        elif types and types != TOO_MANY:
+            types = {"output": types}
+        return Draft(key, value or b"", as_text([*texts.items()]), key_schema, types)
 
     def _whole(self, output: bytes) -> bytes:
         """A result has only a reference to a large output. One to a file has the file's name."""
@@ -198,6 +202,13 @@ def _summary(message: Message) -> _ResultSummary | None:
         event = "Skipping a record of the results topic that is not a result"
         problems.report(event, event, offset=message.offset(), cause=str(error))
         return None
+
+
+def _types(result: Message) -> Notes:
+    try:
+        return unpacked(dict(headers_of(result)).get(TYPES_HEADER))
+    except (ValueError, RecursionError):
+        raise BadRecord(f"the result's header {TYPES_HEADER} cannot be read") from None
 
 
 def copy_of(result: Message) -> Record:

@@ -12,6 +12,7 @@ from keylane.formats.custom_call import TextHeaders
 from keylane.formats.custom_decimals import UNTIDY
 from keylane.formats.framing import KEY_HEADER
 from keylane.formats.values import trimmed_decimals
+from keylane.journal.value_types import TOO_MANY, Notes
 from keylane.journal.values import MASK
 from keylane.lanes.keys import DotPath, decode_exactly, key_text
 from keylane.project.fields.connectors import WITH_SCHEMA, ConnectorSpec
@@ -29,6 +30,7 @@ class Draft(NamedTuple):
     value: bytes  # the result or its output, as JSON
     headers: TextHeaders
     key_schema: bytes | None = None  # the header without which a copied key cannot be read
+    types: Notes = None  # of the value
 
 
 class Record(NamedTuple):
@@ -92,34 +94,35 @@ class Shape:
     def _shaped(self, draft: Draft) -> Draft:
         whole = decode_exactly(draft.value) if self._key or self._paths else None
         if self._key:
-            key = self._key_of(self._as_written(self._key, whole, draft.value))
+            types = TOO_MANY if draft.types == TOO_MANY else self._key.find(draft.types)
+            key = self._key_of(self._as_written(self._key, whole, draft), types)
             draft = draft._replace(key=key, key_schema=None)
         headers = draft.headers | self._texts
         for name, path in self._paths.items():
             if (found := path.find(whole)) is not None:
                 headers[name] = key_text(found)
-        return draft._replace(value=self._write(draft.value), headers=headers)
+        return draft._replace(value=self._write(draft), headers=headers)
 
-    def _write(self, value: bytes) -> bytes:
+    def _write(self, draft: Draft) -> bytes:
         spec = self.spec
         try:
-            return self._value_writer.write(value)
+            return self._value_writer.write(draft.value, draft.types)
         except BadRecord as fault:
             raise BadRecord(
                 f"the {spec.value} cannot be written as {spec.format}: {fault}"
             ) from None
 
-    def _as_written(self, path: DotPath, whole: Any, value: bytes) -> Any:
+    def _as_written(self, path: DotPath, whole: Any, draft: Draft) -> Any:
         """A run's `Decimal` is text by now. Only the schema can tell that 42.00 is the key 42."""
         found = path.find(whole)
         if self.spec.format not in WITH_SCHEMA or not UNTIDY.search(_sorted_json(found)):
             return found
-        written = self._write(value)
+        written = self._write(draft)
         with trimmed_decimals():
             read = self._value_reader.read(written, [])
         return _with_numbers_of(path.find(decode_exactly(read)), found)
 
-    def _key_of(self, found: Any) -> bytes:
+    def _key_of(self, found: Any, types: Notes) -> bytes:
         spec = self.spec
         if found is None:
             raise BadRecord(f"the {spec.value} has nothing at {spec.key}, the connector's `key`")
@@ -128,7 +131,7 @@ class Shape:
         if spec.key_format in (None, "text"):
             return text.encode()
         try:
-            return self._key_writer.write(_sorted_json(found))
+            return self._key_writer.write(_sorted_json(found), types)
         except BadRecord as fault:
             raise BadRecord(f"the key cannot be written as {spec.key_format}: {fault}") from None
 

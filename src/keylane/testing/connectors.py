@@ -9,6 +9,7 @@ from keylane.formats import custom_call
 from keylane.formats.choice import reader_for
 from keylane.formats.custom import as_text
 from keylane.journal.digits import decode_with_digits
+from keylane.journal.value_types import types_of, unpacked
 from keylane.journal.values import encode
 from keylane.lanes.headers import GivenHeaders
 from keylane.project.fields.connectors import ConnectorSpec
@@ -55,7 +56,10 @@ def written(settings: Settings, project: Project, name: str, output: Any) -> Wri
         return [custom_call.encode(project.code, spec.encode or "", *each) for each in records]
 
     shape = Shape(settings, spec, encode_many if spec.encode else None)
-    [made] = _aside(shape.records, [Draft(None, encode(output, "the output"), {})])
+    value = encode(output, "the output")
+    [made] = _aside(
+        shape.records, [Draft(None, value, {}, types=unpacked(types_of(output, value)))]
+    )
     if not isinstance(made, Record):
         raise made
     return Written(made.key, made.value, as_text(made.headers))

@@ -30,6 +30,7 @@ from keylane.journal.changes import Change, End
 from keylane.journal.logs import RunLog, Speaker
 from keylane.journal.receipts import note_progress
 from keylane.journal.record import Record
+from keylane.journal.value_types import types_of
 from keylane.journal.values import MAX_INLINE_BYTES, arguments_digest, decode, encode
 from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit
@@ -122,9 +123,11 @@ class FastRun:
             if context and context.changes():
                 return None
             output = Raw(encode(value, "the result"))
+            typed = self.admission.event.agent in self._host.project.typed_agents
+            types = types_of(value, bytes(output)) if typed else None
         except BaseException:  # users' serializers may raise anything
             return None
-        result = e.NOTHING if value is None else e.Stored(output)
+        result = e.NOTHING if value is None else e.Stored(output, types=types)
         return self._end(result, output) if len(output) <= MAX_INLINE_BYTES else None
 
     def _end(self, result: e.Stored, output: Raw) -> Change:
@@ -134,7 +137,7 @@ class FastRun:
         finished = e.Finished(
             at + 1, 0, result, mark=builders.mark(self._seed, asked, result, None)
         )
-        ended = e.Ended(at + 2, "completed", e.Stored(output))
+        ended = e.Ended(at + 2, "completed", e.Stored(output, types=result.types))
         if verified.state:
             receipts.effect(at, asked, verified.state, verified.evidence)
         receipts.progress(asked, finished)

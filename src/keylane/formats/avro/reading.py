@@ -4,6 +4,7 @@ from typing import Any
 
 from keylane.formats.avro.logical import logical
 from keylane.formats.avro.types import Type, label
+from keylane.formats.typed import TYPE_FIELD
 from keylane.formats.values import Convert, shortest_single
 
 
@@ -16,6 +17,8 @@ def converter(of: Type, records: dict[Type, Convert | None]) -> Convert | None:
     if of.kind == "record":
         return records[of] if of in records else _record(of, records)
     parts = [converter(each, records) for each in of.parts]
+    if sum(each.kind in ("record", "map") for each in of.parts) > 1 and of.kind == "union":
+        parts = [*map(_naming, of.parts, parts)]
     if of.is_choice:
         return _choice({label(index): each for index, each in enumerate(parts)})
     if not (inner := next(filter(None, parts), None)):
@@ -41,6 +44,12 @@ def _record(of: Type, records: dict[Type, Convert | None]) -> Convert | None:
             changes.append((name, change))
     records[of] = convert if changes else None
     return records[of]
+
+
+def _naming(of: Type, change: Convert | None) -> Convert | None:
+    if of.kind != "record":
+        return change
+    return lambda fields: {TYPE_FIELD: of.name} | (change(fields) if change else fields)
 
 
 def _choice(branches: dict[str, Convert | None]) -> Convert:

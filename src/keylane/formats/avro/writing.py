@@ -3,9 +3,11 @@
 from functools import partial
 from typing import Any
 
-from keylane.formats import values
+from keylane.formats import typed, values
 from keylane.formats.avro.logical import logical
 from keylane.formats.avro.types import Bare, Type, label
+from keylane.formats.avro.unions import Union
+from keylane.formats.typed import floating, plainly
 from keylane.formats.values import Convert, Misfit, at, expected
 
 
@@ -15,18 +17,15 @@ def _null(value: Any) -> None:
 
 
 _PRIMITIVES: dict[str, Convert] = {
-    "null": _null,
-    "boolean": values.to_boolean,
-    "int": values.integer(32),
-    "long": values.integer(64),
-    "float": values.to_single,
-    "double": values.to_double,
-    "bytes": values.to_bytes,
-    "string": values.to_text,
+    "null": plainly(_null),
+    "boolean": plainly(values.to_boolean),
+    "int": plainly(values.integer(32)),
+    "long": plainly(values.integer(64)),
+    "float": floating(values.to_single),
+    "double": floating(values.to_double),
+    "bytes": typed.to_bytes,
+    "string": plainly(values.to_text),
 }
-# The branches of a union that are tried first, so that a value is read back as it was given.
-_FOR_TEXT = ("enum", "string", "logical", "fixed", "bytes")
-_FOR_OTHERS = ("int", "long", "double", "float", "record", "map")
 
 
 class Fitting:
@@ -36,16 +35,16 @@ class Fitting:
 
     def converter(self, of: Type) -> Convert:
         if meaning := logical(of):
-            return meaning.write
+            return plainly(meaning.write)
         match of.kind:
             case "record":
                 return self._records.get(of) or self._record(of)
             case "union":
                 return self._union(of)
             case "array":
-                return partial(values.to_list, self.converter(of.parts[0]))
+                return plainly(partial(values.to_list, self.converter(of.parts[0])))
             case "map":
-                return partial(_map, self.converter(of.parts[0]))
+                return plainly(partial(_map, self.converter(of.parts[0])))
             case "enum":
                 return partial(_symbol, frozenset(of.props["symbols"]))
             case "fixed":
@@ -57,7 +56,7 @@ class Fitting:
         required = of.fields.keys() - of.defaults.keys()
 
         def convert(value: Any) -> dict[str, Any]:
-            given = values.to_object(value)
+            given = typed.fields_of(value, of.name)
             if unknown := given.keys() - fields.keys():
                 raise values.unknown_field(unknown)
             if missing := required - given.keys():
@@ -79,27 +78,12 @@ class Fitting:
             for index, each in enumerate(of.parts)
             if each.kind != "null"
         }
-        nullable = len(fits) < len(of.parts)
-
-        def order(first: tuple[str, ...]) -> list[int]:
-            kinds = ["logical" if logical(each) else each.kind for each in of.parts]
-            return sorted(fits, key=lambda index: (*first, kinds[index]).index(kinds[index]))
-
-        for_text, for_others = order(_FOR_TEXT), order(_FOR_OTHERS)
+        nullable, union = len(fits) < len(of.parts), Union(of, fits)
 
         def convert(value: Any) -> Any:
             if value is None and nullable:
                 return "null", None
-            misfits = []
-            for index in for_text if type(value) is str else for_others:
-                try:
-                    return self._branch(of, index, fits[index](value))
-                except Misfit as misfit:
-                    misfits.append(misfit)
-            nearest = max(misfits, key=lambda each: len(each.path), default=None)
-            if nearest and (nearest.path or len(misfits) == 1):
-                raise nearest
-            raise Misfit("fits no type of its union")
+            return self._branch(of, *union.choose(value))
 
         return convert
 
@@ -140,12 +124,12 @@ def _map(convert: Convert, value: Any) -> dict[str, Any]:
 
 
 def _symbol(symbols: frozenset[str], value: Any) -> str:
-    if values.to_text(value) not in symbols:
+    if (symbol := typed.symbol_of(value, symbols)) is None:
         raise Misfit("is no symbol of its enum")
-    return str(value)
+    return symbol
 
 
 def _fixed(size: int, value: Any) -> bytes:
-    if len(data := values.to_bytes(value)) != size:
+    if len(data := typed.to_bytes(value)) != size:
         raise Misfit(f"must have {size} bytes")
     return data

@@ -117,8 +117,9 @@ def _or_fields(read: Callable[[Fields], Any], write: Callable[[Any], Fields]) ->
 
 
 _WRAPPED = ("Double", "Float", "Int64", "UInt64", "Int32", "UInt32", "Bool", "String", "Bytes")
+WRAPPERS = {f"google.protobuf.{name}Value": _wrapper("value") for name in _WRAPPED}
 KNOWN = {
-    **{f"google.protobuf.{name}Value": _wrapper("value") for name in _WRAPPED},
+    **WRAPPERS,
     "google.protobuf.Struct": _wrapper("fields"),
     "google.protobuf.ListValue": _wrapper("values"),
     "google.protobuf.Value": Known(_read_value, _write_value),

@@ -6,21 +6,22 @@ from typing import Any
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
-from keylane.formats import values
+from keylane.formats import typed, values
 from keylane.formats.protobuf.descriptors import is_repeated, map_entry
-from keylane.formats.protobuf.known import KNOWN
+from keylane.formats.protobuf.known import KNOWN, WRAPPERS
+from keylane.formats.typed import floating, plain, plainly
 from keylane.formats.values import Convert, Misfit, at
 
 _int32 = values.integer(32)
 _SCALARS: dict[int, Convert] = {
-    FieldDescriptor.CPPTYPE_INT32: _int32,
-    FieldDescriptor.CPPTYPE_INT64: values.integer(64),
-    FieldDescriptor.CPPTYPE_UINT32: values.integer(32, signed=False),
-    FieldDescriptor.CPPTYPE_UINT64: values.integer(64, signed=False),
-    FieldDescriptor.CPPTYPE_DOUBLE: values.to_double,
-    FieldDescriptor.CPPTYPE_FLOAT: values.to_single,
-    FieldDescriptor.CPPTYPE_BOOL: values.to_boolean,
-    FieldDescriptor.CPPTYPE_STRING: values.to_text,
+    FieldDescriptor.CPPTYPE_INT32: plainly(_int32),
+    FieldDescriptor.CPPTYPE_INT64: plainly(values.integer(64)),
+    FieldDescriptor.CPPTYPE_UINT32: plainly(values.integer(32, signed=False)),
+    FieldDescriptor.CPPTYPE_UINT64: plainly(values.integer(64, signed=False)),
+    FieldDescriptor.CPPTYPE_DOUBLE: floating(values.to_double),
+    FieldDescriptor.CPPTYPE_FLOAT: floating(values.to_single),
+    FieldDescriptor.CPPTYPE_BOOL: plainly(values.to_boolean),
+    FieldDescriptor.CPPTYPE_STRING: plainly(values.to_text),
 }
 
 
@@ -33,7 +34,10 @@ def converter(message_type: Any, made: dict[str, Convert]) -> Convert:
     fits: dict[str, Convert] = {}
 
     def convert(value: Any) -> Any:
-        given = known.write(value) if known else values.to_object(value)
+        if known:
+            given = known.write(value if message_type.full_name in WRAPPERS else plain(value))
+        else:
+            given = typed.fields_of(value, message_type.full_name)
         if unknown := given.keys() - fits.keys():
             raise values.unknown_field(unknown)
         fields = {
@@ -58,9 +62,9 @@ def _field(field: Any, made: dict[str, Convert]) -> Convert:
     if entry := map_entry(field):
         key, item = entry
         fit_key = _boolean_key if key.type == key.TYPE_BOOL else _single(key, made)
-        return partial(_map, fit_key, _single(item, made))
+        return plainly(partial(_map, fit_key, _single(item, made)))
     single = _single(field, made)
-    return partial(values.to_list, single) if is_repeated(field) else single
+    return plainly(partial(values.to_list, single)) if is_repeated(field) else single
 
 
 def _single(field: Any, made: dict[str, Convert]) -> Convert:
@@ -68,7 +72,7 @@ def _single(field: Any, made: dict[str, Convert]) -> Convert:
         return converter(field.message_type, made)
     if field.enum_type:
         return partial(_enum, field.enum_type)
-    return values.to_bytes if field.type == field.TYPE_BYTES else _SCALARS[field.cpp_type]
+    return typed.to_bytes if field.type == field.TYPE_BYTES else _SCALARS[field.cpp_type]
 
 
 def _map(fit_key: Convert, fit_item: Convert, value: Any) -> dict[Any, Any]:
@@ -84,8 +88,13 @@ def _boolean_key(text: str) -> bool:
 
 
 def _enum(enum_type: Any, value: Any) -> int:
-    if type(value) is str and value in enum_type.values_by_name:
-        return int(enum_type.values_by_name[value].number)
-    if type(value) is int and (value in enum_type.values_by_number or not enum_type.is_closed):
+    if symbol := typed.symbol_of(value, enum_type.values_by_name):
+        return int(enum_type.values_by_name[symbol].number)
+    if type(value) is int and value in enum_type.values_by_number:
+        if enum_type.full_name == "google.protobuf.NullValue":
+            return value
+        # It may be what is left of a Python enum that numbers its members in another way.
+        raise Misfit("must be its symbol's name or an enum's member, and is a number")
+    if type(value) is int and not enum_type.is_closed:
         return _int32(value)
     raise Misfit("is no value of its enum")
