@@ -212,13 +212,18 @@ def warnings(folder, key="row.id", **fields):
         ({"event_id": ["source.lsn", "source.txId", "op"]}, RECIPE),
         ({"format": "json", "event_id": "payload.source.lsn"}, RECIPE),
         ({"event_id": "__source_lsn"}, "add `_kafka.key`"),
-        ({"format": "json"}, "set `format: debezium`, without which"),
     ],
 )
 def test_check_warns_of_an_id_that_rows_share(tmp_path, fields, remedy):
     [warning] = warnings(tmp_path, **fields)
     assert warning.startswith("connectors/ship.yaml:")
     assert "skips some of them as duplicates" in warning and remedy in warning
+    assert "the same concurrency key" in warning
+
+
+def test_check_warns_of_an_id_that_needs_the_format(tmp_path):
+    [warning] = warnings(tmp_path, format="json", event_id=["source.lsn", "row.id"])
+    assert "gives no id" in warning and "set `format: debezium`, without which" in warning
 
 
 @pytest.mark.parametrize("when", [None, "input.op in ['c', 'd']", "input.row.total > 5"])
@@ -259,6 +264,8 @@ def running(services, registry, tmp_path_factory):
             "everything": {"key": "_kafka.key", "when": None},
             "decimal": {"key": "_kafka.key"},
             "ordered": {},
+            "switched": {},
+            "unkeyed": {},
             "flat": {"key": "customer_id", "when": None, "event_id": FLAT_ID},
             "old": {"format": "json", "event_id": "source.lsn"},
         }
@@ -299,10 +306,23 @@ def test_the_recipe_runs_each_change_once_in_its_rows_lane(running, form):
 
 @pytest.mark.parametrize("agent", ["customers", "keyless"])
 def test_the_rows_of_one_copy_share_an_lsn_and_all_run(running, agent):
-    copied = [(None, value) for _, value in TOPICS["bare"][2:5]]
+    copied = TOPICS["bare"][2:5]
     assert len({json.loads(value)["source"]["lsn"] for _, value in copied}) == 1
     produce(running, agent, copied)
     assert sorted(each["output"]["row"]["id"] for each in results(running, agent, 3)) == [2, 3, 4]
+
+
+def test_a_change_that_is_sent_again_in_another_form_runs_once(running):
+    key, value = TOPICS["wrapped"][0]
+    bare = [json.dumps(json.loads(each)["payload"]).encode() for each in (key, value)]
+    produce(running, "switched", [bare, (key, value)])
+    wait_until(lambda: counted(running, "switched", "duplicate") == 1)
+    assert len(results(running, "switched", 1)) == 1
+
+
+def test_equal_rows_of_a_table_without_a_primary_key_all_run(running):
+    produce(running, "unkeyed", [(None, TOPICS["bare"][2][1])] * 2)
+    assert len(results(running, "unkeyed", 2)) == 2
 
 
 def test_flattened_rows_that_share_an_lsn_each_run_once(running):

@@ -44,6 +44,7 @@ def test_what_does_not_fit(registry):
 def test_framed_bytes_get_a_reason_that_names_the_format_to_set(registry):
     trips, headers = Trips(registry, "json"), []
     assert "`format: avro`" in trips.unreadable(registry.avro("a", "long", 1))
+    assert "`format: debezium`" in trips.unreadable(registry.avro("a", "long", 1))
     assert "`format: protobuf`" in trips.unreadable(registry.protobuf("p", Order()))
     assert "`format: json-schema`" in trips.unreadable(registry.json_schema("j", {}, {}))
     assert "`format: avro`" in hint(registry.avro("a", "long", 1, headers=headers), headers)

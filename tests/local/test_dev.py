@@ -15,7 +15,8 @@ from support.system import write_files
 from support.topics import Reader
 from support.waiting import wait_until
 
-from keylane.settings import ENV_FILE, load_settings
+from keylane.local.services import publish_env_file
+from keylane.settings import ENV_FILE, load_settings, settings_from
 
 FLUSH = "log.flush.interval.messages"
 POSTMASTER_PID = ".keylane/postgres/server/data/postmaster.pid"
@@ -166,3 +167,14 @@ def test_a_bad_project_is_refused_before_anything_starts(dev, project):
     assert node.wait() == 2
     assert "echo.yaml" in node.log
     assert not (project / ".keylane").exists()
+
+
+def test_other_commands_are_given_what_decoding_depends_on(tmp_path):
+    shared = {
+        "KEYLANE_SCHEMA_REGISTRY_URL": "http://127.0.0.1:8081",
+        "KEYLANE_SCHEMA_REGISTRY_BASIC_AUTH_USER_INFO": "ann:a long password",
+        "KEYLANE_HASH_SEED": "7",
+    }
+    (tmp_path / ENV_FILE).parent.mkdir()
+    with publish_env_file(settings_from(shared, tmp_path), None):
+        assert shared.items() <= load_settings(tmp_path).variables.items()

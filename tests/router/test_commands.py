@@ -4,8 +4,11 @@ The router has no PostgreSQL, and the API is in another process.
 """
 
 import json
+import os
+import subprocess
 import time
 from collections import Counter
+from contextlib import closing
 from datetime import UTC, datetime
 
 import msgspec
@@ -14,6 +17,7 @@ from confluent_kafka import TopicPartition
 from formats.registry import Registry
 from playwright.sync_api import expect
 from support.chromium import chromium, refresh
+from support.nodes import KEYLANE, environ
 from support.system import LONG_LEASE, System
 from support.waiting import wait_until
 
@@ -23,6 +27,7 @@ from keylane.operations.connectors.board import Board
 from keylane.operations.erasure import erasing
 from keylane.project.loader import load_project
 from keylane.router.service import reading_jobs
+from keylane.settings import settings_from
 from keylane.store.database import connect
 from keylane.streams import clients
 
@@ -30,6 +35,7 @@ LONG_AGO = datetime(2001, 1, 1, tzinfo=UTC)
 MARKUP = "<b class=injected>marked"
 ORDER = {"type": "record", "name": "Order", "fields": [{"name": "n", "type": "long"}]}
 AGENTS = {"ship": "id", "bill": None, "wrapped": "after.id", "person": "who", "plain": None}
+AGENTS |= {"post": "who", "audit": "who", "total": "id"}
 CONNECTORS = {  # each has its topic, its agents and further fields
     "orders": ("orders", ["ship"], {"when": "input.op != 'd'", "event_id": "n"}),
     "billing": ("orders", ["bill"], {}),
@@ -39,6 +45,8 @@ CONNECTORS = {  # each has its topic, its agents and further fields
         {"when": "input.op in ['c', 'u']", "event_id": "source.lsn"},
     ),
     "people": ("people", ["person"], {"event_id": "n"}),
+    "changes": ("changes", ["post", "audit"], {"format": "debezium", "event_id": "n"}),
+    "totals": ("totals", ["total"], {"event_id": "id", "dedupe_for": 60}),
     "ledger": ("ledger", ["plain"], {}),
     "avro": ("avro", ["plain"], {"format": "avro"}),
     "absent": ("absent", ["plain"], {"name": MARKUP}),
@@ -77,7 +85,7 @@ def registry():
 def system(services, tmp_path_factory, registry):
     folder = tmp_path_factory.mktemp("connectors")
     with System(services, folder, LONG_LEASE | registry.variables) as system:
-        for topic in ("orders", "wrapped", "people", "ledger", "avro", "billed"):
+        for topic in {topic for topic, *_ in CONNECTORS.values()} - {"absent", "nowhere"}:
             system.topic(topic, partitions=1 + (topic == "orders"))
         system.write(files(system, CONNECTORS))
         system.api = system.start("scheduler", "worker", "api", "health", wait=False)
@@ -179,6 +187,10 @@ def test_a_rewind_that_cannot_be_says_why(system, project, tmp_path):
     system.write(files(system, {"new": ("orders", ["plain"], {})}), tmp_path)
     with pytest.raises(Conflict, match="no position to rewind"):
         plan("new", project=load_project(tmp_path))
+    config = {"topic": full(system, "orders"), "auto_offset_reset": "earliest"}
+    system.write(files(system, {"new": ("orders", ["plain"], {"config": config})}), tmp_path)
+    with pytest.raises(Conflict, match="Deploy the connector: it will read the topic from"):
+        plan("new", project=load_project(tmp_path))
     assert plan("orders", to=datetime(2200, 1, 1, tzinfo=UTC)).is_empty
 
 
@@ -213,6 +225,93 @@ def test_a_rewind_leaves_out_the_events_of_an_erased_person(system, project):
     system.produce(topic, [{"who": "cy", "n": 3}])
     system.router = start_router(system)
     assert outputs(system, "person", 5) == Counter([0, 1, 2, 2, 3])
+
+
+def test_a_rewind_runs_an_id_again_that_came_back_after_its_time(system, project):
+    def send(number, seconds_ago):
+        at = int(time.time() - seconds_ago) * 1000
+        system.produce(full(system, "totals"), [{"id": 7, "n": number}], timestamp=at)
+
+    for number, seconds_ago in enumerate([600, 590, 300]):
+        send(number, seconds_ago)
+    await_state(system, "totals", "current")
+    report = rewinding.plan(system.settings, project, "totals", LONG_AGO).report
+    assert counts(report) == {"agent_name": "total", "records": 3, "runs": 2, "duplicates": 1}
+
+    assert into_a_closed_pipe(system, "connectors", "rewind", "totals", "--to", "1h", "--yes") == 0
+    assert outputs(system, "total", 3) == Counter([0, 0, 2])
+
+
+def await_scheduler(system):
+    last = {(m.topic(), m.partition()): m.offset() for m in system.messages("commands")}
+    with closing(clients.consumer(system.settings, system.settings.topic("scheduler"))) as reader:
+        for partition, offset in last.items():
+            asked = [TopicPartition(*partition)]
+            wait_until(lambda at=offset, asked=asked: reader.committed(asked, 30)[0].offset > at)
+
+
+def into_a_closed_pipe(system, *arguments):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as pipe:
+        options = {"cwd": system.directory, "env": environ(system.env), "stdout": pipe}
+        return subprocess.run([*KEYLANE, *arguments], check=False, **options).returncode
+
+
+@pytest.mark.outage
+def test_an_erasure_holds_for_its_own_agent_in_any_terminal(system, project, registry, tmp_path):
+    def plan(settings=system.settings, project=project):
+        return rewinding.plan(settings, project, "changes", LONG_AGO)
+
+    def with_registry(url):
+        variables = system.settings.variables | {"KEYLANE_SCHEMA_REGISTRY_URL": url}
+        return settings_from(variables, system.directory)
+
+    def arriving():
+        with connect(system.settings) as db:
+            return [each.arriving for each in erasing.preview(system.settings, db, "ana").agents]
+
+    topic = full(system, "changes")
+    schema = ORDER | {"fields": [*ORDER["fields"], {"name": "who", "type": "string"}]}
+    events = [{"n": 1, "who": "ana"}, {"n": 2, "who": "pat"}]
+    system.produce(topic, [registry.avro(topic, schema, each) for each in events] * 2)
+    assert outputs(system, "post", 2) == outputs(system, "audit", 2)
+    await_state(system, "changes", "current")
+    await_scheduler(system)
+    assert arriving() == [0, 0]
+
+    with pytest.raises(Unreachable, match="KEYLANE_SCHEMA_REGISTRY_URL is not set"):
+        plan(with_registry(""))
+    with pytest.raises(Unreachable, match="KEYLANE_SCHEMA_REGISTRY_URL is not set"):
+        peeking.peek(with_registry(""), project, "changes", 1)
+    with Registry() as other, pytest.raises(Conflict, match=r"had a run.*registry has no schema"):
+        plan(with_registry(other.variables["KEYLANE_SCHEMA_REGISTRY_URL"]))
+
+    assert into_a_closed_pipe(system, "erase", "--key", "ana", "--agent", "post", "--yes") == 0
+    planned = plan()
+    found = [(each.runs, each.duplicates, each.erased) for each in planned.report.agents]
+    assert found == [(1, 1, 2), (2, 2, 0)]
+    no_id = {"changes": ("changes", ["post", "audit"], {"format": "debezium"})}
+    system.write(files(system, CONNECTORS | no_id), tmp_path)
+    with pytest.raises(Conflict, match=r"another version.*erased"):
+        plan(project=load_project(tmp_path))
+
+    rewinding.rewind(system.settings, planned)
+    assert outputs(system, "audit", 4) == Counter([1, 2, 1, 2])
+    assert outputs(system, "post", 3) == Counter([1, 2, 2])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("import a_missing_library", "ModuleNotFoundError"), ('os.environ["NO_KEY"]', "NO_KEY")],
+)
+def test_peek_refuses_when_its_codec_lacks_something_here(system, tmp_path, line, cause):
+    topic = system.topic(cause, partitions=1)
+    own = files(system, {"csv": (cause, ["ship"], {"decode": "a.f"})})
+    system.write(own | {"codecs/a.py": f"import os\ndef f(value, headers):\n    {line}"}, tmp_path)
+    system.produce(topic, [b"a"])
+    with pytest.raises(Unreachable, match=cause):
+        peeking.peek(system.settings, load_project(tmp_path), "csv", 1)
 
 
 def test_lag_and_peek_count_only_committed_records(system, project, monkeypatch, tmp_path):
@@ -342,6 +441,13 @@ def test_a_condition_that_finds_nothing_is_on_the_overview_until_it_is_mended(sy
         expect(page.locator("main")).to_contain_text(f"keylane connectors peek '{MARKUP}'")
         assert page.locator(".injected").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+        for width in 1200, 1000:
+            page.set_viewport_size({"width": width, "height": 700})
+            brand, who = (page.locator(it).bounding_box() for it in (".brand", ".who"))
+            assert who["y"] < brand["y"] + brand["height"]
+            assert width < 1200 or page.locator("#top").bounding_box()["height"] < 60
+            assert page.evaluate("document.documentElement.scrollWidth") == width
 
         page.goto("/")
         page.mouse.move(0, 0)

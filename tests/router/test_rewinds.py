@@ -31,7 +31,7 @@ def test_a_rewind_is_applied_once_and_no_new_record_is_skipped_or_repeated(steps
     new, again = {"a": [], "b": []}, Counter()
     for step, number in [*steps, ("read", 100)]:
         if step == "rewind":
-            asked = {"offsets": {0: number}, "left_out": {0: [7]}}
+            asked = {"offsets": {0: number}, "left_out": {"a": {0: [7]}}}
             rewinds.append(("t", Rewind(id=str(len(rewinds)), topic_id="x", agents=["a"], **asked)))
             continue
         reruns = Reruns(rewound_key("t", 0), "x", saved, {"a": {"old"}, "b": set()})
@@ -64,11 +64,26 @@ def test_a_rewind_of_a_topic_that_was_created_again_moves_nothing():
     assert reruns.apply([("t", rewind)], {"a": 5}, 0) == {"a": 5}
 
 
-def test_an_event_is_a_duplicate_within_its_rewind_and_afterwards_but_not_across_it():
-    class Rows(dict):
-        def put(self, key, row, due=None):
-            self[key] = row
+class Rows(dict):
+    def put(self, key, row, due=None):
+        self[key] = row
 
+
+def test_history_is_deduplicated_by_its_own_times():
+    def runs(at, written_at=None):
+        """In seconds. An id is remembered for 10."""
+        again = {} if written_at is None else {"rewind": "1", "written_at": written_at * 1000}
+        event = Event(run_id=str(len(rows)), agent="a", lane="l", at=at * 1_000_000, **again)
+        submit = Submit(event=event, payload=msgspec.Raw(b"{}"), event_id="e", dedupe_for=10)
+        return isinstance(rules.submit(rows, submit, event.at), rules.Admission)
+
+    rows = Rows()
+    assert [runs(100, 0), runs(100, 9), runs(100, 10), runs(101)] == [True, False, True, True]
+    rows = Rows()  # it was read late, so its id is still remembered
+    assert [runs(95), runs(100, 0), runs(104), runs(105)] == [True, True, False, True]
+
+
+def test_an_event_is_a_duplicate_within_its_rewind_and_afterwards_but_not_across_it():
     def runs(rewind):
         event = Event(run_id=str(len(rows)), agent="a", lane="l", at=0, rewind=rewind)
         submit = Submit(event=event, payload=msgspec.Raw(b"{}"), event_id="e")

@@ -100,3 +100,18 @@ def test_a_hint_names_fields_and_quotes_no_value():
     wrapped = {"schema": {}, "payload": {"op": "c", "source": {}}}
     assert "`format: debezium`" in hint(wrapped, ["op"], "json")
     assert "under `payload`" in hint({"schema": {}, "payload": {"id": 1}}, ["id"], "json")
+
+
+def test_debeziums_heartbeats_make_no_warning(tmp_path):
+    router = Router(project_with(tmp_path, format="debezium", when="input.op in ['c']"))
+    assert router.route({"ts_ms": 1}, 100) == []
+    assert router.route({"ts_ms": 1, "id": 1}, FIRST_RUN) == ["input.op"]
+
+
+def test_a_connectors_version_follows_its_codec(tmp_path):
+    def version(result):
+        write_files(tmp_path, {"codecs/a.py": f"def f(value, headers):\n    return {result}\n"})
+        project = project_with(tmp_path, decode="a.f")
+        return version_of(project, project.connectors[0])
+
+    assert version("value") != version("{}")

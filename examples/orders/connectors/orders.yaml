@@ -6,4 +6,4 @@ config:
 format: debezium
 agents: [invoice]
 when: input.op in ['r', 'c', 'u', 'd']
-event_id: [source.lsn, source.schema, source.table, op, row]
+event_id: [source.lsn, source.schema, source.table, op, _kafka.key]

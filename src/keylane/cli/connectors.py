@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from keylane.cli.operator import confirm, settings
-from keylane.cli.output import JsonOption, cell, emit_line, emit_one, emit_rows, warn
+from keylane.cli.output import (
+    JsonOption,
+    cell,
+    despite_closed_pipe,
+    emit_line,
+    emit_one,
+    emit_rows,
+    warn,
+)
 from keylane.errors import UsageError
 from keylane.times import parse_time
 
@@ -152,14 +160,15 @@ def rewind(
     with _project() as project:
         planned = rewinding.plan(own, project, name, time, agent or ())
     report, acts = planned.report, not (dry_run or planned.is_empty)
-    if not as_json:
-        emit_rows(report.agents, report.agents[0].__struct_fields__, as_json)
-        for line in ("", *report.notes) if report.notes else ():
-            emit_line(line)
-        if planned.is_empty:
-            emit_line("Nothing to rewind: no record from that time on has been read.")
-    elif not (acts and yes):
-        emit_one(report, as_json)
+    with despite_closed_pipe():
+        if not as_json:
+            emit_rows(report.agents, report.agents[0].__struct_fields__, as_json)
+            for line in ("", *report.notes) if report.notes else ():
+                emit_line(line)
+            if planned.is_empty:
+                emit_line("Nothing to rewind: no record from that time on has been read.")
+        elif not (acts and yes):
+            emit_one(report, as_json)
     if not acts:
         return
     confirm(yes, "Run this history again?", "Nothing was rewound")

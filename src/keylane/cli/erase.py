@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keylane.cli.operator import PAGE, confirm, database, paged, settings, user
-from keylane.cli.output import JsonOption, emit_line, emit_one, emit_rows, warn
+from keylane.cli.output import JsonOption, despite_closed_pipe, emit_line, emit_one, emit_rows, warn
 from keylane.errors import Conflict, UsageError
 
 if TYPE_CHECKING:
@@ -45,10 +45,11 @@ def erase(
     with database() as db:
         preview = erasing.preview(settings(), db, key, agent or ())
     names = [each.agent_name for each in preview.agents]
-    if names and not as_json:
-        emit_rows(preview.agents, preview.agents[0].__struct_fields__, as_json)
-    elif as_json and (dry_run or (names and not yes)):
-        emit_one(preview, as_json)
+    with despite_closed_pipe():
+        if names and not as_json:
+            emit_rows(preview.agents, preview.agents[0].__struct_fields__, as_json)
+        elif as_json and (dry_run or (names and not yes)):
+            emit_one(preview, as_json)
     try:
         erasing.require_one_key([each.agent_name for each in preview.agents if each.ambiguous])
     except Conflict as refusal:
@@ -76,7 +77,8 @@ def erase(
             report = erasing.erase(
                 settings(), db, key, user(), agents=names, patience=PATIENCE_SECONDS
             )
-    _show_report(report, as_json)
+    with despite_closed_pipe():
+        _show_report(report, as_json)
     raise typer.Exit(0 if report.ok else 1)
 
 

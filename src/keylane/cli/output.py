@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -55,6 +55,11 @@ def emit_line(text: str) -> None:
     """Print one line now, as a command that follows a topic does."""
     with _quiet_on_closed_pipe():
         print(printable(text))
+
+
+def despite_closed_pipe() -> AbstractContextManager[None]:
+    """For what is printed by a command that has yet to act, or to give its exit status."""
+    return suppress(typer.Exit)
 
 
 def warn(text: str) -> None:

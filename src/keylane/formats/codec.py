@@ -10,6 +10,10 @@ class BadRecord(Exception):
     """These bytes cannot be read, or this value does not fit. The text quotes nothing of it."""
 
 
+class Unequipped(BadRecord):
+    """This process lacks a setting, a library or a file for it. Another may have that."""
+
+
 class Unavailable(Exception):
     """Nothing is known against the record: what could tell, such as the registry, is away."""
 

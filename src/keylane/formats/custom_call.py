@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Awaitable
 from typing import Any
 
-from keylane.formats.codec import BadRecord, Unavailable
+from keylane.formats.codec import BadRecord, Unavailable, Unequipped
 from keylane.formats.custom_decimals import with_decimals, with_trimmed
 from keylane.journal import values
 from keylane.journal.failures import raised_for, storable
@@ -92,7 +92,9 @@ def _call(code: ProjectCode, reference: str, value: Any, headers: TextHeaders) -
         return _runner().run(_awaited(result)) if inspect.isawaitable(result) else result
     except BaseException as error:
         text = f"the codec {reference} raised {_without_data(error, code)}"
-        raise (Unavailable if _may_pass(error) else BadRecord)(text) from error
+        if _may_pass(error):
+            raise Unavailable(text) from error
+        raise (Unequipped if any(map(_lacks, raised_for(error))) else BadRecord)(text) from error
 
 
 @functools.cache
@@ -111,6 +113,14 @@ def _may_pass(error: BaseException) -> bool:
         or any(kind.__name__ in _MAY_PASS_BY_NAME for kind in type(each).__mro__)
         for each in raised_for(error)
     )
+
+
+def _lacks(error: BaseException) -> bool:
+    """A library, a file or an environment variable."""
+    if isinstance(error, KeyError):
+        modules = [frame.f_globals for frame, _ in traceback.walk_tb(error.__traceback__)]
+        return bool(modules) and modules[-1].get("__name__") == "os"
+    return isinstance(error, ImportError | FileNotFoundError | PermissionError)
 
 
 def _without_data(error: BaseException, code: ProjectCode) -> str:

@@ -8,7 +8,7 @@ import msgspec
 
 from keylane.formats import connect_types, values
 from keylane.formats.avro.types import Type
-from keylane.formats.codec import BadRecord, Unavailable
+from keylane.formats.codec import BadRecord, Unavailable, Unequipped
 from keylane.formats.framing import unframe
 from keylane.formats.plain import JsonReader
 from keylane.formats.registry import FAMILY, URL
@@ -65,7 +65,7 @@ class DebeziumReader:
     def _from_avro(self, data: bytes, headers: Headers) -> tuple[Type | None, bytes]:
         # Waiting would let one stray record stop a topic of JSON for good.
         if not self._has_registry:
-            raise BadRecord(f"it was written for a schema registry, and {URL} is not set")
+            raise Unequipped(f"it was written for a schema registry, and {URL} is not set")
         if self._avro is None:
             raise Unavailable(f"the record is in Avro, and {missing_extra('avro')}")
         return self._avro.schema(data, headers).root, self._avro.read(data, headers)

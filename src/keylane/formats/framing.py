@@ -56,5 +56,8 @@ def hint(data: bytes, headers: Headers | None = None, is_key: bool = False) -> s
     if rest[:1] + rest[-1:] in (b"{}", b"[]"):
         choices = f"`{field}: json-schema`"
     else:
-        choices = f"`{field}: avro` or `{field}: protobuf`, whichever its schema is"
+        choices = (
+            f"`{field}: avro` or `{field}: protobuf`, whichever its schema is, or "
+            f"`{field}: debezium` if Debezium wrote it"
+        )
     return f"it was written for a schema registry, so give the connector {choices}"

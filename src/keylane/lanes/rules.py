@@ -58,6 +58,7 @@ class SeenEvent(Struct, frozen=True, array_like=True, tag="seen", omit_defaults=
     run_id: str
     until: int
     rewind: str | None = None  # that brought its event
+    written_at: int | None = None  # as in that event
 
 
 Row = Lane | Queued | SeenEvent
@@ -121,7 +122,7 @@ def submit(rows: LaneTable, command: Submit, now: int) -> Admission | Duplicate:
 
 def _admit(command: Submit, seq: int, state: Literal["ready", "queued", "held"], now: int) -> Admit:
     event, event_id = command.event, command.event_id
-    seen = UNSET if event_id is None else (event_id, event.at + dedupe_span(command))
+    seen = UNSET if event_id is None else (event_id, _remembered_until(command))
     return Admit(event=event, payload=command.payload, seq=seq, state=state, at=now, seen=seen)
 
 
@@ -149,14 +150,35 @@ def _first_run(rows: LaneTable, command: Submit, now: int) -> str | None:
     event = command.event
     key = seen_key(event.lane, command.event_id or "")
     seen = cast("SeenEvent | None", rows.get(key))
-    # By the time of routing, so that a backlog of commands does not change the answer.
-    # An event that a rewind brings is a duplicate only of another that it has brought.
-    if seen and event.at < seen.until and event.rewind in (None, seen.rewind):
-        return seen.run_id
     span = dedupe_span(command)
-    seen = SeenEvent(1, event.run_id, event.at + span, event.rewind)
-    rows.put(key, seen, due=max(now, event.at) + span)
+    if seen and _repeats(event, seen, span):
+        return seen.run_id
+    until = max(_remembered_until(command), seen.until if seen else 0)
+    seen = SeenEvent(1, event.run_id, until, event.rewind, event.written_at)
+    rows.put(key, seen, due=max(until, max(now, event.at) + span))
     return None
+
+
+def _repeats(event: Event, seen: SeenEvent, span: int) -> bool:
+    """An event that a rewind brings is a duplicate only of another that it has brought."""
+    if event.rewind not in (None, seen.rewind):
+        return False
+    if event.written_at is None or seen.written_at is None:
+        # By the time of routing, so that a backlog of commands does not change the answer.
+        return event.at < seen.until
+    return written_together(event.written_at, seen.written_at, span)
+
+
+def written_together(one: int, other: int, span: int) -> bool:
+    """History is routed all at once, so its records' timestamps say how far apart they came."""
+    return abs(one - other) * 1000 < span
+
+
+def _remembered_until(command: Submit) -> int:
+    """A rewind does not renew an old id, or a new event that has it would be dropped."""
+    event = command.event
+    at = event.at if event.written_at is None else min(event.at, event.written_at * 1000)
+    return at + dedupe_span(command)
 
 
 def _pass_key(rows: LaneTable, name: str, lane: Lane) -> Handoff:
@@ -246,4 +268,8 @@ def lane_of(key: str) -> str:
 
 
 def dedupe_span(command: Submit) -> int:
-    return int(min(command.dedupe_for, _MAX_DEDUPE) * SECOND)
+    return span_of(command.dedupe_for)
+
+
+def span_of(dedupe_for: float) -> int:
+    return int(min(dedupe_for, _MAX_DEDUPE) * SECOND)

@@ -28,7 +28,9 @@ SHARED = (
     "KEYLANE_PARTITIONS",
     "KEYLANE_ARTIFACTS",
     "KEYLANE_API_TOKEN",
+    "KEYLANE_HASH_SEED",
 )
+SHARED_FAMILY = "KEYLANE_SCHEMA_REGISTRY_"
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,8 @@ def dev_settings(given: Settings, services: EmbeddedServices) -> Settings:
 def publish_env_file(settings: Settings, http_address: str | None) -> Iterator[None]:
     """`.keylane/env` exists for the length of the block, so its presence means "ready"."""
     path = settings.directory / ENV_FILE
-    variables = {name: settings.variables[name] for name in SHARED if name in settings.variables}
+    names = [*SHARED, *(name for name in settings.variables if name.startswith(SHARED_FAMILY))]
+    variables = {name: settings.variables[name] for name in names if name in settings.variables}
     if http_address:
         variables["KEYLANE_HTTP_ADDRESS"] = http_address
     with run_at_exit('rm -f -- "$1"', path):

@@ -32,6 +32,7 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     trace: Trace | None = None
     rewind: str | None = None  # the id of the rewind that brought it
     key_schema: bytes | None = None  # the header that names the schema of `source_key`
+    written_at: int | None = None  # with a rewind: its record's timestamp, in milliseconds
 
     def result_key(self) -> str | None:
         """The whole key or none, since a part could be taken for another."""

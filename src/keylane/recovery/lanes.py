@@ -41,13 +41,15 @@ class Lanes(ChangelogTable[rules.Row]):
         return isinstance(row, rules.SeenEvent) and row.run_id not in self.lost_runs
 
     def remember(
-        self, lane: str, event_id: str, run_id: str, until: int, rewind: str | None = None
+        self, lane: str, event_id: str, run_id: str, until: int, event: Event | None = None
     ) -> None:
         key = rules.seen_key(lane, event_id)
         self._ever_seen[key] = until = max(until, self._ever_seen.get(key, 0))
         kept = self.get(key)
-        rewind = rewind or (kept.rewind if isinstance(kept, rules.SeenEvent) else None)
-        if until > self._oldest and kept != (seen := rules.SeenEvent(1, run_id, until, rewind)):
+        rewound = (it for it in (event, kept) if isinstance(it, Event | rules.SeenEvent))
+        mark = next(((it.rewind, it.written_at) for it in rewound if it.rewind), (None, None))
+        seen = rules.SeenEvent(1, run_id, until, *mark)
+        if until > self._oldest and kept != seen:
             self.put(key, seen, due=until)
 
     def seen_until(self, submit: Submit) -> int:

@@ -117,7 +117,7 @@ class Merge:
             self._run_index.add(event.run_id, event.agent, event.source, timestamp)
         if admit.seen is not UNSET:
             event_id, until = admit.seen
-            self._lanes.remember(event.lane, event_id, event.run_id, until, event.rewind)
+            self._lanes.remember(event.lane, event_id, event.run_id, until, event)
 
     def _has_other_run(self, event: Event, payload: Raw) -> bool:
         if event.retry_of or event.rewind or not event.source:

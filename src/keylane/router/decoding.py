@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from keylane.formats import custom
 from keylane.formats.choice import reader_for
-from keylane.formats.codec import BadRecord, Reader, Unavailable
+from keylane.formats.codec import BadRecord, Reader, Unavailable, Unequipped
 from keylane.formats.custom_decimals import EventWithDecimals
 from keylane.formats.debezium import TOMBSTONE
 from keylane.formats.framing import hint
@@ -107,7 +107,11 @@ def carried_payload(record: Record) -> Payload:
 class Decoding:
     """How one connector reads its records. Threads may share it."""
 
-    def __init__(self, settings: Settings, project: Project, spec: ConnectorSpec) -> None:
+    def __init__(
+        self, settings: Settings, project: Project, spec: ConnectorSpec, *, previews: bool = False
+    ) -> None:
+        """One that `previews` a router's work raises `Unequipped`, and blames no record."""
+        self._previews = previews
         self.name = spec.decode or spec.format
         self._value: Reader | None = None
         if spec.decode:
@@ -133,6 +137,8 @@ class Decoding:
         """As many of the first as can be read now. Raises `Unavailable` if that is none."""
         decoded: list[Decoded] = []
         for record, value in zip(records, self._values(records), strict=False):
+            if self._previews and isinstance(value, Unequipped):
+                raise value
             key = self._key_of(record, limit) if not isinstance(value, Unavailable) else value
             if isinstance(key, Unavailable):
                 if decoded:
@@ -169,6 +175,8 @@ class Decoding:
         if not (self._key and key):
             return None
         read = _read(self._key, key, record.headers)
+        if self._previews and isinstance(read, Unequipped):
+            raise read
         if isinstance(read, bytes):
             try:
                 return parse(read, limit)[0]

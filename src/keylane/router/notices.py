@@ -14,6 +14,7 @@ from confluent_kafka import KafkaException
 
 from keylane import clock, metrics
 from keylane.project.model import Connector, Project
+from keylane.project.sources import CODECS, deployment_of
 from keylane.router.position_records import Notice, PositionKey, Topology
 from keylane.router.start_log import StartLog
 from keylane.streams import clients
@@ -22,9 +23,12 @@ log = structlog.get_logger()
 
 
 def version_of(project: Project, connector: Connector) -> str:
-    """It changes with the connector's fields, and with the keys of its agents."""
+    """It changes with the connector's fields, its codec's code and the keys of its agents."""
     rules = [project.agents[name].spec.concurrency for name in connector.spec.agents]
-    return _digest(connector.spec.model_dump(mode="json"), [rule and rule.key for rule in rules])
+    sources = project.code.sources if connector.spec.decode else {}
+    codecs = deployment_of({at: it for at, it in sources.items() if at.startswith(f"{CODECS}/")})
+    keys = [rule and rule.key for rule in rules]
+    return _digest(connector.spec.model_dump(mode="json"), keys, codecs)
 
 
 def _digest(*parts: object) -> str:

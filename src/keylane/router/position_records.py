@@ -37,7 +37,7 @@ class Rewind(msgspec.Struct, frozen=True, kw_only=True):
     topic_id: str
     agents: list[str]
     offsets: dict[int, int]  # by partition
-    left_out: dict[int, list[int]]  # the offsets of erased events, by partition
+    left_out: dict[str, dict[int, list[int]]]  # erased events' offsets, by agent and partition
 
 
 class Notice(msgspec.Struct, frozen=True, kw_only=True):
@@ -81,7 +81,7 @@ class Connection(msgspec.Struct, frozen=True, array_like=True):
 
 
 class DeployedConnector(msgspec.Struct, frozen=True):
-    version: str  # a digest of its fields, and of its agents' keys
+    version: str  # a digest of its fields, its codec and its agents' keys
     statuses: list[str]
 
 
@@ -92,6 +92,7 @@ class Topology(msgspec.Struct, frozen=True):
     connections: list[Connection]
     shaped: list[str] = []  # the outbound topics that get more than a copy of each result
     connectors: dict[str, DeployedConnector] = {}
+    lacks_registry: bool = False
 
 
 class Rerun(msgspec.Struct, frozen=True):

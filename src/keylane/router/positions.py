@@ -233,8 +233,9 @@ class ReadingTask:
         rewinds, before = self._reruns.wanted(offset_of(message), agents), len(out.records)
         if rewinds:
             deliver(message, list(rewinds), out, now)
+        timestamp = message.timestamp()[1]
         out.records[before:] = [
-            marked(record, rewinds) if record[0] == self._job.commands else record
+            marked(record, rewinds, timestamp) if record[0] == self._job.commands else record
             for record in out.records[before:]
         ]
 

@@ -66,7 +66,8 @@ class Reruns:
                     continue
                 self._applied.update((rewind.id, name) for name in names)
                 at, earlier = offsets[agent], self._of_agent.get(agent)
-                left_out = frozenset(rewind.left_out.get(number, ()))
+                own = (rewind.left_out.get(name, {}).get(number, ()) for name in names)
+                left_out = frozenset[int]().union(*own)
                 left_out |= earlier.left_out if earlier else frozenset()
                 if (back := max(first, rewind.offsets.get(number, at))) < at:
                     until = self.reached(agent, at)
@@ -113,9 +114,11 @@ class Reruns:
         return position_record(self._key, Position(1, self._topic_id, {}, rewound=rewound))
 
 
-def marked(record: KafkaRecord, rewinds: Mapping[str, str | None]) -> KafkaRecord:
+def marked(record: KafkaRecord, rewinds: Mapping[str, str | None], timestamp: int) -> KafkaRecord:
     """A `Submit` that names its agent's rewind, so that no earlier run makes it a duplicate."""
     topic, value, key, partition, headers = record
     submit = _decode_submit(value or b"")
-    event = structs.replace(submit.event, rewind=rewinds[submit.event.agent])
+    rewind = rewinds[submit.event.agent]
+    written_at = timestamp if rewind and timestamp >= 0 else None
+    event = structs.replace(submit.event, rewind=rewind, written_at=written_at)
     return topic, msgspec.json.encode(structs.replace(submit, event=event)), key, partition, headers

@@ -8,6 +8,7 @@ import structlog
 
 from keylane.formats.choice import report_registry
 from keylane.formats.custom import Encoder
+from keylane.formats.registry import URL
 from keylane.messages.depth import make_room
 from keylane.project.fields.change_events import shared_id
 from keylane.project.model import Project
@@ -64,7 +65,8 @@ def reading_jobs(settings: Settings, project: Project) -> list[ReadingJob]:
         each.spec.name: DeployedConnector(version_of(project, each), list(each.spec.statuses))
         for each in project.connectors
     }
-    topology = Topology(list(project.agents), connections, shaped, deployed)
+    lacks_registry = not settings.variables.get(URL)
+    topology = Topology(list(project.agents), connections, shaped, deployed, lacks_registry)
     starts = Starts(settings, project, topology, from_earliest)
 
     def to_topic(topic: str, readers: Readers) -> Outbound:

@@ -16,6 +16,7 @@ from keylane.router.notices import Notices, Probe
 RUNS = 2, 20
 _SHOWN_FIELDS = 12
 _FIELD = re.compile(r"[^\W\d][\w-]{0,39}")  # any other name may be data, such as an address
+_HEARTBEAT = {"ts_ms", "_kafka"}  # all the fields of one of Debezium's
 _OUTCOMES = {
     "key": "Their runs have no key, so nothing keeps them in order.",
     "event_id": "Their duplicates would run twice.",
@@ -48,6 +49,8 @@ class Watch:
             holds = self.when.holds(input=event)
         except ConditionError as error:
             raise BadEvent(f"the connector's `when` failed: {error}") from None
+        if self._absent and self._spec.format == "debezium" and event.keys() == _HEARTBEAT:
+            return holds
         for path in self._absent:
             # `not input.deleted` is meant to find nothing in the events that it lets through.
             if not holds or path in self._compared:

@@ -1,18 +1,17 @@
 """Which of a topic's records an erasure has taken, as far as Keylane still knows."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-import msgspec
-from confluent_kafka import Message
 from confluent_kafka.admin import AdminClient
 
-from keylane.journal.values import decode
-from keylane.messages.dispatch import Admit
+from keylane.operations.connectors.stored_runs import Spot, spots_in, with_runs
 from keylane.operations.queries import rows_of
 from keylane.settings import Settings
 from keylane.store.database import Database, scalar
+from keylane.store.renames import read_names
 from keylane.store.sql import SQL
 from keylane.streams import clients
 from keylane.streams.clients import offset_of
@@ -20,14 +19,14 @@ from keylane.streams.output import headers_of
 
 
 class Erased(NamedTuple):
-    """A topic that was created again reuses offsets, so a record is also known by its time."""
-
     last_at: int | None  # of the environment's latest erasure
-    records: set[tuple[int, int, int | None]]  # partition, offset and timestamp
+    records: set[Spot]
+    own: dict[str, set[Spot]]  # by agent: those of its own erased runs
+    kept: dict[str, set[Spot]]  # by agent: those that the erasure has left it a run of
 
-    def has(self, message: Message) -> bool:
-        place = message.partition() or 0, offset_of(message)
-        return (*place, message.timestamp()[1]) in self.records or (*place, None) in self.records
+    def holds_for(self, agent: str, spot: Spot) -> bool:
+        """An agent that has never had the record, such as a new one, does not get it either."""
+        return spot in self.records and spot not in self.kept.get(agent, ())
 
 
 def last_erasure(db: Database) -> int | None:
@@ -37,20 +36,19 @@ def last_erasure(db: Database) -> int | None:
     return at
 
 
-def erased_records(settings: Settings, admin: AdminClient, db: Database, topic: str) -> Erased:
+def erased_records(
+    settings: Settings, admin: AdminClient, db: Database, topic: str, agents: Collection[str]
+) -> Erased:
     if (last_at := last_erasure(db)) is None:
-        return Erased(None, set())
-    return Erased(last_at, {*_of_runs(db, topic), *_of_letters(settings, admin, db, topic)})
-
-
-def _of_runs(db: Database, topic: str) -> Iterator[tuple[int, int, int | None]]:
+        return Erased(None, set(), {}, {})
+    names, by_original = read_names(db), defaultdict(set)
     with db.cursor() as cursor:
-        for (body,) in cursor.stream(SQL["erased_admissions"]):
-            with suppress(msgspec.DecodeError):
-                admission = msgspec.json.decode(body or "", type=Admit)
-                if (source := admission.event.source) and source.topic == topic:
-                    kafka = decode(admission.payload).get("_kafka") or {}
-                    yield source.partition, source.offset, kafka.get("timestamp")
+        for agent, spot in spots_in(cursor.stream(SQL["erased_admissions"]), topic):
+            by_original[names.original(agent)].add(spot)
+    records = set[Spot](_of_letters(settings, admin, db, topic)).union(*by_original.values())
+    own = {agent: by_original[names.original(agent)] for agent in agents}
+    kept = {agent: with_runs(db, topic, agent, records - own[agent]) for agent in agents}
+    return Erased(last_at, records, own, kept)
 
 
 def _of_letters(

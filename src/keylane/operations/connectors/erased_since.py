@@ -37,15 +37,18 @@ def leave_out_of_rewinds(settings: Settings, db: Database) -> bool:
             ]
             if not ahead:
                 continue
-            under_way, left_out = True, defaultdict(list)
-            for number, offset, _ in erased_records(settings, admin, db, topic).records:
-                if any(number == partition and offset in span for _, partition, span in ahead):
-                    left_out[number].append(offset)
+            under_way, agents = True, sorted({agent for agent, *_ in ahead})
+            erased = erased_records(settings, admin, db, topic, agents)
+            left_out: dict[str, dict[int, list[int]]] = defaultdict(dict)
+            for agent, number, span in ahead:
+                spots = (it for it in erased.records if it[0] == number and it[1] in span)
+                if offsets := [it[1] for it in spots if erased.holds_for(agent, it)]:
+                    left_out[agent][number] = offsets
             if left_out:
                 rewind = Rewind(
                     id=uuid.uuid4().hex,
                     topic_id=extent.topic_id,
-                    agents=sorted({agent for agent, *_ in ahead}),
+                    agents=agents,
                     offsets={},
                     left_out=left_out,
                 )

@@ -8,7 +8,8 @@ from confluent_kafka import KafkaException, Message
 from confluent_kafka.admin import AdminClient
 
 from keylane.errors import NotFound, Unreachable, UsageError
-from keylane.formats.codec import Unavailable
+from keylane.formats.codec import Unavailable, Unequipped
+from keylane.formats.framing import hint
 from keylane.lanes.keys import DotPath
 from keylane.lanes.payloads import BadEvent, Payload, kafka_key_text
 from keylane.messages.events import EVENT_ID_HEADER
@@ -24,11 +25,17 @@ from keylane.scrubbing import scrub
 from keylane.settings import Settings
 from keylane.streams import topics
 
+_IN_DOUBT = (
+    "Some records are dead letters by this terminal's schema registry, or by the codec as it runs "
+    "here. Routers that have another registry or environment may read them."
+)
+
 
 class Judged(NamedTuple):
     message: Message
     payload: Payload | None
     fates: list[Fate]  # one for each of the connector's agents
+    in_doubt: bool = False  # it cannot be read here, by a codec or a registry that may differ
 
 
 def topology_of(settings: Settings, project: Project) -> Topology:
@@ -48,10 +55,18 @@ def inbound_connector(project: Project, name: str, instead: str) -> Connector:
 
 class Fates:
     def __init__(
-        self, settings: Settings, admin: AdminClient, project: Project, connector: Connector
+        self,
+        settings: Settings,
+        admin: AdminClient,
+        project: Project,
+        connector: Connector,
+        *,
+        routers_lack_registry: bool = False,
     ) -> None:
         spec = connector.spec
-        self._decoding = Decoding(settings, project, spec)
+        self._has_codec, self._doubts = bool(spec.decode), 0
+        previews = self._has_codec or not routers_lack_registry
+        self._decoding = Decoding(settings, project, spec, previews=previews)
         self._limit = _event_limit(admin, [spec.config.topic, settings.topic("health")])
         self._id_paths = [DotPath(path) for path in spec.event_id or ()]
         self._notices = Notices(topology_of(settings, project))
@@ -61,8 +76,9 @@ class Fates:
         self._keys = {name: DotPath(rule.key) for name, rule in rules.items() if rule}
 
     def warnings(self) -> list[str]:
-        """What a router would warn of, after the records so far."""
-        return [notice.message for notice in self._notices.changes({}) if notice.message]
+        """What a router would warn of after the records so far, and where it may differ."""
+        found = [notice.message for notice in self._notices.changes({}) if notice.message]
+        return found + [_IN_DOUBT] * bool(self._doubts)
 
     def of(self, messages: Sequence[Message]) -> Iterator[Judged]:
         records = [record_of(message) for message in messages if message.value() is not None]
@@ -77,7 +93,10 @@ class Fates:
             except Tombstone:
                 yield self._tombstone(message)
             except BadEvent as fault:
-                yield Judged(message, None, [_dead_letter(name, fault) for name in self._watches])
+                fates = [_dead_letter(name, fault) for name in self._watches]
+                in_doubt = bool(decoded.fault) and (self._has_codec or _is_framed(record))
+                self._doubts += in_doubt
+                yield Judged(message, None, fates, in_doubt)
             else:
                 fates = [self._fate(name, record, payload) for name in self._watches]
                 yield Judged(message, payload, fates)
@@ -92,6 +111,11 @@ class Fates:
                 decoded = self._decoding.decode(records, self._limit)
             except Unavailable as cause:
                 raise Unreachable(f"The records cannot be read now: {cause}") from None
+            except Unequipped as cause:
+                raise Unreachable(
+                    f"A record cannot be read here: {cause}. Give this command the variables, "
+                    "libraries and files that the routers have."
+                ) from None
             yield from decoded
             records = records[len(decoded) :]
 
@@ -114,6 +138,11 @@ class Fates:
             event_id=event_id,
             condition=holds,
         )
+
+
+def _is_framed(record: Record) -> bool:
+    key = record.origin.key or b""
+    return bool(hint(record.value, record.headers) or hint(key, record.headers, is_key=True))
 
 
 def _dead_letter(agent: str, fault: BadEvent) -> Fate:

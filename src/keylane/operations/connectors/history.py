@@ -8,15 +8,18 @@ from confluent_kafka import Message
 from msgspec import json
 
 from keylane.errors import UsageError
+from keylane.lanes.rules import span_of, written_together
 from keylane.operations.connectors.erased import Erased
-from keylane.operations.connectors.fates import Fates
+from keylane.operations.connectors.fates import Fates, Judged
 from keylane.operations.connectors.progress import Extent, Place
 from keylane.operations.connectors.shapes import AgentHistory, Fate
+from keylane.operations.connectors.stored_runs import Spot, spot_of
 from keylane.settings import Settings
 from keylane.streams import clients
 from keylane.streams.clients import Partition, offset_of, partition_of
 
 MAX_LEFT_OUT = 40_000  # their offsets must fit in one record
+_MAX_DOUBTS = 1000
 _COUNTED_AS = {
     "run": "runs",
     "filtered": "filtered",
@@ -28,11 +31,15 @@ _COUNTED_AS = {
 class History:
     """The records between a time and each agent's position, counted by their fates."""
 
-    def __init__(self, places: Mapping[str, Mapping[Partition, Place]], erased: Erased) -> None:
+    def __init__(
+        self, places: Mapping[str, Mapping[Partition, Place]], erased: Erased, dedupe_for: float
+    ) -> None:
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)
-        self.left_out: dict[int, set[int]] = defaultdict(set)
+        self.left_out: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        self.in_doubt: dict[Spot, str | None] = {}  # why the first of them cannot be read
         self._places, self._erased = places, erased
-        self._seen: set[bytes] = set()
+        self._span = span_of(dedupe_for)
+        self._seen: dict[bytes, int] = {}  # the timestamp of each id's latest run
         self._erased_ids: set[bytes] = set()
         self._oldest: int | None = None  # in milliseconds
 
@@ -46,9 +53,9 @@ class History:
         ends = {p: max(places[p].offset for places in self._places.values()) for p in starts}
         self._note_erased_ids(settings, fates, extent)
         for batch in clients.read_batches(settings, ends, starts=starts):
-            for message, _, each in fates.of([m for m in batch if _is_before(m, ends)]):
-                self._count(message, each)
-        if sum(map(len, self.left_out.values())) > MAX_LEFT_OUT:
+            for judged in fates.of([m for m in batch if _is_before(m, ends)]):
+                self._count(judged)
+        if sum(len(it) for own in self.left_out.values() for it in own.values()) > MAX_LEFT_OUT:
             raise UsageError(
                 f"That history has over {MAX_LEFT_OUT:,} erased events, which is more than a "
                 "rewind can leave out. Choose a later time."
@@ -63,26 +70,43 @@ class History:
             if kept := [offset for offset in own if extent.first[partition] <= offset < end]:
                 starts[partition], ends[partition] = min(kept), max(kept) + 1
         for batch in clients.read_batches(settings, ends, starts=starts):
-            for judged in fates.of([message for message in batch if self._erased.has(message)]):
-                self._erased_ids.update(filter(None, map(_identity, judged.fates)))
+            for judged in fates.of([m for m in batch if spot_of(m) in self._erased.records]):
+                spot = spot_of(judged.message)
+                self._note_doubt(judged)
+                for fate in judged.fates:
+                    agent, identity = fate.agent_name, _identity(fate)
+                    counts = fate.outcome == "run" or spot in self._erased.own.get(agent, ())
+                    if identity and counts and self._erased.holds_for(agent, spot):
+                        self._erased_ids.add(identity)
 
-    def _count(self, message: Message, fates: list[Fate]) -> None:
-        partition, offset = partition_of(message), offset_of(message)
-        identities = [_identity(fate) for fate in fates]
-        erased = self._erased.has(message) or not self._erased_ids.isdisjoint(identities)
-        if erased:
-            self.left_out[partition[1]].add(offset)
-        at = message.timestamp()[1]
+    def _note_doubt(self, judged: Judged) -> None:
+        spot = spot_of(judged.message)
+        if judged.in_doubt and (len(self.in_doubt) < _MAX_DOUBTS or spot in self._erased.records):
+            self.in_doubt[spot] = judged.fates[0].reason
+
+    def _count(self, judged: Judged) -> None:
+        message, spot = judged.message, spot_of(judged.message)
+        partition, offset, at = partition_of(message), offset_of(message), message.timestamp()[1]
+        self._note_doubt(judged)
         self._oldest = at if self._oldest is None else min(at, self._oldest)
-        for fate, identity in zip(fates, identities, strict=True):
-            places = self._places.get(fate.agent_name)
-            if not places or offset >= places[partition].offset:
+        for fate in judged.fates:
+            agent, identity = fate.agent_name, _identity(fate)
+            if not (places := self._places.get(agent)):
+                continue
+            erased = self._erased.holds_for(agent, spot) or identity in self._erased_ids
+            # A router may read it after all, and it may be an erased event's duplicate.
+            if erased or (judged.in_doubt and self._erased_ids):
+                self.left_out[agent][partition[1]].append(offset)
+            if offset >= places[partition].offset:
                 continue
             counted_as = "erased" if erased else _COUNTED_AS[fate.outcome]
             if counted_as == "runs" and identity:
-                counted_as = "duplicates" if identity in self._seen else counted_as
-                self._seen.add(identity)
-            self.counts[fate.agent_name][counted_as] += 1
+                last = self._seen.get(identity)
+                if last is not None and written_together(at, last, self._span):
+                    counted_as = "duplicates"
+                else:
+                    self._seen[identity] = at
+            self.counts[agent][counted_as] += 1
 
     def erasure_notes(self) -> Iterator[str]:
         last_at = self._erased.last_at

@@ -1,7 +1,7 @@
 """Running a connector's history again: counting it, and asking the routers for it."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -10,11 +10,12 @@ from msgspec import structs
 
 from keylane.clock import from_datetime
 from keylane.errors import Conflict, NotFound
-from keylane.operations.connectors.erased import erased_records, last_erasure
+from keylane.operations.connectors.erased import Erased, erased_records, last_erasure
 from keylane.operations.connectors.fates import Fates, inbound_connector, topology_of
 from keylane.operations.connectors.history import History
 from keylane.operations.connectors.progress import Extent, Progress, required_extent
 from keylane.operations.connectors.shapes import RewindReport
+from keylane.operations.connectors.stored_runs import Spot, with_runs
 from keylane.project.model import Connector, Project
 from keylane.project.renames import agent_hint
 from keylane.router.position_records import ROUTER, Rewind
@@ -29,6 +30,7 @@ _OUTBOUND = (
     "It writes each result exactly once, so it cannot be rewound. To make the results again, "
     "rewind the inbound connector."
 )
+_DIFFERS = "The router that ran last has another version of this connector, or is an older Keylane."
 
 
 @dataclass(frozen=True)
@@ -57,31 +59,41 @@ def plan(
         readers = connectors_by_topic(local)[ROUTER, topic]
         started = progress.places(ROUTER, topic, readers, extent)
         if missing := [agent for agent in agents if agent not in started]:
+            advice = "Deploy the connector: it will read the topic from its earliest record."
+            if spec.config.auto_offset_reset != "earliest":
+                advice = "Deploy the connector first, or give it `auto_offset_reset: earliest`."
             raise Conflict(
                 f"No router has read {topic} for {', '.join(missing)}, so there is no position to "
-                "rewind. Deploy the connector first, or give it `auto_offset_reset: earliest`."
+                f"rewind. {advice}"
             )
         with connect(settings) as db:
-            erased = erased_records(settings, admin, db, topic)
+            erased = erased_records(settings, admin, db, topic, agents)
+        deployed = progress.topology
+        differs = deployed.connectors.get(spec.name) != local.connectors[spec.name]
+        if differs and erased.records:
+            raise Conflict(
+                f"{_DIFFERS} The topic has erased events, whose duplicates only that version can "
+                "tell. Deploy this folder first, or rewind from the one that is deployed."
+            )
         starts = clients.offsets_at(admin, extent.ends, max(0, from_datetime(to)))
-        fates = Fates(settings, admin, project, connector)
-        history = History({agent: started[agent] for agent in agents}, erased)
+        fates = Fates(
+            settings, admin, project, connector, routers_lack_registry=deployed.lacks_registry
+        )
+        history = History({agent: started[agent] for agent in agents}, erased, spec.dedupe_for)
         history.read(settings, fates, extent, starts)
+        _require_readable(settings, topic, erased, history.in_doubt, agents)
         notes = [*_removed(admin, extent, starts), *history.erasure_notes()]
     if history.counts:
         notes[:0] = _effects(project, history, len(readers) > len(agents))
         notes += fates.warnings()
-        if progress.topology.connectors.get(spec.name) != local.connectors[spec.name]:
-            notes.append(
-                "The router that ran last has another version of this connector, or is an older "
-                "Keylane. These counts are by this folder's: deploy it first."
-            )
+        if differs:
+            notes.append(f"{_DIFFERS} These counts are by this folder's: deploy it first.")
     rewind = Rewind(
         id=uuid.uuid4().hex,
         topic_id=extent.topic_id,
         agents=agents,
         offsets={number: offset for (_, number), offset in starts.items()},
-        left_out={number: sorted(offsets) for number, offsets in history.left_out.items()},
+        left_out=history.left_out,
     )
     counted = [history.of(agent) for agent in agents]
     report = RewindReport(connector=spec.name, topic=topic, to=to, agents=counted, notes=notes)
@@ -96,6 +108,28 @@ def rewind(settings: Settings, planned: Plan) -> RewindReport:
     with topics.connected(settings):
         StartLog(settings).write_rewind(planned.report.topic, planned.rewind)
     return structs.replace(planned.report, rewound=True)
+
+
+def _require_readable(
+    settings: Settings,
+    topic: str,
+    erased: Erased,
+    in_doubt: Mapping[Spot, str | None],
+    agents: Sequence[str],
+) -> None:
+    """A run proves that routers could read a record, so the fault is this terminal's."""
+    if not in_doubt:
+        return
+    ran = {spot for own in erased.own.values() for spot in own & in_doubt.keys()}
+    with connect(settings) as db:
+        for agent in agents:
+            ran = ran or with_runs(db, topic, agent, in_doubt)
+    if ran:
+        partition, offset, _ = spot = min(ran)
+        raise Conflict(
+            f"Offset {offset} of partition {partition} has had a run, but here {in_doubt[spot]}. "
+            "Give this command the schema registry and the environment that the routers have."
+        )
 
 
 def _chosen(project: Project, connector: Connector, only: Sequence[str]) -> list[str]:

@@ -2,11 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
 
 import msgspec
-from confluent_kafka import Message
+from confluent_kafka import Message, TopicPartition
 from confluent_kafka.admin import AdminClient
 from msgspec import Raw
 
@@ -94,13 +94,16 @@ def events_in_kafka(
     admin = clients.admin(settings)
     for name in ("events", "commands", "dispatch"):
         topic = settings.topic(name)
-        copied = rows_of(db, "read_positions") if name == "dispatch" else []
+        passed: Iterable[tuple[int, int]]
+        passed = rows_of(db, "read_positions") if name == "dispatch" else []
         with clients.reaching(settings):
             ends = clients.end_offsets(admin, clients.partitions_of(admin, topic))
             starts = clients.first_offsets(admin, ends)
-            for number, offset in (
-                _routed_up_to(settings, admin, ends) if name == "events" else copied
-            ):
+            if name == "events":
+                passed = _routed_up_to(settings, admin, ends)
+            elif name == "commands":
+                passed = _scheduled_up_to(settings, ends)
+            for number, offset in passed:
                 starts[topic, number] = max(offset, starts.get((topic, number), 0))
             for message in clients.read_range(settings, ends, starts):
                 with suppress(ValueError, RecursionError, BadEvent):  # it carries no event
@@ -123,6 +126,18 @@ def _routed_up_to(
         offset = min(position.offsets.values(), default=0)
         if same_topic(position.topic_id, topic_id):
             yield key.partition, offset
+
+
+def _scheduled_up_to(
+    settings: Settings, ends: dict[clients.Partition, int]
+) -> list[tuple[int, int]]:
+    """What lies before is on `dispatch`, or was a duplicate."""
+    if not ends:
+        return []
+    group = settings.topic("scheduler")
+    with closing(clients.consumer(settings, group, isolation_level="read_uncommitted")) as reader:
+        stored = reader.committed([TopicPartition(*each) for each in ends], clients.TIMEOUT)
+    return [(it.partition, it.offset) for it in stored if it.offset <= ends[it.topic, it.partition]]
 
 
 def _sent(message: Message) -> tuple[str, str, bytes]:

@@ -7,7 +7,7 @@ from keylane.project.documents import YamlNode
 from keylane.project.fields.connectors import ConnectorSpec
 from keylane.project.problems import Problem
 
-RECIPE = "[source.lsn, source.schema, source.table, op, row]"
+RECIPE = "[source.lsn, source.schema, source.table, op, _kafka.key]"
 
 # As they are named in an event, in Connect's envelope, and in a flattened record.
 _POSITION = re.compile(r"(payload\.)?(source\.|__(source_)?)(lsn|sequence|txId)")
@@ -16,7 +16,7 @@ _DELETES = re.compile(r"""\bin\b[^\])]*['"]d['"]|== *['"]d['"]""")
 
 
 def shared_id(spec: ConnectorSpec) -> str | None:
-    """Why the connector's `event_id` would take different rows for one event."""
+    """Why the connector's `event_id` would not tell rows apart."""
     paths = spec.event_id or ()
     if not any(map(_POSITION.fullmatch, paths)):
         return None
@@ -24,14 +24,18 @@ def shared_id(spec: ConnectorSpec) -> str | None:
     if any(_is_there(path, spec) for path in own):
         return None
     if own:
-        remedy = "set `format: debezium`, without which an event has no `row`"
-    elif any("__" in path for path in paths):
+        return (
+            "this `event_id` gives no id, so a change that is sent again runs twice; "
+            "set `format: debezium`, without which an event has no `row`"
+        )
+    if any("__" in path for path in paths):
         remedy = "add `_kafka.key` to `event_id`"
     else:
         remedy = f"write `format: debezium` and `event_id: {RECIPE}`"
     return (
-        "the rows of one COPY or snapshot share a position in the database's log, so this "
-        f"`event_id` skips some of them as duplicates; {remedy}"
+        "the rows of one COPY or snapshot share a position in the database's log, so where they "
+        "have the same concurrency key, or none, this `event_id` skips some of them as "
+        f"duplicates; {remedy}"
     )
 
 
