@@ -79,6 +79,17 @@ def test_nothing_is_lost_or_repeated_through_a_rebalance_a_kill_and_a_stop(syste
     assert system.messages("dead-letters") == []
 
 
+def test_the_lag_of_a_partition_that_waits_counts_what_is_no_longer_fetched(system, registry):
+    orders = system.topic("orders", partitions=1)
+    connect(system, orders, format="avro")
+    events = records(registry, [1]) * 5000  # more than is held
+    registry.stop()
+    node = system.start("router")
+    for total in (5000, 10_000, 15_000):
+        system.produce(orders, events)
+        wait_until(lambda n=total: node.metrics().value("keylane_consumer_lag", topic=orders) == n)
+
+
 def test_a_codec_that_outlasts_the_session_keeps_its_partition(system):
     orders = system.topic("orders", partitions=1)
     connect(system, orders, decode="slow.read")

@@ -353,12 +353,18 @@ def offset_of(message: Message) -> int:
     return message.offset()  # type: ignore[return-value]
 
 
-def lag(reader: Consumer, positions: dict[Partition, int]) -> Counter[str]:
-    """How many records of each topic lie beyond these positions, by the ends last heard of."""
+def lag(
+    reader: Consumer, positions: dict[Partition, int], ends: dict[Partition, int] | None = None
+) -> Counter[str]:
+    """How many records of each topic lie beyond these positions, by the ends last heard of.
+
+    The client hears of none while it does not fetch a partition, so give that one's in `ends`.
+    """
     behind: Counter[str] = Counter()
     # The client's own position has also passed the transaction markers, which are never delivered.
     for read in reader.position([TopicPartition(*partition) for partition in positions]):
         _, end = reader.get_watermark_offsets(read, cached=True)
+        end = max(end, (ends or {}).get((read.topic, read.partition), 0))
         behind[read.topic] += max(0, end - max(read.offset, positions[read.topic, read.partition]))
     return behind
 

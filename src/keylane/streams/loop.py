@@ -175,7 +175,8 @@ class Loop:
     def _measure(self) -> None:
         """A partition that waits is no stall: another process would wait just as long."""
         positions, away = self._assignment.positions, Counter[str]()
-        lag = clients.lag(self._consumer, positions)
+        self._watcher.waiting = list(self._assignment.backlogs)
+        lag = clients.lag(self._consumer, positions, self._watcher.ends)
         for (topic, number), backlog in self._assignment.backlogs.items():
             lag[topic] += len(backlog.messages)
             if backlog.messages:

@@ -1,14 +1,15 @@
-"""The loop's slow work, on a thread of its own: checking its topics and trimming its input."""
+"""The loop's slow work, on a thread of its own: checking topics and ends, trimming its input."""
 
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import AdminClient
 
 from keylane.errors import Unreachable
-from keylane.streams import topics
+from keylane.streams import clients, topics
 from keylane.streams.clients import Partition, problems
 from keylane.streams.job import Job
 from keylane.streams.topic_ids import best_id, same_topic
@@ -27,6 +28,8 @@ class Watcher:
         self.topics = job.topics(admin)
         self.reachable = True
         self.failure: Exception | None = None  # for the loop to raise
+        self.waiting: list[Partition] = []  # which the loop's client may have stopped fetching
+        self.ends: dict[Partition, int] = {}  # of those
         self._job = job
         self._admin = admin
         self._handled: dict[Partition, int] = {}
@@ -79,6 +82,9 @@ class Watcher:
             except Exception as failure:
                 self.failure = failure
                 return
+            if self.reachable:
+                with suppress(KafkaException, Unreachable):  # the last ones known will do
+                    self.ends = clients.end_offsets(self._admin, self.waiting)
             if self.reachable and time.monotonic() > trim_at:
                 self._trim()
                 trim_at = time.monotonic() + _TRIM_EVERY
