@@ -8,10 +8,13 @@ from pathlib import Path
 import pytest
 from formats.protos import Inner, Order
 from formats.registry import Registry
+from support.provider import Provider, says
 from support.system import System
 from support.waiting import wait_until
 
 from keylane.formats.framing import frame
+from keylane.operations.erasure.finding import find_person
+from keylane.store.database import connect
 
 JAVA = Path(__file__).parent / "java"
 TOTAL = Decimal("12345678901234567890.123456780")
@@ -60,11 +63,19 @@ WAYS = {
         {"format": "avro"},
         {"format": "avro", "subject": "java", "key": "id", "key_format": "avro"},
     ),
+    "unread": ("id", {}, {}),  # Avro is a dead letter here
     "double": ("total", {"format": "avro", "when": "input.total > 100"}, {"format": "avro"}),
     "typed": ("id", {}, {"format": "avro", "key": "state", "key_format": "avro"}),
     "amended": ("id", {}, {"format": "avro", "key": "state", "key_format": "avro"}),
 }
 TOOL_NAMES = {"double": "shop.double", "typed": "shop.typed", "amended": "shop.typed"}
+ECHO = {"type": "tool", "tool_name": "shop.echo"}
+TALK = {"model": "scripted/m", "system_prompt": "Help"}
+PEOPLE = {
+    "by-key": ECHO | {"concurrency": {"key": "id"}},
+    "by-subject": ECHO | {"subject": "id"},
+    "by-session": TALK | {"session": {"key": "input.id"}},
+}
 
 
 def record(**fields):
@@ -74,8 +85,10 @@ def record(**fields):
 
 @pytest.fixture(scope="module")
 def shop(services, tmp_path_factory):
-    with Registry() as registry, System(services, tmp_path_factory.mktemp("formats")) as shop:
-        shop.env |= registry.variables | {"KEYLANE_PARTITIONS": "1"}
+    folder = tmp_path_factory.mktemp("formats")
+    with Registry() as registry, Provider() as provider, System(services, folder) as shop:
+        provider.script("m", [says("Hello.")] * 4)
+        shop.env |= registry.variables | provider.env | {"KEYLANE_PARTITIONS": "1"}
         shop.registry, shop.sources, shop.targets = registry, {}, {}
         files = {"tools/shop.py": TOOLS, "middleware/amended.py": MIDDLEWARE}
         for name, (key, inbound, outbound) in WAYS.items():
@@ -90,6 +103,11 @@ def shop(services, tmp_path_factory):
             ]:
                 spec = {"mode": mode, "config": {"topic": topic}, "agents": [name], **fields}
                 files[f"connectors/{name}-{mode}.yaml"] = json.dumps(spec)
+        shop.people = shop.topic("people", 1)
+        for name, fields in PEOPLE.items():
+            files[f"agents/{name}.yaml"] = json.dumps({"name": name, "description": "d", **fields})
+        people = {"mode": "inbound", "config": {"topic": shop.people}, "format": "avro"}
+        files["connectors/people.yaml"] = json.dumps(people | {"agents": [*PEOPLE]})
         shop.write(files)
         node = shop.start()
         yield shop
@@ -189,3 +207,27 @@ def test_a_tools_types_reach_the_writer_also_through_middleware(shop, name, note
     assert shop.registry.read_avro(message.value()) == {"state": "NEW", "blob": b"hi", "note": note}
     assert shop.registry.read_avro(message.key()) == "NEW"
     assert not message.headers()
+
+
+def test_a_decimal_id_is_one_session_and_one_person_with_the_number_but_text_is_text(shop):
+    ids = [(MONEY, Decimal(42)), ("long", 42), (MONEY, Decimal(7)), ("string", "42.00")]
+    values = [
+        shop.registry.avro(f"person-{n}", record(id=kind), {"id": id})
+        for n, (kind, id) in enumerate(ids)
+    ]
+    shop.produce(shop.people, values)
+    shop.produce(shop.sources["unread"], values[:1])
+    wait_until(lambda: sum(each["agent_name"] in PEOPLE for each in shop.results()) == 12)
+
+    with connect(shop.settings) as db:
+
+        def found(value):
+            people = find_person(shop.settings, db, value, PEOPLE)
+            return {each.naming.agent: (len(each.runs), len(each.lives)) for each in people}
+
+        assert found("42") == {"by-key": (2, 0), "by-subject": (2, 0), "by-session": (2, 1)}
+        shop.messages("dead-letters", 1)
+        assert len(find_person(shop.settings, db, "42", ["unread"])[0].letters) == 1
+        alone = {"by-key": (1, 0), "by-subject": (1, 0), "by-session": (1, 1)}
+        assert found("42.00") == alone
+        assert found("7") == found("7.000000000") == alone  # the latter as its payload has it

@@ -15,7 +15,14 @@ from keylane.journal.changes import as_text
 from keylane.journal.conversation import drafts, turns
 from keylane.journal.sessions import ALL_RUNS, Head, Opening
 from keylane.journal.values import decode
-from keylane.lanes.keys import DotPath, decode_exactly, key_text, session_id, shown
+from keylane.lanes.keys import (
+    DotPath,
+    decimal_key_text,
+    decode_exactly,
+    key_text,
+    session_id,
+    shown,
+)
 from keylane.messages.conversations import Message
 from keylane.messages.dispatch import Admit
 from keylane.project.spec import SessionSpec
@@ -32,9 +39,10 @@ def guards_output(steps: Steps) -> bool:
 async def open_step(step: Step, steps: Steps, question: Message) -> Head | None:
     await step.boundary()
     terms, record, host = steps.agent.spec.session, step.recorder.record, step.host
-    if not terms or (terms.key and (value := _find_key(steps, terms)) is None):
+    key = _find_key(steps, terms) if terms and terms.key else None
+    if not terms or (terms.key and key is None):
         return None
-    key, author = key_text(value) if terms.key else None, host.names.original(steps.agent.name)
+    author = host.names.original(steps.agent.name)
     _refuse_placeholder(step, terms, key)
     opening = Opening(
         session_id=session_id(f"/{terms.scope}" if terms.scope else author, key),
@@ -72,15 +80,23 @@ async def open_step(step: Step, steps: Steps, question: Message) -> Head | None:
     return head
 
 
-def _find_key(steps: Steps, terms: SessionSpec) -> Any:
+def _find_key(steps: Steps, terms: SessionSpec) -> str | None:
     """A scope's key is the event's, where it has one: a member's payload may be a model's words."""
     root, _, rest = (terms.key or "").partition(".")
     event = [bytes(steps.execution.record.admission.payload)] if terms.scope and steps.outer else []
     for payload in map(decode_exactly, (*event, steps.payload)):
         fields = payload if root == "input" else steps.json_context() | {"payload": payload}
         if (value := DotPath(rest).find(fields)) is not None:
-            return value
+            is_decimal = _is_decimal(steps.execution.record.admission, terms.payload_path, value)
+            return decimal_key_text(value) if is_decimal else key_text(value)
     return None
+
+
+def _is_decimal(admission: Admit, path: str | None, value: Any) -> bool:
+    """A member's payload has the event's decimal only if it has passed that on."""
+    if not (path and admission.event.has_decimal_at(path)):
+        return False
+    return bool(DotPath(path).find(decode_exactly(bytes(admission.payload))) == value)
 
 
 def _refuse_placeholder(step: Step, terms: SessionSpec, key: str | None) -> None:

@@ -1,5 +1,6 @@
 """Keys: finding one in a payload, its text, and the lane that it names."""
 
+import re
 from decimal import Decimal, InvalidOperation
 from hashlib import blake2b
 from typing import Any
@@ -12,6 +13,9 @@ from keylane.scrubbing import HIDDEN
 MAX_RESULT_KEY = 10_000  # characters. Every record of the run has to have room for them
 # Past this power of ten a number keeps its exponent, so a short event cannot make a huge key.
 _PLAIN_EXPONENT = 400
+
+# In JSON: a text that may be a decimal with a needless zero.
+PADDED = re.compile(r'"(?<!\\")-?[0-9]+\.[0-9]*0"')
 
 _canonical = msgspec.json.Encoder(order="sorted")
 
@@ -71,6 +75,16 @@ def key_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     return _canonical.encode(decode_exactly(msgspec.json.encode(value))).decode()
+
+
+def decimal_key_text(value: Any) -> str:
+    """`key_text`, of a value whose texts such as "42.00" are a format's decimals."""
+    trimmed = PADDED.sub(_trimmed, _canonical.encode(value).decode())
+    return key_text(decode_exactly(trimmed.encode()))
+
+
+def _trimmed(decimal: re.Match[str]) -> str:
+    return decimal[0][:-1].rstrip("0").rstrip(".") + '"'
 
 
 def shown(key: str) -> str:

@@ -3,12 +3,12 @@
 import codecs
 import re
 from base64 import b64encode
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from keylane.lanes.keys import DotPath, decode_exactly, key_text
+from keylane.lanes.keys import PADDED, DotPath, decode_exactly, key_text
 from keylane.messages.depth import deeper_than
 from keylane.messages.events import Origin
 
@@ -17,7 +17,7 @@ MAX_DEPTH = 100
 _decode = msgspec.json.Decoder().decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
-_PADDED = re.compile(rb'"-?[0-9]+\.[0-9]*0"')
+_PADDED = re.compile(PADDED.pattern.encode())
 _WHITESPACE = b" \t\r\n"
 _STRING_OR_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity', re.DOTALL)
 
@@ -108,6 +108,17 @@ class Payload:
         if type(found) is int:
             return str(found)
         return key_text(path.find(decode_exactly(self.text)))
+
+    def decimals_but(self, paths: Mapping[str, DotPath]) -> tuple[str, ...] | None:
+        """For `Event.decimals_but`: those of the paths that have text which looks like one."""
+        if not (self.trimmed and _PADDED.search(self.text)):
+            return None
+        return tuple(
+            name
+            for name, path in paths.items()
+            if _PADDED.search(_encode(found := path.find(self.value)))
+            and path.find(self.trimmed().value) == found
+        )
 
     def id_at(self, paths: Sequence[DotPath]) -> bytes:
         """The event id that these paths give together.

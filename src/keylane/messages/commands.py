@@ -33,11 +33,16 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     rewind: str | None = None  # the id of the rewind that brought it
     key_schema: bytes | None = None  # the header that names the schema of `source_key`
     written_at: int | None = None  # with a rewind: its record's timestamp, in milliseconds
+    # If set, text such as "42.00" in the payload is a format's decimal, except at these paths.
+    decimals_but: tuple[str, ...] | None = None
 
     def result_key(self) -> str | None:
         """The whole key or none, since a part could be taken for another."""
         key = self.key
         return self.whole_key if key and len(key) == SHOWN_LENGTH and key[-1] == "…" else key
+
+    def has_decimal_at(self, path: str) -> bool:
+        return self.decimals_but is not None and path not in self.decimals_but
 
     def context(self) -> dict[str, Any]:
         """The runtime's own fields of a run's context."""

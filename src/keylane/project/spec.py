@@ -76,6 +76,14 @@ class SessionSpec(Section):
     history: bool = True
     browser: bool = True
 
+    @property
+    def payload_path(self) -> str | None:
+        """Where the payload has the key, unless code puts that in the context."""
+        for root in ("input.", "context.payload."):
+            if self.key and self.key.startswith(root):
+                return self.key.removeprefix(root)
+        return None
+
 
 class SessionHistory(Section):
     interval: PositiveCount | None = None

@@ -25,6 +25,7 @@ from keylane.streams.handler import Headers
 from keylane.streams.output import headers_of
 
 _Answer = bytes | BadRecord | Unavailable | None
+_WITH_DECIMALS = frozenset({"avro", "protobuf", "debezium"})
 
 
 class Record(NamedTuple):
@@ -77,7 +78,7 @@ def payload_of(record: Record, decoded: Decoded, limit: int) -> Payload:
         if advice := hint(record.value, record.headers):
             raise BadEvent(f"the event is not JSON: {advice}") from None
         raise
-    if by := decoded.by:
+    if (by := decoded.by) and (by.has_decimals or isinstance(decoded.value, EventWithDecimals)):
         payload.trimmed = lambda: payload_of(record, by.trimmed(record, decoded, limit), limit)
     return payload
 
@@ -120,6 +121,7 @@ class Decoding:
             self._value = reader_for(settings, spec.format)
         self._key_format = spec.key_format or ("debezium" if spec.format == "debezium" else None)
         self._key = self._key_format and reader_for(settings, self._key_format, is_key=True)
+        self.has_decimals = not _WITH_DECIMALS.isdisjoint((self.name, self._key_format))
         self._key_may_be_text = spec.key_format is None
 
     def payload(self, record: Record, limit: int) -> Payload:

@@ -86,6 +86,15 @@ def _route(
     )
 
 
+def _person_paths(project: Project) -> set[str]:
+    """Where a session or an erasure looks for a key, when the record's schema is long gone."""
+    paths: set[str | None] = set()
+    for spec in (agent.spec for agent in project.agents.values()):
+        paths |= {spec.subject, spec.concurrency.key if spec.concurrency else None}
+        paths.add(spec.session.payload_path if spec.session else None)
+    return set(filter(None, paths))
+
+
 class Routes:
     """The `Destination` of all that comes in."""
 
@@ -112,6 +121,7 @@ class Routes:
             for name in connector.spec.agents
         }
         self._decoded_topics = {topic for (topic, _), it in self._inbound.items() if it.reader}
+        self._person_paths = {path: keys.DotPath(path) for path in sorted(_person_paths(project))}
         self._counters: dict[tuple[str, str], Any] = {}
 
     def prepare(self, sources: Sequence[str]) -> None:
@@ -235,6 +245,7 @@ class Routes:
             original=None if route.original == agent else route.original,
             restored_at=envelope.restored_at if envelope else None,
             trace=tracing.tracer.begin(run_id, payload.value["_kafka"]) if tracing.tracer else None,
+            decimals_but=payload.decimals_but(self._person_paths) if payload.trimmed else None,
         )
         command = _encode(
             Submit(

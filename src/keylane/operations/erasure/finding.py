@@ -167,7 +167,8 @@ def person_of_run(db: Database, run_id: str) -> Person:
     admission = find(db, run_id).record.admission
     naming = Namings(db).of(admission.event.agent)
     key = None if naming.subject else admission.event.key
-    return Person(next(naming.people_in(admission.payload), key), naming.agent)
+    people = naming.people_in(admission.payload, admission.event.has_decimal_at)
+    return Person(next(people, key), naming.agent)
 
 
 def person_of_session(db: Database, session_id: str) -> Person:

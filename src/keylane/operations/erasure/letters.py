@@ -10,7 +10,7 @@ import msgspec
 from keylane.messages.dead_letters import Letter
 from keylane.operations.dead_letters import Stored
 from keylane.operations.erasure.framed import Framed, is_in_framed
-from keylane.operations.erasure.naming import Naming, Namings
+from keylane.operations.erasure.naming import Naming, Namings, decimals_in
 from keylane.operations.letters.salvage import fields_in, text_of
 from keylane.operations.letters.topic import stored_letters
 from keylane.project.annotations import ORIGIN
@@ -52,12 +52,13 @@ def letters_of(
 
 def _is_theirs(stored: Stored, key: str | None, naming: Naming, spellings: frozenset[str]) -> bool:
     payload = stored.payload() if naming.known else None
-    named = set(naming.people_in(payload.text)) if payload else set()
+    is_decimal = decimals_in(stored.headers)
+    named = set(naming.people_in(payload.text, is_decimal)) if payload else set()
     if named:
         return not named.isdisjoint(spellings)
     if payload:
         return key in spellings and not naming.subject
-    named = set(naming.people_in(stored.origin_only().text))
+    named = set(naming.people_in(stored.origin_only().text, is_decimal))
     if not named.isdisjoint(spellings):
         return True
     if named and all(path.startswith(f"{ORIGIN}.") for path in naming.paths):

@@ -1,6 +1,6 @@
 """How each agent names a person: by its `subject`, or else by its keys."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -8,14 +8,18 @@ from typing import Any, Literal
 from msgspec import Raw
 
 from keylane.errors import UsageError
-from keylane.lanes.keys import DotPath, decode_exactly, key_text, lane_id
+from keylane.lanes.keys import DotPath, decimal_key_text, decode_exactly, key_text, lane_id
 from keylane.operations.queries import from_text, rows_of
+from keylane.project.annotations import ORIGIN
 from keylane.project.renames import Names
+from keylane.router.decoding import carried
 from keylane.store.database import Database
 from keylane.store.renames import read_names
+from keylane.streams.handler import Headers
 
 Side = Literal["key", "session"]
 SIDES: tuple[Side, ...] = "key", "session"
+IsDecimal = Callable[[str], bool]  # whether text such as "42.00", at this path, is a decimal
 
 
 @dataclass(frozen=True)
@@ -70,10 +74,14 @@ class Naming:
         """The lanes that these would be, as keys."""
         return [lane_id(name, each) for name in self.names for each in spellings]
 
-    def people_in(self, payload: bytes | Raw) -> Iterator[str]:
+    def people_in(self, payload: bytes | Raw, is_decimal: IsDecimal) -> Iterator[str]:
+        """A decimal comes as a key spells it, and then as the payload does."""
         value = decode_exactly(bytes(payload)) if self.paths else None
-        found = (DotPath(path).find(value) for path in self.paths)
-        return (key_text(each) for each in found if each is not None)
+        for path in self.paths:
+            if (found := DotPath(path).find(value)) is not None:
+                if is_decimal(path):
+                    yield decimal_key_text(found)
+                yield key_text(found)
 
 
 class Namings:
@@ -110,6 +118,16 @@ class Namings:
 
     def all(self) -> list[Naming]:
         return sorted(self._by_original.values(), key=lambda each: each.agent)
+
+
+def decimals_in(headers: Headers) -> IsDecimal:
+    """Of a dead letter or its replay, which tells only whether a format has read it."""
+    decoded = carried(headers)
+    return lambda path: bool(
+        decoded.key and path.startswith(f"{ORIGIN}.key")
+        if path.startswith(ORIGIN)
+        else decoded.value
+    )
 
 
 def spellings_of(value: str) -> frozenset[str]:

@@ -4,17 +4,19 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
+from typing import NamedTuple
 
 import msgspec
 from confluent_kafka import Message, TopicPartition
 from confluent_kafka.admin import AdminClient
 from msgspec import Raw
 
+from keylane.lanes.keys import decimal_key_text
 from keylane.lanes.payloads import BadEvent
 from keylane.messages.commands import Submit
 from keylane.messages.dispatch import Admit
 from keylane.messages.events import ENVELOPE_HEADER, Envelope
-from keylane.operations.erasure.naming import SIDES, Naming, Namings, Side
+from keylane.operations.erasure.naming import SIDES, IsDecimal, Naming, Namings, Side, decimals_in
 from keylane.operations.erasure.sessions import openings
 from keylane.operations.queries import rows_of
 from keylane.router.decoding import Record, carried_payload, origin_of
@@ -35,6 +37,13 @@ _is_number = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?").fullmatch
 Matches = dict[Side, set[str]]  # ids, by the key that has the value. A subject counts as the key
 
 
+class _Event(NamedTuple):
+    agent: str
+    run_id: str
+    payload: bytes | Raw
+    is_decimal: IsDecimal
+
+
 def no_matches() -> Matches:
     return {side: set() for side in SIDES}
 
@@ -47,23 +56,24 @@ def stored_runs(
     if not naming.subject:
         lanes = naming.digests(spellings)
         found["key"].update(id for (id,) in rows_of(db, "runs_of_lanes", lanes=lanes))
-    for ids in batches(db, naming) if naming.subject or naming.has_other_sessions else ():
-        if naming.subject or naming.session_path:
+    # The lane of the decimal 42.00 is 42, so only its payload has the value as it was typed.
+    padded = any(decimal_key_text(each) != each for each in spellings)
+    in_payloads = naming.subject or naming.session_path or padded
+    for ids in batches(db, naming) if in_payloads or naming.has_other_sessions else ():
+        if in_payloads:
             for admission in _admissions_like(db, spellings, ids):
-                _match(found, naming, spellings, admission.event.run_id, admission.payload)
+                _match(found, naming, spellings, _event_of(admission))
         if sessions and not naming.subject:
             found["session"].update(each.run_id for each in openings(db, ids, sessions))
     return found
 
 
-def _match(
-    found: Matches, naming: Naming, spellings: frozenset[str], run_id: str, payload: bytes | Raw
-) -> None:
-    if spellings.isdisjoint(naming.people_in(payload)):
+def _match(found: Matches, naming: Naming, spellings: frozenset[str], event: _Event) -> None:
+    if spellings.isdisjoint(naming.people_in(event.payload, event.is_decimal)):
         return
     for side in SIDES if not naming.subject and naming.has_other_sessions else SIDES[:1]:
-        if not spellings.isdisjoint(naming.only(side).people_in(payload)):
-            found[side].add(run_id)
+        if not spellings.isdisjoint(naming.only(side).people_in(event.payload, event.is_decimal)):
+            found[side].add(event.run_id)
 
 
 def batches(db: Database, naming: Naming) -> Iterator[list[str]]:
@@ -107,9 +117,9 @@ def events_in_kafka(
                 starts[topic, number] = max(offset, starts.get((topic, number), 0))
             for message in clients.read_range(settings, ends, starts):
                 with suppress(ValueError, RecursionError, BadEvent):  # it carries no event
-                    agent, run_id, payload = (_sent if name == "events" else _routed)(message)
-                    naming = namings.of(agent)
-                    _match(found[naming.agent], naming, spellings, run_id, payload)
+                    event = (_sent if name == "events" else _routed)(message)
+                    naming = namings.of(event.agent)
+                    _match(found[naming.agent], naming, spellings, event)
     return found
 
 
@@ -140,14 +150,18 @@ def _scheduled_up_to(
     return [(it.partition, it.offset) for it in stored if it.offset <= ends[it.topic, it.partition]]
 
 
-def _sent(message: Message) -> tuple[str, str, bytes]:
+def _sent(message: Message) -> _Event:
     headers = headers_of(message)
     envelope = msgspec.json.decode(dict(headers).get(ENVELOPE_HEADER) or b"", type=Envelope)
     origin = envelope.origin or origin_of(message, None)
     payload = carried_payload(Record(message.value() or b"", origin, headers))
-    return envelope.agent, envelope.run_id, payload.text
+    return _Event(envelope.agent, envelope.run_id, payload.text, decimals_in(headers))
 
 
-def _routed(message: Message) -> tuple[str, str, bytes]:
-    carrier = _decode_carrier(message.value() or b"")
-    return carrier.event.agent, carrier.event.run_id, bytes(carrier.payload)
+def _routed(message: Message) -> _Event:
+    return _event_of(_decode_carrier(message.value() or b""))
+
+
+def _event_of(carrier: Submit | Admit) -> _Event:
+    event = carrier.event
+    return _Event(event.agent, event.run_id, carrier.payload, event.has_decimal_at)

@@ -124,7 +124,8 @@ def note_writers(db: Database, run_ids: list[str]) -> None:
     namings = Namings(db)
     for run_id, head, admission in openings(db, run_ids):
         event, naming = admission.event, namings.of(admission.event.agent)
-        person = next(naming.people_in(admission.payload), None) if naming.subject else None
+        people = naming.people_in(admission.payload, event.has_decimal_at)
+        person = next(people, None) if naming.subject else None
         subject = None if person is None else lane_id(naming.original, person)
         whose = {"agent": event.agent, "lane": event.lane, "subject": subject}
         rows_of(db, "note_writer", life=head.life, run_id=run_id, before=head.runs, **whose)
