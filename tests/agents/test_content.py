@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from keylane.agents.content import content_of, question_of
 from keylane.errors import StepFailed
+from keylane.journal.conversation.headers import HiddenHeaders
 from keylane.messages.conversations import File
 
 FORMS = [
@@ -20,12 +21,15 @@ FORMS = [
 
 
 def asked(payload):
-    return question_of(content_of(json.dumps(payload).encode()))
+    return question_of(content_of(json.dumps(payload).encode()), HiddenHeaders())
 
 
 def test_where_an_event_was_read_is_left_out_and_its_numbers_keep_their_spelling():
     payload = b'{"total":1.10,"id":12345678901234567890123,"_kafka":{"key":"+4915112345678"}}'
-    assert question_of(content_of(payload)).text == '{"total":1.10,"id":12345678901234567890123}'
+    assert (
+        question_of(content_of(payload), HiddenHeaders()).text
+        == '{"total":1.10,"id":12345678901234567890123}'
+    )
 
 
 @given(st.binary(min_size=1, max_size=200), st.sampled_from(FORMS))
@@ -56,6 +60,8 @@ def test_anything_else_under_files_stays_text(files):
 def test_middleware_gives_files_as_parts_or_as_a_list():
     file = {"data": "aGk=", "mime_type": "text/plain"}
     for parts in ([file], [{"files": [file]}]):
-        assert question_of({"parts": parts}).files == (File("text/plain", "aGk="),)
+        assert question_of({"parts": parts}, HiddenHeaders()).files == (File("text/plain", "aGk="),)
     with pytest.raises(StepFailed, match="needs Base64 `data` and `mime_type`"):
-        question_of({"parts": [{"text": "look"}, {"url": "http://127.0.0.1/a.png"}]})
+        question_of(
+            {"parts": [{"text": "look"}, {"url": "http://127.0.0.1/a.png"}]}, HiddenHeaders()
+        )

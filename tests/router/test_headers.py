@@ -2,14 +2,17 @@
 
 import json
 import math
+import pprint
 
+import msgspec
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from support.system import write_files
 
 from keylane.errors import UsageError
-from keylane.journal.conversation.headers import without_headers
+from keylane.journal.conversation.headers import HiddenHeaders
 from keylane.lanes.keys import DotPath, event_id_digest
 from keylane.lanes.payloads import BadEvent
 from keylane.messages.events import Origin
@@ -139,11 +142,84 @@ def test_a_printed_payload_loses_its_headers_and_nothing_else(headers, text, fir
         return [{"headers": {"own": text}, "_kafka": kafka}, {"in": {"_kafka": kafka}}]
 
     for show in (repr, json.dumps, lambda value: json.dumps(value, indent=1)):
-        assert without_headers(show(events(whole))) == show(events(origin))
+        assert HiddenHeaders().removed(show(events(whole))) == show(events(origin))
+        own = whole | {"headers": headers | MARKED}
+        assert hidden_of(own["headers"]).removed(show(events(own))) == show(events(origin))
+
+
+def hidden_of(headers, **fields):
+    return HiddenHeaders(json.dumps(fields | {"_kafka": {"headers": headers}}).encode())
+
+
+PRINTERS = [
+    lambda event: f"id='1' kafka={event['kafka']}",
+    lambda event: "\n".join(f"{name}: {value}" for name, value in event.items()),
+    lambda event: str(list(event.items())),
+    lambda event: json.dumps(event, sort_keys=True, indent=2),
+    lambda event: msgspec.json.encode(event).decode(),
+]
+QUOTERS = [str, json.dumps, lambda text: json.dumps({"error": f"bad {[text, 1]}"})]
+odd = st.text("{}\"'\\:, \n\tnux0é日😀<", max_size=8) | st.sampled_from(["it's }\" {", "headers"])
+odd_headers = st.dictionaries(odd, odd | st.none(), max_size=3)
+
+
+@given(odd_headers, odd, st.sampled_from(PRINTERS), st.sampled_from(QUOTERS))
+def test_the_runs_own_headers_are_found_however_they_are_printed(others, end, show, quote):
+    headers = others | {"x-tenant": f"acme{end}"}
+
+    def text(headers):
+        return quote(show({"id": "1", "kafka": {"headers": headers, "key": "k"}, "z": "}"}))
+
+    # Python chooses a text's quotes by those that are in it.
+    plain = str.maketrans("", "", "\\\"'")
+    assert hidden_of(headers).removed(text(headers)).translate(plain) == text({}).translate(plain)
+
+
+@given(
+    odd_headers, odd, st.sampled_from([yaml.safe_dump, pprint.pformat]), st.sampled_from(QUOTERS)
+)
+def test_they_are_found_in_yaml_and_in_wrapped_lines(others, end, show, quote):
+    headers = others | {"x-tenant": "acme " * 30 + end}
+    left = hidden_of(headers).removed(quote(show({"a": "first", "headers": headers, "z": "last"})))
+    assert ("acme" in left, "first" in left, "last" in left) == (False, True, True)
+
+
+@pytest.mark.parametrize("value", ["acme", "7", "it's }\" {", "日本", "a!", None])
+def test_yaml_stays_yaml(value):
+    text = yaml.safe_dump({"headers": {"a": "b", "x-tenant": value}, "key": "k"})
+    left = hidden_of({"x-tenant": value, "a": "b"}).removed(text)
+    assert yaml.safe_load(left) == {"headers": {}, "key": "k"}
+
+
+def test_an_upstream_event_loses_its_headers_too_and_so_does_one_that_is_cut_short():
+    upstream = {"_kafka": {"headers": {"a": "it's }\" {", "tenant": "acme"}}, "n": 1}
+    assert "acme" not in hidden_of({}, was=[upstream]).removed(yaml.safe_dump(upstream))
+    unknown = HiddenHeaders().removed
+    assert unknown(json.dumps([str(upstream)])) == """["{'_kafka': {}, 'n': 1}"]"""
+    assert unknown(f"{json.dumps(upstream)[:-12]}\nIs it?") == '{"_kafka": {\nIs it?'
+
+
+def test_what_is_not_all_the_headers_stays():
+    hidden = hidden_of({"x-tenant": "acme", "unit": "kg"})
+    for text in (
+        "x-tenant: acme, unit: kg",
+        '{"headers": {"x-tenant": "acme"}}',
+        '{"headers": {"x-tenant": "other", "unit": "kg"}}',
+        "Its headers say x-tenant acme, unit kg",
+    ):
+        assert hidden.removed(text) == text
+
+
+@pytest.mark.parametrize("part", ["headers ", "\\", '\\"', "'_kafka': {'a", "headers: {a "])
+def test_a_long_text_is_read_once(part):
+    text = "headers '_kafka': {\"" + part * 100_000
+    assert hidden_of({"a": "headers " * 20_000 + "b"}).removed(text) == text
 
 
 PROJECT = {
     "tools/t.py": '''
+        import json
+
         from pydantic import BaseModel, ConfigDict, Field
 
         class Origin(BaseModel):
@@ -169,6 +245,10 @@ PROJECT = {
         class Open(BaseModel):
             origin: dict = Field(alias="_kafka")
 
+        class Extra(BaseModel, extra="allow"):
+            text: str = ""
+
+        def extra(payload: Extra): return payload.model_extra["_kafka"]
         def closed(payload: Closed): return payload.model_dump()["origin"]
         def flat(payload: Flat): return payload.origin
         def declared(payload: Declared): return payload.model_dump()["origin"]
@@ -179,9 +259,26 @@ PROJECT = {
         def look(context):
             """The event."""
             return context["payload"]
+
+        def quote(context):
+            """Fails."""
+            raise ValueError(f"bad {context['payload'] | {'was': str(context['payload'])}}")
+
+        def nest(context):
+            """The event, as JSON in JSON."""
+            return {"body": json.dumps({"body": json.dumps(context["payload"])})}
     ''',
     "workflows/w.py": """
         import json
+
+        import yaml
+        from tools.t import Extra, Open
+
+        async def typed(run, payload: Open):
+            await run.generate(f"{payload} {payload.model_dump_json()} of its _kafka")
+
+        async def loose(run, payload: Extra):
+            await run.generate(f"{payload} {yaml.safe_dump(payload.model_dump())}")
 
         async def ask(run, payload):
             await run.generate(f"Judge {payload} and {json.dumps(payload, indent=2)}")
@@ -201,11 +298,14 @@ JUDGED["output"] = [{"type": "relevance", "config": {"model": "openai/m"}}]
 AGENTS = {
     **{
         name.strip("_"): {"type": "tool", "tool_name": f"t.{name}"}
-        for name in ("closed", "flat", "declared", "open_", "echo", "wrap")
+        for name in ("closed", "flat", "declared", "open_", "extra", "echo", "wrap")
     },
     "plain": LLM,
     "told": LLM,
     "looks": LLM | {"tools": ["t.look"], "session": {"key": "input._kafka.key"}},
+    "quotes": LLM | {"tools": ["t.quote", "t.nest"]},
+    "typed": {"type": "workflow", "workflow": "w.typed", "model": "openai/m"},
+    "loose": {"type": "workflow", "workflow": "w.loose", "model": "openai/m"},
     "judged": {"type": "tool", "tool_name": "t.wrap", "guardrails": JUDGED},
     "chain": {"type": "sequential", "agents": ["wrap", "judged", "plain"]},
     "ask": {"type": "workflow", "workflow": "w.ask", "model": "openai/m"},
@@ -219,6 +319,8 @@ def sandbox(tmp_path_factory):
         sandbox.requests.append(json.dumps(messages))
         if "You are a guardrail" in str(messages[0]):
             return '{"violation": false}'
+        if messages[-1]["content"] == '{"text":"quote"}':
+            return {"quote": {}, "nest": {}}
         return {"look": {}} if messages[-1]["content"] == '{"text":"look"}' else "done"
 
     folder = tmp_path_factory.mktemp("headers")
@@ -243,17 +345,20 @@ def test_the_sandbox_gives_an_event_a_key_and_headers(sandbox):
 
 
 @pytest.mark.parametrize(
-    ("agent", "headers"), [("closed", None), ("flat", None), ("declared", MARKED), ("open", MARKED)]
+    ("agent", "headers"),
+    [("closed", None), ("flat", None), ("declared", MARKED), ("open", MARKED), ("extra", MARKED)],
 )
 def test_a_type_gets_the_headers_only_if_it_has_room_for_them(sandbox, agent, headers):
     origin = sandbox.run(agent, key="k", headers=MARKED).output
     assert (origin["key"], origin.get("headers")) == ("k", headers)
 
 
-@pytest.mark.parametrize("agent", ["plain", "told", "looks", "judged", "chain", "ask"])
+@pytest.mark.parametrize(
+    "agent", ["plain", "told", "looks", "judged", "chain", "ask", "quotes", "typed", "loose"]
+)
 def test_no_model_is_shown_the_headers(sandbox, agent):
     sandbox.requests.clear()
-    for text in ("look", "again") if agent == "looks" else ("hello",):
+    for text in {"looks": ("look", "again"), "quotes": ("quote",)}.get(agent, ("hello",)):
         run = sandbox.run(agent, {"text": text}, key="k", headers=MARKED)
         assert run.status == "completed", run.error
     assert MARKED["tenant"] not in str(sandbox.requests)
@@ -263,3 +368,7 @@ def test_no_model_is_shown_the_headers(sandbox, agent):
 def test_code_can_show_a_model_a_header(sandbox):
     assert sandbox.run("pick", headers=MARKED).output == "done"
     assert MARKED["tenant"] in sandbox.requests[-1]
+
+
+def test_a_replay_has_the_same_prompt_and_the_same_extra_fields(sandbox):
+    assert sandbox.crash_test("loose", headers=MARKED).passed

@@ -207,7 +207,7 @@ def test_a_result_that_another_process_could_not_rebuild_is_refused(box):
 
 @pytest.mark.parametrize(
     ("annotation", "has_origin"),
-    [("dict", True), ("Open", False), ("Declares", True), ("Strict", False), ("Fields", False)],
+    [("dict", True), ("Open", True), ("Declares", True), ("Strict", False), ("Fields", False)],
 )
 def test_a_payload_has_its_origin_only_if_its_type_has_room(box, annotation, has_origin):
     code = f"""

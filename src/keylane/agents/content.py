@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw
 
 from keylane.errors import StepFailed
-from keylane.journal.conversation.headers import without_headers
+from keylane.journal.conversation.headers import HiddenHeaders
 from keylane.journal.values import decode, encode
 from keylane.messages.attachments import attachment
 from keylane.messages.conversations import Message
@@ -33,7 +33,7 @@ def content_of(payload: bytes) -> dict[str, Any]:
     return {"role": "user", "parts": [{"text": _encode(fields).decode()}, *files]}
 
 
-def question_of(content: Any) -> Message:
+def question_of(content: Any, headers: HiddenHeaders) -> Message:
     parts = content.get("parts") if isinstance(content, dict) else None
     if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
         raise StepFailed(_SHAPE)
@@ -51,7 +51,7 @@ def question_of(content: Any) -> Message:
                     texts.append(encode(entry, "a file").decode())
         elif not isinstance(part.get("text"), str):
             raise StepFailed(f"{_SHAPE}. A part that is a file needs Base64 `data` and `mime_type`")
-    text = without_headers("\n".join(texts))
+    text = headers.removed("\n".join(texts))
     if not (text.strip() or files):
         raise StepFailed("middleware left no text in the content, so there is nothing to ask")
     return Message("user", text, files=tuple(files))

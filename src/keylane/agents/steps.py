@@ -22,6 +22,7 @@ from keylane.engine.tool_call import ToolCall, await_resolution
 from keylane.engine.waits import DecisionStep
 from keylane.errors import AbortTool, StepFailed, StopProcessing
 from keylane.journal import ledger
+from keylane.journal.conversation.headers import HiddenHeaders
 from keylane.journal.entries import StepState
 from keylane.journal.failures import describe
 from keylane.journal.redactions import Redactions
@@ -62,6 +63,10 @@ class Steps:
     @cached_property
     def _standing(self) -> StandingApprovals:
         return StandingApprovals()
+
+    @cached_property
+    def headers(self) -> HiddenHeaders:
+        return HiddenHeaders(self.execution.record.admission.payload)
 
     @property
     def redactions(self) -> Redactions:

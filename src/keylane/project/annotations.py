@@ -102,18 +102,22 @@ class Annotation:
     @functools.cached_property
     def _has_room_for_origin(self) -> bool:
         schema = self._adapter.json_schema()
-        return any(_has_room(each, ORIGIN) for each in _choices(schema, schema.get("$defs", {})))
+        return any(map(self._takes_origin, _choices(schema, schema.get("$defs", {}))))
 
     @functools.cached_property
     def _has_room_for_headers(self) -> bool:
         schema = self._adapter.json_schema()
         definitions = schema.get("$defs", {})
         return any(
-            _has_room(origin, "headers") or origin.get("additionalProperties") is True
+            _has_room(origin, "headers") or _allows_extras(origin)
             for each in _choices(schema, definitions)
-            if _has_room(each, ORIGIN)
+            if self._takes_origin(each)
             for origin in _choices(each.get("properties", {}).get(ORIGIN, {}), definitions)
         )
+
+    def _takes_origin(self, schema: dict[str, Any]) -> bool:
+        """A `TypedDict` allows extras only because `open_dicts` has made it so."""
+        return _has_room(schema, ORIGIN) or (_allows_extras(schema) and not _is_keyed(self._kind))
 
     def without_origin(self, value: Any) -> Any:
         """An event's payload, less what Keylane added and the type has no room for."""
@@ -163,6 +167,14 @@ def _has_room(schema: dict[str, Any], name: str) -> bool:
         return name in schema["properties"]
     is_object = schema.get("type", "object") == "object"
     return is_object and schema.get("additionalProperties", True) is True
+
+
+def _allows_extras(schema: dict[str, Any]) -> bool:
+    return schema.get("additionalProperties") is True
+
+
+def _is_keyed(kind: Any) -> bool:
+    return is_typeddict(kind) or any(map(_is_keyed, typing.get_args(kind)))
 
 
 def secrets_by_schema(schema: dict[str, Any], value: Any) -> Iterator[str]:

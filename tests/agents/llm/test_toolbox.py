@@ -13,6 +13,7 @@ from support.system import write_files
 from keylane.agents.llm.tool_names import model_names
 from keylane.agents.llm.tool_search import search
 from keylane.agents.mcp.results import value_of
+from keylane.journal.conversation.headers import HiddenHeaders
 from keylane.journal.conversation.tool_results import MAX_SHOWN, result_text
 from keylane.journal.redactions import Redactions
 from keylane.messages.conversations import ToolSchema
@@ -145,7 +146,9 @@ def test_a_result_of_an_earlier_run_cannot_be_read_on(make, provider):
 def test_a_cut_halves_nothing_that_was_redacted():
     redactions = Redactions()
     redactions.add({"ana@example.com": "[EMAIL]"})
-    text = result_text(" " * (MAX_SHOWN - 7) + "ana@example.com" + " " * 70_000, redactions, "c")
+    text = result_text(
+        " " * (MAX_SHOWN - 7) + "ana@example.com" + " " * 70_000, redactions, HiddenHeaders(), "c"
+    )
     assert " [EMAIL]\n\n[This result was shortened" in text
 
 

@@ -9,7 +9,6 @@ from keylane.agents.llm.model_call import ModelCall
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
-from keylane.journal.conversation.headers import without_headers
 from keylane.journal.conversation.replies import ModelAnswer
 from keylane.journal.values import encode
 from keylane.messages.conversations import Message, Request
@@ -51,8 +50,10 @@ async def judge(
     async def compose(step: Step, retrying: bool) -> Request:
         if not (rule and rule.is_judge):
             raise StepFailed(_REMOVED)
-        material = {"request": without_headers(asked.text)} if rule.type == "relevance" else {}
-        material["text"] = without_headers(subject.text)
+        material = (
+            {"request": steps.headers.removed(asked.text)} if rule.type == "relevance" else {}
+        )
+        material["text"] = steps.headers.removed(subject.text)
         message = Message("user", encode(material, "it").decode())
         instructions = INSTRUCTIONS.format(question=_question(rule, steps.agent.spec.description))
         return Request(instructions, [message], output_schema=_SCHEMA)

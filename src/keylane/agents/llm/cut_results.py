@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from keylane.errors import PermanentError
+from keylane.journal.conversation.headers import HiddenHeaders
 from keylane.journal.conversation.tool_results import READER, part_of, result_id, whole_text
 from keylane.journal.redactions import Redactions
 from keylane.project.tools import Tool, tool
@@ -24,8 +25,10 @@ class CutResults:
         while self.name in taken:
             self.name = f"keylane_{self.name}"
 
-    def shown(self, result: Any, redactions: Redactions, call_id: str) -> str:
-        text, is_cut = whole_text(result, redactions)
+    def shown(
+        self, result: Any, redactions: Redactions, headers: HiddenHeaders, call_id: str
+    ) -> str:
+        text, is_cut = whole_text(result, redactions, headers)
         if not is_cut:
             return text
         self.texts[name := result_id(call_id, text)] = text

@@ -5,7 +5,6 @@ from keylane.agents.llm.prompts import Instructions
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.errors import StepFailed
-from keylane.journal.conversation.headers import without_headers
 from keylane.journal.conversation.replies import ModelAnswer
 from keylane.journal.values import digest, encode
 from keylane.messages.conversations import Message, Request
@@ -23,7 +22,7 @@ async def generate(steps: Steps, prompt: str) -> str:
         system = await instructions.text(step, retrying)
         return Request(
             system,
-            [Message("user", without_headers(prompt))],
+            [Message("user", steps.headers.removed(prompt))],
             temperature=spec.temperature,
             reasoning_effort=spec.reasoning_effort,
             max_tokens=spec.max_tokens,

@@ -25,7 +25,7 @@ from keylane.messages.conversations import Message, Request
 
 async def converse(steps: Steps, content: Any) -> "Chat":
     """The caller saves the turn. If it never does, `journal.conversation.drafts` makes one."""
-    question = steps.redactions.message(question_of(content))
+    question = steps.redactions.message(question_of(content, steps.headers))
     chat = Chat(steps, await open_session(steps, question))
     await chat.answer(question)
     return chat

@@ -7,7 +7,6 @@ from typing import Any
 from keylane.agents.content import content_of
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
-from keylane.journal.conversation.headers import without_headers
 from keylane.journal.values import as_json, encode
 
 _PLACEHOLDER = re.compile(r"\{([^{}\s]+)\}")
@@ -38,7 +37,7 @@ class Instructions:
         template, fields = self._steps.agent.spec.system_prompt or "", as_json(dict(context))
         if "{payload}" in template:  # as in the message
             fields["payload"] = content_of(self._steps.input)["parts"][0]["text"]
-        prompt = without_headers(fill(template, fields))
+        prompt = self._steps.headers.removed(fill(template, fields))
         return "\n\n".join(filter(None, (prompt, _json_instruction(self._schema)))) or None
 
     async def text(self, step: Step, retrying: bool) -> str | None:

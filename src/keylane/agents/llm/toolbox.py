@@ -200,7 +200,7 @@ class Toolbox:
         result = {"error": refusals[call.id]} if call.id in refusals else await self._make(call)
         if call.name == self._cut.name and isinstance(result, str):
             return result
-        return self._cut.shown(result, self._steps.redactions, call.id)
+        return self._cut.shown(result, self._steps.redactions, self._steps.headers, call.id)
 
     async def _make(self, call: ToolUse) -> Any:
         arguments, approval = decode(call.arguments), self._steps.agent.spec.approval

@@ -16,6 +16,7 @@ from keylane.journal import redactions
 from keylane.journal.changes import as_text
 from keylane.journal.conversation import doubts, turns
 from keylane.journal.conversation.doubts import Decisions
+from keylane.journal.conversation.headers import HiddenHeaders
 from keylane.journal.conversation.replies import FailedAttempt, ModelAnswer
 from keylane.journal.conversation.tool_results import result_text
 from keylane.journal.record import Record, SalvagedRecord
@@ -89,7 +90,8 @@ class Unfinished:
         draft, body = self.draft, None
         earlier = turns.attempts_in(history, draft.replaces, draft.slot)
         if not self._was_saved():
-            messages = _Reader(draft, self._guardrails, decisions, load).read(
+            headers = HiddenHeaders(self._record.admission.payload if self._record else b"{}")
+            messages = _Reader(draft, self._guardrails, headers, decisions, load).read(
                 self._steps, self._record.ended if self._record else None
             )
             turn = Turn(1, draft.run_id, turns.merged(earlier, messages), draft.agent, draft.slot)
@@ -133,11 +135,12 @@ class _Reader:
         self,
         draft: Draft,
         guardrails: list[e.StepState],
+        headers: HiddenHeaders,
         decisions: Decisions,
         load: Load,
     ) -> None:
         self._draft, self._decisions, self._load = draft, decisions, load
-        self._redactions = redactions.Redactions()
+        self._redactions, self._headers = redactions.Redactions(), headers
         self._withholds = False  # it is not known what must be removed from a result
         for step in guardrails:
             try:
@@ -245,4 +248,4 @@ class _Reader:
         return self._shown(result if changed is None else changed, call)
 
     def _shown(self, result: Any, call: ToolUse) -> str:
-        return result_text(result, self._redactions, call.id)
+        return result_text(result, self._redactions, self._headers, call.id)

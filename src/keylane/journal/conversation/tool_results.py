@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keylane.journal.conversation.headers import without_headers
+from keylane.journal.conversation.headers import HiddenHeaders
 from keylane.journal.effects import NOT_RETRIED, WHAT_TO_DECLARE
 from keylane.journal.redactions import Redactions
 from keylane.journal.values import MAX_INLINE_BYTES, digest, encode
@@ -14,15 +14,15 @@ UNFINISHED = "The run was stopped before this call was answered."
 ENDED = "The call ended the run."
 
 
-def result_text(result: Any, redactions: Redactions, call_id: str) -> str:
-    text, is_cut = whole_text(result, redactions)
+def result_text(result: Any, redactions: Redactions, headers: HiddenHeaders, call_id: str) -> str:
+    text, is_cut = whole_text(result, redactions, headers)
     return part_of(text, result_id(call_id, text), 0) if is_cut else text
 
 
-def whole_text(result: Any, redactions: Redactions) -> tuple[str, bool]:
+def whole_text(result: Any, redactions: Redactions, headers: HiddenHeaders) -> tuple[str, bool]:
     """And whether it is too large to be shown at once."""
     encoded = encode(result, "the result")
-    text = without_headers(result if isinstance(result, str) else encoded.decode()) or '""'
+    text = headers.removed(result if isinstance(result, str) else encoded.decode()) or '""'
     text = redactions.text(text.replace(NOT_RETRIED, UNKNOWN).replace(WHAT_TO_DECLARE, ""))
     return text, len(encoded) > MAX_INLINE_BYTES and len(text) > MAX_SHOWN
 
