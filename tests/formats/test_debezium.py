@@ -30,7 +30,7 @@ TOPICS = {
     for name, pairs in RECORDED["topics"].items()
 }
 FORMS = ("wrapped", "bare", "avro")
-FLAT_ID = ["__source_lsn", "__op", "_kafka.key"]
+FLAT_ID = ["__source_lsn", "__op", "id", "_kafka.key"]
 NO_REGISTRY = settings_from({}, Path())
 DECIMAL = {"type": "bytes", "name": "org.apache.kafka.connect.data.Decimal"}
 
@@ -266,6 +266,7 @@ def running(services, registry, tmp_path_factory):
             "ordered": {},
             "switched": {},
             "unkeyed": {},
+            "rekeyed": {"key": "row.customer_id"},
             "flat": {"key": "customer_id", "when": None, "event_id": FLAT_ID},
             "old": {"format": "json", "event_id": "source.lsn"},
         }
@@ -323,6 +324,11 @@ def test_a_change_that_is_sent_again_in_another_form_runs_once(running):
 def test_equal_rows_of_a_table_without_a_primary_key_all_run(running):
     produce(running, "unkeyed", [(None, TOPICS["bare"][2][1])] * 2)
     assert len(results(running, "unkeyed", 2)) == 2
+
+
+def test_rows_that_share_an_lsn_and_a_kafka_key_all_run(running):
+    produce(running, "rekeyed", [(b'{"customer_id": 5}', row) for _, row in TOPICS["bare"][2:5]])
+    assert [each["output"]["row"]["id"] for each in results(running, "rekeyed", 3)] == [2, 3, 4]
 
 
 def test_flattened_rows_that_share_an_lsn_each_run_once(running):

@@ -6,4 +6,4 @@ config:
 format: debezium
 agents: [invoice]
 when: input.op in ['r', 'c', 'u', 'd']
-event_id: [source.lsn, source.schema, source.table, op, _kafka.key]
+event_id: [source.lsn, source.schema, source.table, op, row.id, _kafka.key]

@@ -7,7 +7,7 @@ from keylane.project.documents import YamlNode
 from keylane.project.fields.connectors import ConnectorSpec
 from keylane.project.problems import Problem
 
-RECIPE = "[source.lsn, source.schema, source.table, op, _kafka.key]"
+RECIPE = "[source.lsn, source.schema, source.table, op, row.id, _kafka.key]"
 
 # As they are named in an event, in Connect's envelope, and in a flattened record.
 _POSITION = re.compile(r"(payload\.)?(source\.|__(source_)?)(lsn|sequence|txId)")
