@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import hypothesis
 import pytest
+import structlog
 from support.services import Services, fresh_variables, provide_services, remove_environment
 from support.system import System
 from support.world import World
@@ -57,6 +58,17 @@ def services(pytestconfig):
     if hasattr(pytestconfig, "workerinput"):
         return Services(*pytestconfig.workerinput["services"])
     return _services_of_this_run(pytestconfig)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def default_logging():
+    """A command that ran in this process has set up logging, past which no test could capture."""
+    structlog.reset_defaults()
+    configure = structlog.configure
+    with pytest.MonkeyPatch.context() as patch:
+        uncached = {"cache_logger_on_first_use": False}
+        patch.setattr(structlog, "configure", lambda **given: configure(**given | uncached))
+        yield
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ CODE = """
 
     @tool(read_only=True)
     def typed(payload: Order):
-        loose = [payload.rate, *payload.model_extra.values(), *payload.rest[0].values()]
+        loose = [payload.rate, payload.model_extra.get("more"), *payload.rest[0].values()]
         loose += [payload.rest[1], *(line.note for line in payload.lines)]
         assert {type(each) for each in loose} <= {float, int, type(None)}
         return [str(payload.amount), *(str(line.price) for line in payload.lines)]

@@ -67,6 +67,7 @@ def agents(world):
     return {agent.agent_name: agent for agent in list_agents(world.db)}
 
 
+@pytest.mark.outage
 def test_a_rolling_rename_and_its_rollback_keep_keys_ids_cap_and_pause(world):
     old, new = version(world, ""), version(world, "-2", renamed_from="")
     world.start("scheduler", "worker", "health", directory=old)

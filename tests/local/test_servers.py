@@ -30,6 +30,7 @@ def test_postgres_keeps_its_address_and_rows_through_a_kill_and_a_stop(tmp_path)
                 assert connection.execute("SELECT text FROM kept").fetchall() == [("é",)]
 
 
+@pytest.mark.outage
 def test_kafka_ends_every_transaction_that_a_kill_left_open(tmp_path):
     partitions = [("orders", number) for number in range(40)]
     with Kafka(tmp_path) as broker:

@@ -172,6 +172,7 @@ def test_a_takeover_and_a_restart_change_no_verdict(world):
     assert not NEEDS_PERSON & {each["verdict"] for each in world.read("verdicts")}
 
 
+@pytest.mark.outage
 def test_leases_that_ran_out_while_postgres_was_away_are_given_time(services, tmp_path):
     with (
         own_postgres(tmp_path / "postgres") as postgres,

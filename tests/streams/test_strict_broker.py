@@ -52,6 +52,7 @@ def system(broker, services, tmp_path):
         yield system
 
 
+@pytest.mark.outage
 def test_a_killed_broker_is_waited_out_and_a_wrong_password_is_named(broker, system):
     def refusal(kind, **variables):
         settings = settings_from(system.env | variables, system.directory)

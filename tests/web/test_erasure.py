@@ -683,6 +683,7 @@ def test_a_letter_whose_replay_is_on_its_way_does_not_come_back(shop, db):
     assert db.execute(SQL["count_erasing"]).fetchone() == (0,)
 
 
+@pytest.mark.outage
 def test_a_killed_erasure_completes_and_no_recovery_brings_its_runs_back(shop, db):
     """The last test: it stops the node, and deploys another project."""
     system, ana, ben = shop.system, Person(), Person()

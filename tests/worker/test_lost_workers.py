@@ -43,6 +43,7 @@ def world(services, tmp_path):
         yield world
 
 
+@pytest.mark.outage
 def test_a_thawed_worker_advances_nothing_and_settles_only_its_own_doubt(world):
     coalesce = {"key": "key", "on_conflict": "coalesce"}
     world.write(flow("writes", TWO_WRITES) | flow("reads", READ_THEN_WRITE, concurrency=coalesce))

@@ -5,6 +5,7 @@ import re
 
 import psutil
 import psycopg
+import pytest
 from support.nodes import name_of
 from support.provider import Provider, calls, says
 from support.waiting import wait_until
@@ -49,6 +50,7 @@ def chromium_of(node):
     return [p for p in psutil.Process(node.pid).children(recursive=True) if "chrom" in name_of(p)]
 
 
+@pytest.mark.outage
 def test_a_login_stays_with_its_session_through_an_approval_and_a_crash(system, site):
     system.write(
         {

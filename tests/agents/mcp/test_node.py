@@ -87,6 +87,7 @@ def test_a_worker_does_not_start_without_a_variable_and_check_needs_none(chats):
     assert "uses the MCP server bank, but the variable BANK_LOGIN is not set" in worker.log
 
 
+@pytest.mark.outage
 def test_a_kill_inside_a_write_repeats_nothing_and_leaves_no_server(chats, bank):
     chats.script("piped", calling(("process", {})))
     process = json.loads(chats.answer("piped"))
