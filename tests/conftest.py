@@ -10,6 +10,7 @@ from support.services import Services, fresh_variables, provide_services, remove
 from support.system import System
 from support.world import World
 
+from keylane import scrubbing
 from keylane.local import ports
 from keylane.settings import settings_from
 
@@ -69,6 +70,21 @@ def default_logging():
         uncached = {"cache_logger_on_first_use": False}
         patch.setattr(structlog, "configure", lambda **given: configure(**given | uncached))
         yield
+
+
+def _forgetting_secrets():
+    """Settings tell the scrubber their secrets for the life of the process.
+
+    One test's would be hidden in the messages of whichever tests its process ran next.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("_remembered", "_declared"):
+            patch.setattr(scrubbing, name, getattr(scrubbing, name))
+        yield
+
+
+secrets_of_a_module = pytest.fixture(_forgetting_secrets, scope="module", autouse=True)
+secrets_of_a_test = pytest.fixture(_forgetting_secrets, autouse=True)
 
 
 @pytest.fixture
