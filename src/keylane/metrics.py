@@ -1,5 +1,7 @@
 """Every metric, in one list. No label ever holds a key, a run id or anything from a payload."""
 
+from contextlib import suppress
+
 from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -68,3 +70,10 @@ GUARDRAILS = Counter(
 
 # Health
 VERDICTS = Gauge("keylane_verdicts", "Runs with each verdict now.", ["verdict"])
+
+
+def forget_topic(role: str, topic: str) -> None:
+    """The role no longer measures it, and its last figures would pass for current ones."""
+    for gauge in (CONSUMER_LAG, WAITING_PARTITIONS):
+        with suppress(KeyError):
+            gauge.remove(role, topic)

@@ -114,6 +114,8 @@ def test_postgres_is_waited_out(own, system, source):
     outlast_the_lease(workers, since)
     assert growth(workers, before) < 40
     nodes[0].wait_ready()  # its roles need no database
+    # The last figure would say that the intake keeps up.
+    wait_until(lambda: not any(n.metrics().has("keylane_consumer_lag") for n in workers), "no lag")
 
     own.postgres.start()
     assert_each_ran_once(system, 220)

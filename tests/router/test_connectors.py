@@ -109,6 +109,10 @@ def test_lost_records_are_reported_and_a_recreated_topic_is_read_from_its_beginn
     assert_routed(system, "ship", range(3, 15))
     assert "created again" in node.log
 
+    wait_until(lambda: node.metrics().has("keylane_consumer_lag", topic=orders))
+    system.admin.delete_topics([orders])[orders].result()
+    wait_until(lambda: not node.metrics().has("keylane_consumer_lag", topic=orders), "no lag")
+
 
 def test_outbound_topics_get_each_result_once_and_hold_up_nothing_else(system):
     def report(run_id, agent="ship", status="completed", **fields):

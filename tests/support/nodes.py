@@ -46,6 +46,9 @@ class Metrics(dict):
         """The sum of the samples that have these labels."""
         return sum(value for has, value in self.get(name, ()) if labels.items() <= has.items())
 
+    def has(self, name, /, **labels):
+        return any(labels.items() <= its.items() for its, _ in self.get(name, ()))
+
 
 class Node:
     def __init__(self, arguments, *, directory, variables, log_path, command=KEYLANE):

@@ -84,6 +84,8 @@ class Loop:
                         self._work(stop)
                     finally:
                         self._connected = False
+                        for topic in self._subscribed:
+                            metrics.forget_topic(self.name, topic)
             except (KafkaException, Unreachable, Reconnect) as failure:
                 cause = failure.args[0]
                 text = cause.str() if isinstance(cause, KafkaError) else cause

@@ -123,9 +123,9 @@ class Emitter(DatabaseService):
     def _drop(self, name: str) -> None:
         """Work that is under way may still commit. The next writer learns of that from Kafka."""
         del self._topics[name]
-        for gauge in (metrics.CONSUMER_LAG, metrics.TOPIC_BLOCKED):
-            with suppress(KeyError):
-                gauge.remove(EMIT_ROLE, name)
+        metrics.forget_topic(EMIT_ROLE, name)
+        with suppress(KeyError):
+            metrics.TOPIC_BLOCKED.remove(EMIT_ROLE, name)
 
     def _writers(self) -> list[_Topic]:
         return [topic for topic in self._topics.values() if topic.writer]

@@ -58,6 +58,7 @@ class Intake(Copier):
                 if (first := reader.poll(0.25)) is not None:
                     self._copy(db, reader, [first, *reader.consume(BATCH - 1, 0)])
         finally:
+            metrics.forget_topic(self.name, self._topic)
             reader.close()
 
     def _locate(self, db: Database, partitions: list[TopicPartition]) -> None:
