@@ -10,8 +10,9 @@ from pathlib import Path
 
 from keylane.errors import UsageError
 
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
-_TOKEN = re.compile(_STRING.pattern + rb"|[][{},]")
+# It need not be closed, so that a search passes over any text once.
+JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
+_TOKEN = re.compile(JSON_STRING.pattern + rb"|[][{},]")
 
 _Lines = Iterator[tuple[int, bytes]]
 
@@ -62,7 +63,7 @@ def read_values(path: Path | str, limit: int) -> _Lines:
 
 def _depth(line: bytes) -> int:
     """How many more brackets it opens than it closes."""
-    bare = _STRING.sub(b"", line)
+    bare = JSON_STRING.sub(b"", line)
     return bare.count(b"{") + bare.count(b"[") - bare.count(b"}") - bare.count(b"]")
 
 

@@ -15,14 +15,8 @@ from keylane.journal.changes import as_text
 from keylane.journal.conversation import drafts, turns
 from keylane.journal.sessions import ALL_RUNS, Head, Opening
 from keylane.journal.values import decode
-from keylane.lanes.keys import (
-    DotPath,
-    decimal_key_text,
-    decode_exactly,
-    key_text,
-    session_id,
-    shown,
-)
+from keylane.lanes.keys import DotPath, decimal_key_text, decode_exactly, key_text, session_id
+from keylane.messages.commands import shown_key
 from keylane.messages.conversations import Message
 from keylane.messages.dispatch import Admit
 from keylane.project.spec import SessionSpec
@@ -49,7 +43,7 @@ async def open_step(step: Step, steps: Steps, question: Message) -> Head | None:
         agent=steps.agent.name,
         author=author,
         scope=terms.scope,
-        key=None if key is None else as_text(shown(steps.redactions.text(key))),
+        key=None if key is None else as_text(shown_key(steps.redactions.text(key))),
         run_id=record.event.run_id,
         now=(now := host.now()),
         expires_at=expiry(terms, now),

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from keylane.formats.codec import BadRecord
+from keylane.lanes.keys import without_zeros
 from keylane.lanes.payloads import MAX_DEPTH
 from keylane.messages.depth import deeper_than
 
@@ -103,7 +104,7 @@ def spelled(number: Decimal) -> str:
 
 def _written_out(number: Decimal) -> str:
     text = f"{number:f}"
-    return text.rstrip("0").rstrip(".") if _trimming.get() and "." in text else text
+    return without_zeros(text) if _trimming.get() else text
 
 
 @contextmanager

@@ -7,10 +7,8 @@ from typing import Any
 
 import msgspec
 
-from keylane.messages.commands import SHOWN_LENGTH as SHOWN_LENGTH
 from keylane.scrubbing import HIDDEN
 
-MAX_RESULT_KEY = 10_000  # characters. Every record of the run has to have room for them
 # Past this power of ten a number keeps its exponent, so a short event cannot make a huge key.
 _PLAIN_EXPONENT = 400
 
@@ -46,6 +44,11 @@ class DotPath:
         return None if self._is_header and value == HIDDEN else value
 
 
+def without_zeros(digits: str) -> str:
+    """A number that has no exponent, with no needless zero after its point."""
+    return digits.rstrip("0").rstrip(".") if "." in digits else digits
+
+
 def _canonical_number(text: str) -> msgspec.Raw:
     """One spelling for each value: no needless zero, sign or exponent, and no rounding."""
     try:
@@ -59,7 +62,7 @@ def _canonical_number(text: str) -> msgspec.Raw:
     else:
         digits, _, power = f"{number:e}".partition("e")
         exponent = f"e{power}"
-    return msgspec.Raw((digits.rstrip("0").rstrip(".") if "." in digits else digits) + exponent)
+    return msgspec.Raw(without_zeros(digits) + exponent)
 
 
 _exact = msgspec.json.Decoder(float_hook=_canonical_number)
@@ -79,21 +82,9 @@ def key_text(value: Any) -> str:
 
 def decimal_key_text(value: Any) -> str:
     """`key_text`, of a value whose texts such as "42.00" are a format's decimals."""
-    trimmed = PADDED.sub(_trimmed, _canonical.encode(value).decode())
+    text = _canonical.encode(value).decode()
+    trimmed = PADDED.sub(lambda quoted: without_zeros(quoted[0][:-1]) + '"', text)
     return key_text(decode_exactly(trimmed.encode()))
-
-
-def _trimmed(decimal: re.Match[str]) -> str:
-    return decimal[0][:-1].rstrip("0").rstrip(".") + '"'
-
-
-def shown(key: str) -> str:
-    return key if len(key) <= SHOWN_LENGTH else key[: SHOWN_LENGTH - 1] + "…"
-
-
-def whole(key: str | None) -> str | None:
-    """What a result needs besides `shown`."""
-    return key if key and SHOWN_LENGTH <= len(key) <= MAX_RESULT_KEY else None
 
 
 def lane_id(agent: str, key: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from keylane.jsonlines import JSON_STRING
 from keylane.lanes.keys import PADDED, DotPath, decode_exactly, key_text
 from keylane.messages.depth import deeper_than
 from keylane.messages.events import Origin
@@ -19,7 +20,7 @@ _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
 _PADDED = re.compile(PADDED.pattern.encode())
 _WHITESPACE = b" \t\r\n"
-_STRING_OR_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity', re.DOTALL)
+_STRING_OR_NAN = re.compile(rb"(%b)|NaN|-?Infinity" % JSON_STRING.pattern, re.DOTALL)
 
 
 class BadEvent(Exception):

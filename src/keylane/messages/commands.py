@@ -12,6 +12,17 @@ from keylane.messages.traces import Span, Trace
 OnConflict = Literal["queue", "drop", "coalesce"]
 # A key is compared in full, through its lane's digest. Only this much of it is kept to be shown.
 SHOWN_LENGTH = 200
+MAX_RESULT_KEY = 10_000  # characters. Every record of the run has to have room for them
+_CUT = "…"
+
+
+def shown_key(key: str) -> str:
+    return key if len(key) <= SHOWN_LENGTH else key[: SHOWN_LENGTH - 1] + _CUT
+
+
+def whole_key(key: str | None) -> str | None:
+    """What a result needs besides `shown_key`."""
+    return key if key and SHOWN_LENGTH <= len(key) <= MAX_RESULT_KEY else None
 
 
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -39,7 +50,7 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     def result_key(self) -> str | None:
         """The whole key or none, since a part could be taken for another."""
         key = self.key
-        return self.whole_key if key and len(key) == SHOWN_LENGTH and key[-1] == "…" else key
+        return self.whole_key if key and len(key) == SHOWN_LENGTH and key[-1] == _CUT else key
 
     def has_decimal_at(self, path: str) -> bool:
         return self.decimals_but is not None and path not in self.decimals_but

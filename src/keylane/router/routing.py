@@ -12,7 +12,7 @@ from keylane.formats.framing import KEY_HEADER
 from keylane.ids import new_run_id
 from keylane.lanes import keys
 from keylane.lanes.payloads import BadEvent, Payload
-from keylane.messages.commands import Event, OnConflict, Submit
+from keylane.messages.commands import Event, OnConflict, Submit, shown_key, whole_key
 from keylane.messages.events import (
     DECODED_HEADER,
     DECODED_KEY_HEADER,
@@ -234,8 +234,8 @@ class Routes:
             agent=agent,
             lane=lane,
             at=now,
-            key=key and keys.shown(key),
-            whole_key=keys.whole(key),
+            key=key and shown_key(key),
+            whole_key=whole_key(key),
             source=Source(origin.topic, origin.partition, origin.offset),
             source_key=origin.key,
             key_schema=dict(headers).get(KEY_HEADER)

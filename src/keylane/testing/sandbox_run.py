@@ -20,7 +20,7 @@ from keylane.journal.entries import Artifact
 from keylane.journal.record import Record
 from keylane.journal.values import MAX_INLINE_BYTES, decode, encode, pack, stored_forms
 from keylane.lanes import keys
-from keylane.messages.commands import Event
+from keylane.messages.commands import Event, shown_key, whole_key
 from keylane.operations import decisions
 from keylane.operations.audit import contents
 from keylane.operations.debugging import logged, tracebacks
@@ -40,7 +40,7 @@ def _with_key(event: Event, environment: Environment, payload: bytes) -> Event:
         return event
     value = keys.DotPath(rule.key).find(keys.decode_exactly(payload))
     key = None if value is None else keys.key_text(value)
-    return structs.replace(event, key=key and keys.shown(key), whole_key=keys.whole(key))
+    return structs.replace(event, key=key and shown_key(key), whole_key=whole_key(key))
 
 
 def _emitted(emit: Emit) -> Report:

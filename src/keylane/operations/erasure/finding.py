@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from keylane.errors import NotFound
-from keylane.lanes.keys import SHOWN_LENGTH
+from keylane.messages.commands import SHOWN_LENGTH
 from keylane.messages.dead_letters import Letter
 from keylane.messages.erasure import AgentFinds
 from keylane.operations.erasure import sessions

@@ -8,6 +8,7 @@ from keylane.journal.changes import as_text
 from keylane.lanes import keys
 from keylane.messages.agents import SessionSummary
 from keylane.messages.api import MAX_TOTAL
+from keylane.messages.commands import shown_key
 from keylane.messages.runs import RunSummary
 from keylane.messages.verdicts import Verdict
 from keylane.operations import sessions, verdicts
@@ -51,7 +52,7 @@ class Search:
     def sessions(self) -> list[SessionSummary]:
         """Those of the key, that of the id, and those that a run of the id has opened."""
         db, names = self._db, read_names(self._db)
-        stored = [as_text(keys.shown(key)) for key in self._keys]
+        stored = [as_text(shown_key(key)) for key in self._keys]
         own_id = id_end(self._text)
         ids = [
             row.session_id
