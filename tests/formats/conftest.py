@@ -1,4 +1,5 @@
 import pytest
+from formats.protos import Everything, Order
 from formats.registry import Registry
 
 
@@ -6,3 +7,11 @@ from formats.registry import Registry
 def registry():
     with Registry() as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with Registry() as registry:
+        registry.protobuf("t", Everything())
+        registry.protobuf("orders", Order())
+        yield registry

@@ -4,11 +4,8 @@ import base64
 import json
 import re
 import threading
-from contextlib import suppress
 from hashlib import md5
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from socket import SHUT_RDWR
 from urllib.parse import parse_qsl, unquote, urlsplit
 from uuid import UUID
 
@@ -20,6 +17,7 @@ from confluent_kafka.schema_registry import (
     topic_subject_name_strategy,
 )
 from confluent_kafka.serialization import MessageField, SerializationContext
+from support.loopback import Handler, LoopbackServer
 
 from keylane.settings import settings_from
 
@@ -32,49 +30,21 @@ class Refusal(Exception):
         self.body = {"error_code": code, "message": message}
 
 
-class Registry:
-    """`with Registry() as registry`. It keeps its schemas and its port through `stop` and `start`.
+class Registry(LoopbackServer):
+    """`with Registry() as registry`. It keeps its schemas through `stop` and `start`.
 
     `answer = (503, b"...")` is given to every request instead. `login` demands "user:password".
     """
 
     def __init__(self, login=None):
+        super().__init__(_Handler)
         self.login = login
         self.answer = None
         self.requests = []
         self.schemas = []
         self.subjects = {}
-        self.port = 0
-        self._server = None
         self._lock = threading.Lock()
-        self._connections = set()
         self._client = None
-
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *_):
-        self.stop()
-
-    def start(self):
-        self._server = ThreadingHTTPServer(("127.0.0.1", self.port), _Handler)
-        self._server.registry = self
-        self.port = self._server.server_port
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
-
-    def stop(self):
-        if server := self._server:
-            self._server = None
-            server.shutdown()
-            for connection in list(self._connections):
-                with suppress(OSError):
-                    connection.shutdown(SHUT_RDWR)
-            server.server_close()
-
-    @property
-    def url(self):
-        return f"http://127.0.0.1:{self.port}"
 
     @property
     def variables(self):
@@ -237,19 +207,11 @@ def _context(topic, key=False, headers=None):
     return SerializationContext(topic, MessageField.KEY if key else MessageField.VALUE, headers)
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(Handler):
     protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def handle(self):
-        connections = self.server.registry._connections
-        connections.add(self.connection)
-        with suppress(OSError):
-            super().handle()
-        connections.discard(self.connection)
 
     def do_GET(self):
-        registry, url = self.server.registry, urlsplit(self.path)
+        registry, url = self.server.owner, urlsplit(self.path)
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         registry.requests.append(f"{self.command} {self.path}")
         login = registry.login and f"Basic {base64.b64encode(registry.login.encode()).decode()}"
@@ -261,13 +223,6 @@ class _Handler(BaseHTTPRequestHandler):
         except Refusal as refusal:
             status, answer = refusal.status, refusal.body
         status, data = registry.answer or (status, json.dumps(answer).encode())
-        self.send_response(status)
-        self.send_header("Content-Type", "application/vnd.schemaregistry.v1+json")
-        self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
-        self.wfile.write(data)
+        self.send(status, data, "application/vnd.schemaregistry.v1+json")
 
     do_POST = do_GET
-
-    def log_message(self, *_):
-        pass

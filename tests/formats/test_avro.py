@@ -10,7 +10,6 @@ from uuid import UUID
 import avro.io
 import avro.schema
 import pytest
-from formats.registry import Registry
 from formats.trips import Trips
 from hypothesis import given
 from hypothesis import strategies as st
@@ -39,12 +38,6 @@ MONEY = logical("bytes", "decimal", precision=6, scale=2)
 MILLIS = logical("long", "timestamp-millis")
 STATE = {"type": "enum", "name": "State", "symbols": ["NEW", "PAID"]}
 PAIR = {"type": "fixed", "name": "Pair", "size": 2}
-
-
-@pytest.fixture(scope="module")
-def shared():
-    with Registry() as registry:
-        yield registry
 
 
 def under(registry, schema, references=()):

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 from formats.protos import Everything, Inner, Old, Order
-from formats.registry import PROTO_TEXT, Registry
+from formats.registry import PROTO_TEXT
 from formats.trips import Trips
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,14 +15,6 @@ from keylane.formats.choice import writer_for
 from keylane.formats.codec import BadRecord, Unavailable
 
 LONG_DECIMAL = {"value": (12345678901234567890123456789).to_bytes(12), "precision": 29, "scale": 9}
-
-
-@pytest.fixture(scope="module")
-def shared():
-    with Registry() as registry:
-        registry.protobuf("t", Everything())
-        registry.protobuf("orders", Order())
-        yield registry
 
 
 @pytest.fixture(scope="module")

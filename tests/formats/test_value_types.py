@@ -13,7 +13,6 @@ import fastavro
 import msgspec
 import pytest
 from formats.protos import Everything, Order
-from formats.registry import Registry
 from formats.test_avro import MILLIS, MONEY, STATE, array, logical, record, under
 from formats.trips import Trips
 from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, RootModel
@@ -66,14 +65,6 @@ class Refund(BaseModel):
     model_config = ConfigDict(serialize_by_alias=True)
     kind: Literal["pay.Refund"] = Field("pay.Refund", alias="-type")
     amount: int
-
-
-@pytest.fixture(scope="module")
-def shared():
-    with Registry() as registry:
-        registry.protobuf("t", Everything())
-        registry.protobuf("orders", Order())
-        yield registry
 
 
 def field_of(registry, kind):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trustme
-from support.buckets import answering, moto, s3_variables
+from store.buckets import answering, moto, s3_variables
 from support.flows import flow, signal
 from support.waiting import wait_until
 from support.world import World

@@ -3,48 +3,26 @@
 import base64
 import json
 import secrets
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl
 
 import jwt
 from cryptography.hazmat.primitives.asymmetric import rsa
-
-from keylane.local.ports import LOOPBACK, free_port
+from support.loopback import Handler, LoopbackServer
 
 AUDIENCE = "kafka"
 KEY = rsa.generate_private_key(65537, 2048)
 
 
-class Issuer:
-    """It keeps its port through `stop` and `start`. `answer = (503, {})` replaces each token."""
+class Issuer(LoopbackServer):
+    """`answer = (503, {})` replaces each token."""
 
     def __init__(self, tls=None):
+        super().__init__(_Handler, tls)
         self.secret = secrets.token_urlsafe(16)
         self.life = 600
         self.answer = None
         self.forms, self.issued = [], []
-        self._tls, self._port = tls, free_port()
-        self.url = f"http{'s' if tls else ''}://{LOOPBACK}:{self._port}"
-
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *_):
-        self.stop()
-
-    def start(self):
-        self._server = server = ThreadingHTTPServer((LOOPBACK, self._port), _Handler)
-        server.issuer = self
-        if self._tls:
-            server.socket = self._tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-
-    def stop(self):
-        self._server.shutdown()
-        self._server.server_close()
 
     def grant(self, authorization, form):
         self.forms.append(form)
@@ -59,21 +37,14 @@ class Issuer:
         return 200, {"access_token": token, "token_type": "Bearer", "expires_in": self.life}
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(Handler):
     def do_GET(self):
         key = jwt.algorithms.RSAAlgorithm.to_jwk(KEY.public_key(), as_dict=True)
         self._answer(200, {"keys": [key | {"kid": "1", "alg": "RS256"}]})
 
     def do_POST(self):
         form = dict(parse_qsl(self.rfile.read(int(self.headers["Content-Length"])).decode()))
-        self._answer(*self.server.issuer.grant(self.headers["Authorization"], form))
+        self._answer(*self.server.owner.grant(self.headers["Authorization"], form))
 
     def _answer(self, status, body):
-        data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
-        self.wfile.write(data)
-
-    def log_message(self, *_):
-        pass
+        self.send(status, body if isinstance(body, bytes) else json.dumps(body).encode())
