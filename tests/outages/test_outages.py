@@ -135,6 +135,7 @@ def test_kafka_is_waited_out(own, system, source):
 
         own.broker.kill()
         outlast_the_lease(nodes, time.monotonic())  # while there is nothing to send
+        wait_until(lambda: not nodes[0].metrics().has("keylane_consumer_lag", role="router"))
         (system.directory / "gate").touch()
         # What was admitted carries on, and 120 MB of results wait in the database.
         completed = "select count(*) from ended where status = 'completed'"

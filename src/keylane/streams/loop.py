@@ -189,6 +189,9 @@ class Loop:
                 where = {"role": self.name, "topic": topic, "partition": number}
                 problems.report((event, self.name, topic), event, **where, cause=cause)
         for topic in self._subscribed:
+            if not self._watcher.reachable:  # the ends last heard of are old
+                metrics.forget_topic(self.name, topic)
+                continue
             metrics.CONSUMER_LAG.labels(self.name, topic).set(lag[topic])
             metrics.WAITING_PARTITIONS.labels(self.name, topic).set(away[topic])
         self._stalls.measure(self._consumer, positions)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import psycopg
 
 from keylane.artifacts.store import Artifacts
-from keylane.errors import Unreachable
+from keylane.errors import KeylaneError, Unreachable
 from keylane.messages.dead_letters import Letter
 from keylane.operations.connectors.board import Board
 from keylane.operations.events import Sender
@@ -35,7 +35,10 @@ class Backend:
             return letter_of_event(db, run_id)
 
     def sender(self) -> Sender:
-        self._sender = self._sender or Sender(self.settings)
+        try:
+            self._sender = self._sender or Sender(self.settings)
+        except KeylaneError as failure:  # such as a refused login, which is not the caller's fault
+            raise Unreachable(str(failure)) from None
         return self._sender
 
     @contextmanager

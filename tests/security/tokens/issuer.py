@@ -22,6 +22,7 @@ class Issuer(LoopbackServer):
         self.secret = secrets.token_urlsafe(16)
         self.life = 600
         self.answer = None
+        self.audience = AUDIENCE
         self.forms, self.issued = [], []
 
     def grant(self, authorization, form):
@@ -31,7 +32,7 @@ class Issuer(LoopbackServer):
         if authorization != f"Basic {base64.b64encode(f'keylane:{self.secret}'.encode()).decode()}":
             return 401, {"error": "invalid_client", "error_description": "Bad client credentials"}
         now = int(time.time())
-        claims = {"iss": self.url, "sub": "keylane", "aud": form.get("audience", AUDIENCE)}
+        claims = {"iss": self.url, "sub": "keylane", "aud": form.get("audience", self.audience)}
         claims |= {"iat": now, "exp": now + self.life, "jti": secrets.token_hex(8)}
         self.issued.append(token := jwt.encode(claims, KEY, "RS256", {"kid": "1"}))
         return 200, {"access_token": token, "token_type": "Bearer", "expires_in": self.life}

@@ -5,11 +5,12 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import httpx
 import pytest
 from aws_msk_iam_sasl_signer import MSKAuthTokenProvider
 from confluent_kafka import TopicPartition
 from security.tokens.broker import AWS, TokenBroker
-from security.tokens.issuer import Issuer
+from security.tokens.issuer import AUDIENCE, Issuer
 from support.services import Services
 from support.system import System
 from support.waiting import wait_until
@@ -58,7 +59,7 @@ def broker(servers):
 @pytest.fixture
 def issuer(servers):
     issuer = servers[1]
-    issuer.life, issuer.answer = 600, None
+    issuer.life, issuer.answer, issuer.audience = 600, None, AUDIENCE
     issuer.issued.clear()
     return issuer
 
@@ -221,3 +222,23 @@ def test_a_node_outlives_its_tokens_and_waits_out_its_issuer(system, broker, iss
     assert sorted(each["output"] for each in system.read(invoices, 3, timeout=120)) == [1, 2, 3]
     wait_until(lambda: {"early", "one"} <= system.verdicts().keys(), "the receipts' verdicts")
     assert_stops_cleanly(node, [issuer.secret, *issuer.issued])
+
+
+@pytest.mark.outage
+def test_a_node_replaces_a_token_that_kafka_refuses_and_says_so_meanwhile(system, broker, issuer):
+    issuer.life = SHORT_LIFE
+    orders, invoices = write_project(system)
+    system.env |= broker.oidc
+    node = system.start()
+
+    issuer.life, issuer.audience = 3600, "billing"
+    wait_until(lambda: 'audience is \\"billing' in node.log, "the log to give the audience")
+    wait_until(lambda: "refuses the token" in node.get("/", system.token)[1], "the overview", 90)
+    headers = {"Authorization": f"Bearer {system.token}"}
+    url = f"{node.url}/api/v1/agents/echo/events"
+    assert httpx.post(url, json={}, headers=headers, timeout=60, trust_env=False).status_code == 503
+
+    issuer.audience = AUDIENCE
+    system.produce(orders, [{"n": 1}])
+    system.read(invoices, 1, timeout=120)
+    wait_until(lambda: "No run needs a person" in node.get("/", system.token)[1], "the overview")

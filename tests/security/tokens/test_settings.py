@@ -61,6 +61,7 @@ def client_of(issuer, more=None):
         (NOWHERE | {"sasl.mechanisms": "oauthbearer "}, "a way to get tokens"),
         (OAUTHBEARER | {"sasl.oauthbearer.method": "OIDC"}, "needs .*_URL and .*_ID and .*_SECRET"),
         (OIDC | {SECRET: "\n"}, "needs KEYLANE_KAFKA_SASL_OAUTHBEARER_CLIENT_SECRET"),
+        (NOWHERE | {"security.protocol": "sasl_ssl", CLIENT: "a"}, "OIDC needs .*_URL and"),
         (OIDC | {URL: f"{LOOPBACK}/token"}, "_URL must start with https://"),
         (OIDC | {"security.protocol": "ssl"}, "_PROTOCOL is SSL, which sends no token"),
         (OIDC | {"https.ca.location": "/no/such.crt"}, "_CA_LOCATION: no certificate"),
@@ -97,7 +98,9 @@ def test_scope_and_audience_are_asked_for_and_a_line_break_is_no_part_of_a_secre
 def test_extensions_go_with_the_token(issuer):
     own = {URL: issuer.url, CLIENT: "keylane", SECRET: issuer.secret}
     login = login_for(OIDC | own | {"sasl.oauthbearer.extensions": "cluster=lkc-1, pool=p=1"})
-    value, _, _, extensions = login.client(lambda config: config["oauth_cb"](None), {})
+    value, _, _, extensions = login.client(
+        lambda config: config["oauth_cb"](None), {"error_cb": print}
+    )
     assert ([value], extensions) == (issuer.issued, {"cluster": "lkc-1", "pool": "p=1"})
 
 
@@ -135,6 +138,24 @@ def test_an_issuers_answer_is_explained(issuer, answer, kind, said):
         client_of(issuer, {SECRET: "s3cr"}).issue()
     assert type(failure.value) is kind
     assert len(str(failure.value)) < 500
+
+
+def test_an_issuer_that_quotes_the_login_does_not_show_the_secret(issuer):
+    basic = base64.b64encode(b"keylane:s3cr").decode()
+    issuer.answer = 401, {"error": f"bad login in {basic}"}
+    with pytest.raises(KeylaneError, match=r"bad login in \[secret\]"):
+        client_of(issuer, {SECRET: "s3cr"}).issue()
+
+
+@pytest.mark.parametrize("expected", ["a+b/c=", "a%2Bb%2Fc%3D"])
+def test_a_secret_suits_an_issuer_that_decodes_it_and_one_that_does_not(issuer, expected):
+    issuer.secret = expected
+    assert [client_of(issuer, {SECRET: "a+b/c="}).issue().value] == issuer.issued
+
+
+def test_a_token_that_comes_expired_is_blamed_on_a_clock(issuer):
+    issuer.life = -100
+    assert "clock" in client_of(issuer).issue().advice
 
 
 def test_an_issuer_that_is_away_is_an_outage_and_not_blamed_on_kafka():
@@ -213,7 +234,9 @@ def test_the_region_is_found(monkeypatch, properties, variables, region):
 def test_oauthbearer_on_msks_brokers_is_iam_over_tls():
     login = login_for(OAUTHBEARER | {"bootstrap.servers": MSK})
     assert login.properties["security.protocol"] == "SASL_SSL"
-    assert login.client(lambda config: config["oauth_cb"](None), {})[0].startswith("aHR0cHM6")
+    assert login.client(lambda config: config["oauth_cb"](None), {"error_cb": print})[0].startswith(
+        "aHR0cHM6"
+    )
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from confluent_kafka.admin import AdminClient
 
@@ -11,6 +11,7 @@ from keylane.errors import KeylaneError, Unreachable
 from keylane.operations.connectors.listing import list_connectors, list_warnings
 from keylane.operations.connectors.progress import Progress
 from keylane.operations.connectors.shapes import ConnectorSummary, ConnectorWarning
+from keylane.scrubbing import scrub
 from keylane.settings import Settings
 from keylane.streams import clients
 
@@ -25,6 +26,7 @@ class Board:
         self._admin: AdminClient | None = None
         self._turn = threading.Lock()
         self._warnings: list[ConnectorWarning] = []
+        self.trouble: str | None = None  # why the last look failed
         self._looked_at = float("-inf")
         self._looking = threading.Lock()
 
@@ -43,8 +45,10 @@ class Board:
 
     def _look(self) -> None:
         try:
-            with suppress(KeylaneError), self._caught_up():
-                pass
+            with self._caught_up():
+                self.trouble = None
+        except KeylaneError as failure:
+            self.trouble = scrub(str(failure))
         finally:
             self._looked_at = time.monotonic()
             self._looking.release()

@@ -54,6 +54,9 @@ def _source(properties: Mapping[str, str]) -> Literal["msk", "oidc", "missing"] 
     mechanisms = {word(name).replace("-", "_") for name in _MECHANISMS}
     if "aws_msk_iam" in mechanisms:
         return "msk"
+    names_issuer = any(it.startswith((f"{_OAUTH}token.", f"{_OAUTH}client.")) for it in properties)
+    if names_issuer and mechanisms == {""} and word("security.protocol").startswith("sasl"):
+        mechanisms = {"oauthbearer"}  # librdkafka would try Kerberos
     if (
         "oauthbearer" not in mechanisms
         or word(f"{_OAUTH}grant.type") not in ("", "client_credentials")
@@ -61,9 +64,7 @@ def _source(properties: Mapping[str, str]) -> Literal["msk", "oidc", "missing"] 
         or word("enable.sasl.oauthbearer.unsecure.jwt") in ("true", "t", "1")
     ):
         return None
-    if word(f"{_OAUTH}method") == "oidc" or any(
-        name.startswith((f"{_OAUTH}token.", f"{_OAUTH}client.")) for name in properties
-    ):
+    if word(f"{_OAUTH}method") == "oidc" or names_issuer:
         return "oidc"
     return "msk" if word(msk.REGION) or msk.region_in(word("bootstrap.servers")) else "missing"
 

@@ -8,7 +8,7 @@ from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient
 
 from keylane.errors import KeylaneError
-from keylane.streams.login.tokens import Tokens
+from keylane.streams.login.tokens import Token, Tokens
 from keylane.streams.login.waking import woken
 
 Client = TypeVar("Client")
@@ -23,22 +23,35 @@ class TokenLogin:
         self.properties = properties  # the user's, as librdkafka takes them
         self._tokens = tokens
         self._has_worked = False
-        self._refusal: str | None = None
+        self._refusal: tuple[Token, str] | None = None
 
     def client(self, kind: Callable[[dict[str, Any]], Client], config: dict[str, Any]) -> Client:
+        report = config["error_cb"]
+        callbacks = {
+            "oauth_cb": self._tokens.offer,
+            "error_cb": lambda error: report(self._heard(error)),
+        }
         self._tokens.prepare()
         with woken():
-            return kind(config | {"oauth_cb": self._tokens.offer})
+            return kind(config | callbacks)
+
+    def _heard(self, error: KafkaError) -> KafkaError:
+        """The error, with what to check if it is a refusal."""
+        token = self._tokens.token
+        if not (token and (found := _REFUSAL.search(error.str()))) or self._tokens.lack:
+            return error
+        self._refusal = token, found[1]
+        self._tokens.replace_soon()
+        return KafkaError(error.code(), f"{error.str()}. {token.advice.removesuffix('.')}")
 
     def trouble(self) -> KeylaneError | None:
         """What is known to keep clients from logging in. Their own requests only time out."""
         if lack := self._tokens.lack:
             return type(lack)(str(lack))
-        if self._refusal and (token := self._tokens.token):
+        if self._refusal and self._refusal[0] is self._tokens.token:
+            token, cause = self._refusal
             servers = self.properties["bootstrap.servers"]
-            return KeylaneError(
-                f"Kafka at {servers} refuses the token: {self._refusal}. {token.advice}"
-            )
+            return KeylaneError(f"Kafka at {servers} refuses the token: {cause}. {token.advice}")
         return None
 
     def try_first(self, common: dict[str, Any], topic: str) -> KeylaneError | None:
@@ -52,6 +65,7 @@ class TokenLogin:
 
     def _try(self, common: dict[str, Any], topic: str) -> None:
         errors: list[KafkaError] = []
+        self._refusal = None
         admin = self.client(AdminClient, common | self.properties | {"error_cb": errors.append})
         for timeout in _TRIAL_TIMEOUTS:
             try:
@@ -61,5 +75,3 @@ class TokenLogin:
                 admin.poll(0)
             if self._has_worked or errors:
                 break
-        refusals = (_REFUSAL.search(error.str()) for error in errors)
-        self._refusal = next((found[1] for found in refusals if found), None)

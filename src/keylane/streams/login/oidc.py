@@ -9,6 +9,7 @@ import ssl
 import time
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import quote_plus
 
 import httpx2
 
@@ -39,7 +40,9 @@ class OidcIssuer:
             given.setdefault(name, given.get(alias, ""))
         if missing := [kafka_variable(n) for n in (URL, CLIENT, SECRET) if not given.get(n)]:
             raise UsageError(f"OAUTHBEARER with OIDC needs {' and '.join(missing)}.")
-        self._url, self._login = given[URL], (given[CLIENT], given[SECRET])
+        self._url, login = given[URL], (given[CLIENT], given[SECRET])
+        # RFC 6749 has both form-encoded. Some issuers decode them, and others compare them as sent.
+        self._logins = [*dict.fromkeys([login, (quote_plus(login[0]), quote_plus(login[1]))])]
         if not re.match(r"https?://[^/\s]", self._url, re.IGNORECASE):
             raise UsageError(f"{kafka_variable(URL)} must start with https:// or http://.")
         asked = {"scope": given.get(SCOPE), "audience": given.get(AUDIENCE)}
@@ -48,8 +51,12 @@ class OidcIssuer:
 
     def issue(self) -> Token:
         asked_at = time.time()
-        answer = self._ask()
-        body = _object(answer.content)
+        for login in tuple(self._logins):
+            answer = self._ask(login)
+            body = _object(answer.content)
+            if not _is_about_login(answer.status_code, body):
+                self._logins.sort(key=login.__ne__)
+                break
         if not answer.is_success:
             raise self._refusal(answer.status_code, body)
         value = body.get("access_token")
@@ -62,14 +69,14 @@ class OidcIssuer:
         # `exp` is by the issuer's clock, which may differ from ours.
         lives = _number(body.get("expires_in")), _number(claims.get("exp")) - asked_at
         life = min((each for each in lives if each > 0), default=_ASSUMED_LIFE)
-        return Token(value, asked_at + life, _advice(claims))
+        return Token(value, asked_at + life, _advice(claims, asked_at))
 
-    def _ask(self) -> httpx2.Response:
+    def _ask(self, login: tuple[str, str]) -> httpx2.Response:
         try:
             return httpx2.post(
                 self._url,
                 data=self._form,
-                auth=self._login,
+                auth=login,
                 headers={"Accept": "application/json"},
                 verify=self._trust,
                 timeout=TIMEOUT,
@@ -87,10 +94,13 @@ class OidcIssuer:
 
     def _refusal(self, status: int, body: dict[str, Any]) -> KeylaneError:
         said = ": ".join(str(body[n]) for n in ("error", "error_description") if body.get(n))
-        cause = f"HTTP {status} {_quoted(said.replace(self._login[1], HIDDEN))}".strip()
+        for login in self._logins:
+            basic = base64.b64encode(":".join(login).encode(errors="replace")).decode()
+            said = said.replace(basic, HIDDEN).replace(login[1], HIDDEN)
+        cause = f"HTTP {status} {_quoted(said)}".strip()
         if status >= 500 or status in (408, 429):
             return self._away(cause)
-        if status == 401 or body.get("error") in ("invalid_client", "unauthorized_client"):
+        if _is_about_login(status, body):
             suspects = [CLIENT, SECRET]
         else:
             suspects = [SCOPE, AUDIENCE] if "error" in body and status != 404 else [URL]
@@ -104,6 +114,10 @@ class OidcIssuer:
             f"Cannot reach the issuer of Kafka's tokens at {self._url}: {cause}. "
             f"Check that it is running, and {kafka_variable(URL)}."
         )
+
+
+def _is_about_login(status: int, body: dict[str, Any]) -> bool:
+    return status == 401 or body.get("error") in ("invalid_client", "unauthorized_client")
 
 
 def _trust(location: str | None, pem: str | None) -> ssl.SSLContext | bool:
@@ -143,10 +157,12 @@ def _number(value: Any) -> float:
         return 0
 
 
-def _advice(claims: dict[str, Any]) -> str:
+def _advice(claims: dict[str, Any], now: float) -> str:
     """A broker says only `invalid_token`, whatever is wrong."""
     if not claims:
         return "The token is no JWT. Check that the brokers take such tokens."
+    if 0 < _number(claims.get("exp")) < now:
+        return "The token had expired when it came. Check the issuer's clock, and this machine's."
     audience, issuer = (_quoted(json.dumps(claims.get(name))) for name in ("aud", "iss"))
     return (
         f"The token's audience is {audience} and its issuer {issuer}. Check that the brokers "

@@ -15,6 +15,7 @@ log = structlog.get_logger()
 RETRY_SECONDS = 1.0
 _MAX_RETRY_SECONDS = 10.0
 _REMINDER_SECONDS = 30.0
+_MAX_KEPT_SECONDS = 5.0  # by a client, so that it soon has the token that replaces a refused one
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Tokens:
         self._issuer = issuer
         self._extensions = dict(extensions or {})
         self._renewing = threading.Lock()
-        self._due_at = self._remind_at = 0.0
+        self._due_at = self._remind_at = self._issued_at = 0.0
         self._pause = RETRY_SECONDS
 
     @property
@@ -52,12 +53,17 @@ class Tokens:
             with self._renewing:
                 self._renew()
 
+    def replace_soon(self) -> None:
+        """Kafka refuses the token. The issuer may have been mended since."""
+        if not self.failure:  # or it is being asked already
+            self._due_at = min(self._due_at, self._issued_at + _MAX_RETRY_SECONDS)
+
     def offer(self, _config: str | None) -> tuple[str, float, str, dict[str, str]]:
         """The `oauth_cb` of every client, which calls it on a thread of its own, polled or not.
 
         It neither waits nor raises: closing a client waits for it, and after an exception the
         client would ask again only in ten seconds. A client asks again shortly before the time
-        that it is given, so that is the time of the renewal.
+        that it is given, so that is no later than the renewal.
         """
         now = time.time()
         if now >= self._due_at and self._renewing.acquire(blocking=False):
@@ -66,7 +72,8 @@ class Tokens:
             except RuntimeError:  # the process is ending, or has too many threads
                 self._renewing.release()
         value = self.token.value if self.token else "none"
-        return value, max(self._due_at, now + RETRY_SECONDS), "keylane", self._extensions
+        until = min(max(self._due_at, now + RETRY_SECONDS), now + _MAX_KEPT_SECONDS)
+        return value, until, "keylane", self._extensions
 
     def _renew_apart(self) -> None:
         try:
@@ -89,4 +96,5 @@ class Tokens:
             self._pause = min(2 * self._pause, _MAX_RETRY_SECONDS)
         else:
             self.token, self.failure, self._pause = token, None, RETRY_SECONDS
-            self._due_at = (time.time() + token.expires_at) / 2
+            self._issued_at = time.time()
+            self._due_at = (self._issued_at + token.expires_at) / 2

@@ -39,5 +39,6 @@ def overview(request: Request, db: Database, stores: Stores) -> Response:
         activity=verdicts.recent_activity(db),
         agents=listed,
         warnings=stores.connectors.warnings(),
+        kafka_trouble=stores.connectors.trouble,
         lacking=agents.lacking_workers(listed),
     )
