@@ -222,12 +222,12 @@ def test_a_decimal_id_is_one_session_and_one_person_with_the_number_but_text_is_
     with connect(shop.settings) as db:
 
         def found(value):
-            people = find_person(shop.settings, db, value, PEOPLE)
+            people = find_person(shop.settings, db, value, PEOPLE).found
             return {each.naming.agent: (len(each.runs), len(each.lives)) for each in people}
 
         assert found("42") == {"by-key": (2, 0), "by-subject": (2, 0), "by-session": (2, 1)}
         shop.messages("dead-letters", 1)
-        assert len(find_person(shop.settings, db, "42", ["unread"])[0].letters) == 1
+        assert len(find_person(shop.settings, db, "42", ["unread"]).found[0].letters) == 1
         alone = {"by-key": (1, 0), "by-subject": (1, 0), "by-session": (1, 1)}
         assert found("42.00") == alone
         assert found("7") == found("7.000000000") == alone  # the latter as its payload has it

@@ -9,6 +9,7 @@ from formats.registry import Registry
 from support.system import LONG_LEASE, System
 from support.waiting import wait_until
 
+from keylane.formats.registry import URL
 from keylane.messages.events import ENVELOPE_HEADER
 from keylane.messages.results import SOURCE_KEY_HEADER
 from keylane.operations.erasure.runs import _sent
@@ -250,3 +251,26 @@ def test_letters_of_any_format_are_shown_found_and_erased(shop):
         assert shop.api("/erasures", {"key": person, "agents": [agent]})["ok"]
         [left] = shop.letters(agent, 1)
         assert left["offset"] == last[agent]
+
+
+def test_an_erasure_that_cannot_read_a_letter_is_not_done(shop):
+    before = len(shop.api("/dead-letters?agent=numbered")["items"])
+    shop.put("numbered", shop.avro("Person", 80123))
+    shop.letters("numbered", before + 1)
+
+    shop.registry.answer = 503, b"{}"
+    try:
+        report = shop.api("/erasures", {"key": "80123"})
+        assert not report["ok"] and "HTTP 503" in report["message"]
+        assert "Nothing is stored" not in report["message"]
+        assert "HTTP 503" in shop.api("/erasures/preview", {"key": "80123"})["unread"]
+        assert "HTTP 503" in shop.nodes[0].get("/erase?key=80123", shop.token)[1]
+    finally:
+        shop.registry.answer = None
+
+    # The routers have a registry, and this terminal has none.
+    done = shop.cli("erase", "--key", "80123", "--yes", env={URL: ""})
+    assert done.returncode == 1 and f"{URL} is not set" in done.stdout
+
+    report = shop.api("/erasures", {"key": "80123"})
+    assert (report["ok"], report["dead_letters"]) == (True, 1)

@@ -58,8 +58,8 @@ def erase(
         warn(str(refusal))
     if dry_run:
         if not as_json:
-            if not names:
-                emit_line("Nothing is stored for that key.")
+            if preview.unread or not names:
+                emit_line(preview.unread or "Nothing is stored for that key.")
             _show_topics(preview.topics)
         if len(names) > 1 and not (agent or all_agents):
             warn(f"That key is found in several agents. {_CHOOSE}")
@@ -70,7 +70,7 @@ def erase(
         except Conflict as refusal:
             raise UsageError(str(refusal)) from None
     if not names:
-        report = erasing.nothing_found(preview.topics, user())
+        report = erasing.nothing_found(preview.topics, user(), preview.unread)
     else:
         confirm(yes, "Erase all this, for good?", "Nothing was erased")
         with database() as db:

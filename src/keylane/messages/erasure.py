@@ -33,6 +33,7 @@ class TopicWait(Struct, frozen=True):
 class ErasurePreview(Struct, frozen=True):
     agents: list[AgentFinds]
     topics: list[TopicWait]
+    unread: str | None  # why there may be more dead letters of the person
 
 
 class Erasure(Struct, frozen=True, kw_only=True):

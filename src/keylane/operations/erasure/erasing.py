@@ -39,10 +39,10 @@ NOT_KEYLANES = (
 def preview(
     settings: Settings, db: Database, value: str, agents: Collection[str] = ()
 ) -> ErasurePreview:
-    found = find_person(settings, db, value, agents)
+    found, unread = find_person(settings, db, value, agents)
     shared = shared_sessions(db, found)
     finds = [measure(db, each, shared) for each in found]
-    return ErasurePreview(finds, topic_waits(settings, now(db)))
+    return ErasurePreview(finds, topic_waits(settings, now(db)), unread)
 
 
 def require_one_key(ambiguous: list[str]) -> None:
@@ -78,14 +78,14 @@ def erase(
     """
     artifacts = Artifacts(settings)
     require_shared_store(db, artifacts)
-    found = find_person(settings, db, value, agents)
+    found, unread = find_person(settings, db, value, agents)
     if not (agents or all_agents):
         names = [each.naming.agent for each in found]
         require_one_agent(names, "Name the ones that you mean in `agents`, or set `all_agents`.")
     require_one_key([each.naming.agent for each in found if each.ambiguous])
     topics = topic_waits(settings, now(db))
     if not found:
-        return nothing_found(topics, by)
+        return nothing_found(topics, by, unread)
     # Only its run says whose a rejected result is, so the letters go first.
     letters = {letter.letter_id: letter for each in found for letter in each.letters}
     hide_letters(settings, db, letters.values())
@@ -103,12 +103,15 @@ def erase(
     progress = _await(db, artifacts, number, patience)
     [erasure] = list_erasures(db, before=number + 1, limit=1)
     notes = [*_notes(erasure, progress), *rewinding]
-    return _report(erasure, _summary(erasure), _left(erasure, progress), notes)
+    left = _left(erasure, progress) + ([unread] if unread else [])
+    return _report(erasure, _summary(erasure), left, notes)
 
 
-def nothing_found(topics: list[TopicWait], by: str) -> Erased:
+def nothing_found(topics: list[TopicWait], by: str, unread: str | None) -> Erased:
     """The topics may still hold the text of runs that retention or an earlier erasure removed."""
     nothing = Erasure(erasure_id=None, erased_at=datetime.now(UTC), erased_by=by, topics=topics)
+    if unread:
+        return _report(nothing, "Nothing was erased.", [unread], [])
     return _report(nothing, "Nothing is stored for that key.", [], [])
 
 

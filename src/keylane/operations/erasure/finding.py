@@ -9,6 +9,7 @@ from keylane.messages.commands import SHOWN_LENGTH
 from keylane.messages.dead_letters import Letter
 from keylane.messages.erasure import AgentFinds
 from keylane.operations.erasure import sessions
+from keylane.operations.erasure.framed import Framed
 from keylane.operations.erasure.letters import letters_of
 from keylane.operations.erasure.naming import SIDES, Naming, Namings, spellings_of
 from keylane.operations.erasure.runs import Matches, events_in_kafka, no_matches, stored_runs
@@ -58,10 +59,15 @@ class Found:
         return bool(self.runs or self.arriving or self.lives or self.letters)
 
 
+class Search(NamedTuple):
+    found: list[Found]  # an agent that holds nothing is left out
+    unread: str | None  # why there may be more
+
+
 def find_person(
     settings: Settings, db: Database, value: str, agents: Collection[str] = ()
-) -> list[Found]:
-    """In these agents, or else in all. An agent that holds nothing is left out."""
+) -> Search:
+    """In these agents, or else in all."""
     spellings, namings = spellings_of(value), Namings(db)
     stored = {namings.of(name).agent for (name,) in rows_of(db, "stored_agents")}
     wanted = {namings.of(name).agent for name in agents}
@@ -75,15 +81,18 @@ def find_person(
     }
     _add_keyed(found, sessions.lives_by_key(db, namings, session_ids))
     owners = {id: agent for agent, each in found.items() for id in (*each.runs, *each.arriving)}
-    for agent, letters in letters_of(settings, namings, spellings, owners).items():
+    framed = Framed(settings)
+    theirs = letters_of(settings, framed, namings, spellings, owners)
+    for agent, letters in theirs.items():
         if not wanted or agent in wanted:
             found.setdefault(agent, Found(namings.of(agent), [], [], [], [])).letters = letters
-    _match_letters(settings, namings, spellings, found)
+    _match_letters(settings, framed, namings, spellings, found)
     known = {each.agent for each in namings.all() if each.known} | stored
     for agent in sorted(wanted - known):
         if not found[agent]:
             raise NotFound(f"No agent is named {agent!r}{suggestion(agent, known)}.")
-    return [each for _, each in sorted(found.items()) if each]
+    unread = framed.doubt([each.letter_id for letters in theirs.values() for each in letters])
+    return Search([each for _, each in sorted(found.items()) if each], unread)
 
 
 def _in_agent(
@@ -109,12 +118,16 @@ def _in_agent(
 
 
 def _match_letters(
-    settings: Settings, namings: Namings, spellings: frozenset[str], found: dict[str, Found]
+    settings: Settings,
+    framed: Framed,
+    namings: Namings,
+    spellings: frozenset[str],
+    found: dict[str, Found],
 ) -> None:
     """Where an agent's payloads have two keys, the letters are read again for each."""
     twofold = [it for it in found.values() if it.letters and len(it.naming.paths) > 1]
     for side in SIDES if twofold else ():
-        letters = letters_of(settings, namings.only(side), spellings, {})
+        letters = letters_of(settings, framed, namings.only(side), spellings, {})
         for each in twofold:
             own = {it.letter_id for it in each.letters if not it.outbound_topic}
             named = {it.letter_id for it in letters.get(each.naming.agent, ())}

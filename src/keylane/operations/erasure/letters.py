@@ -22,10 +22,14 @@ class _Result(msgspec.Struct):
 
 
 def letters_of(
-    settings: Settings, namings: Namings, spellings: frozenset[str], agents: Mapping[str, str]
+    settings: Settings,
+    framed: Framed,
+    namings: Namings,
+    spellings: frozenset[str],
+    agents: Mapping[str, str],
 ) -> dict[str, list[Letter]]:
     """By agent. `agents` has that of each of the person's runs."""
-    found, framed = defaultdict(list), Framed(settings)
+    found = defaultdict(list)
     for stored in stored_letters(settings):
         letter, key = stored.letter, stored.key_text
         run_id = letter.run_id or (key or "").rpartition("/")[2]  # a receipt's key ends in it
