@@ -191,7 +191,7 @@ def test_what_a_run_returns_fits_and_a_field_with_a_default_may_be_left_out(shar
         (STATE, "private", "`a` is no symbol"),
         (MONEY, Decimal("1.005"), "`a` has more than 2 decimal places"),
         (MONEY, 10_000, "`a` has more than 4 digits before its point"),
-        (MONEY, Decimal("NaN"), "`a` must be a number"),
+        (MONEY, Decimal("NaN"), "`a` must be a finite number"),
         (PAIR | {"logicalType": "decimal", "precision": 9}, 2**15, "`a` is out of range"),
         (MILLIS, datetime(2025, 1, 1), "`a` must have a time zone"),
         (MILLIS, "2025-02-30T00:00:00Z", "`a` must be a date and time"),

@@ -154,7 +154,8 @@ def test_a_rewind_runs_what_its_preview_counted_and_nothing_else(system, project
     assert "effects happen again" in refused.stdout and "other agents" in refused.stdout
     [preview] = system.json("connectors", "rewind", "orders", "--to", "30m", "--dry-run", "--yes")
     expected = {"records": 6, "runs": 2, "filtered": 1, "duplicates": 1, "dead_letters": 1}
-    assert preview["agents"] == [{"agent_name": "ship", "tombstones": 1, "erased": 0} | expected]
+    others = {"agent_name": "ship", "tombstones": 1, "erased": 0, "left_out": 0}
+    assert preview["agents"] == [others | expected]
     assert not preview["rewound"] and listed(system)["orders"]["state"] == "current"
 
     [done] = system.json(
@@ -243,7 +244,8 @@ def test_a_rewind_runs_an_id_again_that_came_back_after_its_time(system, project
 
 
 def await_scheduler(system):
-    last = {(m.topic(), m.partition()): m.offset() for m in system.messages("commands")}
+    commands = clients.read_to_end(system.settings, system.settings.topic("commands"))
+    last = {(m.topic(), m.partition()): m.offset() for m in commands}
     with closing(clients.consumer(system.settings, system.settings.topic("scheduler"))) as reader:
         for partition, offset in last.items():
             asked = [TopicPartition(*partition)]
@@ -275,6 +277,7 @@ def test_an_erasure_holds_for_its_own_agent_in_any_terminal(system, project, reg
     schema = ORDER | {"fields": [*ORDER["fields"], {"name": "who", "type": "string"}]}
     events = [{"n": 1, "who": "ana"}, {"n": 2, "who": "pat"}]
     system.produce(topic, [registry.avro(topic, schema, each) for each in events] * 2)
+    system.produce(topic, [registry.avro(topic, schema, events[1])[:-1]])
     assert outputs(system, "post", 2) == outputs(system, "audit", 2)
     await_state(system, "changes", "current")
     await_scheduler(system)
@@ -291,6 +294,7 @@ def test_an_erasure_holds_for_its_own_agent_in_any_terminal(system, project, reg
     planned = plan()
     found = [(each.runs, each.duplicates, each.erased) for each in planned.report.agents]
     assert found == [(1, 1, 2), (2, 2, 0)]
+    assert {(each.dead_letters, each.left_out) for each in planned.report.agents} == {(0, 1)}
     no_id = {"changes": ("changes", ["post", "audit"], {"format": "debezium"})}
     system.write(files(system, CONNECTORS | no_id), tmp_path)
     with pytest.raises(Conflict, match=r"another version.*erased"):
@@ -409,6 +413,9 @@ def test_a_connector_that_waits_for_its_registry_says_so(system, project, regist
     wait_until(lambda: "Connector avro waits" in system.api.get("/", system.token)[1])
     with pytest.raises(Unreachable, match="registry"):
         peeking.peek(system.settings, project, "avro", 1)
+
+    registry.answer = (401, b"{}")
+    wait_until(lambda: "HTTP 401" in str(await_state(system, "avro", "waiting", lag=1)), "401")
 
     registry.answer = None
     wait_until(lambda: not await_state(system, "avro", "current")["warnings"])

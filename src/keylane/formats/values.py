@@ -136,7 +136,8 @@ def _single(number: float) -> float:
 def to_decimal(value: Any) -> Decimal:
     """From a number, or from the text that a `Decimal` is in JSON."""
     if type(value) not in (int, Decimal) and not (type(value) is str and _NUMBER.fullmatch(value)):
-        raise expected("a number", value)
+        is_special = type(value) is str and value.lstrip("-") in ("NaN", "sNaN", "Infinity")
+        raise Misfit("must be a finite number") if is_special else expected("a number", value)
     number = Decimal(value)
     if number.adjusted() >= MAX_DIGITS or scale_of(number) > MAX_DIGITS:
         raise Misfit(f"has more than {MAX_DIGITS:,} digits")

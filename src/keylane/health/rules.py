@@ -125,7 +125,7 @@ def _unless_undelivered(evidence: Evidence, found: Assessment, now: datetime) ->
         return Assessment("uncertain", "dismiss the dead letter, and acknowledge", reason)
     if worst == REJECTED:
         reason = f"the run has ended, but {topics} rejected a record that it emitted"
-        return Assessment("uncertain", "replay the dead letter", reason)
+        return Assessment("uncertain", "replay the dead letter, or acknowledge", reason)
     reason = f"the run has ended, but a record that it emitted still waits for {topics}"
     overdue = _after(records.last_time(WAITING), _stuck_after(evidence))
     if now >= overdue:

@@ -19,6 +19,8 @@ from keylane.router.position_records import Notice, PositionKey, Topology
 from keylane.router.start_log import StartLog
 from keylane.streams import clients
 
+WAITING = "waiting"
+
 log = structlog.get_logger()
 
 
@@ -53,8 +55,8 @@ class Probe:
         if self.well:
             self.well, self._proven, self._run = False, True, 0
         if what != self._last or not self._run:
-            self._last, self._explain = what, explain
             self._run += 1
+        self._last, self._explain = what, explain
 
     def change(self, stored: Notice | None) -> Notice | None:
         """The notice that should take this one's place, if any."""
@@ -66,7 +68,9 @@ class Probe:
             return None
         elif stored and stored.message:
             self.restart()  # once it is cleared, it takes a new run
-            return None
+            # A path's hint varies with the event. A wait has one cause, which may have changed.
+            if stored.kind != WAITING or (message := self._explain()) == stored.message:
+                return None
         else:
             message = self._explain()
         return msgspec.structs.replace(self.notice, at=clock.now(), message=message)
@@ -102,7 +106,7 @@ class Notices:
     def waits(self, key: PositionKey) -> list[Probe]:
         """A probe for each connector that is held up when this partition waits."""
         names = {c.connector for c in self._connections if (c.role, c.topic) == key[:2]}
-        return [self.probe(name, "waiting", str(key.partition), (1, 1)) for name in sorted(names)]
+        return [self.probe(name, WAITING, str(key.partition), (1, 1)) for name in sorted(names)]
 
     def changes(self, stored: dict[str, Notice]) -> list[Notice]:
         probes = list(self._probes.items())

@@ -95,11 +95,13 @@ class History:
                 continue
             erased = self._erased.holds_for(agent, spot) or identity in self._erased_ids
             # A router may read it after all, and it may be an erased event's duplicate.
-            if erased or (judged.in_doubt and self._erased_ids):
+            if left_out := erased or bool(judged.in_doubt and self._erased_ids):
                 self.left_out[agent][partition[1]].append(offset)
             if offset >= places[partition].offset:
                 continue
-            counted_as = "erased" if erased else _COUNTED_AS[fate.outcome]
+            counted_as = (
+                "erased" if erased else "left_out" if left_out else _COUNTED_AS[fate.outcome]
+            )
             if counted_as == "runs" and identity:
                 last = self._seen.get(identity)
                 if last is not None and written_together(at, last, self._span):

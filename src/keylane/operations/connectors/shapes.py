@@ -82,6 +82,7 @@ class AgentHistory(Struct, kw_only=True):
     dead_letters: int = 0
     tombstones: int = 0
     erased: int = 0
+    left_out: int = 0  # they cannot be read, and may be duplicates of erased events
 
 
 class RewindReport(Struct, frozen=True, kw_only=True):
