@@ -4,7 +4,6 @@ A large topic is not read if its copy in PostgreSQL has all that it holds.
 """
 
 import heapq
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +11,6 @@ from itertools import count
 
 import msgspec
 
-from keylane.clock import from_datetime
-from keylane.errors import UsageError
 from keylane.health.published import read_published
 from keylane.messages.api import MAX_TOTAL, Page
 from keylane.messages.verdicts import Verdict
@@ -27,8 +24,6 @@ from keylane.streams import clients
 QUICKLY_READ = 5000  # records
 _COPY_SECONDS = 3  # a node that copies them takes less
 
-_cursor = re.compile(r"(-?\d{1,18}) ([ -~]+)", re.ASCII).fullmatch
-
 
 def verdicts_of_run(settings: Settings, run_id: str) -> list[Verdict]:
     with _copy(settings) as db:
@@ -40,16 +35,16 @@ def verdicts_of_run(settings: Settings, run_id: str) -> list[Verdict]:
 
 def every_verdict(settings: Settings, name: str | None, before: str | None) -> Iterator[Verdict]:
     """Oldest first."""
-    end = _parse(before)
+    end = verdicts.parse_cursor(before)
     with read_published(settings, listed_as=name) as published:
-        yield from (each for each in published.current() if end is None or _rank(each) < end)
+        yield from (each for each in published.current() if verdicts.rank_of(each) < end)
 
 
 def newest_verdicts(
     settings: Settings, name: str | None, before: str | None, limit: int
 ) -> Page[Verdict]:
     """The page itself is oldest first, like the whole list."""
-    end, names = _parse(before), None if name is None else [name]
+    end, names = verdicts.parse_cursor(before), None if name is None else [name]
     with _copy(settings) as db:
         if db:
             found = verdicts.list_verdicts(db, verdicts=names, before=before, limit=limit + 1)
@@ -59,22 +54,10 @@ def newest_verdicts(
             listed = (
                 each for each, _ in zip(every_verdict(settings, name, None), seen, strict=False)
             )
-            earlier = (each for each in listed if end is None or _rank(each) < end)
-            found, total = heapq.nlargest(limit + 1, earlier, key=_rank), next(seen)
+            earlier = (each for each in listed if verdicts.rank_of(each) < end)
+            found, total = heapq.nlargest(limit + 1, earlier, key=verdicts.rank_of), next(seen)
     following = verdicts.cursor_of(found[limit - 1]) if len(found) > limit else None
     return Page(found[:limit][::-1], following, total)
-
-
-def _rank(verdict: Verdict) -> tuple[int, str]:
-    return from_datetime(verdict.at), verdicts.row_id(verdict.workflow_id, verdict.run_id)
-
-
-def _parse(cursor: str | None) -> tuple[int, str] | None:
-    if cursor is None:
-        return None
-    if not (found := _cursor(cursor)):
-        raise UsageError("The cursor is not one that this list gave.")
-    return int(found[1]), found[2]
 
 
 @contextmanager

@@ -64,8 +64,21 @@ def _indexable(name: str) -> str:
     return "#" + hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()
 
 
+def rank_of(verdict: Verdict) -> tuple[int, str]:
+    return from_datetime(verdict.at), row_id(verdict.workflow_id, verdict.run_id)
+
+
 def cursor_of(verdict: Verdict) -> str:
-    return f"{from_datetime(verdict.at)} {row_id(verdict.workflow_id, verdict.run_id)}"
+    return "{} {}".format(*rank_of(verdict))
+
+
+def parse_cursor(cursor: str | None) -> tuple[int, str]:
+    """Without one, a rank after every verdict's."""
+    if cursor is None:
+        return _END_OF_TIME, "~"
+    if not (found := _CURSOR.fullmatch(cursor)):
+        raise UsageError("The cursor is not one that this list gave.")
+    return int(found[1]), found[2]
 
 
 def list_verdicts(
@@ -86,11 +99,9 @@ def listed_verdicts(db: Database, listed: Filter, before: str | None, limit: int
 
 
 def list_rows(db: Database, listed: Filter, before: str | None, limit: int) -> list[Any]:
-    place = _CURSOR.fullmatch(f"{_END_OF_TIME} ~" if before is None else before)
-    if not place:
-        raise UsageError("The cursor is not one that this list gave.")
+    at, id = parse_cursor(before)
     query = "list_verdicts" if listed.run_id is None else "list_verdicts_of_run"
-    return rows_of(db, query, **listed.arguments(), at=int(place[1]), id=place[2], limit=limit)
+    return rows_of(db, query, **listed.arguments(), at=at, id=id, limit=limit)
 
 
 def total_of(db: Database, listed: Filter) -> int:
