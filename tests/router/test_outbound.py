@@ -202,8 +202,10 @@ def test_avro_waits_for_its_subject_and_a_misfit_replays_under_the_next_schema(s
     assert registry.read_avro(message.key()) == str(2**62)
     assert registry.read_avro(message.value()) == {"id": 2**62, "total": Decimal(total)}
 
-    misfit = run(shop, "avro", {"id": "A-7", "total": "1.50"})
+    misfit = run(shop, "avro", {"customer": "C-7", "id": "A-7", "total": "1.50"})
     first = letter_of(shop, misfit)
+    found = shop.json("search", "C-7")
+    assert [it["letter_id"] for it in found if it["kind"] == "dead_letter"] == [first["letter_id"]]
     assert "cannot be written as avro" in first["reason"] and "A-7" not in first["reason"]
     run(shop, "avro", {"id": 8, "total": "2"})
     shop.messages(shop.avro, 2)

@@ -46,6 +46,8 @@ def _names(stored: Stored, key_paths: KeyPaths) -> Iterator[str | None]:
     if letter.role == "router":
         paths = [path for agent in letter.agents for path in key_paths.get(agent, ())]
         paths += filter(None, letter_fields(stored.message).get("event-id-path", "").split(","))
+    elif letter.outbound_topic and not letter.emitted:  # of a result, which names its lane
+        paths.append("key")
     if paths:
         payload = stored.payload() or stored.origin_only()
         for path in paths:
