@@ -157,3 +157,33 @@ def test_outbound_topics_get_each_result_once_and_hold_up_nothing_else(system):
     system.topic("missing")
     assert received(missing, 2) == ["failed", "other"]
     assert received(small, 1) == ["last"]
+
+
+def test_a_corrected_topic_gets_the_waiting_results_and_a_replay_needs_its_connector(system):
+    def deploy(source, destination):
+        inbound = "inbound", {"topic": source}, ["ship"], {"when": "input.n > 0"}
+        outbound = "outbound", {"topic": destination}, ["ship"]
+        system.write(project({"orders": inbound, "shipped": outbound}))
+        return system.start("router")
+
+    def report(run_id):
+        system.produce("results", [{"run_id": run_id, "agent_name": "ship", "status": "completed"}])
+
+    orders, shipped = system.topic("orders"), system.topic("shipped")
+    topics.ensure_topics(system.settings)
+    report("old")
+    node = deploy(orders, f"shiped-{system.environment}")
+    report("waiting")
+    produce(system, orders, ["text"])
+    system.messages("dead-letters", 1)
+    wait_until(lambda: "Unknown topic" in node.log)
+    node.kill()
+
+    deploy(system.topic("orders.v2"), shipped)
+    report("new")
+    assert sorted(each["run_id"] for each in system.read(shipped, 2)) == ["new", "waiting"]
+
+    system.cli("dead-letters", "replay", "--all", "--yes", env={"KEYLANE_DATABASE_URL": None})
+    reasons = [dict(it.headers())["keylane-reason"] for it in system.messages("dead-letters", 2)]
+    assert sum(f"no connector reads {orders} for ship".encode() in it for it in reasons) == 1
+    assert routed(system, "ship") == []

@@ -194,13 +194,21 @@ class Routes:
             if agent not in self._direct:
                 raise BadEvent(f"the project has no agent named {agent[:100]!r}")
             agent = self._direct[agent].agent  # the sender may have used another of its names
-            route = self._inbound.get((origin.topic, agent)) or self._direct[agent]
+            route = self._route_from(origin.topic, agent)
             if route.reader:
                 decoded = route.reader.of_replay(message, record, out)
             payload = payload_of(record, decoded, self._event_limit)
             self._submit(route, payload, record, envelope.event_id, envelope, out, now)
         except BadEvent as fault:
             self._dead_letter(message, [agent], str(fault), out, decoded, origin.topic)
+
+    def _route_from(self, topic: str, agent: str) -> _Route:
+        """Without its connector, a record would pass no format, condition or event id."""
+        if topic == self._events:
+            return self._direct[agent]
+        if route := self._inbound.get((topic, agent)):
+            return route
+        raise BadEvent(f"no connector reads {topic} for {agent} now; add one, and replay it again")
 
     def _submit(
         self,

@@ -20,6 +20,7 @@ from keylane.router import sharing
 from keylane.router.notices import Notices
 from keylane.router.position_records import (
     ROUTER,
+    Connection,
     Position,
     PositionKey,
     Reading,
@@ -129,7 +130,8 @@ class Starts:
         last = stored.topology if stored else None
         last = last or sharing.likely_topology(self.fixed, positions, self.topology)
         names = self.log.names.after(self._project, [last.agents])
-        if changes := [*self._renames(names), *self._replacements(last, names, positions)]:
+        changes = [*self._renames(names), *self._replacements(last, names, positions)]
+        if changes := [*changes, *self._new_destinations(last, names, positions)]:
             self.write(changes)
             self.log.catch_up(admin)
         self._deployment_recorded = True
@@ -165,6 +167,25 @@ class Starts:
                     event = "An agent goes on from the position of another"
                     log.info(event, role=role, topic=topic, agent=agent, others=sorted(others))
                 yield msgspec.structs.replace(starts[agent], shares=sorted(others))
+
+    def _new_destinations(
+        self, last: Topology, names: Names, positions: Mapping[PositionKey, Position]
+    ) -> Iterator[Start]:
+        """An outbound connector takes the results that still wait along to its new topic."""
+        roles = {each.connector: each.role for each in last.connections if each.role != ROUTER}
+        for role, topic, agent, connector in map(
+            msgspec.structs.astuple, self.topology.connections
+        ):
+            if role == ROUTER or roles.get(connector, role) == role:
+                continue
+            for name in {agent, *names.others(agent)}:
+                old, new = Reading(roles[connector], topic, name), Reading(role, topic, name)
+                had = Connection(old.role, topic, name, connector) in last.connections
+                if old in self.fixed and new not in self.fixed and (had or name != agent):
+                    event = "A connector goes on with its new topic from where it was"
+                    log.info(event, role=role, agent=name, connector=connector)
+                    start = sharing.start_in_place_of(old, self.fixed[old], positions)
+                    yield msgspec.structs.replace(start, reading=new)
 
     def _refresh(self, admin: AdminClient) -> None:
         """Learn of later deployments. This router may outlive them, as in a rollback."""
