@@ -17,6 +17,7 @@ from confluent_kafka import TopicPartition
 from formats.registry import Registry
 from playwright.sync_api import expect
 from support.chromium import chromium, refresh
+from support.delivery import call
 from support.nodes import KEYLANE, environ
 from support.system import LONG_LEASE, System
 from support.waiting import wait_until
@@ -171,6 +172,21 @@ def test_a_rewind_runs_what_its_preview_counted_and_nothing_else(system, project
     # Each outbound connector is behind only by its own agents' results.
     await_state(system, "billed", "current")
     await_state(system, "nowhere", "no_topic", lag=6)
+
+    # The unusable record has a letter for both agents, and the rewind's for `ship` alone.
+    def letters():
+        found = [it for it in system.json("dead-letters", "list") if it["topic"] == topic]
+        return len(found) == 2 and sorted(found, key=lambda it: it["at"])
+
+    def replayed(letter_id):
+        return call(system, "POST", f"/dead-letters/{letter_id}/replay")[1]
+
+    first, second = (replayed(each["letter_id"])["outcomes"] for each in wait_until(letters))
+    assert [each["agent"] for each in first] == ["bill"]
+    assert [each["agent"] for each in second] == ["ship"]
+    system.json("connectors", "rewind", "billing", "--to", "30m", "--yes")
+    assert "a rewind has taken its record again" in str(replayed(first[0]["letter_id"]))
+    outputs(system, "bill", 13)
 
 
 def test_a_rewind_that_cannot_be_says_why(system, project, tmp_path):

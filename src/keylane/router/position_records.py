@@ -30,6 +30,14 @@ class Reading(msgspec.Struct, frozen=True):
     agent: str
 
 
+class Superseded(msgspec.Struct, frozen=True, kw_only=True):
+    """Tells the dead letters whose records a rewind reads again. Times are in milliseconds."""
+
+    ends: dict[int, int]  # of `dead-letters`, by partition: the rewind's own letters come after
+    at: int  # and so do those of a remade `dead-letters`
+    oldest: int  # the history's timestamp. An older letter is of a former topic of that name
+
+
 class Rewind(msgspec.Struct, frozen=True, kw_only=True):
     """Asks each partition's owner to take these agents back, once."""
 
@@ -38,6 +46,7 @@ class Rewind(msgspec.Struct, frozen=True, kw_only=True):
     agents: list[str]
     offsets: dict[int, int]  # by partition
     left_out: dict[str, dict[int, list[int]]]  # erased events' offsets, by agent and partition
+    superseded: Superseded | None = None
 
 
 class Notice(msgspec.Struct, frozen=True, kw_only=True):

@@ -41,7 +41,7 @@ class History:
         self._span = span_of(dedupe_for)
         self._seen: dict[bytes, int] = {}  # the timestamp of each id's latest run
         self._erased_ids: set[bytes] = set()
-        self._oldest: int | None = None  # in milliseconds
+        self.oldest: int | None = None  # in milliseconds
 
     def of(self, agent: str) -> AgentHistory:
         counts = self.counts.get(agent, Counter())
@@ -88,7 +88,7 @@ class History:
         message, spot = judged.message, spot_of(judged.message)
         partition, offset, at = partition_of(message), offset_of(message), message.timestamp()[1]
         self._note_doubt(judged)
-        self._oldest = at if self._oldest is None else min(at, self._oldest)
+        self.oldest = at if self.oldest is None else min(at, self.oldest)
         for fate in judged.fates:
             agent, identity = fate.agent_name, _identity(fate)
             if not (places := self._places.get(agent)):
@@ -112,9 +112,7 @@ class History:
 
     def erasure_notes(self) -> Iterator[str]:
         last_at = self._erased.last_at
-        if self.left_out or (
-            last_at and self._oldest is not None and self._oldest < last_at / 1000
-        ):
+        if self.left_out or (last_at and self.oldest is not None and self.oldest < last_at / 1000):
             yield (
                 "People have been erased since this history began. The events of their erased runs "
                 "and dead letters are left out. Any others of theirs will run: those that had no "

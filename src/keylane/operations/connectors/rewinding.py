@@ -8,7 +8,7 @@ from datetime import datetime
 from confluent_kafka.admin import AdminClient
 from msgspec import structs
 
-from keylane.clock import from_datetime
+from keylane.clock import from_datetime, now
 from keylane.errors import Conflict, NotFound
 from keylane.operations.connectors.erased import Erased, erased_records, last_erasure
 from keylane.operations.connectors.fates import Fates, inbound_connector, topology_of
@@ -18,7 +18,7 @@ from keylane.operations.connectors.shapes import RewindReport
 from keylane.operations.connectors.stored_runs import Spot, with_runs
 from keylane.project.model import Connector, Project
 from keylane.project.renames import agent_hint
-from keylane.router.position_records import ROUTER, Rewind
+from keylane.router.position_records import ROUTER, Rewind, Superseded
 from keylane.router.sharing import connectors_by_topic
 from keylane.router.start_log import StartLog
 from keylane.settings import Settings
@@ -38,6 +38,7 @@ class Plan:
     report: RewindReport
     rewind: Rewind
     last_erasure: int | None
+    oldest: int  # the history's earliest timestamp
 
     @property
     def is_empty(self) -> bool:
@@ -97,7 +98,7 @@ def plan(
     )
     counted = [history.of(agent) for agent in agents]
     report = RewindReport(connector=spec.name, topic=topic, to=to, agents=counted, notes=notes)
-    return Plan(report, rewind, erased.last_at)
+    return Plan(report, rewind, erased.last_at, history.oldest or 0)
 
 
 def rewind(settings: Settings, planned: Plan) -> RewindReport:
@@ -105,8 +106,12 @@ def rewind(settings: Settings, planned: Plan) -> RewindReport:
     with connect(settings) as db:
         if last_erasure(db) != planned.last_erasure:
             raise Conflict("Nothing was rewound: someone was erased since the preview. Try again.")
-    with topics.connected(settings):
-        StartLog(settings).write_rewind(planned.report.topic, planned.rewind)
+    with topics.connected(settings) as admin:
+        letters = clients.partitions_of(admin, settings.topic("dead-letters"))
+        ends = {number: end for (_, number), end in clients.end_offsets(admin, letters).items()}
+        superseded = Superseded(ends=ends, at=now() // 1000, oldest=planned.oldest)
+        asked = structs.replace(planned.rewind, superseded=superseded)
+        StartLog(settings).write_rewind(planned.report.topic, asked)
     return structs.replace(planned.report, rewound=True)
 
 

@@ -25,6 +25,7 @@ from keylane.operations.dead_letters import Stored, letter_fields
 from keylane.operations.events import produce
 from keylane.operations.letters import emitted
 from keylane.operations.letters.marks import Mark, place_of
+from keylane.operations.letters.rewound import Rewinds
 from keylane.router.outbound import copy_of
 from keylane.router.outbound_replays import Request, request_prefix
 from keylane.router.position_records import Topology, read_positions, topology_key
@@ -75,9 +76,13 @@ def plan_replay(
     mark: Mark,
     restored_at: int | None,
     topology: Callable[[], Topology],
+    rewinds: Rewinds,
 ) -> Plan:
     letter, value = stored.letter, stored.message.value()
-    envelopes = _envelopes(settings, stored)
+    missed = _envelopes(settings, stored)
+    envelopes = [each for each in missed if not rewinds.supersede(stored, each.agent)]
+    if missed and not envelopes:
+        return Plan(letter, mark, error="a rewind has taken its record again since. Dismiss it")
     if restored_at and place_of(letter).at * 1000 <= restored_at:
         envelopes = [structs.replace(each, restored_at=restored_at) for each in envelopes]
     kept = DECODED_HEADER, DECODED_KEY_HEADER

@@ -29,6 +29,7 @@ from keylane.operations.letters.resending import (
     deployed_topology,
     plan_replay,
 )
+from keylane.operations.letters.rewound import Rewinds
 from keylane.operations.letters.shelves import Shelf, named, open_shelf, walk
 from keylane.settings import Settings
 from keylane.store.database import Database, explained
@@ -105,10 +106,11 @@ def replay(
                 _spool(spool, choice.letters(shelf), mark, "it has expired")
                 restored_at = shelf.stamp.restored_at if shelf.stamp else None
             topology = cache(partial(deployed_topology, settings))
+            rewinds = Rewinds(settings)
             places = spool.execute("SELECT part, place FROM plans ORDER BY part, place")
             for message in topic.records_around(settings, places):
                 stored = read_letter(settings, message)
-                plan = plan_replay(settings, stored, mark, restored_at, topology)
+                plan = plan_replay(settings, stored, mark, restored_at, topology, rewinds)
                 spool.execute(_UPDATE, (_encode(plan), *place_of(plan.letter)))
             _send(settings, producer, spool)
         yield _batches(spool)
