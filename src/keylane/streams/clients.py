@@ -102,13 +102,41 @@ class ThrottledLog:
 problems = ThrottledLog()
 
 
+def _unmasked(call: Callable[..., Any]) -> Any:
+    def method(*arguments: Any, **options: Any) -> Any:
+        try:
+            return call(*arguments, **options)
+        except SystemError as error:
+            cause: BaseException | None = error
+            while isinstance(cause, SystemError):
+                cause = cause.__cause__
+            if isinstance(cause, KafkaException):
+                raise cause from None
+            raise
+
+    return method
+
+
+class _Producer(Producer):
+    """Its fatal errors, such as being fenced, are always a KafkaException.
+
+    The client raises one from its error callback, and may then still call a delivery callback.
+    Python makes a SystemError of that. These are the methods that serve callbacks.
+    """
+
+    poll = _unmasked(Producer.poll)
+    flush = _unmasked(Producer.flush)
+    commit_transaction = _unmasked(Producer.commit_transaction)
+    abort_transaction = _unmasked(Producer.abort_transaction)
+
+
 def producer(settings: Settings, *, patient: bool = False, **overrides: Any) -> Producer:
     """Overrides are librdkafka's properties, with underscores for dots.
 
     A process's first client raises if it can get no token that Kafka takes, unless it is `patient`.
     """
     fixed = _PRODUCER_FIXED | _properties(overrides)
-    return _client(Producer, settings, _PRODUCER, fixed, patient)
+    return _client(_Producer, settings, _PRODUCER, fixed, patient)
 
 
 def consumer(settings: Settings, group: str, **overrides: Any) -> Consumer:
