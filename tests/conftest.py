@@ -10,7 +10,7 @@ from support.services import Services, fresh_variables, provide_services, remove
 from support.system import System
 from support.world import World
 
-from keylane import scrubbing
+from keylane import receipts, scrubbing
 from keylane.local import ports
 from keylane.settings import settings_from
 
@@ -70,6 +70,16 @@ def default_logging():
         uncached = {"cache_logger_on_first_use": False}
         patch.setattr(structlog, "configure", lambda **given: configure(**given | uncached))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_receipts_left_sending():
+    """Their broker or issuer is gone, which they would log amid a later test's output."""
+    yield
+    while receipts._draining:
+        producer = receipts._draining.pop()._producer
+        producer.purge()
+        producer.flush(0)
 
 
 def _forgetting_secrets():

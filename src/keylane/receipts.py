@@ -9,14 +9,16 @@ with Receipts() as receipts:
 """
 
 import atexit
+import os
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, Self
 
 import msgspec
-from confluent_kafka import KafkaError, Message
+from confluent_kafka import KafkaError, KafkaException, Message
 
 from keylane import clock
 from keylane.errors import Unreachable, UsageError
@@ -39,11 +41,17 @@ from keylane.streams import clients
 
 FLUSH_SECONDS = 10.0
 
+# Closed, and still sending. A receipt keeps its client alive until someone hears that it is stored.
+_draining: set["Receipts"] = set()
+os.register_at_fork(after_in_child=_draining.clear)
+
 
 class Receipts:
     """Writes receipts to the `health` topic in the background. Threads may share one."""
 
     def __init__(self, settings: Settings | None = None) -> None:
+        for earlier in _draining.copy():
+            earlier._free_if_drained()
         self._settings = settings or load_settings()
         self._topic = self._settings.topic("health")
         # Receipts wait out an outage: a lost one would make a verdict wrong.
@@ -87,13 +95,20 @@ class Receipts:
 
     def close(self, timeout: float = FLUSH_SECONDS) -> None:
         atexit.unregister(self._flush_at_exit)
+        _draining.add(self)
         self.flush(timeout)
+        _draining.discard(self)
 
     def now(self) -> datetime:
         """Strictly increasing, so that of two receipts the one sent later stands."""
         with self._lock:
             self._last_time = max(clock.now(), self._last_time + 1)
             return clock.to_datetime(self._last_time)
+
+    def _free_if_drained(self) -> None:
+        with suppress(KafkaException):  # a fatal error of this client is none of the next one's
+            if not self._producer.flush(0):
+                _draining.discard(self)
 
     def _flush_at_exit(self) -> None:
         try:

@@ -1,8 +1,11 @@
 """The health role as a real process on real Kafka, with no database and no project."""
 
+import gc
 import json
 import random
 import subprocess
+import weakref
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -219,3 +222,20 @@ def test_an_environment_that_never_ran_is_named(system):
     receipts.run("w", "r").heartbeat()
     with pytest.raises(Unreachable, match=f"{system.environment}.health"):
         receipts.close(timeout=0.2)
+
+
+def test_a_client_that_was_closed_too_early_still_delivers_and_is_then_freed(live):
+    receipts = Receipts(live.settings)
+    receipts.run("w", "closed-early").completed()
+    with suppress(Unreachable):
+        receipts.close(timeout=0)
+    client = weakref.ref(receipts)
+    del receipts
+    wait_until(lambda: "closed-early" in live.verdicts(), "its verdict")
+
+    def is_freed():
+        Receipts(live.settings).close()
+        gc.collect()
+        return client() is None
+
+    wait_until(is_freed, "a later client to free it")

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from security.tokens.broker import AWS
 
@@ -13,3 +15,10 @@ def new_process(monkeypatch):
             monkeypatch.delenv(name, raising=False)
         else:
             monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_clients_left():
+    """One that is garbage goes on asking for tokens, and would log amid a later test's output."""
+    yield
+    gc.collect()
