@@ -122,7 +122,7 @@ class Condition:
         return ordered if type(op) in _ORDER else member
 
     def _path(self, node: ast.expr) -> _Evaluate:
-        root, steps = _split(node)
+        root, steps = split_path(node)
         if root not in self._roots:
             starts = " or ".join(f"`{each}.`" for each in self._roots)
             raise ConditionError(f"unknown name `{root}`: start a path with {starts}, quote text")
@@ -200,7 +200,7 @@ def _short_circuit(decisive: bool, parts: list[_Evaluate]) -> _Evaluate:
     return evaluate
 
 
-def _split(node: ast.expr) -> tuple[str, list[str | int]]:
+def split_path(node: ast.expr) -> tuple[str, list[str | int]]:
     steps: list[str | int] = []
     while not isinstance(node, ast.Name):
         match node:

@@ -1,20 +1,20 @@
 """Warnings: what loads, but is likely to hurt once it runs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from keylane.messages.events import Origin
 from keylane.project.annotations import ORIGIN
 from keylane.project.code import ProjectCode
 from keylane.project.documents import YamlNode
 from keylane.project.fields.connectors import ConnectorSpec
+from keylane.project.fields.slips import slips_in, unknown_origin_field
 from keylane.project.model import Agent
-from keylane.project.problems import Problem, suggestion
+from keylane.project.problems import Problem
+from keylane.project.spec import ApprovalRule, ToolRule
 from keylane.project.tools import Tool
 
 _PREFIXES = ("input", "context")
 _BRACKETS = re.compile(r"""\.?\[(['"]?)([^\[\]]+?)\1\]""")
-_ORIGIN_FIELDS = (*Origin.__struct_fields__, "headers")
 
 
 def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Problem]:
@@ -30,6 +30,10 @@ def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Pr
     session = agent.spec.session.key if agent.spec.session else None
     if cause := _mistaken(session, "a session's key", "it will find nothing", ()):
         yield Problem(node.at("session", "key"), cause)
+    yield from _rule_warnings(agent.spec.tools, node, "tools")
+    yield from _rule_warnings(agent.spec.discoverable_tools, node, "discoverable_tools")
+    if agent.spec.approval:
+        yield from _rule_warnings(agent.spec.approval.tools, node, "approval", "tools")
     for tool in filter(None, [*agent.callable_tools, agent.notify]):
         if tool.declaration.safety == "undeclared":
             yield Problem(
@@ -50,7 +54,17 @@ def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Pr
             )
 
 
-def path_warnings(spec: ConnectorSpec, node: YamlNode) -> Iterator[Problem]:
+def _rule_warnings(
+    rules: Sequence[ToolRule | ApprovalRule], node: YamlNode, *field: str
+) -> Iterator[Problem]:
+    for index, rule in enumerate(rules):
+        for cause in slips_in(rule.condition) if rule.condition else ():
+            yield Problem(node.at(*field, index), cause)
+
+
+def connector_warnings(spec: ConnectorSpec, node: YamlNode) -> Iterator[Problem]:
+    for slip in slips_in(spec.when) if spec.when else ():
+        yield Problem(node.at("when"), slip)
     for path in spec.event_id or ():
         if cause := _mistaken(path, "an event id", "no duplicate will be found"):
             yield Problem(node.at("event_id"), cause)
@@ -81,10 +95,7 @@ def _mistaken(
         )
     if path and dotted != path:
         return f"{what} takes no brackets, so {harm}; write {dotted!r}"
-    field = rest.partition(".")[0]
-    if first == ORIGIN and field and field not in _ORIGIN_FIELDS:
-        return f"{ORIGIN} has no field {field!r}, so {harm}{suggestion(field, _ORIGIN_FIELDS)}"
-    return None
+    return unknown_origin_field(rest.partition(".")[0], harm) if first == ORIGIN else None
 
 
 def _after_a_fault(agent: Agent, tool: Tool) -> Iterator[str]:

@@ -13,7 +13,7 @@ from keylane.project.documents import YamlNode, overlay, read_document
 from keylane.project.fields.change_events import change_event_warnings
 from keylane.project.lifespan import link_lifespan
 from keylane.project.linking import Linker, check_server_rules
-from keylane.project.lint import path_warnings, warnings_for
+from keylane.project.lint import connector_warnings, warnings_for
 from keylane.project.model import Agent, Project
 from keylane.project.problems import InvalidProject, LoadError, Place, Problem
 from keylane.project.renames import agent_hint
@@ -81,7 +81,7 @@ class _Loader:
         keys = {name: rule.key for name, rule in rules.items() if rule}
         for connector, node in zip(connectors, documents.values(), strict=True):
             warnings.update(change_event_warnings(connector.spec, node, keys))
-            warnings.update(path_warnings(connector.spec, node))
+            warnings.update(connector_warnings(connector.spec, node))
         return Project(
             self.directory, self.deployment, self.agents, connectors, sorted(warnings), self.code
         )
