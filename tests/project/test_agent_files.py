@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from keylane.project.documents import read_document
 from keylane.project.problems import LoadError
+from keylane.project.spec import Concurrency
 
 AGENT = "name: a\ndescription: Café\nmodel: openai/gpt\n"
 TOOLS = {"tools/t.py": "def f(): ...\ndef g(): ...\n"}
@@ -40,7 +41,7 @@ def test_defaults_of_the_fields(load):
         ("system_prompt: 'null'", "system_prompt", "null"),
         ("timeout: 010", "timeout", 10),
         ("timeout:\t1e2\t# seconds", "timeout", 100),
-        ("concurrency: {key: on}", "concurrency", {"key": "on", "on_conflict": "queue"}),
+        ("concurrency: {key: on}", "concurrency", Concurrency(key="on").model_dump()),
         ("<<: {timeout: 7, model: x/y}", "timeout", 7),
         ("timeout: &t 9\nmax_iterations: *t\n---\n", "max_iterations", 9),
     ],
@@ -63,7 +64,11 @@ def test_files_as_windows_saves_them(load, encoding):
         ("concurrency:\n  key: a\n  on_conflcit: drop", 6, "did you mean 'on_conflict'?"),
         ("concurrency:\n  key: a\non_conflict: drop", 6, "it belongs under 'concurrency'"),
         ("concurrency:\n  key: a\n  secrets: []", 6, "belongs at the top level"),
-        ("concurrency:\n  key: a\n  on_conflict: skip", 6, "'queue', 'drop' or 'coalesce'"),
+        (
+            "concurrency:\n  key: a\n  on_conflict: skip",
+            6,
+            "'queue', 'drop', 'coalesce' or 'collect'",
+        ),
         ("concurrency:\n  on_conflict: drop", 4, "'concurrency.key' is required"),
         ("concurrency: {key: 'items[0]'}", 4, "items.0"),
         ("database: {}", 4, "'database' is a Connic feature"),

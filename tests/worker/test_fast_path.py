@@ -223,6 +223,7 @@ def test_someone_has_decided_about_every_field():
         "middleware_after hook_before hook_after deliverable output_schema workflow_code "
         "discoverable custom_guardrails",
         spec.AgentSpec: "workflow agents timeout secrets isolation guardrails",
+        spec.Concurrency: "restart",
         spec.Health: "deliverable",
         Declaration: "verify timeout undoes",
         Event: "retry_of restored_at",

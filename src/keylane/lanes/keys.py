@@ -11,6 +11,7 @@ from keylane.scrubbing import HIDDEN
 
 # Past this power of ten a number keeps its exponent, so a short event cannot make a huge key.
 _PLAIN_EXPONENT = 400
+_TENANT_LENGTH = 200
 
 # In JSON: a text that may be a decimal with a needless zero.
 PADDED = re.compile(r'"(?<!\\")-?[0-9]+\.[0-9]*0"')
@@ -85,6 +86,13 @@ def decimal_key_text(value: Any) -> str:
     text = _canonical.encode(value).decode()
     trimmed = PADDED.sub(lambda quoted: without_zeros(quoted[0][:-1]) + '"', text)
     return key_text(decode_exactly(trimmed.encode()))
+
+
+def tenant_name(key: str) -> str:
+    """A tenant is compared as a key is. A long one is cut, and a digest keeps it apart."""
+    if len(key) <= _TENANT_LENGTH:
+        return key
+    return f"{key[: _TENANT_LENGTH - 32]}…{_digest(b'tenant', '', key)}"
 
 
 def lane_id(agent: str, key: str) -> str:

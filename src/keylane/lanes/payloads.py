@@ -1,6 +1,7 @@
 """From an event's bytes to its payload, or to the reason why it cannot have one."""
 
 import codecs
+import math
 import re
 from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
@@ -109,6 +110,15 @@ class Payload:
         if type(found) is int:
             return str(found)
         return key_text(path.find(decode_exactly(self.text)))
+
+    def number_at(self, path: DotPath) -> float | None:
+        """The number at a path, which may be written as text. None if there is none."""
+        found = path.find(self.value)
+        try:
+            number = float(found) if type(found) in (int, float, str) else math.nan
+        except (ValueError, OverflowError):
+            return None
+        return number if math.isfinite(number) else None
 
     def decimals_but(self, paths: Mapping[str, DotPath]) -> tuple[str, ...] | None:
         """For `Event.decimals_but`: those of the paths that have text which looks like one."""

@@ -110,7 +110,7 @@ def submit(rows: LaneTable, command: Submit, now: int) -> Admission | Duplicate:
             admit = _admit(command, seq, "held", now)
             dismissal = _dismissal(event, "dropped", now + 1, dropped_by_concurrency_rule=True)
             _skip_seq(rows, event.lane, lane)
-        case "coalesce":
+        case "coalesce" | "collect":
             admit = _admit(command, seq, "held", now)
             dismissal = _replace_held(rows, lane, event, now)
             _append(rows, event.lane, lane, event.run_id)

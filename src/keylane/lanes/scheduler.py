@@ -134,6 +134,7 @@ class _Commands:
             run_id=event.run_id,
             agent_name=event.agent,
             key=event.result_key(),
+            tenant=event.tenant,
             status="cancelled",
             ended_at=to_datetime(dismiss.at),
             context=event.context() | dismiss.context,

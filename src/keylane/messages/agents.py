@@ -15,7 +15,7 @@ class AgentSummary(Struct, frozen=True):
     other_names: list[str]
     type: str
     description: str
-    concurrency: dict[str, str] | None
+    concurrency: dict[str, str | float | bool] | None
     max_concurrent_runs: int
     deployment: str
     deployed: bool

@@ -2,14 +2,14 @@
 
 from typing import Any, Literal
 
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 
 from keylane.clock import to_datetime
 from keylane.messages.results import Source
 from keylane.messages.traces import Span, Trace
 
 # The lane modes. `lanes/rules.py` says what each does, and fails mypy until it handles them all.
-OnConflict = Literal["queue", "drop", "coalesce"]
+OnConflict = Literal["queue", "drop", "coalesce", "collect"]
 # A key is compared in full, through its lane's digest. Only this much of it is kept to be shown.
 SHOWN_LENGTH = 200
 MAX_RESULT_KEY = 10_000  # characters. Every record of the run has to have room for them
@@ -46,6 +46,8 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     written_at: int | None = None  # with a rewind: its record's timestamp, in milliseconds
     # If set, text such as "42.00" in the payload is a format's decimal, except at these paths.
     decimals_but: tuple[str, ...] | None = None
+    tenant: str | None = None  # as `lanes.keys.tenant_name` gives it
+    priority: float = 0
 
     def result_key(self) -> str | None:
         """The whole key or none, since a part could be taken for another."""
@@ -68,16 +70,27 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
         return context
 
 
+class Burst(Struct, frozen=True, kw_only=True, gc=False):
+    """How a lane answers several events at once. Times are seconds."""
+
+    debounce: float = 0
+    max_wait: float = 0
+    restart: bool = False
+    max_events: int = 100  # of one run, under `collect`
+    max_bytes: int = 0  # of those events' payloads together
+
+
 class Submit(Struct, frozen=True, kw_only=True, tag="submit", gc=False):
     """Asks for a run. It carries the rule, so the scheduler needs no project."""
 
-    v: Literal[1] = 1
+    v: Literal[1, 2] = 1  # 2 if a scheduler that ignored a field would do the wrong thing
     event: Event
     payload: Raw  # a JSON object
     on_conflict: OnConflict = "queue"
     event_id: str | None = None  # a digest
     dedupe_for: float = 86400
     announced: bool = False  # the sender was told the run id, so must be told of a duplicate
+    burst: Burst | UnsetType = UNSET
 
 
 class Finish(Struct, frozen=True, kw_only=True, tag="finish", gc=False):
@@ -93,6 +106,7 @@ class Finish(Struct, frozen=True, kw_only=True, tag="finish", gc=False):
     spans: tuple[Span, ...] = ()  # of the steps that an operator's cancel cut short
     key_schema: bytes | None = None
     types: str | None = None  # of its output
+    restarted: bool | UnsetType = UNSET  # true if an `Interrupt` ended it
 
 
 Command = Submit | Finish

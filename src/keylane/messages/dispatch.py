@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from keylane.messages.commands import Event
+from keylane.messages.commands import Burst, Event
 
 _RECEIPT_HEADER = "keylane-receipt"
 
@@ -40,17 +40,42 @@ class Admit(Struct, frozen=True, kw_only=True, tag="admit", gc=False):
     state: Literal["ready", "queued", "held"]
     at: int  # also the time of its `queued` receipt
     seen: tuple[str, int] | UnsetType = UNSET  # its event id, and until when, for a recovery
+    collects: bool | UnsetType = UNSET  # true under `collect`: its payload has `_events`
+    burst: Burst | UnsetType = UNSET  # that of its `Submit`
+
+
+class Append(Struct, frozen=True, kw_only=True, tag="append", gc=False):
+    """A further event for a held run, under `collect`. It is a row of that run's journal.
+
+    It comes after the `Admit` of the event's own run, and before that run's `Dismiss`.
+    """
+
+    v: Literal[1] = 1
+    run_id: str  # of the run that collects it
+    event: Event
+    payload: Raw
+    at: int
 
 
 class Release(Struct, frozen=True, kw_only=True, tag="release", gc=False):
-    """A held run has been given the key."""
+    """A held run has been given the key. No `Append` for it follows."""
 
     v: Literal[1] = 1
     run_id: str
+    restarts: str | UnsetType = UNSET  # the run whose place it takes, which an `Interrupt` ended
+
+
+class Interrupt(Struct, frozen=True, kw_only=True, tag="interrupt", gc=False):
+    """Asks the lane's active run to make way for a newer event. It may end first, or refuse."""
+
+    v: Literal[1] = 1
+    run_id: str
+    by: str  # the run that would take its place
+    at: int
 
 
 class Dismiss(Struct, frozen=True, kw_only=True, tag="dismiss"):
-    """A held run was dropped or replaced. The scheduler has written its result."""
+    """A held run was dropped, replaced or collected. The scheduler has written its result."""
 
     v: Literal[1] = 1
     run_id: str
@@ -66,4 +91,4 @@ class Duplicate(Struct, frozen=True, kw_only=True, tag="duplicate", gc=False):
     of: str
 
 
-Dispatch = Admit | Release | Dismiss | Duplicate
+Dispatch = Admit | Append | Release | Interrupt | Dismiss | Duplicate

@@ -92,6 +92,7 @@ class Result(Struct, frozen=True, kw_only=True):
     run_id: str
     agent_name: str
     key: str | None = None
+    tenant: str | None = None
     status: Ending
     output: Any = None
     error: str | None = None

@@ -15,6 +15,7 @@ from keylane.project.fields.basics import (
     ModelName,
     PositiveCount,
     PositiveSeconds,
+    RateLimit,
     Seconds,
     Section,
     Text,
@@ -25,6 +26,8 @@ from keylane.project.fields.basics import (
 )
 from keylane.project.fields.guardrails import Guardrails
 from keylane.project.fields.mcp import McpServers
+
+MAX_WAIT_WITHOUT_DEBOUNCE = 30
 
 
 def _session_key(path: str) -> str:
@@ -59,6 +62,20 @@ class ApprovalRule(Section):
 class Concurrency(Section):
     key: DotPath
     on_conflict: OnConflict = "queue"
+    debounce: Seconds = 0
+    max_wait: PositiveSeconds | None = None
+    restart: bool = False
+    max_events: Annotated[int, Field(ge=1, le=10_000)] = 100
+
+    @property
+    def longest_wait(self) -> float:
+        return self.max_wait or 10 * self.debounce or MAX_WAIT_WITHOUT_DEBOUNCE
+
+
+class Tenant(Section):
+    key: DotPath
+    max_concurrent_runs: PositiveCount | None = None
+    rate_limit: RateLimit | None = None
 
 
 class RetryOptions(Section):
@@ -148,6 +165,9 @@ class AgentSpec(Section):
     isolation: Literal["thread", "process"] = "thread"
     max_concurrent_runs: PositiveCount = 1
     concurrency: Concurrency | None = None
+    rate_limit: RateLimit | None = None
+    priority: DotPath | None = None
+    tenant: Tenant | None = None
     subject: DotPath | None = None
     retry_options: RetryOptions = RetryOptions()
     session: Annotated[SessionSpec | None, BeforeValidator(switch)] = None

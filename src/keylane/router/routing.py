@@ -1,7 +1,7 @@
 """Routing: an event becomes a `Submit` for each agent that it concerns, or a dead letter."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -12,7 +12,7 @@ from keylane.formats.framing import KEY_HEADER
 from keylane.ids import new_run_id
 from keylane.lanes import keys
 from keylane.lanes.payloads import BadEvent, Payload
-from keylane.messages.commands import Event, OnConflict, Submit, shown_key, whole_key
+from keylane.messages.commands import Burst, Event, OnConflict, Submit, shown_key, whole_key
 from keylane.messages.events import (
     DECODED_HEADER,
     DECODED_KEY_HEADER,
@@ -25,6 +25,7 @@ from keylane.messages.events import (
 from keylane.messages.results import Source
 from keylane.project.model import Agent, Connector, Project
 from keylane.project.renames import Names
+from keylane.project.spec import Concurrency
 from keylane.router.decoding import AS_IT_IS, Decoded, Record, Tombstone, origin_of, payload_of
 from keylane.router.notices import Notices
 from keylane.router.positions import Deliver
@@ -49,6 +50,9 @@ class _Route:
     original: str  # the name that its lanes are named after
     key: keys.DotPath | None
     on_conflict: OnConflict
+    bursts: Concurrency | None  # the rule, if it needs a `Burst`
+    tenant: keys.DotPath | None
+    priority: keys.DotPath | None
     connector: str | None = None
     watch: Watch | None = None
     event_id: tuple[keys.DotPath, ...] = ()
@@ -64,25 +68,38 @@ def _route(
     reader: RecordReader | None = None,
     watch: Watch | None = None,
 ) -> _Route:
-    original = names.original(agent.name)
-    rule = agent.spec.concurrency
-    key = keys.DotPath(rule.key) if rule else None
-    on_conflict = rule.on_conflict if rule else "queue"
-    if connector is None:
-        return _Route(agent.name, original, key, on_conflict)
-    spec = connector.spec
-    event_id = tuple(map(keys.DotPath, spec.event_id or ()))
-    return _Route(
+    rule, tenant, priority = agent.spec.concurrency, agent.spec.tenant, agent.spec.priority
+    bursts = rule and (rule.on_conflict == "collect" or rule.debounce or rule.restart)
+    direct = _Route(
         agent.name,
-        original,
-        key,
-        on_conflict,
-        spec.name,
-        watch,
-        event_id,
-        spec.dedupe_for,
-        ",".join(spec.event_id or ()),
-        reader,
+        names.original(agent.name),
+        key=keys.DotPath(rule.key) if rule else None,
+        on_conflict=rule.on_conflict if rule else "queue",
+        bursts=rule if bursts else None,
+        tenant=keys.DotPath(tenant.key) if tenant else None,
+        priority=keys.DotPath(priority) if priority else None,
+    )
+    if connector is None:
+        return direct
+    spec = connector.spec
+    return replace(
+        direct,
+        connector=spec.name,
+        watch=watch,
+        event_id=tuple(map(keys.DotPath, spec.event_id or ())),
+        dedupe_for=spec.dedupe_for,
+        event_id_path=",".join(spec.event_id or ()),
+        reader=reader,
+    )
+
+
+def _burst(rule: Concurrency, max_bytes: int) -> Burst:
+    return Burst(
+        debounce=rule.debounce,
+        max_wait=rule.longest_wait,
+        restart=rule.restart,
+        max_events=rule.max_events,
+        max_bytes=max_bytes,
     )
 
 
@@ -237,6 +254,8 @@ class Routes:
         else:
             lane = keys.lone_lane_id(route.original, run_id)
         origin, headers = record.origin, record.headers
+        tenant = payload.key_at(route.tenant) if route.tenant else None
+        priority = payload.number_at(route.priority) if route.priority else None
         event = Event(
             run_id=run_id,
             agent=agent,
@@ -254,15 +273,19 @@ class Routes:
             restored_at=envelope.restored_at if envelope else None,
             trace=tracing.tracer.begin(run_id, payload.value["_kafka"]) if tracing.tracer else None,
             decimals_but=payload.decimals_but(self._person_paths) if payload.trimmed else None,
+            tenant=tenant and keys.tenant_name(tenant),
+            priority=priority or 0,
         )
         command = _encode(
             Submit(
+                v=2 if route.bursts else 1,
                 event=event,
                 payload=msgspec.Raw(payload.text),
-                on_conflict="queue" if key is None else route.on_conflict,
+                on_conflict=route.on_conflict if key is not None or route.bursts else "queue",
                 event_id=digest,
                 dedupe_for=route.dedupe_for,
                 announced=envelope is not None,
+                burst=_burst(route.bursts, self._event_limit) if route.bursts else msgspec.UNSET,
             )
         )
         # Keylane's topics carry at least twice the limit. The rest is for the wrapping to come.

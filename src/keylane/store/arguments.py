@@ -6,13 +6,13 @@ from typing import Any
 import msgspec
 
 from keylane.journal.changes import Change, End, Move, as_text
-from keylane.messages.dispatch import Admit, Dismiss, Dispatch, Duplicate
+from keylane.messages.dispatch import Admit, Append, Dismiss, Dispatch, Duplicate, Release
 from keylane.store.outbox import outbox_record
 
 SEPARATOR = "\x1e"  # joins JSON documents, which cannot contain it
 
 
-class _Admitted(msgspec.Struct, gc=False):
+class _Admitted(msgspec.Struct, omit_defaults=True, gc=False):
     run_id: str
     agent: str
     lane: str
@@ -20,6 +20,8 @@ class _Admitted(msgspec.Struct, gc=False):
     key: str | None
     state: str
     at: int
+    tenant: str | None = None
+    priority: float = 0
 
 
 def _json_or_null(rows: Sequence[object]) -> str | None:
@@ -75,15 +77,18 @@ def admit_arguments(decisions: Iterable[tuple[Dispatch, bytes]]) -> tuple[Any, .
         if isinstance(decision, Admit):
             event = decision.event
             key = None if event.key is None else as_text(event.key)
-            place = decision.seq, key, decision.state, event.at
+            tenant = None if event.tenant is None else as_text(event.tenant)
+            place = decision.seq, key, decision.state, event.at, tenant, event.priority
             admitted.append(_Admitted(event.run_id, event.agent, event.lane, *place))
             journal.append((event.run_id, body))
         elif isinstance(decision, Dismiss):
             dismissed.append(End(decision.run_id, "cancelled", decision.at))
             journal.append((decision.run_id, body))
+        elif isinstance(decision, Append):
+            journal.append((decision.run_id, body))
         elif isinstance(decision, Duplicate):
             duplicates.append(decision)
-        else:
+        elif isinstance(decision, Release):
             released.append(decision.run_id)
     return (
         *_journal_rows(journal),

@@ -47,16 +47,18 @@ SUPPORTED_FIELDS: dict[type, str] = {
     Agent: "spec tool notify",
     spec.AgentSpec: "version name renamed_from description type tool_name max_concurrent_runs "
     "concurrency retry_options health cancel_timeout on_deploy subject "
+    "rate_limit priority tenant "  # the claim applies these
     "approval "  # an approval's rules are in `Agent`
     "model fallback_model system_prompt tools temperature max_iterations output_schema session "
     "discoverable_tools mcp_servers reasoning_effort max_tokens max_cost "
     "context_compression browser",  # from `_defaults.yaml`, for LLM agents
-    spec.Concurrency: "key on_conflict",
+    spec.Concurrency: "key on_conflict debounce max_wait max_events",
+    spec.Tenant: "key max_concurrent_runs rate_limit",
     spec.RetryOptions: "attempts initial_delay max_delay attempt_timeout rerun_middleware",
     spec.Health: "stuck_after",
     Declaration: "read_only idempotent reconcile settle",
     Event: "run_id agent lane at key source source_key connector_id original trace whole_key "
-    "key_schema rewind written_at decimals_but",
+    "key_schema rewind written_at decimals_but tenant priority",
 }
 _other_fields = attrgetter(*set(Event.__struct_fields__) - set(SUPPORTED_FIELDS[Event].split()))
 _encode = msgspec.json.Encoder().encode

@@ -19,6 +19,7 @@ from keylane import clock
 from keylane.clock import SECOND
 from keylane.engine.deploys import definition_of
 from keylane.journal.changes import as_text
+from keylane.project.fields.basics import Section
 from keylane.project.model import Project
 from keylane.project.plan import secret_schemas
 from keylane.settings import Settings
@@ -68,7 +69,10 @@ def register(db: Database, settings: Settings, project: Project) -> int:
                     "v": 1,
                     "type": agent.spec.type,
                     "description": agent.spec.description,
-                    "concurrency": agent.spec.concurrency and agent.spec.concurrency.model_dump(),
+                    "concurrency": _set_fields(agent.spec.concurrency, "on_conflict"),
+                    "rate_limit": agent.spec.rate_limit,
+                    "priority": agent.spec.priority,
+                    "tenant": _set_fields(agent.spec.tenant),
                     **definition_of(agent)._asdict(),
                     "secret_schemas": secret_schemas(agent),
                     "subject": agent.spec.subject,
@@ -201,3 +205,9 @@ class Lease:
             self._tell(self._listener.notified, notifications, [])
         if rechecks := db.execute(SQL["take_rechecks"], self._parameters).fetchall():
             self._tell(self._listener.notified, [], [run_id for (run_id,) in rechecks])
+
+
+def _set_fields(section: Section | None, *always: str) -> dict[str, object] | None:
+    if section is None:
+        return None
+    return section.model_dump(exclude_defaults=True) | section.model_dump(include=set(always))

@@ -8,12 +8,14 @@ from urllib.parse import urlsplit
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     model_validator,
 )
 
 from keylane.project.conditions import Condition
+from keylane.project.fields.rates import parse_rate
 
 TEN_YEARS = 10 * 365 * 86400  # any duration must still give a date when added to the time
 _ON = {"true", "yes", "on"}
@@ -66,6 +68,7 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 PositiveCount = Annotated[int, Field(ge=1, lt=2**31)]
 Text = Annotated[str, Field(min_length=1)]
 DotPath = Annotated[str, AfterValidator(_dot_path)]
+RateLimit = Annotated[str, BeforeValidator(lambda text: str(parse_rate(text)))]
 AgentName = Annotated[
     str, matching(r"[a-z0-9-]{1,100}", "a name of up to 100 lower-case letters, digits or hyphens")
 ]

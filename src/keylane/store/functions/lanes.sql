@@ -27,9 +27,11 @@ begin
     moment := now_us();
     perform append_journal(run_ids, bodies);
     with added as (
-        insert into live (run_id, agent, lane, seq, key, state, created_at, due)
-        select *, moment from json_to_recordset(admitted) a(
-            run_id text, agent text, lane text, seq bigint, key text, state text, at bigint
+        insert into live (run_id, agent, lane, seq, key, state, created_at, due, tenant, priority)
+        select run_id, agent, lane, seq, key, state, at, moment, tenant, coalesce(priority, 0)
+        from json_to_recordset(admitted) a(
+            run_id text, agent text, lane text, seq bigint, key text, state text, at bigint,
+            tenant text, priority float
         )
         on conflict do nothing
         returning lane, state
@@ -83,14 +85,14 @@ begin
         )
         where l.run_id = e.run_id
         returning l.run_id, l.agent, l.lane, l.key, e.status, l.created_at, l.started_at, e.at,
-            e.error, e.check_failed, l.seq, l.state, l.deployment
+            e.error, e.check_failed, l.seq, l.state, l.deployment, l.tenant
     ), kept as (
         insert into ended (
             run_id, agent, lane, key, status, created_at, started_at, ended_at, error, check_failed,
-            deployment, cause
+            deployment, cause, tenant
         )
         select run_id, agent, lane, key, status, created_at, started_at, at, error, check_failed,
-            coalesce(deployment, ''), case when status = 'failed' then cause_of(error) end
+            coalesce(deployment, ''), case when status = 'failed' then cause_of(error) end, tenant
         from gone
     )
     select array_agg(lane), array_agg(case when state not in ('queued', 'held') then seq end)
