@@ -23,10 +23,12 @@ class Context(dict[str, Any]):
     def __init__(
         self, event: Event, added: dict[str, Any], agent_name: str, payload: bytes | Raw
     ) -> None:
-        super().__init__(deepcopy(added) if added else ())
-        self.update(event.context(), agent_name=agent_name)
+        super().__init__(event.context_with(deepcopy(added)) if added else event.context())
+        self["agent_name"] = agent_name
         self["payload"] = decode(payload)
         self._before = dict(added)
+        if event.tenant is not None:
+            self._before.setdefault("tenant", event.tenant)
 
     def changes(self) -> dict[str, Any]:
         """The fields that the call has set."""

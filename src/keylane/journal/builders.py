@@ -128,6 +128,7 @@ def result(
         run_id=event.run_id,
         agent_name=event.agent,
         key=event.result_key(),
+        tenant=event.tenant,
         status=ended.status,
         output=output,
         error=ended.error,

@@ -67,6 +67,15 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
         }
         if self.retry_of:
             context["retry_of"] = self.retry_of
+        if self.tenant is not None:
+            context["tenant"] = self.tenant
+        return context
+
+    def context_with(self, added: dict[str, Any]) -> dict[str, Any]:
+        """With what its code has set. That may have a `tenant` of its own, which stands."""
+        context = added | self.context()
+        if "tenant" in added:
+            context["tenant"] = added["tenant"]
         return context
 
 

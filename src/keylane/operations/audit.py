@@ -140,8 +140,7 @@ def _contents(
             added |= shown(outcome.context)
     return {
         "payload": masked(decode(record.admission.payload), secrets),
-        "context": masked(added, secrets)
-        | event.context()
+        "context": event.context_with(masked(added, secrets))
         | (dismissed.context if dismissed else {}),
         "output": masked(shown(ended.output), secrets) if ended else None,
         "error": ended.error if ended else None,

@@ -16,11 +16,12 @@ class _Context(msgspec.Struct):
     retry_of: str | None = None
 
 
-class _Result(msgspec.Struct):
+class _Result(msgspec.Struct, kw_only=True):
     """The fields of a result that hold no content."""
 
     run_id: str
     agent_name: str
+    tenant: str | None = None
     ended_at: datetime
     context: _Context
     source: Source | None
@@ -46,7 +47,11 @@ def run_span(trace: Trace, encoded: bytes, outcome: str) -> Span:
             "messaging.destination.partition.id": str(source.partition),
             "messaging.kafka.offset": source.offset,
         }
-    optional = {"keylane.connector": context.connector_id, "keylane.retry_of": context.retry_of}
+    optional = {
+        "keylane.connector": context.connector_id,
+        "keylane.retry_of": context.retry_of,
+        "keylane.tenant": result.tenant,
+    }
     attributes |= {name: value for name, value in optional.items() if value}
     times = from_datetime(context.timestamp or result.ended_at), from_datetime(result.ended_at)
     ids, name = (run_span_id(result.run_id), trace.parent), f"invoke_agent {result.agent_name}"

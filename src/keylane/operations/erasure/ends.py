@@ -1,6 +1,7 @@
 """What to tell a sender who waits for a run that was erased, or for a duplicate of one."""
 
 import msgspec
+from msgspec import structs
 
 from keylane.clock import to_datetime
 from keylane.messages.dispatch import Admit
@@ -20,7 +21,7 @@ def erased_ends(db: Database, ids: list[str]) -> dict[str, Result]:
             status="cancelled",
             error="the run was erased",
             ended_at=to_datetime(removed_at),
-            context=event.context(),
+            context=structs.replace(event, tenant=None).context(),
             source=event.source,
         )
     return ends
