@@ -43,6 +43,8 @@ class End(Struct, gc=False):
     at: int
     error: str | None = None
     check_failed: bool = False
+    # If it asked a model: tokens in and out, the dollars that are known, and unpriced requests.
+    used: tuple[int, int, float, int] | msgspec.UnsetType = msgspec.UNSET
 
 
 class Emit(Struct, frozen=True, gc=False):

@@ -15,6 +15,7 @@ from keylane.journal.logs import RunLog
 from keylane.journal.receipts import SLOT_NOTICE, RunReporter
 from keylane.journal.record import Record
 from keylane.journal.requests import Request, owner_name
+from keylane.journal.usage import listed_usage
 from keylane.journal.values import digest, masked_detail, shown
 from keylane.messages.receipts import COMPENSATION, EffectState, Status
 from keylane.messages.results import Ending, Result, TokenUsage
@@ -305,7 +306,8 @@ class Recorder:
         result = result_of(record, Raw(published))
         self.reporter.ended(record.admission, ended, result)
         error = as_text(error) if error else None
-        return End(event.run_id, status, ended.at, error, record.check_failed)
+        used = listed_usage(record.usage)
+        return End(event.run_id, status, ended.at, error, record.check_failed, used)
 
 
 def _stamps(last: int, now: Callable[[], int]) -> Callable[[], int]:

@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from keylane.messages.results import ModelUsage, RunUsage, TokenUsage
 
@@ -26,6 +26,14 @@ def with_request(run: RunUsage, request: TokenUsage) -> RunUsage:
     before = run.by_model.get(name) or ModelUsage(0, 0, 0, 0, 0.0, 0)
     model = ModelUsage(*_sums(before, request), before.requests + 1)
     return RunUsage(*_sums(run, request), run.by_model | {name: model})
+
+
+def listed_usage(run: RunUsage) -> tuple[int, int, float, int] | UnsetType:
+    """For `End.used`."""
+    if not (models := run.by_model.values()):
+        return UNSET
+    unpriced = sum(each.requests for each in models if each.cost is None)
+    return run.input_tokens, run.output_tokens, sum(each.cost or 0.0 for each in models), unpriced
 
 
 def _sums(to: RunUsage | ModelUsage, more: TokenUsage) -> tuple[int, int, int, int, float | None]:

@@ -92,7 +92,7 @@ def tenant_name(key: str) -> str:
     """A tenant is compared as a key is. A long one is cut, and a digest keeps it apart."""
     if len(key) <= _TENANT_LENGTH:
         return key
-    return f"{key[: _TENANT_LENGTH - 32]}…{_digest(b'tenant', '', key)}"
+    return f"{key[: _TENANT_LENGTH - 33]}…{_digest(b'tenant', '', key)}"
 
 
 def lane_id(agent: str, key: str) -> str:

@@ -81,18 +81,19 @@ declare
 begin
     with gone as (
         delete from live l using json_to_recordset(endings) e(
-            run_id text, status text, at bigint, error text, check_failed boolean
+            run_id text, status text, at bigint, error text, check_failed boolean, used numeric[]
         )
         where l.run_id = e.run_id
         returning l.run_id, l.agent, l.lane, l.key, e.status, l.created_at, l.started_at, e.at,
-            e.error, e.check_failed, l.seq, l.state, l.deployment, l.tenant
+            e.error, e.check_failed, l.seq, l.state, l.deployment, l.tenant, e.used
     ), kept as (
         insert into ended (
             run_id, agent, lane, key, status, created_at, started_at, ended_at, error, check_failed,
-            deployment, cause, tenant
+            deployment, cause, tenant, used
         )
         select run_id, agent, lane, key, status, created_at, started_at, at, error, check_failed,
-            coalesce(deployment, ''), case when status = 'failed' then cause_of(error) end, tenant
+            coalesce(deployment, ''), case when status = 'failed' then cause_of(error) end, tenant,
+            used
         from gone
     )
     select array_agg(lane), array_agg(case when state not in ('queued', 'held') then seq end)

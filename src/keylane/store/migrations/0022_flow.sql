@@ -4,7 +4,10 @@ alter table live
     add column tenant text collate "C",  -- as JSON, like `key`. Null if its event names none
     add column priority float not null default 0;
 
-alter table ended add column tenant text collate "C";
+alter table ended
+    add column tenant text collate "C",
+    -- If it asked a model: tokens in and out, the dollars that are known, and unpriced requests.
+    add column used numeric[];
 
 -- Under these modes it matters to a sender when the scheduler hears of a run's end.
 alter table deployed_agents drop column dismisses;
