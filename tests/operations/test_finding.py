@@ -14,10 +14,11 @@ from keylane.clock import SECOND, to_datetime
 from keylane.errors import Conflict, NotFound, UsageError
 from keylane.ids import first_id_at
 from keylane.journal.changes import as_text
-from keylane.lanes.keys import lane_id
+from keylane.lanes.keys import lane_id, tenant_name
+from keylane.messages.runs import TenantCost
 from keylane.operations.bulk import previews
 from keylane.operations.finding import older_runs
-from keylane.operations.finding.counts import list_failures
+from keylane.operations.finding.counts import list_costs, list_failures
 from keylane.operations.finding.filters import RunFilter, typed_filter
 from keylane.operations.finding.matching import Matching
 from keylane.operations.runs import list_runs
@@ -50,7 +51,7 @@ def add(db, number, status="failed", agent="ship", key="k", late=0, **columns):
         row |= {"owner": 1, "started_at": at} if status == "running" else {}
     else:
         row |= {"status": status, "started_at": at, "ended_at": at + 1, "deployment": ""}
-    row |= columns | ({"error": as_text(columns["error"])} if columns.get("error") else {})
+    row |= columns | {it: as_text(columns[it]) for it in ("error", "tenant") if columns.get(it)}
     table, places = "live" if "seq" in row else "ended", ", ".join(["%s"] * len(row))
     db.execute(f"insert into {table} ({', '.join(row)}) values ({places})", list(row.values()))
     return row["run_id"]
@@ -65,6 +66,7 @@ def test_any_filters_together_find_and_count_what_each_says(db):
     for number in range(300):
         status = pick(["queued", "running", "completed", "failed", "failed", "cancelled"])
         run = {"status": status, "agent": pick(["ship", "bill"]), "key": pick("abc")}
+        run |= {"tenant": pick([None, "acme", "o'hara %"])}
         run |= {} if status == "queued" else {"deployment": pick(["d1", "d2"])}
         if status == "failed":
             run |= {"error": pick(ERRORS), "resolved_by": pick([None, None, "r"])}
@@ -77,7 +79,7 @@ def test_any_filters_together_find_and_count_what_each_says(db):
         "unresolved": lambda run, _: run["status"] == "failed" and not run["resolved_by"],
     }
     values = {name: sorted({run[name] for run in runs}) for name in ("agent", "status", "key")}
-    values |= {"deployment": ["d1", "d2"], "unresolved": [True]}
+    values |= {"deployment": ["d1", "d2"], "unresolved": [True], "tenant": ["acme", "o'hara %"]}
     values |= {"error": ["0%", "a_b", '"', '"\nt', "\\n", "nthen", "here", "full", "%"]}
     values |= dict.fromkeys(("since", "until"), tuple(run["at"] for run in runs))
     for _ in range(150):
@@ -95,6 +97,34 @@ def test_any_filters_together_find_and_count_what_each_says(db):
             found += [run.run_id for run in page]
         assert found == sorted(expected, reverse=True), wanted
         assert (matching.count(), matching.count(5)) == (len(found), min(5, len(found))), wanted
+
+
+def test_a_tenant_is_found_as_its_event_had_it_or_as_it_is_shown(db):
+    names = ["acme", " acme", "nul\0", "é" * 300, "é" * 301]
+    runs = [add(db, n, error="no", tenant=tenant_name(name)) for n, name in enumerate(names)]
+    for name, run_id in zip(names, runs, strict=True):
+        [found] = list_runs(db, tenant=name)
+        assert [found.run_id] == [run_id] == ids(db, tenant=found.tenant)
+        assert list_failures(db, tenant=name).runs == 1
+    assert ids(db, tenant="acme\t") == runs[:1]
+    assert previews.dry_run(db, typed_filter({"tenant": ""}, to_act=True), "retry").matched == 0
+    with pytest.raises(UsageError, match="not valid Unicode"):
+        ids(db, tenant="\udcff")
+
+
+def test_costs_add_up_by_tenant(db):
+    add(db, 1, tenant="acme", used="{10,1,0.1,0}")
+    add(db, 2, "completed", agent="bill", tenant="acme", used="{20,2,0.2,3}")
+    add(db, 3, "cancelled", used="{5,5,1e-7,0}")
+    add(db, 4, tenant="plain")
+    acme, nobody = TenantCost("acme", 2, 30, 3, 0.3, 3), TenantCost(None, 1, 5, 5, 1e-7, 0)
+    assert list_costs(db, RunFilter()) == ([acme, nobody], 2)
+    assert list_costs(db, RunFilter(), offset=1) == ([nobody], 2)
+    assert list_costs(db, RunFilter(tenant="plain")) == ([], 0)
+    second = ([TenantCost("acme", 1, 20, 2, 0.2, 3)], 1)
+    since, until = (to_datetime(START + seconds * SECOND) for seconds in (45, 75))
+    assert list_costs(db, RunFilter(since=since, until=until)) == second
+    assert list_costs(db, RunFilter(agent="bill")) == second
 
 
 def test_unresolved_runs_include_those_whose_verdict_needs_a_person(db):

@@ -23,6 +23,7 @@ SomeRunIds = Annotated[list[str] | None, typer.Argument(metavar="[ID]...")]
 EveryOption = Annotated[
     str | None, typer.Option("--agent", help="Every quarantined run of this agent.")
 ]
+OfTenant = Annotated[str | None, typer.Option(help="With --agent: only this tenant's.")]
 Yes = Annotated[bool, typer.Option("--yes", help="At a terminal, do not ask after the count.")]
 _CHOICES = "migrate", "replan", "abort"
 
@@ -34,6 +35,7 @@ def cancel(
     agent: only.Agent = None,
     status: only.OfStatus = None,
     key: only.Key = None,
+    tenant: only.Tenant = None,
     error: only.Error = None,
     cause: only.Cause = None,
     deployment: only.Deployment = None,
@@ -58,6 +60,7 @@ def retry(
     agent: only.Agent = None,
     status: only.OfStatus = None,
     key: only.Key = None,
+    tenant: only.Tenant = None,
     error: only.Error = None,
     cause: only.Cause = None,
     deployment: only.Deployment = None,
@@ -79,6 +82,7 @@ def acknowledge(
     agent: only.Agent = None,
     status: only.OfStatus = None,
     key: only.Key = None,
+    tenant: only.Tenant = None,
     error: only.Error = None,
     cause: only.Cause = None,
     deployment: only.Deployment = None,
@@ -104,6 +108,7 @@ def migrate(
         str | None,
         typer.Option(help="This agent's quarantined runs, and those that wait on other code."),
     ] = None,
+    tenant: OfTenant = None,
     dry_run: DryRun = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -116,6 +121,7 @@ def replan(
     context: typer.Context,
     run_ids: SomeRunIds = None,
     agent: EveryOption = None,
+    tenant: OfTenant = None,
     dry_run: DryRun = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -128,6 +134,7 @@ def abort(
     context: typer.Context,
     run_ids: SomeRunIds = None,
     agent: EveryOption = None,
+    tenant: OfTenant = None,
     dry_run: DryRun = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -145,7 +152,7 @@ def _act(context: typer.Context, action: Any, ask: bool = False) -> None:
         given["as_json"],
         given.get("function"),
     )
-    if bool(run_ids) == bool(filters):
+    if bool(run_ids) == bool(filters) or (action in _CHOICES and set(filters) == {"tenant"}):
         how = "--agent" if action in _CHOICES else "a filter such as --agent"
         raise UsageError(f"Either name the runs, or give {how}.")
     choice_detail(user(), function)  # refuses a malformed one, in a dry run too

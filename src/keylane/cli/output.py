@@ -34,9 +34,17 @@ def emit_one(record: Any, as_json: bool) -> None:
 
 
 def emit_rows(
-    rows: Iterable[Any], columns: Sequence[str], as_json: bool, *, empty: str = "None."
+    rows: Iterable[Any],
+    columns: Sequence[str],
+    as_json: bool,
+    *,
+    empty: str = "None.",
+    optional: Sequence[str] = (),
 ) -> None:
-    """Print whole records as JSON lines, or the fields named in `columns` as a table."""
+    """Print whole records as JSON lines, or the fields named in `columns` as a table.
+
+    A table leaves out those of the `optional` columns in which it has no value.
+    """
     with _quiet_on_closed_pipe():
         if as_json:
             for row in rows:
@@ -47,7 +55,9 @@ def emit_rows(
         if not page:
             print(empty, file=sys.stderr)
         while page:
-            _print_table(columns, [[row.get(name) for name in columns] for row in page])
+            unused = {name for name in optional if all(row.get(name) is None for row in page)}
+            shown = [name for name in columns if name not in unused]
+            _print_table(shown, [[row.get(name) for name in shown] for row in page])
             page = list(islice(remaining, TABLE_ROWS))
 
 

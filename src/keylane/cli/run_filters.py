@@ -8,7 +8,10 @@ import typer
 Status = StrEnum("Status", "queued running waiting quarantined completed failed cancelled")
 
 TIME = "a time such as 2026-01-15T12:00:00Z, or an age such as 2h."
-_FILTERS = "agent", "status", "key", "error", "cause", "deployment", "since", "until", "unresolved"
+_FILTERS = (
+    *("agent", "status", "key", "tenant", "error", "cause"),
+    *("deployment", "since", "until", "unresolved"),
+)
 
 
 def option(text: str) -> Any:
@@ -18,6 +21,7 @@ def option(text: str) -> Any:
 Agent = Annotated[str | None, option("Only this agent's.")]
 OfStatus = Annotated[Status | None, option("Only those with this status.")]
 Key = Annotated[str | None, option("Only those with this key.")]
+Tenant = Annotated[str | None, option("Only this tenant's.")]
 Error = Annotated[str | None, option("Only those with this text in their error.")]
 Cause = Annotated[str | None, option("Only failures with this cause: see `runs failures`.")]
 Deployment = Annotated[str | None, option("Only those that this deployment ran last.")]

@@ -105,6 +105,8 @@ class LoggedLine(Struct, frozen=True):
 class RunDetail(RunRef, frozen=True):
     status: ListedStatus
     key: str | None
+    tenant: str | None
+    priority: float
     behind: str | None
     waits_for: list[Hold]
     why_waiting: str | None

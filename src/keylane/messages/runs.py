@@ -25,6 +25,7 @@ class RunSummary(RunRef, frozen=True):
     deployment: str | None = None  # the last one that ran it
     retried_as: str | None = None
     resolved_by: str | None = None  # the linked run that succeeded
+    tenant: str | None = None
 
 
 class QuarantinedRun(RunRef, frozen=True):
@@ -32,6 +33,7 @@ class QuarantinedRun(RunRef, frozen=True):
     created_at: datetime
     quarantine: list[str]
     actions: int = 0
+    tenant: str | None = None
 
 
 class FailureGroup(Struct, frozen=True):
@@ -44,3 +46,14 @@ class FailureGroup(Struct, frozen=True):
     failed_at: datetime  # the latest
     run_id: str  # the newest run
     error: str | None  # and its error
+
+
+class TenantCost(Struct, frozen=True):
+    """What a tenant's ended runs have asked of models."""
+
+    tenant: str | None
+    runs: int  # those that made a request
+    input_tokens: int
+    output_tokens: int
+    cost: float  # in US dollars, without the unpriced requests
+    unpriced_requests: int

@@ -64,6 +64,8 @@ def detail_of(db: Database, run: StoredRun) -> RunDetail:
         agent_name=event.agent,
         status=status,
         key=event.key,
+        tenant=event.tenant,
+        priority=event.priority,
         behind=run.row.behind,
         waits_for=holds,
         why_waiting=in_words(holds, room) if room else None,

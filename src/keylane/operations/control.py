@@ -15,6 +15,7 @@ from keylane.messages.commands import Submit
 from keylane.messages.run_change import RunChange
 from keylane.messages.runs import ListedStatus, QuarantinedRun
 from keylane.operations.decisions import cancellation, check_choice, choice_detail, leaves_handlers
+from keylane.operations.finding.filters import stored_tenant
 from keylane.operations.queries import OutOfDate, act, now, optimistic, rows_of, structs_of
 from keylane.operations.runs import StoredRun, find, resolve_ids
 from keylane.operations.standing.requests import actions_on, controls_of, count_actions
@@ -161,10 +162,20 @@ def decide_quarantine(
 
 
 def list_quarantined(
-    db: Database, *, agent: str | None = None, before: str | None = None, limit: int | None = 100
+    db: Database,
+    *,
+    agent: str | None = None,
+    tenant: str | None = None,
+    before: str | None = None,
+    limit: int | None = 100,
 ) -> list[QuarantinedRun]:
     """Newest first."""
-    filters = {"agent": agent, "before": before, "limit": limit}
+    filters = {
+        "agent": agent,
+        "tenant": stored_tenant(db, tenant),
+        "before": before,
+        "limit": limit,
+    }
     found = structs_of(db, QuarantinedRun, "list_quarantined", **filters)
     taken = count_actions(db, [run.run_id for run in found])
     return [structs.replace(run, actions=taken.get(run.run_id, 0)) for run in found]

@@ -24,11 +24,15 @@ S = TypeVar("S", bound=msgspec.Struct)
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
+def require_text(name: str, value: object) -> None:
+    if isinstance(value, str) and _NOT_TEXT.search(value):
+        raise UsageError(f"The {name} holds a NUL or a character that is not valid Unicode.")
+
+
 def rows_of(db: Database, query: str, **arguments: object) -> list[Any]:
     """Never prepared: which filters are set decides the plan."""
     for name, value in arguments.items():
-        if isinstance(value, str) and _NOT_TEXT.search(value):
-            raise UsageError(f"The {name} holds a NUL or a character that is not valid Unicode.")
+        require_text(name, value)
     with db.cursor(row_factory=namedtuple_row) as cursor:
         cursor.execute(SQL[query], arguments, prepare=False)
         return cursor.fetchall() if cursor.description else []
@@ -43,7 +47,7 @@ def as_struct(kind: type[S], row: Any, **fields: object) -> S:
     for name, value in row._asdict().items():
         if name in ("definition", "detail"):  # a JSON object, whose members count as columns
             fields = (from_text(value) or {}) | fields
-        elif name in ("key", "error", "quarantine", "renamed"):
+        elif name in ("key", "tenant", "error", "quarantine", "renamed"):
             fields.setdefault(name, from_text(value))
         elif name.endswith("_at") or name == "deadline":
             fields.setdefault(name, moment(value))

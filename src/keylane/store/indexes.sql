@@ -25,3 +25,12 @@ create index ended_with_errors on ended (run_id) where error is not null;
 create index ended_out_of_time on ended (created_at) include (run_id)
 where run_id not between lpad(to_hex(created_at - 60000000), 14, '0')
     and lpad(to_hex(created_at + 60000000), 14, '0');
+
+create index ended_by_tenant on ended (tenant, run_id) where tenant is not null;
+
+-- A tenant's failures may be few among its runs, and among all failures.
+create index ended_by_tenant_status on ended (tenant, status, run_id)
+where tenant is not null and status <> 'completed';
+
+create index ended_with_usage on ended (ended_at) include (agent, tenant, used)
+where used is not null;

@@ -5,9 +5,10 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from keylane.errors import NotFound, UsageError
-from keylane.lanes.keys import lane_id
+from keylane.journal.changes import as_text
+from keylane.lanes.keys import lane_id, tenant_name
 from keylane.messages.runs import ListedStatus
-from keylane.operations.queries import rows_of
+from keylane.operations.queries import require_text, rows_of
 from keylane.project.problems import suggestion
 from keylane.store.database import Database
 from keylane.store.renames import read_names
@@ -26,13 +27,14 @@ class RunFilter(NamedTuple):
     unresolved: bool = False
     failed_since: datetime | None = None
     ids: list[str] | None = None
+    tenant: str | None = None
 
 
 def typed_filter(typed: Mapping[str, Any], *, to_act: bool = False) -> RunFilter:
     """From what a person has typed. A blank field filters nothing, so an action refuses it."""
     fields = {}
     for name, value in typed.items():
-        if not isinstance(value, str) or name == "key":  # a key may have spaces, or be empty
+        if not isinstance(value, str) or name in ("key", "tenant"):  # either may have spaces
             fields[name] = value
         elif not (text := value.strip()):
             if to_act:
@@ -61,6 +63,17 @@ def lanes_of(db: Database, key: str, agents: list[str] | None) -> list[str]:
     if key == key.strip() or _has_runs(db, lanes=exact):
         return exact
     return [lane_id(name, key.strip()) for name in names]
+
+
+def stored_tenant(db: Database, tenant: str | None) -> str | None:
+    """As the tables have it. Spaces around it are dropped, unless a run has that very tenant."""
+    if tenant is None:
+        return None
+    require_text("tenant", tenant.replace("\0", ""))
+    exact = as_text(tenant_name(tenant))
+    if tenant == tenant.strip() or rows_of(db, "has_tenant", tenant=exact)[0][0]:
+        return exact
+    return as_text(tenant_name(tenant.strip()))
 
 
 def full_deployment(db: Database, start: str, of_ended_runs: Iterable[str]) -> str:

@@ -7,7 +7,13 @@ from keylane.ids import first_id_at
 from keylane.messages.api import MAX_TOTAL
 from keylane.messages.results import ENDED
 from keylane.messages.runs import RunSummary
-from keylane.operations.finding.filters import RunFilter, full_deployment, lanes_of, names_of
+from keylane.operations.finding.filters import (
+    RunFilter,
+    full_deployment,
+    lanes_of,
+    names_of,
+    stored_tenant,
+)
 from keylane.operations.finding.older_runs import UNREAD, require_deployments
 from keylane.operations.queries import rows_of, structs_of
 from keylane.store.database import Database
@@ -27,6 +33,7 @@ class Matching:
             "agent": agents and agents[0],
             "agents": agents,
             "lanes": None if wanted.key is None else lanes_of(db, wanted.key, agents),
+            "tenant": stored_tenant(db, wanted.tenant),
             "failed_since": wanted.failed_since and from_datetime(wanted.failed_since),
             **_span(db, wanted),
             **_cases(wanted.error or ""),
@@ -77,7 +84,7 @@ def _shelves(db: Database, wanted: RunFilter, agents: list[str] | None) -> dict[
 
     They are read unless the filter has a field that another index serves better.
     """
-    narrow = wanted.key, wanted.error, wanted.cause, wanted.failed_since, wanted.ids
+    narrow = wanted.key, wanted.error, wanted.cause, wanted.failed_since, wanted.ids, wanted.tenant
     shelved = bool(agents or wanted.status or wanted.deployment) and not (
         wanted.unresolved or any(each is not None for each in narrow)
     )

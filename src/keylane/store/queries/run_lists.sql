@@ -12,6 +12,7 @@ with alarmed as materialized (  -- as in `unresolved_runs`, which would read eve
         and (%(status)s::text is null or status = %(status)s)
         and (%(agents)s::text[] is null or agent = any (%(agents)s))
         and (%(lanes)s::text[] is null or lane = any (%(lanes)s))
+        and (%(tenant)s::text is null or tenant = %(tenant)s)
         and (%(ids)s::text[] is null or run_id = any (%(ids)s))
         and (%(deployment)s::text is null or deployment = %(deployment)s)
         and (%(failed_since)s::bigint is null or status = 'failed' and ended_at >= %(failed_since)s)
@@ -25,7 +26,7 @@ with alarmed as materialized (  -- as in `unresolved_runs`, which would read eve
         and run_id not in (select run_id from pending_finishes)
 ), open as not materialized (
     select * from (
-        select run_id, agent, lane, created_at, deployment,
+        select run_id, agent, lane, tenant, created_at, deployment,
             case
                 when quarantine is not null then 'quarantined'
                 when state = 'running' then 'running'
@@ -41,7 +42,7 @@ with alarmed as materialized (  -- as in `unresolved_runs`, which would read eve
             else %(status)s::text is null
         end
         union all
-        select r.run_id, r.agent, r.lane, r.created_at, e.deployment, r.status
+        select r.run_id, r.agent, r.lane, e.tenant, r.created_at, e.deployment, r.status
         from ending_runs r join ended e using (run_id)
         where %(status)s::text is null or r.status = %(status)s
     ) runs
@@ -50,6 +51,7 @@ with alarmed as materialized (  -- as in `unresolved_runs`, which would read eve
         and created_at >= %(since)s and created_at < %(until)s
         and (%(agents)s::text[] is null or agent = any (%(agents)s))
         and (%(lanes)s::text[] is null or lane = any (%(lanes)s))
+        and (%(tenant)s::text is null or tenant = %(tenant)s)
         and (%(ids)s::text[] is null or run_id = any (%(ids)s))
         and (%(deployment)s::text is null or deployment = %(deployment)s)
         and (not %(unresolved)s or (run_id, agent) in (select * from alarmed))
@@ -87,7 +89,7 @@ with alarmed as materialized (  -- as in `unresolved_runs`, which would read eve
 
 -- name: list_runs
 select m.run_id, m.status, coalesce(l.agent, e.agent) as agent_name, coalesce(l.key, e.key) as key,
-    coalesce(l.created_at, e.created_at) as created_at,
+    coalesce(l.tenant, e.tenant) as tenant, coalesce(l.created_at, e.created_at) as created_at,
     coalesce(l.started_at, e.started_at) as started_at,
     nullif(nullif(coalesce(l.deployment, e.deployment), ''), '?') as deployment,
     shown.ended_at, shown.error, shown.retried_as, shown.resolved_by
@@ -122,6 +124,10 @@ where created_at >= %(since)s and created_at < %(until)s
 -- name: has_runs
 select exists (select from runs where agent = %(agent)s)
     or exists (select from runs where lane = any (%(lanes)s));
+
+-- name: has_tenant
+select exists (select from ended where tenant = %(tenant)s)
+    or exists (select from live where tenant = %(tenant)s);
 
 -- name: deployment_ids
 select id from deployments;
@@ -166,6 +172,7 @@ with named as (
     from ended e
     where status = 'failed' and resolved_by is null and not acknowledged
         and (%(agents)s::text[] is null or agent = any (%(agents)s))
+        and (%(tenant)s::text is null or tenant = %(tenant)s)
         and run_id not in (select run_id from pending_finishes)
     group by 1, 2
 ), grouped as materialized (
@@ -181,17 +188,37 @@ left join (
 left join ended e using (run_id)
 order by runs desc, run_id desc;
 
+-- name: list_costs
+with grouped as materialized (
+    select tenant, count(*) as runs, sum(used[1])::bigint as input_tokens,
+        sum(used[2])::bigint as output_tokens, round(sum(used[3]), 12)::float8 as cost,
+        sum(used[4])::bigint as unpriced_requests
+    from ended
+    where used is not null and ended_at >= %(since)s and ended_at < %(until)s
+        and (%(agents)s::text[] is null or agent = any (%(agents)s))
+        and (%(tenant)s::text is null or tenant = %(tenant)s)
+    group by tenant
+)
+select page.*, total.tenants from (select count(*) as tenants from grouped) total
+left join (
+    select * from grouped order by cost desc, input_tokens desc, tenant
+    limit %(limit)s offset %(offset)s
+) page on true
+order by cost desc, input_tokens desc, tenant;
+
 -- name: count_quarantined
 select count(*) from (
     select from live where quarantine is not null
         and (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
+        and (%(tenant)s::text is null or tenant = %(tenant)s)
     limit %(limit)s
 ) counted;
 
 -- name: list_quarantined
-select run_id, agent as agent_name, key, quarantine, created_at from live
+select run_id, agent as agent_name, key, tenant, quarantine, created_at from live
 where quarantine is not null
     and (%(agent)s::text is null or agent = any ((select names_of(%(agent)s))::text[]))
+    and (%(tenant)s::text is null or tenant = %(tenant)s)
     and (%(before)s::text is null or run_id < %(before)s)
 order by run_id desc limit %(limit)s;
 

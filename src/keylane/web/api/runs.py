@@ -6,7 +6,7 @@ from fastapi import Query
 from pydantic import Field
 
 from keylane.messages.api import Page
-from keylane.messages.runs import FailureGroup, ListedStatus, QuarantinedRun, RunSummary
+from keylane.messages.runs import FailureGroup, ListedStatus, QuarantinedRun, RunSummary, TenantCost
 from keylane.operations import control
 from keylane.operations.finding import counts
 from keylane.operations.finding.filters import names_of, typed_filter
@@ -25,6 +25,7 @@ class Filters(Strict):
     agent: str | None = None
     status: ListedStatus | None = None
     key: str | None = None
+    tenant: str | None = None
     error: Annotated[str | None, Field(description="Text anywhere in the error.")] = None
     cause: Annotated[str | None, Field(description="As `GET /failures` gives it.")] = None
     deployment: Annotated[
@@ -44,6 +45,16 @@ class ListedRuns(Filters, Paged):
 
 class ListedFailures(Numbered):
     agent: str | None = None
+    tenant: str | None = None
+
+
+class ListedCosts(ListedFailures):
+    since: Annotated[str | None, Field(description=f"Ended at or after {_TIME}")] = None
+    until: Annotated[str | None, Field(description=f"Ended before {_TIME}")] = None
+
+
+class ListedQuarantined(OfAgent):
+    tenant: str | None = None
 
 
 @router.get("/runs")
@@ -57,13 +68,28 @@ def list_runs(db: Database, asked: Annotated[ListedRuns, Query()]) -> Page[RunSu
 @router.get("/failures")
 def list_failures(db: Database, asked: Annotated[ListedFailures, Query()]) -> Page[FailureGroup]:
     """Unresolved failures by agent and cause, the largest group first."""
-    found = counts.list_failures(db, agent=asked.agent, offset=asked.cursor, limit=asked.limit + 1)
+    found = counts.list_failures(
+        db, agent=asked.agent, tenant=asked.tenant, offset=asked.cursor, limit=asked.limit + 1
+    )
     return page_of(found.groups, asked.limit, lambda _: asked.cursor + asked.limit, found.total)
 
 
+@router.get("/costs")
+def list_costs(db: Database, asked: Annotated[ListedCosts, Query()]) -> Page[TenantCost]:
+    """The tokens and the cost of ended runs by tenant, the dearest first."""
+    wanted = typed_filter(asked.model_dump(exclude={"cursor", "limit"}))
+    found, total = counts.list_costs(db, wanted, offset=asked.cursor, limit=asked.limit + 1)
+    return page_of(found, asked.limit, lambda _: asked.cursor + asked.limit, total)
+
+
 @router.get("/quarantined")
-def list_quarantined(db: Database, asked: Annotated[OfAgent, Query()]) -> Page[QuarantinedRun]:
+def list_quarantined(
+    db: Database, asked: Annotated[ListedQuarantined, Query()]
+) -> Page[QuarantinedRun]:
     """Quarantined runs with what changed, newest first."""
     agent = names_of(db, asked.agent)[0] if asked.agent else None
-    found = control.list_quarantined(db, agent=agent, before=asked.cursor, limit=asked.limit + 1)
-    return page_of(found, asked.limit, "run_id", counts.count_quarantined(db, agent))
+    found = control.list_quarantined(
+        db, agent=agent, tenant=asked.tenant, before=asked.cursor, limit=asked.limit + 1
+    )
+    total = counts.count_quarantined(db, agent, tenant=asked.tenant)
+    return page_of(found, asked.limit, "run_id", total)

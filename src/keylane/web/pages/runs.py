@@ -1,4 +1,4 @@
-"""The list of runs, and the preview of an action on it."""
+"""The list of runs, the preview of an action on it, and their costs."""
 
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ from keylane.errors import Conflict, NotFound, UsageError
 from keylane.messages.runs import ListedStatus
 from keylane.operations import runs
 from keylane.operations.bulk import previews
+from keylane.operations.finding.counts import list_costs
 from keylane.operations.finding.filters import RunFilter, typed_filter
 from keylane.operations.finding.matching import Matching
 from keylane.operations.search.by_name import Search
@@ -67,6 +68,21 @@ def runs_page(
     return operator_page(
         request, db, "runs/list", **shown, problem=None, page=page, verdicts=judged
     )
+
+
+@router.get("/costs")
+def costs_page(request: Request, db: Database, cursor: Offset = 0) -> Response:
+    given = _filters(request)
+    filters = {name: given[name] for name in ("agent", "tenant", "since", "until") if name in given}
+    shown: dict[str, Any] = {"agents": runs.agent_names(db), "filters": filters}
+    try:
+        found, total = list_costs(db, typed_filter(filters), offset=cursor, limit=ROWS + 1)
+    except (UsageError, NotFound) as error:
+        response = operator_page(request, db, "runs/costs", **shown, problem=str(error))
+        response.status_code = _STATUS[type(error)]
+        return response
+    page = page_of(found, ROWS, lambda _: cursor + ROWS, total)
+    return operator_page(request, db, "runs/costs", **shown, problem=None, page=page)
 
 
 @router.get("/bulk/{bulk_id}")
