@@ -74,7 +74,7 @@ class Arguments:
     def _converted(self, step: Step, arguments: dict[str, Any]) -> dict[str, Any]:
         if not self._call.typed:
             try:
-                return keywords_for(self._tool, arguments, step.recorder.record.admission.payload)
+                return keywords_for(self._tool, arguments, step.recorder.record.payload)
             except ArgumentError as error:
                 raise StepFailed(str(error)) from None
         faults: list[str] = []
@@ -100,7 +100,7 @@ class Arguments:
 
     async def request(self, step: Step) -> e.Stored | None:
         packed = with_secrets(self._call)
-        if packed.json == payload_argument(step.recorder.record.admission.payload):
+        if packed.json == payload_argument(step.recorder.record.payload):
             return None if packed.tree is None else step.values.inline(packed)
         if packed.tree is None and len(packed.json) <= MAX_INLINE_BYTES:
             return step.values.inline(packed)

@@ -24,7 +24,7 @@ class _Blocked(Exception):
 
 
 async def run_agent(execution: Execution) -> Any:
-    payload, stopped = bytes(execution.record.admission.payload), False
+    payload, stopped = bytes(execution.record.payload), False
     guards: list[Guard] = []  # of the agents that have yet to answer, the outermost first
     execution.replay.on_stop = partial(_on_stop, guards)
     try:

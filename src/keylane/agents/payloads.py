@@ -32,7 +32,7 @@ def payload_for(execution: Execution, agent: Agent, payload: bytes) -> Any:
     had_floats = execution.replay.upcoming() and not stored and not record.migrated_at
     try:
         if annotation.may_hold_decimals and not had_floats:
-            value = with_digits(annotation.parse, value, record.admission.payload)
+            value = with_digits(annotation.parse, value, record.payload)
         else:
             value = annotation.parse(value)
     except ArgumentError as error:

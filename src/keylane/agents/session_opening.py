@@ -77,7 +77,7 @@ async def open_step(step: Step, steps: Steps, question: Message) -> Head | None:
 def _find_key(steps: Steps, terms: SessionSpec) -> str | None:
     """A scope's key is the event's, where it has one: a member's payload may be a model's words."""
     root, _, rest = (terms.key or "").partition(".")
-    event = [bytes(steps.execution.record.admission.payload)] if terms.scope and steps.outer else []
+    event = [bytes(steps.execution.record.payload)] if terms.scope and steps.outer else []
     for payload in map(decode_exactly, (*event, steps.payload)):
         fields = payload if root == "input" else steps.json_context() | {"payload": payload}
         if (value := DotPath(rest).find(fields)) is not None:

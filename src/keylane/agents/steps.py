@@ -66,7 +66,7 @@ class Steps:
 
     @cached_property
     def headers(self) -> HiddenHeaders:
-        return HiddenHeaders(self.execution.record.admission.payload)
+        return HiddenHeaders(self.execution.record.payload)
 
     @property
     def redactions(self) -> Redactions:

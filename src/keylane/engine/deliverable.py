@@ -33,7 +33,7 @@ async def check(execution: Execution, output: Any, added: dict[str, Any]) -> Non
     name = execution.agent.spec.health.deliverable
     assert name
     await execution.save()
-    context = record.event.context_with(added) | {"payload": decode(record.admission.payload)}
+    context = record.event.context_with(added) | {"payload": decode(record.payload)}
     answer = await _ask(execution, name, (output, context))
     if isinstance(answer, str):
         entry = e.Delivered(recorder.stamp(), name, False, answer, answered=False)

@@ -42,7 +42,7 @@ async def migrate(execution: Execution, reference: str) -> None:
     function = execution.host.project.function("migrations", reference)
     before = [await _opened(execution, step) for step in record.steps]
     given = [await _opened(execution, step) for step in record.steps]
-    arguments = given, decode(record.admission.payload)
+    arguments = given, decode(record.payload)
     who = Speaker(execution.recorder.log, name=reference)
     try:
         call = await execution.host.executor.answer(function, arguments, TIMEOUT, who)

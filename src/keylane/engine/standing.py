@@ -42,7 +42,7 @@ async def pair_off(execution: Execution) -> None:
             calls.append(structs.replace(call, effect="verified"))
         elif call.effect != "none" and not (told and told.outcome == "not_happened"):
             calls.append(call)
-    if undone := undoing.undone(calls, declared, execution.record.admission.payload):
+    if undone := undoing.undone(calls, declared, execution.record.payload):
         execution.recorder.add(e.Reviewed(execution.recorder.stamp(), undone=tuple(undone)))
 
 

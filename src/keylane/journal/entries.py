@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from keylane.messages.dispatch import Admit, Dismiss
+from keylane.messages.dispatch import Admit, Append, Dismiss
 from keylane.messages.receipts import EffectState
 from keylane.messages.results import Ending, TokenUsage
 from keylane.project.tools import Safety
@@ -364,7 +364,7 @@ class Note(Struct, frozen=True, tag="note"):
     detail: dict[str, Any]
 
 
-Row = Admit | Dismiss | Checkpoint | Note
+Row = Admit | Append | Dismiss | Checkpoint | Note
 
 _rows: msgspec.json.Decoder[Row] = msgspec.json.Decoder(Row)
 

@@ -9,9 +9,10 @@ from typing import assert_never
 from msgspec import Raw, Struct, structs
 
 from keylane.journal import entries as e
+from keylane.journal.collected import Sent, collects, events_of, payload_of
 from keylane.journal.entries import Artifact
 from keylane.journal.usage import Spending, with_request
-from keylane.messages.dispatch import Admit, Dismiss
+from keylane.messages.dispatch import Admit, Append, Dismiss
 from keylane.messages.results import NO_USAGE
 
 # What folding raises when an entry does not follow from those before it.
@@ -75,6 +76,8 @@ class Record:
     ended: e.Ended | None = None
     last_check: e.Delivered | None = None  # the latest that answered
     dismissed: Dismiss | None = None
+    _carried: tuple[Sent, ...] = ()
+    _payload: Raw | None = None
     _executing = False
     _alone = False
 
@@ -83,6 +86,7 @@ class Record:
         assert isinstance(admission, Admit)
         self.admission = admission
         self.event = admission.event
+        self._appended: list[Append] = []
         if self.event.restored_at:
             self.restores = (self.event.restored_at,)
         self.last_at = self._checkpoint_at = admission.at
@@ -95,6 +99,26 @@ class Record:
         self.marks: list[str] = []  # of the progress that its steps have made
         for row in rows[1:]:
             self._read(row)
+
+    @property
+    def collects(self) -> bool:
+        return collects(self.admission)
+
+    @property
+    def events(self) -> list[Sent]:
+        """Oldest first. Only a run that `collects` has more than one."""
+        return [*self._carried, *events_of((self.admission, *self._appended))]
+
+    @property
+    def payload(self) -> Raw:
+        """As its code gets it."""
+        if self._payload is None:
+            self._payload = payload_of(self.events) if self.collects else self.admission.payload
+        return self._payload
+
+    def _carry(self, earlier: Iterable[Sent]) -> None:
+        """Put the events of the run that this one restarts before its own."""
+        self._carried, self._payload = tuple(earlier), None
 
     def fork(self) -> "Record":
         """A copy to try something on."""
@@ -119,6 +143,8 @@ class Record:
             self.last_at = max(self.last_at, row.at)
         elif isinstance(row, Dismiss):
             self.dismissed = row
+        elif isinstance(row, Append):
+            self._appended.append(row)
 
     def _note(self, note: e.Note) -> None:
         match note.action:
@@ -331,7 +357,7 @@ class Record:
 
     def request(self, step: e.StepState) -> e.Stored:
         """A call's arguments. They are not stored again if they are just the event's payload."""
-        return step.request or e.Stored(Raw(payload_argument(self.admission.payload)))
+        return step.request or e.Stored(Raw(payload_argument(self.payload)))
 
     @property
     def cleared(self) -> bool:

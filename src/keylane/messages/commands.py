@@ -48,6 +48,8 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     decimals_but: tuple[str, ...] | None = None
     tenant: str | None = None  # as `lanes.keys.tenant_name` gives it
     priority: float = 0
+    # Of a collected run's retry: each event's `run_id`, `at` and `decimals_but`.
+    collected: tuple[tuple[str, int, tuple[str, ...] | None], ...] | None = None
 
     def result_key(self) -> str | None:
         """The whole key or none, since a part could be taken for another."""

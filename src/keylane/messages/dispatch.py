@@ -39,9 +39,10 @@ class Admit(Struct, frozen=True, kw_only=True, tag="admit", gc=False):
     seq: int
     state: Literal["ready", "queued", "held"]
     at: int  # also the time of its `queued` receipt
-    seen: tuple[str, int] | UnsetType = UNSET  # its event id, and until when, for a recovery
     collects: bool | UnsetType = UNSET  # true under `collect`: its payload has `_events`
     burst: Burst | UnsetType = UNSET  # that of its `Submit`
+    # Its event id, and until when, for a recovery. It stays last: `event_id_of` reads it there.
+    seen: tuple[str, int] | UnsetType = UNSET
 
 
 class Append(Struct, frozen=True, kw_only=True, tag="append", gc=False):

@@ -111,7 +111,7 @@ def _secrets(record: Record, outside: dict[str, Any], schemas: list[dict[str, An
     """With those in the payload and in operators' results, which no code may have read."""
     secrets = record.secrets()
     for each in schemas:
-        values = [] if each["result_of"] else [decode(record.admission.payload)]
+        values = [] if each["result_of"] else [decode(record.payload)]
         for call in record.writes():
             if call.asked.name == each["result_of"]:
                 decision = _decision(call.effect_token, outside)
@@ -141,7 +141,7 @@ def _contents(
         if outcome.context:
             added |= shown(outcome.context)
     return {
-        "payload": masked(decode(record.admission.payload), secrets),
+        "payload": masked(decode(record.payload), secrets),
         "context": event.context_with(masked(added, secrets))
         | (dismissed.context if dismissed else {}),
         "output": masked(shown(ended.output), secrets) if ended else None,

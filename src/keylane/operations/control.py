@@ -10,6 +10,7 @@ from keylane.clock import from_datetime
 from keylane.errors import Conflict
 from keylane.ids import new_run_id
 from keylane.journal.changes import as_text
+from keylane.journal.collected import packed
 from keylane.journal.guardrails import block_of
 from keylane.messages.commands import Submit
 from keylane.messages.run_change import RunChange
@@ -209,8 +210,11 @@ def _link(
     # A restore may have forgotten an earlier retry.
     if (restored_at := scalar(db, SQL["last_restore"])) and run.record.event.at <= restored_at:
         event = structs.replace(event, restored_at=restored_at)
+    payload, collects = run.record.payload, run.record.collects
+    if collects:
+        event, payload = packed(event, run.record.events)
     # The outbox may deliver it twice, and the event id makes that one run.
-    submit = Submit(event=event, payload=run.record.admission.payload, event_id=linked)
+    submit = Submit(v=2 if collects else 1, event=event, payload=payload, event_id=linked)
     record = outbox_record([("commands", event.lane.encode(), msgspec.json.encode(submit))])
     detail = as_text({"by": by, "retried_as": linked})
     act(

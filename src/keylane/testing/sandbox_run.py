@@ -252,7 +252,7 @@ class SandboxRun:
         record, now, self._retried_as = self.record, self._memory.now(), new_run_id()
         self._memory.note(self.id, action, by=TESTER, retried_as=self._retried_as)
         event = structs.replace(record.event, run_id=self._retried_as, at=now, retry_of=self.id)
-        payload = bytes(record.admission.payload)
+        payload = bytes(record.payload)
         return SandboxRun(self._environment, event, payload, self._script, self.trial).advance()
 
     def advance(self, until: int | None = None) -> SandboxRun:

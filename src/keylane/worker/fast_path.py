@@ -184,7 +184,8 @@ class FastPath:
         if (agent := self._agents.get(admission.event.agent)) is None:
             return None
         try:
-            others = any(_other_fields(admission.event))
+            # A run that collects may have further events in its journal, even as a `successor`.
+            others = admission.collects or any(_other_fields(admission.event))
             return None if others else FastRun(self._host, agent, admission)
         except BaseException:  # a validator may raise anything. The engine then says what
             return None

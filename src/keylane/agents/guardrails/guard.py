@@ -192,7 +192,7 @@ class Guard:
 
     @cached_property
     def _kafka(self) -> Any:
-        return decode(self.steps.execution.record.admission.payload).get(ORIGIN)
+        return decode(self.steps.execution.record.payload).get(ORIGIN)
 
     def _subject(self, value: Any) -> Subject:
         return Subject(value, self._kafka)

@@ -90,7 +90,7 @@ class Unfinished:
         draft, body = self.draft, None
         earlier = turns.attempts_in(history, draft.replaces, draft.slot)
         if not self._was_saved():
-            headers = HiddenHeaders(self._record.admission.payload if self._record else b"{}")
+            headers = HiddenHeaders(self._record.payload if self._record else b"{}")
             messages = _Reader(draft, self._guardrails, headers, decisions, load).read(
                 self._steps, self._record.ended if self._record else None
             )
