@@ -10,6 +10,7 @@ from keylane.project.code import ProjectCode, public_functions
 from keylane.project.conditions import Condition
 from keylane.project.connic import is_connic_tool, not_supplied, unsupported
 from keylane.project.documents import YamlNode, read_output_schema
+from keylane.project.fields.flow import flow_problems
 from keylane.project.fields.guardrail_linking import link_guardrails
 from keylane.project.model import BUILTIN_TOOLS, Agent
 from keylane.project.problems import LoadError, Place, Problem, suggestion
@@ -62,6 +63,7 @@ class Linker:
     def link(self) -> Agent:
         spec, agent = self._spec, self.agent
         self._check_type()
+        self._problems.extend(flow_problems(spec, self._node))
         if spec.type == "tool" and spec.tool_name:
             with self._reporting("tool_name"):
                 agent.tool = self._tool(spec.tool_name)

@@ -7,6 +7,7 @@ from keylane.project.annotations import ORIGIN
 from keylane.project.code import ProjectCode
 from keylane.project.documents import YamlNode
 from keylane.project.fields.connectors import ConnectorSpec
+from keylane.project.fields.flow import flow_warnings
 from keylane.project.fields.slips import slips_in, unknown_origin_field
 from keylane.project.model import Agent
 from keylane.project.problems import Problem
@@ -25,6 +26,14 @@ def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Pr
     key = agent.spec.concurrency.key if agent.spec.concurrency else None
     if cause := _mistaken(key, "a concurrency key", "the rule will never apply"):
         yield Problem(node.at("concurrency", "key"), cause)
+    tenant = agent.spec.tenant.key if agent.spec.tenant else None
+    if cause := _mistaken(tenant, "a tenant's key", "no run will have a tenant"):
+        yield Problem(node.at("tenant", "key"), cause)
+    if cause := _mistaken(agent.spec.priority, "a priority", "every run's will be 0"):
+        yield Problem(node.at("priority"), cause)
+    yield from flow_warnings(agent.spec, node)
+    if cause := _unlimited_sequence(agent):
+        yield Problem(node.at("agents"), cause)
     if cause := _mistaken(agent.spec.subject, "a subject", "an erasure will find no run"):
         yield Problem(node.at("subject"), cause)
     session = agent.spec.session.key if agent.spec.session else None
@@ -126,6 +135,28 @@ def _unruled_sequence(agent: Agent) -> str | None:
                 f"overlap; give {agent.name} a concurrency rule of its own"
             )
     return None
+
+
+def _unlimited_sequence(agent: Agent) -> str | None:
+    """A member's limits count the runs that it starts by itself."""
+    own = _limits(agent)
+    for member in agent.with_members()[1:]:
+        if lacking := [field for field in _limits(member) if field not in own]:
+            return (
+                f"{member.name}'s {lacking[0]} does not hold within this sequence; "
+                f"give {agent.name} one of its own"
+            )
+    return None
+
+
+def _limits(agent: Agent) -> list[str]:
+    tenant = agent.spec.tenant
+    limits = {
+        "rate_limit": agent.spec.rate_limit,
+        "tenant.rate_limit": tenant and tenant.rate_limit,
+        "tenant.max_concurrent_runs": tenant and tenant.max_concurrent_runs,
+    }
+    return [field for field, limit in limits.items() if limit]
 
 
 def _overlapping_session(agent: Agent) -> str | None:

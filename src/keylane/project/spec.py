@@ -1,5 +1,6 @@
 """The fields of agent and connector files, with their defaults and limits."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -33,6 +34,15 @@ MAX_WAIT_WITHOUT_DEBOUNCE = 30
 def _session_key(path: str) -> str:
     if not path.startswith(("input.", "context.")):
         raise ValueError(f"{path!r} must start with `input.` or `context.`")
+    return path
+
+
+def _priority_path(path: str) -> str:
+    if re.fullmatch(r"[-+]?[0-9]+(\.[0-9]+)?", path):
+        raise ValueError(
+            f"{path} is a number, but this takes the path to a number in each event, such as "
+            "customer.tier; it orders one agent's runs"
+        )
     return path
 
 
@@ -166,7 +176,7 @@ class AgentSpec(Section):
     max_concurrent_runs: PositiveCount = 1
     concurrency: Concurrency | None = None
     rate_limit: RateLimit | None = None
-    priority: DotPath | None = None
+    priority: Annotated[DotPath, AfterValidator(_priority_path)] | None = None
     tenant: Tenant | None = None
     subject: DotPath | None = None
     retry_options: RetryOptions = RetryOptions()

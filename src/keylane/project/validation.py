@@ -63,6 +63,8 @@ def _cause(model: type[Section], fault: ErrorDetails) -> str:
             return f"{path!r} is required"
         case "value_error":
             return f"{path.removesuffix('.condition')}: {fault['ctx']['error']}"
+        case "model_type" if path in ("concurrency", "tenant") and isinstance(fault["input"], str):
+            return f"{path}: {_EXPECTED['model_type']}, such as `key: {fault['input'][:60]}`"
     expected = _EXPECTED.get(fault["type"]) or fault["msg"].removeprefix("Input ")
     given = f" (got {fault['input'][:60]!r})" if isinstance(fault["input"], str) else ""
     return f"{path}: {expected}{given}"
@@ -75,15 +77,26 @@ def _unknown_field(model: type[Section], names: Sequence[str]) -> str:
     outer = section = model
     for name in names[:-1]:
         outer, section = section, _section_in(section.model_fields[name].annotation) or section
-    for parent, field in section.model_fields.items():
-        inner = None if parent in _WRITTEN_AS_TEXT else _section_in(field.annotation)
-        if inner and names[-1] in inner.model_fields:
-            return f"unknown field {path!r}; it belongs under {parent!r}, indented"
+    if parent := _parent_of(names[-1], section):
+        return f"unknown field {path!r}; it belongs under {parent!r}, indented"
     if len(names) > 2 and names[-1] in outer.model_fields:
         return f"unknown field {path!r}; {names[-1]!r} belongs beside {names[-2]!r}, not under it"
     if names[-1] in model.model_fields:
         return f"unknown field {path!r}; {names[-1]!r} belongs at the top level, not indented"
-    return f"unknown field {path!r}{suggestion(names[-1], section.model_fields, cutoff=0)}"
+    if not (near := suggestion(names[-1], section.model_fields, cutoff=0.8)) and (
+        parent := _parent_of(names[-1], outer)
+    ):
+        return f"unknown field {path!r}; {names[-1]!r} belongs under {parent!r}"
+    return f"unknown field {path!r}{near or suggestion(names[-1], section.model_fields, cutoff=0)}"
+
+
+def _parent_of(name: str, section: type[Section]) -> str | None:
+    """The first of the section's own sections that has this field."""
+    for parent, field in section.model_fields.items():
+        inner = None if parent in _WRITTEN_AS_TEXT else _section_in(field.annotation)
+        if inner and name in inner.model_fields:
+            return parent
+    return None
 
 
 def _section_in(annotation: Any) -> type[Section] | None:
