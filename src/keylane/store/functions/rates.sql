@@ -13,19 +13,40 @@ begin
     on conflict (name) do update set spent = rates.spent returning spent into so_far;
     moment := now_us();
     -- Place n is free once place n - most has left the window.
-    select n + most - so_far - 1, expires_at into granted, next_at from rate_spends
+    select n + most - so_far - 1, at + span into granted, next_at from rate_spends
     where name = rate and n between so_far + 1 - most and so_far + wanted - most
-        and expires_at > moment
+        and at + span > moment
     order by n limit 1;
     if not found then
         granted := least(wanted, most);
         next_at := case when granted < wanted then moment + span end;
     end if;
     if granted > 0 then
-        delete from rate_spends
-        where name = rate and n between so_far + 1 - most and so_far + granted - most;
-        insert into rate_spends
-        select rate, n, moment + span from generate_series(so_far + 1, so_far + granted) n;
-        update rates set spent = so_far + granted where name = rate;
+        perform log_rate(rate, most, span, granted, moment);
     end if;
+end $$;
+
+-- When a limit next has a place, or null if it has one at `moment`.
+create or replace function rate_free_at(rate text, most integer, span bigint, moment bigint)
+returns bigint language plpgsql stable as $$
+begin
+    return (
+        select at + span from rate_spends
+        where name = rate and n = (select spent from rates where name = rate) + 1 - most
+            and at + span > moment
+    );
+end $$;
+
+-- Take places that the caller has found free, under a lock that keeps them so.
+create or replace function log_rate(
+    rate text, most integer, span bigint, places integer, moment bigint
+) returns void language plpgsql as $$
+declare
+    last bigint;
+begin
+    insert into rates (name, spent) values (rate, places)
+    on conflict (name) do update set spent = rates.spent + places returning spent into last;
+    delete from rate_spends where name = rate and n between last - places + 1 - most and last - most;
+    insert into rate_spends (name, n, at, expires_at)
+    select rate, n, moment, moment + span from generate_series(last - places + 1, last) n;
 end $$;

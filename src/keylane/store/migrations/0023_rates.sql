@@ -8,6 +8,7 @@ create table rates (
 create table rate_spends (
     name text collate "C" not null,
     n bigint not null,
+    at bigint not null,  -- a limit that is changed counts from here, with its new length
     expires_at bigint not null,
     primary key (name, n)
 );
