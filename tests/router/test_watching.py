@@ -13,8 +13,9 @@ from keylane.router.watching import RUNS, Watch, hint
 FIRST_RUN, LATER_RUN = RUNS
 
 
-def project_with(folder, key=None, **fields):
+def project_with(folder, key=None, of_agent=(), **fields):
     agent = {"name": "ship", "description": "Echo", "type": "tool", "tool_name": "echo.echo"}
+    agent.update(of_agent)
     connector = {"mode": "inbound", "config": {"topic": "orders"}, "agents": ["ship"]}
     files = {
         "tools/echo.py": 'def echo(payload):\n    """Echo."""\n    return payload\n',
@@ -41,6 +42,8 @@ class Router:
             event = event | {"_kafka": {"partition": 0, "offset": self.offset}}
             if not self.watch.when or self.watch.holds(event):
                 self.watch.routed(event, event.get("id"), event.get("lsn"))
+                tier = event.get("tier")
+                self.watch.stamped(event, event.get("org"), tier if type(tier) is int else None)
         self.own.publish(self)
         return sorted(each.path for each in self.notices.values() if each.message)
 
@@ -80,6 +83,17 @@ def test_a_warning_takes_a_run_of_events_and_any_router_clears_it(tmp_path):
     assert one.route({}, 0) == ["lsn"]
     assert other.route({"lsn": "1"}, LATER_RUN - 1) == []
     assert other.route({"lsn": "1"}) == ["id"]
+
+
+def test_a_missing_tenant_warns_and_a_priority_only_if_it_is_no_number(tmp_path):
+    project = project_with(tmp_path / "a", of_agent={"tenant": {"key": "org"}, "priority": "tier"})
+    router = Router(project)
+    assert router.route({}, FIRST_RUN) == ["org"]
+    assert router.route({"org": "a", "tier": "gold"}, FIRST_RUN) == ["tier"]
+    assert any("tier is not a number" in (it.message or "") for it in router.notices.values())
+    assert router.route({"org": "a", "tier": 0}) == []
+    mended = project_with(tmp_path / "b", of_agent={"tenant": {"key": "org"}, "priority": "rank"})
+    assert len({version_of(it, it.connectors[0]) for it in (project, mended)}) == 2
 
 
 def test_a_connectors_version_follows_its_fields_and_its_agents_keys(tmp_path):

@@ -25,12 +25,15 @@ log = structlog.get_logger()
 
 
 def version_of(project: Project, connector: Connector) -> str:
-    """It changes with the connector's fields, its codec's code and the keys of its agents."""
-    rules = [project.agents[name].spec.concurrency for name in connector.spec.agents]
+    """It changes with the connector's fields, its codec's code and the paths of its agents."""
+    specs = [project.agents[name].spec for name in connector.spec.agents]
     sources = project.code.sources if connector.spec.decode else {}
     codecs = deployment_of({at: it for at, it in sources.items() if at.startswith(f"{CODECS}/")})
-    keys = [rule and rule.key for rule in rules]
-    return _digest(connector.spec.model_dump(mode="json"), keys, codecs)
+    keys = [it.concurrency and it.concurrency.key for it in specs]
+    stamps = [
+        (it.tenant and it.tenant.key, it.priority) for it in specs if it.tenant or it.priority
+    ]
+    return _digest(connector.spec.model_dump(mode="json"), keys, codecs, *stamps)
 
 
 def _digest(*parts: object) -> str:

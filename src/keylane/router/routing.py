@@ -295,6 +295,8 @@ class Routes:
         self._count(out, agent, "routed")
         if watch:
             watch.routed(payload.value, key, digest)
+            if route.tenant or route.priority:
+                watch.stamped(payload.value, tenant, priority)
         if route.key and key is None:
             self._count(out, agent, "key_missing")
         if route.event_id and not digest:

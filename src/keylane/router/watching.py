@@ -1,4 +1,4 @@
-"""Watches for a key, an event id or a condition's path that finds nothing in a run of events."""
+"""Watches for a path, such as a key's or a condition's, that finds nothing in a run of events."""
 
 import ast
 import re
@@ -21,8 +21,14 @@ _OUTCOMES = {
     "key": "Their runs have no key, so nothing keeps them in order.",
     "event_id": "Their duplicates would run twice.",
     "condition": "The condition reads it as null.",
+    "tenant": "Their runs have no tenant, and share one turn.",
 }
-_WORDS = {"key": "key", "event_id": "event id", "condition": "condition's path"}
+_WORDS = {
+    "key": "key",
+    "event_id": "event id",
+    "condition": "condition's path",
+    "tenant": "tenant's key",
+}
 
 
 class Watch:
@@ -33,6 +39,11 @@ class Watch:
         rule, ids = agent.spec.concurrency, self._spec.event_id
         self._key = self._probe("key", rule.key) if rule else None
         self._event_id = self._probe("event_id", ", ".join(ids)) if ids else None
+        tenant, priority = agent.spec.tenant, agent.spec.priority
+        self._tenant = self._probe("tenant", tenant.key) if tenant else None
+        self._priority = (
+            (self._probe("priority", priority), DotPath(priority)) if priority else None
+        )
         self._paths: dict[str, Probe] = {}
         self._absent: list[str] = []
         self.when = connector.when and Condition(connector.when.text, on_read=self._on_read)
@@ -77,12 +88,31 @@ class Watch:
             else:
                 probe.well = True
 
+    def stamped(self, event: dict[str, Any], tenant: str | None, priority: float | None) -> None:
+        """Most events may lack a priority, so only one that is no number counts."""
+        if probe := self._tenant:
+            if tenant is None:
+                self._fails(probe, event)
+            else:
+                probe.well = True
+        if self._priority:
+            probe, path = self._priority
+            if priority is not None:
+                probe.well = True
+            elif path.find(event) not in (None, ""):
+                self._fails(probe, event)
+
     def _fails(self, probe: Probe, event: dict[str, Any]) -> None:
         place = event["_kafka"]["partition"], event["_kafka"]["offset"]
         probe.fails(place, partial(self._explain, probe, event))
 
     def _explain(self, probe: Probe, event: dict[str, Any]) -> str:
         kind, path = probe.notice.kind, probe.notice.path or ""
+        if kind == "priority":
+            return (
+                f"Connector {self._spec.name}: the priority {path} is not a number in a run of "
+                "events. Their runs have the priority 0."
+            )
         parts = path.split(", ")
         lacking = next((it for it in parts if DotPath(it).find(event) in (None, "")), parts[0])
         steps = re.findall(r"[^.\[\]'\"]+", lacking)[kind == "condition" :]
