@@ -52,9 +52,9 @@ def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) ->
 
 
 def _check_login(directory: Path, as_json: bool) -> None:
-    from keylane.streams.login.choice import missing_extra
+    from keylane.streams.login.choice import missing_for_login
 
-    if cause := missing_extra(directory):
+    if cause := missing_for_login(directory):
         if as_json:
             emit_one({"level": "error", "file": None, "line": None, "cause": cause}, True)
         raise UsageError(cause)

@@ -304,6 +304,21 @@ def test_the_missing_extra_is_named_by_a_client_and_by_check(monkeypatch, tmp_pa
     assert advice in json.loads(done.stdout)["cause"]
 
 
+def test_check_names_a_missing_secret_and_asks_for_no_token(tmp_path):
+    list(write_starter(tmp_path))
+    prefix = "KEYLANE_KAFKA_SASL_OAUTHBEARER_"
+    variables = {
+        "KEYLANE_KAFKA_SASL_MECHANISM": "OAUTHBEARER",
+        f"{prefix}TOKEN_ENDPOINT_URL": f"http://{LOOPBACK}:{free_port()}/token",
+        f"{prefix}CLIENT_ID": "keylane",
+    }
+    done = CliRunner().invoke(app, ["check", str(tmp_path), "--json"], env=variables)
+    assert f"needs {prefix}CLIENT_SECRET" in str(done.exception)
+    assert json.loads(done.stdout)["level"] == "error"
+    variables[f"{prefix}CLIENT_SECRET"] = "a-client-secret"
+    assert CliRunner().invoke(app, ["check", str(tmp_path)], env=variables).exit_code == 0
+
+
 def test_the_policy_allows_what_the_acls_do():
     acls = Path(__file__).parents[3].joinpath("docs/security.md").read_text().replace("\\\n", "")
     actions = {

@@ -37,13 +37,20 @@ def login_so_far(settings: Settings) -> TokenLogin | None:
     return _logins.get(frozenset(settings.kafka_client().items()))
 
 
-def missing_extra(directory: Path) -> str | None:
-    """What to install for the login that this folder's settings ask for."""
+def missing_for_login(directory: Path) -> str | None:
+    """What to install or to set for the login that this folder's settings ask for."""
     try:
         named = load_settings(directory).family("KAFKA_")
     except UsageError:  # which has no bearing on the project, and stops whatever uses the setting
         return None
-    source = _source({name.replace("_", "."): value for name, value in named.items()})
+    properties = {name.replace("_", "."): value for name, value in named.items()}
+    if (source := _source(properties)) == "oidc":
+        from keylane.streams.login.oidc import OidcIssuer
+
+        try:
+            OidcIssuer(properties)  # which asks for no token yet
+        except UsageError as error:
+            return str(error)
     return msk.missing_signer() if source == "msk" else None
 
 
