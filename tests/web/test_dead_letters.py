@@ -213,6 +213,10 @@ def test_a_filtered_list_is_replayed_or_dismissed_after_a_preview(shop, page):
     for action in ("replay", "dismiss"):
         [preview] = lines(command(shop, action, "--agent=bulk", "--dry-run", "--json"))
         assert (preview["count"], preview["dry_run"]) == (3, True)
+    for arguments in (["dismiss", "--yes"], ["dismiss", "--dry-run"], ["replay", "--yes"]):
+        assert "No agent is named 'bukl'" in str(
+            command(shop, *arguments, "--agent=bukl").exception
+        )
     unasked = command(shop, "dismiss", "--agent=bulk").exception
     assert "3 dead letters would be dismissed" in str(unasked)
 

@@ -14,7 +14,7 @@ import msgspec
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from keylane import clock
-from keylane.errors import Conflict, Unreachable
+from keylane.errors import Conflict, NotFound, Unreachable
 from keylane.messages.dead_letters import Letter, Tally
 from keylane.operations.dead_letters import read_letter
 from keylane.operations.letters import topic
@@ -31,6 +31,7 @@ from keylane.operations.letters.resending import (
 )
 from keylane.operations.letters.rewound import Rewinds
 from keylane.operations.letters.shelves import Shelf, named, open_shelf, walk
+from keylane.project.problems import suggestion
 from keylane.settings import Settings
 from keylane.store.database import Database, explained
 from keylane.streams import clients, replication, topics
@@ -68,8 +69,10 @@ class Choice(NamedTuple):
     agent: str | None = None
     through: Rank = LAST
 
-    def letters(self, shelf: Shelf) -> Iterator[Letter]:
+    def letters(self, settings: Settings, shelf: Shelf) -> Iterator[Letter]:
         if self.letter_ids is None:
+            if self.agent is not None:
+                _require_agent(settings, shelf, self.agent)
             yield from walk(shelf, self.agent, through=self.through)
             return
         for letter_id in dict.fromkeys(each.strip() for each in self.letter_ids):
@@ -80,11 +83,20 @@ class Choice(NamedTuple):
             yield letter
 
 
+def _require_agent(settings: Settings, shelf: Shelf, agent: str) -> None:
+    """A letter may concern an agent that no project has: that can be why it was set aside."""
+    if not shelf.count(agent, True, 1) and agent not in (
+        known := deployed_topology(settings).agents
+    ):
+        cause = f"No agent is named {agent!r}, and no dead letter concerns one"
+        raise NotFound(f"{cause}{suggestion(agent, known) or '.'}")
+
+
 def preview(settings: Settings, db: Database | None, choice: Choice, action: str) -> Tally:
     """How many letters the choice covers now. `action` is "replayed" or "dismissed"."""
     with open_shelf(settings, db) as shelf:
         count, last = 0, None
-        for letter in choice.letters(shelf):
+        for letter in choice.letters(settings, shelf):
             count, last = count + 1, letter
     return Tally(
         count=count,
@@ -103,7 +115,7 @@ def replay(
     with scratch(_SPOOL) as spool:
         with _fenced(settings, db) as producer:
             with open_shelf(settings, db, final=True) as shelf:
-                _spool(spool, choice.letters(shelf), mark, "it has expired")
+                _spool(spool, choice.letters(settings, shelf), mark, "it has expired")
                 restored_at = shelf.stamp.restored_at if shelf.stamp else None
             topology = cache(partial(deployed_topology, settings))
             rewinds = Rewinds(settings)
@@ -121,7 +133,7 @@ def dismiss(settings: Settings, db: Database | None, choice: Choice, by: str) ->
     with scratch(_SPOOL) as spool, _fenced(settings, db) as producer:
         with open_shelf(settings, db, final=True) as shelf:
             mark = Mark(at=clock.now(), state="dismissed", by=by)
-            count = _spool(spool, choice.letters(shelf), mark)
+            count = _spool(spool, choice.letters(settings, shelf), mark)
         for batch in _batches(spool):
             commit(settings, producer, batch)
     return Tally(count=count, outcomes={"dismissed": count}, message=f"Dismissed {counted(count)}.")
