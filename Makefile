@@ -37,6 +37,12 @@ POSTGRES ?= 14 15 16 17 18
 test-postgres: .venv/all.installed
 	@PYTHONPATH=tests $(BIN)/python -m store.versions $(POSTGRES)
 
+.PHONY: test-claims
+
+ROUNDS ?= 40
+test-claims: .venv/all.installed
+	KEYLANE_TEST_SEEDS="$(SEEDS)" KEYLANE_TEST_ROUNDS=$(ROUNDS) $(BIN)/pytest tests/store/test_model.py
+
 .PHONY: test-brokers
 
 test-brokers: .venv/all.installed

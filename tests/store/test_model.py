@@ -1,0 +1,17 @@
+"""The lane and slot rules, under concurrent use of the SQL. `make test-claims` tries longer."""
+
+import os
+
+import pytest
+
+from keylane.store.migrate import migrate
+from store.model import Model
+
+SEEDS = os.environ.get("KEYLANE_TEST_SEEDS", "1 2").split()
+ROUNDS = int(os.environ.get("KEYLANE_TEST_ROUNDS", 4))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_rules_hold_whatever_happens_at_once(url, at, seed):
+    migrate(at(url))
+    Model(at(url), seed).run(ROUNDS)
