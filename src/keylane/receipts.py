@@ -174,8 +174,9 @@ class Reporter:
         """Send it again with `resolved_by`, once another run has succeeded in this one's place."""
         self._send(Status, status="failed", resolved_by=resolved_by)
 
-    def cancelled(self) -> None:
-        self._send(Status, status="cancelled")
+    def cancelled(self, *, continued_in: str | None = None) -> None:
+        """With `continued_in`, another run has taken over its work, and it is counted apart."""
+        self._send(Status, status="cancelled", continued_in=continued_in)
 
     def heartbeat(self) -> None:
         self._send(Heartbeat)

@@ -365,3 +365,27 @@ def test_a_restart_takes_back_only_the_ends_before_it():
         rng = random.Random(seed)
         assert judged(jumbled(records, rng)).verdict == "working"
         assert judged(jumbled([*records, ended("completed", -5)], rng)).verdict == "unverified"
+
+
+def test_a_run_whose_work_goes_on_in_another_is_listed_apart_unless_an_effect_is_in_doubt():
+    records = [
+        running(expects=["reply"]),
+        receipt("status", 1, status="cancelled", continued_in="b"),
+    ]
+    [found] = judge(read(records), after_noon(9000))
+    assert (found.verdict, found.listed_as, found.continued_in) == ("cancelled", "continued", "b")
+    [doubted] = judge(read([*records, effect(0.5, "pay", "unknown")]), after_noon(9000))
+    assert (doubted.listed_as, doubted.continued_in) == ("uncertain_effect", None)
+
+
+def test_a_queued_run_is_stuck_only_while_it_is_reported_as_overdue():
+    queued, late = receipt("status", 0, status="queued"), "nothing holds it"
+    overdue = receipt("status", 400, status="queued", overdue=late)
+    for then, expected in [
+        ([], ("stuck", late)),
+        ([receipt("status", 401, status="queued", overdue="")], ("queued", "not started yet")),
+        ([running(399)], ("working", "the run is making progress")),
+    ]:
+        for seed in range(5):
+            found = judged(jumbled([queued, overdue, *then], random.Random(seed)), 402)
+            assert (found.verdict, found.reason) == expected

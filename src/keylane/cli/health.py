@@ -17,11 +17,11 @@ from keylane.cli.output import JsonOption, emit_line, emit_one, emit_rows, warn
 from keylane.errors import Conflict, KeylaneError, NotFound, UsageError
 from keylane.jsonlines import describe, read_lines
 from keylane.messages.receipts import Time
-from keylane.messages.verdicts import ACKNOWLEDGEABLE, Verdict, VerdictName
+from keylane.messages.verdicts import ACKNOWLEDGEABLE, Listed, Verdict
 from keylane.printable import printable
 
 COLUMNS = ["workflow_id", "run_id", "verdict", "reason", "action"]
-NAMES = [*get_args(VerdictName), "resolved"]
+NAMES = [*get_args(Listed)]
 ROWS = 100
 _WHERE_SET = "acknowledged_by", "resolved_by"
 

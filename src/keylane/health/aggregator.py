@@ -54,6 +54,7 @@ class EvidenceRow(Struct, array_like=True, gc=False):
     evicted: bool = False
     resolved: bool = False
     erased: bool = False
+    continued: bool = False
 
 
 def aggregator_service(settings: Settings) -> Service:
@@ -68,6 +69,8 @@ def label(row: EvidenceRow) -> str:
     """What the metric counts this run as. A row without a verdict is not counted."""
     if row.resolved:
         return "resolved"
+    if row.continued:
+        return "continued"
     return "acknowledged" if row.acknowledged_by else row.verdict or ""
 
 
@@ -182,6 +185,7 @@ def _is_unknown_run(receipt: Receipt, table: Table[EvidenceRow], out: Output) ->
 def _update_verdict(row: EvidenceRow, assessment: Assessment) -> bool:
     """Make this the row's verdict. Returns whether that is a change."""
     digest, row.resolved = crc32(assessment.reason.encode()), bool(assessment.resolved_by)
+    row.continued = bool(assessment.continued_in)
     changed = assessment.verdict != row.verdict or digest != row.reason_digest
     if changed:
         if assessment.verdict != row.verdict:

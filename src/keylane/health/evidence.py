@@ -104,6 +104,8 @@ class Evidence(Struct, array_like=True, gc=False):
     resolution: tuple[datetime, tuple[bool, str]] | None = None  # whether proven, and by which run
     # The last record that it emitted to each topic, and each that was rejected.
     records: Facts[RecordFact] | None = None
+    continued_in: tuple[datetime, str] | None = None
+    overdue: tuple[datetime, str] | None = None  # why it should have started
 
 
 def fold(evidence: Evidence, receipts: Sequence[Receipt]) -> Evidence:
@@ -148,6 +150,11 @@ def _status(evidence: Evidence, receipt: Status) -> None:
             evidence.expects = (at, names)
     if receipt.unanswered is not None:
         evidence.unanswered = _later_or_less(evidence.unanswered, at, receipt.unanswered)
+    if receipt.continued_in is not None:
+        evidence.continued_in = _later_or_less(evidence.continued_in, at, receipt.continued_in)
+    if receipt.overdue is not None:
+        overdue = at, receipt.overdue
+        evidence.overdue = max(overdue, evidence.overdue or overdue)
     if receipt.resolved_by is not None:
         resolution = (receipt.proven and bool(receipt.resolved_by), receipt.resolved_by)
         evidence.resolution = _later_or_less(evidence.resolution, at, resolution)

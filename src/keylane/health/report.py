@@ -55,6 +55,7 @@ def report(
         at=at,
         acknowledged_by=acknowledged_by,
         resolved_by=assessment.resolved_by,
+        continued_in=assessment.continued_in,
     )
 
 

@@ -51,6 +51,7 @@ class Assessment(Struct, gc=False):
     reason: str
     until: datetime | None = None
     resolved_by: str | None = None
+    continued_in: str | None = None
 
 
 def verdict(evidence: Evidence, now: datetime) -> Assessment:
@@ -149,6 +150,8 @@ def _ended(evidence: Evidence, now: datetime) -> Assessment:
     if status == "cancelled" and any(name == COMPENSATION for name, _ in failed):
         reason = "the run was cancelled, and its compensation is unfinished"
         return Assessment("uncertain", "read the error, and finish it by hand", reason)
+    if status == "cancelled" and evidence.continued_in and (into := evidence.continued_in[1]):
+        return Assessment("cancelled", "none", f"its work goes on in run {into}", continued_in=into)
     if status == "cancelled":
         return Assessment("cancelled", "none", "the run was cancelled")
     if status == "failed" and all_passed:
@@ -214,6 +217,8 @@ def _is_quarantined(evidence: Evidence) -> bool:
 
 
 def _queued(evidence: Evidence) -> Assessment:
+    if evidence.overdue and (reason := evidence.overdue[1]):
+        return Assessment("stuck", "check the scheduler and the workers", reason)
     behind = evidence.behind[1] if evidence.behind else None
     return Assessment("queued", "none", f"behind run {behind}" if behind else "not started yet")
 

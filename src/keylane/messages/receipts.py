@@ -54,6 +54,12 @@ class Status(_Receipt, frozen=True, kw_only=True, tag="status"):
         str | None, Meta(description="The run that succeeded in this one's place. Empty for none.")
     ] = None
     proven: Annotated[bool, Meta(description="That run passed a deterministic check.")] = False
+    continued_in: Annotated[
+        str | None, Meta(description="The run that has taken over this cancelled run's work.")
+    ] = None
+    overdue: Annotated[
+        str | None, Meta(description="Why a queued run should have started. Empty for no reason.")
+    ] = None
     erased: Annotated[
         bool, Meta(description="Its record was erased, so only its unsettled effects are kept.")
     ] = False

@@ -20,8 +20,9 @@ VerdictName = Literal[
 ]
 RunStatus = Literal["queued", "running", "completed", "failed", "cancelled"]
 EffectState = Literal["none", "attempted", "verified", "unknown"]
-# A resolved run is counted and listed as that alone, and so is an acknowledged one.
-Counted = Literal[VerdictName, "acknowledged", "resolved"]
+# A resolved or continued run is counted and listed as that alone, and so is an acknowledged one.
+Listed = Literal[VerdictName, "resolved", "continued"]
+Counted = Literal[Listed, "acknowledged"]
 # How a retry settles an unknown effect: by the same idempotency key, or by asking its destination.
 Remedy = Literal["retry", "reconcile_first"]
 Method = Literal["deterministic", "judged"]
@@ -93,9 +94,12 @@ class Verdict(Struct, kw_only=True, omit_defaults=True, gc=False):
     at: datetime
     acknowledged_by: str | None = None
     resolved_by: str | None = None
+    continued_in: str | None = None
 
     @property
-    def listed_as(self) -> VerdictName | Literal["resolved"]:
+    def listed_as(self) -> Listed:
+        if self.continued_in:
+            return "continued"
         return "resolved" if self.resolved_by else self.verdict
 
     @property

@@ -38,7 +38,7 @@ class Minute(NamedTuple):
 
 
 class Filter(NamedTuple):
-    verdicts: Collection[str] | None = None  # their names, or `resolved`
+    verdicts: Collection[str] | None = None  # their names, `resolved` or `continued`
     acknowledged: bool | None = None
     run_id: str | None = None
     until: datetime | None = None

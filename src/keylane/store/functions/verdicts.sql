@@ -22,6 +22,8 @@ declare
     changed text[] := string_to_array(ids, E'\x1e');
     before bigint;
     were_acknowledged text[];
+    apart text;
+    mark text;
 begin
     update verdict_position set offsets = reached, copied_at = now_us() where offsets = expected;
     if not found then
@@ -65,21 +67,23 @@ begin
             and v.ended_in > 0 and status = 'failed' and e.acknowledged <> v.acknowledged
             and run_id = split_part(v.id, ' ', 1) and agent = split_part(v.id, ' ', 2);
     end if;
-    -- Resolved runs are filed apart. That is read from the body, which older nodes copy too.
-    if strpos(bodies, ',"resolved_by":"') > 0 then
-        with resolved as materialized (
+    -- These runs are filed apart. That is read from the body, which older nodes copy too.
+    for apart, mark in values ('resolved', ',"resolved_by":"'), ('continued', ',"continued_in":"')
+    loop
+        continue when coalesce(strpos(bodies, mark), 0) = 0;
+        with marked as materialized (
             select id, verdict, acknowledged from verdicts
-            where id = any (changed) and strpos(body, ',"resolved_by":"') > 0
+            where id = any (changed) and strpos(body, mark) > 0
         ), filed as (
-            update verdicts set verdict = 'resolved', acknowledged = false
-            where id = any (array(select id from resolved))
+            update verdicts set verdict = apart, acknowledged = false
+            where id = any (array(select id from marked))
         )
         insert into verdict_counts as c
-        select verdict, acknowledged, -count(*) from resolved group by 1, 2
+        select verdict, acknowledged, -count(*) from marked group by 1, 2
         union all
-        select 'resolved', false, count(*) from resolved
+        select apart, false, count(*) from marked
         on conflict (verdict, acknowledged) do update set runs = c.runs + excluded.runs;
-    end if;
+    end loop;
 
     insert into activity as a (minute, first_backlog, peak_backlog)
     values (this_minute, before, greatest(before, backlog()))

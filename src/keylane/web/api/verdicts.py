@@ -1,6 +1,6 @@
 """Verdicts, on Keylane's runs and on other systems'."""
 
-from typing import Annotated, Literal, get_args
+from typing import Annotated, get_args
 
 from fastapi import Query
 from pydantic import AwareDatetime, Field
@@ -10,6 +10,7 @@ from keylane.messages.verdicts import (
     Acknowledgement,
     BulkAcknowledgement,
     Counted,
+    Listed,
     Verdict,
     VerdictName,
 )
@@ -27,8 +28,8 @@ Id = Annotated[str, Field(min_length=1, max_length=1000)]
 
 class VerdictFilter(Paged):
     verdict: Annotated[
-        Literal[VerdictName, "resolved"] | None,
-        Field(description="A resolved run is listed under `resolved` alone."),
+        Listed | None,
+        Field(description="A `resolved` or `continued` run is listed under that alone."),
     ] = None
     acknowledged: bool | None = None
     run_id: str | None = None
@@ -66,7 +67,7 @@ def list_verdicts(db: Database, asked: Annotated[VerdictFilter, Query()]) -> Pag
 
 @router.get("/verdicts/counts")
 def count_verdicts(db: Database) -> dict[Counted, int]:
-    """How many runs have each verdict. One that is `acknowledged` or `resolved` counts as that."""
+    """How many runs have each verdict. `acknowledged`, `resolved` and `continued` are apart."""
     counts = verdicts.count_verdicts(db)
     return {name: counts[name] for name in get_args(Counted)}
 
