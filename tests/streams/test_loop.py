@@ -272,7 +272,10 @@ def test_a_dead_letter_keeps_the_record_and_says_where_it_was(system):
     assert count() == before + 2
 
 
-@pytest.mark.parametrize(("topic", "value"), [("commands", b'{"v":2}'), ("lanes", b"[2,{}]")])
+@pytest.mark.parametrize(
+    ("topic", "value"),
+    [("commands", b'{"v":2}'), ("lanes", b"[2,{}]"), ("lanes", b'[3,null,"",[]]')],
+)
 def test_a_record_from_a_newer_version_stops_the_stage_and_stays(system, topic, value):
     system.produce(topic, [value], key="k")
     stopped = pytest.raises(KeylaneError, match="Run the newer version")

@@ -12,7 +12,7 @@ from keylane import metrics
 from keylane.clock import to_datetime
 from keylane.lanes import rules
 from keylane.lanes.receipt_sender import ReceiptSender
-from keylane.messages.commands import Command, Event, Finish, Submit
+from keylane.messages.commands import Command, Event, Finish, Submit, Tick
 from keylane.messages.depth import make_room
 from keylane.messages.dispatch import Duplicate, receipt_header
 from keylane.messages.receipts import Status, receipt_key
@@ -53,6 +53,7 @@ def scheduler_service(settings: Settings, export: Export | None = None) -> Servi
 class Scheduler:
     def __init__(self, settings: Settings, export: Export | None = None) -> None:
         self._export = export
+        self._commands = settings.topic("commands")
         self._topics = [settings.topic(name) for name in ("dispatch", "results", "health")]
 
     def handle(
@@ -63,22 +64,24 @@ class Scheduler:
             try:
                 command = _decode_command(message.value() or b"")
                 if isinstance(command, Finish):
-                    outcome = _decode_summary(command.result)
+                    summary = _decode_summary(command.result)
             except (ValueError, RecursionError) as error:
                 out.dead_letter(message, f"not a command: {error}")
                 continue
-            if isinstance(command, Finish):
-                batch.finish(command, outcome)
-            else:
+            if isinstance(command, Submit):
                 batch.submit(command)
+            elif isinstance(command, Finish):
+                batch.finish(command, summary, message.timestamp()[1] * 1000)
+            else:
+                batch.tick(command)
         out.after_commit(batch.count)
         if self._export:
             out.after_commit(partial(batch.export, self._export))
 
     def wake(self, keys: Sequence[str], table: Table[rules.Row], out: Output, now: int) -> None:
-        """Forget event ids: no other row has a timer."""
         for key in keys:
-            table.delete(key)
+            if tick := rules.wake(table, key, now):
+                out.send(self._commands, key.encode(), _encode(tick))
 
 
 class _Commands:
@@ -106,17 +109,26 @@ class _Commands:
             return
         self._send(self._dispatch, lane, _encode(decision.admit))
         self._send(self._health, *self._receipt(event, "queued", self._now, decision.behind))
+        if decision.append:
+            self._send(self._dispatch, lane, _encode(decision.append))
         if decision.dismissal:
             self._dismiss(lane, decision.dismissal)
+        for record in decision.then:
+            self._send(self._dispatch, lane, _encode(record))
 
-    def finish(self, command: Finish, outcome: _ResultSummary) -> None:
-        ending = rules.finish(self._table, command)
+    def finish(self, command: Finish, summary: _ResultSummary, at: int) -> None:
+        ending = rules.finish(self._table, command, at)
         if ending is None:
             return
-        self._publish(command, bytes(command.result), outcome.status, command.spans)
-        self._ended[outcome.agent_name, outcome.status] += 1
+        outcome = "restarted" if command.restarted else summary.status
+        self._publish(command, bytes(command.result), outcome, command.spans)
+        self._ended[summary.agent_name, outcome] += 1
         if ending.release:
             self._send(self._dispatch, command.lane.encode(), _encode(ending.release))
+
+    def tick(self, command: Tick) -> None:
+        if release := rules.tick(self._table, command):
+            self._send(self._dispatch, command.lane.encode(), _encode(release))
 
     def count(self) -> None:
         for (agent, outcome), runs in self._ended.items():

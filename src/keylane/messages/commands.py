@@ -120,4 +120,12 @@ class Finish(Struct, frozen=True, kw_only=True, tag="finish", gc=False):
     restarted: bool | UnsetType = UNSET  # true if an `Interrupt` ended it
 
 
-Command = Submit | Finish
+class Tick(Struct, frozen=True, kw_only=True, tag="tick", gc=False):
+    """Says that a lane's timer was due. The scheduler writes it, behind the events that wait."""
+
+    v: Literal[2] = 2
+    lane: str
+    at: int
+
+
+Command = Submit | Finish | Tick

@@ -41,6 +41,7 @@ class Admit(Struct, frozen=True, kw_only=True, tag="admit", gc=False):
     at: int  # also the time of its `queued` receipt
     collects: bool | UnsetType = UNSET  # true under `collect`: its payload has `_events`
     burst: Burst | UnsetType = UNSET  # that of its `Submit`
+    quiet_at: int | UnsetType = UNSET  # when its debounce ends, unless a further event comes
     # Its event id, and until when, for a recovery. It stays last: `event_id_of` reads it there.
     seen: tuple[str, int] | UnsetType = UNSET
 
@@ -56,10 +57,11 @@ class Append(Struct, frozen=True, kw_only=True, tag="append", gc=False):
     event: Event
     payload: Raw
     at: int
+    quiet_at: int | UnsetType = UNSET  # when that run's debounce now ends
 
 
 class Release(Struct, frozen=True, kw_only=True, tag="release", gc=False):
-    """A held run has been given the key. No `Append` for it follows."""
+    """A held run may start at its turn. No `Append` for it follows."""
 
     v: Literal[1] = 1
     run_id: str

@@ -8,6 +8,7 @@ from msgspec import Raw, structs
 
 from keylane.journal.changes import as_text
 from keylane.lanes import rules
+from keylane.lanes.rows import SeenEvent, lane_of, seen_key
 from keylane.messages.commands import Event, OnConflict, Submit
 from keylane.messages.dispatch import Admit, Dispatch, Duplicate
 from keylane.operations.queries import rows_of
@@ -38,25 +39,25 @@ class Lanes(ChangelogTable[rules.Row]):
         return row
 
     def _keeps(self, row: rules.Row) -> bool:
-        return isinstance(row, rules.SeenEvent) and row.run_id not in self.lost_runs
+        return isinstance(row, SeenEvent) and row.run_id not in self.lost_runs
 
     def remember(
         self, lane: str, event_id: str, run_id: str, until: int, event: Event | None = None
     ) -> None:
-        key = rules.seen_key(lane, event_id)
+        key = seen_key(lane, event_id)
         self._ever_seen[key] = until = max(until, self._ever_seen.get(key, 0))
         kept = self.get(key)
-        rewound = (it for it in (event, kept) if isinstance(it, Event | rules.SeenEvent))
+        rewound = (it for it in (event, kept) if isinstance(it, Event | SeenEvent))
         mark = next(((it.rewind, it.written_at) for it in rewound if it.rewind), (None, None))
-        seen = rules.SeenEvent(1, run_id, until, *mark)
+        seen = SeenEvent(1, run_id, until, *mark)
         if until > self._oldest and kept != seen:
             self.put(key, seen, due=until)
 
     def seen_until(self, submit: Submit) -> int:
         """Until when its event id was taken, however long ago. Zero if it has made no run."""
-        key = rules.seen_key(submit.event.lane, submit.event_id or "")
+        key = seen_key(submit.event.lane, submit.event_id or "")
         row = self.get(key)
-        return row.until if isinstance(row, rules.SeenEvent) else self._ever_seen.get(key, 0)
+        return row.until if isinstance(row, SeenEvent) else self._ever_seen.get(key, 0)
 
     def rebuild(self, db: Database) -> None:
         """Number each lane's runs from zero, in both stores.
@@ -88,14 +89,14 @@ class Lanes(ChangelogTable[rules.Row]):
         decision = rules.submit(self, submit, self._now)
         if isinstance(decision, Duplicate):
             return [decision] if submit.announced and decision.of != decision.run_id else []
-        return [decision.admit, *([decision.dismissal.dismiss] if decision.dismissal else [])]
+        return decision.records()
 
     def records(self, changelog: str, partitions: int) -> Iterator[KafkaRecord]:
         """Those that turn the stored changelog into this table."""
         written = set()
         for key, value, _ in self.changes():
             written.add(key.decode())
-            partition = key_hash(rules.lane_of(key.decode()).encode()) % partitions
+            partition = key_hash(lane_of(key.decode()).encode()) % partitions
             yield changelog, value, key, partition, None
         for name, (partition, row) in self._stored_rows.items():
             if name not in written and not self._keeps(row):

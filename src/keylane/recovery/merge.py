@@ -14,7 +14,8 @@ from keylane.clock import SECOND, from_datetime
 from keylane.ids import time_of
 from keylane.journal.changes import Change, as_text
 from keylane.journal.record import SalvagedRecord
-from keylane.lanes import rules
+from keylane.lanes.event_ids import dedupe_span
+from keylane.lanes.rows import SeenEvent
 from keylane.messages.commands import Event, Finish, Submit
 from keylane.messages.dispatch import Admit, Dismiss, Dispatch
 from keylane.operations.queries import now, rows_of
@@ -87,9 +88,7 @@ class Merge:
         commands += self._runs.take_commands()
         self._submits = [each for each in commands if isinstance(each, Submit)]
         self._finishes = {each.run_id: each for each in commands if isinstance(each, Finish)}
-        self._open_in_kafka = {
-            r.run_id for _, r in rows.values() if not isinstance(r, rules.SeenEvent)
-        }
+        self._open_in_kafka = {r.run_id for _, r in rows.values() if not isinstance(r, SeenEvent)}
         oldest = min([self.now, *(submit.event.at for submit in self._submits)])
         self._lanes = Lanes(rows, self.now, oldest)
         admitted = (d.event.run_id for d in self._kafka.decisions() if isinstance(d, Admit))
@@ -268,7 +267,7 @@ class Merge:
     def _remember(self, submit: Submit, run_id: str, at: int) -> None:
         """For the runs of 0.1.0, whose admission has no event id."""
         if submit.event_id and not self._lanes.seen_until(submit):
-            until = at + rules.dedupe_span(submit)
+            until = at + dedupe_span(submit)
             self._lanes.remember(submit.event.lane, submit.event_id, run_id, until)
 
     def _find_abandoned(self, agents: list[str]) -> None:

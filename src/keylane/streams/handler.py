@@ -20,6 +20,7 @@ class Table(Protocol[Row]):
     """One partition's rows, backed by a compacted changelog. Rows are msgspec values.
 
     A row that was changed in place must be `put` again. It is encoded once per transaction.
+    Its `v`, if it has one, is the version under which it is stored.
     """
 
     def get(self, key: str) -> Row | None: ...

@@ -13,6 +13,7 @@ import msgspec
 from keylane.streams.spill import Spill
 
 VERSION = 1
+NEWEST_VERSION = 2  # of a row that a release which knows only the first must not touch
 _READ_AHEAD = 64
 _OVERHEAD = 240  # bytes that Python spends on a row's two objects, dict entry and timer
 

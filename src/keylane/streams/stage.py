@@ -19,7 +19,7 @@ from keylane.streams.clients import Partition, offset_of
 from keylane.streams.handler import Handler, Row
 from keylane.streams.job import Task, decoded, resume_at, unreadable
 from keylane.streams.output import Batch, KafkaRecord
-from keylane.streams.rows import VERSION, RowStore
+from keylane.streams.rows import NEWEST_VERSION, VERSION, RowStore, header_of
 from keylane.streams.stamps import StampLog
 from keylane.streams.table import ChangelogTable
 
@@ -117,7 +117,11 @@ class Stage(Generic[Row]):
                     position = decoded(_decode_position, message)
                     self._check_count(self.partitions, position.partitions)
                     positions[message.partition() or 0] = position.offset
-                elif value is None or value.startswith(_ROW_START):
+                elif (
+                    value is None
+                    or value.startswith(_ROW_START)
+                    or decoded(header_of, message).v == NEWEST_VERSION
+                ):
                     changes[message.partition()][key] = value
                 else:
                     raise unreadable(message)

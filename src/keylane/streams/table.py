@@ -63,7 +63,7 @@ class ChangelogTable(Generic[Row]):
             new, tag = None, ""
             if row is not None:
                 tag = (label and label(row)) or ""
-                new = _encode((VERSION, due, tag, row))
+                new = _encode((getattr(row, "v", VERSION), due, tag, row))
             if new == old:
                 continue
             self._writes.append((key, new, due))

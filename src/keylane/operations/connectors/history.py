@@ -8,7 +8,7 @@ from confluent_kafka import Message
 from msgspec import json
 
 from keylane.errors import UsageError
-from keylane.lanes.rules import span_of, written_together
+from keylane.lanes.event_ids import span_of, written_together
 from keylane.operations.connectors.erased import Erased
 from keylane.operations.connectors.fates import Fates, Judged
 from keylane.operations.connectors.progress import Extent, Place
