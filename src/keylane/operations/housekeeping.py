@@ -25,6 +25,7 @@ from keylane.operations.retention import sweep
 from keylane.operations.runs import find
 from keylane.settings import Settings
 from keylane.store.database import Database, scalar, vacuum
+from keylane.store.flows import tidy_flows
 from keylane.store.indexes import IndexBuilder
 from keylane.store.long_transactions import LongTransactions
 from keylane.store.outbox import outbox_record
@@ -82,6 +83,7 @@ class Housekeeper(DatabaseService):
             # One process does the rest, for as long as its connection lasts.
             if in_charge := in_charge or scalar(db, SQL["try_housekeeping_lock"]):
                 _quarantine_removed(db, self._agents, stop)
+                tidy_flows(db)
                 self._slot_waits.report(db, self._agents)
                 self._resolver.turn(db, stop)
                 self._finish_erasures(db, stop)

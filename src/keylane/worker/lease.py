@@ -31,6 +31,7 @@ from keylane.store.database import (
     open_connection,
     scalar,
 )
+from keylane.store.flows import terms_of
 from keylane.store.reconnect import reconnecting
 from keylane.store.sql import SQL
 
@@ -64,6 +65,7 @@ def register(db: Database, settings: Settings, project: Project) -> int:
         {
             "agent": agent.name,
             "slots": agent.spec.max_concurrent_runs,
+            "terms": terms_of(agent.spec),
             "definition": as_text(
                 {
                     "v": 1,
@@ -93,7 +95,9 @@ def register(db: Database, settings: Settings, project: Project) -> int:
         db.execute(SQL["complete_definitions"], parameters)
         # Retention may prune an old deployment just as it comes back.
         with suppress(psycopg.errors.ForeignKeyViolation):
-            return int(scalar(db, SQL["register_worker"], parameters))
+            worker = int(scalar(db, SQL["register_worker"], parameters))
+            db.execute(SQL["open_flows"])
+            return worker
 
 
 class Lease:

@@ -5,6 +5,7 @@
 --   - runs that have started go first, and stay on their deployment while it has a worker;
 --   - the others start only on the active deployment, and only if their agent is not paused.
 -- An agent's runs may bear any of its names, and its slots and its pause cover them all.
+-- An agent with `terms` has limits and an order of its own: see turns.sql.
 -- `left_over` says that free slots and ready runs may remain for other workers.
 create or replace function claim(
     me workers, room integer, greedy boolean, out ids text[], out left_over boolean
@@ -21,16 +22,15 @@ declare
     free integer;  -- the agent's slots that nobody has, or is about to take
     quota integer;  -- how many of the agent's runs this worker may take now
     taken text[];
+    begun text[] := '{}';  -- taken in turn, and already started
+    turn record;
 begin
     ids := '{}';
     left_over := false;
     -- `offset 0` keeps each `exists` a probe for one agent, never a scan for all of them.
     for a in
-        select known.*, used.*,
-            coalesce((
-                select slots from deployed_agents
-                where deployment = live_deployments[1] and agent = any (known.names)
-            ), mine.slots) as slots,
+        select mine.agent, known.*, used.*, coalesce(latest.slots, mine.slots) as slots,
+            case when latest.slots is null then mine.terms else latest.terms end as terms,
             exists (select from woken_runs where agent = any (known.runnable) offset 0)
                 as any_woken,
             exists (select from paused_agents where agent = any (known.names)) as paused
@@ -50,7 +50,10 @@ begin
         ) known, lateral (
             select count(*) as used, count(*) filter (where owner = me.id) as used_here
             from live where agent = any (known.names) and state = 'running' and owner is not null
-        ) used
+        ) used left join lateral (
+            select slots, terms from deployed_agents
+            where deployment = live_deployments[1] and agent = any (known.names) limit 1
+        ) latest on true
         where mine.deployment = me.deployment and exists (
             select from live
             where agent = any (known.runnable) and state = 'ready' and quarantine is null offset 0
@@ -59,11 +62,21 @@ begin
     loop
         free := a.slots - a.used;
         continue when free <= 0;
-        quota := least(free, room - cardinality(ids));
+        quota := least(free, room - cardinality(ids) - cardinality(begun));
         if not greedy then
             quota := least(quota, ceil(a.slots::float / greatest(peers, 1)) - a.used_here);
         end if;
         quota := greatest(quota, 0);
+
+        if a.terms is not null then
+            turn := take_turns(
+                me, live_deployments, a.agent, a.runnable, a.terms, active and not a.paused, free,
+                quota, begun
+            );
+            begun := begun || turn.ids;
+            left_over := left_over or turn.left_over or peers < cardinality(live_deployments);
+            continue;
+        end if;
 
         taken := '{}';
         if a.any_woken then
@@ -95,18 +108,29 @@ begin
         ids := ids || taken[:quota];
     end loop;
 
-    if cardinality(ids) > 1 then
-        taken := within_claim_bytes(ids);
+    if cardinality(ids) > 0 and cardinality(begun || ids) > 1 then
+        taken := (within_claim_bytes(begun || ids))[cardinality(begun) + 1:];
         left_over := left_over or cardinality(taken) < cardinality(ids);
         ids := taken;
     end if;
     if cardinality(ids) > 0 then
-        update live set state = 'running', owner = me.id, batch = me.batch, mail = 0,
-            request = nullif(request, 'recover'), deployment = me.deployment,
-            started_at = coalesce(started_at, moment)
-        where run_id = any (ids);
+        perform start_runs(me, ids, moment);
     end if;
+    ids := begun || ids;
 end $$;
+
+create or replace function start_runs(me workers, ids text[], moment bigint)
+returns void language plpgsql as $$
+begin
+    update live set state = 'running', owner = me.id, batch = me.batch, mail = 0,
+        request = nullif(request, 'recover'), deployment = me.deployment,
+        started_at = coalesce(started_at, moment)
+    where run_id = any (ids);
+end $$;
+
+create or replace function max_claim_bytes() returns bigint language sql immutable as $$
+    select 32::bigint * 1024 * 1024
+$$;
 
 -- The first of these runs whose journals together fit one answer, and always at least one.
 create or replace function within_claim_bytes(ids text[]) returns text[] language plpgsql as $$
@@ -117,7 +141,7 @@ begin
                 over (order by place) as bytes
             from unnest(ids) with ordinality claimed(id, place)
         ) sized
-        where coalesce(bytes, 0) <= 32 * 1024 * 1024
+        where coalesce(bytes, 0) <= max_claim_bytes()
     )];
 end $$;
 

@@ -36,6 +36,7 @@ begin
             taken := claim(me, room, greedy);
             ids := taken.ids;
             left_over := taken.left_over;
+            next_due := least(next_due, next_turn_due());
             if successors is not null then
                 with begun as (
                     select * from unnest(

@@ -11,6 +11,7 @@ set plan_cache_mode = force_generic_plan as $$
 declare
     moment bigint;
     lanes text[];
+    any_flows boolean;
 begin
     perform lock_scheduling();
     if exists (
@@ -25,10 +26,14 @@ begin
     on conflict (partition) do update set next_offset = excluded.next_offset;
 
     moment := now_us();
+    any_flows := exists (select from flows);
     perform append_journal(run_ids, bodies);
     with added as (
-        insert into live (run_id, agent, lane, seq, key, state, created_at, due, tenant, priority)
-        select run_id, agent, lane, seq, key, state, at, moment, tenant, coalesce(priority, 0)
+        insert into live (
+            run_id, agent, lane, seq, key, state, created_at, due, tenant, priority, turn
+        )
+        select run_id, agent, lane, seq, key, state, at, moment, tenant, coalesce(priority, 0),
+            case when any_flows then turn_of(agent, tenant) end
         from json_to_recordset(admitted) a(
             run_id text, agent text, lane text, seq bigint, key text, state text, at bigint,
             tenant text, priority float

@@ -1,7 +1,8 @@
 -- name: bloated_tables
 -- Autovacuum looks once a minute, and a busy minute leaves these small tables mostly dead rows.
 select relname from pg_stat_user_tables
-where schemaname = current_schema() and relname in ('live', 'outbox', 'workers')
+where schemaname = current_schema()
+    and relname in ('live', 'outbox', 'workers', 'flows', 'turns', 'stale_turns')
     and n_dead_tup > 20000 + n_live_tup / 5;
 
 -- name: open_transactions

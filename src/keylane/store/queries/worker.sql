@@ -2,9 +2,9 @@
 with introduced as (
     insert into deployments values (%(deployment)s, now_us()) on conflict do nothing returning id
 )
-insert into deployed_agents
+insert into deployed_agents (deployment, agent, slots, definition, terms)
 select id, a.* from introduced,
-    json_to_recordset(%(agents)s::json) a(agent text, slots integer, definition text);
+    json_to_recordset(%(agents)s::json) a(agent text, slots integer, definition text, terms jsonb);
 
 -- name: complete_definitions
 -- For a deployment that 0.1.0 introduced, without what later releases add to a definition.
@@ -101,3 +101,15 @@ returning run_id;
 with earlier as (update ended set link_read = false where retried_as = %(run_id)s)
 update ended set check_failed = %(failed)s, link_read = false where run_id = %(run_id)s
 returning run_id;
+
+-- name: open_flows
+select open_flows();
+
+-- name: close_flows
+select close_flows();
+
+-- name: read_flows
+select flow from flows;
+
+-- name: tidy_turns
+select tidy_turns(%(flow)s);
