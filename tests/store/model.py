@@ -16,13 +16,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import psycopg
+from store.model_rules import ALWAYS, AT_REST, AUDIT, Broken, check, require
 
 from keylane.journal.changes import Change, End, Move, WaitRow, as_text
 from keylane.store.arguments import change_arguments, commit_arguments
 from keylane.store.database import open_connection, scalar
 from keylane.store.outbox import outgoing_in
 from keylane.store.sql import SQL
-from store.model_rules import ALWAYS, AT_REST, AUDIT, Broken, check, require
 
 FLUSH_SECONDS = 0.004
 STEPS = 25  # of each actor, between two rests

@@ -3,9 +3,9 @@
 import os
 
 import pytest
+from store.model import Model
 
 from keylane.store.migrate import migrate
-from store.model import Model
 
 SEEDS = os.environ.get("KEYLANE_TEST_SEEDS", "1 2").split()
 ROUNDS = int(os.environ.get("KEYLANE_TEST_ROUNDS", 4))
