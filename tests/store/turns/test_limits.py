@@ -29,8 +29,10 @@ def test_a_rate_limit_slides_and_says_when_to_ask_again(db):
     assert worker.claim() == []
     frees = first_start(db) + MINUTE // 3
     assert (worker.next_due, worker.left_over) == (frees, False)
+    assert not scalar(db, "select turns_waiting('a')")
     assert hold(db, runs[2]) == ("agent_rate", frees, "3/minute")
     pass_time(db, 20)
+    assert scalar(db, "select turns_waiting('a')")
     assert worker.work(9) == runs[2:3]
 
 
@@ -85,8 +87,13 @@ def test_a_pause_holds_back_only_fresh_runs(db):
 
 @pytest.mark.parametrize(
     ("changed", "after", "starts"),
-    [("3/minute", 0, 0), ("2/minute", 0, 0), ("5/minute", 0, 2), ("3/hour", 90, 0)]
-    + [("3/10 seconds", 10, 3)],
+    [
+        ("3/minute", 0, 0),
+        ("2/minute", 0, 0),
+        ("5/minute", 0, 2),
+        ("3/hour", 90, 0),
+        ("3/10 seconds", 10, 3),
+    ],
 )
 @pytest.mark.parametrize("limit", [dict, tenant])
 def test_a_new_deployment_counts_the_earlier_starts(db, limit, changed, after, starts):
@@ -195,3 +202,10 @@ def test_a_tenant_is_kept_by_a_digest_and_forgotten_with_its_last_run(db):
     worker.claim(end=running)
     tidy_flows(db)
     assert scalar(db, "select (select count(*) from turns) + count(*) from stale_turns") == 0
+
+
+def test_the_search_for_a_refused_run_looks_where_the_claim_does(db):
+    Worker(db, priority="tier", **tenant())
+    admit(db, ["noisy"] * 300)
+    late = admit(db, ["noisy"], priority=1) + admit(db, ["vip"])
+    assert set(late) <= set(scalar(db, "select array(select first_in_turn('a'))"))

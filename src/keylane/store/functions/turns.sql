@@ -327,3 +327,54 @@ begin
         "limit" := given ->> 'cap';
     end if;
 end $$;
+
+-- Whether a claim with a free slot might find a run of this agent that no limit holds back.
+create or replace function turns_waiting(agent_name text, may_start boolean default true)
+returns boolean language plpgsql as $$
+declare
+    f flows;
+begin
+    select * into f from flows where flow = flow_of(agent_name) collate "C";
+    return exists (select from stale_turns where flow = f.flow)
+        or exists (select from turns where flow = f.flow and resumes)
+        or may_start and start_free_at(f.flow, f.terms -> 'rate', now_us()) is null
+            and exists (select from turns where flow = f.flow and since is not null);
+end $$;
+
+-- The runs that an agent's next claim would begin with, for finding one that it cannot take.
+create or replace function first_in_turn(agent_name text) returns setof text language plpgsql as $$
+declare
+    f flows;
+    own text;
+begin
+    select * into f from flows where flow = flow_of(agent_name) collate "C" for no key update;
+    if not found then
+        return;
+    end if;
+    perform catch_up(f);
+    for own in
+        (
+            select turn from turns where flow = f.flow and since is not null
+            order by round, priority desc, place limit 250
+        ) union (
+            select turn from turns where flow = f.flow and resumes
+            order by round, priority desc, place limit 250
+        ) union (
+            select turn from turns where flow = f.flow and since is not null order by since limit 25
+        )
+    loop
+        return query select run_id from unnest(array[false, true]) fresh, lateral (
+            (
+                select run_id from live
+                where turn = own and state = 'ready' and quarantine is null
+                    and (started_at is null) = fresh
+                order by priority desc, due, run_id limit 250
+            ) union (
+                select run_id from live
+                where turn = own and state = 'ready' and quarantine is null
+                    and (started_at is null) = fresh
+                order by due, run_id limit 25
+            )
+        ) heads;
+    end loop;
+end $$;
