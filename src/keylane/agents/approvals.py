@@ -8,7 +8,7 @@ from keylane.errors import StepFailed
 from keylane.journal import entries as e
 from keylane.journal import ledger
 from keylane.journal.record import Record
-from keylane.journal.recorder import Recorder
+from keylane.journal.recorder import Recorder, answering
 from keylane.journal.values import comparable
 from keylane.project.conditions import Condition, ConditionError
 from keylane.project.fields.mcp import is_among
@@ -41,6 +41,13 @@ def for_the_ledger(record: Record, call: Invocation, agent: Agent) -> str | None
             )
     # An idempotent tool that takes no context knows a repeat by its arguments.
     harmless = tool.declaration.idempotent and not tool.takes_context
+    if repeats_after_a_restart(record, call):
+        return f"Before a restart, this very call to {tool.name} was made. Make it again?"
+    if record.interrupted and not harmless and ledger.passes_an_interrupted_write(record, request):
+        return (
+            f"Before a restart, {tool.name} was called for some of these events, with other "
+            "arguments. Allow this call, though it may do the same again?"
+        )
     if (
         call.typed
         and record.has_doubts
@@ -49,6 +56,12 @@ def for_the_ledger(record: Record, call: Invocation, agent: Agent) -> str | None
     ):
         return f"The same call to {tool.name} may have happened already. Make it again?"
     return None
+
+
+def repeats_after_a_restart(record: Record, call: Invocation) -> bool:
+    """Only a person can tell whether a model means the write that was made, or another like it."""
+    by_a_model = record.interrupted and answering.get()
+    return bool(by_a_model) and ledger.repeats_an_interrupted_write(record, call.request)
 
 
 def go_on_without(recorder: Recorder, call: Invocation, agent: Agent, decision: e.Decision) -> bool:

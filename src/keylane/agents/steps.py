@@ -20,7 +20,7 @@ from keylane.engine.execution import Execution
 from keylane.engine.step import Abandoned, CutOff, Step
 from keylane.engine.tool_call import ToolCall, await_resolution
 from keylane.engine.waits import DecisionStep
-from keylane.errors import AbortTool, StepFailed, StopProcessing
+from keylane.errors import AbortTool, Rejected, StepFailed, StopProcessing
 from keylane.journal import ledger
 from keylane.journal.conversation.headers import HiddenHeaders
 from keylane.journal.entries import StepState
@@ -148,7 +148,8 @@ class Steps:
         """
         agent, record = self.agent, self.execution.record
         surrounded = agent.hook_before or agent.hook_after or self._ruling or guarded
-        if surrounded or record.inherited_at or record.has_doubts or self.replay.upcoming():
+        has_past = record.inherited_at or record.interrupted or record.has_doubts
+        if surrounded or has_past or self.replay.upcoming():
             return self._surrounded_call(call, guarded)
         return self._ask_tool("tool", call)
 
@@ -195,7 +196,14 @@ class Steps:
         approved = bool(subject) and self._standing.spend(subject)
         if self._next_is("approval", call, lambda: reason and not approved):
             approved = True
-            await self._approve_call(call, reason or "", ruling)
+            try:
+                await self._approve_call(call, reason or "", ruling)
+            except Rejected as rejection:
+                if not approvals.repeats_after_a_restart(record, call):
+                    raise
+                raise StepFailed(
+                    f"This call was made before, and was not made again: {rejection}"
+                ) from None
             if record.inherited_at:
                 await self.review_standing(call, approved=True)
         made = self._ask_tool("tool", call)
@@ -246,7 +254,7 @@ class Steps:
         record, stored = self.execution.record, self.replay.upcoming()
         if stored and stored.finished:
             return None, self.agent  # the record says whether it was asked for
-        if record.inherited_at and ledger.is_settled(ledger.earlier_call(record, call.request)):
+        if record.inherited and ledger.is_settled(ledger.earlier_call(record, call.request)):
             return None, self.agent  # it takes the stored result, and calls nothing
         reason = approvals.for_the_ledger(record, call, self.execution.agent)
         for agent in self._ruling:

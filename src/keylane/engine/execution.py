@@ -11,6 +11,9 @@ An execution is in one state, which only the events in `TRANSITIONS` change:
 
 A run may be cancelled while it leaves or lingers, so each of those states has a cancelling twin.
 An event that a state's row lacks changes nothing.
+
+A restart is a cancel that waits until no write is unsettled. Only the run's end records it, so
+after a crash any worker can go on from the record.
 """
 
 import asyncio
@@ -24,6 +27,7 @@ from keylane.clock import SECOND
 from keylane.engine import cancelling
 from keylane.engine.host import Host
 from keylane.engine.replay import Replay
+from keylane.engine.restarts import rules as restarts
 from keylane.engine.step import Abandoned, Begun, CutOff, Perform, Step
 from keylane.engine.values import Values
 from keylane.engine.waits import Sleeps
@@ -83,6 +87,8 @@ class Execution:
     _code: AgentCode
     cancel_asked = False  # and its workflow is to handle that
     out_of_time = False  # for those handlers
+    restarted_by: str | None = None  # once it is certain to make way for that run
+    _holding_back = False  # new steps, while a restart waits for a write
     _timer: asyncio.TimerHandle | None = None
     _state: State = "running"
     _advance_scheduled = False
@@ -97,6 +103,7 @@ class Execution:
         self.agent = agent
         self.recorder = recorder
         self.record = recorder.record
+        self._interruption = self.record.interruption
         self.begun = begun  # until its first step takes that over
         self.values = Values(self.record.event.run_id, host.artifacts, recorder.log.secrets)
         self.values.typed = agent.name in host.project.typed_agents
@@ -147,7 +154,7 @@ class Execution:
     def notify(self, count: int, request: str | None) -> None:
         """Something was decided for the run, or an operator asks to `recover` or `cancel` it.
 
-        `force` is a cancel that skips its handlers.
+        `force` is a cancel that skips its handlers. `restart` comes with a run's id and a time.
         """
         if request == "cancel" and self.record.cancelling:
             request = None
@@ -162,6 +169,11 @@ class Execution:
                 self._advance_soon()
         elif request in ("cancel", "force") and self._on("cancel") and self.steps:
             self._halt()
+        elif request and request.startswith("restart "):
+            _, by, at = request.split()
+            self._interruption = e.Interruption(by, int(at))
+            if self._driven:
+                self._advance_soon()
         recovering = request == "recover" and self._on("leave")
         for step in self.steps.values():
             if recovering:
@@ -173,6 +185,20 @@ class Execution:
         ended = self._driven and self.replay.over
         return self.agent.has_workflow and cancelling.may_have_handlers(self.record) and not ended
 
+    def _restart(self) -> restarts.Answer:
+        if not self._interruption or self.cancelled or self.cancel_asked:
+            return "never"
+        return restarts.answer(self.record, self._interruption, self.agent)
+
+    def makes_way(self) -> bool:
+        """Carry out a restart, if one is due. Says whether it has."""
+        if not self._interruption or self._restart() != "now" or not self._on("cancel"):
+            return False
+        self.restarted_by, self.values.cancelled = self._interruption.by, True
+        if self._driven:
+            self._halt()
+        return True
+
     def only_busy_with(self, kind: str) -> bool:
         """Whether the code has gone as far as it can without its steps of this kind."""
         busy = (step.state.asked.kind for step in self.steps.values() if step.mode == "busy")
@@ -181,6 +207,11 @@ class Execution:
     def review(self) -> None:
         """Give up the slot, and if possible the worker, as soon as no step needs them."""
         if self._advance_scheduled or self.settled:
+            return
+        self.makes_way()
+        if self._holding_back and self._restart() != "later":
+            self._holding_back = False
+            self._advance_soon()
             return
         modes = {step.mode for step in self.steps.values()}
         if "busy" in modes:
@@ -303,6 +334,7 @@ class Execution:
 
     def _advance(self) -> None:
         self._advance_scheduled = False
+        self.makes_way()
         if self.settled or self.replay.halted:
             self.review()
             return
@@ -343,8 +375,11 @@ class Execution:
     def _follow_code(self) -> int:
         """Start the steps that it has asked for, and say how many. Abandon those it has dropped."""
         replay, record, before = self.replay, self.record, len(self.steps)
+        self._holding_back = self._restart() == "later"
         for number, (perform, reports) in replay.take_wanted().items():
-            if number not in self.steps:  # as it is if the code was run again
+            if self._holding_back and not restarts.is_unsettled(record.steps[number]):
+                replay.wanted[number] = perform, reports
+            elif number not in self.steps:  # as it is if the code was run again
                 step = self.steps[number] = Step(self, record.steps[number], reports, self.begun)
                 step.task = self.loop.create_task(self._perform(step, perform))
                 self.begun = None
@@ -370,6 +405,10 @@ class Execution:
             try:
                 (result, failure), error = await _outcome(step, perform), None
             except (StepFailed, Rejected, WaitTimeout, Abandoned, CutOff) as problem:
+                if self.restarted_by:  # or code that resumed after a crash would see a failure
+                    del self.steps[step.state.asked.step]
+                    self._advance_soon()
+                    return
                 failure = _FAILURES.get(type(problem), "failed")
                 result, error = e.NOTHING, describe(problem)
                 self.recorder.give_up(step.state, error)

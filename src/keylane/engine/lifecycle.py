@@ -60,6 +60,8 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
             execution, "cancelled", cancelling.cut_short(record, cancelling.FORCED) or unreached
         )
     if not execution.begun:
+        if execution.makes_way():
+            return _end(execution, "cancelled")
         execution.limit_store_waits()
         try:
             migrated = await resume.prepare(execution, code)
@@ -76,6 +78,8 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
         tracebacks.report_overrun(execution.recorder, replay.loop.overrun)
     if replay.divergence:
         raise resume.Quarantine([replay.divergence])
+    if execution.restarted_by:
+        return _end(execution, "cancelled")
     if execution.steps and not execution.cancelled:
         return _suspend(execution)
     if execution.cancelled or execution.cancel_asked:
@@ -175,7 +179,7 @@ def _end(
     wraps: bool = False,
 ) -> End:
     record = execution.record
-    end = execution.recorder.end(status, error, output, published, wraps)
+    end = execution.recorder.end(status, error, output, published, wraps, execution.restarted_by)
     if record.started_at:
         durations(record.event.agent).observe((end.at - record.started_at) / SECOND)
     if status == "failed":

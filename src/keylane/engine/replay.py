@@ -47,6 +47,7 @@ class Replay:
     main: asyncio.Task[Any]
     # Given a stop's response, it may return code to go on with in place of `main`.
     on_stop: Callable[[Any], Coroutine[Any, Any, Any] | None] | None = None
+    chats = 0  # how many LLM agents have begun
     _waits: dropped_waits.DroppedWaits | None = None
     _emit_order: EmitOrder | None = None
     _raises_stops = False
@@ -148,7 +149,7 @@ class Replay:
     def ask_to_emit(
         self, topic: str, key: bytes | None, perform: Perform, content: str
     ) -> asyncio.Future[Any]:
-        if key is None or not self._record.inherited_at:
+        if key is None or not (self._record.inherited_at or self._record.interrupted):
             return self.ask(e.EMIT, topic, perform, content, reports=True)
         order = self._emit_order = self._emit_order or EmitOrder()
         after = order.last_before(topic, key, place := self.loop.place())

@@ -107,7 +107,7 @@ async def _inherit(execution: Execution, retry_of: str) -> None:
     if records := emits.as_inherited(execution.record.event, calls):
         receipts = await execution.host.inherit_emits(records)
         execution.recorder.reporter.outgoing += receipts
-    execution.recorder.add(e.Inherited(execution.recorder.stamp(), calls))
+    execution.recorder.add(e.Inherited(execution.recorder.stamp(), calls, earlier.interrupted))
     execution.values.secrets |= execution.record.secrets()
     standing.dispute(execution, earlier)
     await standing.pair_off(execution)

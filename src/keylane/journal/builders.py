@@ -117,7 +117,7 @@ class ReceiptBuilder:
 
     def ended(self, admission: Admit, ended: e.Ended, result: Result) -> None:
         """Its last receipt, and the command that frees its key."""
-        self.send(receipts.Status, ended.at, status=ended.status)
+        self.send(receipts.Status, ended.at, status=ended.status, continued_in=ended.restarted_by)
         self.outgoing.append(finish_command(admission, result, ended.output.types))
 
 
@@ -151,5 +151,6 @@ def finish_command(admission: Admit, result: Result, types: str | None = None) -
         key_schema=event.key_schema,
         trace=event.trace,
         types=types,
+        restarted=True if "restarted_by" in result.context else msgspec.UNSET,
     )
     return "commands", event.lane.encode(), _encode(finish)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
+from keylane.journal.collected import Sent
 from keylane.messages.dispatch import Admit, Append, Dismiss
 from keylane.messages.receipts import EffectState
 from keylane.messages.results import Ending, TokenUsage
@@ -237,6 +238,7 @@ class Ended(_Entry, frozen=True, tag="ended"):
     output: Stored = NOTHING
     error: str | None = None
     wraps: bool = False  # its error was raised for the last step failure, in other words
+    restarted_by: str | None = None  # the run that it made way for
 
 
 class StepState(Struct, omit_defaults=True):
@@ -290,10 +292,34 @@ class StepState(Struct, omit_defaults=True):
         return f"{token}.{self.doubts}" if self.doubts else token
 
 
+class Interruption(Struct, frozen=True, gc=False):
+    """The latest request to make way for a newer event."""
+
+    by: str  # that event's run
+    at: int
+
+
+class Interrupted(Struct, frozen=True):
+    """What a run did before a restart ended it."""
+
+    run_id: str
+    events: list[Sent]  # its own
+    steps: list[StepState]  # none if it made no call
+    redone: bool  # its events are part of the payload of the run that holds this
+
+
+class Carried(Struct, frozen=True, tag="carried"):
+    """The chain of runs whose place this one takes, oldest first. It precedes the run's start."""
+
+    v: Literal[1]
+    runs: list[Interrupted]
+
+
 class Inherited(_Entry, frozen=True, tag="inherited"):
     """The ledger of the run that this one retries."""
 
     calls: list[StepState]
+    interrupted: tuple[Interrupted, ...] = ()  # the runs whose place that one had taken
 
 
 class Rewritten(_Entry, frozen=True, tag="rewritten"):
@@ -364,7 +390,7 @@ class Note(Struct, frozen=True, tag="note"):
     detail: dict[str, Any]
 
 
-Row = Admit | Append | Dismiss | Checkpoint | Note
+Row = Admit | Append | Dismiss | Checkpoint | Note | Carried
 
 _rows: msgspec.json.Decoder[Row] = msgspec.json.Decoder(Row)
 

@@ -96,6 +96,19 @@ def _unasked(record: Record) -> Iterator[e.StepState]:
             yield call
 
 
+def repeats_an_interrupted_write(record: Record, request: Request) -> bool:
+    calls = (call for run in record.interrupted for call in run.steps if call.asked.kind == "tool")
+    return any(call.effect == "verified" and request.repeats(call.asked) for call in calls)
+
+
+def passes_an_interrupted_write(record: Record, request: Request) -> bool:
+    """Whether it redoes events for which the tool was called, and has not come to that call."""
+    redone = {run.run_id for run in record.interrupted if run.redone}
+    if not any(it.origin in redone and request.is_named(it.asked.name) for it in _unasked(record)):
+        return False
+    return not earlier_call(record, request)
+
+
 def is_settled(call: e.StepState | None) -> bool:
     """Whether a step that takes it over just takes its result."""
     return bool(call and call.effect == "verified" and not call.standing)

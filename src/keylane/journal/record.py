@@ -76,6 +76,9 @@ class Record:
     ended: e.Ended | None = None
     last_check: e.Delivered | None = None  # the latest that answered
     dismissed: Dismiss | None = None
+    interruption: e.Interruption | None = None
+    restarts: str | None = None  # the run whose place it took
+    interrupted: tuple[e.Interrupted, ...] = ()  # what it knows of that run, and of those before it
     _carried: tuple[Sent, ...] = ()
     _payload: Raw | None = None
     _executing = False
@@ -107,7 +110,11 @@ class Record:
     @property
     def events(self) -> list[Sent]:
         """Oldest first. Only a run that `collects` has more than one."""
-        return [*self._carried, *events_of((self.admission, *self._appended))]
+        return [*self._carried, *self.own_events]
+
+    @property
+    def own_events(self) -> list[Sent]:
+        return events_of((self.admission, *self._appended))
 
     @property
     def payload(self) -> Raw:
@@ -116,9 +123,28 @@ class Record:
             self._payload = payload_of(self.events) if self.collects else self.admission.payload
         return self._payload
 
-    def _carry(self, earlier: Iterable[Sent]) -> None:
-        """Put the events of the run that this one restarts before its own."""
-        self._carried, self._payload = tuple(earlier), None
+    def _carry(self, carried: e.Carried) -> None:
+        """The events that it redoes go before its own, and their writes into its ledger.
+
+        A model's do not, for nothing says which event it makes a call for.
+        """
+        self.interrupted = tuple(carried.runs)
+        redone = [run for run in carried.runs if run.redone]
+        self._carried, self._payload = tuple(it for run in redone for it in run.events), None
+        for run in redone:
+            for call in run.steps:
+                if (
+                    call.effect == "verified"
+                    and call.asked.kind != "notify"
+                    and not call.asked.call
+                ):
+                    self.inherited[call.asked.operation_id or ""] = structs.replace(
+                        call,
+                        finished=None,
+                        wait=None,
+                        origin=run.run_id,
+                        inherited_attempts=call.attempts,
+                    )
 
     def fork(self) -> "Record":
         """A copy to try something on."""
@@ -143,6 +169,8 @@ class Record:
             self.last_at = max(self.last_at, row.at)
         elif isinstance(row, Dismiss):
             self.dismissed = row
+        elif isinstance(row, e.Carried):
+            self._carry(row)
         elif isinstance(row, Append):
             self._appended.append(row)
 
@@ -172,6 +200,10 @@ class Record:
                 self.forced |= bool(note.detail.get("force"))
             case "recover":
                 self.recovered = True
+            case "interrupted":
+                self.interruption = e.Interruption(note.detail["run_id"], note.at)
+            case "restarts":
+                self.restarts = note.detail["run_id"]
             case "restored":
                 self.restores += (note.at,)
             case "renumbered":
@@ -211,7 +243,7 @@ class Record:
             case e.Delivered():
                 self.last_check = entry if entry.answered else self.last_check
             case e.Inherited():
-                self.has_ledger = True
+                self.has_ledger, self.interrupted = True, entry.interrupted
                 self._inherit(entry.calls)
             case e.Rewritten():
                 self._rewritten(entry)
@@ -368,6 +400,12 @@ class Record:
     @property
     def check_failed(self) -> bool:
         return self.last_check is not None and not self.last_check.passed
+
+    @property
+    def restart_links(self) -> dict[str, str]:
+        """For its context."""
+        links = {"restarts": self.restarts, "restarted_by": self.ended and self.ended.restarted_by}
+        return {name: run_id for name, run_id in links.items() if run_id}
 
     @property
     def replanning(self) -> bool:

@@ -285,6 +285,7 @@ class Recorder:
         output: e.Stored = e.NOTHING,
         published: bytes | Raw = e.NULL,
         wraps: bool = False,
+        restarted_by: str | None = None,
     ) -> End:
         """`published` is the output's JSON as the results topic carries it.
 
@@ -301,7 +302,7 @@ class Recorder:
             self.reporter.delivered(unfinished)
         if block_of(record):  # it takes back its promise of a deliverable check
             self.reporter.send(Status, self.stamp(), status="running", expects=())
-        ended = e.Ended(self.stamp(), status, output, error, wraps)
+        ended = e.Ended(self.stamp(), status, output, error, wraps, restarted_by)
         self.add(ended)
         result = result_of(record, Raw(published))
         self.reporter.ended(record.admission, ended, result)
@@ -326,6 +327,7 @@ def result_of(record: Record, output: Any) -> Result:
     ended, dismissed = record.ended, record.dismissed
     if ended:
         result = builders.result(record.event, ended, output, record.started_at, record.usage)
+        result.context.update(record.restart_links)
         if block := block_of(record):
             result.context[BLOCKED_BY] = block.guardrail
         return result

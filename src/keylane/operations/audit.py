@@ -143,7 +143,7 @@ def _contents(
     return {
         "payload": masked(decode(record.payload), secrets),
         "context": event.context_with(masked(added, secrets))
-        | (dismissed.context if dismissed else {}),
+        | (dismissed.context if dismissed else record.restart_links),
         "output": masked(shown(ended.output), secrets) if ended else None,
         "error": ended.error if ended else None,
         "token_usage": record.usage,
@@ -265,7 +265,7 @@ def _fields(entry: e.Entry) -> dict[str, Any]:
         name: len(value) if isinstance(value, list) else value
         for name, value in fields.items()
         if value is not None and value is not False and value != ()
-        if name not in ("at", "answered", *_NOT_IN_HISTORY)
+        if name not in ("at", "answered", "interrupted", *_NOT_IN_HISTORY)
     }
 
 

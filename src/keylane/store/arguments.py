@@ -70,7 +70,9 @@ def emit_arguments(changes: Sequence[Change]) -> tuple[object, ...]:
     return as_text(names), [each.record for each in emits]
 
 
-def admit_arguments(decisions: Iterable[tuple[Dispatch, bytes]]) -> tuple[Any, ...]:
+def admit_arguments(
+    decisions: Iterable[tuple[Dispatch, bytes]], carried: Sequence[tuple[str, bytes]] = ()
+) -> tuple[Any, ...]:
     """Those of the `admit` query, after the positions. Each decision comes with its JSON."""
     journal, admitted, released, dismissed, duplicates = [], [], [], [], []
     for decision, body in decisions:
@@ -91,7 +93,7 @@ def admit_arguments(decisions: Iterable[tuple[Dispatch, bytes]]) -> tuple[Any, .
         elif isinstance(decision, Release):
             released.append(decision.run_id)
     return (
-        *_journal_rows(journal),
+        *_journal_rows([*journal, *carried]),
         as_text(admitted),
         released or None,
         _json_or_null(dismissed),

@@ -12,6 +12,7 @@ from keylane.errors import KeylaneError, Mismatch
 from keylane.identity.database import read_identity, store_refusal
 from keylane.journal.changes import Change, Outgoing, as_text
 from keylane.messages.dispatch import Admit, Dispatch, receipts_in
+from keylane.operations import restarts
 from keylane.operations.queries import apply
 from keylane.settings import Settings
 from keylane.store.arguments import admit_arguments
@@ -79,26 +80,35 @@ class Intake(Copier):
                 ends[partition] = offset + 1
         if messages:
             with self._stalls.storing([(self._topic, partition) for partition in ends]):
-                self._store(db, reader, messages, ends)
+                decisions = list(map(_decoded, messages))
+                for part in restarts.stretches([decision for decision, _ in decisions]):
+                    if not self._store(db, messages[part], decisions[part]):
+                        self._locate_again(db, reader, ends)
+                        return
 
     def _store(
-        self, db: Database, reader: Consumer, messages: list[Message], ends: dict[int, int]
-    ) -> None:
+        self, db: Database, messages: list[Message], decisions: list[tuple[Dispatch, bytes]]
+    ) -> bool:
+        ends = {clients.partition_of(it)[1]: clients.offset_of(it) + 1 for it in messages}
         if receipts := _receipts(messages):  # before the position moves past them
             apply(db, Change("", outgoing=receipts))
         positions = [
             {"partition": partition, "expected": self._positions[partition], "next_offset": end}
             for partition, end in ends.items()
         ]
-        decisions = list(map(_decoded, messages))
         originals = _originals(decisions)
         if not originals.items() <= self._noted.items():  # before a worker looks for these runs
             note_renames(db, originals)
             self._noted |= originals
-        if scalar(db, SQL["admit"], (as_text(positions), *admit_arguments(decisions))):
+        decided = [decision for decision, _ in decisions]
+        restarts.interrupt(db, decided)
+        arguments = admit_arguments(decisions, restarts.carry(db, decided))
+        if stored := bool(scalar(db, SQL["admit"], (as_text(positions), *arguments))):
             self._positions |= ends
-            return
-        # The partition's previous reader stored a last batch after this one had been located.
+        return stored
+
+    def _locate_again(self, db: Database, reader: Consumer, ends: dict[int, int]) -> None:
+        """A partition's previous reader stored a last batch after this one had been located."""
         assigned = [each for each in reader.assignment() if each.partition in ends]
         self._locate(db, assigned)
         for each in assigned:

@@ -6,6 +6,7 @@ from itertools import dropwhile
 import msgspec
 from msgspec import Struct
 
+from keylane.agents.llm.interrupted import Interrupted
 from keylane.agents.llm.model_call import send
 from keylane.agents.sessions import Session
 from keylane.agents.steps import Steps
@@ -29,6 +30,7 @@ class Conversation:
         self.turn: list[Message] = []  # all that this run has added, whatever is shown
         self._steps = steps
         self._session = session
+        self._interrupted = Interrupted(steps, session)
         self._options = steps.agent.spec.context_compression
         self._summary: list[Message] = []
         # Where the verbatim messages begin, counted from the turn's first: so, if negative, in
@@ -47,6 +49,7 @@ class Conversation:
         if self._start is not None and self._start >= 0:
             return [*self._summary, *self.turn[self._start :]]
         history = await self._session.history() if self._session else []
+        history += await self._interrupted.messages()
         if self._start is None:
             return [*history, *self.turn]
         # Another agent may have summarised a call since the cut.

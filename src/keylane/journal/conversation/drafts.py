@@ -29,6 +29,8 @@ MAX_REFUSED = 2000
 NOT_MADE = "The run ended before this call was made."
 NO_RESULT = "The call was made and succeeded, but its result is not available."
 FILTERED = "[The provider's content filter refused this message.]"
+RESTARTED = "[A newer message came before I replied. The calls above stand as shown.]"
+REDONE = "[Earlier messages. They come again below, with those that followed.]"
 _NO_ANSWER = ModelAnswer("", Message("assistant"))
 
 Load = Callable[[e.Stored], Any]  # raises LookupError for a value that cannot be had
@@ -89,11 +91,7 @@ class Unfinished:
     ) -> Closing:
         draft, body = self.draft, None
         earlier = turns.attempts_in(history, draft.replaces, draft.slot)
-        if not self._was_saved():
-            headers = HiddenHeaders(self._record.payload if self._record else b"{}")
-            messages = _Reader(draft, self._guardrails, headers, decisions, load).read(
-                self._steps, self._record.ended if self._record else None
-            )
+        if not self._was_saved() and (messages := self._messages(decisions, load)):
             turn = Turn(1, draft.run_id, turns.merged(earlier, messages), draft.agent, draft.slot)
             body = as_text(turn)
         replaced = [number for number, _ in earlier] if body else []
@@ -105,6 +103,18 @@ class Unfinished:
             body=body,
             replaced=replaced,
         )
+
+    def _messages(self, decisions: Decisions, load: Load) -> list[Message]:
+        """A restarted run's events are in its successor's turn, if it collects."""
+        draft, record = self.draft, self._record
+        ended, headers = record and record.ended, HiddenHeaders(record.payload if record else b"{}")
+        reader = TurnReader(draft.hooked, draft.guarded, self._guardrails, headers, decisions, load)
+        if not (record and ended and ended.restarted_by):
+            return reader.read(draft.question, self._steps, reader.last_word(ended))
+        if not record.collects:
+            return reader.read(draft.question, self._steps, RESTARTED)
+        messages = reader.read(Message("user", REDONE), self._steps, RESTARTED)
+        return messages if any(message.calls for message in messages) else []
 
     def _was_saved(self) -> bool:
         """As by a worker of 0.1.0, which knows nothing of drafts."""
@@ -130,16 +140,20 @@ def _plan(rows: Sequence[e.Row], seed: str) -> Record | None:
     return SalvagedRecord(rows[: next((at for at, _ in seeds if at > began), None)])
 
 
-class _Reader:
+class TurnReader:
+    """`hooked` and `guarded` are as in a `Draft`."""
+
     def __init__(
         self,
-        draft: Draft,
+        hooked: bool,
+        guarded: bool,
         guardrails: list[e.StepState],
         headers: HiddenHeaders,
         decisions: Decisions,
         load: Load,
     ) -> None:
-        self._draft, self._decisions, self._load = draft, decisions, load
+        self._hooked, self._guarded = hooked, guarded
+        self._decisions, self._load = decisions, load
         self._redactions, self._headers = redactions.Redactions(), headers
         self._withholds = False  # it is not known what must be removed from a result
         for step in guardrails:
@@ -152,7 +166,7 @@ class _Reader:
     def _result(self, step: e.StepState) -> Any:
         return self._load(step.finished.result) if step.finished else None
 
-    def read(self, steps: list[e.StepState], ended: e.Ended | None) -> list[Message]:
+    def read(self, question: Message, steps: list[e.StepState], last_word: str) -> list[Message]:
         """A final reply is left out: nobody got it, and no guardrail has passed it."""
         rounds: list[tuple[ModelAnswer, list[e.StepState]]] = []
         fault = None
@@ -165,7 +179,7 @@ class _Reader:
             elif rounds:
                 rounds[-1][1].append(step)
         refused = fault == "filtered" and not rounds
-        messages = [Message("user", FILTERED) if refused else self._draft.question]
+        messages = [Message("user", FILTERED) if refused else question]
         for at, (answer, served) in enumerate(rounds, 1):
             withheld = self._withholds or (fault == "filtered" and at == len(rounds))
             if answer.message.calls and turns.size_of(answer.message) <= turns.MAX_MESSAGE_BYTES:
@@ -175,9 +189,8 @@ class _Reader:
                 )
         if fault in ("overflow", "permanent"):
             messages = [it if it.calls else shortened(it) for it in messages]
-        messages.append(Message("assistant", self._last_word(ended)))
-        guarded = self._draft.guarded
-        return [turns.as_kept(self._redactions.message(each), guarded) for each in messages]
+        messages.append(Message("assistant", last_word))
+        return [turns.as_kept(self._redactions.message(each), self._guarded) for each in messages]
 
     def _reply(self, step: e.StepState) -> ModelAnswer | FailedAttempt | None:
         with suppress(LookupError, msgspec.ValidationError):
@@ -186,7 +199,7 @@ class _Reader:
             return outcome
         return None
 
-    def _last_word(self, ended: e.Ended | None) -> str:
+    def last_word(self, ended: e.Ended | None) -> str:
         if ended and ended.status == "completed":
             with suppress(LookupError):
                 output = self._load(ended.output)
@@ -232,9 +245,9 @@ class _Reader:
         found = decision if decision and decision.outcome in ("happened", "returned") else None
         if not found and step.effect in ("attempted", "unknown"):
             return turns.STILL_UNKNOWN
-        withheld = withheld or (self._draft.hooked and not (after and _returned(after)))
+        withheld = withheld or (self._hooked and not (after and _returned(after)))
         if found:
-            has_result = found.value != e.NOTHING and not (withheld or self._draft.hooked)
+            has_result = found.value != e.NOTHING and not (withheld or self._hooked)
             return self._shown(self._load(found.value), call) if has_result else NO_RESULT
         if step.phase != "verified":
             if not (step.finished and step.finished.failure == "failed"):

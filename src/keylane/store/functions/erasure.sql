@@ -57,7 +57,8 @@ begin
     ));
 end $$;
 
--- Remove ended runs. A retry that was asked for meanwhile joins the erasure.
+-- Remove ended runs. A retry that was asked for meanwhile joins the erasure, and so does a run that
+-- was given their events or calls by a restart.
 create or replace function remove_erased(ids text[], admissions text[], receipts bytea)
 returns void language plpgsql as $$
 begin
@@ -71,7 +72,8 @@ begin
         returning r.erasure, gone.*
     ), retries as (
         insert into erased_runs (run_id, erasure)
-        select retried_as, erasure from removed where retried_as is not null on conflict do nothing
+        select heir, erasure from removed, unnest(array[retried_as, restarted_as]) heir
+        where heir is not null on conflict do nothing
     )
     update erasures e set (runs, cancelled, uncompensated, unknown_effects) = (
         select e.runs + count(*),

@@ -6,6 +6,7 @@ alter table live
 
 alter table ended
     add column tenant text collate "C",
+    add column restarted_as text collate "C",  -- the run whose journal holds a part of this one's
     -- If it asked a model: tokens in and out, the dollars that are known, and unpriced requests.
     add column used numeric[];
 

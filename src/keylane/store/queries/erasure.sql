@@ -207,7 +207,7 @@ where run_id = any (%(ids)s) and removed_at is null
 select run_id, erased_by, quarantine is not null as force
 from erased_runs r join live using (run_id) join erasures e on e.id = r.erasure
 where removed_at is null and run_id > %(after)s
-    and (quarantine is not null or request is null or request = 'recover')
+    and (quarantine is not null or request is null or request not in ('cancel', 'force'))
 order by run_id limit %(limit)s;
 
 -- name: erased_runs_to_remove

@@ -30,7 +30,7 @@ from pg_replication_slots where age(xmin) > 0;
 
 -- name: expired_runs
 -- A run is kept while its effect is unknown, while its verdict needs a person, and while its retry
--- may refer to its artifacts.
+-- or the run that restarted it may refer to its artifacts.
 -- Only the api role copies verdicts. Where none ever has, a failed check stands for one, and the last
 -- column says that only the run's journal knows.
 with copy as (select offsets <> '{}' as has_verdicts from verdict_position)
@@ -44,6 +44,7 @@ where run_id > %(after)s and run_id < %(created_before)s and ended_at < %(before
     )
     and (check_failed is not true or resolved_by is not null or (select has_verdicts from copy))
     and not exists (select from runs r where r.run_id = e.retried_as)
+    and not exists (select from runs r where r.run_id = e.restarted_as)
 order by run_id limit %(limit)s;
 
 -- name: note_failed_checks

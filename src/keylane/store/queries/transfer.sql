@@ -18,3 +18,14 @@ select * from oldest_parcels(%s::text[]);
 
 -- name: settle_parcels
 select settle_parcels(%s::bigint[], %s::bigint[], %s::bigint[]);
+
+-- name: interrupt_run
+select interrupt_run(%(run_id)s, %(by)s);
+
+-- name: read_unless_erased
+select body from journal
+where run_id = %(run_id)s and not exists (select from erased_runs where run_id = %(run_id)s)
+order by n;
+
+-- name: link_restarted
+update ended set restarted_as = %(successor)s where run_id = %(run_id)s;

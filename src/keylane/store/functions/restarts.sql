@@ -1,0 +1,29 @@
+-- Restarts. The worker decides whether a run makes way: `engine/restarts/rules.py` has the rules.
+
+-- Tell a run that a newer event waits. It locks that run's row alone, and is safe to repeat.
+-- Returns whether the run has yet to start, in which case the caller ends it.
+--
+-- The note is for the run's next worker. The request is for its present one, and an older worker
+-- passes over both. An operator's request goes first.
+create or replace function interrupt_run(run text, successor text) returns boolean
+language plpgsql as $$
+declare
+    found_run live;
+    moment bigint;
+begin
+    select * into found_run from live where run_id = run for no key update;
+    if not found or found_run.quarantine is not null or exists (
+        select from waits where run_id = run and kind in ('approval', 'signal') and decision is null
+    ) then
+        return false;
+    end if;
+    moment := now_us();
+    update live set request = concat_ws(' ', 'restart', successor, moment)
+    where run_id = run and (request is null or starts_with(request, 'restart '));
+    perform add_note(run, 'interrupted', json_build_object('run_id', successor));
+    if found_run.started_at is null then
+        return true;
+    end if;
+    perform deliver_mail(run);
+    return false;
+end $$;
