@@ -152,7 +152,8 @@ class _Commands:
             context=event.context() | dismiss.context,
             source=event.source,
         )
-        receipt = receipt_header(*self._receipt(event, "cancelled", dismiss.at))
+        into = dismiss.context.get("collected_into")
+        receipt = receipt_header(*self._receipt(event, "cancelled", dismiss.at, continued_in=into))
         self._send(self._dispatch, lane, _encode(dismiss), [receipt])
         self._publish(event, _encode(result), dismissal.outcome)
         self._ended[event.agent, dismissal.outcome] += 1
@@ -173,6 +174,7 @@ class _Commands:
         status: Literal["queued", "cancelled"],
         at: int,
         behind: str | None = None,
+        continued_in: str | None = None,
     ) -> tuple[bytes, bytes]:
         receipt = Status(
             v=1,
@@ -181,5 +183,6 @@ class _Commands:
             at=self._moment if at == self._now else to_datetime(at),
             status=status,
             behind=behind,
+            continued_in=continued_in,
         )
         return receipt_key(event.agent, event.run_id), _encode(receipt)
