@@ -62,6 +62,15 @@ COST = Counter("keylane_cost_dollars", "The price of model requests.", ["agent",
 UNPRICED_REQUESTS = Counter(
     "keylane_unpriced_requests", "Model requests whose price is not known.", ["agent", "model"]
 )
+RATE_LIMIT_WAITS = Counter(
+    "keylane_rate_limit_waits", "Waits for a tool's or a provider's limit.", ["agent", "limit"]
+)
+RATE_LIMIT_WAITING = Gauge(
+    "keylane_rate_limit_waiting", "Calls that wait for a tool's or a provider's limit.", ["limit"]
+)
+PROVIDER_PAUSES = Counter(
+    "keylane_provider_pauses", "Replies of 429 with a Retry-After.", ["limit"]
+)
 GUARDRAILS = Counter(
     "keylane_guardrails",
     "Checks by guardrails, by what they found.",

@@ -225,7 +225,7 @@ def test_someone_has_decided_about_every_field():
         spec.AgentSpec: "workflow agents timeout secrets isolation guardrails",
         spec.Concurrency: "restart",
         spec.Health: "deliverable",
-        Declaration: "verify timeout undoes",
+        Declaration: "verify timeout undoes rate_limit",
         Event: "retry_of restored_at collected",
     }
     for kind, listed in SUPPORTED_FIELDS.items():

@@ -33,7 +33,7 @@ def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) ->
         if as_json:
             _emit_json("error", error.problems)
         raise
-    _check_login(directory, as_json)
+    _check_settings(directory, as_json)
     agents, connectors = list(project.agents), [each.spec.name for each in project.connectors]
     renamed = successors(project.agents)
     if as_json:
@@ -51,10 +51,11 @@ def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) ->
     emit_line(f"The project is valid: {counts}, deployment {project.deployment}.")
 
 
-def _check_login(directory: Path, as_json: bool) -> None:
+def _check_settings(directory: Path, as_json: bool) -> None:
+    from keylane.agents.llm.providers import bad_rate
     from keylane.streams.login.choice import missing_for_login
 
-    if cause := missing_for_login(directory):
+    if cause := missing_for_login(directory) or bad_rate(directory):
         if as_json:
             emit_one({"level": "error", "file": None, "line": None, "cause": cause}, True)
         raise UsageError(cause)

@@ -6,6 +6,7 @@ from typing import Protocol
 from keylane.artifacts.store import Artifacts
 from keylane.calls.call import Processes
 from keylane.calls.executor import CallExecutor
+from keylane.calls.limits import Limits
 from keylane.journal.changes import Change, Emit, Outgoing
 from keylane.journal.entries import Decision, Row
 from keylane.journal.sessions import SessionStore
@@ -26,6 +27,7 @@ class Host(Protocol):
     processes: Processes
     models: Models
     sessions: SessionStore
+    limits: Limits
 
     def now(self) -> int: ...
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 from keylane.calls.call import Call, NotMade, Order, Process
+from keylane.calls.limits import Place
 from keylane.calls.transport import ProcessLost
 from keylane.clock import SECOND
 from keylane.engine import tracebacks
@@ -86,6 +87,7 @@ class Step:
     keywords: dict[str, Any] | None = None  # of that call
     task: asyncio.Task[None]
     _process: Process | None = None  # reserved for its next call
+    place: Place | None = None  # in a rate limit, for its next call
     _waker: asyncio.Future[None] | None = None
 
     # `perform` may set these, and they are stored with the outcome.
@@ -226,13 +228,19 @@ class Step:
         await self.host.confirm_lease()
         if self.abandoned and purpose != "settle":
             raise Abandoned
+        if self.place and self.host.now() > self.place.begin_by:
+            self.release_process()
+            raise NotMade("its place in a rate limit has lapsed")
         self.interruption = None
         progress = partial(note_progress, self.recorder.reporter.reported)
         asked = self.state.asked
         who = Speaker(self.recorder.log, asked.step, asked.name, asked.at)
         order = Order(function, arguments, keywords, who, progress, purpose == "write")
         place, self._process = self._process or self.host.executor, None
-        return await self.watch(place.start(order, self.wake), timeout, purpose)
+        call = place.start(order, self.wake)
+        if self.place:
+            self.place.follow(call)
+        return await self.watch(call, timeout, purpose)
 
     async def watch(self, call: Call, timeout: float | None, purpose: Purpose) -> Any:
         """The rest of `call_once`, for a call that has been started."""
@@ -296,10 +304,19 @@ class Step:
             await self._park(deadline, counted=kind == "backoff")
         self.recorder.close_wait(token, e.EXPIRED)
 
+    @property
+    def id(self) -> str:
+        """The same on every worker, and unlike that of any other step."""
+        return digest(f"{self.recorder.record.seed}/{self.state.asked.at}".encode())
+
     async def back_off(self, until: int) -> None:
         """For a step that is one attempt, and follows one that failed."""
-        name = f"{self.recorder.record.seed}/{self.state.asked.at}"
-        await self.pause(f"{digest(name.encode())}.backoff", "backoff", until)
+        await self.pause(f"{self.id}.backoff", "backoff", until)
+
+    async def await_notification(self, seen: int, until: int) -> None:
+        """Park until then, unless the run has had more than `seen` notifications."""
+        if seen == self.execution.notifications and not self.abandoned:
+            await self._park(until)
 
     async def decision(self, token: str, *, even_if_abandoned: bool = False) -> e.Decision:
         """Wait for an open wait to be decided, or to expire."""

@@ -20,9 +20,11 @@ from typing import Any, Protocol
 import structlog
 
 from keylane.calls.call import Call, NotMade
+from keylane.calls.limits import tool_limit
 from keylane.calls.transport import Unsent
 from keylane.clock import SECOND
 from keylane.engine import restored, supplied
+from keylane.engine.limits.turns import is_in_line, turn
 from keylane.engine.step import Abandoned, CutOff, Purpose, Step
 from keylane.engine.waits import MAX_WAIT_SECONDS
 from keylane.errors import ArgumentError, PermanentError, StepFailed, StopProcessing, TransientError
@@ -126,6 +128,14 @@ class ToolCall:
         if state.not_before:
             await step.pause(f"{state.effect_token}.backoff", "backoff", state.not_before)
         keywords, request = await self._prepare()
+        if not (self.declared.rate_limit or is_in_line(step)):
+            await self._store_and_call(keywords, request)
+            return
+        async with turn(step, tool_limit(self.tool, self.isolated), isolated=self.isolated):
+            await self._store_and_call(keywords, request)
+
+    async def _store_and_call(self, keywords: dict[str, Any], request: e.Stored | None) -> None:
+        step, state = self.step, self.state
         if self.isolated:
             await step.reserve_process()
         if not step.may_act:

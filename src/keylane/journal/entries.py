@@ -159,6 +159,13 @@ class Opened(_Entry, frozen=True, tag="opened"):
     deadline: int | None
     wording: str | None = None  # a digest of an approval's message, or of its call's defaults
     question: bool = False  # it asks whether a reused effect stands, and not whether it happened
+    # The rate limit that it waits for, in words. Such a wait is stored as a `backoff`, which every
+    # release can read. It ends when its turn comes, which should be long before its deadline.
+    limit: str | None = None
+
+    @property
+    def shown_kind(self) -> str:
+        return "rate_limit" if self.limit else self.kind
 
 
 class Closed(_Entry, frozen=True, tag="closed"):

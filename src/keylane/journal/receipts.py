@@ -103,7 +103,9 @@ class RunReporter(ReceiptBuilder):
     def wait_closed(self, wait: e.Opened, decision: e.Decision) -> None:
         if wait.kind != "effect":
             self.send(receipts.Wait, self._stamp(), wait_id=wait.token, state="closed")
-        if self.advancing and decision.outcome != "withdrawn":
+        if wait.limit and decision.outcome != "withdrawn":
+            self._running()  # the run did not choose to wait, so the time is not held against it
+        elif self.advancing and decision.outcome != "withdrawn":
             self.advancing = False
             self._running()
 

@@ -161,9 +161,10 @@ class Recorder:
         *,
         question: bool = False,
         wording: str | None = None,
+        limit: str | None = None,
     ) -> None:
         """An inherited effect is listed under the run that made it, but a `question` is not."""
-        terms = token, kind, owner, deadline, wording, question
+        terms = token, kind, owner, deadline, wording, question, limit
         entry = e.Opened(self.stamp(), step.asked.step, *terms)
         self.add(entry)
         self.reporter.wait_opened(entry)

@@ -80,6 +80,7 @@ class Fault(Struct, frozen=True, omit_defaults=True):
     kind: FaultKind
     error: str
     retry_after: float | None = None
+    too_many: bool = False  # the provider refused it for its rate
 
 
 class Reply(Struct, frozen=True):
@@ -91,5 +92,11 @@ class Reply(Struct, frozen=True):
 
 
 class Models(Protocol):
+    def rate(self, model: str) -> tuple[int, int] | None:
+        """Its provider's limit: so many requests in so many seconds."""
+
+    def is_warm(self, model: str) -> bool:
+        """Whether its client has made a request before, and so has nothing left to load."""
+
     async def request(self, model: str, request: Request) -> Reply:
         """Ask `provider/model-id` once. Called on the loop that async tools share."""

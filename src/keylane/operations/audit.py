@@ -223,9 +223,11 @@ def _wait(wait: WaitState, outside: dict[str, Any], secrets: set[str]) -> WaitDe
     opened = wait.opened
     decision = wait.decision or _decision(opened.token, outside)
     detail = from_text(row.detail) if (row := outside.get(opened.token)) else None
+    if opened.limit:
+        detail = {"limit": opened.limit}
     return WaitDetail(
         resume_token=opened.token,
-        kind=opened.kind,
+        kind=opened.shown_kind,
         state="closed" if decision else "open",
         owner=opened.owner,
         opened_at=to_datetime(opened.at),

@@ -64,6 +64,7 @@ class Housekeeper(DatabaseService):
         self._transactions = LongTransactions()
         self._vacuumed_at = -math.inf
         self._agents: list[AgentSummary] = []
+        self._limits: set[str] = set()  # that have had waiters
         self._trimmed: dict[clients.Partition, int] = {}
 
     def serve(self, db: Database, stop: threading.Event) -> None:
@@ -76,6 +77,7 @@ class Housekeeper(DatabaseService):
                 before, self._agents = self._agents, list_agents(db)
                 _publish(self._agents, before)
                 metrics.ERASING_RUNS.set(scalar(db, SQL["count_erasing"]))
+                self._count_rate_waiters(db)
                 rest = (time.monotonic() - began) / MAX_DUTY_CYCLE
                 measure_at = began + min(rest, MAX_MEASURE_GAP)
             oldest_began = began - self._transactions.check(db, began)
@@ -100,6 +102,12 @@ class Housekeeper(DatabaseService):
                 sweep_at = time.monotonic() + gap
             admin.poll(0)
             stop.wait(PAUSE)
+
+    def _count_rate_waiters(self, db: Database) -> None:
+        counts = dict(db.execute(SQL["count_rate_waiters"]).fetchall())
+        self._limits |= counts.keys()
+        for limit in self._limits:
+            metrics.RATE_LIMIT_WAITING.labels(limit).set(counts.get(limit, 0))
 
     def _finish_erasures(self, db: Database, stop: threading.Event) -> None:
         try:

@@ -13,7 +13,7 @@ from keylane.operations.erasure.finishing import sweep_erased
 from keylane.operations.erasure.sessions import note_writers
 from keylane.operations.queries import now
 from keylane.operations.runs import find
-from keylane.store.database import Database
+from keylane.store.database import Database, scalar
 from keylane.store.sql import SQL
 
 SWEEP_BATCH = 1000
@@ -28,6 +28,7 @@ def sweep(db: Database, artifacts: Artifacts, retention: int, stop: threading.Ev
         while db.execute(SQL[query], bounds | {"now": at}).rowcount and not stop.is_set():
             pass
     prune_deployments(db, before)
+    sweep_rates(db, stop)
     sweep_erased(db, artifacts, before)
     after = ""
     while not stop.is_set():
@@ -45,6 +46,13 @@ def sweep(db: Database, artifacts: Artifacts, retention: int, stop: threading.Ev
         artifacts.delete_runs(expired)
         db.execute(SQL["delete_runs"], {"ids": expired}, prepare=False)
         after = rows[-1][0]
+
+
+def sweep_rates(db: Database, stop: threading.Event) -> None:
+    for query in ("sweep_rates", "sweep_limits"):
+        after = ""
+        while after is not None and not stop.is_set():
+            after = scalar(db, SQL[query], {"after": after})
 
 
 def prune_deployments(db: Database, before: int) -> None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from keylane.project import names, wrappers
+from keylane.project.fields.rates import Rate, parse_rate
 from keylane.project.problems import suggestion
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class Declaration:
     timeout: float | None = None
     settle: float | None = None
     undoes: tuple[Function, ...] = ()
+    rate_limit: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("read_only", "idempotent"):
@@ -71,6 +73,11 @@ class Declaration:
             raise TypeError("@tool: undoes must be a function or a list of them, not their names")
         if self.read_only and self.undoes:
             raise TypeError("@tool: a read_only tool changes nothing, so it undoes nothing")
+        if self.rate_limit is not None:
+            try:
+                parse_rate(self.rate_limit)
+            except ValueError as error:
+                raise TypeError(f"@tool: rate_limit: {error}") from None
 
     @property
     def safety(self) -> Safety:
@@ -97,6 +104,7 @@ def tool(
     timeout: float | None = None,
     settle: float | None = None,
     undoes: Function | Sequence[Function] = (),
+    rate_limit: str | None = None,
 ) -> Callable[[F], F]: ...
 def tool(function: Any = None, /, **options: Any) -> Any:
     """Declare what may be done when a call to this function is cut off or fails.
@@ -104,6 +112,7 @@ def tool(function: Any = None, /, **options: Any) -> Any:
     Give one of `read_only`, `idempotent` and `reconcile`. `verify(result, context)` confirms the
     effect, `timeout` limits one call, and `settle` is how long a cut-off call may still be on its
     way. `undoes` names the tool whose effect this one takes back, so that a retry makes that anew.
+    `rate_limit`, such as "10/second", holds for its calls by all agents and workers.
     The function itself is unchanged, and can be called directly.
     """
     known = [field.name for field in fields(Declaration)]
@@ -132,11 +141,21 @@ def is_declared(function: Function) -> bool:
 
 def declaration_of(function: Function) -> Declaration | None:
     """Its own, or else that of the function that it only passes its arguments to."""
-    if declaration := getattr(function, _DECLARATION, None):
-        return declaration if isinstance(declaration, Declaration) else None
+    declaration = getattr(_declarer(function), _DECLARATION, None)
+    return declaration if isinstance(declaration, Declaration) else None
+
+
+def _declarer(function: Function) -> Function | None:
+    if getattr(function, _DECLARATION, None):
+        return function
     is_partial = isinstance(function, functools.partial)
     inner = function.func if is_partial else wrappers.passes_on_to(function)  # type: ignore[attr-defined]
-    return declaration_of(inner) if inner and inner is not function else None
+    return _declarer(inner) if inner and inner is not function else None
+
+
+def _inherits(wrapper: Any) -> bool:
+    """Whether `functools.wraps` has given it the declaration of what it wraps."""
+    return getattr(wrapper.__wrapped__, _DECLARATION, None) is getattr(wrapper, _DECLARATION)
 
 
 class Tool:
@@ -234,6 +253,19 @@ class Tool:
             return [(self.name, {})]
         _, *held = wrappers.behind(self.function)
         return [(self.name, {}), *((Tool.of(each).name, preset) for each, preset in held)]
+
+    @property
+    def rate(self) -> Rate | None:
+        text = self.declaration.rate_limit
+        return parse_rate(text) if text else None
+
+    @property
+    def limited_as(self) -> str:
+        """The tool whose rate limit it uses: a partial or a wrapper shares that of its function."""
+        if not (self.rate and (declarer := _declarer(self.function))):
+            return self.name
+        declarer = inspect.unwrap(declarer, stop=lambda each: not _inherits(each))
+        return self.name if declarer is self.function else Tool.of(declarer).name
 
     @functools.cached_property
     def preset(self) -> dict[str, Any]:

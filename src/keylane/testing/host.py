@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from keylane.agents.code import run_agent
 from keylane.calls.call import Call, Processes
+from keylane.calls.limits import Limits
 from keylane.clock import SECOND
 from keylane.engine import deliverable
 from keylane.engine.execution import Execution
@@ -53,6 +54,7 @@ class MemoryHost:
         self.names = environment.names
         self.models: Models = environment.models(agent)
         self.sessions: SessionStore = environment.memory.sessions
+        self.limits: Limits = environment.memory.limits
         self.lease_seconds = settings.lease_seconds
         self.max_journal_bytes = settings.max_journal_mb * 2**20
         self.artifacts = environment.artifacts

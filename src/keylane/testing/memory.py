@@ -16,6 +16,7 @@ from keylane.journal import entries as e
 from keylane.journal.changes import Change, Emit, End, WaitRow, as_text
 from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit
+from keylane.testing.limits import MemoryLimits
 from keylane.testing.sessions import MemorySessions
 
 
@@ -27,6 +28,7 @@ class Memory:
         self._early_signals: dict[tuple[str, str], deque[e.Decision]] = defaultdict(deque)
         self._live_runs: set[str] = set()
         self.sessions = MemorySessions(self._live_runs, self.waits)
+        self.limits = MemoryLimits(self.now)
         self.receipts: list[dict[str, Any]] = []
         self.emits: list[Emit] = []
 

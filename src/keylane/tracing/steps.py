@@ -91,7 +91,8 @@ def _of_step(record: Record, step: e.StepState, end: int) -> Iterator[Span]:
             yield _as_send(span, asked.name)
     elif asked.kind == "model" and usage:
         backoff = record.waits.get(step.wait or "")
-        start = min(backoff.opened.deadline or end, end) if backoff else asked.at
+        turn = backoff and backoff.decision and backoff.decision.at  # of a rate limit
+        start = min(turn or backoff.opened.deadline or end, end) if backoff else asked.at
         if (verdict := _verdict(step)).type == "setback":
             own["error.type"] = "over_budget" if verdict.over_budget else verdict.kind or "failed"
         yield _as_request(msgspec.structs.replace(span, start=start), usage)

@@ -63,8 +63,9 @@ def _failed(step: e.StepState) -> bool:
 
 
 def _after(step: e.StepState, own: list[_Period], end: int) -> list[_Period]:
-    """A request to a model stores no attempt. It is made when its backoff is over."""
-    if own and not step.attempts and own[-1].name == "backoff" and (start := own[-1].end):
+    """A request to a model stores no attempt. It is made when its wait is over."""
+    waited = own and own[-1].name in ("backoff", "rate_limit")
+    if waited and not step.attempts and (start := own[-1].end):
         return [_Period("fault" if _failed(step) else "work", "the request", min(start, end))]
     return []
 
@@ -109,7 +110,7 @@ def _periods(rows: list[e.Row]) -> dict[int, list[_Period]]:
             case e.Advanced():
                 end(entry.step, entry.at, fault=entry.phase not in ("returned", "verified"))
             case e.Opened():
-                begin(entry.token, entry.step, _Period("wait", entry.kind, entry.at))
+                begin(entry.token, entry.step, _Period("wait", entry.shown_kind, entry.at))
             case e.Closed():
                 end(entry.token, entry.at)
     return found

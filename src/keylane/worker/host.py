@@ -10,6 +10,7 @@ import msgspec
 from keylane.artifacts.store import Artifacts
 from keylane.calls.call import Processes
 from keylane.calls.executor import CallExecutor
+from keylane.calls.limits import Limits
 from keylane.journal import emits
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, Emit, Outgoing, as_text
@@ -19,6 +20,7 @@ from keylane.project.model import Agent, Project
 from keylane.project.plan import Definition, stored_definition
 from keylane.project.renames import Names
 from keylane.settings import Settings
+from keylane.store.limits import PostgresLimits, WatchedLimits
 from keylane.store.pool import Queries
 from keylane.store.sessions import PostgresSessions
 from keylane.worker.lease import Lease
@@ -43,6 +45,7 @@ class DatabaseHost(ABC):
         self.lease_seconds = self.settings.lease_seconds
         self.max_journal_bytes = self.settings.max_journal_mb * 2**20
         self.sessions: SessionStore = PostgresSessions(self.pool)
+        self.limits: Limits = PostgresLimits(self.pool)
         self.agents = self.names.agents(self.project)  # by each of their names
 
     @abstractmethod
@@ -104,6 +107,7 @@ class WorkerHost(DatabaseHost):
         super().__post_init__()
         self.lease = Lease(self.settings, self.project.deployment, self.worker)
         self.writer = Writer(self.settings, self.worker)
+        self.limits = self.lines = WatchedLimits(self.pool)
 
     def now(self) -> int:
         return time.time_ns() // 1000 + self.lease.clock_offset

@@ -47,6 +47,9 @@ class Listener(Protocol):
     def work_may_be_ready(self, overdue: bool) -> None: ...
     def notified(self, notifications: list[Notification], rechecks: list[str]) -> None: ...
 
+    def limit_engaged(self) -> None:
+        """Steps have begun to wait for a rate limit, or a provider has asked for a pause."""
+
     def lease_regained(self) -> None:
         """It had run out, but nobody took its runs."""
 
@@ -176,7 +179,9 @@ class Lease:
             elif self._notified:
                 reasons, self._notified = self._notified, set()
                 self._tell(self._listener.work_may_be_ready, False)
-                if reasons - {""}:
+                if "limits" in reasons:
+                    self._tell(self._listener.limit_engaged)
+                if reasons - {"", "limits"}:
                     self._read_notifications(db)
             elif selector.select(next_tick - time.monotonic()):
                 db.pgconn.consume_input()

@@ -52,7 +52,8 @@ class Leaseholder:
         lease.start(self)
         writing = asyncio.create_task(self._host.writer.run(self._room, self._committed))
         draining = asyncio.create_task(self._drain_after(stop, retire))
-        tasks = [writing, asyncio.create_task(self._report()), draining]
+        calling = asyncio.create_task(self._host.lines.call_waiters())
+        tasks = [writing, asyncio.create_task(self._report()), calling, draining]
         try:
             done, _ = await asyncio.wait([*tasks, self._lost], return_when=asyncio.FIRST_COMPLETED)
             with contextlib.suppress(Fenced):
@@ -176,6 +177,9 @@ class Leaseholder:
             self._apart.notify(*notification)
         for run_id in rechecks:
             _spawn(self._recheck(run_id), self._background)
+
+    def limit_engaged(self) -> None:
+        self._host.lines.look()
 
     def lease_regained(self) -> None:
         self._engine.report(self._host.now(), at_once=True)

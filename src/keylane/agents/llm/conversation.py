@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from keylane.agents.llm.interrupted import Interrupted
-from keylane.agents.llm.model_call import send
+from keylane.agents.llm.sending import send
 from keylane.agents.sessions import Session
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step

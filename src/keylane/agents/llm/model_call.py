@@ -5,47 +5,27 @@ settings have become, and stores no request: each is made afresh from the replie
 """
 
 import re
-import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
 from msgspec import structs
 
-from keylane.agents.llm.cost import OverBudget, check_limits, count
+from keylane.agents.llm.cost import OverBudget
 from keylane.agents.llm.output_schema import Misfit, misfit_of
+from keylane.agents.llm.sending import send
 from keylane.agents.steps import Steps
 from keylane.clock import SECOND
-from keylane.engine.step import Abandoned, CutOff, Step
-from keylane.engine.waits import MAX_WAIT_SECONDS
+from keylane.engine.step import Step
 from keylane.errors import StepFailed
 from keylane.journal.conversation.replies import FailedAttempt, ModelAnswer, NextAction
 from keylane.journal.effects import backoff
 from keylane.journal.values import decode
 from keylane.messages.conversations import Fault, Message, Reply, Request
 
+MAX_RETRY_AFTER = 86400  # seconds
 _NOT_REPAIRED = " (the summary failed, or nothing was older than `keep_recent_messages`)"
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
-
-
-async def send(step: Step, steps: Steps, model: str, request: Request) -> Reply:
-    """Make one request, and count its tokens. Raises `OverBudget`, before it or after."""
-    await step.boundary()
-    check_limits(steps)
-    request = steps.redactions.request(request)
-    timeout = steps.agent.spec.retry_options.attempt_timeout
-    try:
-        reply: Reply = await step.invoke(
-            step.host.models.request, (model, request), timeout=timeout
-        )
-    except CutOff as cut:
-        if step.abandoned:
-            raise Abandoned from None
-        reply = Reply(fault=Fault("transient", str(cut)))
-    began = step.call and step.call.began_at
-    step.usage = count(steps, model, reply, time.monotonic() - began if began else 0)
-    check_limits(steps, reply.message)
-    return reply
 
 
 class ModelCall:
@@ -112,9 +92,9 @@ class ModelCall:
         await step.boundary()
         request = await self._compose(step, bool(self._failures or self._on_fallback))
         request = structs.replace(request, messages=[*request.messages, *self._correction])
-        began = step.host.now()
         try:
-            reply = await send(step, self._steps, model, request)
+            fallback = None if self._on_fallback else self._fallback
+            reply = await send(step, self._steps, model, request, fallback)
         except OverBudget as over:
             step.reports = False
             shown = over.reply and structs.replace(over.reply, native=None)
@@ -134,7 +114,8 @@ class ModelCall:
         assert fault
         step.reports = False  # a failure is no progress
         now, left = step.host.now(), step.execution.time_left()
-        action, delay, remark = self._next_action(fault, (now - began) / SECOND, left)
+        took = (step.usage and step.usage.seconds) or 0
+        action, delay, remark = self._next_action(fault, took, left)
         repair = fault.kind == "overflow" and self._may_repair
         return FailedAttempt(
             error=f"{model} failed: {fault.error.rstrip('.')}{'' if repair else remark}",
@@ -167,7 +148,7 @@ class ModelCall:
             return "fail", 0, f" (attempt {failures} of {options.attempts})"
         delay = 0.0
         if fault.kind != "invalid":  # the model is told what was wrong, so waiting adds nothing
-            retry_after = min(fault.retry_after or 0, MAX_WAIT_SECONDS)
+            retry_after = min(fault.retry_after or 0, MAX_RETRY_AFTER)
             delay = backoff(failures, options.initial_delay, options.max_delay, retry_after)
         if left is not None and delay + took >= left:
             return "fail", 0, " (no time was left for another attempt)"

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from keylane.agents.llm.cost import unenforceable_limit
-from keylane.agents.llm.providers import find_endpoint, models_of
+from keylane.agents.llm.providers import find_endpoint, models_of, provider_of, provider_rates
 from keylane.errors import UsageError
 from keylane.messages.conversations import Reply, Request
+from keylane.project.fields.rates import Rate
 from keylane.project.model import Project
 from keylane.settings import Settings
 
@@ -22,6 +23,8 @@ class Providers:
         users = {m: agent.name for agent in project.agents.values() for m in models_of(agent.spec)}
         problems = {}
         self._clients = {}
+        self._rates = provider_rates(settings)
+        self._warm: set[str] = set()
         for model, name in users.items():
             try:
                 self._clients[model] = connect(model, settings, plain=plain)
@@ -33,8 +36,16 @@ class Providers:
         if problems:
             raise UsageError("\n".join(problems.values()))
 
+    def rate(self, model: str) -> Rate | None:
+        return self._rates.get(provider_of(model))
+
+    def is_warm(self, model: str) -> bool:
+        return model in self._warm
+
     async def request(self, model: str, request: Request) -> Reply:
-        return await self._clients[model].request(request)
+        reply = await self._clients[model].request(request)
+        self._warm.add(model)
+        return reply
 
 
 def connect(model: str, settings: Settings, *, plain: bool = False) -> "ModelClient":

@@ -4,14 +4,17 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal, cast
 from urllib.parse import urlsplit
 
 from keylane.errors import UsageError
 from keylane.project.fields.basics import is_http_address
+from keylane.project.fields.rates import Rate, parse_rate
 from keylane.project.spec import AgentSpec
-from keylane.settings import Settings
+from keylane.settings import Settings, load_settings
 
 # The last four are dialects of Chat Completions.
 Api = Literal[
@@ -67,12 +70,44 @@ def provider_prefix(provider: str) -> str:
     return f"KEYLANE_PROVIDER_{re.sub('[^A-Z0-9]', '_', provider.upper())}"
 
 
+def _read(settings: Settings, name: str) -> str:
+    return (settings.variables.get(name) or os.environ.get(name, "")).strip()
+
+
+def provider_of(model: str) -> str:
+    """As its variables spell it, in lower case."""
+    return re.sub("[^a-z0-9]", "_", model.partition("/")[0].lower())
+
+
+def provider_rates(settings: Settings) -> dict[str, Rate]:
+    """The limits that are set, by `provider_of`."""
+    rates = {}
+    for name in sorted({*settings.variables, *os.environ}):
+        found = re.fullmatch("KEYLANE_PROVIDER_(.+)_RATE_LIMIT", name)
+        if found and (text := _read(settings, name)):
+            try:
+                rates[provider_of(found[1])] = parse_rate(text)
+            except ValueError as error:
+                raise UsageError(f"{name}: {error}.") from None
+    return rates
+
+
+def bad_rate(directory: Path) -> str | None:
+    """What is wrong with a limit in this folder's settings."""
+    try:
+        settings = load_settings(directory)
+    except UsageError:  # which stops whatever uses that setting
+        return None
+    try:
+        provider_rates(settings)
+    except UsageError as error:
+        return str(error)
+    return None
+
+
 def find_endpoint(provider: str, settings: Settings) -> Endpoint:
     provider = provider.lower()
-    prefix = provider_prefix(provider)
-
-    def read(name: str) -> str:
-        return (settings.variables.get(name) or os.environ.get(name, "")).strip()
+    prefix, read = provider_prefix(provider), partial(_read, settings)
 
     def key(*names: str) -> str | None:
         name = next(filter(read, names), None)

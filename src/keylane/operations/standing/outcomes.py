@@ -167,6 +167,8 @@ def _went_on(db: Database, run: StoredRun) -> _Found:
 def _awaited(run: StoredRun) -> str:
     for wait in run.record.open_waits():
         name = run.record.steps[wait.step].asked.name
+        if wait.limit:
+            return wait.limit
         if wait.kind in ("effect", "settle"):
             return f"word on whether its write {name} took effect"
         if wait.kind in ("approval", "signal"):

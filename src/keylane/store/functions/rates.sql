@@ -50,3 +50,26 @@ begin
     insert into rate_spends (name, n, at, expires_at)
     select rate, n, moment, moment + span from generate_series(last - places + 1, last) n;
 end $$;
+
+-- Delete what has left its window, and the limits that then have nothing. It takes the next `batch`
+-- limits after a name, waits for no lock, and returns the last name.
+create or replace function sweep_rates(after text, batch integer) returns text language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+    rate text;
+    moment bigint := now_us();
+begin
+    for rate in select name from rates where name > after order by name limit batch loop
+        delete from rate_spends where name = rate and n = any (array(
+            select n from rate_spends where name = rate and expires_at < moment
+            for update skip locked
+        ));
+        if not exists (select from rate_spends where name = rate) then
+            perform from rates where name = rate for update skip locked;
+            if found and not exists (select from rate_spends where name = rate) then
+                delete from rates where name = rate;
+            end if;
+        end if;
+    end loop;
+    return rate;
+end $$;

@@ -107,6 +107,16 @@ insert into outbox (parcel)
 select %(record)b::bytea from reported join live using (run_id)
 where quarantine is not null and %(record)b::bytea is not null;
 
+-- name: sweep_rates
+select sweep_rates(%(after)s, 100);
+
+-- name: sweep_limits
+select sweep_limits(%(after)s, 100);
+
+-- name: count_rate_waiters
+select name, count(*) from limit_waiters w
+where exists (select from live where run_id = w.run_id) group by name;
+
 -- name: awaiting_slots
 select agent, run_id, due from woken_runs
 where due < %(before)s and agent = any (array(

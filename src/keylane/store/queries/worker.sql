@@ -65,6 +65,29 @@ update waits set decision = coalesce(decision, case when deadline <= now_us() th
 where token = %(token)s
 returning decision;
 
+-- name: take_place
+select * from take_place(
+    %(rate)s, %(most)s::integer, %(span)s::bigint, %(step)s, %(run_id)s, %(since)s::bigint,
+    %(ahead)s::bigint
+);
+
+-- name: settle_place
+select settle_place(%(rate)s, %(place)s::bigint, %(made)s);
+
+-- name: leave_line
+delete from limit_waiters where step = %(step)s;
+
+-- name: pause_limit
+select pause_limit(
+    %(rate)s, %(most)s::integer, %(span)s::bigint, %(pause)s::bigint, %(patience)s::bigint
+);
+
+-- name: end_refusals
+update limits set refusing_since = null where name = %(rate)s and refusing_since is not null;
+
+-- name: call_waiters
+select rate, look_at - now_us() from call_waiters(%(patience)s::bigint);
+
 -- name: settle_late
 -- The new owner may not have opened this wait yet. If not, it will find it decided.
 with settled as (

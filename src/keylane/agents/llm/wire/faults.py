@@ -92,7 +92,7 @@ def fault_of(request: Request, error: Exception) -> Fault:
     if isinstance(error, errors.ModelQuotaExceededError):
         return Fault("permanent", text)
     if status == 429:
-        return Fault("transient", text, retry_after)
+        return Fault("transient", text, retry_after, too_many=True)
     known = isinstance(error, errors.ModelContextWindowExceededError)
     # Whatever the status: Together's for an overflow is 403, and a gateway's may be 500.
     if status != 401 and (fault := _told_by_wording(request, text, body, overflow=known)):

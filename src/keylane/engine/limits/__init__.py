@@ -1,0 +1,1 @@
+"""Rate limits, as a step meets them."""

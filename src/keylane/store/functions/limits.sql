@@ -1,0 +1,267 @@
+-- The rate limits of tools and providers. As in `rates.sql`, each is a log of what it has allowed.
+-- But a call's place is dated only once the call has arrived, and may be given back, so places leave
+-- the window in any order and have to be counted.
+--
+-- Whoever changes a limit's places or waiters has locked its row in `limits`.
+
+-- Lock a limit, give it these terms, and count the places in the window that ends now. Only those
+-- that have crossed the window's start since the last time are read, in either direction.
+create or replace function open_limit(rate text, new_most integer, new_span bigint)
+returns limits language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+    r limits;
+    edge bigint;
+begin
+    loop
+        select * into r from limits where name = rate for no key update;
+        exit when found;
+        insert into limits (name, span) values (rate, new_span) on conflict do nothing;
+    end loop;
+    edge := now_us() - new_span;
+    update limits set most = new_most, span = new_span, counted_from = edge,
+        expires_at = expires_at + greatest(new_span - span, 0),
+        used = used + sign(r.counted_from - edge)::integer * (
+            select count(*) from limit_places
+            where name = rate
+                and at > least(edge, r.counted_from) and at <= greatest(edge, r.counted_from)
+        )
+    where name = rate returning * into r;
+    return r;
+end $$;
+
+-- When an open limit that is full next has a place.
+create or replace function next_place_at(r limits) returns bigint language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
+begin
+    return case when r.used >= r.most then (
+        select at + r.span from limit_places where name = r.name and at > r.counted_from
+        order by at offset r.used - r.most limit 1
+    ) end;
+end $$;
+
+-- Changes whenever a worker comes or goes.
+create or replace function current_crew() returns bigint language sql stable as $$
+    select coalesce(sum(id * id), 0)::bigint from workers
+$$;
+
+-- How many waiters have been woken and are still expected. One that finds no slot or no worker
+-- keeps its place in line, but soon stops holding up the others.
+create or replace function expected_waiters(r limits) returns integer language plpgsql as $$
+declare
+    patience bigint := least(greatest(r.span, 5000000), 60000000);
+    earliest bigint := now_us() - patience;
+begin
+    return (select count(*) from limit_waiters where name = r.name and called_at > earliest);
+end $$;
+
+-- How many more steps an open limit can let through now. After a pause they go a few at a time,
+-- and then more, since nobody knows how many the provider will take.
+create or replace function room_in_limit(r limits) returns integer language plpgsql as $$
+begin
+    if r.held_until > now_us() then
+        return 0;
+    end if;
+    return greatest(0, least(
+        r.most - r.used,
+        case when r.most is null or r.passed is not null
+            then least(1 + coalesce(r.passed, 0) / 2, 100) end
+    ) - expected_waiters(r));
+end $$;
+
+-- Give a step a place, dated `ahead` microseconds from now, or else keep it in line. Then `until`
+-- is a time by which its turn should long have come, and `paused` says if a provider is the cause.
+create or replace function take_place(
+    rate text, most integer, span bigint, asker text, run text, asked_at bigint, ahead bigint,
+    out place bigint, out granted_at bigint, out until bigint, out paused boolean
+) language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
+declare
+    r limits := open_limit(rate, most, span);
+    moment bigint := now_us();
+    mine limit_waiters;
+    room integer;
+    may_go boolean;
+begin
+    select * into mine from limit_waiters where step = asker and name = rate;
+    if mine.called_at is not null or (most is null and not r.engaged) then
+        may_go := r.held_until <= moment and coalesce(r.used < most, true);
+    else
+        room := room_in_limit(r);
+        may_go := room > (
+            select count(*) from (
+                select from limit_waiters
+                where name = rate and called_at is null and (since, step) < (asked_at, asker)
+                order by since, step limit room
+            ) earlier
+        );
+    end if;
+    paused := r.held_until > moment or (r.passed is not null and coalesce(r.used < most, true));
+    if may_go then
+        delete from limit_waiters where step = asker;
+        if most is not null then
+            place := nextval('limit_place_numbers');
+            insert into limit_places values (rate, place, moment + ahead, moment + ahead + span);
+            update limits set used = used + 1,
+                expires_at = greatest(expires_at, moment + ahead + limits.span)
+            where name = rate;
+        end if;
+        granted_at := moment;
+        if r.engaged then
+            update limits set crew = current_crew(), passed = case
+                when passed is not null or limits.most is null
+                then least(coalesce(passed, 0) + 1, 1000) end
+            where name = rate;
+        end if;
+        return;
+    end if;
+    insert into limit_waiters values (asker, rate, run, asked_at)
+    on conflict (step) do update set name = rate, called_at = null;
+    update limits set engaged = true, crew = current_crew(),
+        backlog_until = greatest(backlog_until, held_until, moment) + case
+            when mine.step is null then coalesce(limits.span / limits.most, 1000000) else 0 end
+    where name = rate
+    returning 2 * backlog_until - moment + limits.span + 600000000 into until;
+    if not r.engaged then
+        perform wake_workers('limits');
+    end if;
+end $$;
+
+-- Date a place now, when its call has certainly arrived. Give it back if the call was never made.
+create or replace function settle_place(rate text, place bigint, made boolean)
+returns void language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+    r limits;
+    was bigint;
+    moment bigint;
+begin
+    -- If this is lost, the place is only kept for longer.
+    perform set_config('synchronous_commit', 'off', true);
+    select * into r from limits where name = rate for no key update;
+    moment := now_us();
+    if made then
+        select at into was from limit_places where name = rate and n = place;
+        update limit_places set at = moment, expires_at = moment + r.span
+        where name = rate and n = place;
+    else
+        delete from limit_places where name = rate and n = place returning at into was;
+    end if;
+    if found then
+        update limits set expires_at = greatest(expires_at, moment + span),
+            used = used - (was > counted_from)::integer + (made and moment > counted_from)::integer
+        where name = rate;
+    end if;
+end $$;
+
+-- A provider has asked for a pause. Returns false, and holds nothing back, once it has refused
+-- every request for longer than `patience`. Until then its pauses grow, to 30 s if they are shorter.
+create or replace function pause_limit(
+    rate text, most integer, span bigint, pause bigint, patience bigint
+) returns boolean language plpgsql
+set enable_seqscan = off set jit = off as $$
+declare
+    r limits := open_limit(rate, most, span);
+    moment bigint := now_us();
+    since bigint := case
+        when r.refusing_since is not null and moment < r.refusing_until + patience
+        then r.refusing_since else moment + pause end;
+    holds boolean := moment - since < patience;
+    until bigint := moment + greatest(pause, least((moment - since) / 4, 30000000));
+begin
+    update limits set engaged = true, refusing_since = since,
+        refusing_until = greatest(refusing_until, until),
+        held_until = case when holds then greatest(held_until, until) else held_until end,
+        passed = case when holds then 0 else passed end
+    where name = rate;
+    if not r.engaged then
+        perform wake_workers('limits');
+    end if;
+    return holds;
+end $$;
+
+-- Wake as many waiters as there are places, the earliest first. Returns the limits that are
+-- engaged, and when to look at each again. It waits for no lock: any worker will do the rest.
+create or replace function call_waiters(patience bigint)
+returns table (rate text, look_at bigint) language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off
+set enable_mergejoin = off set enable_sort = off set jit = off as $$
+declare
+    r limits;
+    waiter limit_waiters;
+    room integer;
+    soon bigint := now_us() + 50000;
+begin
+    for rate in select name from limits where engaged order by name loop
+        look_at := soon;
+        select * into r from limits where name = rate for no key update skip locked;
+        if not found then
+            return next;
+            continue;
+        end if;
+        r := open_limit(rate, r.most, r.span);
+        room := least(room_in_limit(r), 1000);
+        -- A deploy may have changed the terms, which only a step can tell.
+        if room = 0 and r.crew <> current_crew() and r.held_until <= now_us()
+            and expected_waiters(r) = 0
+        then
+            room := 1;
+        end if;
+        for waiter in
+            select * from limit_waiters where name = rate and called_at is null
+            order by since, step limit room + 100
+        loop
+            if not exists (select from live where run_id = waiter.run_id and quarantine is null)
+            then
+                delete from limit_waiters where step = waiter.step;
+                continue;
+            end if;
+            exit when room = 0;
+            room := room - 1;
+            perform from live where run_id = waiter.run_id for no key update skip locked;
+            if found then
+                update limit_waiters set called_at = now_us() where step = waiter.step;
+                perform deliver_mail(waiter.run_id);
+            end if;
+        end loop;
+        if exists (select from limit_waiters where name = rate and called_at is null) then
+            if r.held_until > now_us() or r.used >= r.most then
+                look_at := greatest(r.held_until, next_place_at(r));
+            end if;
+        elsif r.held_until > now_us() or expected_waiters(r) > 0
+            or (r.refusing_since is not null and now_us() < r.refusing_until + patience)
+        then
+            look_at := null;
+        else
+            update limits set engaged = false, passed = null, backlog_until = 0 where name = rate;
+            continue;
+        end if;
+        return next;
+    end loop;
+end $$;
+
+-- Delete the places that have left their windows, and the limits that hold nothing back.
+-- It takes the next `batch` limits after a name, and returns the last of them.
+create or replace function sweep_limits(after text, batch integer) returns text language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+    r limits;
+    moment bigint := now_us();
+    last text;
+begin
+    for r in select * from limits where name > after order by name limit batch for update skip locked
+    loop
+        last := r.name;
+        delete from limit_waiters w where name = r.name and called_at is not null
+            and not exists (select from live where run_id = w.run_id);
+        if r.expires_at < moment and not r.engaged then
+            delete from limit_places where name = r.name;
+            delete from limit_waiters where name = r.name and called_at is not null;
+            delete from limits where name = r.name;
+        else
+            delete from limit_places
+            where name = r.name and at <= r.counted_from and expires_at < moment;
+        end if;
+    end loop;
+    return last;
+end $$;

@@ -1,0 +1,234 @@
+"""Rate limits in SQL. Time passes by moving every stored moment back."""
+
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.services import fresh_variables, remove_environment
+
+from keylane.calls.limits import DATED_AHEAD, PATIENCE
+from keylane.clock import SECOND
+from keylane.operations.retention import sweep_rates
+from keylane.settings import settings_from
+from keylane.store.database import open_connection, scalar
+from keylane.store.migrate import migrate
+from keylane.store.sql import SQL
+
+MINUTE, HOUR = 60 * SECOND, 3600 * SECOND
+MOMENTS = {
+    "rate_spends": "at expires_at",
+    "limit_places": "at expires_at",
+    "limit_waiters": "called_at",
+    "limits": "counted_from expires_at backlog_until held_until refusing_since refusing_until",
+}
+
+
+@pytest.fixture(scope="module")
+def migrated(services, tmp_path_factory):
+    settings = settings_from(fresh_variables(services), tmp_path_factory.mktemp("limits"))
+    migrate(settings)
+    yield settings
+    remove_environment(services, settings.environment)
+
+
+class Store:
+    def __init__(self, db):
+        self.db = db
+        self.passed = 0
+
+    def let_pass(self, time):
+        self.passed += time
+        for table, columns in MOMENTS.items():
+            changes = ", ".join(f"{name} = {name} - {time}" for name in columns.split())
+            self.db.execute(f"update {table} set {changes}")
+
+    def count(self, table):
+        return scalar(self.db, f"select count(*) from {table}")
+
+    def spend(self, most, span, wanted=1):
+        query = "select granted, next_at - now_us() from spend_rate('r', %s, %s, %s)"
+        return self.db.execute(query, (most, span, wanted)).fetchone()
+
+    def ask(self, number, most, span=HOUR, settle=True):
+        """For the step and the run of this number. Its place, or True, or else None."""
+        terms = {"rate": "r", "most": most, "span": span, "ahead": DATED_AHEAD}
+        who = {"step": str(number), "run_id": str(number), "since": number}
+        [(place, at, _, _)] = self.db.execute(SQL["take_place"], terms | who)
+        if place and settle:
+            self.settle(place)
+        self.db.execute("delete from live where run_id = %s", (str(number),))
+        if not at:
+            self.db.execute(
+                "insert into live (run_id, agent, lane, seq, state, created_at, started_at) "
+                "values (%s, 'a', %s, 0, 'waiting', 1, 1)",
+                (str(number), str(number)),
+            )
+        return at and (place or True)
+
+    def settle(self, place, made=True):
+        self.db.execute(SQL["settle_place"], {"rate": "r", "place": place, "made": made})
+
+    def pause(self, time):
+        terms = {"rate": "r", "most": None, "span": SECOND, "pause": time, "patience": PATIENCE}
+        return scalar(self.db, SQL["pause_limit"], terms)
+
+    def engaged(self):
+        return dict(self.db.execute(SQL["call_waiters"], {"patience": PATIENCE}).fetchall())
+
+    def woken(self):
+        self.engaged()
+        rows = self.db.execute("select run_id from live where state = 'ready'")
+        return sorted(int(run_id) for (run_id,) in rows)
+
+
+@pytest.fixture
+def store(migrated):
+    with open_connection(migrated) as db:
+        db.execute("set synchronous_commit = off")
+        for table in (*MOMENTS, "rates", "live", "workers"):
+            db.execute(f"delete from {table}")
+        yield Store(db)
+
+
+def test_a_rate_grants_what_is_free_and_says_when_more_is(store):
+    assert store.spend(5, HOUR, 3) == (3, None)
+    store.let_pass(20 * MINUTE)
+    granted, wait = store.spend(5, HOUR, 3)
+    assert (granted, round(wait / MINUTE)) == (2, 40)
+    store.let_pass(41 * MINUTE)
+    granted, wait = store.spend(5, HOUR, 9)
+    assert (granted, round(wait / MINUTE)) == (3, 19)
+
+
+@pytest.mark.parametrize("kind", ["starts", "calls"])
+@pytest.mark.parametrize(
+    ("most", "span", "free"),
+    [(4, HOUR, 0), (2, HOUR, 0), (6, HOUR, 2), (4, MINUTE, 4), (4, 9 * HOUR, 0), (5, 9 * HOUR, 1)],
+)
+def test_changed_terms_count_what_went_before(store, kind, most, span, free):
+    def take(most, span):
+        if kind == "starts":
+            return store.spend(most, span, 9)[0]
+        return next(n for n in range(9) if not store.ask(0, most, span))
+
+    assert take(4, HOUR) == 4
+    store.let_pass(2 * HOUR if span > HOUR else 2 * MINUTE)
+    assert take(most, span) == free
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_call_gets_a_place_exactly_when_its_window_has_one(store, seed):
+    chance, dated = random.Random(seed), {}
+    for _ in range(60):
+        most, span = chance.choice([(3, 10 * HOUR), (5, 10 * HOUR), (2, 3 * HOUR), (6, 20 * HOUR)])
+        free = sum(at > store.passed - span for at in dated.values()) < most
+        place = store.ask(0, most, span, settle=False)
+        assert bool(place) == free
+        if place:
+            dated[place] = store.passed
+        if dated and chance.random() < 0.3:  # late, and in any order
+            place, made = chance.choice([*dated]), chance.random() < 0.7
+            store.settle(place, made)
+            dated[place] = store.passed
+            dated = {each: at for each, at in dated.items() if made or each != place}
+        store.let_pass(chance.choice([0, 0, 67 * MINUTE]))
+
+
+def test_connections_that_race_get_no_more_than_the_count(migrated, store):
+    def race(first):
+        with open_connection(migrated) as db:
+            own = Store(db)
+            return [(own.spend(25, HOUR, 2)[0], bool(own.ask(first + n, 25))) for n in range(10)]
+
+    with ThreadPoolExecutor(4) as pool:
+        got = [each for taken in pool.map(race, range(0, 40, 10)) for each in taken]
+    assert [sum(column) for column in zip(*got, strict=True)] == [25, 25]
+
+
+def test_a_place_whose_worker_died_counts_from_the_last_moment_for_its_call(store):
+    assert store.ask(0, 1, MINUTE, settle=False)
+    store.let_pass(MINUTE + SECOND)
+    assert not store.ask(1, 1, MINUTE)
+    store.let_pass(DATED_AHEAD)
+    assert store.ask(1, 1, MINUTE)
+
+
+def test_only_the_earliest_are_woken_and_nobody_jumps_the_line(store):
+    assert [bool(store.ask(n, 2)) for n in (0, 1, 7, 3, 5, 4)] == [True] * 2 + [False] * 4
+    assert store.woken() == []
+    assert round(store.engaged()["r"] / MINUTE) == 60
+    store.let_pass(HOUR)
+    assert not store.ask(8, 2)
+    assert store.woken() == store.woken() == [3, 4]
+    assert not store.ask(5, 2)
+    assert store.ask(4, 2)
+    assert store.ask(3, 2)
+    assert store.woken() == []
+
+
+def test_a_run_that_has_ended_or_does_not_come_holds_nobody_up(store):
+    for number in range(5):
+        store.ask(number, 1)
+    store.db.execute("delete from live where run_id = '1'")
+    store.db.execute("update live set quarantine = '[]' where run_id = '2'")
+    store.let_pass(HOUR)
+    assert store.woken() == [3]
+    store.let_pass(MINUTE)
+    assert store.woken() == [3, 4]
+
+
+def test_when_the_workers_change_one_waiter_brings_the_new_terms(store):
+    for number in range(5):
+        store.ask(number, 1)
+    store.db.execute("update limits set crew = crew + 1")
+    assert store.woken() == store.woken() == [1]
+    assert store.ask(1, 4)
+    assert store.woken() == [2, 3]
+
+
+def test_a_pause_holds_everyone_and_then_lets_a_few_go_at_a_time(store):
+    assert store.engaged() == {}
+    assert store.pause(MINUTE)
+    assert not any(store.ask(number, None) for number in range(12))
+    assert store.woken() == []
+    store.let_pass(MINUTE)
+    rounds = []
+    while woken := store.woken():
+        rounds.append(len(woken))
+        assert all(store.ask(number, None) for number in woken)
+    assert rounds == [1, 1, 2, 3, 4, 1]
+    assert "r" in store.engaged()
+    store.db.execute(SQL["end_refusals"], {"rate": "r"})
+    assert store.engaged() == {}
+
+
+def test_a_provider_that_only_refuses_stops_being_waited_for(store):
+    held = []
+    for _ in range(7):
+        held.append(store.pause(MINUTE))
+        store.let_pass(MINUTE)
+    assert held == [True] * 6 + [False]
+    assert store.ask(0, None)
+    store.db.execute(SQL["end_refusals"], {"rate": "r"})
+    assert store.pause(MINUTE)
+
+
+def test_the_sweep_deletes_only_what_no_longer_counts(store):
+    def swept():
+        sweep_rates(store.db, threading.Event())
+        return [store.count(table) for table in ("rates", "rate_spends", "limits", "limit_places")]
+
+    for number in range(2):
+        assert store.spend(2, HOUR)[0]
+        assert store.ask(number, 2)
+        store.let_pass(40 * MINUTE)
+    assert store.ask(2, 2)
+    assert swept() == [1, 1, 1, 2]
+    assert store.spend(2, HOUR, 2)[0] == 1
+    assert not store.ask(3, 2)
+    store.db.execute("delete from live")
+    store.let_pass(2 * HOUR)
+    assert store.engaged() == {}
+    assert swept() == [0, 0, 0, 0]
+    assert store.count("limit_waiters") == 0
