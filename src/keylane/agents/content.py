@@ -6,31 +6,53 @@ import msgspec
 from msgspec import Raw
 
 from keylane.errors import StepFailed
+from keylane.journal.collected import repeated
 from keylane.journal.conversation.headers import HiddenHeaders
 from keylane.journal.values import decode, encode
 from keylane.messages.attachments import attachment
 from keylane.messages.conversations import Message
-from keylane.project.annotations import ORIGIN
+from keylane.project.annotations import EVENTS, ORIGIN
 
 _SHAPE = 'middleware must return the content, {"role": ..., "parts": [{"text": ...}]}, or None'
 
 _fields = msgspec.json.Decoder(dict[str, Raw]).decode  # numbers keep the producer's spelling
+_events = msgspec.json.Decoder(list[dict[str, Raw]]).decode
 _encode = msgspec.json.Encoder().encode
 
 
-def content_of(payload: bytes) -> dict[str, Any]:
-    """The payload's JSON, without where it was read, and then a part for each of its files."""
-    fields = _fields(payload)
+def content_of(payload: bytes, collected: bool = False) -> dict[str, Any]:
+    """The payload's JSON, without where it was read, and then a part for each of its files.
+
+    In a run that has `collected` its events, each is there once, under `_events`.
+    """
+    fields, files = _fields(payload), list[Any]()
+    if collected and (events := _events_in(fields)):
+        for name in repeated(fields, events[-1]):
+            del fields[name]
+        fields[EVENTS] = Raw(_encode([_shown(each, files) for each in events]))
+    text = _encode(_shown(fields, files)).decode()
+    return {"role": "user", "parts": [{"text": text}, *files]}
+
+
+def _events_in(fields: dict[str, Raw]) -> list[dict[str, Raw]]:
+    """A member of a sequence may be given another's output instead."""
+    try:
+        return _events(fields.get(EVENTS, b"[]"))
+    except msgspec.ValidationError:
+        return []
+
+
+def _shown(fields: dict[str, Raw], files: list[Any]) -> dict[str, Raw]:
+    """Its files' data is moved to `files`."""
     fields.pop(ORIGIN, None)
-    entries = decode(fields["files"]) if "files" in fields else None
-    files = []
+    entries, before = decode(fields["files"]) if "files" in fields else None, len(files)
     for entry in entries if isinstance(entries, list) else ():
         if file := attachment(entry):
             files.append(msgspec.to_builtins(file))
             del entry["data"]
-    if files:
+    if len(files) > before:
         fields["files"] = Raw(_encode(entries))
-    return {"role": "user", "parts": [{"text": _encode(fields).decode()}, *files]}
+    return fields
 
 
 def question_of(content: Any, headers: HiddenHeaders) -> Message:

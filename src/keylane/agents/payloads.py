@@ -57,6 +57,8 @@ def note_secrets(execution: Execution, agent: Agent, payload: bytes) -> None:
     schema = agent.payload_annotation.secret_schema
     if not schema or (key := digest(payload)) in execution.record.converted:
         return
-    if found := [SecretStr(each) for each in secrets_by_schema(schema, decode(payload))]:
+    values = [decode(payload), *map(decode, execution.record.collected_payloads)]
+    texts = dict.fromkeys(text for value in values for text in secrets_by_schema(schema, value))
+    if found := [*map(SecretStr, texts)]:
         stored = execution.values.inline(pack(found, "the payload"))
         execution.recorder.add(e.Converted(execution.recorder.stamp(), key, stored))

@@ -12,6 +12,7 @@ from keylane.engine.step import Step
 from keylane.errors import StepFailed
 from keylane.journal import redactions
 from keylane.journal.changes import as_text
+from keylane.journal.collected import Sent
 from keylane.journal.conversation import drafts, turns
 from keylane.journal.sessions import ALL_RUNS, Head, Opening
 from keylane.journal.values import decode
@@ -81,16 +82,16 @@ def _find_key(steps: Steps, terms: SessionSpec) -> str | None:
     for payload in map(decode_exactly, (*event, steps.payload)):
         fields = payload if root == "input" else steps.json_context() | {"payload": payload}
         if (value := DotPath(rest).find(fields)) is not None:
-            is_decimal = _is_decimal(steps.execution.record.admission, terms.payload_path, value)
+            is_decimal = _is_decimal(steps.execution.record.events[-1], terms.payload_path, value)
             return decimal_key_text(value) if is_decimal else key_text(value)
     return None
 
 
-def _is_decimal(admission: Admit, path: str | None, value: Any) -> bool:
+def _is_decimal(newest: Sent, path: str | None, value: Any) -> bool:
     """A member's payload has the event's decimal only if it has passed that on."""
-    if not (path and admission.event.has_decimal_at(path)):
+    if not (path and newest.event.has_decimal_at(path)):
         return False
-    return bool(DotPath(path).find(decode_exactly(bytes(admission.payload))) == value)
+    return bool(DotPath(path).find(decode_exactly(bytes(newest.payload))) == value)
 
 
 def _refuse_placeholder(step: Step, terms: SessionSpec, key: str | None) -> None:

@@ -86,7 +86,7 @@ class Steps:
 
     def content(self) -> dict[str, Any]:
         if self.agent.spec.type == "llm":
-            return content_of(self.input)
+            return content_of(self.input, self.execution.record.collects)
         return {"role": "user", "parts": [{"text": self.input.decode()}]}
 
     def takes(self, kind: str, wanted: object) -> bool:

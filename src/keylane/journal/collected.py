@@ -4,18 +4,18 @@ Whether a run collects is known from its admission, never from its payload: an e
 `_events` field of its own.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct, structs
 
 from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit, Append
-
-EVENTS = "_events"
+from keylane.project.annotations import EVENTS, ORIGIN
 
 _fields = msgspec.json.Decoder(dict[str, Raw]).decode  # numbers keep the producer's spelling
-_listed = msgspec.json.Decoder(dict[str, list[Raw]]).decode
+_listed = msgspec.json.Decoder(list[Raw]).decode
 _encode = msgspec.json.Encoder().encode
 
 
@@ -43,16 +43,18 @@ def events_in(event: Event, payload: Raw) -> list[Sent]:
     """Of one record: several if it is `packed`."""
     if event.collected is None:
         return [Sent(event, payload)]
+    payloads = _listed(_fields(payload)[EVENTS])
     return [
         Sent(structs.replace(event, run_id=id, at=at, decimals_but=but, collected=None), each)
-        for (id, at, but), each in zip(event.collected, _listed(payload)[EVENTS], strict=True)
+        for (id, at, but), each in zip(event.collected, payloads, strict=True)
     ]
 
 
 def packed(event: Event, events: Sequence[Sent]) -> tuple[Event, Raw]:
     """Several events as the event and payload of one record, for a retry."""
     members = tuple((it.event.run_id, it.event.at, it.event.decimals_but) for it in events)
-    payload = _encode({EVENTS: [each.payload for each in events]})
+    origin = _fields(events[0].payload).get(ORIGIN)  # for those who read only admissions
+    payload = _encode({ORIGIN: origin, EVENTS: [each.payload for each in events]})
     return structs.replace(event, collected=members), Raw(payload)
 
 
@@ -60,3 +62,9 @@ def payload_of(events: Sequence[Sent]) -> Raw:
     """The newest, with all of them under `_events`. Its own field of that name stays only there."""
     payloads = [each.payload for each in events]
     return Raw(_encode(_fields(payloads[-1]) | {EVENTS: payloads}))
+
+
+def repeated(fields: Mapping[str, Any], newest: Mapping[str, Any]) -> set[str]:
+    """The fields of a collected payload that only repeat its newest event. Code may set others."""
+    shared = (fields.keys() & newest.keys()) - {EVENTS}
+    return {name for name in shared if fields[name] == newest[name]}

@@ -112,6 +112,7 @@ class Started(_Entry, frozen=True, tag="started"):
     deployment: str
     seed: str | None = None  # of its ids, tokens and digests; set once per plan
     migrated: bool = False  # its stored steps were made by other code
+    collects: bool = False  # it was admitted under another rule, but its code expects `_events`
 
 
 class Asked(_Entry, frozen=True, tag="asked"):

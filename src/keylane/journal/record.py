@@ -79,6 +79,7 @@ class Record:
     interruption: e.Interruption | None = None
     restarts: str | None = None  # the run whose place it took
     interrupted: tuple[e.Interrupted, ...] = ()  # what it knows of that run, and of those before it
+    collects = False  # its payload has `_events`
     _carried: tuple[Sent, ...] = ()
     _payload: Raw | None = None
     _executing = False
@@ -90,6 +91,7 @@ class Record:
         self.admission = admission
         self.event = admission.event
         self._appended: list[Append] = []
+        self.collects = collects(admission)
         if self.event.restored_at:
             self.restores = (self.event.restored_at,)
         self.last_at = self._checkpoint_at = admission.at
@@ -102,10 +104,6 @@ class Record:
         self.marks: list[str] = []  # of the progress that its steps have made
         for row in rows[1:]:
             self._read(row)
-
-    @property
-    def collects(self) -> bool:
-        return collects(self.admission)
 
     @property
     def events(self) -> list[Sent]:
@@ -122,6 +120,15 @@ class Record:
         if self._payload is None:
             self._payload = payload_of(self.events) if self.collects else self.admission.payload
         return self._payload
+
+    @property
+    def collected_payloads(self) -> list[Raw]:
+        """Those under `_events`, if it `collects`."""
+        return [each.payload for each in self.events] if self.collects else []
+
+    @property
+    def collected_into(self) -> str | None:
+        return self.dismissed.context.get("collected_into") if self.dismissed else None
 
     def _carry(self, carried: e.Carried) -> None:
         """The events that it redoes go before its own, and their writes into its ledger.
@@ -269,6 +276,8 @@ class Record:
             self.restarting = False
         if entry.migrated:
             self.migrated_at = entry.at
+        if entry.collects:
+            self.collects, self._payload = True, None
         self.started_at = self.started_at or entry.at
         self.deployment = entry.deployment
         self.suspended = self.quarantine = self.choice = None

@@ -85,7 +85,9 @@ class Recorder:
         released, woken = record.quarantine is not None, record.suspended is not None
         if record.seed and record.time_ready(self.now()) > SLOT_NOTICE // 2:
             self.reporter.slot_taken()
-        self.add(e.Started(self.stamp(), deployment, seed, migrated))
+        # A call that it has made or inherited is known by the payload as that was.
+        collects = spec.collects and not (record.collects or record.seed or record.inherited)
+        self.add(e.Started(self.stamp(), deployment, seed, migrated, collects))
         self.reporter.started(spec, bool(seed), released, woken)
 
     def ask(

@@ -6,9 +6,9 @@ import inspect
 import operator
 import types
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from typing_extensions import TypedDict, is_typeddict
@@ -17,6 +17,7 @@ from keylane.errors import ArgumentError
 from keylane.project.wrappers import without_presets
 
 ORIGIN = "_kafka"
+EVENTS = "_events"
 _MAX_ERRORS = 10
 _CONSTRAINTS = (
     *("greater_than", "less_than", "multiple_of", "too_", "string_too_", "string_pattern"),
@@ -80,6 +81,22 @@ def validated(adapter: TypeAdapter[Any], value: Any, by_name: bool | None = None
         raise ArgumentError(f"a validator raised {type(error).__name__}") from None
 
 
+class _Room(NamedTuple):
+    """What a type for an event takes of its `_kafka`."""
+
+    origin: bool
+    headers: bool
+
+    def fitted(self, event: Any) -> Any:
+        if type(event) is not dict or ORIGIN not in event:
+            return event
+        if not self.origin:
+            return {name: each for name, each in event.items() if name != ORIGIN}
+        if self.headers or type(origin := event[ORIGIN]) is not dict:
+            return event
+        return event | {ORIGIN: {name: each for name, each in origin.items() if name != "headers"}}
+
+
 class Annotation:
     def __init__(self, kind: Any) -> None:
         """`kind` has been `resolved`."""
@@ -100,20 +117,36 @@ class Annotation:
         return not self.is_json and "'decimal'" in repr(self._adapter.core_schema)
 
     @functools.cached_property
-    def _has_room_for_origin(self) -> bool:
-        schema = self._adapter.json_schema()
-        return any(map(self._takes_origin, _choices(schema, schema.get("$defs", {}))))
+    def _schema(self) -> dict[str, Any]:
+        return self._adapter.json_schema()
+
+    def _choices_of(self, schemas: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [it for each in schemas for it in _choices(each, self._schema.get("$defs", {}))]
+
+    def _room_in(self, schemas: Iterable[dict[str, Any]]) -> _Room:
+        taking = [*filter(self._takes_origin, self._choices_of(schemas))]
+        origins = self._choices_of(each.get("properties", {}).get(ORIGIN, {}) for each in taking)
+        headers = any(_has_room(each, "headers") or _allows_extras(each) for each in origins)
+        return _Room(bool(taking), headers)
 
     @functools.cached_property
-    def _has_room_for_headers(self) -> bool:
-        schema = self._adapter.json_schema()
-        definitions = schema.get("$defs", {})
-        return any(
-            _has_room(origin, "headers") or _allows_extras(origin)
-            for each in _choices(schema, definitions)
-            if self._takes_origin(each)
-            for origin in _choices(each.get("properties", {}).get(ORIGIN, {}), definitions)
+    def _room(self) -> _Room:
+        return self._room_in([self._schema])
+
+    @functools.cached_property
+    def _room_in_events(self) -> _Room | None:
+        """None if it has no room for `_events`."""
+        lists = self._choices_of(
+            each.get("properties", {}).get(EVENTS, {})
+            for each in self._choices_of([self._schema])
+            if _has_room(each, EVENTS) or _allows_extras(each)
         )
+        items = [each.get("items", {}) for each in lists if each.get("type") != "null"]
+        return self._room_in(items) if items else None
+
+    @property
+    def takes_events(self) -> bool:
+        return self.takes_anything or self._room_in_events is not None
 
     def _takes_origin(self, schema: dict[str, Any]) -> bool:
         """A `TypedDict` allows extras only because `open_dicts` has made it so."""
@@ -123,11 +156,12 @@ class Annotation:
         """An event's payload, less what Keylane added and the type has no room for."""
         if self.takes_anything or type(value) is not dict or ORIGIN not in value:
             return value
-        if not self._has_room_for_origin:
-            return {name: each for name, each in value.items() if name != ORIGIN}
-        if self._has_room_for_headers or type(origin := value[ORIGIN]) is not dict:
-            return value
-        return value | {ORIGIN: {name: each for name, each in origin.items() if name != "headers"}}
+        if _is_collected(value):
+            if (room := self._room_in_events) is None:
+                value = {name: each for name, each in value.items() if name != EVENTS}
+            else:
+                value = value | {EVENTS: [*map(room.fitted, value[EVENTS])]}
+        return self._room.fitted(value)
 
     def fits(self, value: Any) -> bool:
         try:
@@ -160,6 +194,13 @@ class Annotation:
         with suppress(Exception):  # a class may have none, or raise in making it
             return self._adapter.json_schema() if self.may_hold_secrets else None
         return None
+
+
+def _is_collected(payload: dict[str, Any]) -> bool:
+    """An `_events` field of an event's own does not end with the event."""
+    events = payload.get(EVENTS)
+    newest = events[-1] if type(events) is list and events else None
+    return type(newest) is dict and newest.get(ORIGIN) == payload[ORIGIN]
 
 
 def _has_room(schema: dict[str, Any], name: str) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from keylane.project.annotations import ORIGIN
+from keylane.project.annotations import EVENTS, ORIGIN
 from keylane.project.code import ProjectCode
 from keylane.project.documents import YamlNode
 from keylane.project.fields.connectors import ConnectorSpec
@@ -34,6 +34,8 @@ def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Pr
     yield from flow_warnings(agent.spec, node)
     if cause := _unlimited_sequence(agent):
         yield Problem(node.at("agents"), cause)
+    if cause := _unseen_events(agent):
+        yield Problem(node.at("concurrency", "on_conflict"), cause)
     if cause := _mistaken(agent.spec.subject, "a subject", "an erasure will find no run"):
         yield Problem(node.at("subject"), cause)
     session = agent.spec.session.key if agent.spec.session else None
@@ -122,6 +124,17 @@ def _after_a_fault(agent: Agent, tool: Tool) -> Iterator[str]:
             f"{tool.name} needs approval, and a cancelled run may not wait for one; a cancel "
             "would leave this compensation to an operator"
         )
+
+
+def _unseen_events(agent: Agent) -> str | None:
+    first = next(each for each in agent.with_members() if not each.members)
+    if not agent.spec.collects or first.payload_annotation.takes_events:
+        return None
+    return (
+        f"the payload's type in {first.name} has no {EVENTS}, so it holds only the newest of the "
+        f'events that are collected; add a field such as `events: list[Message] = Field(alias="'
+        f'{EVENTS}")`'
+    )
 
 
 def _unruled_sequence(agent: Agent) -> str | None:

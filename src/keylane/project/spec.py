@@ -188,3 +188,7 @@ class AgentSpec(Section):
     secrets: tuple[Variable, ...] = ()
     health: Health = Health()
     browser: Browser = Browser()
+
+    @property
+    def collects(self) -> bool:
+        return self.concurrency is not None and self.concurrency.on_conflict == "collect"

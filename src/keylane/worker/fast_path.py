@@ -65,7 +65,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def supports(agent: Agent) -> bool:
-    if not agent.tool or agent.tool.parameters.may_take_secrets:
+    if not agent.tool or agent.tool.parameters.may_take_secrets or agent.spec.collects:
         return False
     return _supported(agent) and _supported(agent.tool.declaration)
 

@@ -72,7 +72,7 @@ class Guard:
         if not (self._stored("input") == RESCAN if steps.replay.upcoming() else wanted):
             return None
 
-        subject = Subject(given(), self._kafka, is_content=steps.agent.spec.type == "llm")
+        subject = self._subject(given(), is_content=steps.agent.spec.type == "llm")
 
         async def check(step: Step) -> Violation | None:
             entities = {entity for rule in redacting for entity in rule.entities}
@@ -194,8 +194,12 @@ class Guard:
     def _kafka(self) -> Any:
         return decode(self.steps.execution.record.payload).get(ORIGIN)
 
-    def _subject(self, value: Any) -> Subject:
-        return Subject(value, self._kafka)
+    @cached_property
+    def _origins(self) -> list[Any]:
+        return [decode(each).get(ORIGIN) for each in self.steps.execution.record.collected_payloads]
+
+    def _subject(self, value: Any, is_content: bool = False) -> Subject:
+        return Subject(value, self._kafka, is_content, self._origins)
 
     def _input(self) -> Subject:
         return self._subject(decode(self.steps.input))

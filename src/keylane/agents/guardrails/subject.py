@@ -1,13 +1,15 @@
 """What a guardrail checks: a payload or a response, less the files that are not text."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from functools import cached_property
+from itertools import chain, repeat
 from typing import Any
 
+from keylane.journal.collected import repeated
 from keylane.journal.redactions import Redactions, structure_of
 from keylane.journal.values import encode
 from keylane.messages.attachments import attachment, is_text, text_file
-from keylane.project.annotations import ORIGIN
+from keylane.project.annotations import EVENTS, ORIGIN
 
 _FILE_LISTS = ("files", "parts")
 # Where a list's files are attached: in a payload, and in an LLM agent's content.
@@ -17,18 +19,40 @@ _MAX_LABEL = 40
 
 
 class Subject:
-    def __init__(self, value: Any, kafka: Any, is_content: bool = False) -> None:
-        """`value` is JSON. Its `_kafka` is passed over only if it is `kafka`, the event's own."""
+    def __init__(
+        self, value: Any, kafka: Any, is_content: bool = False, origins: Sequence[Any] = ()
+    ) -> None:
+        """`value` is JSON. Its `_kafka` is passed over only if it is `kafka`, the event's own.
+
+        `origins` has the same for each event of a run that collects. Those are checked under
+        `_events`, and the newest only there.
+        """
         self.value = value
         self._attached = _IN_CONTENT if is_content else _IN_PAYLOAD
         self._has_kafka = bool(kafka) and isinstance(value, dict) and value.get(ORIGIN) == kafka
+        self._events: list[Subject] = []
+        events = value.get(EVENTS) if origins and isinstance(value, dict) else None
+        if isinstance(events, list) and all(isinstance(each, dict) for each in events):
+            self._events = [*map(Subject, events, chain(origins, repeat(None)))]
+
+    @cached_property
+    def _repeated(self) -> set[str]:
+        return repeated(self.value, self._events[-1].value) if self._events else set()
+
+    @cached_property
+    def _own(self) -> Any:
+        """What is checked of it apart from its events."""
+        value, passed = self.value, set(self._repeated)
+        passed.update([ORIGIN] * self._has_kafka, [EVENTS] * bool(self._events))
+        if passed:
+            value = {name: each for name, each in value.items() if name not in passed}
+        return _readable(value, self._attached)
 
     @cached_property
     def _checked(self) -> Any:
-        value = self.value
-        if self._has_kafka:
-            value = {name: each for name, each in value.items() if name != ORIGIN}
-        return _readable(value, self._attached)
+        if not self._events:
+            return self._own
+        return self._own | {EVENTS: [each._checked for each in self._events]}
 
     @property
     def text(self) -> str:
@@ -40,7 +64,12 @@ class Subject:
         return _fields(self._checked, ())
 
     def redacted(self, redactions: Redactions) -> Any:
-        value = _restored(self._checked, redactions.value(self._checked), self.value)
+        value = _restored(self._own, redactions.value(self._own), self.value)
+        if self._events:
+            events = [each.redacted(redactions) for each in self._events]
+            newest = {name: each for name, each in self.value.items() if name in self._repeated}
+            newest = Subject(newest, self._has_kafka and self.value[ORIGIN]).redacted(redactions)
+            value = newest | value | {EVENTS: events}
         return value | {ORIGIN: self.value[ORIGIN]} if self._has_kafka else value
 
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from keylane.agents.content import content_of
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.journal.values import as_json, encode
@@ -36,7 +35,7 @@ class Instructions:
     def _filled(self, context: Mapping[str, Any]) -> str | None:
         template, fields = self._steps.agent.spec.system_prompt or "", as_json(dict(context))
         if "{payload}" in template:  # as in the message
-            fields["payload"] = content_of(self._steps.input)["parts"][0]["text"]
+            fields["payload"] = self._steps.content()["parts"][0]["text"]
         prompt = self._steps.headers.removed(fill(template, fields))
         return "\n\n".join(filter(None, (prompt, _json_instruction(self._schema)))) or None
 
