@@ -102,6 +102,12 @@ class LoggedLine(Struct, frozen=True):
     text: str
 
 
+class EventDetail(Struct, frozen=True):
+    run_id: Annotated[str, Meta(description="The one that its sender was given.")]
+    received_at: datetime
+    source: Source | None
+
+
 class RunDetail(RunRef, frozen=True):
     status: ListedStatus
     key: str | None
@@ -127,6 +133,8 @@ class RunDetail(RunRef, frozen=True):
     sessions: list[str]
     source: Source | None
     trace_id: Annotated[str | None, Meta(description="If its spans are exported.")]
+    collected_into: Annotated[str | None, Meta(description="The run that has its event.")]
+    events: Annotated[list[EventDetail], Meta(description="Those under the payload's `_events`.")]
     payload: Any
     context: dict[str, Any]
     output: Any

@@ -16,12 +16,13 @@ from keylane.journal.values import MASK, decode, masked, masked_detail, shown
 from keylane.messages.audit import (
     ArtifactDetail,
     EffectDetail,
+    EventDetail,
     HistoryLine,
     RunDetail,
     StepDetail,
     WaitDetail,
 )
-from keylane.messages.dispatch import Admit, Dismiss
+from keylane.messages.dispatch import Admit, Append, Dismiss
 from keylane.operations import debugging
 from keylane.operations.conversation import conversation_of
 from keylane.operations.pending_finishes import visible_state
@@ -111,7 +112,8 @@ def _secrets(record: Record, outside: dict[str, Any], schemas: list[dict[str, An
     """With those in the payload and in operators' results, which no code may have read."""
     secrets = record.secrets()
     for each in schemas:
-        values = [] if each["result_of"] else [decode(record.payload)]
+        payloads = [] if each["result_of"] else [record.payload, *record.collected_payloads]
+        values = [*map(decode, payloads)]
         for call in record.writes():
             if call.asked.name == each["result_of"]:
                 decision = _decision(call.effect_token, outside)
@@ -125,7 +127,7 @@ def contents(
 ) -> dict[str, Any]:
     """The part of `show_run` that the journal gives, as plain dicts for the sandbox."""
     fields = _contents(record, rows, outside, schemas)
-    lists = "steps", "effects", "waits", "artifacts", "history", "tracebacks"
+    lists = "events", "steps", "effects", "waits", "artifacts", "history", "tracebacks"
     fields |= {name: msgspec.to_builtins(fields[name]) for name in ("token_usage", "conversation")}
     return fields | {name: [structs.asdict(each) for each in fields[name]] for name in lists}
 
@@ -141,6 +143,11 @@ def _contents(
         if outcome.context:
             added |= shown(outcome.context)
     return {
+        "collected_into": record.collected_into,
+        "events": [
+            EventDetail(each.event.run_id, to_datetime(each.event.at), each.event.source)
+            for each in (record.events if record.collects else ())
+        ],
         "payload": masked(decode(record.payload), secrets),
         "context": event.context_with(masked(added, secrets))
         | (dismissed.context if dismissed else record.restart_links),
@@ -252,6 +259,8 @@ def _history(row: e.Row) -> Iterator[HistoryLine]:
         yield _line(row.at, row.action, detail)
     elif isinstance(row, Admit):
         yield _line(row.at, "admitted", {"state": row.state})
+    elif isinstance(row, Append):
+        yield _line(row.at, "collected", {"run_id": row.event.run_id})
     elif isinstance(row, Dismiss):
         yield _line(row.at, "dismissed", row.context)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 from keylane.artifacts.store import Artifacts
 from keylane.messages.dead_letters import Letter
@@ -21,6 +22,8 @@ Outcome = str | Result | Letter
 class Follower:
     """Gives each event's dead letter, or else its run's id, or with `artifacts` its result.
 
+    An event that another run has taken over gets that run's result.
+
     Its caller rests for `pause` seconds after a look that found nothing, so a request that waits
     need hold no thread and no connection.
     """
@@ -38,6 +41,7 @@ class Follower:
         self._artifacts = artifacts
         self._hurried: str | None = None
         self._erased: dict[str, Result] = {}
+        self._taken_over: dict[str, str] = {}  # the run that now has each such event
 
     def look(self, connect: Connect) -> list[Outcome]:
         """The outcomes of the next events, in their order, as far as each has one."""
@@ -56,16 +60,16 @@ class Follower:
             if unknown and (admitted := resolve_ids(db, unknown)):
                 self.runs |= admitted
                 self.pause = MIN_PAUSE
-            ids = [self.runs[each] for each in sent if each in self.runs]
-            results = read_results(db, ids, self._artifacts) if ids and self._artifacts else {}
+            results = self._results(db, [each for each in sent if each in self.runs])
             if self.pause == MAX_PAUSE:
-                self._erased |= erased_ends(db, self.remaining[:_WINDOW])
+                awaited = {self._taken_over.get(it, it) for it in self.remaining[:_WINDOW]}
+                self._erased |= erased_ends(db, [*awaited])
         for each in sent:
-            if erased := self._erased.get(each):
+            if erased := self._erased.get(self._taken_over.get(each, each)):
                 self.runs[each] = erased.run_id
                 yield erased if self._artifacts else erased.run_id
                 continue
-            outcome: Outcome | None = (run_id := self.runs.get(each))
+            outcome: Outcome | None = (run_id := self._taken_over.get(each, self.runs.get(each)))
             if run_id is None:
                 outcome = self._find_letter(each)
             elif self._artifacts:
@@ -76,3 +80,28 @@ class Follower:
                     outbox.hurry()
                 return
             yield outcome
+
+    def _results(self, db: Database, sent: list[str]) -> dict[str, Result | None]:
+        """Of these events' runs, and of those that have taken them over."""
+        results: dict[str, Result | None] = {}
+        runs, heirs = {each: self.runs[each] for each in sent}, dict[str, str]()
+        while runs and self._artifacts:
+            if unread := [*{*runs.values()} - {*results}]:
+                results |= read_results(db, unread, self._artifacts)
+            found = ((each, _heir(results.get(id), each in heirs)) for each, id in runs.items())
+            runs = {each: heir for each, heir in found if heir}
+            heirs |= runs
+        if not heirs.items() <= self._taken_over.items():
+            self._taken_over |= heirs
+            self.pause = MIN_PAUSE
+        return results
+
+
+def _heir(result: Result | None, taken_over: bool) -> str | None:
+    return heir_in(result.context, taken_over) if result and result.status == "cancelled" else None
+
+
+def heir_in(context: dict[str, Any], taken_over: bool) -> str | None:
+    """The run that answers for a cancelled one. One that was to do so may have been replaced."""
+    links = ("collected_into", "restarted_by", *(["superseded_by"] if taken_over else []))
+    return next(filter(None, map(context.get, links)), None)

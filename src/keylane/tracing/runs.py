@@ -14,6 +14,8 @@ class _Context(msgspec.Struct):
     timestamp: datetime | None = None
     connector_id: str | None = None
     retry_of: str | None = None
+    collected_into: str | None = None
+    restarted_by: str | None = None
 
 
 class _Result(msgspec.Struct, kw_only=True):
@@ -50,6 +52,8 @@ def run_span(trace: Trace, encoded: bytes, outcome: str) -> Span:
     optional = {
         "keylane.connector": context.connector_id,
         "keylane.retry_of": context.retry_of,
+        "keylane.collected_into": context.collected_into,
+        "keylane.restarted_by": context.restarted_by,
         "keylane.tenant": result.tenant,
     }
     attributes |= {name: value for name, value in optional.items() if value}

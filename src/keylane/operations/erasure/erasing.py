@@ -14,9 +14,11 @@ from keylane.journal.changes import as_text
 from keylane.messages.api import MAX_TOTAL
 from keylane.messages.erasure import Erased, Erasure, ErasurePreview, TopicWait
 from keylane.operations.connectors import erased_since
+from keylane.operations.erasure.collected import take_out
 from keylane.operations.erasure.doubts import keep_doubts_of_runs
 from keylane.operations.erasure.finding import Found, find_person, measure, shared_sessions
 from keylane.operations.erasure.finishing import finish
+from keylane.operations.erasure.naming import spellings_of
 from keylane.operations.erasure.replays import hide_returned, replayed_events
 from keylane.operations.erasure.sessions import leave_sessions
 from keylane.operations.erasure.topics import topic_waits
@@ -86,6 +88,9 @@ def erase(
     topics = topic_waits(settings, now(db))
     if not found:
         return nothing_found(topics, by, unread)
+    for each in found:
+        spared = take_out(db, each.naming, spellings_of(value), each.runs)
+        each.runs = [id for id in each.runs if id not in spared]
     # Only its run says whose a rejected result is, so the letters go first.
     letters = {letter.letter_id: letter for each in found for letter in each.letters}
     hide_letters(settings, db, letters.values())

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from keylane.errors import NotFound
+from keylane.journal.collected import events_of
 from keylane.messages.commands import SHOWN_LENGTH
 from keylane.messages.dead_letters import Letter
 from keylane.messages.erasure import AgentFinds
@@ -177,10 +178,11 @@ class Person(NamedTuple):
 
 
 def person_of_run(db: Database, run_id: str) -> Person:
+    """Whom its own event names, if it has collected several."""
     admission = find(db, run_id).record.admission
-    naming = Namings(db).of(admission.event.agent)
+    naming, own = Namings(db).of(admission.event.agent), events_of([admission])[0]
     key = None if naming.subject else admission.event.key
-    people = naming.people_in(admission.payload, admission.event.has_decimal_at)
+    people = naming.people_in(own.payload, own.event.has_decimal_at)
     return Person(next(people, key), naming.agent)
 
 

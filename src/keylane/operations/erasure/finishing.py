@@ -15,6 +15,7 @@ from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit
 from keylane.messages.receipts import Status
 from keylane.operations import control
+from keylane.operations.erasure.collected import follow_events
 from keylane.operations.erasure.doubts import keep_doubts_of_runs
 from keylane.operations.erasure.sessions import leave_sessions, parts_of
 from keylane.operations.erasure.summaries import erase_summaries
@@ -39,6 +40,7 @@ def finish(db: Database, artifacts: Artifacts, stop: threading.Event | None = No
     while not stop.is_set() and (runs := rows_of(db, "erased_runs_to_remove", limit=BATCH)):
         ids, at = [each.run_id for each in runs], now(db)
         # The journals go last: if this is cut off, they still say what is left to do.
+        follow_events(db, ids)
         keep_doubts_of_runs(db, artifacts, ids)
         leave_sessions(db, parts_of(db, ids))
         artifacts.delete_runs(ids)

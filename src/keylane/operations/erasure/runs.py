@@ -11,14 +11,17 @@ from confluent_kafka import Message, TopicPartition
 from confluent_kafka.admin import AdminClient
 from msgspec import Raw
 
+from keylane.errors import Conflict, NotFound
+from keylane.journal.collected import Sent, events_in
 from keylane.lanes.keys import decimal_key_text
 from keylane.lanes.payloads import BadEvent
-from keylane.messages.commands import Submit
+from keylane.messages.commands import Event, Submit
 from keylane.messages.dispatch import Admit
 from keylane.messages.events import ENVELOPE_HEADER, Envelope
 from keylane.operations.erasure.naming import SIDES, IsDecimal, Naming, Namings, Side, decimals_in
 from keylane.operations.erasure.sessions import openings
 from keylane.operations.queries import rows_of
+from keylane.operations.runs import find
 from keylane.router.decoding import Record, carried_payload, origin_of
 from keylane.router.position_records import ROUTER, PositionKey, read_positions
 from keylane.settings import Settings
@@ -61,8 +64,8 @@ def stored_runs(
     in_payloads = naming.subject or naming.session_path or padded
     for ids in batches(db, naming) if in_payloads or naming.has_other_sessions else ():
         if in_payloads:
-            for admission in _admissions_like(db, spellings, ids):
-                _match(found, naming, spellings, _event_of(admission))
+            for event in _events_like(db, spellings, ids):
+                _match(found, naming, spellings, event)
         if sessions and not naming.subject:
             found["session"].update(each.run_id for each in openings(db, ids, sessions))
     return found
@@ -84,7 +87,7 @@ def batches(db: Database, naming: Naming) -> Iterator[list[str]]:
             after = rows[-1].run_id
 
 
-def _admissions_like(db: Database, spellings: frozenset[str], ids: list[str]) -> Iterator[Admit]:
+def _events_like(db: Database, spellings: frozenset[str], ids: list[str]) -> Iterator[_Event]:
     """Payloads come one at a time, since each may have megabytes."""
     text = min(spellings, key=len)
     if text[0] in "[{" or "\0" in text:  # the payload spells it in another way
@@ -93,7 +96,11 @@ def _admissions_like(db: Database, spellings: frozenset[str], ids: list[str]) ->
     with db.cursor() as cursor:
         for (body,) in cursor.stream(SQL["admissions_like"], asked):
             with suppress(msgspec.DecodeError):
-                yield _decode_admit(body)
+                yield from _carried_by(_decode_admit(body))
+    for (run_id,) in rows_of(db, "collectors_like", **asked):
+        with suppress(Conflict, NotFound):  # this version cannot read its record, or it is gone
+            record = find(db, run_id).record
+            yield from _of_run(record.event, record.events)
 
 
 def events_in_kafka(
@@ -117,9 +124,9 @@ def events_in_kafka(
                 starts[topic, number] = max(offset, starts.get((topic, number), 0))
             for message in clients.read_range(settings, ends, starts):
                 with suppress(ValueError, RecursionError, BadEvent):  # it carries no event
-                    event = (_sent if name == "events" else _routed)(message)
-                    naming = namings.of(event.agent)
-                    _match(found[naming.agent], naming, spellings, event)
+                    for event in [_sent(message)] if name == "events" else _routed(message):
+                        naming = namings.of(event.agent)
+                        _match(found[naming.agent], naming, spellings, event)
     return found
 
 
@@ -158,10 +165,13 @@ def _sent(message: Message) -> _Event:
     return _Event(envelope.agent, envelope.run_id, payload.text, decimals_in(headers))
 
 
-def _routed(message: Message) -> _Event:
-    return _event_of(_decode_carrier(message.value() or b""))
+def _routed(message: Message) -> list[_Event]:
+    return _carried_by(_decode_carrier(message.value() or b""))
 
 
-def _event_of(carrier: Submit | Admit) -> _Event:
-    event = carrier.event
-    return _Event(event.agent, event.run_id, carrier.payload, event.has_decimal_at)
+def _carried_by(carrier: Submit | Admit) -> list[_Event]:
+    return _of_run(carrier.event, events_in(carrier.event, carrier.payload))
+
+
+def _of_run(run: Event, events: list[Sent]) -> list[_Event]:
+    return [_Event(run.agent, run.run_id, it.payload, it.event.has_decimal_at) for it in events]

@@ -10,10 +10,10 @@ import msgspec
 from keylane.errors import Conflict, NotFound
 from keylane.journal.conversation.drafts import is_opening
 from keylane.journal.entries import Asked, Checkpoint, Finished, StepState
+from keylane.journal.record import Record
 from keylane.journal.sessions import Head
 from keylane.journal.values import shown
 from keylane.lanes.keys import lane_id, session_id
-from keylane.messages.dispatch import Admit
 from keylane.operations.erasure.doubts import keep_doubts_of_session
 from keylane.operations.erasure.naming import Naming, Namings
 from keylane.operations.queries import rows_of
@@ -24,7 +24,7 @@ from keylane.store.database import Database
 class Opened(NamedTuple):
     run_id: str
     head: Head
-    admission: Admit
+    record: Record
 
 
 class Part(NamedTuple):
@@ -67,7 +67,7 @@ def openings(
             run = find(db, run_id)
             for head in _heads(run.journal):
                 if sessions is None or head.session_id in sessions:
-                    yield Opened(run_id, head, run.record.admission)
+                    yield Opened(run_id, head, run.record)
 
 
 def _heads(rows: Iterable[object]) -> Iterator[Head]:
@@ -122,10 +122,12 @@ def note_writers(db: Database, run_ids: list[str]) -> None:
     if not rows_of(db, "any_session"):
         return
     namings = Namings(db)
-    for run_id, head, admission in openings(db, run_ids):
-        event, naming = admission.event, namings.of(admission.event.agent)
-        people = naming.people_in(admission.payload, event.has_decimal_at)
-        person = next(people, None) if naming.subject else None
-        subject = None if person is None else lane_id(naming.original, person)
+    for run_id, head, record in openings(db, run_ids):
+        event, naming = record.event, namings.of(record.event.agent)
+        people = {
+            next(naming.people_in(each.payload, each.event.has_decimal_at), None)
+            for each in (record.events if naming.subject else ())
+        }
+        subject = " ".join(lane_id(naming.original, it) for it in people if it is not None) or None
         whose = {"agent": event.agent, "lane": event.lane, "subject": subject}
         rows_of(db, "note_writer", life=head.life, run_id=run_id, before=head.runs, **whose)

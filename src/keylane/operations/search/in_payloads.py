@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from keylane.errors import Conflict, UsageError
+from keylane.journal.record import SalvagedRecord
 from keylane.messages.dead_letters import Letter
 from keylane.messages.dispatch import Admit
 from keylane.messages.runs import RunSummary
@@ -18,6 +19,7 @@ from keylane.operations.letters.topic import stored_letters
 from keylane.operations.queries import rows_of
 from keylane.operations.runs import journal_rows
 from keylane.operations.search.text import is_in_text, path_to, plain_part, trimmed
+from keylane.project.annotations import EVENTS
 from keylane.settings import Settings
 from keylane.store.database import Database
 
@@ -42,17 +44,20 @@ class PayloadSearch(NamedTuple):
         while batch := matching.newest(BATCH, before):
             ids, before = [run.run_id for run in batch], batch[-1].run_id
             rows = rows_of(db, "admissions_with_text", ids=ids, plain=plain_part(self.text))
-            likely = {row.run_id for row in rows}
+            likely = {row.run_id: row.collects for row in rows}
             for run in batch:
-                yield run, self._hit(db, run) if run.run_id in likely else None
+                yield run, self._hit(db, run, likely[run.run_id]) if run.run_id in likely else None
 
-    def _hit(self, db: Database, run: RunSummary) -> RunHit | None:
-        bodies = [row.body for row in rows_of(db, "read_admission", run_id=run.run_id)]
+    def _hit(self, db: Database, run: RunSummary, collects: bool) -> RunHit | None:
+        query = "read_journal" if collects else "read_admission"
+        bodies = [row.body for row in rows_of(db, query, run_id=run.run_id)]
         with suppress(Conflict):
-            for row in journal_rows(run.run_id, bodies):
-                path = path_to(self.text, row.payload) if isinstance(row, Admit) else None
-                if path is not None:
-                    return RunHit(**structs.asdict(run), path=path)
+            rows = journal_rows(run.run_id, bodies)
+            events = SalvagedRecord(rows).events if rows and isinstance(rows[0], Admit) else []
+            for place, sent in reversed([*enumerate(events)]):
+                if (path := path_to(self.text, sent.payload)) is not None:
+                    within = "" if sent is events[-1] else f"{EVENTS}.{place}."
+                    return RunHit(**structs.asdict(run), path=within + path)
         return None
 
     def letters(self, settings: Settings) -> Iterator[Letter]:

@@ -38,6 +38,51 @@ select body from unnest(%(ids)s::text[]) id,
 where strpos(body, %(text)s) > 0 or strpos(body, '\') > 0
     or (%(number)s and body ~ '\d[eE][-+]?\d+\s*[],}]');
 
+-- name: collectors_like
+-- The runs that collect, and whose later rows may hold the text in the same ways.
+select id from unnest(%(ids)s::text[]) id,
+    lateral (select n, body from journal where run_id = id order by n limit 1) admission
+where strpos(admission.body, '"collects":true') > 0 and exists (
+    select from journal j where j.run_id = id and j.n > admission.n and (
+        strpos(j.body, %(text)s) > 0 or strpos(j.body, '\') > 0
+        or (%(number)s and j.body ~ '\d[eE][-+]?\d+\s*[],}]')
+    )
+    offset 0
+);
+
+-- name: waiting_collectors
+select run_id from live l
+where run_id = any (%(ids)s) and started_at is null and exists (
+    select from journal j where j.run_id = l.run_id and starts_with(body, '{"type":"append"')
+    offset 0
+);
+
+-- name: lock_waiting_run
+select true from live where run_id = %(run_id)s and started_at is null for update;
+
+-- name: delete_appended
+delete from journal where run_id = %(run_id)s and n = any (%(numbers)s::bigint[]);
+
+-- name: pass_events_on
+with sent as (insert into outbox (parcel) values (%(record)b))
+update journal set body = replace(body, %(run_id)s, %(heir)s)
+where run_id = any (%(ids)s) and starts_with(body, '{"type":"dismiss"');
+
+-- name: collected_dismissals
+select body from unnest(%(ids)s::text[]) id,
+    lateral (select body from journal where run_id = id offset 0) own
+where starts_with(body, '{"type":"dismiss"') and strpos(body, '"collected_into":') > 0;
+
+-- name: erase_collector
+-- It joins the erasure of an event that it still has.
+insert into erased_runs (run_id, erasure)
+select %(run_id)s, erasure from erased_runs
+where run_id = %(event)s and exists (select from runs where run_id = %(run_id)s) and exists (
+    select from journal
+    where run_id = %(run_id)s and starts_with(body, '{"type":"append"') and strpos(body, %(event)s) > 0
+)
+on conflict do nothing;
+
 -- name: runs_mentioning_sessions
 -- One of these, or else any. `offset 0` keeps the search to these runs' journals.
 select distinct id from unnest(%(ids)s::text[]) id,
@@ -91,8 +136,10 @@ select true where pg_sequence_last_value(pg_get_serial_sequence('sessions', 'lif
 select true from sessions limit 1;
 
 -- name: earlier_writers
+-- A run that collected events may have several subjects, with spaces between.
 select life, run_id, turns_before from session_writers
-where agent = any (%(agents)s) and (lane = any (%(lanes)s) or subject = any (%(subjects)s));
+where agent = any (%(agents)s)
+    and (lane = any (%(lanes)s) or string_to_array(subject, ' ') && %(subjects)s::text[]);
 
 -- name: note_writer
 insert into session_writers
