@@ -73,7 +73,7 @@ def run_demo() -> None:
             with Node(settings, worker=worker) as node:
                 project = worker.load()
                 node.wait_ready(TIMEOUT)
-                console.print(f"Sending {len(EVENTS)} order events to three agents\n")
+                console.print(f"Sending {len(EVENTS)} order events to four agents\n")
                 _send_events(settings)
                 count = len(EVENTS) * len(project.agents)
                 _report(console, project, _await_runs(settings, count, node.watch))
@@ -91,12 +91,18 @@ def _report(console: Console, project: Project, runs: list[_Run]) -> None:
         ending = _ending(result)
         if newer := by_id.get(result["context"].get("superseded_by")):
             ending += f" by {newer.event['status']}"
+        elif collector := by_id.get(result["context"].get("collected_into")):
+            ending += f" with {collector.event['status']}"
         judged = Text(verdict["verdict"], _COLOURS.get(verdict["verdict"], ""))
         agent = result["agent_name"]
         table.add_row(agent, rules[agent], event["order"], event["status"], ending, judged)
     console.print(table)
     endings = Counter(_ending(run.result) for run in runs)
     console.print("\n" + ", ".join(f"{n} {ending}" for ending, n in endings.most_common()) + ".")
+    for _, result, _ in sorted(runs, key=_sort_key):
+        if rules[result["agent_name"]] == "collect" and result["status"] == "completed":
+            answer = f'One answer to a burst: {result["agent_name"]} wrote "{result["output"]}"'
+            console.print(answer, markup=False)
     for event, result, verdict in runs:
         if verdict["verdict"] == "false_success":
             console.print(
@@ -116,6 +122,8 @@ def _ending(result: _Json) -> str:
         return "dropped"
     if result["context"].get("superseded_by_concurrency_rule"):
         return "replaced"
+    if result["context"].get("collected_into"):
+        return "collected"
     return "ran" if result["status"] == "completed" else str(result["status"])
 
 

@@ -2,4 +2,4 @@ type: kafka
 mode: inbound
 config:
   topic: orders
-agents: [ledger, greeter, tracker]
+agents: [ledger, greeter, tracker, notifier]

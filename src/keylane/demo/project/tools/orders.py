@@ -29,3 +29,10 @@ def publish(payload: dict[str, Any]) -> str:
     time.sleep(1)
     (WORLD / f"{payload['order']}.page").write_text(payload["status"])
     return "published"
+
+
+@tool(idempotent=True)
+def notify(payload: dict[str, Any]) -> str:
+    news = f"{payload['order']}: {', '.join(event['status'] for event in payload['_events'])}"
+    (WORLD / f"{payload['order']}.text").write_text(news)
+    return news
