@@ -94,6 +94,10 @@ class NodeEnvironment:
         run_id = self.call("POST", f"/agents/{agent}/events", payload)["run_id"]
         return NodeRun(self, run_id).settled()
 
+    def burst(self, agent, events):
+        sent = [self.call("POST", f"/agents/{agent}/events", each)["run_id"] for each in events]
+        return [NodeRun(self, run_id).settled() for run_id in sent]
+
     def call(self, method, path, body=None):
         status, answer = call(self._system, method, path, body, JSON)
         if status in REFUSALS:
@@ -120,6 +124,10 @@ class NodeRun:
     @property
     def quarantine(self):
         return self.show()["quarantine"] or []
+
+    @property
+    def answer(self):
+        return NodeRun(self._environment, self.collected_into or self.id)
 
     @property
     def approvals(self):

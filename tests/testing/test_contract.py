@@ -309,11 +309,20 @@ FLOWS = """
         return "done"
 """
 AGENTS = ["sees", "asks", "listens", "writes", "overruns", "emits", "pins"]
+# Only a full run starts, so no test depends on how soon its events come.
+GATHERS = """
+    name: gathers
+    description: x
+    type: workflow
+    workflow: flows.sees
+    concurrency: {key: chat, on_conflict: collect, debounce: 600, max_events: 3}
+"""
 
 
 def project(*agents):
     agent = "{{name: {0}, description: x, type: workflow, workflow: flows.{0}}}"
-    return {"workflows/flows.py": FLOWS} | {f"agents/{n}.yaml": agent.format(n) for n in agents}
+    files = {"workflows/flows.py": FLOWS, "agents/gathers.yaml": GATHERS}
+    return files | {f"agents/{n}.yaml": agent.format(n) for n in agents}
 
 
 @pytest.fixture(scope="module", params=["node", "sandbox"])
@@ -369,6 +378,35 @@ def test_a_payload_says_where_its_event_was_read(keylane, event, fields):
 
     later = keylane.run("sees", event).output["payload"]["_kafka"]
     assert (later["partition"], later["offset"] > kafka["offset"]) == (kafka["partition"], True)
+
+
+def numbers(run):
+    payload = run.output["payload"]
+    assert run.output["context"]["payload"] == payload
+    assert payload == payload["_events"][-1] | {"_events": payload["_events"]}
+    return [each["n"] for each in payload["_events"]]
+
+
+def test_a_burst_is_collected_by_key_and_a_retry_has_all_its_events(keylane):
+    runs = keylane.burst("gathers", [{"chat": chat, "n": n} for n, chat in enumerate("abaabbaaa")])
+    ids = [run.id for run in runs]
+    assert [ids.index(run.answer.id) for run in runs] == [0, 1, 0, 0, 1, 1, 6, 6, 6]
+    assert [numbers(runs[n]) for n in (0, 1, 6)] == [[0, 2, 3], [1, 4, 5], [6, 7, 8]]
+    assert [each["run_id"] for each in runs[0].show()["events"]] == [ids[0], ids[2], ids[3]]
+    assert events(runs[0])[:4] == ["admitted", "collected", "collected", "started"]
+    absorbed = runs[2].show()
+    assert (runs[2].status, events(runs[2])) == ("cancelled", ["admitted", "dismissed"])
+    assert absorbed["collected_into"] == absorbed["context"]["collected_into"] == ids[0]
+
+    linked = runs[0].retry()
+    assert linked.output["payload"] == runs[0].output["payload"]
+    assert (linked.key, linked.show()["events"][2]["run_id"]) == ("a", ids[3])
+
+
+def test_an_event_with_no_key_is_listed_alone_and_cannot_pose_as_others(keylane):
+    forged = [{"n": 1}, {"n": 2}]
+    run = keylane.run("gathers", {"n": 0, "_events": forged})
+    assert (numbers(run), run.output["payload"]["_events"][0]["_events"]) == ([0], forged)
 
 
 def test_an_emitted_record_is_in_the_ledger_and_a_retry_inherits_it(keylane):

@@ -93,7 +93,7 @@ def _route(
     )
 
 
-def _burst(rule: Concurrency, max_bytes: int) -> Burst:
+def burst_of(rule: Concurrency, max_bytes: int) -> Burst:
     return Burst(
         debounce=rule.debounce,
         max_wait=rule.longest_wait,
@@ -285,7 +285,7 @@ class Routes:
                 event_id=digest,
                 dedupe_for=route.dedupe_for,
                 announced=envelope is not None,
-                burst=_burst(route.bursts, self._event_limit) if route.bursts else msgspec.UNSET,
+                burst=burst_of(route.bursts, self._event_limit) if route.bursts else msgspec.UNSET,
             )
         )
         # Keylane's topics carry at least twice the limit. The rest is for the wrapping to come.

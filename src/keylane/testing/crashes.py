@@ -3,14 +3,17 @@
 import copy
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
+
+from msgspec import Raw
 
 from keylane.clock import SECOND
 from keylane.errors import PermanentError, TransientError
 from keylane.journal import entries as e
 from keylane.lanes.headers import GivenHeaders
+from keylane.messages.dispatch import Append
 from keylane.project.tools import Happened, NotHappened
 from keylane.testing import likeness, purity
 from keylane.testing.environment import Environment
@@ -52,7 +55,7 @@ class CrashTest:
         self,
         environment: Environment,
         agent: str,
-        payload: Any,
+        events: Sequence[Any],
         script: Script,
         story: Story,
         observe: Callable[[], Any] | None,
@@ -63,7 +66,9 @@ class CrashTest:
         self._environment = environment
         self._agent = agent
         # Once, so that its `_kafka` never varies.
-        self._payload = environment.payload_of(payload, key, headers)
+        self._payloads = [environment.payload_of(each, key, headers) for each in events]
+        if events[1:] and not environment.agents[environment.new_event(agent).agent].spec.collects:
+            raise TypeError(f"earlier needs `on_conflict: collect`, which {agent} does not have")
         self._script = script
         self._story = story
         self._observed = observe is not None
@@ -112,7 +117,12 @@ class CrashTest:
         environment = copy.copy(self._environment)
         environment.memory = environment.memory.fork(later)
         event = environment.new_event(self._agent)
-        run = first = SandboxRun(environment, event, self._payload, script, trial).advance()
+        run = first = SandboxRun(environment, event, self._payloads[0], script, trial)
+        for payload in self._payloads[1:]:
+            added = environment.new_event(self._agent)
+            row = Append(run_id=run.id, event=added, payload=Raw(payload), at=added.at)
+            environment.memory.add(row)
+        run.advance()
         if self._story.cancel and run.status == "waiting":
             run.cancel()
         _let_expire(run)

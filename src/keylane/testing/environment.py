@@ -9,7 +9,7 @@ from pathlib import Path
 from shutil import rmtree
 from typing import Any, Self
 
-from msgspec import Raw
+from msgspec import Raw, structs
 
 from keylane.agents.llm.models import Providers
 from keylane.agents.llm.providers import models_of, provider_prefix
@@ -19,9 +19,10 @@ from keylane.calls.call import Order
 from keylane.errors import NotFound, UsageError
 from keylane.ids import new_run_id
 from keylane.journal.values import encode
+from keylane.lanes import keys
 from keylane.lanes.headers import GivenHeaders, shown, to_send
 from keylane.lanes.payloads import BadEvent, Payload, kafka_field, kafka_key_text
-from keylane.messages.commands import Event
+from keylane.messages.commands import Event, shown_key, whole_key
 from keylane.messages.events import Origin
 from keylane.project.loader import load_project
 from keylane.project.model import Agent
@@ -109,6 +110,25 @@ class Environment:
             hint = suggestion(agent, self.project.agents)
             raise NotFound(f"{self.project.directory} has no agent {agent!r}{hint}")
         return Event(run_id=new_run_id(), agent=found.name, lane=agent, at=self.memory.now())
+
+    def routed(self, event: Event, payload: bytes) -> Event:
+        """With the key and the tenant that its payload names."""
+        if not (agent := self.agents.get(event.agent)):
+            return event
+        value, spec = keys.decode_exactly(payload), agent.spec
+
+        def text_at(path: str) -> str | None:
+            found = keys.DotPath(path).find(value)
+            return None if found is None else keys.key_text(found)
+
+        key = text_at(spec.concurrency.key) if spec.concurrency else None
+        tenant = text_at(spec.tenant.key) if spec.tenant else None
+        return structs.replace(
+            event,
+            key=key and shown_key(key),
+            whole_key=whole_key(key),
+            tenant=tenant and keys.tenant_name(tenant),
+        )
 
     def models(self, agent: Agent) -> Providers:
         """Only its own and its members', so that another agent's missing key is no obstacle."""

@@ -8,14 +8,14 @@ from collections import defaultdict, deque
 from typing import Any
 
 import msgspec
-from msgspec import Raw, structs
+from msgspec import UNSET, Raw, structs
 
 from keylane import clock
 from keylane.journal import emits
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, Emit, End, WaitRow, as_text
 from keylane.messages.commands import Event
-from keylane.messages.dispatch import Admit
+from keylane.messages.dispatch import Admit, Append, Dismiss
 from keylane.testing.limits import MemoryLimits
 from keylane.testing.sessions import MemorySessions
 
@@ -46,10 +46,22 @@ class Memory:
     def skip_to(self, moment: int) -> None:
         self._offset += max(0, moment - self.now())
 
-    def admit(self, event: Event, payload: bytes) -> None:
-        admission = Admit(event=event, payload=Raw(payload), seq=0, state="ready", at=event.at)
+    def admit(self, event: Event, payload: bytes, collects: bool = False) -> None:
+        admission = Admit(
+            event=event,
+            payload=Raw(payload),
+            seq=0,
+            state="ready",
+            at=event.at,
+            collects=collects or UNSET,
+        )
         self.journals[event.run_id].append(as_text(admission))
         self._live_runs.add(event.run_id)
+
+    def add(self, row: Append | Dismiss) -> None:
+        self.journals[row.run_id].append(as_text(row))
+        if isinstance(row, Dismiss):
+            self._live_runs.discard(row.run_id)
 
     def rows(self, run_id: str) -> list[e.Row]:
         return e.decode_journal(self.journals[run_id])

@@ -1,10 +1,11 @@
 """Runs a project's agents in a test."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from keylane.lanes.headers import GivenHeaders
 from keylane.testing import connectors
+from keylane.testing.burst import run_burst
 from keylane.testing.crashes import CrashTest, Story
 from keylane.testing.environment import Environment
 from keylane.testing.report import CrashReport
@@ -34,6 +35,26 @@ class Sandbox(Environment):
         event, given = self.new_event(agent), self.payload_of(payload, key, headers)
         return SandboxRun(self, event, given, script).advance()
 
+    def burst(
+        self,
+        agent: str,
+        events: Iterable[Any],
+        *,
+        key: Any = None,
+        headers: GivenHeaders | None = None,
+        approvals: bool | Callable[[Report], bool | None] | None = None,
+        signals: Mapping[str, Any] | None = None,
+        effects: Resolution | Callable[[Report], Resolution] = None,
+        skip_sleeps: bool = True,
+    ) -> list[SandboxRun]:
+        """Send events all at once, under the agent's concurrency rule. Returns a run for each.
+
+        The `answer` of each is the run that got its event. The other arguments are as for `run`.
+        """
+        script = Script(approvals, signals or {}, effects, skip_sleeps)
+        payloads = [self.payload_of(each, key, headers) for each in events]
+        return run_burst(self, agent, payloads, script)
+
     def decode(
         self, connector: str, value: bytes | None, headers: GivenHeaders | None = None
     ) -> Any:
@@ -59,6 +80,7 @@ class Sandbox(Environment):
         cancel: bool = False,
         retry: bool | Callable[[], object] = False,
         stands: Callable[[Report], bool] | None = None,
+        earlier: Sequence[Any] = (),
     ) -> CrashReport:
         """Crash a run at every step boundary, and compare each with a run that did not crash.
 
@@ -69,13 +91,17 @@ class Sandbox(Environment):
         With `cancel`, each run is cancelled at its first sleep or unanswered wait. With `retry`, it
         is retried or reopened once, after a call to `retry` if that is a function. `stands` answers
         the retry's questions. The crashes then fall in the handlers and the retry too.
+
+        Under `collect`, `earlier` are the events that the run has collected before `payload`.
         """
         __tracebackhide__ = True
         if observe and not reset:
             raise TypeError("observe needs reset, so that each run finds the same destination")
         script = Script(approvals, signals or {}, skip_sleeps=not cancel)
         story = Story(cancel, retry, stands)
-        test = CrashTest(self, agent, payload, script, story, observe, reset, key, headers)
+        test = CrashTest(
+            self, agent, [*earlier, payload], script, story, observe, reset, key, headers
+        )
         report = test.perform()
         if check and not report.passed:
             raise AssertionError(str(report))

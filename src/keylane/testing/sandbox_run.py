@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +17,16 @@ from keylane.errors import Conflict
 from keylane.ids import new_run_id
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, Emit, End, Move, WaitRow, as_text
+from keylane.journal.collected import packed
 from keylane.journal.emits import read_record
 from keylane.journal.entries import Artifact
 from keylane.journal.record import Record
 from keylane.journal.values import MAX_INLINE_BYTES, decode, encode, pack, stored_forms
-from keylane.lanes import keys
-from keylane.messages.commands import Event, shown_key, whole_key
+from keylane.messages.commands import Event
 from keylane.operations import decisions
 from keylane.operations.audit import contents
 from keylane.operations.debugging import logged, tracebacks
+from keylane.operations.following import heir_in
 from keylane.project.plan import secret_schemas
 from keylane.project.tools import Happened, NotHappened
 from keylane.testing.environment import Environment
@@ -32,15 +35,6 @@ from keylane.testing.script import Report, Script
 
 TESTER = "test"
 MAX_EXECUTIONS = 10_000
-
-
-def _with_key(event: Event, environment: Environment, payload: bytes) -> Event:
-    agent = environment.agents.get(event.agent)
-    if event.retry_of or not (agent and (rule := agent.spec.concurrency)):
-        return event
-    value = keys.DotPath(rule.key).find(keys.decode_exactly(payload))
-    key = None if value is None else keys.key_text(value)
-    return structs.replace(event, key=key and shown_key(key), whole_key=whole_key(key))
 
 
 def _emitted(emit: Emit) -> Report:
@@ -71,7 +65,12 @@ class SandboxRun:
         script: Script,
         trial: Trial | None = None,
     ) -> None:
-        event = _with_key(event, environment, payload)
+        is_new = not event.retry_of and event.collected is None
+        event = environment.routed(event, payload) if is_new else event
+        agent = environment.agents.get(event.agent)
+        self.arrived_with: dict[str, SandboxRun] = {}  # the runs of its burst, by id
+        self._queued: deque[SandboxRun] = deque()  # behind it
+        self._has_key = True
         self.id = event.run_id
         self.trial = trial or Trial()
         self.due: int | None = None  # its next timer or deadline
@@ -81,7 +80,7 @@ class SandboxRun:
         self._script = script
         self._worker = 1
         self._retried_as: str | None = None
-        self._memory.admit(event, payload)
+        self._memory.admit(event, payload, bool(is_new and agent and agent.spec.collects))
 
     def __repr__(self) -> str:
         detail = self.error or "; ".join(self.quarantine)
@@ -96,7 +95,19 @@ class SandboxRun:
         record = self.record
         if record.ended:
             return record.ended.status
+        if record.dismissed or not self._has_key:
+            return "cancelled" if record.dismissed else "queued"
         return "quarantined" if record.quarantine else "waiting"
+
+    @property
+    def answer(self) -> SandboxRun:
+        """The run whose result a sender that waits would get: the one that has its event."""
+        run = self
+        while dismissed := run.record.dismissed:
+            if not (heir := heir_in(dismissed.context, taken_over=run is not self)):
+                break
+            run = self.arrived_with[heir]
+        return run
 
     @property
     def key(self) -> str | None:
@@ -224,11 +235,11 @@ class SandboxRun:
         has_workflow = not agent or agent.has_workflow
         if decisions.leaves_handlers(self.record, has_workflow, quarantined, force):
             self._memory.note(self.id, "cancel", **detail)
-            return self._advance()
+            return self._advance()._pass_key()
         now = self._memory.now()
         for change in decisions.cancellation(self.record, "cancel", detail, now, has_workflow):
             self._memory.apply(change)
-        return self
+        return self._pass_key()
 
     def recheck(self) -> SandboxRun:
         self._require("completed")
@@ -252,12 +263,27 @@ class SandboxRun:
         record, now, self._retried_as = self.record, self._memory.now(), new_run_id()
         self._memory.note(self.id, action, by=TESTER, retried_as=self._retried_as)
         event = structs.replace(record.event, run_id=self._retried_as, at=now, retry_of=self.id)
-        payload = bytes(record.payload)
-        return SandboxRun(self._environment, event, payload, self._script, self.trial).advance()
+        event, sent = packed(event, record.events) if record.collects else (event, record.payload)
+        return SandboxRun(self._environment, event, bytes(sent), self._script, self.trial).advance()
+
+    def queue(self, later: Iterable[SandboxRun]) -> None:
+        """Put runs of its lane behind it."""
+        for run in later:
+            run._has_key = False
+            self._queued.append(run)
+
+    def _pass_key(self) -> SandboxRun:
+        run = self
+        while run._queued and run.record.ended:
+            queued, run._queued = run._queued, deque()
+            run = queued.popleft()
+            run._has_key, run._queued = True, queued
+            run._advance()
+        return self
 
     def advance(self, until: int | None = None) -> SandboxRun:
         """Execute until the run ends, or waits for an answer that the script does not have."""
-        return self._advance(until) if self.status == "waiting" else self
+        return self._advance(until)._pass_key() if self.status == "waiting" else self
 
     def _advance(self, until: int | None = None) -> SandboxRun:
         memory = self._memory
@@ -367,7 +393,7 @@ class SandboxRun:
         detail = decisions.choice_detail(TESTER, function)
         decisions.check_choice(self.record, choice, self.status)
         self._memory.note(self.id, choice, **detail)
-        return self._advance()
+        return self._advance()._pass_key()
 
     def _require(self, *statuses: str) -> None:
         if self.status not in statuses:
