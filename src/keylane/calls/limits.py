@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol
 
 from keylane.calls.call import Call, NotMade
 from keylane.clock import SECOND
-from keylane.project.fields.rates import Rate
 from keylane.project.tools import Tool
+from keylane.rates import Rate
 
 BEGIN_WITHIN = 5 * SECOND  # of the grant, or the call needs another
 DATED_AHEAD = 3 * BEGIN_WITHIN
@@ -47,6 +47,7 @@ class Granted(NamedTuple):
 
 
 class Denied(NamedTuple):
+    deadline: int  # by which its turn should long have come
     until: int  # when to ask again, if the run has had no notification
     paused: bool  # for a provider's pause, and not for a rate
 

@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 
 from keylane.messages.results import TokenUsage
+from keylane.rates import Rate
 
 ReasoningEffort = Literal["off", "minimal", "low", "medium", "high", "xhigh", "auto"]
 
@@ -92,8 +93,8 @@ class Reply(Struct, frozen=True):
 
 
 class Models(Protocol):
-    def rate(self, model: str) -> tuple[int, int] | None:
-        """Its provider's limit: so many requests in so many seconds."""
+    def rate(self, model: str) -> Rate | None:
+        """Its provider's limit."""
 
     def is_warm(self, model: str) -> bool:
         """Whether its client has made a request before, and so has nothing left to load."""

@@ -13,8 +13,8 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from keylane.project import names, wrappers
-from keylane.project.fields.rates import Rate, parse_rate
 from keylane.project.problems import suggestion
+from keylane.rates import Rate, parse_rate
 
 if TYPE_CHECKING:
     from keylane.project.parameters import Parameters

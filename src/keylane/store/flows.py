@@ -1,8 +1,8 @@
 """The agents that take turns: what the claim is told of their limits, and their upkeep."""
 
 from keylane.clock import SECOND
-from keylane.project.fields.rates import parse_rate
 from keylane.project.spec import AgentSpec
+from keylane.rates import parse_rate
 from keylane.store.database import Database
 from keylane.store.sql import SQL
 

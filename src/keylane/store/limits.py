@@ -29,7 +29,7 @@ class PostgresLimits:
         [(place, at, until, paused)] = await self._pool.query(
             "take_place", **_terms(limit), step=step, run_id=run_id, since=since, ahead=DATED_AHEAD
         )
-        return Granted(place, at) if at else Denied(until, paused)
+        return Granted(place, at) if at else Denied(until, until, paused)
 
     async def leave(self, step: str) -> None:
         await self._pool.query("leave_line", step=step)

@@ -24,12 +24,12 @@ class MemoryLimits:
     async def ask(self, limit: Limit, step: str, run_id: str, since: int) -> Granted | Denied:
         now, places = self._now(), self._places[limit.name]
         if (until := self._held_until.get(limit.name, 0)) > now:
-            return Denied(until, paused=True)
+            return Denied(_bound(until, since), until, paused=True)
         if not limit.rate:
             return Granted(None, now)
         most, span = limit.rate.limit, limit.rate.seconds * SECOND
         if len(places) >= most and (until := sorted(places.values())[-most] + span) > now:
-            return Denied(until, paused=False)
+            return Denied(_bound(until, since), until, paused=False)
         places[number := next(self._numbers)] = now
         return Granted(number, now)
 
@@ -54,3 +54,7 @@ class MemoryLimits:
 
     def answered(self, limit: Limit) -> None:
         self._refusing.pop(limit.name, None)
+
+
+def _bound(until: int, since: int) -> int:
+    return until + 600 * SECOND + (until - since if since else 0)

@@ -21,6 +21,15 @@ TOOLS = """
 """
 
 
+FAN_OUT = """
+    import asyncio
+    from tools.limited import brisk
+
+    async def flow(run, payload):
+        await asyncio.gather(*(run.call(brisk, payload | {"n": n}) for n in range(4)))
+"""
+
+
 def most_in_a_window(times, seconds):
     return max(sum(at <= other < at + seconds for other in times) for at in times)
 
@@ -35,6 +44,8 @@ def chats(services, tmp_path_factory):
         chats.agent("brisk", "", tool_name="limited.brisk")
         chats.agent("isolated", "", tool_name="limited.brisk", isolation="process")
         chats.agent("daily", "", tool_name="limited.daily", max_concurrent_runs=1)
+        flow = "name: fan\ndescription: Calls at once.\ntype: workflow\nworkflow: fan.flow\n"
+        chats.write({"agents/fan.yaml": flow, "workflows/fan.py": FAN_OUT})
         once = {"retry_options": {"attempts": 1}}
         for name in ("limited", "pausing"):
             chats.llm(name, model=f"{name}/{name}", **once)
@@ -50,7 +61,7 @@ def completed(sent):
 
 
 def test_a_tool_sees_no_window_over_its_count_from_any_agent_or_retry(chats):
-    sent = [chats.send(agent) for agent in ("brisk", "brisk", "isolated") * 3]
+    sent = [chats.send(agent) for agent in ("brisk", "isolated") * 2 + ("brisk", "fan")]
     sent += [chats.send("brisk", "transient", "ok") for _ in range(2)]
     assert completed(sent)
     calls = [entry["at"] for each in sent for entry in each.log()]
@@ -94,6 +105,12 @@ def test_no_run_fails_against_a_provider_that_only_says_when_to_come_back(chats)
     chats.script("pausing", provider := Counting(4))
     assert completed([chats.ask("pausing") for _ in range(10)])
     assert len(provider.allowed) == 10
+
+
+def test_a_bad_rate_is_refused_by_check(chats):
+    done = chats.cli("check", env={"KEYLANE_PROVIDER_LIMITED_RATE_LIMIT": "6 a second"})
+    assert done.returncode
+    assert "KEYLANE_PROVIDER_LIMITED_RATE_LIMIT: '6 a second' is not a rate" in done.stderr
 
 
 def test_a_wait_holds_no_slot_survives_kills_and_ends_with_a_deploy(chats):

@@ -7,8 +7,8 @@ from keylane.agents.llm.cost import unenforceable_limit
 from keylane.agents.llm.providers import find_endpoint, models_of, provider_of, provider_rates
 from keylane.errors import UsageError
 from keylane.messages.conversations import Reply, Request
-from keylane.project.fields.rates import Rate
 from keylane.project.model import Project
+from keylane.rates import Rate
 from keylane.settings import Settings
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 
 from keylane.errors import UsageError
 from keylane.project.fields.basics import is_http_address
-from keylane.project.fields.rates import Rate, parse_rate
 from keylane.project.spec import AgentSpec
+from keylane.rates import Rate, parse_rate
 from keylane.settings import Settings, load_settings
 
 # The last four are dialects of Chat Completions.

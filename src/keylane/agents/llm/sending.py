@@ -12,7 +12,6 @@ from keylane.calls.limits import MAX_TRANSIT_SECONDS, Limit, transit
 from keylane.engine.limits.turns import Paused, is_in_line, turn
 from keylane.engine.step import Abandoned, CutOff, Step
 from keylane.messages.conversations import Fault, Models, Reply, Request
-from keylane.project.fields.rates import Rate
 
 # A longer Retry-After is a quota's, which may be one model's alone. It stops no other run.
 MAX_PAUSE_SECONDS = 3600
@@ -45,7 +44,7 @@ async def send(
 
 
 def _limit_of(models: Models, model: str) -> Limit:
-    rate = Rate(*terms) if (terms := models.rate(model)) else None
+    rate = models.rate(model)
     least = 0.25 if models.is_warm(model) else MAX_TRANSIT_SECONDS
     return Limit(f"provider {provider_of(model)}", rate, transit(rate, least))
 

@@ -4,12 +4,15 @@ The step is parked, so its run gives up its slot and its clock stops. The store 
 notifies a run when a place is free for it. So one stored wait covers a line of any length.
 """
 
+import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from weakref import WeakKeyDictionary
 
 from keylane import metrics
-from keylane.calls.limits import Granted, Limit, Place
-from keylane.engine.step import Abandoned, Step
+from keylane.calls.limits import Denied, Granted, Limit, Place
+from keylane.engine.step import Abandoned, Owner, Step
 from keylane.journal import entries as e
 
 
@@ -17,9 +20,40 @@ class Paused(Exception):
     """The provider has asked for a pause, and the step has somewhere else to go."""
 
 
+class _Line:
+    """One run's steps that want one limit.
+
+    A notification wakes them all. Once one is denied, those in line behind it need not ask.
+    """
+
+    def __init__(self) -> None:
+        self._asking = asyncio.Lock()
+        self._denied: tuple[e.StepState, int, int, Denied] | None = None  # with `seen`, `since`
+
+    async def ask(self, step: Step, limit: Limit, since: int) -> tuple[int, Granted | Denied]:
+        """The answer, after the number of notifications that the run had had before it."""
+        async with self._asking:
+            seen, host = step.execution.notifications, step.host
+            if self._denied and _valid_wait(step, limit):
+                other, seen_then, earlier, denied = self._denied
+                if seen_then == seen and earlier < since and _open_wait(step, other):
+                    return seen, denied
+            answer = await host.limits.ask(limit, step.id, step.recorder.record.event.run_id, since)
+            if isinstance(answer, Denied):
+                self._denied = step.state, seen, since, answer
+            return seen, answer
+
+
+_lines: WeakKeyDictionary[Owner, dict[str, _Line]] = WeakKeyDictionary()
+
+
 def is_in_line(step: Step) -> e.Opened | None:
     """Its open wait for a limit, which a deploy may since have changed or removed."""
-    wait = step.recorder.record.waits.get(step.state.wait or "")
+    return _open_wait(step, step.state)
+
+
+def _open_wait(step: Step, of: e.StepState) -> e.Opened | None:
+    wait = step.recorder.record.waits.get(of.wait or "")
     return wait.opened if wait and wait.opened.limit and not wait.decision else None
 
 
@@ -45,33 +79,33 @@ async def turn(
 
 
 async def _wait(step: Step, limit: Limit, isolated: bool, unless_paused: bool) -> Granted:
-    host, recorder, event = step.host, step.recorder, step.recorder.record.event
+    recorder = step.recorder
     # A cancelled run has only so long to undo its work, so it goes first.
     since = 0 if step.unattended else step.state.asked.at
+    line = _lines.setdefault(step.execution, defaultdict(_Line))[limit.name]
     while True:
         await step.boundary()
         if isolated:  # first, since starting a process may take longer than a place lasts
             await step.reserve_process()
-        seen = step.execution.notifications
-        answer = await host.limits.ask(limit, step.id, event.run_id, since)
+        seen, answer = await line.ask(step, limit, since)
         if isinstance(answer, Granted):
             return answer
         if answer.paused and unless_paused:
             raise Paused
-        wait, words = is_in_line(step), limit.words(answer.paused)
-        if wait and (wait.deadline or 0) > host.now() and wait.limit in _all_words(limit):
-            until = min(wait.deadline or 0, answer.until)
-        else:
+        if not (wait := _valid_wait(step, limit)):
+            if not is_in_line(step):
+                metrics.RATE_LIMIT_WAITS.labels(recorder.record.event.agent, limit.name).inc()
             _end_wait(step, e.WITHDRAWN)
-            token, until = recorder.unique("limit"), answer.until
-            recorder.open_wait(step.state, token, "backoff", None, until, limit=words)
-            if not wait:
-                metrics.RATE_LIMIT_WAITS.labels(event.agent, limit.name).inc()
-        await step.await_notification(seen, until)
+            token, words = recorder.unique("limit"), limit.words(answer.paused)
+            recorder.open_wait(step.state, token, "backoff", None, answer.deadline, limit=words)
+        deadline = (wait and wait.deadline) or answer.deadline
+        await step.await_notification(seen, min(deadline, answer.until))
 
 
-def _all_words(limit: Limit) -> tuple[str, str]:
-    return limit.words(paused=True), limit.words(paused=False)
+def _valid_wait(step: Step, limit: Limit) -> e.Opened | None:
+    """Its open wait, if that is for this limit as it is now, and is not overdue."""
+    wait, words = is_in_line(step), (limit.words(paused=True), limit.words(paused=False))
+    return wait if wait and wait.limit in words and (wait.deadline or 0) > step.host.now() else None
 
 
 def _end_wait(step: Step, decision: e.Decision) -> None:

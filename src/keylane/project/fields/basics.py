@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from keylane.project.conditions import Condition
-from keylane.project.fields.rates import parse_rate
+from keylane.rates import parse_rate
 
 TEN_YEARS = 10 * 365 * 86400  # any duration must still give a date when added to the time
 _ON = {"true", "yes", "on"}

@@ -122,6 +122,8 @@ begin
             when mine.step is null then coalesce(limits.span / limits.most, 1000000) else 0 end
     where name = rate
     returning 2 * backlog_until - moment + limits.span + 600000000 into until;
+    -- The estimate may be far too low, so each time that it passes, the next is twice as far.
+    until := until + case when asked_at > 0 then greatest(moment - asked_at, 0) else 0 end;
     if not r.engaged then
         perform wake_workers('limits');
     end if;

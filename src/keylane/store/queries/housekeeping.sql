@@ -2,7 +2,10 @@
 -- Autovacuum looks once a minute, and a busy minute leaves these small tables mostly dead rows.
 select relname from pg_stat_user_tables
 where schemaname = current_schema()
-    and relname in ('live', 'outbox', 'workers', 'flows', 'turns', 'stale_turns')
+    and relname in (
+        'live', 'outbox', 'workers', 'flows', 'turns', 'stale_turns', 'rates', 'rate_spends',
+        'limits', 'limit_places', 'limit_waiters'
+    )
     and n_dead_tup > 20000 + n_live_tup / 5;
 
 -- name: open_transactions
