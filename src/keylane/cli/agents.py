@@ -24,14 +24,18 @@ deployments = typer.Typer()
 
 @app.command("list")
 def list_(as_json: JsonOption = False) -> None:
-    """List the agents, with their load."""
+    """List the agents, with their load and their flow control."""
+    from msgspec.structs import asdict
+
     from keylane.operations.agents import lacking_workers, list_agents
 
     load = ["running", "max_concurrent_runs", "queued", "waiting", "quarantined"]
     with database() as db:
         agents = list_agents(db)
     names = ["other_names"] if any(agent.other_names for agent in agents) else []
-    emit_rows(agents, ["agent_name", "type", "paused", "workers", *load, *names], as_json)
+    columns = ["agent_name", "type", "paused", "workers", *load, *names, "flow_control"]
+    rows = (asdict(it) | {"flow_control": ", ".join(it.flow_control) or None} for it in agents)
+    emit_rows(agents if as_json else rows, columns, as_json, optional=["flow_control"])
     if lacking := [agent.agent_name for agent in lacking_workers(agents)]:
         warn_of_no_worker(lacking if len(lacking) < len(agents) else ())
 

@@ -26,6 +26,19 @@ class AgentSummary(Struct, frozen=True):
     waiting: int
     quarantined: int
     oldest_wait_seconds: float
+    rate_limit: str | None = None
+    priority: Annotated[str | None, Meta(description="The path to a run's priority.")] = None
+    tenant: dict[str, str | int] | None = None
+    stuck_after: float = 300
+
+    @property
+    def flow_control(self) -> list[str]:
+        """The fields for bursts, limits and order that its file sets, each with its value."""
+        rule = self.concurrency or {}
+        fields = {name: rule[name] for name in rule if name not in ("key", "on_conflict")}
+        fields |= {"rate_limit": self.rate_limit or "", "priority": self.priority or ""}
+        fields |= {f"tenant.{name}": value for name, value in (self.tenant or {}).items()}
+        return [f"{name}: {_as_written(value)}" for name, value in fields.items() if value]
 
     @property
     def names(self) -> list[str]:
@@ -35,6 +48,10 @@ class AgentSummary(Struct, frozen=True):
     @property
     def has_work(self) -> bool:
         return bool(self.running + self.queued + self.waiting)
+
+
+def _as_written(value: str | float | bool) -> str:
+    return value if isinstance(value, str) else "true" if value is True else f"{value:.15g}"
 
 
 class PauseState(Struct, frozen=True):

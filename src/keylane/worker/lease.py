@@ -78,6 +78,7 @@ def register(db: Database, settings: Settings, project: Project) -> int:
                     "rate_limit": agent.spec.rate_limit,
                     "priority": agent.spec.priority,
                     "tenant": _set_fields(agent.spec.tenant),
+                    "stuck_after": agent.spec.health.stuck_after,
                     **definition_of(agent)._asdict(),
                     "secret_schemas": secret_schemas(agent),
                     "subject": agent.spec.subject,
