@@ -53,6 +53,7 @@ groups:
         annotations:
           summary: "No worker is alive for {{ $labels.agent }}. Its open runs: {{ $value }}"
 
+      # The metric leaves out what a debounce or a limit explains.
       - alert: KeylaneOldBacklog
         expr: max by (environment, agent) (keylane_oldest_wait_seconds) > 900
         for: 5m
@@ -126,11 +127,15 @@ groups:
         annotations:
           summary: "A node does not answer, so the other alerts may be blind"
 
-      # What more workers could execute: started and queued runs, up to each agent's cap.
+      # What more workers could execute: started runs, and queued ones that no limit holds back,
+      # up to each agent's cap.
       - record: environment:keylane_demand:sum
         expr: |
           sum by (environment) (
             max by (environment, agent) (
-              (keylane_slots_used + keylane_queued_runs) < keylane_slots or keylane_slots
+              keylane_slots_used + clamp_min(
+                keylane_queued_runs - sum without (cause) (keylane_limited_runs)
+                or keylane_queued_runs, 0
+              ) < keylane_slots or keylane_slots
             )
           )

@@ -32,8 +32,13 @@ TOPIC_BLOCKED = Gauge(
 RUNS = Counter("keylane_runs", "Runs that ended, by outcome.", ["agent", "outcome"])
 
 # Worker
-QUEUED_RUNS = Gauge("keylane_queued_runs", "Runs that wait for their key or a slot.", ["agent"])
-OLDEST_WAIT = Gauge("keylane_oldest_wait_seconds", "Age of the oldest queued run.", ["agent"])
+QUEUED_RUNS = Gauge("keylane_queued_runs", "Runs that have not started.", ["agent"])
+LIMITED_RUNS = Gauge(
+    "keylane_limited_runs", "Queued runs that a debounce or a limit holds back.", ["agent", "cause"]
+)
+OLDEST_WAIT = Gauge(
+    "keylane_oldest_wait_seconds", "The longest wait to start that no limit explains.", ["agent"]
+)
 SUSPENDED_RUNS = Gauge("keylane_suspended_runs", "Started runs that hold no slot.", ["agent"])
 QUARANTINED_RUNS = Gauge("keylane_quarantined_runs", "Runs in quarantine.", ["agent"])
 ERASING_RUNS = Gauge("keylane_erasing_runs", "Runs that an erasure has yet to remove.")

@@ -219,3 +219,17 @@ tests:
         eval_time: 0m
         exp_samples:
           - { labels: 'environment:keylane_demand:sum{environment="e"}', value: 1508 }
+
+  - name: runs that a limit holds back are no demand
+    interval: 1m
+    input_series:
+      - { series: 'keylane_slots{environment="e", agent="a"}', values: "100" }
+      - { series: 'keylane_slots_used{environment="e", agent="a"}', values: "2" }
+      - { series: 'keylane_queued_runs{environment="e", agent="a"}', values: "5000" }
+      - { series: 'keylane_limited_runs{environment="e", agent="a", cause="debounce"}', values: "7" }
+      - { series: 'keylane_limited_runs{environment="e", agent="a", cause="tenant_cap"}', values: "4990" }
+    promql_expr_test:
+      - expr: environment:keylane_demand:sum
+        eval_time: 0m
+        exp_samples:
+          - { labels: 'environment:keylane_demand:sum{environment="e"}', value: 5 }

@@ -69,10 +69,11 @@ def lanes(
 
     active = ["active_run_id", "status", "active_seconds"]
     columns = ["agent_name", "key", *active, "waiting", "oldest_wait_seconds", "why_waiting"]
+    until = ["not_before"]
     with database() as db:
         found = list_lanes(db, agent=agent, limit=limit + 1)
         total = count_lanes(db, agent) if len(found) > limit else len(found)
-    emit_rows(found[:limit], columns, as_json, empty="No busy keys.")
+    emit_rows(found[:limit], [*columns, *until], as_json, empty="No busy keys.", optional=until)
     if len(found) > limit:
         print(f"These are the longest {limit} of {total}. --limit shows more.", file=sys.stderr)
 

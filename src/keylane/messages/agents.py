@@ -7,7 +7,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from keylane.messages.conversations import ToolUse
 from keylane.messages.runs import ListedStatus
-from keylane.messages.standing import Hold
+from keylane.messages.standing import Hold, NotBefore
 
 
 class AgentSummary(Struct, frozen=True):
@@ -72,6 +72,7 @@ class LaneSummary(Struct, frozen=True):
     active_seconds: float | None
     waits_for: list[Hold]
     why_waiting: str | None
+    not_before: NotBefore
 
 
 class DeploymentSummary(Struct, frozen=True):

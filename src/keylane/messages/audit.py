@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from keylane.messages.results import RunUsage, Source, TokenUsage
 from keylane.messages.runs import ListedStatus, RunRef
-from keylane.messages.standing import Hold, PendingRequest
+from keylane.messages.standing import Hold, NotBefore, PendingRequest
 
 
 class StepDetail(Struct, frozen=True):
@@ -116,6 +116,7 @@ class RunDetail(RunRef, frozen=True):
     behind: str | None
     waits_for: list[Hold]
     why_waiting: str | None
+    not_before: NotBefore
     created_at: datetime
     started_at: datetime | None
     ended_at: datetime | None

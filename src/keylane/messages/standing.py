@@ -6,8 +6,26 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Hold = Annotated[
-    Literal["key", "pause", "no_worker", "slot", "claim"],
-    Meta(description="`claim`: nothing else holds it, and no worker has taken it up yet."),
+    Literal[
+        "key",
+        "debounce",
+        "scheduler",
+        "pause",
+        "no_worker",
+        "rate_limit",
+        "tenant_rate_limit",
+        "tenant_cap",
+        "call_limit",
+        "slot",
+        "claim",
+    ],
+    Meta(
+        description="`call_limit`: the limit of a tool or a provider. `scheduler`: its debounce "
+        "has ended. `claim`: nothing else holds it, and no worker has taken it up yet."
+    ),
+]
+NotBefore = Annotated[
+    datetime | None, Meta(description="When its debounce ends, or a start limit next has room.")
 ]
 
 

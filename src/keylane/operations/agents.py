@@ -4,7 +4,7 @@ from keylane.errors import NotFound
 from keylane.messages.agents import AgentSummary, DeploymentSummary, LaneSummary, PauseState
 from keylane.operations.queries import as_struct, rows_of, structs_of
 from keylane.operations.runs import agent_names
-from keylane.operations.standing.holds import holds_of_lane, read_room
+from keylane.operations.standing.holds import read_room, waiting_of_lane
 from keylane.project.problems import suggestion
 from keylane.store.database import Database
 from keylane.store.renames import read_names
@@ -46,8 +46,9 @@ def list_lanes(
     rooms = {name: read_room(db, name) for name in {row.agent_name for row in rows}}
     lanes = []
     for row in rows:
-        holds, words = holds_of_lane(row, rooms[row.agent_name])
-        lanes.append(as_struct(LaneSummary, row, waits_for=holds, why_waiting=words))
+        why = waiting_of_lane(db, row, rooms[row.agent_name])
+        told = {"waits_for": why.holds, "why_waiting": why.words, "not_before": why.until}
+        lanes.append(as_struct(LaneSummary, row, **told))
     return lanes
 
 

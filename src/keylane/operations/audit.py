@@ -29,7 +29,7 @@ from keylane.operations.pending_finishes import visible_state
 from keylane.operations.queries import from_text, moment, rows_of
 from keylane.operations.runs import StoredRun, find
 from keylane.operations.sessions import sessions_of
-from keylane.operations.standing.holds import holds_of, in_words, read_room
+from keylane.operations.standing.holds import Waiting, read_room, waiting_of
 from keylane.operations.standing.requests import actions_on, pending_request
 from keylane.project.annotations import secrets_by_schema
 from keylane.store.database import Database
@@ -57,7 +57,7 @@ def detail_of(db: Database, run: StoredRun) -> RunDetail:
     }
     end = ended or dismissed
     room = None if end else read_room(db, event.agent)
-    holds = holds_of(run.row, room) if room else []
+    waiting = waiting_of(db, run, room) if room else Waiting()
     fields = _contents(record, rows, outside, _secret_schemas(db, event.agent))
     fields["effects"] = _with_deliveries(db, record, fields["effects"])
     return RunDetail(
@@ -68,8 +68,9 @@ def detail_of(db: Database, run: StoredRun) -> RunDetail:
         tenant=event.tenant,
         priority=event.priority,
         behind=run.row.behind,
-        waits_for=holds,
-        why_waiting=in_words(holds, room) if room else None,
+        waits_for=waiting.holds,
+        why_waiting=waiting.words,
+        not_before=waiting.until,
         created_at=to_datetime(event.at),
         started_at=moment(record.started_at),
         ended_at=moment(end.at) if end else None,

@@ -23,6 +23,7 @@ from keylane.operations.finding.older_runs import complete_older_runs
 from keylane.operations.queries import apply, now, rows_of
 from keylane.operations.retention import sweep
 from keylane.operations.runs import find
+from keylane.operations.standing.backlogs import Backlogs
 from keylane.settings import Settings
 from keylane.store.database import Database, scalar, vacuum
 from keylane.store.flows import tidy_flows
@@ -42,7 +43,6 @@ SLOT_WAIT_SPAN = 300 * SECOND  # for which its receipt holds
 
 _GAUGES = {
     "queued": metrics.QUEUED_RUNS,
-    "oldest_wait_seconds": metrics.OLDEST_WAIT,
     "max_concurrent_runs": metrics.SLOTS,
     "running": metrics.SLOTS_USED,
     "waiting": metrics.SUSPENDED_RUNS,
@@ -59,6 +59,7 @@ class Housekeeper(DatabaseService):
         self._artifacts = Artifacts(settings)
         self._retention = settings.retention_days * 86400
         self._slot_waits = SlotWaits()
+        self._backlogs = Backlogs()
         self._resolver = Resolver(int(self._retention * SECOND))
         self._indexes = IndexBuilder(settings)
         self._transactions = LongTransactions()
@@ -76,6 +77,7 @@ class Housekeeper(DatabaseService):
             if began >= measure_at:
                 before, self._agents = self._agents, list_agents(db)
                 _publish(self._agents, before)
+                self._backlogs.measure(db, self._agents)
                 metrics.ERASING_RUNS.set(scalar(db, SQL["count_erasing"]))
                 self._count_rate_waiters(db)
                 rest = (time.monotonic() - began) / MAX_DUTY_CYCLE
@@ -87,6 +89,7 @@ class Housekeeper(DatabaseService):
                 _quarantine_removed(db, self._agents, stop)
                 tidy_flows(db)
                 self._slot_waits.report(db, self._agents)
+                self._backlogs.report(db)
                 self._resolver.turn(db, stop)
                 self._finish_erasures(db, stop)
                 self._vacuum(db, oldest_began)
@@ -140,7 +143,7 @@ class SlotWaits:
         self._renew_at: dict[tuple[str, str, int], int] = {}
 
     def report(self, db: Database, agents: list[AgentSummary]) -> None:
-        """Only where every slot is taken: a ready run beside a free slot really is stuck.
+        """Only where every slot is taken, or all of its tenant's: any other really is stuck.
 
         So is one whose slots a dead worker holds.
         """
@@ -150,11 +153,19 @@ class SlotWaits:
             if agent.waiting and agent.running >= agent.max_concurrent_runs
             for name in agent.names
         ]
-        if not full:
+        capped = [
+            name
+            for agent in agents
+            if agent.waiting and agent.workers and "max_concurrent_runs" in (agent.tenant or {})
+            for name in agent.names
+        ]
+        if not (full or capped):
             self._renew_at = {}
             return
         at = now(db)
         waiting = rows_of(db, "awaiting_slots", agents=full, before=at - SLOT_NOTICE)
+        if capped:
+            waiting += rows_of(db, "awaiting_tenants_slots", agents=capped, before=at - SLOT_NOTICE)
         renew_at = {tuple(run): self._renew_at.get(run, at) for run in waiting}
         if due := [run for run, when in renew_at.items() if when <= at]:
             receipts = [
@@ -169,7 +180,8 @@ def _publish(agents: list[AgentSummary], before: list[AgentSummary]) -> None:
     for field, gauge in _GAUGES.items():
         for agent in agents:
             gauge.labels(agent.agent_name).set(getattr(agent, field))
-        for name in gone:
+    for name in gone:
+        for gauge in (*_GAUGES.values(), metrics.OLDEST_WAIT):
             gauge.remove(name)
 
 

@@ -1,11 +1,21 @@
 """Why a run that could be executing is not."""
 
-from types import SimpleNamespace
+from datetime import datetime
 from typing import Any, NamedTuple
 
+from keylane.clock import to_datetime
+from keylane.journal.record import Record
 from keylane.messages.standing import Hold
-from keylane.operations.queries import rows_of
+from keylane.operations.queries import moment, rows_of
+from keylane.operations.runs import StoredRun, find
 from keylane.store.database import Database
+
+# For each reason that `start_hold` gives: the hold, and its words.
+START_LIMITS: dict[str, tuple[Hold, str]] = {
+    "agent_rate": ("rate_limit", "its agent has reached its rate limit of {}"),
+    "tenant_rate": ("tenant_rate_limit", "its tenant has reached its rate limit of {}"),
+    "tenant_cap": ("tenant_cap", "its tenant has reached its cap of {} executing"),
+}
 
 
 class Room(NamedTuple):
@@ -17,43 +27,101 @@ class Room(NamedTuple):
     used: int
 
 
+class Cause(NamedTuple):
+    hold: Hold
+    words: str
+    until: datetime | None = None
+
+
+class Waiting(NamedTuple):
+    """Every cause that holds a run back. Its own timer or decision is none."""
+
+    causes: tuple[Cause, ...] = ()
+
+    @property
+    def holds(self) -> list[Hold]:
+        return [cause.hold for cause in self.causes]
+
+    @property
+    def words(self) -> str | None:
+        return ", and ".join(cause.words for cause in self.causes) or None
+
+    @property
+    def until(self) -> datetime | None:
+        """It will not start before then."""
+        return max((cause.until for cause in self.causes if cause.until), default=None)
+
+
+_PAUSE = Cause("pause", "its agent is paused")
+_NO_WORKER = Cause("no_worker", "no worker is alive")
+
+
 def read_room(db: Database, agent: str) -> Room:
     return Room(*rows_of(db, "read_room", agent=agent)[0])
 
 
-def holds_of(row: Any, room: Room) -> list[Hold]:
-    """Every cause, for a row of `live`. A run's own timer or decision is none."""
-    if row.quarantine or row.state in (None, "waiting"):
-        return []
-    holds: list[Hold] = []
-    if row.state in ("held", "queued"):
-        holds.append("key")
-    if room.paused and row.started_at is None:
-        holds.append("pause")
-    if not room.workers:
-        holds.append("no_worker")
-    if row.state == "ready" and not holds:
-        holds.append("slot" if room.used >= room.slots else "claim")
-    return holds
+def waiting_of(db: Database, run: StoredRun, room: Room) -> Waiting:
+    agent, row = run.record.event.agent, run.row
+    if row.state == "waiting":
+        return _for_call(row, run.record)
+    return _to_execute(db, agent, run.run_id, row, room, first=not row.behind)
 
 
-def holds_of_lane(lane: Any, room: Room) -> tuple[list[Hold], str | None]:
-    """Those of its active run and of its first queued run, and the same in words."""
-    holds = holds_of(lane, room)
+def waiting_of_lane(db: Database, lane: Any, room: Room) -> Waiting:
+    """That of its active run and of its first queued run."""
+    if lane.state != "waiting":
+        own = _to_execute(db, lane.agent_name, lane.run_id, lane, room, first=True)
+    else:
+        own = _for_call(lane, find(db, lane.run_id).record) if lane.in_line else Waiting()
     if not (lane.active_run_id and lane.waiting):
-        return holds, in_words(holds, room)
-    behind = holds_of(SimpleNamespace(quarantine=None, state="queued", started_at=None), room)
-    holds = list(dict.fromkeys(behind + holds))
-    return holds, in_words(holds, room, key="the active run has the key")
+        return own
+    behind = [Cause("key", "the active run has the key"), *_of_agent(room, fresh=True)]
+    return Waiting(tuple(dict.fromkeys([*behind, *own.causes])))
 
 
-def in_words(holds: list[Hold], room: Room, key: str = "an earlier run has its key") -> str | None:
+def _for_call(row: Any, record: Record) -> Waiting:
+    limits = () if row.quarantine else [wait.limit for wait in record.open_waits() if wait.limit]
+    words = f"a call waits for {' and for '.join(dict.fromkeys(limits))}"
+    return Waiting((Cause("call_limit", words),) if limits else ())
+
+
+def _to_execute(
+    db: Database, agent: str, run_id: str, row: Any, room: Room, first: bool
+) -> Waiting:
+    """`row` is the run's in `live`, and `first` says that no earlier run of its lane is there."""
+    if row.quarantine or row.state is None:
+        return Waiting()
+    fresh, causes = row.started_at is None, []
+    if row.state in ("held", "queued"):
+        causes += _in_lane(db, run_id, row.state == "held", first)
+    causes += _of_agent(room, fresh)
+    if row.state == "ready" and row.turn:
+        [found] = rows_of(db, "read_start_hold", agent=agent, turn=row.turn, fresh=fresh)
+        if found.reason:
+            hold, words = START_LIMITS[found.reason]
+            causes.append(Cause(hold, words.format(found.limit), moment(found.until)))
+    if row.state == "ready" and not causes:
+        causes.append(_for_slot(room))
+    return Waiting(tuple(causes))
+
+
+def _in_lane(db: Database, run_id: str, held: bool, first: bool) -> list[Cause]:
+    key = Cause("key", "an earlier run has its key")
+    quiet = rows_of(db, "read_quiet_times", ids=[run_id]) if held else None
+    if not quiet:
+        return [key]
+    if quiet[0].ahead:
+        debounce = Cause("debounce", "its key is not quiet yet", to_datetime(quiet[0].quiet_at))
+        return [debounce] if first else [key, debounce]
+    return [Cause("scheduler", "the scheduler has not let it start yet") if first else key]
+
+
+def _of_agent(room: Room, fresh: bool) -> list[Cause]:
+    return [_PAUSE] * (room.paused and fresh) + [_NO_WORKER] * (not room.workers)
+
+
+def _for_slot(room: Room) -> Cause:
+    if room.used < room.slots:
+        return Cause("claim", "no worker has taken it up yet")
     taken = "only slot is" if room.slots == 1 else f"{room.slots:,} slots are all"
-    words = {
-        "key": key,
-        "pause": "its agent is paused",
-        "no_worker": "no worker is alive",
-        "slot": f"its agent's {taken} taken",
-        "claim": "no worker has taken it up yet",
-    }
-    return ", and ".join(words[hold] for hold in holds) or None
+    return Cause("slot", f"its agent's {taken} taken")

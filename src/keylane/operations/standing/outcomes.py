@@ -13,7 +13,7 @@ from keylane.messages.run_change import Outcome, RunChange
 from keylane.operations.pending_finishes import visible_state
 from keylane.operations.queries import from_text
 from keylane.operations.runs import StoredRun, find
-from keylane.operations.standing.holds import holds_of, in_words, read_room
+from keylane.operations.standing.holds import read_room, waiting_of
 from keylane.operations.standing.requests import pending_request, quoted, rechecked
 from keylane.store.database import Database
 
@@ -152,13 +152,12 @@ def _went_on(db: Database, run: StoredRun) -> _Found:
         return _Found(ended.status, message, as_asked=ended.status == "completed")
     if row.quarantine:
         return _Found("quarantined", f"is quarantined: {_reasons(run)}")
-    room = read_room(db, record.event.agent)
-    holds = holds_of(row, room)
+    waiting = waiting_of(db, run, read_room(db, record.event.agent))
     if row.started_at is None:
-        patience = 0 if {"pause", "no_worker"} & {*holds} else float("inf")
-        return _Found("pending", f"has not started: {in_words(holds, room)}", patience)
-    if holds:
-        return _Found("going_on", f"waits, because {in_words(holds, room)}", FOLLOW_SECONDS)
+        patience = 0 if {"pause", "no_worker"} & {*waiting.holds} else float("inf")
+        return _Found("pending", f"has not started: {waiting.words}", patience)
+    if waiting.causes and row.state != "waiting":
+        return _Found("going_on", f"waits, because {waiting.words}", FOLLOW_SECONDS)
     if row.state == "waiting":
         return _Found("going_on", f"waits for {_awaited(run)}")
     return _Found("going_on", "is running", FOLLOW_SECONDS)

@@ -10,7 +10,7 @@ from keylane.journal import entries as e
 from keylane.messages.standing import Controls, PendingRequest, Rechecked
 from keylane.operations.queries import now, rows_of
 from keylane.operations.runs import StoredRun, find
-from keylane.operations.standing.holds import holds_of, in_words, read_room
+from keylane.operations.standing.holds import read_room, waiting_of
 from keylane.store.database import Database
 
 # Those that a worker carries out. The others end the run or link it, and cannot be taken twice.
@@ -92,7 +92,7 @@ def pending_request(db: Database, run: StoredRun) -> PendingRequest | None:
         return None
     room = read_room(db, run.record.event.agent)
     if note.action != "recheck":
-        why = in_words(holds_of(run.row, room), room) or _busy_with(run)
+        why = waiting_of(db, run, room).words or _busy_with(run)
     elif run.row.recheck_waits:
         why = "no worker has taken it up yet" if room.workers else "no worker is alive"
     elif room.workers and now(db) < note.at + LOST_CHECK_SECONDS * SECOND:

@@ -58,6 +58,43 @@ select (
     ) as used
 from known;
 
+-- name: read_start_hold
+select * from start_hold(%(agent)s, %(turn)s, %(fresh)s);
+
+-- name: read_quiet_times
+-- When each debounce ends. That is near the end of the row of the run's newest event.
+select run_id, quiet_at, quiet_at > now_us() as ahead
+from unnest(%(ids)s::text[]) run(run_id), lateral (
+    select substring(right(body, 200) from '"quiet_at":(\d+)(?:,"seen":\[[^]]*\])?}$')::bigint
+    from journal j where j.run_id = run.run_id and left(body, 20) ~ '^\{"type":"(admit|append)"'
+    order by n desc limit 1
+) newest(quiet_at)
+where quiet_at is not null;
+
+-- name: read_unstarted
+-- An agent's runs that have not started, by the limit that holds their tenant back.
+with tenants as materialized (
+    select agent, turn, count(*) as runs, min(created_at) as oldest,
+        min(run_id) filter (where state = 'ready') as ready,
+        count(*) filter (
+            where state = 'held'
+                and not exists (select from live where lane = l.lane and seq < l.seq offset 0)
+        ) as held_first
+    from live l where agent = any (%(agents)s) and started_at is null and quarantine is null
+    group by agent, turn
+)
+select agent, case when turn is not null then (start_hold(agent, turn, true)).reason end as reason,
+    sum(runs)::bigint as runs, sum(held_first)::bigint as held_first, min(ready) as ready,
+    round((now_us() - min(oldest)) / 1e6, 3)::float8 as seconds
+from tenants group by 1, 2;
+
+-- name: list_held_first
+-- The oldest runs that only the scheduler holds back.
+select run_id, agent from live l
+where agent = any (%(agents)s) and state = 'held' and quarantine is null
+    and not exists (select from live where lane = l.lane and seq < l.seq offset 0)
+order by run_id limit %(limit)s;
+
 -- name: none_alive
 select exists (select from deployments)
     and not exists (select from workers where expires_at >= now_us());
@@ -87,7 +124,8 @@ with ending as materialized (select * from ending_runs), busy as (
     order by waiting desc, lane limit %(limit)s offset %(offset)s
 )
 select busy.lane as lane_id, head.agent as agent_name, head.key, head.run_id, head.state,
-    head.quarantine, head.started_at, shown.status, busy.waiting,
+    head.quarantine, head.started_at, head.turn, shown.status, busy.waiting,
+    head.state = 'waiting' and head.run_id in (select run_id from limit_waiters) as in_line,
     case when shown.status <> 'queued' then head.run_id end as active_run_id,
     case when shown.status <> 'queued' then
         round(greatest(0, now_us() - coalesce(head.started_at, head.created_at)) / 1e6, 3)::float8
@@ -96,11 +134,11 @@ select busy.lane as lane_id, head.agent as agent_name, head.key, head.run_id, he
     coalesce(queue.next, '{}') as next
 from busy, lateral (
     (
-        select agent, key, run_id, null as status, state, quarantine, created_at, started_at
+        select agent, key, run_id, null as status, state, quarantine, created_at, started_at, turn
         from live where lane = busy.lane order by seq limit 1
     )
     union all
-    select agent, key, run_id, status, null, null, created_at, started_at from ending
+    select agent, key, run_id, status, null, null, created_at, started_at, null from ending
     where lane = busy.lane
     order by status nulls first limit 1
 ) head, lateral (

@@ -128,6 +128,17 @@ where due < %(before)s and agent = any (array(
     intersect select unnest(%(agents)s::text[])
 ));
 
+-- name: awaiting_tenants_slots
+with woken as materialized (
+    select agent, run_id, due, turn from live
+    where state = 'ready' and quarantine is null and (started_at is null) is false
+        and agent = any (%(agents)s) and due < %(before)s and turn is not null
+), capped as materialized (
+    select * from (select distinct agent, turn from woken) tenants
+    where (start_hold(agent, turn, false)).reason is not null
+)
+select agent, run_id, due from woken join capped using (agent, turn);
+
 -- name: deserted_agents
 -- Every name of the agents whose last lease has run out, and when it did. A worker that stopped
 -- leaves a lease's time for its successor.

@@ -5,7 +5,7 @@ where exists (select from runs where run_id = coalesce(d.original, id));
 
 -- name: read_run
 select r.status, l.state, l.owner, l.quarantine, e.retried_as, e.resolved_by, l.started_at, l.request,
-    exists (select from rechecks c where c.run_id = r.run_id) as recheck_waits,
+    l.turn, exists (select from rechecks c where c.run_id = r.run_id) as recheck_waits,
     (select nullif(h.run_id, l.run_id) from live h where h.lane = l.lane order by seq limit 1)
         as behind
 from runs r left join live l using (run_id) left join ended e using (run_id)
