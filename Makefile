@@ -41,7 +41,8 @@ test-postgres: .venv/all.installed
 
 ROUNDS ?= 40
 test-claims: .venv/all.installed
-	KEYLANE_TEST_SEEDS="$(SEEDS)" KEYLANE_TEST_ROUNDS=$(ROUNDS) $(BIN)/pytest tests/store/test_model.py
+	KEYLANE_TEST_SEEDS="$(SEEDS)" KEYLANE_TEST_ROUNDS=$(ROUNDS) $(BIN)/pytest \
+		tests/store/test_model.py tests/store/model_faults.py
 
 .PHONY: test-brokers
 

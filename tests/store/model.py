@@ -38,12 +38,14 @@ class Model:
     agents = ("a", "b")
     workers = 4
     keys = 5  # of each agent, in each partition
+    slots = (1, 2, 3, 5, 8)  # of which a deploy picks one
+    batch = 5  # the most runs in an admit
     always = ALWAYS
     at_rest = AT_REST
 
     def agent(self, rng, name):
         """A row of `deployed_agents`, for a new deployment."""
-        return {"agent": name, "slots": rng.choice([1, 2, 3, 5, 8]), "definition": "{}"}
+        return {"agent": name, "slots": rng.choice(self.slots), "definition": "{}"}
 
     def event(self, rng, agent, lane):
         """Further fields of an admitted run."""
@@ -115,6 +117,13 @@ class Model:
             check(db, self.always)
 
 
+class WideModel(Model):
+    """Its admits and commits have many lanes in common, so the order of their locks matters."""
+
+    slots = (12, 30)
+    batch = 20
+
+
 class Actor:
     def __init__(self, model, db, number):
         self.model, self.db, self.number = model, db, number
@@ -162,8 +171,8 @@ class Intake(Actor):
         decided = [run for run in self.held if rng.random() < 0.5]
         dismissed = [run for run in decided if rng.random() < 0.4]
         # Short lanes race most: their last run ends just as the next one comes.
-        crowded = scalar(self.db, "select count(*) from live") > 40
-        new = [self._new_run() for _ in range(0 if crowded else rng.randint(1, 5))]
+        crowded = scalar(self.db, "select count(*) from live") > 8 * self.model.batch
+        new = [self._new_run() for _ in range(0 if crowded else rng.randint(1, self.model.batch))]
         self.admit(new, [run for run in decided if run not in dismissed], dismissed)
 
     def _new_run(self):

@@ -64,7 +64,7 @@ def digest(*texts):
 
 def defined():
     text = b"".join(scripts("functions").values()).decode()
-    return re.findall(r"^create or replace function (\w+)", text, re.MULTILINE)
+    return re.findall(r"^create or replace (?:function|procedure) (\w+)", text, re.MULTILINE)
 
 
 def ask(settings, query):

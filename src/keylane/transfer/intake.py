@@ -103,7 +103,7 @@ class Intake(Copier):
         decided = [decision for decision, _ in decisions]
         restarts.interrupt(db, decided)
         arguments = admit_arguments(decisions, restarts.carry(db, decided))
-        if stored := bool(scalar(db, SQL["admit"], (as_text(positions), *arguments))):
+        if stored := bool(scalar(db, SQL["admit_then_wake"], (as_text(positions), *arguments))):
             self._positions |= ends
         return stored
 

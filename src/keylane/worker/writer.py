@@ -1,7 +1,7 @@
 """Group commit: a worker stores whatever is ready, and claims runs in the same trip."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import psycopg
@@ -52,6 +52,7 @@ class Claims(NamedTuple):
     runs: list[Claimed]
     next_due: int | None
     left_over: bool  # ready runs and free slots were left for other workers
+    wakes: Sequence[str] = ()  # that it owes the other workers: see `store/functions/wakes.sql`
 
 
 _Queued = tuple[Change, asyncio.Future[None]]
@@ -215,7 +216,8 @@ class Writer:
         )
         if len(runs) == MAX_CLAIMS:
             self.claim(greedy)
-        return Claims(self._number, [Claimed(*run[:3]) for run in runs], head[3], bool(head[4]))
+        claimed = [Claimed(*run[:3]) for run in runs]
+        return Claims(self._number, claimed, head[3], bool(head[4]), head[5] or ())
 
     async def _execute(self, query: bytes, arguments: tuple[object, ...]) -> list[Any]:
         """Send one batch until it is answered. Its number makes a second delivery harmless."""

@@ -1,7 +1,12 @@
 -- What the other files share. After any edit in this folder, raise `FUNCTIONS_REVISION`.
 --
 -- Each function that a worker uses is called as one statement, so a client that freezes holds no
--- lock. Whatever changes which runs may start takes the environment's one scheduling lock.
+-- lock. Locks are taken in this order:
+--   1. the scheduling lock, shared or exclusive, and never exclusive after shared;
+--   2. a worker's own row, or an intake's positions;
+--   3. the first rows of lanes, in the order of the lanes: see lanes.sql;
+--   4. their other rows, and `waits`;
+--   5. what a claim takes. It skips whatever is locked, so it never waits.
 --
 -- Lists of JSON documents arrive joined by the record separator, U+001E, which JSON cannot hold.
 --
@@ -13,14 +18,15 @@ create or replace function now_us() returns bigint language sql volatile as $$
     select (date_part('epoch', clock_timestamp()) * 1000000)::bigint
 $$;
 
+-- Waits for every admit, claim and end that is under way, and holds up the next.
 create or replace function lock_scheduling() returns void language plpgsql as $$
 begin
     perform pg_advisory_xact_lock(hashtext(current_schema()), 1);
 end $$;
 
-create or replace function wake_workers(reason text default '') returns void language plpgsql as $$
+create or replace function share_scheduling() returns void language plpgsql as $$
 begin
-    perform pg_notify(current_schema(), reason);
+    perform pg_advisory_xact_lock_shared(hashtext(current_schema()), 1);
 end $$;
 
 create or replace function active_deployment() returns text language plpgsql as $$

@@ -1,7 +1,7 @@
--- How a worker takes runs. All of this happens under the scheduling lock.
+-- How a worker takes runs. Any number do so at once, and each skips what another has locked.
 
 -- Take up to `room` ready runs, and no more than fit one answer:
---   - within each agent's slots, and unless `greedy`, within this worker's share of them;
+--   - within each agent's slots, and unless `greedy`, within an even part of them;
 --   - runs that have started go first, and stay on their deployment while it has a worker;
 --   - the others start only on the active deployment, and only if their agent is not paused.
 -- An agent's runs may bear any of its names, and its slots and its pause cover them all.
@@ -21,6 +21,10 @@ declare
     a record;
     free integer;  -- the agent's slots that nobody has, or is about to take
     quota integer;  -- how many of the agent's runs this worker may take now
+    may_start boolean;
+    reserved record;
+    woken integer;
+    fresh integer;
     taken text[];
     begun text[] := '{}';  -- taken in turn, and already started
     turn record;
@@ -48,8 +52,10 @@ begin
             ) own
             offset 0
         ) known, lateral (
-            select count(*) as used, count(*) filter (where owner = me.id) as used_here
-            from live where agent = any (known.names) and state = 'running' and owner is not null
+            select coalesce(sum(used), 0)::integer as used,
+                coalesce(sum(used) filter (where worker = me.id), 0)::integer as used_here,
+                coalesce(sum(held) filter (where worker <> me.id), 0)::integer as held_by_others
+            from slots_by_worker(known.names)
         ) used left join lateral (
             select slots, terms from deployed_agents
             where deployment = live_deployments[1] and agent = any (known.names) limit 1
@@ -66,46 +72,69 @@ begin
         if not greedy then
             quota := least(quota, ceil(a.slots::float / greatest(peers, 1)) - a.used_here);
         end if;
-        quota := greatest(quota, 0);
+        may_start := active and not a.paused;
+        quota := case when may_start or a.any_woken then greatest(quota, 0) else 0 end;
+        left_over := left_over or peers < cardinality(live_deployments);
+        if quota > 0 then
+            reserved := reserve_slots(
+                me.id, a.agent, a.names, a.slots,
+                a.slots / greatest(cardinality(live_deployments), 1), a.used_here,
+                a.held_by_others, quota
+            );
+            quota := reserved.granted;
+            left_over := left_over or reserved.hindered;
+        end if;
 
         if a.terms is not null then
             turn := take_turns(
-                me, live_deployments, a.agent, a.runnable, a.terms, active and not a.paused, free,
-                quota, begun
+                me, live_deployments, a.agent, a.runnable, a.terms, may_start, free, quota, begun
             );
             begun := begun || turn.ids;
-            left_over := left_over or turn.left_over or peers < cardinality(live_deployments);
+            left_over := left_over or turn.left_over;
             continue;
         end if;
 
         taken := '{}';
         if a.any_woken then
             -- One that belongs to another deployment keeps a slot free until its worker comes.
-            select coalesce(array_agg(run_id) filter (
-                where deployment = me.deployment
-                    or (active and deployment <> all (live_deployments))
-            ), '{}'), free - count(*)
-            into taken, free
+            select count(*) filter (where own), free - count(*) filter (where own is not true)
+            into woken, free
             from (
-                select woken.* from unnest(a.runnable) name, lateral (
+                select deployment = me.deployment or active and deployment <> all (live_deployments)
+                from unnest(a.runnable) name, lateral (
                     select run_id, due, deployment from woken_runs where agent = name
                     order by due, run_id limit free
-                ) woken
+                ) next
                 order by due, run_id limit free
-            ) first;
+            ) first(own);
+            left_over := left_over or woken > quota;
+            quota := least(quota, free);
+            taken := array(
+                select run_id from unnest(a.runnable) name, lateral (
+                    select run_id, due from woken_runs where agent = name and (
+                        deployment = me.deployment or active and deployment <> all (live_deployments)
+                    )
+                    order by due, run_id limit least(woken, quota) for no key update skip locked
+                ) next
+                order by due, run_id limit least(woken, quota)
+            );
         end if;
-        if active and not a.paused then
+        if may_start then
+            fresh := quota - cardinality(taken);
             taken := taken || array(
                 select run_id from unnest(a.runnable) name, lateral (
                     select run_id, due from fresh_runs where agent = name
-                    order by due, run_id limit least(free, quota + 1)
-                ) fresh
-                order by due, run_id limit least(free, quota + 1)
+                    order by due, run_id limit fresh for no key update skip locked
+                ) next
+                order by due, run_id limit fresh
             );
+            if quota < free and cardinality(taken) = quota and not left_over then
+                left_over := exists (
+                    select from fresh_runs where agent = any (a.runnable) offset fresh
+                );
+            end if;
         end if;
-        left_over := left_over or cardinality(taken) > quota
-            or peers < cardinality(live_deployments);
-        ids := ids || taken[:quota];
+        ids := ids || taken;
     end loop;
 
     if cardinality(ids) > 0 and cardinality(begun || ids) > 1 then
@@ -152,6 +181,7 @@ declare
 begin
     update live set state = 'ready' where run_id = any (array(
         select run_id from live where state = 'waiting' and due <= moment order by due limit 2000
+        for no key update skip locked
     ));
     return (select due from live where state = 'waiting' and due is not null order by due limit 1);
 end $$;
@@ -174,6 +204,8 @@ begin
             (select run_id from woken_runs where agent = known.name order by due, run_id limit 1000)
             union all
             (select run_id from fresh_runs where agent = known.name order by due, run_id limit 250)
+            union all
+            select * from first_in_turn(a.agent) where known.name = a.agent and a.terms is not null
         ) next
         where w.id = worker
     loop

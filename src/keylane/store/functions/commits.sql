@@ -21,7 +21,7 @@ declare
     ids text[];
 begin
     if moved or room > 0 or coalesce(opened, closed) is not null then
-        perform lock_scheduling();
+        perform share_scheduling();
     end if;
     update workers set batch = number where id = worker and batch < number returning * into me;
     if found then
@@ -49,13 +49,18 @@ begin
                 )
                 insert into outbox (parcel) select parcel from begun;
             end if;
-            if moved and left_over and exists (select from workers where id <> worker) then
-                perform wake_workers();
+            if (moved or ids <> '{}') and exists (select from workers where id <> worker) then
+                if moved and left_over then
+                    perform wake_workers();
+                else
+                    perform owe_wake('if claimable');
+                end if;
             end if;
         end if;
     elsif exists (select from workers where id = worker) then
         -- This batch was committed before, and its answer was lost.
         ids := array(select run_id from live where owner = worker and batch = number);
+        perform owe_wake('mail');  -- and with it, the wakes that it owed
     else
         raise exception 'the lease of worker % was taken over', worker using errcode = 'KL001';
     end if;
@@ -83,6 +88,13 @@ create or replace function apply_changes(
     outgoing bytea
 ) returns void language plpgsql as $$
 begin
+    if coalesce(opened, moves, endings) is not null then
+        perform lock_own_lanes(array(
+            select run_id from json_to_recordset(endings) e(run_id text)
+            union all select run_id from json_to_recordset(moves) m(run_id text)
+            union all select waiter from json_to_recordset(opened) w(waiter text)
+        ));
+    end if;
     if run_ids is not null then
         perform append_journal(run_ids, checkpoints);
     end if;
@@ -158,7 +170,7 @@ create or replace function commit_with_emits(
 language plpgsql as $$
 begin
     if coalesce(moves, endings, opened, closed) is not null or room > 0 then
-        perform lock_scheduling();  -- before the worker's row, as everyone takes them
+        perform share_scheduling();  -- before the worker's row, as everyone takes them
     end if;
     perform from workers where id = worker and batch < number for no key update;
     if found then

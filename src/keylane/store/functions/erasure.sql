@@ -1,16 +1,19 @@
 -- Erasing runs. Each is one statement, so an erasure can be cut off anywhere.
 
--- Keep the runs that are being erased from starting. The intake calls this with each batch, under
--- the lock that it already has, for events that were on their way.
+-- Keep the runs that are being erased from starting. The intake calls this with each batch, for
+-- events that were on their way. It holds its lanes then, so it must not wait for other rows.
 create or replace function hold_erased_runs() returns void language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set jit = off
 set plan_cache_mode = force_generic_plan as $$
 begin
     if exists (select from erased_runs where removed_at is null) then
-        perform lock_scheduling();
-        update live set quarantine = '["it is being erased"]'
-        where run_id = any (array(select run_id from erased_runs where removed_at is null))
-            and started_at is null and quarantine is null;
+        perform share_scheduling();
+        update live set quarantine = '["it is being erased"]' where run_id = any (array(
+            select run_id from live
+            where run_id = any (array(select run_id from erased_runs where removed_at is null))
+                and started_at is null and quarantine is null
+            for no key update skip locked
+        ));
     end if;
 end $$;
 
@@ -25,6 +28,8 @@ begin
     returning id into number;
     insert into erased_runs as r (run_id, erasure) select id, number from unnest(ids) id order by id
     on conflict (run_id) do update set erasure = number where r.removed_at is null;
+    perform lock_scheduling();  -- an admit that is under way has not seen them
+    perform from live where run_id = any (ids) for no key update;
     perform hold_erased_runs();
     return number;
 end $$;

@@ -1,4 +1,27 @@
 -- How runs enter their lanes, get the key, and leave.
+--
+-- A lane's first row is its lock. Whoever removes a run, or moves one that it owns, takes that row
+-- `for update`. An admit takes it `for key share`, which keeps it from ending but not from being
+-- claimed. Admits of one lane are kept apart by its partition's position.
+
+-- Lock the lanes of these runs, which a worker has, so that each is the first of its own.
+create or replace function lock_own_lanes(ids text[]) returns void language plpgsql as $$
+begin
+    perform from (
+        select run_id from unnest(ids) id,
+            lateral (select run_id, lane from live where run_id = id offset 0) own
+        order by lane offset 0
+    ) sorted, lateral (select from live where run_id = sorted.run_id for update) locked;
+end $$;
+
+-- Lock a run, wherever it stands in its lane. A first row that ends meanwhile gives way to the next.
+create or replace function lock_lane_of(run text) returns void language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set enable_sort = off as $$
+begin
+    perform from live where lane = (select lane from live where run_id = run)
+    order by seq limit 1 for update;
+    perform from live where run_id = run for update;
+end $$;
 
 -- Copy a stretch of the dispatch topic, unless another process has moved one of its positions.
 create or replace function admit(
@@ -13,7 +36,12 @@ declare
     lanes text[];
     any_flows boolean;
 begin
-    perform lock_scheduling();
+    perform share_scheduling();
+    -- Locks each position, a new one too.
+    insert into dispatch_positions
+    select * from json_to_recordset(positions) p(partition integer, expected bigint)
+    order by partition
+    on conflict (partition) do update set next_offset = 0 where false;
     if exists (
         select from json_to_recordset(positions) p(partition integer, expected bigint)
         join dispatch_positions stored using (partition)
@@ -21,9 +49,18 @@ begin
     ) then
         return false;
     end if;
-    insert into dispatch_positions
-    select * from json_to_recordset(positions) p(partition integer, next_offset bigint)
-    on conflict (partition) do update set next_offset = excluded.next_offset;
+    update dispatch_positions stored set next_offset = p.next_offset
+    from json_to_recordset(positions) p(partition integer, next_offset bigint)
+    where stored.partition = p.partition;
+    perform from (
+        select lane collate "C" from json_to_recordset(admitted) a(lane text)
+        union
+        select known.lane from unnest(string_to_array(run_ids, ' ') || released) id,
+            lateral (select lane from live where run_id = id offset 0) known
+        order by 1 offset 0
+    ) sorted, lateral (
+        select from live where lane = sorted.lane order by seq limit 1 for key share
+    ) locked;
 
     moment := now_us();
     any_flows := exists (select from flows);
@@ -63,21 +100,38 @@ begin
     return true;
 end $$;
 
+-- `admit` for the intake, which wakes the workers once it has committed.
+create or replace procedure admit_then_wake(
+    positions json, run_ids text, bodies text, admitted json, released text[], dismissed json,
+    repeated json, inout stored boolean default null
+) language plpgsql as $$
+declare
+    owed text[];
+begin
+    perform put_off_wakes();
+    stored := admit(positions, run_ids, bodies, admitted, released, dismissed, repeated);
+    perform hold_erased_runs();
+    owed := owed_wakes();
+    commit;
+    perform wake_workers(reason) from unnest(owed) reason;
+end $$;
+
 -- Give each lane's key to its earliest run, if that run may have it.
 create or replace function promote(lanes text[]) returns void language plpgsql as $$
 declare
     moment bigint := now_us();
 begin
     update live set state = 'ready', due = moment
-    where ctid = any (array(
-        select head.ctid from (select distinct unnest(lanes) as lane) l,
-        lateral (select ctid, state from live where lane = l.lane order by seq limit 1) head
+    where run_id = any (array(
+        select head.run_id from (select distinct unnest(lanes) as lane) l,
+        lateral (select run_id, state from live where lane = l.lane order by seq limit 1) head
         where head.state = 'queued'
     ));
 end $$;
 
--- End runs and pass their keys on. A run that had its key was the first of its lane, so the search
--- for the next starts there. Before it lies every dead row that a long transaction keeps.
+-- End runs whose lanes are locked, and pass their keys on. A run that had its key was the first of
+-- its lane, so the search for the next starts there. Before it lies every dead row that a long
+-- transaction keeps.
 create or replace function end_runs(endings json) returns void language plpgsql as $$
 declare
     lanes text[];
@@ -105,9 +159,9 @@ begin
     into lanes, starts from gone;
     moment := now_us();
     update live set state = 'ready', due = moment
-    where ctid = any (array(
-        select head.ctid from unnest(lanes, starts) l(lane, start), lateral (
-            select ctid, state from live
+    where run_id = any (array(
+        select head.run_id from unnest(lanes, starts) l(lane, start), lateral (
+            select run_id, state from live
             where lane = l.lane and seq >= coalesce(l.start, -9223372036854775807)
             order by seq limit 1
         ) head

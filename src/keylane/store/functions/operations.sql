@@ -8,7 +8,8 @@ create or replace function end_idle_run(
     outgoing bytea
 ) returns boolean language plpgsql as $$
 begin
-    perform lock_scheduling();
+    perform share_scheduling();
+    perform lock_lane_of(run);
     if not exists (select from live where run_id = run and owner is null)
         or (select status from runs where run_id = run) <> seen_status
         or (select count(*) from journal where run_id = run) <> seen_rows
@@ -25,7 +26,7 @@ end $$;
 create or replace function request_of_run(run text, action text, detail json) returns boolean
 language plpgsql as $$
 begin
-    perform lock_scheduling();
+    perform share_scheduling();
     update live set
         request = case
             when request = 'force' or detail ->> 'force' = 'true' then 'force'
@@ -47,7 +48,8 @@ create or replace function release_quarantine(
     run text, seen_rows bigint, action text, detail json
 ) returns boolean language plpgsql as $$
 begin
-    perform lock_scheduling();
+    perform share_scheduling();
+    perform from live where run_id = run for no key update;
     update live set quarantine = null,
         state = case state when 'waiting' then 'ready' else state end,
         due = case when state = 'waiting' and quarantine is null then now_us() else due end,
@@ -66,7 +68,8 @@ create or replace function decide_wait(
     seen_token text, seen_waiter text, decided text, action text, detail json, outgoing bytea
 ) returns boolean language plpgsql as $$
 begin
-    perform lock_scheduling();
+    perform share_scheduling();
+    perform from live where run_id = seen_waiter for no key update;
     update waits set decision = decided
     where token = seen_token and waiter = seen_waiter and decision is null
         and (deadline is null or deadline > now_us());
@@ -82,8 +85,9 @@ end $$;
 create or replace function keep_signal(run text, signal text, decided text, detail json)
 returns boolean language plpgsql as $$
 begin
-    perform lock_scheduling();
-    if not exists (select from live where run_id = run) or exists (
+    perform share_scheduling();
+    perform from live where run_id = run for no key update;  -- as a commit that opens a wait does
+    if not found or exists (
         select from waits
         where run_id = run and kind = 'signal' and name = signal and decision is null
             and deadline > now_us()

@@ -1,8 +1,9 @@
 -- name: commit_with_emits
-select * from commit_with_emits(
+select *, case when claimed is null then owed_wakes() end from commit_with_emits(
     %s::bigint, %s::bigint, %s::integer, %s, %s, %s, %s::json, %s::json, %s::json, %s::json, %b,
     %s, %s, %b::bytea[], %s::json, %b::bytea[]
-);
+)
+where (select put_off_wakes());
 
 -- name: topics_with_emits
 -- One step through the index for each topic, however many records wait. The oldest come first.

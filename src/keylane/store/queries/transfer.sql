@@ -4,6 +4,9 @@ select partition, next_offset from dispatch_positions;
 -- name: admit
 select admit(%s::json, %s, %s, %s::json, %s::text[], %s::json, %s::json), hold_erased_runs();
 
+-- name: admit_then_wake
+call admit_then_wake(%s::json, %s, %s, %s::json, %s::text[], %s::json, %s::json);
+
 -- name: since_last_round
 -- In seconds. No row means that the outbox is empty.
 select abs(now_us() - last_value) / 1e6::float from outbox_clock where exists (select from outbox);

@@ -48,10 +48,15 @@ select release_workers(array[%(worker)s::bigint]);
 select lose_workers(array[%(worker)s::bigint], %(detail)s::jsonb);
 
 -- name: commit_batch
-select * from commit_batch(
+-- A condition that names no column is evaluated first.
+select *, case when claimed is null then owed_wakes() end from commit_batch(
     %s::bigint, %s::bigint, %s::integer, %s, %s, %s, %s::json, %s::json, %s::json, %s::json, %b,
     %s, %s, %b::bytea[]
-);
+)
+where (select put_off_wakes());
+
+-- name: send_wakes
+select send_wakes(%(reasons)s::text[]);
 
 -- name: quarantine_unclaimable
 select quarantine_unclaimable(%s::bigint, %s::text[]);
@@ -92,6 +97,7 @@ select rate, look_at - now_us() from call_waiters(%(patience)s::bigint);
 -- The new owner may not have opened this wait yet. If not, it will find it decided.
 with settled as (
     insert into waits select * from json_populate_record(null::waits, %(wait)s::json)
+    where (select true from lock_scheduling())  -- a commit locks the run and its wait the other way
     on conflict (token) do update set decision = excluded.decision where waits.decision is null
     returning waiter
 ), reported as (
