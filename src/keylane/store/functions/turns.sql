@@ -162,12 +162,12 @@ begin
         if by_age then
             select * into head from live
             where turn = own and state = 'ready' and quarantine is null
-                and (started_at is null) = kind and run_id <> all (passed)
+                and num_nulls(started_at) = kind::integer and run_id <> all (passed)
             order by due, run_id limit 1;
         else
             select * into head from live
             where turn = own and state = 'ready' and quarantine is null
-                and (started_at is null) = kind and run_id <> all (passed)
+                and num_nulls(started_at) = kind::integer and run_id <> all (passed)
             order by priority desc, due, run_id limit 1;
         end if;
         if best.run_id is null
@@ -243,11 +243,13 @@ create or replace function ready_in_turn(own text, fresh boolean)
 returns table (highest float, since bigint) language sql stable as $$
     select (
         select priority from live
-        where turn = own and state = 'ready' and quarantine is null and (started_at is null) = fresh
+        where turn = own and state = 'ready' and quarantine is null
+            and num_nulls(started_at) = fresh::integer
         order by priority desc limit 1
     ), (
         select due from live
-        where turn = own and state = 'ready' and quarantine is null and (started_at is null) = fresh
+        where turn = own and state = 'ready' and quarantine is null
+            and num_nulls(started_at) = fresh::integer
         order by due limit 1
     )
 $$;
@@ -367,12 +369,12 @@ begin
             (
                 select run_id from live
                 where turn = own and state = 'ready' and quarantine is null
-                    and (started_at is null) = fresh
+                    and num_nulls(started_at) = fresh::integer
                 order by priority desc, due, run_id limit 250
             ) union (
                 select run_id from live
                 where turn = own and state = 'ready' and quarantine is null
-                    and (started_at is null) = fresh
+                    and num_nulls(started_at) = fresh::integer
                 order by due, run_id limit 25
             )
         ) heads;

@@ -3,9 +3,10 @@
 -- The agent's flow, a space, and a digest of the tenant. Null for the runs of any other agent.
 alter table live add column turn text collate "C";
 
-create index live_turn_by_priority on live (turn, (started_at is null), priority desc, due, run_id)
+-- `is null` would not do here: the planner rewrites a comparison of that with a constant.
+create index live_turn_by_priority on live (turn, num_nulls(started_at), priority desc, due, run_id)
     where turn is not null and state = 'ready' and quarantine is null;
-create index live_turn_by_age on live (turn, (started_at is null), due, run_id)
+create index live_turn_by_age on live (turn, num_nulls(started_at), due, run_id)
     where turn is not null and state = 'ready' and quarantine is null;
 create index live_turn_running on live (turn) where turn is not null and state = 'running';
 

@@ -1,0 +1,122 @@
+"""Which slot a tenant gets behind another's backlog, and what a claim costs among many tenants.
+
+It calls the routines that intakes and workers call, on a real PostgreSQL, and fails if either
+answer is wrong.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from contextlib import contextmanager
+from itertools import pairwise
+
+from store.turns.queues import Worker, admit, tenant
+
+from benchmarks.run import fresh_system, machine
+from keylane.store.database import connect, scalar, vacuum
+from keylane.store.flows import tidy_flows
+from keylane.store.migrate import migrate
+from keylane.store.sql import SQL
+
+FEW = 10
+SHORT_QUEUE = 1000
+OPEN = 3  # tenants that nothing holds back, where the others are held
+CLAIMS = 200
+BATCH = 1000
+# Deeper indexes add a page to each probe. A walk over the tenants would add thousands.
+MAX_RATIO = 1.5
+EXPLAIN = b"explain (analyze, buffers, format json) " + SQL["commit_batch"]
+
+
+@contextmanager
+def fresh_database():
+    with fresh_system() as system:
+        migrate(system.settings)
+        with connect(system.settings) as db:
+            db.execute("set synchronous_commit = off")  # a flush would hide the claim's own cost
+            yield db
+
+
+def queue(db, names):
+    for start in range(0, len(names), BATCH):
+        admit(db, names[start : start + BATCH])
+
+
+def newcomers_slots(runs):
+    """Which free slot another tenant's run gets, on twenty occasions. 1 is the next."""
+    with fresh_database() as db:
+        worker = Worker(db, **tenant())
+        queue(db, ["noisy"] * runs)
+        slots = []
+        for number in range(20):
+            worker.work(number)
+            running = worker.claim()
+            [vip] = admit(db, [f"vip{number}"])
+            order = worker.work(10, running)
+            slots.append(order.index(vip) + 1 if vip in order else None)
+        return slots
+
+
+def claim_cost(db, tenants, runs, held, claims=CLAIMS):
+    """Of a commit that ends one run and claims the next."""
+    limits = {"cap": {"max_concurrent_runs": 1}, "rate": {"rate_limit": "1/hour"}, None: {}}[held]
+    names = [f"t{number}" for number in range(tenants - OPEN if held else tenants)]
+    worker = Worker(db, slots=tenants + 1, **tenant(**limits))
+    queue(db, names * (runs // len(names)))
+    while held and (started := worker.claim()):
+        if held == "rate":
+            worker.claim(end=started, room=0)
+    tidy_flows(db)
+    for table in "live", "turns", "stale_turns", "flows":
+        vacuum(db, table)
+
+    seconds, pages, running = [], [], []
+    for number in range(2 * claims):
+        if held:
+            admit(db, [f"open{number if held == 'rate' else number % OPEN}"])
+        arguments = worker.arguments(end=running, room=1)
+        if number % 2:
+            [plan] = scalar(db, EXPLAIN, arguments)
+            pages.append(plan["Plan"]["Shared Hit Blocks"] + plan["Plan"]["Shared Read Blocks"])
+        else:
+            began = time.perf_counter()
+            db.execute(SQL["commit_batch"], arguments)
+            seconds.append(time.perf_counter() - began)
+        # Asking for the same batch again gives its runs, and changes nothing.
+        running = [run for run, *_ in db.execute(SQL["commit_batch"], arguments) if run]
+        if len(running) != 1 or (held and not running[0].startswith("open")):
+            sys.exit(f"A claim took {running}")
+    return {
+        "ms": round(statistics.median(seconds) * 1000, 2),
+        "pages": statistics.median(pages),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=100_000)
+    parser.add_argument("--tenants", type=int, default=10_000)
+    asked = parser.parse_args()
+    slots = newcomers_slots(asked.runs)
+    ok = set(slots) == {1}
+    print(json.dumps({"queued": asked.runs, "slots": slots, "ok": ok, "machine": machine()}))
+    for held in None, "cap", "rate":
+        costs = []
+        for tenants, runs in (FEW, SHORT_QUEUE), (FEW, asked.runs), (asked.tenants, asked.runs):
+            with fresh_database() as db:
+                costs.append({"tenants": tenants, "queued": runs})
+                costs[-1] |= claim_cost(db, tenants, runs, held)
+        same = all(
+            larger[measure] <= MAX_RATIO * smaller[measure]
+            for smaller, larger in pairwise(costs)
+            for measure in ("ms", "pages")
+        )
+        print(json.dumps({"held_by": held, "costs": costs, "ok": same}), flush=True)
+        ok &= same
+    return 0 if ok else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
