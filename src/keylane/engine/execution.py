@@ -154,7 +154,7 @@ class Execution:
     def notify(self, count: int, request: str | None) -> None:
         """Something was decided for the run, or an operator asks to `recover` or `cancel` it.
 
-        `force` is a cancel that skips its handlers. `restart` comes with a run's id and a time.
+        `force` is a cancel that skips its handlers. `restart` is for a newer event.
         """
         if request == "cancel" and self.record.cancelling:
             request = None
@@ -169,9 +169,8 @@ class Execution:
                 self._advance_soon()
         elif request in ("cancel", "force") and self._on("cancel") and self.steps:
             self._halt()
-        elif request and request.startswith("restart "):
-            _, by, at = request.split()
-            self._interruption = e.Interruption(by, int(at))
+        elif request and request.startswith("restart"):
+            self._interruption = restarts.requested(request)
             if self._driven:
                 self._advance_soon()
         recovering = request == "recover" and self._on("leave")

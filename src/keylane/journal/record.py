@@ -209,6 +209,8 @@ class Record:
                 self.recovered = True
             case "interrupted":
                 self.interruption = e.Interruption(note.detail["run_id"], note.at)
+            case "interrupt_withdrawn":
+                self.interruption = None
             case "restarts":
                 self.restarts = note.detail["run_id"]
             case "restored":

@@ -134,6 +134,8 @@ def _has_workflow(db: Database, run: StoredRun) -> bool:
 def _end_now(db: Database, run: StoredRun, action: str, detail: dict[str, Any]) -> RunChange:
     if run.record.ended or run.record.dismissed:  # since its status was read
         raise OutOfDate
+    if not run.record.started_at:
+        rows_of(db, "withdraw_interrupt_by", run_id=run.run_id)
     changes = cancellation(run.record, action, detail, now(db), _has_workflow(db, run))
     seen = run.run_id, run.row.status, len(run.journal)
     if not scalar(db, SQL["end_idle_run"], (*seen, *change_arguments(changes))):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 import structlog
@@ -57,9 +58,20 @@ def _end_unstarted(db: Database, run_id: str) -> None:
     db.execute(SQL["end_idle_run"], (*seen, *change_arguments([change])))
 
 
-def carry(db: Database, decisions: Sequence[Dispatch]) -> list[tuple[str, bytes]]:
-    """The journal rows for the runs that take the place of others. Store them with the release."""
-    added: list[tuple[str, bytes]] = []
+class Handover(NamedTuple):
+    """Store the `rows` with their releases, and `link` once the interrupted runs have ended."""
+
+    rows: list[tuple[str, bytes]]  # for the journals of the runs that take the place of others
+    holders: dict[str, str]  # by interrupted run: the one that is given a part of its journal
+
+    def link(self, db: Database) -> None:
+        """For retention and erasure."""
+        for run_id, successor in self.holders.items():
+            rows_of(db, "link_restarted", run_id=run_id, successor=successor)
+
+
+def hand_over(db: Database, decisions: Sequence[Dispatch]) -> Handover:
+    handover = Handover([], {})
     for release in decisions:
         if not (isinstance(release, Release) and release.restarts):
             continue
@@ -71,9 +83,9 @@ def carry(db: Database, decisions: Sequence[Dispatch]) -> list[tuple[str, bytes]
         record = SalvagedRecord(old) if old else None
         rows = carrying.rows_for(record, release.restarts, successor.admission, now(db))
         if isinstance(rows[-1], Carried):
-            rows_of(db, "link_restarted", run_id=release.restarts, successor=release.run_id)
-        added += [(release.run_id, msgspec.json.encode(row)) for row in rows]
-    return added
+            handover.holders[release.restarts] = release.run_id
+        handover.rows.extend((release.run_id, msgspec.json.encode(row)) for row in rows)
+    return handover
 
 
 def _journal(db: Database, run_id: str) -> list[Row]:

@@ -45,7 +45,9 @@ def ending(record: Record, outcome: RunOutcome, reported: RunReceipts) -> Change
             recorder.advance(step, "attempted", state="attempted", safety=step.safety)
     artifact = Artifact.parse(decode(outcome.output))
     output = e.Stored(artifact=artifact) if artifact else e.Stored(outcome.output)
-    change = recorder.take(record.spent, recorder.end(outcome.status, outcome.error, output))
+    by = outcome.context.get("restarted_by")
+    end = recorder.end(outcome.status, outcome.error, output, restarted_by=by)
+    change = recorder.take(record.spent, end)
     change.outgoing = [each for each in change.outgoing if each[0] == "health"]
     return change
 

@@ -24,6 +24,7 @@ from keylane.recovery.diagnosis import SLACK, Diagnosis
 from keylane.recovery.emits import remember_emits, waiting_emits
 from keylane.recovery.lanes import Lanes
 from keylane.recovery.republish import Republisher
+from keylane.recovery.restarts import settle_restarts
 from keylane.recovery.run_index import RunIndex
 from keylane.recovery.runs import Runs, batches, timestamp_of
 from keylane.recovery.sources import Routed, Sources
@@ -64,6 +65,7 @@ class Merge:
         receipts = self._end_runs()
         if self._restored:
             rows_of(self._db, "note_restore", detail=as_text({"by": by}))
+        settle_restarts(self._db, self._runs)
         self._lanes.rebuild(self._db)
         self._schedule(router)
         if "commands" in self._diagnosis.lost:

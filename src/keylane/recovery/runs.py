@@ -13,6 +13,7 @@ from keylane.journal import entries as e
 from keylane.journal.changes import Change
 from keylane.messages.commands import Command
 from keylane.messages.dispatch import Admit, Dispatch
+from keylane.operations import restarts
 from keylane.operations.queries import rows_of
 from keylane.operations.runs import journal_rows
 from keylane.store.arguments import admit_arguments, change_arguments
@@ -54,6 +55,7 @@ class Runs:
 
     def __init__(self, db: Database) -> None:
         self._db = db
+        self.restarted: dict[str, str] = {}  # the `holders` of the handovers that it has stored
 
     def ids(self, query: str, **arguments: object) -> set[str]:
         return {row[0] for row in rows_of(self._db, query, **arguments)}
@@ -80,8 +82,11 @@ class Runs:
 
     def admit(self, decisions: Iterable[Dispatch]) -> None:
         for batch in batches(decisions):
-            bodies = [(decision, msgspec.json.encode(decision)) for decision in batch]
-            self._db.execute(SQL["admit"], ("[]", *admit_arguments(bodies)))
+            for part in restarts.stretches(batch):
+                bodies = [(decision, msgspec.json.encode(decision)) for decision in batch[part]]
+                handover = restarts.hand_over(self._db, batch[part])
+                self._db.execute(SQL["admit"], ("[]", *admit_arguments(bodies, handover.rows)))
+                self.restarted |= handover.holders
             retries = [each.event for each in batch if isinstance(each, Admit)]
             for event in (event for event in retries if event.retry_of):
                 rows_of(self._db, "link_recovered", run_id=event.retry_of, retry=event.run_id)

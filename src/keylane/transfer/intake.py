@@ -102,7 +102,9 @@ class Intake(Copier):
             self._noted |= originals
         decided = [decision for decision, _ in decisions]
         restarts.interrupt(db, decided)
-        arguments = admit_arguments(decisions, restarts.carry(db, decided))
+        handover = restarts.hand_over(db, decided)
+        handover.link(db)
+        arguments = admit_arguments(decisions, handover.rows)
         if stored := bool(scalar(db, SQL["admit_then_wake"], (as_text(positions), *arguments))):
             self._positions |= ends
         return stored

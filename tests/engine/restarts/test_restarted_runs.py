@@ -4,11 +4,13 @@ import json
 import secrets
 
 import pytest
+from support.backups import delete_topics
 from support.chats import Chats, Held
 from support.provider import calls, says
 from support.waiting import wait_until
 
 from keylane.operations import control
+from keylane.operations.queries import rows_of
 from keylane.operations.waits import decide_approval, list_approvals, list_effects
 
 FILES = {
@@ -52,6 +54,11 @@ def rule(mode):
     return {"key": "key", "on_conflict": mode, "restart": True, "max_wait": 300}
 
 
+def workflow(desk, name, concurrency):
+    fields = f"type: workflow\nworkflow: desk.pay\nconcurrency: {json.dumps(concurrency)}"
+    desk.write({f"agents/{name}.yaml": f"name: {name}\ndescription: Pays\n{fields}"})
+
+
 @pytest.fixture(scope="module")
 def desk(services, tmp_path_factory):
     with Chats(services, tmp_path_factory.mktemp("restarts")) as desk:
@@ -60,9 +67,10 @@ def desk(services, tmp_path_factory):
         desk.llm("chat", tools=["desk.refund"], concurrency=rule("collect"), session=session)
         desk.llm("plain", tools=["desk.refund"], concurrency=rule("collect"))
         desk.llm("newest", tools=["desk.refund"], concurrency=rule("coalesce"))
+        asks = {"tools": ["desk.refund"], "approval": {"tools": ["desk.refund"]}}
+        desk.llm("careful", concurrency=rule("collect"), **asks)
         for name, mode in ("each", "collect"), ("last", "coalesce"), ("paused", "collect"):
-            fields = f"type: workflow\nworkflow: desk.pay\nconcurrency: {json.dumps(rule(mode))}"
-            desk.write({f"agents/{name}.yaml": f"name: {name}\ndescription: Pays\n{fields}"})
+            workflow(desk, name, rule(mode))
         desk.node = desk.start()
         yield desk
 
@@ -159,6 +167,44 @@ def test_a_write_in_flight_finishes_first(desk, key):
     assert not (desk.world / f"{key}.looking").exists()
 
 
+def test_a_run_goes_on_if_its_successor_is_cancelled_first(desk, key):
+    (shut := desk.world / f"{key}.shut").touch()
+    first = desk.ask("each", key=key, amount=5)
+    wait_until(lambda: refunds(desk, key))
+    second = desk.ask("each", key=key, amount=7)
+    noted(first, "interrupted")
+    second.show()
+    control.cancel(desk.db, second.run_id, "ana")
+    second.result()
+    shut.unlink()
+    assert first.result()["output"] == ["refunded 5"]
+
+
+def test_a_run_that_waits_for_approval_answers_its_own_event(desk, key):
+    desk.script("careful", [calls(("refund", {"amount": 50})), says("paid"), says("welcome")])
+    first = desk.ask("careful", key=key, text="refund 50")
+    approval = approval_of(desk, first)
+    second = desk.ask("careful", key=key, text="thanks")
+    second.show()
+    decide_approval(desk.db, approval.resume_token, True, "ana")
+    assert [first.result()["output"], second.result()["output"]] == ["paid", "welcome"]
+    assert len(second.show()["payload"]["_events"]) == 1
+
+
+def test_retention_and_erasure_follow_what_was_carried(desk, key):
+    first = desk.ask("each", key=key, amount=5, slow=True)
+    wait_until((desk.world / f"{key}.looking").exists)
+    second = desk.ask("each", key=key, amount=7)
+    second.result()
+    bounds = {"before": 2**62, "created_before": "z", "after": "", "limit": 1000}
+    expired = [row.run_id for row in rows_of(desk.db, "expired_runs", **bounds)]
+    assert second.run_id in expired
+    assert first.run_id not in expired
+    desk.db.execute("select begin_erasure('ana', '[]', %s)", [[first.run_id]])
+    desk.db.execute("select remove_erased(%s, '{null}', %s)", [[first.run_id], b"\x90"])
+    assert desk.db.execute("select from erased_runs where run_id = %s", [second.run_id]).rowcount
+
+
 def test_runs_that_have_not_started_end_with_no_worker(desk, key):
     assert desk.cli("agents", "pause", "paused").returncode == 0
     sent = [desk.ask("paused", key=key, amount=1)]
@@ -201,3 +247,27 @@ def test_after_a_kill_an_unknown_effect_blocks_the_restart_until_it_is_resolved(
     assert second.result()["output"] == ["found", "refunded 7"]
     assert_restarted(first, second)
     assert refunds(desk, key) == [5, 7]
+
+
+@pytest.mark.outage
+def test_a_recovery_hands_over_what_a_restart_had_yet_to(services, tmp_path, key):
+    with Chats(services, tmp_path) as desk:
+        desk.write(FILES)
+        workflow(desk, "each", rule("collect"))
+        scheduling, working = desk.start("router", "scheduler"), desk.start("worker")
+        (shut := desk.world / f"{key}.shut").touch()
+        first = desk.ask("each", key=key, amount=5, slow=True)
+        wait_until(lambda: refunds(desk, key))
+        second = desk.ask("each", key=key, amount=7)
+        noted(first, "interrupted")
+        scheduling.stop()
+        shut.unlink()
+        wait_until(lambda: first.show()["effects"][0]["state"] == "verified")
+        working.stop()
+        delete_topics(desk, "lanes")
+        recovered = desk.cli("recover", "--yes")
+        assert recovered.returncode == 0, recovered.stderr
+        desk.start()
+        assert second.result()["output"] == ["refunded 5", "refunded 7"]
+        assert_restarted(first, second)
+        assert refunds(desk, key) == [5, 7]

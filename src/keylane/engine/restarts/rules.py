@@ -21,6 +21,12 @@ def answer(record: Record, interrupt: e.Interruption, agent: Agent | None) -> An
     return "later" if any(map(is_unsettled, record.steps)) else "now"
 
 
+def requested(request: str) -> e.Interruption | None:
+    """As `store/functions/restarts.sql` writes it. With no run's id and time, it was withdrawn."""
+    _, *terms = request.split()
+    return e.Interruption(terms[0], int(terms[1])) if terms else None
+
+
 def is_unsettled(step: e.StepState) -> bool:
     return step.effect in ("attempted", "unknown")
 

@@ -19,11 +19,20 @@ begin
     end if;
     moment := now_us();
     update live set request = concat_ws(' ', 'restart', successor, moment)
-    where run_id = run and (request is null or starts_with(request, 'restart '));
+    where run_id = run and (request is null or starts_with(request, 'restart'));
     perform add_note(run, 'interrupted', json_build_object('run_id', successor));
     if found_run.started_at is null then
         return true;
     end if;
     perform deliver_mail(run);
     return false;
+end $$;
+
+-- The run that was to take this one's place will not, so this one goes on with its events.
+create or replace function withdraw_interrupt(run text) returns void language plpgsql as $$
+begin
+    update live set request = 'restart' where run_id = run and starts_with(request, 'restart ');
+    if found then
+        perform add_note(run, 'interrupt_withdrawn', '{}'), deliver_mail(run);
+    end if;
 end $$;

@@ -75,3 +75,9 @@ where run_id = %(run_id)s and exists (
     select from journal j where j.run_id = e.run_id and left(body, 100) like '%%"action" : "recheck"%%'
 )
 for key share;
+
+-- name: withdraw_interrupt_by
+select withdraw_interrupt(first.run_id) from live held, lateral (
+    select run_id, request from live where lane = held.lane order by seq limit 1
+) first
+where held.run_id = %(run_id)s and split_part(first.request, ' ', 2) = held.run_id;

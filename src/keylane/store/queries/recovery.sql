@@ -102,3 +102,14 @@ select restored_at from environment;
 
 -- name: results_since
 select results_since from environment;
+
+-- name: withdraw_interrupts
+select withdraw_interrupt(run_id) from live where starts_with(request, 'restart ');
+
+-- name: last_restarted_runs
+-- Of each lane that has a held run.
+select distinct on (lane) run_id from ended e
+where status = 'cancelled' and lane in (select lane from live where state = 'held') and exists (
+    select from journal j where j.run_id = e.run_id and body like '%%"restarted\_by":"%%'
+)
+order by lane, ended_at desc;
