@@ -1,8 +1,8 @@
 """Finishes the restarts that were under way, since rebuilt lanes know nothing of them."""
 
-from keylane.messages.dispatch import Release
 from keylane.journal.record import SalvagedRecord
 from keylane.journal.recorder import result_of
+from keylane.messages.dispatch import Release
 from keylane.operations.queries import rows_of
 from keylane.operations.restarts import Handover
 from keylane.recovery.runs import Runs

@@ -34,6 +34,21 @@ STRAGGLER_SECONDS = 2
 
 
 @dataclass
+class Arrival:
+    """A newer event, which comes as a run calls this tool, or else at its first step of work."""
+
+    run_id: str
+    during: str | None
+
+    def comes_with(self, entry: e.Entry) -> bool:
+        if not isinstance(entry, e.Asked):
+            return False
+        if self.during is None:
+            return entry.kind in ("tool", "model", "sleep")
+        return entry.kind == "tool" and f".{entry.name}".endswith(f".{self.during}")
+
+
+@dataclass
 class Trial:
     """Where one run is to crash, and what it did that its journal does not show."""
 
@@ -42,6 +57,7 @@ class Trial:
     crashed: list[Point] = field(default_factory=list)
     calls: dict[str, Call] = field(default_factory=dict)  # by the attempt's effect token
     contexts: dict[str, object] = field(default_factory=dict)  # that those calls were given
+    arrival: Arrival | None = None  # until it has come
 
 
 class MemoryHost:
@@ -133,6 +149,7 @@ class MemoryHost:
         crash = next((point for point in passed if point in self._trial.crashes), None)
         if not crash or crash.stored:
             self._memory.apply(change)
+            self._interrupt(change.run_id, entries)
             if change.move and getattr(change.move, "state", None) != "lingering":
                 self._move = change.move
         if crash:
@@ -142,6 +159,13 @@ class MemoryHost:
         else:
             stored.set_result(None)
         return stored
+
+    def _interrupt(self, run_id: str, entries: list[e.Entry]) -> None:
+        if (arrival := self._trial.arrival) and any(map(arrival.comes_with, entries)):
+            self._trial.arrival, execution = None, self.execution
+            self._memory.note(run_id, "interrupted", run_id=arrival.run_id)
+            request = f"restart {arrival.run_id} {self.now()}"
+            execution.loop.call_soon(execution.notify, execution.notifications + 1, request)
 
     async def confirm_lease(self) -> None:
         """Every call passes here just before it starts."""

@@ -66,7 +66,7 @@ class Memory:
     def rows(self, run_id: str) -> list[e.Row]:
         return e.decode_journal(self.journals[run_id])
 
-    def note(self, run_id: str, action: str, **detail: Any) -> None:
+    def note(self, run_id: str, action: str, /, **detail: Any) -> None:
         self.journals[run_id].append(as_text(e.Note(1, self.now(), action, detail)))
 
     def keep_signal(self, run_id: str, name: str, decision: e.Decision) -> None:

@@ -9,6 +9,7 @@ from keylane.testing.burst import run_burst
 from keylane.testing.crashes import CrashTest, Story
 from keylane.testing.environment import Environment
 from keylane.testing.report import CrashReport
+from keylane.testing.restarts import run_restarts
 from keylane.testing.sandbox_run import SandboxRun
 from keylane.testing.script import Report, Resolution, Script
 
@@ -54,6 +55,28 @@ class Sandbox(Environment):
         script = Script(approvals, signals or {}, effects, skip_sleeps)
         payloads = [self.payload_of(each, key, headers) for each in events]
         return run_burst(self, agent, payloads, script)
+
+    def restart(
+        self,
+        agent: str,
+        events: Iterable[Any],
+        *,
+        during: str | None = None,
+        key: Any = None,
+        headers: GivenHeaders | None = None,
+        approvals: bool | Callable[[Report], bool | None] | None = None,
+        signals: Mapping[str, Any] | None = None,
+        effects: Resolution | Callable[[Report], Resolution] = None,
+        skip_sleeps: bool = True,
+    ) -> list[SandboxRun]:
+        """Send each event while the run before it is at work. Returns a run for each.
+
+        An event comes as that run calls the tool `during`, or else at its first request, call or
+        sleep. The other arguments are as for `run`.
+        """
+        script = Script(approvals, signals or {}, effects, skip_sleeps)
+        payloads = [self.payload_of(each, key, headers) for each in events]
+        return run_restarts(self, agent, payloads, during, script)
 
     def decode(
         self, connector: str, value: bytes | None, headers: GivenHeaders | None = None

@@ -13,6 +13,7 @@ from msgspec import Raw, structs
 from keylane.agents.context import Context
 from keylane.clock import SECOND, to_datetime
 from keylane.engine.lifecycle import quarantine_change
+from keylane.engine.restarts.carrying import rows_for
 from keylane.errors import Conflict
 from keylane.ids import new_run_id
 from keylane.journal import entries as e
@@ -21,6 +22,7 @@ from keylane.journal.collected import packed
 from keylane.journal.emits import read_record
 from keylane.journal.entries import Artifact
 from keylane.journal.record import Record
+from keylane.journal.recorder import result_of
 from keylane.journal.values import MAX_INLINE_BYTES, decode, encode, pack, stored_forms
 from keylane.messages.commands import Event
 from keylane.operations import decisions
@@ -103,8 +105,8 @@ class SandboxRun:
     def answer(self) -> SandboxRun:
         """The run whose result a sender that waits would get: the one that has its event."""
         run = self
-        while dismissed := run.record.dismissed:
-            if not (heir := heir_in(dismissed.context, taken_over=run is not self)):
+        while run.status == "cancelled":
+            if not (heir := heir_in(result_of(run.record, None).context, run is not self)):
                 break
             run = self.arrived_with[heir]
         return run
@@ -276,7 +278,10 @@ class SandboxRun:
         run = self
         while run._queued and run.record.ended:
             queued, run._queued = run._queued, deque()
-            run = queued.popleft()
+            before, run = run.record, queued.popleft()
+            if before.ended and before.ended.restarted_by:
+                rows = rows_for(before, before.event.run_id, run.record.admission, before.last_at)
+                self._memory.journals[run.id] += map(as_text, rows)
             run._has_key, run._queued = True, queued
             run._advance()
         return self

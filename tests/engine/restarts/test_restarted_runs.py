@@ -1,8 +1,10 @@
 """Restarts on a real node. Each test has a key of its own."""
 
 import json
+import re
 import secrets
 
+import msgspec
 import pytest
 from support.backups import delete_topics
 from support.chats import Chats, Held
@@ -12,6 +14,7 @@ from support.waiting import wait_until
 from keylane.operations import control
 from keylane.operations.queries import rows_of
 from keylane.operations.waits import decide_approval, list_approvals, list_effects
+from keylane.store.outbox import OutboxRecord
 
 FILES = {
     "tools/desk.py": """
@@ -114,6 +117,8 @@ def test_a_slow_answer_is_neither_published_nor_kept(desk, key):
     assert question.index("my parcel") < question.rindex("is late")
     assert desk.stored("chat", key) == [question, "fresh"]
     assert first.show()["context"]["restarted_by"] == second.run_id
+    page = desk.node.request("GET", f"/runs/{first.run_id}", token=desk.token).text
+    assert re.search(f'Restarted by</dt><dd><a[^>]*/runs/{second.run_id}"', page)
     assert first.receipts("status")[-1]["continued_in"] == second.run_id
 
 
@@ -201,7 +206,8 @@ def test_retention_and_erasure_follow_what_was_carried(desk, key):
     assert second.run_id in expired
     assert first.run_id not in expired
     desk.db.execute("select begin_erasure('ana', '[]', %s)", [[first.run_id]])
-    desk.db.execute("select remove_erased(%s, '{null}', %s)", [[first.run_id], b"\x90"])
+    no_receipts = msgspec.msgpack.encode(OutboxRecord(1, []))
+    desk.db.execute("select remove_erased(%s, '{null}', %s)", [[first.run_id], no_receipts])
     assert desk.db.execute("select from erased_runs where run_id = %s", [second.run_id]).rowcount
 
 
@@ -265,7 +271,7 @@ def test_a_recovery_hands_over_what_a_restart_had_yet_to(services, tmp_path, key
         wait_until(lambda: first.show()["effects"][0]["state"] == "verified")
         working.stop()
         delete_topics(desk, "lanes")
-        recovered = desk.cli("recover", "--yes")
+        recovered = desk.cli("recover")
         assert recovered.returncode == 0, recovered.stderr
         desk.start()
         assert second.result()["output"] == ["refunded 5", "refunded 7"]

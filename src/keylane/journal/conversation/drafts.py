@@ -107,7 +107,8 @@ class Unfinished:
     def _messages(self, decisions: Decisions, load: Load) -> list[Message]:
         """A restarted run's events are in its successor's turn, if it collects."""
         draft, record = self.draft, self._record
-        ended, headers = record and record.ended, HiddenHeaders(record.payload if record else b"{}")
+        ended = record.ended if record else None
+        headers = HiddenHeaders(record.payload if record else b"{}")
         reader = TurnReader(draft.hooked, draft.guarded, self._guardrails, headers, decisions, load)
         if not (record and ended and ended.restarted_by):
             return reader.read(draft.question, self._steps, reader.last_word(ended))
