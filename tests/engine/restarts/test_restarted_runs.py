@@ -117,7 +117,7 @@ def test_a_slow_answer_is_neither_published_nor_kept(desk, key):
     assert question.index("my parcel") < question.rindex("is late")
     assert desk.stored("chat", key) == [question, "fresh"]
     assert first.show()["context"]["restarted_by"] == second.run_id
-    page = desk.node.request("GET", f"/runs/{first.run_id}", token=desk.token).text
+    _, page = desk.node.get(f"/runs/{first.run_id}", desk.token)
     assert re.search(f'Restarted by</dt><dd><a[^>]*/runs/{second.run_id}"', page)
     assert first.receipts("status")[-1]["continued_in"] == second.run_id
 
