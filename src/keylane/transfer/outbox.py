@@ -154,7 +154,7 @@ class Relay(Copier):
 
 
 def _erase_keys(db: Database, rows: list[_Row]) -> None:
-    """An erased run's result has no key. Its worker may have ended it before it could hear."""
+    """An erased run's result has no key or tenant. Its worker may have ended it before it heard."""
     finishes = [
         (run_id, row.records, place)
         for row in rows
@@ -169,7 +169,10 @@ def _erase_keys(db: Database, rows: list[_Row]) -> None:
         if run_id in erased:
             topic, lane, command = records[place]
             finish = _read_fields(command)
-            result = _read_fields(finish["result"]) | {"key": None}
+            result = _read_fields(finish["result"]) | {"key": None, "tenant": None}
+            if "context" in result:
+                context = _read_fields(result["context"])
+                result["context"] = {name: it for name, it in context.items() if name != "tenant"}
             records[place] = topic, lane, msgspec.json.encode(finish | {"result": result})
 
 

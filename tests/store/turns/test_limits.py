@@ -107,6 +107,18 @@ def test_a_new_deployment_counts_the_earlier_starts(db, limit, changed, after, s
     assert len(worker.work(20)) == starts
 
 
+def test_a_longer_window_keeps_the_earlier_starts_though_no_run_waits(db):
+    admit(db, ["t"])
+    assert Worker(db, **tenant(rate_limit="1/minute")).work(1)
+    tidy_flows(db)
+    worker = Worker(db, **tenant(rate_limit="1/hour"))
+    tidy_flows(db)
+    pass_time(db, 90)
+    db.execute("select sweep_rates('', 10)")
+    admit(db, ["t"])
+    assert worker.claim() == []
+
+
 def test_a_rename_keeps_the_limits(db):
     limits = {"rate_limit": "3/minute", **tenant(max_concurrent_runs=1)}
     before = Worker(db, slots=9, **limits)

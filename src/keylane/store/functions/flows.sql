@@ -24,6 +24,14 @@ returns table (flow text, names text[], terms jsonb) language sql stable as $$
     where terms is not null and deployment in (select deployment from workers)
 $$;
 
+create or replace function active_terms(name text) returns jsonb language plpgsql as $$
+begin
+    return (
+        select terms from deployed_agents
+        where deployment = (select active_deployment()) and agent = any (names_of(name)) limit 1
+    );
+end $$;
+
 -- Give a turn to the runs that were admitted before their agent took turns, or had its new name.
 -- A worker calls this before its first claim.
 create or replace function open_flows() returns void language plpgsql as $$
@@ -64,7 +72,7 @@ begin
     delete from stale_turns where flow not in (select flow from flows);
 end $$;
 
--- Forget an agent's idle tenants, and catch up even while nobody claims.
+-- Forget an agent's idle tenants, and follow moves and deploys even while nobody claims.
 create or replace function tidy_turns(name text) returns void language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off
 set enable_mergejoin = off set jit = off set enable_sort = off
@@ -73,10 +81,14 @@ declare
     f flows;
 begin
     if exists (select from stale_turns where flow = name)
+        or exists (select from flows where flow = name and terms <> (select active_terms(name)))
         or exists (select from turns where flow = name and idle)
     then
         select * into f from flows where flow = name for no key update;
         if found then
+            if f.terms <> active_terms(name) then
+                f := change_terms(f, active_terms(name));
+            end if;
             perform catch_up(f);
             delete from turns where flow = name and idle;
         end if;

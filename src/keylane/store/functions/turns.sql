@@ -311,10 +311,7 @@ create or replace function start_hold(
 ) language plpgsql as $$
 declare
     moment constant bigint := now_us();
-    given constant jsonb := (
-        select terms from deployed_agents
-        where deployment = (select active_deployment()) and agent = any (names_of(agent_name))
-    );
+    given constant jsonb := active_terms(agent_name);
 begin
     select * into reason, until, "limit" from (
         select name, start_free_at(whose, given -> field, moment), given -> field ->> 'text'
