@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from keylane.project import signatures
+from keylane.project.checks.flow import flow_problems
 from keylane.project.code import ProjectCode, public_functions
 from keylane.project.conditions import Condition
 from keylane.project.connic import is_connic_tool, not_supplied, unsupported
 from keylane.project.documents import YamlNode, read_output_schema
-from keylane.project.fields.flow import flow_problems
 from keylane.project.fields.guardrail_linking import link_guardrails
 from keylane.project.model import BUILTIN_TOOLS, Agent
 from keylane.project.problems import LoadError, Place, Problem, suggestion

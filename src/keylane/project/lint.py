@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from keylane.project.annotations import EVENTS, ORIGIN
+from keylane.project.checks.flow import flow_warnings
 from keylane.project.code import ProjectCode
 from keylane.project.documents import YamlNode
 from keylane.project.fields.connectors import ConnectorSpec
-from keylane.project.fields.flow import flow_warnings
 from keylane.project.fields.slips import slips_in, unknown_origin_field
 from keylane.project.model import Agent
 from keylane.project.problems import Problem

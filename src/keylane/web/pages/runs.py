@@ -73,7 +73,7 @@ def runs_page(
 @router.get("/costs")
 def costs_page(request: Request, db: Database, cursor: Offset = 0) -> Response:
     given = _filters(request)
-    filters = {name: given[name] for name in ("agent", "tenant", "since", "until") if name in given}
+    filters = {it: given[it] for it in given if it in ("agent", "tenant", "since", "until")}
     shown: dict[str, Any] = {"agents": runs.agent_names(db), "filters": filters}
     try:
         found, total = list_costs(db, typed_filter(filters), offset=cursor, limit=ROWS + 1)

@@ -1,0 +1,1 @@
+"""Checks of an agent's fields against each other."""
