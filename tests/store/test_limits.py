@@ -1,5 +1,6 @@
 """Rate limits in SQL. Time passes by moving every stored moment back."""
 
+import asyncio
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,12 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.services import fresh_variables, remove_environment
 
-from keylane.calls.limits import DATED_AHEAD, PATIENCE
+from keylane.calls.limits import DATED_AHEAD, PATIENCE, Limit
 from keylane.clock import SECOND
 from keylane.operations.retention import sweep_rates
 from keylane.settings import settings_from
 from keylane.store.database import open_connection, scalar
+from keylane.store.limits import WatchedLimits
 from keylane.store.migrate import migrate
+from keylane.store.pool import Pool
 from keylane.store.sql import SQL
 
 MINUTE, HOUR = 60 * SECOND, 3600 * SECOND
@@ -212,6 +215,27 @@ def test_a_provider_that_only_refuses_stops_being_waited_for(store):
     assert store.ask(0, None)
     store.db.execute(SQL["end_refusals"], {"rate": "r"})
     assert store.pause(MINUTE)
+
+
+def test_a_worker_asks_only_about_a_provider_that_may_be_paused(migrated, store):
+    async def once_known(limits):
+        async with asyncio.timeout(60):
+            while limits.may_be_paused(Limit("another", None, 1)):
+                await asyncio.sleep(0.01)
+        return limits.may_be_paused(Limit("r", None, 1))
+
+    async def watch():
+        limits = WatchedLimits(pool := Pool(migrated))
+        calling = asyncio.create_task(limits.call_waiters())
+        before = await once_known(limits)
+        store.pause(MINUTE)
+        limits.look()
+        after = await once_known(limits)
+        calling.cancel()
+        await pool.close()
+        return before, after
+
+    assert asyncio.run(watch()) == (False, True)
 
 
 def test_the_sweep_deletes_only_what_no_longer_counts(store):

@@ -44,6 +44,8 @@ def chats(services, tmp_path_factory):
         chats.agent("brisk", "", tool_name="limited.brisk")
         chats.agent("isolated", "", tool_name="limited.brisk", isolation="process")
         chats.agent("daily", "", tool_name="limited.daily", max_concurrent_runs=1)
+        restarts = {"key": "key", "on_conflict": "coalesce", "restart": True}
+        chats.agent("restarts", "", tool_name="limited.daily", concurrency=restarts)
         flow = "name: fan\ndescription: Calls at once.\ntype: workflow\nworkflow: fan.flow\n"
         chats.write({"agents/fan.yaml": flow, "workflows/fan.py": FAN_OUT})
         once = {"retry_options": {"attempts": 1}}
@@ -125,6 +127,11 @@ def test_a_wait_holds_no_slot_survives_kills_and_ends_with_a_deploy(chats):
     first, cancelled, last = waiting
     assert chats.cli("runs", "cancel", cancelled.run_id).returncode == 0
     assert cancelled.result()["status"] == "cancelled"
+    stale = chats.send("restarts", key="k")
+    stale.reaches("waiting")
+    chats.send("restarts", key="k").reaches("waiting")
+    assert stale.result()["status"] == "cancelled"
+    assert wait["detail"]["limit"] in chats.cli("runs", "show", last.run_id).stdout
     before = last.show()["history"]
 
     for node in chats.nodes:

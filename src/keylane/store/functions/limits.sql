@@ -194,6 +194,8 @@ declare
     room integer;
     soon bigint := now_us() + 50000;
 begin
+    -- A former primary refuses this. An idle worker would otherwise go on reading its stale limits.
+    perform from limits where false for no key update;
     for rate in select name from limits where engaged order by name loop
         look_at := soon;
         select * into r from limits where name = rate for no key update skip locked;
