@@ -237,6 +237,7 @@ def test_a_retry_still_knows_the_calls_from_before_the_restart(desk, key):
     assert refunds(desk, key) == [50]
 
 
+@pytest.mark.outage
 def test_after_a_kill_an_unknown_effect_blocks_the_restart_until_it_is_resolved(desk, key):
     (shut := desk.world / f"{key}.shut").touch()
     first = desk.ask("each", key=key, amount=5, slow=True)

@@ -11,6 +11,7 @@ declare
     found_run live;
     moment bigint;
 begin
+    perform share_scheduling();
     select * into found_run from live where run_id = run for no key update;
     if not found or found_run.quarantine is not null or exists (
         select from waits where run_id = run and kind in ('approval', 'signal') and decision is null
@@ -31,6 +32,7 @@ end $$;
 -- The run that was to take this one's place will not, so this one goes on with its events.
 create or replace function withdraw_interrupt(run text) returns void language plpgsql as $$
 begin
+    perform share_scheduling();
     update live set request = 'restart' where run_id = run and starts_with(request, 'restart ');
     if found then
         perform add_note(run, 'interrupt_withdrawn', '{}'), deliver_mail(run);
