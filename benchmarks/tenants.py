@@ -9,8 +9,8 @@ import json
 import statistics
 import sys
 import time
-from contextlib import contextmanager
-from itertools import pairwise
+from contextlib import ExitStack, contextmanager
+from itertools import count, islice, pairwise
 
 from store.turns.queues import Worker, admit, tenant
 
@@ -23,7 +23,7 @@ from keylane.store.sql import SQL
 FEW = 10
 SHORT_QUEUE = 1000
 OPEN = 3  # tenants that nothing holds back, where the others are held
-CLAIMS = 200
+SAMPLES = 200
 BATCH = 1000
 # Deeper indexes add a page to each probe. A walk over the tenants would add thousands.
 MAX_RATIO = 1.5
@@ -59,8 +59,8 @@ def newcomers_slots(runs):
         return slots
 
 
-def claim_cost(db, tenants, runs, held, claims=CLAIMS):
-    """Of a commit that ends one run and claims the next."""
+def claims(db, tenants, runs, held):
+    """Commits that end one run and claim the next. Yields one's seconds and the next's pages."""
     limits = {"cap": {"max_concurrent_runs": 1}, "rate": {"rate_limit": "1/hour"}, None: {}}[held]
     names = [f"t{number}" for number in range(tenants - OPEN if held else tenants)]
     worker = Worker(db, slots=tenants + 1, **tenant(**limits))
@@ -72,26 +72,38 @@ def claim_cost(db, tenants, runs, held, claims=CLAIMS):
     for table in "live", "turns", "stale_turns", "flows":
         vacuum(db, table)
 
-    seconds, pages, running = [], [], []
-    for number in range(2 * claims):
+    running = []
+    for number in count():
         if held:
             admit(db, [f"open{number if held == 'rate' else number % OPEN}"])
         arguments = worker.arguments(end=running, room=1)
-        if number % 2:
-            [plan] = scalar(db, EXPLAIN, arguments)
-            pages.append(plan["Plan"]["Shared Hit Blocks"] + plan["Plan"]["Shared Read Blocks"])
-        else:
+        if number % 2 == 0:
             began = time.perf_counter()
             db.execute(SQL["commit_batch"], arguments)
-            seconds.append(time.perf_counter() - began)
+            seconds = time.perf_counter() - began
+        else:
+            [plan] = scalar(db, EXPLAIN, arguments)
+            yield seconds, plan["Plan"]["Shared Hit Blocks"] + plan["Plan"]["Shared Read Blocks"]
         # Asking for the same batch again gives its runs, and changes nothing.
         running = [run for run, *_ in db.execute(SQL["commit_batch"], arguments) if run]
         if len(running) != 1 or (held and not running[0].startswith("open")):
             sys.exit(f"A claim took {running}")
-    return {
-        "ms": round(statistics.median(seconds) * 1000, 2),
-        "pages": statistics.median(pages),
-    }
+
+
+def claim_costs(database, sizes, held, samples=SAMPLES):
+    """For each number of tenants and runs. They alternate, so the machine treats them alike."""
+    with ExitStack() as stack:
+        each = [claims(stack.enter_context(database()), *size, held) for size in sizes]
+        rounds = list(islice(zip(*each, strict=True), samples))
+    return [
+        {
+            "tenants": tenants,
+            "queued": runs,
+            "ms": round(statistics.median(seconds for seconds, _ in own) * 1000, 2),
+            "pages": statistics.median(pages for _, pages in own),
+        }
+        for (tenants, runs), own in zip(sizes, zip(*rounds, strict=True), strict=True)
+    ]
 
 
 def main():
@@ -103,11 +115,8 @@ def main():
     ok = set(slots) == {1}
     print(json.dumps({"queued": asked.runs, "slots": slots, "ok": ok, "machine": machine()}))
     for held in None, "cap", "rate":
-        costs = []
-        for tenants, runs in (FEW, SHORT_QUEUE), (FEW, asked.runs), (asked.tenants, asked.runs):
-            with fresh_database() as db:
-                costs.append({"tenants": tenants, "queued": runs})
-                costs[-1] |= claim_cost(db, tenants, runs, held)
+        sizes = (FEW, SHORT_QUEUE), (FEW, asked.runs), (asked.tenants, asked.runs)
+        costs = claim_costs(fresh_database, sizes, held)
         same = all(
             larger[measure] <= MAX_RATIO * smaller[measure]
             for smaller, larger in pairwise(costs)

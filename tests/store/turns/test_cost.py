@@ -2,16 +2,18 @@
 
 import pytest
 
-from benchmarks.tenants import claim_cost
+from benchmarks.tenants import claim_costs
 from keylane.store.database import connect
 from keylane.store.migrate import migrate
 
 
 @pytest.mark.parametrize("held", [None, "cap", "rate"])
 def test_a_claim_reads_no_more_among_many_tenants_and_runs(url, at, held):
-    pages = []
-    for name, tenants, runs in ("few", 10, 50), ("many", 500, 1500):
-        migrate(at(url, name))
-        with connect(at(url, name)) as db:
-            pages.append(claim_cost(db, tenants, runs, held, claims=5)["pages"])
-    assert pages[1] < 2 * pages[0]
+    names = iter("abc")
+
+    def database():
+        migrate(settings := at(url, next(names)))
+        return connect(settings)
+
+    small, *larger = claim_costs(database, [(10, 50), (5, 1500), (500, 1500)], held, samples=5)
+    assert max(each["pages"] for each in larger) < 2 * small["pages"]
