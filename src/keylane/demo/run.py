@@ -89,10 +89,9 @@ def _report(console: Console, project: Project, runs: list[_Run]) -> None:
     table = Table("agent", "on_conflict", "order", "event", "run", "verdict", box=None)
     for event, result, verdict in sorted(runs, key=_sort_key):
         ending = _ending(result)
-        if newer := by_id.get(result["context"].get("superseded_by")):
-            ending += f" by {newer.event['status']}"
-        elif collector := by_id.get(result["context"].get("collected_into")):
-            ending += f" with {collector.event['status']}"
+        context = result["context"]
+        if other := by_id.get(context.get("superseded_by") or context.get("collected_into")):
+            ending += f" by {other.event['status']}"
         judged = Text(verdict["verdict"], _COLOURS.get(verdict["verdict"], ""))
         agent = result["agent_name"]
         table.add_row(agent, rules[agent], event["order"], event["status"], ending, judged)
