@@ -11,10 +11,14 @@ import sys
 import time
 from contextlib import ExitStack, contextmanager
 from itertools import count, islice, pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from store.turns.queues import Worker, admit, tenant
+from support.postgres import own_postgres
 
-from benchmarks.run import fresh_system, machine
+from benchmarks.run import machine
+from keylane.settings import settings_from
 from keylane.store.database import connect, scalar, vacuum
 from keylane.store.flows import tidy_flows
 from keylane.store.migrate import migrate
@@ -32,10 +36,11 @@ EXPLAIN = b"explain (analyze, buffers, format json) " + SQL["commit_batch"]
 
 @contextmanager
 def fresh_database():
-    with fresh_system() as system:
-        migrate(system.settings)
-        with connect(system.settings) as db:
-            db.execute("set synchronous_commit = off")  # a flush would hide the claim's own cost
+    """On a server of its own. A flush would hide the claim's own cost, so it makes none."""
+    with TemporaryDirectory() as name, own_postgres(Path(name), fsync="off") as server:
+        settings = settings_from({"KEYLANE_DATABASE_URL": server.url}, Path(name))
+        migrate(settings)
+        with connect(settings) as db:
             yield db
 
 

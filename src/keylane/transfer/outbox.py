@@ -169,10 +169,10 @@ def _erase_keys(db: Database, rows: list[_Row]) -> None:
         if run_id in erased:
             topic, lane, command = records[place]
             finish = _read_fields(command)
-            result = _read_fields(finish["result"]) | {"key": None, "tenant": None}
-            if "context" in result:
-                context = _read_fields(result["context"])
-                result["context"] = {name: it for name, it in context.items() if name != "tenant"}
+            fields = _read_fields(finish["result"])
+            context = _read_fields(fields.get("context", b"{}"))
+            context.pop("tenant", None)
+            result = fields | {"key": None, "tenant": None, "context": context}
             records[place] = topic, lane, msgspec.json.encode(finish | {"result": result})
 
 
