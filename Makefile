@@ -116,6 +116,11 @@ peer:
 compare: .venv/all.installed
 	@PYTHONPATH=tests $(BIN)/python -m benchmarks.compare $(BASE) $(WORKLOAD) $(OPTIONS)
 
+.PHONY: commits
+
+commits: .venv/all.installed
+	@PYTHONPATH=tests $(BIN)/python -m benchmarks.commits $(OPTIONS)
+
 .PHONY: upgrade-test samples
 
 upgrade-test: .venv/all.installed
