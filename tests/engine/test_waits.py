@@ -11,6 +11,7 @@ from support.world import World
 
 from keylane.errors import Conflict
 from keylane.operations import waits
+from keylane.store.database import connect, listen
 
 ASK = """
     async def flow(run, payload):
@@ -161,6 +162,18 @@ def test_signals_are_kept_until_the_run_waits_and_arrive_in_order(world):
     assert sent.result()["output"] == [{"n": 1}, large]
     with pytest.raises(Conflict, match="takes no signal"):
         signal(world, sent)
+
+
+def test_a_commit_that_finds_a_kept_signal_is_followed_by_its_wake(world):
+    sent = world.send("listen")
+    called(sent, "first")
+    with connect(world.settings) as db:
+        listen(db, world.settings)
+        signal(world, sent)
+        sent.open()
+        assert "mail" in (notice.payload for notice in db.notifies(timeout=60))
+    signal(world, sent)
+    assert sent.result()["status"] == "completed"
 
 
 def test_a_signal_that_does_not_come_raises_in_the_workflow(world):

@@ -23,7 +23,7 @@ declare
     quota integer;  -- how many of the agent's runs this worker may take now
     may_start boolean;
     reserved record;
-    woken integer;
+    woken integer;  -- how many of the runs that go first are for this worker
     fresh integer;
     taken text[];
     begun text[] := '{}';  -- taken in turn, and already started
@@ -75,6 +75,22 @@ begin
         may_start := active and not a.paused;
         quota := case when may_start or a.any_woken then greatest(quota, 0) else 0 end;
         left_over := left_over or peers < cardinality(live_deployments);
+        woken := 0;
+        if a.any_woken and a.terms is null then
+            -- One that belongs to another deployment keeps a slot free until its worker comes.
+            select count(*) filter (where own), free - count(*) filter (where own is not true)
+            into woken, free
+            from (
+                select deployment = me.deployment or active and deployment <> all (live_deployments)
+                from unnest(a.runnable) name, lateral (
+                    select run_id, due, deployment from woken_runs where agent = name
+                    order by due, run_id limit free
+                ) next
+                order by due, run_id limit free
+            ) first(own);
+            left_over := left_over or woken > quota;
+            quota := least(quota, case when may_start then free else woken end);
+        end if;
         if quota > 0 then
             reserved := reserve_slots(
                 me.id, a.agent, a.names, a.slots,
@@ -95,20 +111,7 @@ begin
         end if;
 
         taken := '{}';
-        if a.any_woken then
-            -- One that belongs to another deployment keeps a slot free until its worker comes.
-            select count(*) filter (where own), free - count(*) filter (where own is not true)
-            into woken, free
-            from (
-                select deployment = me.deployment or active and deployment <> all (live_deployments)
-                from unnest(a.runnable) name, lateral (
-                    select run_id, due, deployment from woken_runs where agent = name
-                    order by due, run_id limit free
-                ) next
-                order by due, run_id limit free
-            ) first(own);
-            left_over := left_over or woken > quota;
-            quota := least(quota, free);
+        if woken > 0 then
             taken := array(
                 select run_id from unnest(a.runnable) name, lateral (
                     select run_id, due from woken_runs where agent = name and (
@@ -164,6 +167,9 @@ $$;
 -- The first of these runs whose journals together fit one answer, and always at least one.
 create or replace function within_claim_bytes(ids text[]) returns text[] language plpgsql as $$
 begin
+    if journal_bytes(ids) <= max_claim_bytes() then
+        return ids;
+    end if;
     return ids[:(
         select greatest(count(*), 1) from (
             select sum((select sum(octet_length(body)) from journal where run_id = id))
