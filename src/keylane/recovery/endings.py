@@ -17,17 +17,29 @@ OUTPUT_LOST = "its result was lost: only a receipt says that it ended"
 _CALL_LOST = "the record of this call was lost in a restore"
 
 
-def outcome_in(reported: RunReceipts) -> RunOutcome | None:
+def outcome_in(reported: RunReceipts, held: bool = False) -> RunOutcome | None:
     if (end := reported.end) is None or end.status == "queued" or end.status == "running":
         return None
     error = None if end.status == "cancelled" else OUTPUT_LOST
-    return RunOutcome(end.run_id, end.workflow_id, end.status, end.at, error=error)
+    outcome = RunOutcome(end.run_id, end.workflow_id, end.status, end.at, error=error)
+    if end.continued_in:
+        outcome.context["collected_into" if held else "restarted_by"] = end.continued_in
+    return outcome
+
+
+def continued_in(record: Record) -> str | None:
+    """The run that has collected this one's event, or has taken its place."""
+    if record.dismissed:
+        return record.dismissed.context.get("collected_into")
+    return record.ended.restarted_by if record.ended else None
 
 
 def ending(record: Record, outcome: RunOutcome, reported: RunReceipts) -> Change:
     """Ends a run as it had ended. A call that no receipt settles goes to an operator."""
     run_id, at = record.event.run_id, from_datetime(outcome.ended_at)
-    if outcome.status == "cancelled" and not record.started_at:
+    if outcome.status == "cancelled" and not (
+        record.started_at or "restarted_by" in outcome.context
+    ):
         own = record.event.context()
         added = {name: value for name, value in outcome.context.items() if name not in own}
         dismiss = msgspec.json.encode(Dismiss(run_id=run_id, at=at, context=added))

@@ -3,23 +3,22 @@
 from collections.abc import Container, Iterator
 from itertools import groupby
 
-import msgspec
-from msgspec import Raw, structs
+from msgspec import structs
 
 from keylane.journal.changes import as_text
-from keylane.lanes import rules
-from keylane.lanes.rows import SeenEvent, lane_of, seen_key
-from keylane.messages.commands import Event, OnConflict, Submit
-from keylane.messages.dispatch import Admit, Dispatch, Duplicate
+from keylane.journal.record import Record
+from keylane.lanes import bursts, order, rules
+from keylane.lanes.rows import Held, Lane, SeenEvent, lane_of, seen_key
+from keylane.messages.commands import Event, Submit
+from keylane.messages.dispatch import Dismiss, Dispatch, Duplicate
 from keylane.operations.queries import rows_of
+from keylane.recovery.runs import Runs
 from keylane.recovery.topic_reader import StoredRow
 from keylane.store.database import Database
 from keylane.store.sql import SQL
 from keylane.streams.output import KafkaRecord, key_hash
 from keylane.streams.rows import RowStore
 from keylane.streams.table import ChangelogTable
-
-_NO_PAYLOAD = Raw(b"{}")
 
 
 class Lanes(ChangelogTable[rules.Row]):
@@ -60,23 +59,26 @@ class Lanes(ChangelogTable[rules.Row]):
         return row.until if isinstance(row, SeenEvent) else self._ever_seen.get(key, 0)
 
     def rebuild(self, db: Database) -> None:
-        """Number each lane's runs from zero, in both stores.
-
-        A run does not store its lane mode. One that is still held is taken to be under `coalesce`.
-        """
-        moves = []
-        for lane, group in groupby(rows_of(db, "open_runs"), key=lambda run: run.lane):
+        """Number each lane's runs from zero, in both stores."""
+        moves, stored = [], Runs(db)
+        for name, group in groupby(rows_of(db, "open_runs"), key=lambda run: run.lane):
             runs = list(group)
-            replaceable = [run for run in runs[1:] if run.state == "held"][-1:]
+            held = dict(stored.records(run.run_id for run in runs if run.state == "held"))
+            absorbed = _dismiss_absorbed(stored, held, self._now)
+            runs = [run for run in runs if run.run_id not in absorbed]
+            lane = Lane(1, seq=0, run_id=runs[0].run_id, after=1, last=0, next_seq=1)
+            for run in runs[1:]:
+                order.append(self, name, lane, run.run_id)
+            # Any earlier one takes no more events. Nor does a first run that has no debounce.
+            if seqs := [seq for seq, run in enumerate(runs) if run.run_id in held]:
+                lane.held = _held(held[runs[seqs[-1]].run_id], seqs[-1], self._now)
+                bursts.start_if_due(lane, 0)
+            rules.store(self, name, lane)
             for seq, run in enumerate(runs):
-                rule: OnConflict = "coalesce" if run in replaceable else "queue"
-                event = Event(run_id=run.run_id, agent=run.agent, lane=lane, at=run.created_at)
-                if rule == "coalesce":  # its result is made from its event, if it is replaced
-                    event = _admission(db, run.run_id).event
-                submit = Submit(event=event, payload=_NO_PAYLOAD, on_conflict=rule)
-                admission = rules.submit(self, submit, self._now)
-                assert isinstance(admission, rules.Admission)
-                state = run.state if run.started_at else admission.admit.state
+                state = (
+                    "held" if lane.held and lane.held.seq == seq else "queued" if seq else "ready"
+                )
+                state = run.state if run.started_at else state
                 if (seq, state) != (run.seq, run.state):
                     moves.append({"run_id": run.run_id, "seq": seq, "state": state})
         db.execute(SQL["renumber_runs"], {"moves": as_text(moves)})
@@ -103,5 +105,33 @@ class Lanes(ChangelogTable[rules.Row]):
                 yield changelog, None, name.encode(), partition, None
 
 
-def _admission(db: Database, run_id: str) -> Admit:
-    return msgspec.json.decode(rows_of(db, "read_journal", run_id=run_id)[0].body, type=Admit)
+def _held(record: Record, seq: int, now: int) -> Held:
+    """A run does not store its lane mode. One that does not collect is taken to coalesce."""
+    first, *later = (
+        Submit(
+            event=sent.event,
+            payload=sent.payload,
+            on_conflict="collect" if record.collects else "coalesce",
+            burst=record.admission.burst,
+        )
+        for sent in record.own_events
+    )
+    held = bursts.hold(first, seq, now)
+    for each in later:
+        bursts.collect(held, each)
+    return held
+
+
+def _dismiss_absorbed(runs: Runs, held: dict[str, Record], now: int) -> dict[str, str]:
+    """Those whose event another run has, if all word of their own end was lost."""
+    absorbed = {
+        sent.event.run_id: run_id
+        for run_id, record in held.items()
+        for sent in record.own_events[1:]
+        if sent.event.run_id in held
+    }
+    runs.admit(
+        Dismiss(run_id=id, at=now, context={"collected_into": into})
+        for id, into in absorbed.items()
+    )
+    return absorbed

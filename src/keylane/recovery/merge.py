@@ -5,7 +5,7 @@ part, the next merge finds this one's runs among those that are known.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, count
 
 from msgspec import UNSET, Raw, structs
@@ -17,7 +17,7 @@ from keylane.journal.record import SalvagedRecord
 from keylane.lanes.event_ids import dedupe_span
 from keylane.lanes.rows import SeenEvent
 from keylane.messages.commands import Event, Finish, Submit
-from keylane.messages.dispatch import Admit, Dismiss, Dispatch
+from keylane.messages.dispatch import Admit, Dismiss, Dispatch, Duplicate, Release
 from keylane.operations.queries import now, rows_of
 from keylane.recovery import endings
 from keylane.recovery.diagnosis import SLACK, Diagnosis
@@ -52,6 +52,7 @@ class Merge:
         self._kept_since = self.now - int(kafka.settings.retention_days * 86400 * SECOND)
         self.results_since = self._last_loss_of_results()
         self._outcomes: dict[str, RunOutcome] = {}  # of the runs that PostgreSQL has open
+        self._continued: dict[str, RunOutcome] = {}  # of other runs, if a run took their events
         self._published: set[str] = set()
         self._abandoned: dict[str, str] = {}  # run ids that have a receipt and no run, and agents
         self._dismissed: set[str] = set()  # their receipts rode on `dispatch`
@@ -113,7 +114,7 @@ class Merge:
 
     def _index(self, admit: Admit) -> None:
         event = admit.event
-        if event.source and not event.retry_of:
+        if event.source and not (event.retry_of or event.collected):
             timestamp = timestamp_of(admit.payload)
             self._run_index.add(event.run_id, event.agent, event.source, timestamp)
         if admit.seen is not UNSET:
@@ -121,7 +122,7 @@ class Merge:
             self._lanes.remember(event.lane, event_id, event.run_id, until, event)
 
     def _has_other_run(self, event: Event, payload: Raw) -> bool:
-        if event.retry_of or event.rewind or not event.source:
+        if event.retry_of or event.rewind or event.collected or not event.source:
             return False
         return event.agent in self._run_index.runs(event.source, timestamp_of(payload))
 
@@ -136,15 +137,24 @@ class Merge:
             unknown = (admit for admit in admits if admit.event.run_id not in known)
             missed = (admit for admit in unknown if self._is_wanted(admit, remembered_since))
             self._runs.admit(structs.replace(admit, seq=next(places)) for admit in missed)
-            dismissals = [each.run_id for each in batch if isinstance(each, Dismiss)]
-            held = self._runs.ids("held_runs", ids=dismissals)
-            self._dismissed |= held
-            self._runs.admit(
-                each
-                for each in batch
-                if not isinstance(each, Admit)
-                and (each.run_id in held or not isinstance(each, Dismiss))
-            )
+            self._runs.admit(self._unstored(batch))
+
+    def _unstored(self, batch: list[Dispatch]) -> Iterator[Dispatch]:
+        """Those that PostgreSQL may lack, besides the admissions. No run is interrupted now."""
+        about = [each.run_id for each in batch if isinstance(each, Dismiss | Release)]
+        held = self._runs.ids("held_runs", ids=about)
+        dismissals = {
+            it.run_id: it for it in batch if isinstance(it, Dismiss) and it.run_id in held
+        }
+        self._dismissed.update(dismissals)
+        appends = self._runs.missing_appends(_collected(dismissals.values()))
+        for each in batch:
+            if isinstance(each, Dismiss) and each.run_id in appends:
+                yield appends[each.run_id]
+            if isinstance(each, Duplicate) or (
+                isinstance(each, Dismiss | Release) and each.run_id in held
+            ):
+                yield each
 
     def _is_wanted(self, admit: Admit, remembered_since: int) -> bool:
         if admit.at < remembered_since and admit.event.run_id not in self._open_in_kafka:
@@ -166,13 +176,34 @@ class Merge:
             self._note_outcome(outcome)
         for finish in self._finishes.values():
             self._note_outcome(decode_outcome(finish.result))
-        self._lanes.lost_runs = lost = self._without_record - self._published
+        lost = self._without_record - self._published
         self.lost_runs = sorted(lost)
+        self._lanes.lost_runs = lost | self._unanswered()
+
+    def _unanswered(self) -> set[str]:
+        """Runs known only by a result that names another, which never got their events."""
+        continued, ended = self._continued, self._published | self._finishes.keys()
+        unanswered = set()
+        for run_id in continued.keys() - self._runs.known(continued):
+            last = run_id
+            while last in continued:
+                last = _successor(continued[last]) or ""
+            if last in ended:
+                self._index_outcome(continued[run_id])
+            else:
+                unanswered.add(run_id)
+        return unanswered
 
     def _note_outcome(self, outcome: RunOutcome) -> None:
         if outcome.run_id in self._open:
             self._outcomes.setdefault(outcome.run_id, outcome)
-        elif outcome.source and self._since == 0:
+        elif self._since == 0 and _successor(outcome):
+            self._continued[outcome.run_id] = outcome
+        elif self._since == 0:
+            self._index_outcome(outcome)
+
+    def _index_outcome(self, outcome: RunOutcome) -> None:
+        if outcome.source:
             latest = from_datetime(outcome.ended_at) // 1000
             run_id, agent = outcome.run_id, outcome.agent_name
             self._run_index.add(run_id, agent, outcome.source, latest, exact=False)
@@ -199,6 +230,9 @@ class Merge:
         forgotten = self._published if self._restored else ()
         receipts = self._kafka.receipts(self._diverged_at, in_full, forgotten)
         remember_emits(self._db, receipts, self._kafka.settings, waiting)
+        self._held = self._runs.ids("held_runs", ids=list(self._open))
+        ends = (self._outcome(id, receipts.get(id) or RunReceipts()) for id in self._held)
+        self._runs.admit(self._runs.missing_appends(_collected(filter(None, ends))).values())
         self._runs.apply(self._endings(receipts))
         if self._restored:
             gone = receipts.keys() - self._runs.known(receipts)
@@ -212,15 +246,19 @@ class Merge:
             record, reported = SalvagedRecord(rows), receipts.get(run_id) or RunReceipts()
             if self._restored:
                 yield endings.forgotten_effects(run_id, record, reported, self.now)
-            # A receipt has no output. While the result is still owed, the run makes it again.
-            from_receipt = None if run_id in self._open_in_kafka else endings.outcome_in(reported)
-            if outcome := self._outcomes.get(run_id) or from_receipt:
+            if outcome := self._outcome(run_id, reported):
                 self.counts["runs_ended"] += 1
                 yield endings.ending(record, outcome, reported)
                 if not record.started_at and outcome.status == "cancelled":
                     self._dismissed.add(run_id)
                 if outcome.status == "completed" and not reported.end:  # nor its check, then
                     rows_of(self._db, "recheck_recovered", run_id=run_id, agent=record.event.agent)
+
+    def _outcome(self, run_id: str, reported: RunReceipts) -> RunOutcome | None:
+        # A receipt has no output. While the result is still owed, the run makes it again.
+        if run_id in self._outcomes or run_id in self._open_in_kafka:
+            return self._outcomes.get(run_id)
+        return endings.outcome_in(reported, held=run_id in self._held)
 
     def _schedule(self, router: ReadingJob) -> None:
         """Give a run to each event that has none: those in the backlog, and those not routed."""
@@ -297,3 +335,12 @@ class Merge:
         self.records += [position_record(changelog, n, end, len(ends)) for n, end in ends.items()]
         copied = self._kafka.ends("dispatch")
         rows_of(self._db, "set_positions", partitions=list(copied), offsets=list(copied.values()))
+
+
+def _collected(ends: Iterable[Dismiss | RunOutcome]) -> dict[str, str]:
+    """The run that each was collected into, if any."""
+    return {it.run_id: into for it in ends if (into := it.context.get("collected_into"))}
+
+
+def _successor(outcome: RunOutcome) -> str | None:
+    return outcome.context.get("collected_into") or outcome.context.get("restarted_by")

@@ -19,6 +19,7 @@ from keylane.messages.commands import Event, Finish
 from keylane.messages.receipts import EffectState, Receipt, Status, receipt_key
 from keylane.messages.results import Result, result_headers
 from keylane.messages.verdicts import RunStatus
+from keylane.recovery.endings import continued_in
 from keylane.recovery.runs import Runs
 from keylane.recovery.topic_reader import RunReceipts, decode_outcome
 from keylane.settings import Settings
@@ -143,9 +144,11 @@ def _restated(
             closed = structs.replace(wait, at=to_datetime(now), state="closed")
             reporter.outgoing.append(_outgoing(closed))
     if record.ended:
-        reporter.outgoing.append(_status(agent, run_id, record.ended.status, record.ended.at))
+        status, at = record.ended.status, record.ended.at
+        reporter.outgoing.append(_status(agent, run_id, status, at, continued_in(record)))
     elif record.dismissed:
-        reporter.outgoing.append(_status(agent, run_id, "cancelled", record.dismissed.at))
+        at = record.dismissed.at
+        reporter.outgoing.append(_status(agent, run_id, "cancelled", at, continued_in(record)))
     elif record.quarantine and record.started_at:
         reporter.quarantine("open")
     else:
@@ -154,8 +157,11 @@ def _restated(
     return reporter.outgoing
 
 
-def _status(agent: str, run_id: str, name: RunStatus, at: int) -> Outgoing:
-    return _outgoing(Status(v=1, workflow_id=agent, run_id=run_id, at=to_datetime(at), status=name))
+def _status(agent: str, run_id: str, name: RunStatus, at: int, into: str | None = None) -> Outgoing:
+    moment = to_datetime(at)
+    return _outgoing(
+        Status(v=1, workflow_id=agent, run_id=run_id, at=moment, status=name, continued_in=into)
+    )
 
 
 def _outgoing(receipt: Receipt) -> Outgoing:

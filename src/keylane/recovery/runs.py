@@ -1,6 +1,6 @@
 """PostgreSQL's runs, read and changed in batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
@@ -11,8 +11,9 @@ from msgspec import Raw, Struct, field
 from keylane.errors import Conflict
 from keylane.journal import entries as e
 from keylane.journal.changes import Change
+from keylane.journal.record import Record, SalvagedRecord
 from keylane.messages.commands import Command
-from keylane.messages.dispatch import Admit, Dispatch
+from keylane.messages.dispatch import Admit, Append, Dispatch
 from keylane.operations import restarts
 from keylane.operations.queries import rows_of
 from keylane.operations.runs import journal_rows
@@ -74,6 +75,24 @@ class Runs:
             for run_id, bodies in rows_of(self._db, "read_journals", ids=batch):
                 with suppress(Conflict):
                     yield run_id, journal_rows(run_id, bodies)
+
+    def records(self, ids: Iterable[str]) -> Iterator[tuple[str, Record]]:
+        return ((run_id, SalvagedRecord(rows)) for run_id, rows in self.journals(ids))
+
+    def missing_appends(self, collected: Mapping[str, str]) -> dict[str, Append]:
+        """For the runs that have yet to get these held runs' events. By the held run's id."""
+        collectors = dict(self.records(set(collected.values())))
+        has = {sent.event.run_id for each in collectors.values() for sent in each.own_events}
+        return {
+            id: Append(
+                run_id=collected[id],
+                event=it.event,
+                payload=it.admission.payload,
+                at=it.admission.at,
+            )
+            for id, it in self.records(collected.keys() - has)
+            if collected[id] in collectors
+        }
 
     def decisions(self) -> dict[str, e.Decision]:
         """Operators' decisions on unknown effects, which a run's journal may not have yet."""
