@@ -9,19 +9,16 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
-from msgspec import structs
 
 from keylane.errors import Conflict
-from keylane.ids import new_run_id
-from keylane.journal.collected import Sent, events_of, packed
+from keylane.journal.collected import Sent, events_of
 from keylane.journal.record import SalvagedRecord
-from keylane.messages.commands import Submit
 from keylane.messages.dispatch import Append, Dismiss
 from keylane.operations.erasure.naming import Naming
-from keylane.operations.queries import now, rows_of
+from keylane.operations.queries import rows_of
 from keylane.operations.runs import journal_rows
+from keylane.operations.strays import pass_on
 from keylane.store.database import Database
-from keylane.store.outbox import outbox_record
 
 
 class _Waiting(NamedTuple):
@@ -47,7 +44,7 @@ def _part(db: Database, run_id: str, is_theirs: Callable[[Sent], bool]) -> bool:
         stays = not any(map(is_theirs, run.others))
         rest = {n: row for n, row in run.appended.items() if n not in theirs}
         if rest and not stays:
-            _pass_on(db, run_id, events_of(rest.values()))
+            pass_on(db, run_id, events_of(rest.values()))
         rows_of(db, "delete_appended", run_id=run_id, numbers=[*theirs, *(() if stays else rest)])
         return stays
 
@@ -62,16 +59,6 @@ def _locked(db: Database, run_id: str) -> _Waiting | None:
             without = SalvagedRecord([row for n, row in rows.items() if n not in appended])
             return _Waiting(appended, without.events)
     return None
-
-
-def _pass_on(db: Database, run_id: str, events: list[Sent]) -> None:
-    """To a new run, at the end of their lane."""
-    heir = new_run_id()
-    event, payload = packed(structs.replace(events[0].event, run_id=heir, at=now(db)), events)
-    submit = Submit(v=2, event=event, payload=payload, event_id=heir)
-    record = outbox_record([("commands", event.lane.encode(), msgspec.json.encode(submit))])
-    ids = [each.event.run_id for each in events]
-    rows_of(db, "pass_events_on", ids=ids, run_id=run_id, heir=heir, record=record)
 
 
 def follow_events(db: Database, ids: list[str]) -> None:

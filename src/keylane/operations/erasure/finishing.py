@@ -20,6 +20,7 @@ from keylane.operations.erasure.doubts import keep_doubts_of_runs
 from keylane.operations.erasure.sessions import leave_sessions, parts_of
 from keylane.operations.erasure.summaries import erase_summaries
 from keylane.operations.queries import now, rows_of
+from keylane.operations.strays import pass_on_unerased
 from keylane.store.database import Database
 from keylane.store.outbox import outbox_record
 from keylane.store.sql import SQL
@@ -41,6 +42,7 @@ def finish(db: Database, artifacts: Artifacts, stop: threading.Event | None = No
         ids, at = [each.run_id for each in runs], now(db)
         # The journals go last: if this is cut off, they still say what is left to do.
         follow_events(db, ids)
+        pass_on_unerased(db, ids)
         keep_doubts_of_runs(db, artifacts, ids)
         leave_sessions(db, parts_of(db, ids))
         artifacts.delete_runs(ids)

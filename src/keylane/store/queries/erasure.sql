@@ -63,6 +63,31 @@ select true from live where run_id = %(run_id)s and started_at is null for updat
 -- name: delete_appended
 delete from journal where run_id = %(run_id)s and n = any (%(numbers)s::bigint[]);
 
+-- name: runs_not_open
+select id from unnest(%(ids)s::text[]) id where not exists (select from live where run_id = id);
+
+-- name: collectors_cancelled_by_erasure
+-- One that made way for another run has given that its events.
+select run_id from ended e join erased_runs r using (run_id) join erasures on erasures.id = r.erasure
+where run_id = any (%(ids)s) and started_at is null and ended_at >= erased_at
+    and restarted_as is null and exists (
+        select from journal j where j.run_id = e.run_id and starts_with(body, '{"type":"append"')
+        offset 0
+    );
+
+-- name: take_appended
+-- Removes those of `only`, or all, and returns the ones that are not being erased.
+with taken as (
+    delete from journal j using (
+        select n, substring(left(body, 200) from '"event":\{"run_id":"([^"]+)"') as event
+        from journal where run_id = %(run_id)s and starts_with(body, '{"type":"append"')
+    ) appended
+    where j.run_id = %(run_id)s and j.n = appended.n
+        and coalesce(event = any (%(only)s::text[]), true)
+    returning j.n, body, event
+)
+select body from taken where not exists (select from erased_runs where run_id = event) order by n;
+
 -- name: pass_events_on
 with sent as (insert into outbox (parcel) values (%(record)b))
 update journal set body = replace(body, %(run_id)s, %(heir)s)
