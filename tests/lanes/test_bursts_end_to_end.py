@@ -73,5 +73,5 @@ def test_events_that_are_collected_into_a_cancelled_or_erased_run_get_another(ch
         first, _, third = (each.event.run_id for each in find(db, held["run_id"]).record.events)
         rows_of(db, "begin_erasure", by="test", topics="[]", ids=[first, third])
         finish(db, Artifacts(chat.settings))
-    assert chat.answers("erased", 4) == [[2]]
+    assert chat.answers("erased", 3) == [[2]]  # the erased run's result has no key
     scheduler.stop()

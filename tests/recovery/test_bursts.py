@@ -5,6 +5,8 @@ from lanes.chat import Chat
 from support.backups import delete_topics, drop_schema, dump, restore
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.outage
+
 
 @pytest.fixture
 def chat(services, tmp_path):
@@ -44,7 +46,6 @@ def assert_each_is_answered_once(chat, slow):
     assert chat.answers("held", 4) == [[1, 2, 3, 4]]
 
 
-@pytest.mark.outage
 @pytest.mark.parametrize("lost", [["lanes"], ["lanes", "commands"], ["dispatch"]])
 def test_held_runs_and_a_restart_are_rebuilt_from_postgresql(chat, lost):
     slow = interrupt_unheard(chat)
@@ -54,7 +55,6 @@ def test_held_runs_and_a_restart_are_rebuilt_from_postgresql(chat, lost):
     assert_each_is_answered_once(chat, slow)
 
 
-@pytest.mark.outage
 def test_they_are_rebuilt_from_kafka(chat):
     slow = interrupt_unheard(chat)
     chat.nodes[-1].stop()
@@ -63,7 +63,6 @@ def test_they_are_rebuilt_from_kafka(chat):
     assert_each_is_answered_once(chat, slow)
 
 
-@pytest.mark.outage
 def test_a_dump_gets_the_events_that_it_lacks_and_no_others(chat, tmp_path):
     node = chat.start()
     chat.say("patient", "held", 1, 2)

@@ -75,10 +75,8 @@ class Lanes(ChangelogTable[rules.Row]):
                 bursts.start_if_due(lane, 0)
             rules.store(self, name, lane)
             for seq, run in enumerate(runs):
-                state = (
-                    "held" if lane.held and lane.held.seq == seq else "queued" if seq else "ready"
-                )
-                state = run.state if run.started_at else state
+                stays = run.started_at or (lane.held and lane.held.seq == seq)
+                state = run.state if stays else "queued" if seq else "ready"
                 if (seq, state) != (run.seq, run.state):
                     moves.append({"run_id": run.run_id, "seq": seq, "state": state})
         db.execute(SQL["renumber_runs"], {"moves": as_text(moves)})

@@ -14,7 +14,7 @@ from keylane.journal.changes import Change
 from keylane.journal.record import Record, SalvagedRecord
 from keylane.messages.commands import Command
 from keylane.messages.dispatch import Admit, Append, Dispatch
-from keylane.operations import restarts
+from keylane.operations import restarts, strays
 from keylane.operations.queries import rows_of
 from keylane.operations.runs import journal_rows
 from keylane.store.arguments import admit_arguments, change_arguments
@@ -106,6 +106,7 @@ class Runs:
                 handover = restarts.hand_over(self._db, batch[part])
                 self._db.execute(SQL["admit"], ("[]", *admit_arguments(bodies, handover.rows)))
                 self.restarted |= handover.holders
+                strays.pass_on_late(self._db, strays.collected_in(batch[part]))
             retries = [each.event for each in batch if isinstance(each, Admit)]
             for event in (event for event in retries if event.retry_of):
                 rows_of(self._db, "link_recovered", run_id=event.retry_of, retry=event.run_id)

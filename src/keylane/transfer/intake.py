@@ -12,7 +12,7 @@ from keylane.errors import KeylaneError, Mismatch
 from keylane.identity.database import read_identity, store_refusal
 from keylane.journal.changes import Change, Outgoing, as_text
 from keylane.messages.dispatch import Admit, Dispatch, receipts_in
-from keylane.operations import restarts
+from keylane.operations import restarts, strays
 from keylane.operations.queries import apply
 from keylane.settings import Settings
 from keylane.store.arguments import admit_arguments
@@ -104,8 +104,8 @@ class Intake(Copier):
         restarts.interrupt(db, decided)
         handover = restarts.hand_over(db, decided)
         handover.link(db)
-        arguments = admit_arguments(decisions, handover.rows)
-        if stored := bool(scalar(db, SQL["admit_then_wake"], (as_text(positions), *arguments))):
+        arguments = as_text(positions), *admit_arguments(decisions, handover.rows)
+        if stored := _admit(db, arguments, strays.collected_in(decided)):
             self._positions |= ends
         return stored
 
@@ -149,6 +149,15 @@ class Intake(Copier):
         lag = clients.lag(reader, assigned)[self._topic]
         metrics.CONSUMER_LAG.labels(self.name, self._topic).set(lag)
         self._stalls.measure(reader, assigned)
+
+
+def _admit(db: Database, arguments: tuple[object, ...], collected: dict[str, list[str]]) -> bool:
+    if not collected:
+        return bool(scalar(db, SQL["admit_then_wake"], arguments))
+    with db.transaction():
+        if stored := bool(scalar(db, SQL["admit"], arguments)):
+            strays.pass_on_late(db, collected)
+    return stored
 
 
 def _receipts(messages: Sequence[Message]) -> list[Outgoing]:

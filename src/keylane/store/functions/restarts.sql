@@ -15,7 +15,7 @@ begin
     select * into found_run from live where run_id = run for no key update;
     if not found or found_run.quarantine is not null or exists (
         select from waits where run_id = run and kind in ('approval', 'signal') and decision is null
-    ) then
+    ) or exists (select from ended where run_id = successor) then  -- an operator was quicker
         return false;
     end if;
     moment := now_us();
