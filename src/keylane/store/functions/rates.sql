@@ -1,32 +1,7 @@
 -- Rate limits, as a log of what each has allowed, so that no window has more than its count.
 
--- Take up to `wanted` places of a limit of `most` in `span` microseconds. If it grants fewer,
--- `next_at` says when the next is free. It waits for the limit's row, and keeps that locked.
-create or replace function spend_rate(
-    rate text, most integer, span bigint, wanted integer, out granted integer, out next_at bigint
-) language plpgsql as $$
-declare
-    so_far bigint;
-    moment bigint;
-begin
-    insert into rates (name) values (rate)
-    on conflict (name) do update set spent = rates.spent returning spent into so_far;
-    moment := now_us();
-    -- Place n is free once place n - most has left the window.
-    select n + most - so_far - 1, at + span into granted, next_at from rate_spends
-    where name = rate and n between so_far + 1 - most and so_far + wanted - most
-        and at + span > moment
-    order by n limit 1;
-    if not found then
-        granted := least(wanted, most);
-        next_at := case when granted < wanted then moment + span end;
-    end if;
-    if granted > 0 then
-        perform log_rate(rate, most, span, granted, moment);
-    end if;
-end $$;
-
--- When a limit next has a place, or null if it has one at `moment`.
+-- When a limit of `most` in `span` microseconds next has a place, or null if it has one at `moment`.
+-- Place n is free once place n - most has left the window.
 create or replace function rate_free_at(rate text, most integer, span bigint, moment bigint)
 returns bigint language plpgsql stable as $$
 begin
