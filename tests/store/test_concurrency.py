@@ -140,6 +140,17 @@ def test_a_slot_and_a_run_that_come_at_once_wake_the_workers(connection, heard):
     assert (heard(), other.claim()) == ([""], later)
 
 
+def admit_then_wake(db, collecting):
+    run = as_text([{"run_id": "r", "agent": "a", "lane": "k", "seq": 0, "state": "held", "at": 0}])
+    return scalar(db, SQL["admit_then_wake"], ("[]", "r", "{}", run, None, None, None, collecting))
+
+
+def test_events_for_a_run_that_has_ended_are_left_to_the_intake(connection, heard):
+    db = connection()
+    assert admit_then_wake(db, collecting=["r", "ended"]) is None
+    assert (heard(), scalar(db, "select count(*) from journal")) == ([], 0)
+
+
 def test_the_intake_wakes_the_workers_from_a_transaction_of_its_own(connection, heard):
     db = connection()
     db.execute(
@@ -152,6 +163,5 @@ def test_the_intake_wakes_the_workers_from_a_transaction_of_its_own(connection, 
         select set_config('search_path', current_schema() || ', pg_catalog', false)
         """
     )
-    run = {"run_id": "r", "agent": "a", "lane": "k", "seq": 0, "state": "ready", "at": 0}
-    assert scalar(db, SQL["admit_then_wake"], ("[]", "r", "{}", as_text([run]), None, None, None))
+    assert admit_then_wake(db, collecting=["r"])
     assert (heard(), db.execute("select * from woken").fetchall()) == ([""], [(False,)])

@@ -152,12 +152,13 @@ class Intake(Copier):
 
 
 def _admit(db: Database, arguments: tuple[object, ...], collected: dict[str, list[str]]) -> bool:
-    if not collected:
-        return bool(scalar(db, SQL["admit_then_wake"], arguments))
+    """One statement, unless events came for a run that has ended: a transaction holds its lanes."""
+    if (stored := scalar(db, SQL["admit_then_wake"], (*arguments, list(collected)))) is not None:
+        return bool(stored)
     with db.transaction():
-        if stored := bool(scalar(db, SQL["admit"], arguments)):
+        if stored := scalar(db, SQL["admit"], arguments):
             strays.pass_on_late(db, collected)
-    return stored
+    return bool(stored)
 
 
 def _receipts(messages: Sequence[Message]) -> list[Outgoing]:

@@ -100,20 +100,34 @@ begin
     return true;
 end $$;
 
--- `admit` for the intake, which wakes the workers once it has committed.
+-- `admit` for the intake, which wakes the workers once it has committed. If one of the runs that
+-- are `collecting` its events has ended, it stores nothing and answers null.
 create or replace procedure admit_then_wake(
     positions json, run_ids text, bodies text, admitted json, released text[], dismissed json,
-    repeated json, inout stored boolean default null
+    repeated json, collecting text[], inout stored boolean default null
 ) language plpgsql as $$
 declare
     owed text[];
 begin
     perform put_off_wakes();
     stored := admit(positions, run_ids, bodies, admitted, released, dismissed, repeated);
+    if stored and not all_open(collecting) then
+        rollback;
+        stored := null;
+        return;
+    end if;
     perform hold_erased_runs();
     owed := owed_wakes();
     commit;
     perform wake_workers(reason) from unnest(owed) reason;
+end $$;
+
+create or replace function all_open(ids text[]) returns boolean language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+begin
+    return not exists (
+        select from unnest(ids) id where not exists (select from live where run_id = id offset 0)
+    );
 end $$;
 
 -- Give each lane's key to its earliest run, if that run may have it.

@@ -5,7 +5,7 @@ select partition, next_offset from dispatch_positions;
 select admit(%s::json, %s, %s, %s::json, %s::text[], %s::json, %s::json), hold_erased_runs();
 
 -- name: admit_then_wake
-call admit_then_wake(%s::json, %s, %s, %s::json, %s::text[], %s::json, %s::json);
+call admit_then_wake(%s::json, %s, %s, %s::json, %s::text[], %s::json, %s::json, %s::text[]);
 
 -- name: since_last_round
 -- In seconds. No row means that the outbox is empty.
