@@ -42,7 +42,7 @@ test-postgres: .venv/all.installed
 ROUNDS ?= 40
 test-claims: .venv/all.installed
 	KEYLANE_TEST_SEEDS="$(SEEDS)" KEYLANE_TEST_ROUNDS=$(ROUNDS) $(BIN)/pytest \
-		tests/store/test_model.py tests/store/model_faults.py
+		tests/store/test_model.py tests/store/turns/test_model.py tests/store/model_faults.py
 
 .PHONY: test-brokers
 
@@ -135,7 +135,7 @@ SEEDS ?= 1 2 3
 chaos: .venv/all.installed
 	@PYTHONPATH=tests $(BIN)/python -m chaos.run $(SEEDS)
 
-BENCHMARKS := aggregator backlog durable failover floods floor listing llm pages scaling soak
+BENCHMARKS := aggregator backlog durable failover floods floor listing llm pages scaling soak tenants
 .PHONY: $(BENCHMARKS)
 $(BENCHMARKS): .venv/all.installed
 	@PYTHONPATH=tests $(BIN)/python -m benchmarks.$@

@@ -64,12 +64,12 @@ def newcomers_slots(runs):
         return slots
 
 
-def claims(db, tenants, runs, held):
+def claims(db, held, tenants, runs, cap):
     """Commits that end one run and claim the next. Yields one's seconds and the next's pages."""
-    limits = {"cap": {"max_concurrent_runs": 1}, "rate": {"rate_limit": "1/hour"}, None: {}}[held]
+    limits = {"cap": {"max_concurrent_runs": cap}, "rate": {"rate_limit": "1/hour"}, None: {}}[held]
     names = [f"t{number}" for number in range(tenants - OPEN if held else tenants)]
-    worker = Worker(db, slots=tenants + 1, **tenant(**limits))
-    queue(db, names * (runs // len(names)))
+    worker = Worker(db, slots=tenants * cap + 1, **tenant(**limits))
+    queue(db, names * (runs // len(names) + {"cap": cap, "rate": 1, None: 0}[held]))
     while held and (started := worker.claim()):
         if held == "rate":
             worker.claim(end=started, room=0)
@@ -96,18 +96,19 @@ def claims(db, tenants, runs, held):
 
 
 def claim_costs(database, sizes, held, samples=SAMPLES):
-    """For each number of tenants and runs. They alternate, so the machine treats them alike."""
+    """For each number of tenants, runs and cap. They alternate, so the machine treats all alike."""
     with ExitStack() as stack:
-        each = [claims(stack.enter_context(database()), *size, held) for size in sizes]
+        each = [claims(stack.enter_context(database()), held, *size) for size in sizes]
         rounds = list(islice(zip(*each, strict=True), samples))
     return [
         {
             "tenants": tenants,
             "queued": runs,
+            "executing": (tenants - OPEN) * cap if held == "cap" else 0,
             "ms": round(statistics.median(seconds for seconds, _ in own) * 1000, 2),
             "pages": statistics.median(pages for _, pages in own),
         }
-        for (tenants, runs), own in zip(sizes, zip(*rounds, strict=True), strict=True)
+        for (tenants, runs, cap), own in zip(sizes, zip(*rounds, strict=True), strict=True)
     ]
 
 
@@ -120,11 +121,15 @@ def main():
     ok = set(slots) == {1}
     print(json.dumps({"queued": asked.runs, "slots": slots, "ok": ok, "machine": machine()}))
     for held in None, "cap", "rate":
-        sizes = (FEW, SHORT_QUEUE), (FEW, asked.runs), (asked.tenants, asked.runs)
+        # Any agent's claim counts its executing runs, so the few tenants get as many as the many.
+        cap = max((asked.tenants - OPEN) // (FEW - OPEN), 1)
+        sizes = [(FEW, SHORT_QUEUE, cap), (FEW, asked.runs, cap), (asked.tenants, asked.runs, 1)]
+        if held == "cap":
+            sizes.append((FEW, asked.runs, 1))  # shows what that counting costs
         costs = claim_costs(fresh_database, sizes, held)
         same = all(
             larger[measure] <= MAX_RATIO * smaller[measure]
-            for smaller, larger in pairwise(costs)
+            for smaller, larger in pairwise(costs[:3])
             for measure in ("ms", "pages")
         )
         print(json.dumps({"held_by": held, "costs": costs, "ok": same}), flush=True)

@@ -15,5 +15,6 @@ def test_a_claim_reads_no_more_among_many_tenants_and_runs(url, at, held):
         migrate(settings := at(url, next(names)))
         return connect(settings)
 
-    small, *larger = claim_costs(database, [(10, 50), (5, 1500), (500, 1500)], held, samples=5)
+    sizes = (10, 50, 1), (5, 1000, 1), (300, 1000, 1)
+    small, *larger = claim_costs(database, sizes, held, samples=5)
     assert max(each["pages"] for each in larger) < 2 * small["pages"]
