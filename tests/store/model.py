@@ -199,11 +199,13 @@ class Intake(Actor):
             as_text([End(run, "cancelled", 1) for run in dismissed]) if dismissed else None,
             None,
         )
-        tries = [lambda: self.send(SQL["admit"], arguments)[0][0]]
         if self.rng.random() < 0.15:  # the partition's previous reader has the same batch
-            tries.append(lambda: self._as_previous_reader(arguments))
-        with ThreadPoolExecutor() as threads:
-            stored = list(threads.map(lambda attempt: attempt(), tries))
+            with open_connection(self.model.settings) as db, ThreadPoolExecutor() as threads:
+                readers = self, Actor(self.model, db, self.number)
+                answers = list(threads.map(lambda it: it.send(SQL["admit"], arguments), readers))
+        else:
+            answers = [self.send(SQL["admit"], arguments)]
+        stored = [rows[0][0] for rows in answers]
         require(sum(stored) == 1, "a stretch of dispatch is stored once", stored)
         self.model.admitted.update(each["run_id"] for each in new)
         self.held = [run for run in self.held if run not in released + dismissed]
@@ -211,12 +213,6 @@ class Intake(Actor):
         self.did["admitted"] += len(new)
         self.did["released"] += len(released)
         self.did["dismissed"] += len(dismissed)
-
-    def _as_previous_reader(self, arguments):
-        with open_connection(self.model.settings) as db, db.transaction():
-            stored = scalar(db, SQL["admit"], arguments)
-            time.sleep(FLUSH_SECONDS)
-        return stored
 
 
 def register(db, deployment):

@@ -44,12 +44,6 @@ FAULTS = {
         TOO_MANY,
     ),
     "shares grow at the same time": ("reserve_slots", "xact_lock(", "xact_lock_shared(", TOO_MANY),
-    "a share outlasts a lowered cap": (
-        "reserve_slots",
-        "least(own, cap - held_by_others)",
-        "own",
-        TOO_MANY,
-    ),
     "a share is taken while in use": ("make_room", "continue when not found;", "", TOO_MANY),
     "no share is taken": ("make_room", "exit when room >= needed", "exit", "no slot is unused"),
     "a commit does not wait for a pause or a takeover": (

@@ -104,6 +104,16 @@ def test_a_worker_reserves_no_slots_for_runs_that_it_may_not_take(connection):
         assert len(new.claim()) == 4
 
 
+def test_shares_from_before_a_deploy_do_not_pass_its_lower_cap(connection):
+    (one, other), db = crew(connection, 2, slots=4), connection()
+    admit(db, ["t"] * 4)
+    for worker, running in [(each, each.claim(room=2)) for each in (one, other)]:
+        worker.claim(wake=running, room=0)
+    Worker(db, slots=1)
+    with one.db.transaction():
+        assert (len(one.claim()), other.claim()) == (1, [])
+
+
 def test_a_claim_that_another_hinders_says_to_ask_again(connection):
     (one, other), db = crew(connection, 2, slots=4), connection()
     admit(db, ["t"] * 2)
