@@ -8,15 +8,16 @@ for an undeclared effect that happened twice.
 A restore forgets calls. After it a step may have another operation id, and a call that has no
 effect may be made again. No effect may.
 
-The rules for poison events are in `bystanders`.
+The rules for poison events are in `bystanders`, and those of flow control in `flow/`.
 """
 
 from bisect import bisect
 from collections import defaultdict
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from chaos.agents import AGENTS, NEW_NAMES
 from chaos.bystanders import Harm
+from chaos.flow import bursts, limits, turns
 from chaos.records import NEVER, grouped, name_of
 
 # A call that was about to begin when its worker froze does so within this time of the thaw.
@@ -28,10 +29,16 @@ CONCLUSIONS = {"healthy_complete", "false_success", "failed", "cancelled"}
 def check(records):
     """Each kind of violation, with a description of every case. Empty means that all held."""
     history, found = History(records), defaultdict(list)
-    for rule in (_results, _rules, _senders, _steps, _keys, _slots, _verdicts, _remains, _harm):
+    rules = _results, _rules, _senders, _steps, _keys, _slots, _verdicts, _remains, _harm
+    for rule in (*rules, bursts.check, limits.check, turns.check):
         for kind, case in rule(history):
             found[kind].append(case)
     return dict(found)
+
+
+def exercised(history):
+    """How often each mode and limit of flow control made a difference. None may have 0."""
+    return bursts.exercised(history) | limits.exercised(history) | turns.exercised(history)
 
 
 class History:
@@ -50,6 +57,7 @@ class History:
             for name, event in self.events.items()
             if name in self.results
         ]
+        self.calls_of = grouped(records.calls, lambda call: call.agent)
         self.harm = Harm(records)
         self.strays = self._strays()
         self.overtaken = {
@@ -60,6 +68,25 @@ class History:
 
     def era(self, call):
         return bisect(self.records.restores, call.began)
+
+    def restored(self, since, until):
+        return any(since < at < until for at in self.records.restores)
+
+    def first_call(self, name, step=None):
+        """When the destination first heard of that event, if it has."""
+        calls = self.calls.get(name, ())
+        return min((call.began for call in calls if step in (None, call.step)), default=None)
+
+    def ready_after(self, name):
+        """A queued run cannot be ready before it is sent, or before the one ahead makes a call."""
+        agent, key, n = name
+        return max(self.events[name].sent, self.first_call((agent, key, n - 1)) or 0)
+
+    def most_at_once(self, calls):
+        """A run makes one call at a time, so this many runs were executing."""
+        spans = [self.span(call, self.strays) for call in calls]
+        changes = [c for began, ended in spans if began < ended for c in ((began, 1), (ended, -1))]
+        return max(accumulate(change for _, change in sorted(changes)), default=0)
 
     def is_forgotten_and_harmless(self, call):
         """Whether it had no effect, and was first made before a restore."""
@@ -110,6 +137,10 @@ def _results(history):
             yield "wrong_result", f"{name} was run by {result.agent_name}"
         if event.fate == "poison" or (result.status == "failed" and event.fate != "fail"):
             continue  # `Harm` judges these
+        if result.tenant != event.tenant:
+            yield "wrong_result", f"{name} is of the tenant {result.tenant}"
+        if AGENTS[event.agent].burst:
+            continue
         wanted = ("failed", None) if event.fate == "fail" else ("completed", event.n)
         if result.status != "cancelled" and (result.status, result.output) != wanted:
             yield "wrong_result", f"{name} is {result.status}, with {result.output!r}"
@@ -117,7 +148,7 @@ def _results(history):
 
 def _rules(history):
     """A run is cancelled only by its agent's rule, and then it never starts."""
-    results = {name: result for name, _, result in history.runs}
+    results = {name: result for name, _, result in history.runs if not AGENTS[name[0]].burst}
     holders = {}  # by lane, the result of the latest run that was given the key
     for name, result in sorted(results.items()):
         agent, key, n = name
@@ -148,6 +179,8 @@ def _senders(history):
 def _steps(history):
     """Every step of a completed run took effect, and no more often than its tool allows."""
     for name, _, result in history.runs:
+        if AGENTS[name[0]].burst:
+            continue
         calls = history.calls.get(name, ())
         if any(call.run_id != result.run_id for call in calls):
             yield "effect_twice", f"{name} was run under a second run id"
@@ -155,6 +188,8 @@ def _steps(history):
         if result.status == "completed" and done != set(AGENTS[name[0]].steps):
             yield "effect_lost", f"{name} completed with only {sorted(done)}"
     for name, calls in history.calls.items():
+        if AGENTS[name[0]].burst:
+            continue
         for step, attempts in grouped(calls, lambda call: call.step).items():
             eras = grouped(attempts, history.era).values()
             if any(len({call.operation_id for call in era}) > 1 for era in eras):
@@ -166,7 +201,8 @@ def _steps(history):
                 effects = {call.operation_id for call in effects}
             if step != "read_only" and len(effects) > 1:
                 yield "effect_twice", f"{name} had its {step} effect {len(effects)} times"
-    for operation_id, calls in grouped(history.records.calls, lambda c: c.operation_id).items():
+    own = (c for c in history.records.calls if c.step != "read_only" or not AGENTS[c.agent].burst)
+    for operation_id, calls in grouped(own, lambda call: call.operation_id).items():
         if len({(name_of(call), call.step) for call in calls}) > 1:
             yield "operation_id", f"{operation_id} stands for several steps"
 
@@ -174,6 +210,8 @@ def _steps(history):
 def _keys(history):
     """A key's calls are made one at a time, run after run and step after step."""
     for (agent, _), calls in grouped(history.records.calls, lambda c: (c.agent, c.key)).items():
+        if AGENTS[agent].burst:
+            continue
         spans = [(*history.span(call, history.overtaken), call) for call in calls]
         spans = sorted((span for span in spans if span[0] < span[1]), key=lambda span: span[0])
         for (_, ended, before), (began, _, call) in pairwise(spans):
@@ -193,16 +231,7 @@ def _keys(history):
 
 
 def most_at_once(history):
-    """By agent. A run makes one call at a time, so this many of its runs were executing."""
-    most = {}
-    for agent, calls in grouped(history.records.calls, lambda call: call.agent).items():
-        spans = [history.span(call, history.strays) for call in calls]
-        changes = [c for began, ended in spans if began < ended for c in ((began, 1), (ended, -1))]
-        executing = most[agent] = 0
-        for _, change in sorted(changes):
-            executing += change
-            most[agent] = max(most[agent], executing)
-    return most
+    return {agent: history.most_at_once(calls) for agent, calls in history.calls_of.items()}
 
 
 def _slots(history):

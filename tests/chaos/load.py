@@ -6,7 +6,7 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
-from chaos.agents import AGENTS, NEW_NAMES, POISONS
+from chaos.agents import AGENTS, FLOW, NEW_NAMES, POISONS
 from confluent_kafka import Producer
 
 CODE = Path(__file__).with_name("project")
@@ -35,6 +35,8 @@ def write_project(system, directory, topics, version, *, renamed=False):
         }
         if original in POISONS:
             spec |= _poisonous(original)
+        elif original in FLOW:
+            spec |= _controlled(agent, spec["concurrency"])
         elif len(agent.steps) == 1:
             spec |= {"type": "tool", "tool_name": f"destination.{agent.steps[0]}"}
         else:
@@ -57,6 +59,31 @@ def _poisonous(name):
     if name == "isolated":
         spec["isolation"] = "process"
     return spec | {"type": "tool", "tool_name": f"poison.{name}"}
+
+
+def _controlled(agent, concurrency):
+    def given(**fields):
+        return {name: value for name, value in fields.items() if value}
+
+    if agent.workflow:
+        kind = {"type": "workflow", "workflow": agent.workflow}
+    elif agent.model:
+        kind = {"system_prompt": "{run_id}", "tools": ["payments.refund"]}
+        kind["approval"] = {"on_rejection": "continue"}
+    else:
+        kind = {"type": "tool", "tool_name": f"destination.{agent.steps[0]}"}
+    limits = given(
+        max_concurrent_runs=agent.tenant_slots,
+        rate_limit=agent.tenant_rate and str(agent.tenant_rate),
+    )
+    return kind | given(
+        concurrency=agent.burst and concurrency | given(**agent.burst._asdict()),
+        rate_limit=agent.rate and str(agent.rate),
+        tenant=agent.tenants and {"key": "tenant"} | limits,
+        priority=agent.ranked and "priority",
+        model=agent.model,
+        fallback_model=agent.fallback,
+    )
 
 
 def plan_events(seed, count, *, brief=False):

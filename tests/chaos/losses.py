@@ -73,5 +73,6 @@ class Losses:
             assert "Traceback" not in done.stderr, done.stderr
             return done.returncode == 0 and json.loads(done.stdout)
 
+        self._records.recoveries.append(time.monotonic_ns())
         report = wait_until(recovered, "a recovery", timeout=RECOVERY_SECONDS)
         self.recoveries[loss] = {k: v for k, v in report.items() if k.startswith("runs_")}

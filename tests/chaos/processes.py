@@ -6,7 +6,8 @@ import threading
 import time
 from contextlib import contextmanager
 
-from chaos.records import PIDS, Process, Strike
+from chaos.agents import ORIGINALS
+from chaos.records import PIDS, Handed, Process, Strike
 
 POLL_MILLISECONDS = 10
 
@@ -67,6 +68,10 @@ class _Watch:
 
     def _exit(self, pid, _):
         self._records.processes[pid].exited = True
+
+    def _handed(self, _, at, run_id, agent, key, newest, *events):
+        agent, events = ORIGINALS.get(agent, agent), tuple(map(int, events))
+        self._records.handed.append(Handed(at, run_id, agent, key, events, int(newest)))
 
     def _strike(self, pid, at, agent, key, n):
         self._records.strikes.append(Strike(pid, at, agent, key, int(n)))

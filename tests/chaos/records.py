@@ -23,6 +23,10 @@ class Event(Struct, gc=False):
     fate: str | None = None
     agent: str = ""
     after_results: bool = False  # its sender had been told the end of every earlier run of its key
+    sent: int = 0  # just before it was produced, if its agent is one of `FLOW`
+    tenant: str | None = None
+    priority: int = 0
+    pays: bool = False  # whether it asks for a write of its own, in a run that may be restarted
 
 
 class Source(Struct, frozen=True, gc=False):
@@ -40,6 +44,7 @@ class Result(Struct, gc=False):
     context: dict[str, Any] = {}
     written: int = 0  # the record's timestamp
     error: str | None = None
+    tenant: str | None = None
 
 
 class Verdict(Struct, gc=False):
@@ -60,6 +65,30 @@ class Call(Struct, eq=False, gc=False):
     step: str
     ended: int | None = None
     done: bool = False
+
+
+class Handed(Struct, gc=False):
+    """The events that a tool or a model was given, by their `n`."""
+
+    at: int
+    run_id: str
+    agent: str
+    key: str
+    events: tuple[int, ...]
+    newest: int  # the payload's own
+    receipts: frozenset[int] = frozenset()  # the writes that a model was shown
+    answered: int | None = None  # just before the model gave its last reply, if this was for that
+
+
+class Request(Struct, gc=False):
+    """A request of the workflow `limits.ask`, as it reached a provider."""
+
+    at: int
+    agent: str
+    key: str
+    n: int
+    limited: bool  # or else it went to the fallback's provider
+    refused: bool = False  # with a 429
 
 
 class Freeze(Struct):
@@ -118,7 +147,13 @@ class Records:
     calls: list[Call] = field(default_factory=list)
     processes: dict[int, Process] = field(default_factory=dict)
     strikes: list[Strike] = field(default_factory=list)
+    handed: list[Handed] = field(default_factory=list)
+    requests: list[Request] = field(default_factory=list)
     # These come from the harness.
+    listed: dict[str, int] = field(default_factory=dict)  # when a run was first seen to be queued
+    approvals: list[tuple[str, int, bool]] = field(default_factory=list)  # key, n, and the answer
+    attended: set[str] = field(default_factory=set)  # the runs that waited for the operator
+    recoveries: list[int] = field(default_factory=list)  # when each `keylane recover` began
     outages: list[Outage] = field(default_factory=list)
     quarantines: list[Quarantine] = field(default_factory=list)
     vouched_for: set[str] = field(default_factory=set)  # open poison runs whose write had happened

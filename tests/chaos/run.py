@@ -16,10 +16,12 @@ from pathlib import Path
 
 import msgspec
 from chaos import checker, load
-from chaos.agents import AGENTS, LEASE_SECONDS, MAX_ABANDONED_THREADS, ORIGINALS, POISONS
+from chaos.agents import AGENTS, FLOW, LEASE_SECONDS, MAX_ABANDONED_THREADS, ORIGINALS, POISONS
 from chaos.cluster import Cluster
 from chaos.faults import Injector, schedule
 from chaos.fleet import fleet, supervise
+from chaos.flow.models import Models
+from chaos.flow.scripts import Scripts
 from chaos.losses import Losses
 from chaos.on_call import Operator
 from chaos.pace import Pace
@@ -37,11 +39,14 @@ PATIENCE = 60  # seconds without a new record, after which what is missing count
 class Trial:
     """One seed, in an environment of its own."""
 
-    def __init__(self, cluster, system, destination):
-        self.records = Records()
+    def __init__(self, cluster, system, destination, records, seed):
+        self.records, self._calm = records, threading.Event()
         self.awaited = 0  # the events of senders that wait for their results, beside the load
         self._cluster, self._system, self._destination = cluster, system, destination
-        self._sources = {name: system.topic(name, 1 if name in POISONS else 2) for name in AGENTS}
+        narrow = POISONS.keys() | FLOW.keys()
+        self._sources = {name: system.topic(name, 1 if name in narrow else 2) for name in AGENTS}
+        kafka = system.services.kafka
+        self.scripts = Scripts(kafka, self._sources, records, seed, self._calm.is_set)
         self._operator = Operator(system.settings, destination, self.records)
         self._readers = threading.Lock()  # the harness stays out of a schema that is being restored
         self._next_version = system.folder / "project-2"
@@ -50,8 +55,11 @@ class Trial:
         self._renamed = system.folder / "project-3"
         load.write_project(system, self._renamed, self._sources, 3, renamed=True)
 
-    def run(self, events, seconds, faults):
-        """Fills `records`, and gives the counts of what was done."""
+    def run(self, events, seconds, faults, *, brief):
+        """Fills `records`, and gives the counts of what was done.
+
+        A brief run may have left a mode of flow control unused, so it gets a round without faults.
+        """
         system, records = self._system, self.records
         with (
             watching(system.env["CHAOS_PROCESSES"], records),
@@ -64,12 +72,18 @@ class Trial:
             self._log("the load and the faults are over")
             kafka = system.services.kafka
             with closing(Topics(kafka, system.environment, self._sources, records)) as topics:
-                self._drain(topics, len(events) + self.awaited)
+                self._drain(topics, len(events))
+                self._read_calls()
+                if brief and not all(checker.exercised(checker.History(records)).values()):
+                    self._log("one more round")
+                    with ThreadPoolExecutor(1) as pool:
+                        self._attend_to([pool.submit(self.scripts.play)])
+                    self._drain(topics, len(events))
                 self._log("drained")
                 first.stop()
                 topics.read_to_end()  # a repeat could be the very last record
         records.waiting = self._operator.waiting()
-        records.calls = read_calls(self._destination.read_text().splitlines())
+        self._read_calls()
         return {
             "by_kind": dict(sorted(made.items())),
             "recoveries": recoveries,
@@ -83,27 +97,39 @@ class Trial:
         locks = {"postgres": injector.locks[self._cluster.postgres], "readers": self._readers}
         losses = Losses(system, members, self.records, pace, log=self._log, **locks)
         rename = Rename(members, self._renamed, losses, pace, seconds)
-        with ThreadPoolExecutor(len(faults) + 2) as pool:
+        with ThreadPoolExecutor(len(faults) + 3) as pool:
             kafka, rate = self._system.services.kafka, len(events) / seconds
             sending = pool.submit(load.send, kafka, self._sources, events, rate, pace)
             waiting = pool.submit(
                 send_and_wait, system.settings, kafka, self._sources, seconds, pace, self._readers
             )
-            futures = [sending, waiting, *injector.begin(pool, faults, losses, rename)]
-            while not all(future.done() for future in futures):
-                self._attend()
-                time.sleep(0.5)
-        for future in futures:
-            future.result()
+            playing = pool.submit(self.scripts.play)
+            try:
+                self._attend_to([sending, waiting, *injector.begin(pool, faults, losses, rename)])
+            finally:
+                self._calm.set()
+            self._attend_to([playing])
         self.awaited = waiting.result()
         return injector.made, losses.recoveries
+
+    def _attend_to(self, futures):
+        while not all(future.done() for future in futures):
+            self._attend()
+            time.sleep(0.5)
+        for future in futures:
+            future.result()
+
+    def _read_calls(self):
+        *lines, _ = self._destination.read_text().split("\n")
+        self.records.calls = read_calls(lines)
 
     def _attend(self):
         supervise(self._members)
         with self._readers:
             self._operator.attend()
 
-    def _drain(self, topics, count):
+    def _drain(self, topics, planned):
+        count = planned + self.awaited + self.scripts.sent
         heard, attended = time.monotonic(), 0
         while time.monotonic() < heard + PATIENCE:
             if time.monotonic() > attended + 0.5:
@@ -140,25 +166,29 @@ def run_seed(cluster, folder, seed, count=EVENTS, seconds=SECONDS, *, brief=Fals
         "CHAOS_PROCESSES": folder / "processes.log",
     }
     cluster.heal()
-    with System(cluster.services, folder, env) as system:
+    records = Records()
+    with Models(records) as models, System(cluster.services, folder, env | models.env) as system:
         destination.touch()
-        trial = Trial(cluster, system, destination)
+        trial = Trial(cluster, system, destination, records, seed)
         events = load.plan_events(seed, count, brief=brief)
-        done = trial.run(events, seconds, schedule(seed, seconds, brief=brief))
+        done = trial.run(events, seconds, schedule(seed, seconds, brief=brief), brief=brief)
     violations, history = checker.check(trial.records), checker.History(trial.records)
-    sent = len(events) + trial.awaited
+    exercised = checker.exercised(history)
+    if idle := [name for name, count in exercised.items() if not count]:
+        violations["not_exercised"] = idle
+    sent = len(events) + trial.awaited + trial.scripts.sent
     assert len(history.events) == sent, "the checker has not seen every event that was sent"
     if violations:
         (folder / "violations.json").write_text(json.dumps(violations, indent=1))
-        kept = "processes", "exits", "freezes", "outages", "restores", "quarantines"
-        seen = msgspec.json.encode({name: getattr(trial.records, name) for name in kept})
-        (folder / "harness.json").write_bytes(seen)
+        seen = vars(records) | {"events": list(records.events.items()), "calls": None}
+        (folder / "harness.json").write_bytes(msgspec.json.encode(seen))
     return {
         "seed": seed,
         "ok": not violations,
         "events": count,
         "poison_events": sum(event["fate"] == "poison" for _, event in events),
         "awaited_events": trial.awaited,
+        "flow_events": trial.scripts.sent,
         "faults": sum(done["by_kind"].values()),
         "seconds": round(time.monotonic() - began, 1),
         "violations": {k: {"count": len(v), "first": v[0]} for k, v in violations.items()},
@@ -170,6 +200,7 @@ def run_seed(cluster, folder, seed, count=EVENTS, seconds=SECONDS, *, brief=Fals
         "most_at_once": {
             a: n for a, n in checker.most_at_once(history).items() if a not in POISONS
         },
+        "exercised": exercised,
         "bystanders": history.harm.counts(),
     }
 

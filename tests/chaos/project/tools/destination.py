@@ -1,8 +1,8 @@
 """The outside world: one file, to which every call appends a line as it begins and as it ends.
 
 The line `done` is the effect itself. Nothing here removes a repeat, so every repeat shows.
-In a second file each of a node's processes says that it starts, that it exits, and when a poison
-strikes in it.
+In a second file each of a node's processes says that it starts, that it exits, when a poison
+strikes in it, and which events a call of a flow-control agent was given.
 """
 
 import asyncio
@@ -48,16 +48,21 @@ if KIND and "CHAOS_NODE" in os.environ:
     atexit.register(note, "exit")
 
 
-async def call(step, context):
+async def call(step, context, n=None):
+    """`n` names one of a run's several events."""
     event = context["payload"]
     ids = context["operation_id"], context["run_id"], context["agent_name"], event["key"]
+    if "sent" in event:
+        note("handed", *ids[1:], event["n"], *(each["n"] for each in event.get("_events", [event])))
+    if n is not None:
+        event = event | {"n": n}
     line = f"{ME} {time.monotonic_ns()} {' '.join(ids)} {event['n']} {step}"
     os.write(_file, f"begin {line} 0\n".encode())
     outcome = "refused"
     if step == "undeclared" and event["ms"] >= 10:
         writing.add(line)
     try:
-        await asyncio.sleep(event["ms"] / 1000)
+        await asyncio.sleep((step == "read_only" and event.get("thinks")) or event["ms"] / 1000)
         if event.get("fate") == "fail":
             raise PermanentError("told to fail")
         if random.random() < 0.002:
