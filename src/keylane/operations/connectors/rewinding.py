@@ -154,9 +154,14 @@ def _effects(project: Project, history: History, has_others: bool) -> Iterator[s
     )
     for name in history.counts:
         if (rule := project.agents[name].spec.concurrency) and rule.on_conflict != "queue":
+            outcome = (
+                f"a key's events will share runs, up to {rule.max_events} in each"
+                if rule.on_conflict == "collect"
+                else "most runs of a busy key will be dropped or replaced"
+            )
             yield (
                 f"{name} has `on_conflict: {rule.on_conflict}`. History arrives all at once, so "
-                "most runs of a busy key will be dropped or replaced."
+                f"{outcome}."
             )
     if has_others:
         yield "The topic's other agents get nothing twice, but they wait while it is read."
