@@ -39,8 +39,7 @@ def for_the_ledger(record: Record, call: Invocation, agent: Agent) -> str | None
                 f"without its result. Allow {tool.name} and the writes that follow, though one of "
                 "them may do the same again?"
             )
-    # An idempotent tool that takes no context knows a repeat by its arguments.
-    harmless = tool.declaration.idempotent and not tool.takes_context
+    harmless = tool.is_harmless_to_repeat
     if repeats_after_a_restart(record, call):
         return f"Before a restart, this very call to {tool.name} was made. Make it again?"
     if record.interrupted and not harmless and ledger.passes_an_interrupted_write(record, request):

@@ -34,6 +34,8 @@ def cut_short(record: Record, why: str) -> str | None:
 def unreached(record: Record, has_workflow: bool) -> str | None:
     """A run's handlers know nothing of the inherited effects that its code has yet to come to."""
     if tools := ledger.left_behind(record, has_workflow):
+        if not record.inherited_at:
+            return f"{', '.join(tools)} was called for its events before a restart"
         return f"it had called {', '.join(tools)} before it was retried, replanned or migrated"
     return None
 

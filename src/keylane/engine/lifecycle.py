@@ -179,6 +179,10 @@ def _end(
     wraps: bool = False,
 ) -> End:
     record = execution.record
+    restarted = status == "failed" and record.interrupted and not record.inherited_at
+    if restarted and (unreached := cancelling.unreached(record, execution.agent.has_workflow)):
+        wraps |= bool((last := record.last_failure()) and last.error == error)
+        error = f"{error} ({unreached}, and this run did not get that far)"
     end = execution.recorder.end(status, error, output, published, wraps, execution.restarted_by)
     if record.started_at:
         durations(record.event.agent).observe((end.at - record.started_at) / SECOND)

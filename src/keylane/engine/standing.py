@@ -5,6 +5,7 @@ import asyncio
 from msgspec import structs
 
 from keylane.engine.execution import Execution
+from keylane.engine.restarts import redoing
 from keylane.engine.step import NO_PERSON, Abandoned, Step
 from keylane.errors import StepFailed
 from keylane.journal import entries as e
@@ -53,8 +54,10 @@ def _taken_over(record: Record, request: Request | None) -> e.StepState | None:
 def is_in_question(execution: Execution, request: Request | None, approved: bool) -> bool:
     """Before a write, or with no request before the run completes."""
     record = execution.record
+    if not request and any(redoing.outdated(record)):
+        return True
     earlier = _taken_over(record, request)
-    if ledger.is_settled(earlier):
+    if not record.inherited_at or ledger.is_settled(earlier):
         return False
     if approved:
         return bool(ledger.in_question(record, earlier))
@@ -77,13 +80,16 @@ async def review(step: Step, request: Request | None, approved: bool) -> None:
     earlier = _taken_over(record, request)
     # A call that has substitutes is approved first, for without it the run may come back to them.
     put_off = not approved and ledger.substitutes(record, earlier)
-    doubts = [] if put_off else ledger.in_question(record, earlier)
-    if doubts and step.unattended:
+    doubts = ledger.in_question(record, earlier) if record.inherited_at and not put_off else []
+    reasons = [(call, _why(call, suspects)) for call, suspects in doubts]
+    reasons += () if request else redoing.outdated(record)
+    if reasons and step.unattended:
         raise StepFailed(NO_PERSON)
     asked = {id(call) for call in record.open_questions().values()}
-    for call, suspects in doubts:
+    for call, why in reasons:
         if id(call) not in asked:
-            recorder.question(call, _why(call, suspects))
+            asked.add(id(call))
+            recorder.question(call, why)
     questions = record.open_questions()
     answers = {token: await step.decision(token) for token in questions}
     for token, answer in answers.items():

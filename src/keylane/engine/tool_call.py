@@ -10,7 +10,8 @@ Each phase is stored before the run acts on it. `ToolCall.perform` has one case 
     refused          back off, while attempts are left    again
     denied           the step fails
     raised, cut_off  the remedy in `journal.effects`      again, refused, returned, verified
-    verified         the step has its result              cut_off, if a failed check disputes it
+    verified         the step has its result              cut_off, if a failed check disputes it;
+                                                          again, if `restarts.redoing` says so
 """
 
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from keylane.calls.transport import Unsent
 from keylane.clock import SECOND
 from keylane.engine import restored, supplied
 from keylane.engine.limits.turns import is_in_line, turn
+from keylane.engine.restarts import redoing
 from keylane.engine.step import Abandoned, CutOff, Purpose, Step
 from keylane.engine.waits import MAX_WAIT_SECONDS
 from keylane.errors import ArgumentError, PermanentError, StepFailed, StopProcessing, TransientError
@@ -81,6 +83,8 @@ class ToolCall:
                 self._doubt("cut_off", "its worker was lost", record.lost_at)
             elif state.phase == "verified" and state.standing == "disputed":
                 self._dispute()
+            elif state.origin and state.phase == "verified" and self._is_made_again():
+                self.recorder.advance(state, "again")
             while state.phase != "verified":
                 match state.phase:
                     case "again" if state.effect == "unknown" and not self._may_repeat():
@@ -112,6 +116,10 @@ class ToolCall:
             step.release_process()
 
     # Attempts
+
+    def _is_made_again(self) -> bool:
+        agent = self.step.execution.agent
+        return redoing.is_made_again(self.recorder.record, self.state, self.tool, agent)
 
     async def _prepare(self) -> tuple[dict[str, Any], e.Stored | None]:
         if not self.step.may_act:

@@ -77,6 +77,7 @@ class Record:
     last_check: e.Delivered | None = None  # the latest that answered
     dismissed: Dismiss | None = None
     interruption: e.Interruption | None = None
+    signalled = False  # as far as its notes tell
     restarts: str | None = None  # the run whose place it took
     interrupted: tuple[e.Interrupted, ...] = ()  # what it knows of that run, and of those before it
     collects = False  # its payload has `_events`
@@ -207,6 +208,8 @@ class Record:
                 self.forced |= bool(note.detail.get("force"))
             case "recover":
                 self.recovered = True
+            case "signalled":
+                self.signalled = True
             case "interrupted":
                 self.interruption = e.Interruption(note.detail["run_id"], note.at)
             case "interrupt_withdrawn":

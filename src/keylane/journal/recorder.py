@@ -240,7 +240,8 @@ class Recorder:
         self.reporter.effect(self.stamp(), step.asked, state, evidence)
 
     def withdraw_questions(self) -> None:
-        for token in self.record.open_questions() if self.record.inherited_at else ():
+        record = self.record
+        for token in record.open_questions() if record.inherited_at or record.interrupted else ():
             self.close_question(token, e.WITHDRAWN)
 
     def effect_detail(self, step: e.StepState) -> dict[str, Any]:

@@ -119,20 +119,23 @@ def _start(lane: Lane, held: Held) -> Release:
     return Release(run_id=lane.run_id)
 
 
+def may_restart(active: Gathered, waiting: Gathered, terms: Burst, overdue: int) -> bool:
+    """Events that are as old as `overdue` have waited for `max_wait`."""
+    if (active.collects, active.tenant) != (waiting.collects, waiting.tenant):
+        return False
+    # However slow a run is, it can be restarted once.
+    if active.restarts and active.since <= overdue:
+        return False
+    count, size = active.count + waiting.count, active.size + waiting.size
+    return not active.collects or _fits(count, size, terms)
+
+
 def interrupt(lane: Lane, command: Submit, now: int) -> Interrupt | None:
     """Ask the active run to make way for the held one, which this event has opened or joined."""
     terms, at, active, held = terms_of(command), command.event.at, lane.active, lane.held
     if not (terms.restart and active and held and held.gathered and held.seq == lane.after):
         return None
-    waiting = held.gathered
-    if (active.collects, active.tenant) != (waiting.collects, waiting.tenant):
-        return None
-    # However slow a run is, it can be restarted once.
-    if active.restarts and at >= active.since + held.max_wait:
-        return None
-    if active.collects and not _fits(
-        active.count + waiting.count, active.size + waiting.size, terms
-    ):
+    if not may_restart(active, held.gathered, terms, at - held.max_wait):
         return None
     if held.interrupted_at is not None and at < held.interrupted_at + ASK_AGAIN_AFTER:
         return None

@@ -281,6 +281,11 @@ class Tool:
         """The fields that it sets in its context, and whether it may set others."""
         return wrappers.fields_set_by(self.function) if self.takes_context else ([], False)
 
+    @property
+    def is_harmless_to_repeat(self) -> bool:
+        """An idempotent tool that takes no context knows a repeat by its arguments."""
+        return self.declaration.idempotent and not self.takes_context
+
     @functools.cached_property
     def defaults(self) -> dict[str, Any]:
         every = self.signature.parameters.values()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -39,6 +39,7 @@ class Arrival:
 
     run_id: str
     during: str | None
+    may_restart: Callable[[Record], bool] = lambda _: True  # by the rules of its lane
 
     def comes_with(self, entry: e.Entry) -> bool:
         if not isinstance(entry, e.Asked):
@@ -163,6 +164,8 @@ class MemoryHost:
     def _interrupt(self, run_id: str, entries: list[e.Entry]) -> None:
         if (arrival := self._trial.arrival) and any(map(arrival.comes_with, entries)):
             self._trial.arrival, execution = None, self.execution
+            if not arrival.may_restart(execution.record):
+                return
             self._memory.note(run_id, "interrupted", run_id=arrival.run_id)
             request = f"restart {arrival.run_id} {self.now()}"
             execution.loop.call_soon(execution.notify, execution.notifications + 1, request)

@@ -1,9 +1,16 @@
 """Events that each arrive while the run before them is at work."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 
+from keylane.clock import SECOND
 from keylane.errors import UsageError
+from keylane.journal.record import Record
+from keylane.lanes import bursts
+from keylane.lanes.rows import Gathered
+from keylane.router.routing import burst_of
+from keylane.streams.topics import DEFAULT_EVENT_LIMIT
 from keylane.testing.environment import Environment
 from keylane.testing.host import Arrival
 from keylane.testing.sandbox_run import SandboxRun
@@ -26,10 +33,24 @@ def run_restarts(
     if events[0].key is None or len({(it.key, it.whole_key, it.tenant) for it in events}) > 1:
         raise UsageError(f"The events must have the same {rule.key}, and the same tenant.")
     runs = [SandboxRun(environment, *each, script) for each in zip(events, payloads, strict=True)]
+    terms, by_id = burst_of(rule, DEFAULT_EVENT_LIMIT), {each.id: each for each in runs}
+
+    def gathered(record: Record) -> Gathered:
+        oldest, size = record, sum(len(each.payload) for each in record.events)
+        while oldest.restarts:
+            oldest = by_id[oldest.restarts].record
+        since = oldest.started_at or oldest.event.at  # which is when it would have been sent
+        tenant, count = record.event.tenant, len(record.events)
+        return Gathered(record.collects, tenant, since, count, size, record.restarts)
+
+    def may_restart(following: SandboxRun, active: Record) -> bool:
+        overdue = environment.memory.now() - int(terms.max_wait * SECOND)
+        return bursts.may_restart(gathered(active), gathered(following.record), terms, overdue)
+
     for run, following in pairwise(runs):
-        run.trial.arrival = Arrival(following.id, during)
+        run.trial.arrival = Arrival(following.id, during, partial(may_restart, following))
     for run in runs:
-        run.arrived_with = {each.id: each for each in runs}
+        run.arrived_with = by_id
     runs[0].queue(runs[1:])
     if runs[0].advance().record.ended and runs[0].trial.arrival:
         what = f"a call to {during}" if during else "a step"

@@ -43,6 +43,8 @@ FILES = {
             try:
                 for event in payload.get("_events", [payload]):
                     paid.append(await run.call(refund, event["amount"]))
+                if payload.get("packs"):
+                    paid.append(await run.signal("packed"))
                 if payload.get("slow"):
                     await run.call(look, payload["key"])
             except BaseException:
@@ -183,6 +185,20 @@ def test_a_run_goes_on_if_its_successor_is_cancelled_first(desk, key):
     second.result()
     shut.unlink()
     assert first.result()["output"] == ["refunded 5"]
+
+
+@pytest.mark.parametrize("early", [True, False])
+def test_a_run_that_is_sent_a_signal_goes_on(desk, key, early):
+    (shut := desk.world / f"{key}.shut").touch()
+    first = desk.ask("each", key=key, amount=5, packs=True)
+    wait_until(lambda: refunds(desk, key))
+    if not early:
+        desk.ask("each", key=key, amount=7)
+        noted(first, "interrupted")
+    assert desk.cli("signal", first.run_id, "packed", '"boxed"').returncode == 0
+    desk.ask("each", key=key, amount=9).show()
+    shut.unlink()
+    assert first.result()["output"] == ["refunded 5", "boxed"]
 
 
 def test_a_run_that_waits_for_approval_answers_its_own_event(desk, key):

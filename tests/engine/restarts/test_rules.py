@@ -49,6 +49,13 @@ def declines():
 def whole(payload):
     seen.append([each["n"] for each in payload.get("_events", [payload])])
 
+def invoice():
+    seen.append("invoice")
+
+@tool(read_only=True)
+def refunded():
+    return sum(each for each in seen if isinstance(each, int))
+
 @tool(read_only=True)
 async def look():
     await asyncio.sleep(0.02)
@@ -59,7 +66,8 @@ EVENTS = [{"key": 1, "n": n} for n in (5, 7, 9)]
 @pytest.fixture
 def sandbox(tmp_path):
     def make(body="pass", mode="collect", fields="type: workflow\nworkflow: main.flow", **more):
-        rule = f"concurrency: {{key: key, on_conflict: {mode}, restart: true}}"
+        terms = more.pop("terms", "")
+        rule = f"concurrency: {{key: key, on_conflict: {mode}, restart: true, {terms}}}"
         lines = "\n".join(f"    {line}" for line in dedent(body).splitlines())
         flow = "async def flow(run, payload):\n    events = payload.get('_events', [payload])\n"
         files = {
@@ -110,6 +118,95 @@ def test_an_idempotent_write_with_other_arguments_needs_none(sandbox):
     body = "await run.call(label, payload['n'])\nawait run.call(look)"
     assert statuses(sandbox(body).restart("a", EVENTS[:2])) == ["cancelled", "completed"]
     assert seen() == ["label 5", "label 7"]
+
+
+def numbered(*numbers):
+    return [{"key": 1, "n": n} for n in numbers]
+
+
+@pytest.mark.parametrize(
+    ("write", "second"),
+    [
+        ("run.call(label, payload['n'])", "cancelled"),
+        ("run.call(refund, payload['n'])", "completed"),
+        ("run.call(refund, 1) if payload['n'] == 1 else run.call(invoice)", "completed"),
+        ("run.emit('state', payload['n'], key='k')", "completed"),
+    ],
+)
+def test_a_state_that_comes_back_is_written_again(sandbox, write, second):
+    box = sandbox(f"await ({write})\nawait run.call(look)")
+    runs = box.restart("a", numbered(1, 2, 1), during="look", approvals=True)
+    first, _, last = seen() or [each["value"] for run in runs for each in run.emitted]
+    assert (first, statuses(runs)) == (last, ["cancelled", second, "completed"])
+
+
+@pytest.mark.parametrize(
+    ("then", "made"), [("look", ["label 0"] * 2), ("invoice", ["label 0", "invoice"])]
+)
+def test_an_idempotent_write_is_made_again_unless_it_could_undo_a_later_one(sandbox, then, made):
+    body = f"await run.call(label, 0)\nawait run.call({then})\nawait run.call(look)"
+    assert sandbox(body).restart("a", EVENTS[:2], during="look")[1].status == "completed"
+    assert seen() == made
+
+
+OWED = "await run.call(refund, payload['n'] - await run.call(refunded))"
+BILLED = "for event in events:\n    await run.call(refund, event['n'])\nawait run.call(invoice)"
+
+
+@pytest.mark.parametrize("stands", [True, False])
+@pytest.mark.parametrize(
+    ("body", "made", "again"), [(OWED, [50], 50), (BILLED, [50, "invoice", 100], "invoice")]
+)
+def test_a_person_says_whether_an_outdated_write_is_enough(sandbox, body, made, again, stands):
+    box = sandbox(f"{body}\nawait run.call(look)")
+    _, new = box.restart("a", numbered(50, 100), during="look")
+    assert (new.status, seen()) == ("waiting", made)
+    assert [each["standing"] for each in new.effects].count("in_question") == 1
+    assert new.resolve(Happened(None) if stands else NotHappened()).status == "completed"
+    assert seen() == made + [again] * (not stands)
+
+
+def test_writes_for_each_event_raise_no_question_though_what_precedes_them_changes(sandbox):
+    body = """
+    await run.call(refunded)
+    for event in events:
+        await run.call(refund, event["n"])
+    for event in events:
+        await run.call(invoice)
+    await run.call(look)
+    """
+    assert sandbox(body).restart("a", EVENTS, during="look")[-1].status == "completed"
+    assert seen() == [5, "invoice", 7, "invoice", 9, "invoice"]
+
+
+@pytest.mark.parametrize("wait", ["run.signal('packed')", "run.approval('Pay?')"])
+def test_a_run_whose_redoing_would_wait_for_the_same_answer_goes_on(sandbox, wait):
+    body = f"await {wait}\nawait run.call(refund, payload['n'])\nawait run.call(look)"
+    old, _ = sandbox(body).restart("a", EVENTS[:2], during="look")
+    assert (old.approve() if old.approvals else old.signal("packed")).status == "completed"
+
+
+def test_a_failure_names_the_writes_that_the_run_had_not_come_back_to(sandbox):
+    body = f"assert payload['n'] == 5, 'bad event'\n{EACH}"
+    _, new = sandbox(body).restart("a", EVENTS[:2], during="look")
+    assert "bad event" in new.error
+    assert "t.refund was called for its events before a restart" in new.error
+
+
+@pytest.mark.parametrize(
+    ("terms", "pad", "outputs"),
+    [
+        ("max_events: 2", "", [None, 2, 1]),
+        ("", "x" * 400_000, [None, 2, 1]),
+        ("max_wait: 5", "", [None, 2, 1]),
+        ("", "", [None, None, 3]),
+    ],
+    ids=["max_events", "size", "max_wait", "within"],
+)
+def test_a_sandbox_keeps_to_the_limits_of_a_restart(sandbox, terms, pad, outputs):
+    box = sandbox(f"await run.sleep(10)\n{EACH}", terms=terms)
+    runs = box.restart("a", [each | {"pad": pad} for each in EVENTS], during="look")
+    assert [run.output for run in runs] == outputs
 
 
 def test_a_write_in_doubt_is_settled_while_nothing_else_starts(sandbox):

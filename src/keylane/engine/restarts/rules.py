@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from keylane.engine.restarts import redoing
 from keylane.journal import entries as e
 from keylane.journal.record import Record
 from keylane.project.model import Agent
@@ -14,9 +15,13 @@ def answer(record: Record, interrupt: e.Interruption, agent: Agent | None) -> An
     """A run that has not started needs no `agent`."""
     if _is_with_an_operator(record) or _waited_for_a_person(record, interrupt.at):
         return "never"
+    if _would_lose_an_answer(record):
+        return "never"
     if record.timed_out or any(step.effect == "unknown" and step.finished for step in record.steps):
         return "never"
     if agent and (_is_answering(record, agent) or _is_undoing(record)):
+        return "never"
+    if agent and redoing.has_written_past(record, agent):
         return "never"
     return "later" if any(map(is_unsettled, record.steps)) else "now"
 
@@ -51,6 +56,18 @@ def _waited_for_a_person(record: Record, at: int) -> bool:
         if not (outcome.failure or acted):
             return True
     return False
+
+
+def _would_lose_an_answer(record: Record) -> bool:
+    """Nobody sends a signal twice, and a run that redoes these events would ask the same again."""
+    for wait in record.waits.values():
+        opened, outcome = wait.opened, wait.decision and wait.decision.outcome
+        own = opened.kind == "approval" and not record.steps[opened.step].asked.name
+        if outcome == "signalled" or opened.question:
+            return True
+        if own and record.collects and outcome in e.ACCEPTED:
+            return True
+    return record.signalled
 
 
 def _is_answering(record: Record, agent: Agent) -> bool:

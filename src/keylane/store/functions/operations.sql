@@ -95,6 +95,6 @@ begin
         return false;
     end if;
     insert into signals (run_id, name, decision) values (run, signal, decided);
-    perform add_note(run, 'signalled', detail);
+    perform add_note(run, 'signalled', detail), withdraw_interrupt(run);
     return true;
 end $$;

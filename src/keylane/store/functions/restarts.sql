@@ -15,7 +15,8 @@ begin
     select * into found_run from live where run_id = run for no key update;
     if not found or found_run.quarantine is not null or exists (
         select from waits where run_id = run and kind in ('approval', 'signal') and decision is null
-    ) or exists (select from ended where run_id = successor) then  -- an operator was quicker
+    ) or exists (select from signals where run_id = run)
+    or exists (select from ended where run_id = successor) then  -- an operator was quicker
         return false;
     end if;
     moment := now_us();
@@ -29,7 +30,7 @@ begin
     return false;
 end $$;
 
--- The run that was to take this one's place will not, so this one goes on with its events.
+-- The run goes on with its events: its successor was cancelled, or it has a signal to act on.
 create or replace function withdraw_interrupt(run text) returns void language plpgsql as $$
 begin
     perform share_scheduling();
