@@ -3,13 +3,14 @@
 import json
 from collections import Counter
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.backups import delete_topics, dump, restore
-from support.system import System
+from support.system import System, write_files
 from support.waiting import wait_until
 
 from keylane.lanes import rules
@@ -100,6 +101,15 @@ def test_an_event_is_a_duplicate_within_its_rewind_and_afterwards_but_not_across
     ]
     rows = Rows()  # its history had been skipped
     assert [*map(runs, ("1", None))] == [True, False]
+
+
+@pytest.mark.parametrize(("mode", "drops"), [("coalesce", True), ("collect", False)])
+def test_a_preview_warns_of_dropped_runs_only_where_that_happens(tmp_path, mode, drops):
+    rule = f"concurrency: {{key: id, on_conflict: {mode}}}"
+    write_files(tmp_path, {"agents/a.yaml": f"name: a\ndescription: A\nmodel: openai/gpt\n{rule}"})
+    history = SimpleNamespace(counts={"a": None})
+    _, warning = rewinding._effects(load_project(tmp_path), history, False)
+    assert ("dropped" in warning) == drops
 
 
 def write(system, topic, agents, folder=None, **more):
