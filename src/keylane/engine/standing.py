@@ -96,7 +96,11 @@ async def review(step: Step, request: Request | None, approved: bool) -> None:
         recorder.close_question(token, answer)
     gone = [questions[token] for token, it in answers.items() if it.outcome == "not_happened"]
     undone = _ids(gone)
-    stand = tuple(each for each in _ids([*questions.values()]) if each not in undone)
+    standing = [*questions.values()]
+    if gone and not doubts:  # it is only outdated, which casts no doubt on the writes before it
+        before = calls_in(record.steps[: max(call.asked.step for call in gone)])
+        standing += [call for call in before if call.effect == "verified"]
+    stand = tuple(each for each in _ids(standing) if each not in undone)
     stale = _ids([each for call, later in doubts if call in gone for each in later])
     if answers:
         recorder.add(e.Reviewed(recorder.stamp(), stand, undone, stale))

@@ -20,6 +20,7 @@ from keylane.journal.receipts import note_progress
 from keylane.journal.recorder import Recorder
 from keylane.journal.values import digest
 from keylane.messages.results import TokenUsage
+from keylane.project.model import Agent
 
 Perform = Callable[["Step"], Awaitable[Any]]
 Purpose = Literal["read", "write", "settle"]
@@ -53,6 +54,7 @@ class Owner(Protocol):
     """What a step needs of its `Execution`."""
 
     host: Host
+    agent: Agent
     recorder: Recorder
     values: Values
     loop: asyncio.AbstractEventLoop

@@ -323,6 +323,36 @@ def test_a_crash_at_any_point_repeats_no_write(sandbox):
         story([point])
 
 
+def test_a_crash_loses_no_write_that_is_to_be_made_again(sandbox):
+    box = sandbox(f"{BILLED}\nawait run.call(label, 0)\nawait run.call(look)")
+
+    def truth(effect):
+        if effect.get("question"):
+            return NotHappened()
+        invoices = seen().count("invoice") == 2
+        made = effect["request"]["amount"] in seen() if effect["request"] else invoices
+        return Happened(None) if made else NotHappened()
+
+    def story(crashes):
+        seen().clear()
+        script = Script(None, {}, truth, True)
+        old, new = (
+            SandboxRun(box, box.new_event("a"), box.payload_of(each), script, Trial(at))
+            for each, at in zip(EVENTS, ((), crashes), strict=False)
+        )
+        old.trial.arrival = Arrival(new.id, "look")
+        old.queue([new])
+        old.advance()
+        writes = [each for each in seen() if each != "label 0"]
+        assert (new.status, writes) == ("completed", [5, "invoice", 7, "invoice"]), crashes
+        assert "label 0" in seen()[seen().index(7) :], crashes
+        return list(new.trial.points.passed)
+
+    box.run("a", EVENTS[0])
+    for point in story(()):
+        story([point])
+
+
 def test_a_test_that_would_restart_nothing_says_so(sandbox):
     box = sandbox(EACH)
     with pytest.raises(UsageError, match="without a call to refnud"):
