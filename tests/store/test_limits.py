@@ -75,6 +75,32 @@ class Store:
             )
         return at and (place or True)
 
+    def ask_as(self, number, turn, priority=0, since=None):
+        """The same for a run of a tenant, against one call an hour."""
+        self.db.execute(
+            "insert into live (run_id, agent, lane, seq, state, created_at, started_at) "
+            "values (%s, 'a', %s, 0, 'waiting', 1, 1) on conflict do nothing",
+            (str(number), str(number)),
+        )
+        self.db.execute(
+            "update live set state = 'waiting', turn = %s, priority = %s where run_id = %s",
+            (turn, priority, str(number)),
+        )
+        terms = {"rate": "r", "most": 1, "span": HOUR, "ahead": 0, "step": str(number)}
+        who = {"run_id": str(number), "since": number if since is None else since}
+        [(place, *_)] = self.db.execute(SQL["take_place"], terms | who)
+        return place
+
+    def served(self, calls):
+        """The runs that get the next places of `ask_as`."""
+        order = []
+        for _ in range(calls):
+            self.let_pass(HOUR)
+            [number] = self.woken()
+            assert self.ask(number, 1)
+            order.append(number)
+        return order
+
     def settle(self, place, made=True):
         self.db.execute(SQL["settle_place"], {"rate": "r", "place": place, "made": made})
 
@@ -95,7 +121,7 @@ class Store:
 def store(migrated):
     with open_connection(migrated) as db:
         db.execute("set synchronous_commit = off")
-        for table in (*MOMENTS, "rates", "live", "workers"):
+        for table in (*MOMENTS, "rates", "limit_turns", "live", "workers"):
             db.execute(f"delete from {table}")
         yield Store(db)
 
@@ -173,6 +199,46 @@ def test_only_the_earliest_are_woken_and_nobody_jumps_the_line(store):
     assert store.ask(4, 2)
     assert store.ask(3, 2)
     assert store.woken() == []
+
+
+def test_tenants_take_turns_in_a_line(store):
+    assert store.ask(0, 1)
+    for number in range(1, 9):
+        assert not store.ask_as(number, "a noisy", priority=9)
+    assert store.served(2) == [1, 2]
+    for number, turn in {20: "a quiet", 21: "a quiet", 30: None}.items():
+        assert not store.ask_as(number, turn)
+    assert store.served(9) == [3, 20, 30, 4, 21, 5, 6, 7, 8]
+    assert store.engaged() == {}
+    assert store.count("limit_turns") == 0
+
+
+@pytest.mark.parametrize("other", ["a a", "a z"])
+def test_asking_again_takes_no_turn_from_another_tenant(store, other):
+    assert store.ask(0, 1)
+    for number, turn in {1: "a noisy", 2: "a noisy", 3: other}.items():
+        store.ask_as(number, turn)
+    assert store.served(1) == [1]
+    store.let_pass(HOUR)
+    assert not store.ask_as(2, "a noisy")
+    assert store.woken() == [3]
+
+
+def test_priority_orders_a_tenants_calls_and_starves_none(store):
+    assert store.ask(0, 1)
+    store.ask_as(1, "a t", priority=-1)
+    for number in range(2, 13):
+        store.ask_as(number, "a t")
+    store.ask_as(13, "a t", priority=0.5)
+    assert store.served(13) == [13, *range(2, 10), 1, 10, 11, 12]
+
+
+def test_the_handlers_of_cancelled_runs_go_before_every_tenant(store):
+    assert store.ask(0, 1)
+    store.ask_as(1, "a t", priority=9)
+    for number in (2, 3):
+        store.ask_as(number, "a t", since=0)
+    assert store.served(3) == [2, 3, 1]
 
 
 def test_a_run_that_has_ended_or_does_not_come_holds_nobody_up(store):

@@ -57,7 +57,7 @@ class Limits(Protocol):
         """If not, a call to a provider with no rate need not ask."""
 
     async def ask(self, limit: Limit, step: str, run_id: str, since: int) -> Granted | Denied:
-        """A step that is denied stays in line, behind those with an earlier `since`."""
+        """A step that is denied stays in line, behind its tenant's with an earlier `since`."""
 
     async def leave(self, step: str) -> None:
         """The step no longer waits."""

@@ -2,6 +2,9 @@
 -- But a call's place is dated only once the call has arrived, and may be given back, so places leave
 -- the window in any order and have to be counted.
 --
+-- In a limit's line tenants take turns, and priority orders a tenant's steps. A run that waits here
+-- has given up its slot, so the turns for slots alone would let one tenant fill the line.
+--
 -- Whoever changes a limit's places or waiters has locked its row in `limits`.
 
 -- Lock a limit, give it these terms, and count the places in the window that ends now. Only those
@@ -69,6 +72,32 @@ begin
     ) - expected_waiters(r));
 end $$;
 
+-- The place at the back of a line. The handlers of cancelled runs stay at its front.
+create or replace function back_of_line(turn text) returns bigint language sql as $$
+    select case when turn = '' then 0 else nextval('limit_place_numbers') end
+$$;
+
+-- How many waiters may be due before this one, counted as far as `most`.
+create or replace function waiters_ahead(w limit_waiters, most integer)
+returns integer language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
+begin
+    return (
+        select count(*) from (
+            select from limit_waiters
+            where name = w.name and called_at is null
+                and (turn, rank, since, step) < (w.turn, w.rank, w.since, w.step)
+            order by turn, rank, since, step limit most
+        ) earlier
+    ) + (
+        select count(*) from (
+            select from limit_waiters
+            where name = w.name and called_at is null and turn > w.turn and w.turn <> ''
+            order by turn limit most
+        ) others
+    );
+end $$;
+
 -- Give a step a place, dated `ahead` microseconds from now, or else keep it in line. Then `until`
 -- is a time by which its turn should long have come, and `paused` says if a provider is the cause.
 create or replace function take_place(
@@ -80,21 +109,22 @@ declare
     r limits := open_limit(rate, most, span);
     moment bigint := now_us();
     mine limit_waiters;
+    asking limit_waiters;
     room integer;
     may_go boolean;
 begin
     select * into mine from limit_waiters where step = asker and name = rate;
+    asking := row(asker, rate, run, '', 0, asked_at, null);
+    if asked_at > 0 then
+        select turn, -priority into asking.turn, asking.rank from live where run_id = run;
+        asking.turn := coalesce(asking.turn, '-');
+        asking.rank := coalesce(asking.rank, 0);
+    end if;
     if mine.called_at is not null or (most is null and not r.engaged) then
         may_go := r.held_until <= moment and coalesce(r.used < most, true);
     else
         room := room_in_limit(r);
-        may_go := room > (
-            select count(*) from (
-                select from limit_waiters
-                where name = rate and called_at is null and (since, step) < (asked_at, asker)
-                order by since, step limit room
-            ) earlier
-        );
+        may_go := room > waiters_ahead(asking, room);
     end if;
     paused := r.held_until > moment or (r.passed is not null and coalesce(r.used < most, true));
     if may_go then
@@ -115,8 +145,11 @@ begin
         end if;
         return;
     end if;
-    insert into limit_waiters values (asker, rate, run, asked_at)
-    on conflict (step) do update set name = rate, called_at = null;
+    insert into limit_waiters select (asking).*
+    on conflict (step) do update
+    set name = rate, turn = asking.turn, rank = asking.rank, since = asked_at, called_at = null;
+    insert into limit_turns values (rate, asking.turn, back_of_line(asking.turn))
+    on conflict do nothing;
     update limits set engaged = true, crew = current_crew(),
         backlog_until = greatest(backlog_until, held_until, moment) + case
             when mine.step is null then coalesce(limits.span / limits.most, 1000000) else 0 end
@@ -182,7 +215,57 @@ begin
     return holds;
 end $$;
 
--- Wake as many waiters as there are places, the earliest first. Returns the limits that are
+-- Wake `room` waiters of an open limit, one of each tenant in turn. That is the tenant's first by
+-- priority, or its oldest once nine calls have gone past that and it has waited for 10 seconds.
+create or replace function wake_in_turn(rate text, room integer) returns void language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
+declare
+    t limit_turns;
+    waiter limit_waiters;
+    oldest limit_waiters;
+    locked text[] := '{}';  -- steps whose runs another transaction has. The next look wakes them
+    after bigint := -1;  -- the tenants up to this place have only such steps
+begin
+    for tries in 1 .. 2 * room + 100 loop
+        select * into t from limit_turns where name = rate and place > after order by place limit 1;
+        exit when not found;
+        select * into oldest from limit_waiters
+        where name = rate and turn = t.turn and called_at is null and step <> all (locked)
+        order by since, step limit 1;
+        if not found then
+            delete from limit_turns where name = rate and turn = t.turn and not exists (
+                select from limit_waiters where name = rate and turn = t.turn and called_at is null
+            );
+            after := t.place;
+            continue;
+        end if;
+        if t.passes >= 9 and oldest.since <= now_us() - 10000000 then
+            waiter := oldest;
+        else
+            select * into waiter from limit_waiters
+            where name = rate and turn = t.turn and called_at is null and step <> all (locked)
+            order by rank, since, step limit 1;
+        end if;
+        if not exists (select from live where run_id = waiter.run_id and quarantine is null) then
+            delete from limit_waiters where step = waiter.step;
+            continue;
+        end if;
+        exit when room = 0;
+        room := room - 1;
+        perform from live where run_id = waiter.run_id for no key update skip locked;
+        if not found then
+            locked := locked || waiter.step;
+            continue;
+        end if;
+        update limit_waiters set called_at = now_us() where step = waiter.step;
+        update limit_turns set place = back_of_line(turn),
+            passes = case when waiter.step = oldest.step then 0 else passes + 1 end
+        where name = rate and turn = t.turn;
+        perform deliver_mail(waiter.run_id);
+    end loop;
+end $$;
+
+-- Wake as many waiters as there are places. Returns the limits that are
 -- engaged, and when to look at each again. It waits for no lock: any worker will do the rest.
 create or replace function call_waiters(patience bigint)
 returns table (rate text, look_at bigint) language plpgsql
@@ -190,7 +273,6 @@ set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off
 set enable_mergejoin = off set enable_sort = off set jit = off as $$
 declare
     r limits;
-    waiter limit_waiters;
     room integer;
     soon bigint := now_us() + 50000;
 begin
@@ -211,23 +293,7 @@ begin
         then
             room := 1;
         end if;
-        for waiter in
-            select * from limit_waiters where name = rate and called_at is null
-            order by since, step limit room + 100
-        loop
-            if not exists (select from live where run_id = waiter.run_id and quarantine is null)
-            then
-                delete from limit_waiters where step = waiter.step;
-                continue;
-            end if;
-            exit when room = 0;
-            room := room - 1;
-            perform from live where run_id = waiter.run_id for no key update skip locked;
-            if found then
-                update limit_waiters set called_at = now_us() where step = waiter.step;
-                perform deliver_mail(waiter.run_id);
-            end if;
-        end loop;
+        perform wake_in_turn(rate, room);
         if exists (select from limit_waiters where name = rate and called_at is null) then
             if r.held_until > now_us() or r.used >= r.most then
                 look_at := greatest(r.held_until, next_place_at(r));
@@ -237,6 +303,7 @@ begin
         then
             look_at := null;
         else
+            delete from limit_turns where name = rate;
             update limits set engaged = false, passed = null, backlog_until = 0 where name = rate;
             continue;
         end if;

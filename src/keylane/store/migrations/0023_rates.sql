@@ -48,8 +48,23 @@ create table limit_waiters (
     step text collate "C" primary key,
     name text collate "C" not null,
     run_id text collate "C" not null,
+    turn text collate "C" not null,  -- as in `limit_turns`
+    rank float not null,  -- its run's priority, negated
     since bigint not null,
     called_at bigint  -- when its run was woken to take a place
 );
-create index limit_waiters_in_line on limit_waiters (name, since, step) where called_at is null;
+create index limit_waiters_in_line on limit_waiters (name, turn, rank, since, step)
+    where called_at is null;
+create index limit_waiters_by_age on limit_waiters (name, turn, since, step) where called_at is null;
 create index limit_waiters_called on limit_waiters (name, called_at) where called_at is not null;
+
+-- The tenants in a limit's line. Each with a waiter that has yet to be woken has a row.
+create table limit_turns (
+    name text collate "C" not null,
+    -- As in `live`, or '-' for the runs that have none, or '' for the handlers of cancelled runs.
+    turn text collate "C" not null,
+    place bigint not null,  -- the lowest is next
+    passes integer not null default 0,  -- its calls that went past its oldest waiter
+    primary key (name, turn)
+);
+create index limit_turns_in_order on limit_turns (name, place);
