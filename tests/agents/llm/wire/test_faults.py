@@ -215,6 +215,27 @@ def test_a_refused_prompt_is_filtered(ask, api, reply):
     assert (fault.kind, "the user's words" in fault.error) == ("filtered", False)
 
 
+@pytest.mark.parametrize(
+    ("header", "message", "seconds"),
+    [
+        ("1.5", "Slow down.", 1.5),
+        ("7", "Please try again in 2s.", 7),
+        (None, "Rate limit reached. Please try again in 14.2s. Visit the docs.", 14.2),
+        (None, "Please try again in 450ms.", 0.45),
+        (None, "Please try again in 1m30.5s", 90.5),
+        (None, "Please retry in 2h3m.", 7380),
+        (None, "Please retry after 45 seconds. Go here.", 45),
+        ("soon", "Try again in 1 minute.", 60),
+        ("nan", "Please try again later.", None),
+        ("-1", "Try again in 3 months.", None),
+    ],
+)
+def test_a_429_may_say_when_to_come_back_in_other_ways(ask, header, message, seconds):
+    headers = {"Retry-After": header} if header else {}
+    fault = ask("box", Response({"error": {"message": message}}, 429, headers)).fault
+    assert (fault.too_many, fault.retry_after) == (True, pytest.approx(seconds))
+
+
 def test_openrouters_errors_keep_what_the_provider_behind_it_said(ask):
     metadata = {"provider_name": "Acme", "raw": f'{{"error": {{"message": "No GPU for {KEY}"}}}}'}
     error = {"code": 502, "message": "Provider returned error", "metadata": metadata}

@@ -13,6 +13,7 @@ from keylane.agents.llm.wire.wordings import (
     OVERFLOW,
     RATE_LIMIT,
     leaves_no_room,
+    wait_asked_for,
 )
 from keylane.messages.conversations import Fault, Request
 
@@ -92,6 +93,8 @@ def fault_of(request: Request, error: Exception) -> Fault:
     if isinstance(error, errors.ModelQuotaExceededError):
         return Fault("permanent", text)
     if status == 429:
+        if retry_after is None:
+            retry_after = _informal_wait(error, text)
         return Fault("transient", text, retry_after, too_many=True)
     known = isinstance(error, errors.ModelContextWindowExceededError)
     # Whatever the status: Together's for an overflow is 403, and a gateway's may be 500.
@@ -104,6 +107,14 @@ def fault_of(request: Request, error: Exception) -> Fault:
     if isinstance(error, _PERMANENT):
         return Fault("permanent", text)
     return Fault("transient", text, retry_after)
+
+
+def _informal_wait(error: Exception, text: str) -> float | None:
+    """From a `Retry-After` with a fraction, which HTTP does not allow, or else from the message."""
+    header = (getattr(error, "headers", None) or {}).get("retry-after", "")
+    if re.fullmatch(r"[0-9]{1,9}\.[0-9]+", header):
+        return float(header)
+    return wait_asked_for(text[:_MAX_READ].lower())
 
 
 def _told_by_wording(

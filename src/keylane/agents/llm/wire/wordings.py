@@ -51,6 +51,27 @@ _FOR_THE_REPLY = re.compile(
 )
 
 
+_AMOUNT = re.compile(
+    r"(\d{1,9}(?:\.\d+)?) ?(?:(ms|millisecond)|(s)(?:ec(?:ond)?)?|(m)(?:in(?:ute)?)?|(h)(?:our)?)"
+    r"s?(?![a-z])"
+)
+_SECONDS = (0.001, 1, 60, 3600)
+# OpenAI and Groq: try again in 1m5.2s. Gemini: retry in 41s. Azure: retry after 45 seconds.
+_COME_BACK = re.compile(rf"(?:try again|retry) (?:in|after)((?: ?{_AMOUNT.pattern})+)")
+
+
+def wait_asked_for(refusal: str) -> float | None:
+    """In seconds. A gateway may pass on a provider's words without its headers."""
+    if not (found := _COME_BACK.search(refusal)):
+        return None
+    return sum(
+        float(amount) * seconds
+        for amount, *units in _AMOUNT.findall(found[1])
+        for unit, seconds in zip(units, _SECONDS, strict=True)
+        if unit
+    )
+
+
 def leaves_no_room(overflow: str, max_tokens: int | None) -> bool:
     """Whether the reply's allowance takes so much of the window that no summary would help."""
     if found := _FOR_THE_REPLY.search(overflow):
