@@ -16,7 +16,7 @@ from keylane.project import starter
 from keylane.project.problems import InvalidProject, Problem
 
 if TYPE_CHECKING:
-    from keylane.project.model import Agent
+    from keylane.project.model import Agent, Project
 
 
 def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) -> None:
@@ -34,16 +34,17 @@ def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) ->
             _emit_json("error", error.problems)
         raise
     _check_settings(directory, as_json)
+    of_settings = [*filter(None, [untraced]), *_unused_rates(directory, project)]
     agents, connectors = list(project.agents), [each.spec.name for each in project.connectors]
     renamed = successors(project.agents)
     if as_json:
         _emit_json("warning", project.warnings)
-        if untraced:
-            emit_one({"level": "warning", "file": None, "line": None, "cause": untraced}, True)
+        for cause in of_settings:
+            emit_one({"level": "warning", "file": None, "line": None, "cause": cause}, True)
         names = {"agents": agents, "connectors": connectors, "renamed": renamed}
         emit_one({"level": "ok", "deployment": project.deployment, **names}, as_json=True)
         return
-    for warning in filter(None, (*project.warnings, untraced)):
+    for warning in (*project.warnings, *of_settings):
         emit_line(f"warning: {warning}")
     for earlier, name in renamed.items():
         emit_line(f"{name} takes over the keys, runs and sessions of {earlier}.")
@@ -59,6 +60,16 @@ def _check_settings(directory: Path, as_json: bool) -> None:
         if as_json:
             emit_one({"level": "error", "file": None, "line": None, "cause": cause}, True)
         raise UsageError(cause)
+
+
+def _unused_rates(directory: Path, project: "Project") -> list[str]:
+    from keylane.agents.llm.providers import unused_rates
+    from keylane.settings import load_settings
+
+    try:
+        return unused_rates(load_settings(directory), project)
+    except UsageError:  # which stops whatever uses that setting
+        return []
 
 
 def _unenforceable(agent: "Agent") -> str | None:

@@ -12,6 +12,7 @@ import uvloop
 from keylane import metrics
 from keylane.agents.browser.installation import require_browser
 from keylane.agents.llm.models import Providers
+from keylane.agents.llm.providers import unused_rates
 from keylane.agents.mcp.addresses import require_servers
 from keylane.artifacts.store import Artifacts
 from keylane.calls.executor import CallExecutor
@@ -76,6 +77,8 @@ class Worker:
         self._loading = loading
         self._artifacts = Artifacts(settings)
         self._models = Providers(settings, project)
+        for warning in unused_rates(settings, project):
+            log.warning(warning)
         self._names = Names()
         self._host: WorkerHost | None = None
         self._vitals: Vitals | None = None

@@ -115,6 +115,16 @@ def test_a_bad_rate_is_refused_by_check(chats):
     assert "KEYLANE_PROVIDER_LIMITED_RATE_LIMIT: '6 a second' is not a rate" in done.stderr
 
 
+def test_a_limit_on_a_provider_that_no_agent_uses_gets_a_warning(chats):
+    typo = {"KEYLANE_PROVIDER_LIMTED_RATE_LIMIT": "6/second"}
+    done = chats.cli("check", env=typo)
+    assert done.returncode == 0
+    assert [line for line in done.stdout.splitlines() if "_RATE_LIMIT" in line] == [
+        "warning: KEYLANE_PROVIDER_LIMTED_RATE_LIMIT limits nothing, since no agent uses that "
+        "provider; those in use are limited, pausing"
+    ]
+
+
 def test_a_wait_holds_no_slot_survives_kills_and_ends_with_a_deploy(chats):
     assert completed([chats.send("daily")])
     waiting = []

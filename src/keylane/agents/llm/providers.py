@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from keylane.errors import UsageError
 from keylane.project.fields.basics import is_http_address
+from keylane.project.model import Project
 from keylane.project.spec import AgentSpec
 from keylane.rates import Rate, parse_rate
 from keylane.settings import Settings, load_settings
@@ -90,6 +91,18 @@ def provider_rates(settings: Settings) -> dict[str, Rate]:
             except ValueError as error:
                 raise UsageError(f"{name}: {error}.") from None
     return rates
+
+
+def unused_rates(settings: Settings, project: Project) -> list[str]:
+    """A warning for each limit whose provider no agent uses: its name may be misspelt."""
+    used = {provider_of(model) for it in project.agents.values() for model in models_of(it.spec)}
+    others = f"; those in use are {', '.join(sorted(used))}" if used else ""
+    return [
+        f"{provider_prefix(name)}_RATE_LIMIT limits nothing, since no agent uses that provider"
+        + others
+        for name in provider_rates(settings)
+        if name not in used
+    ]
 
 
 def bad_rate(directory: Path) -> str | None:
