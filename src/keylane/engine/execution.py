@@ -189,6 +189,13 @@ class Execution:
             return "never"
         return restarts.answer(self.record, self._interruption, self.agent)
 
+    def holds_back(self, state: e.StepState) -> bool:
+        """Whether a restart keeps this step from a new action. Only settling a write goes on."""
+        if not self._interruption or restarts.is_unsettled(state) or self._restart() == "never":
+            return False
+        self._holding_back = True
+        return True
+
     def makes_way(self) -> bool:
         """Carry out a restart, if one is due. Says whether it has."""
         if not self._interruption or self._restart() != "now" or not self._on("cancel"):
@@ -210,6 +217,8 @@ class Execution:
         self.makes_way()
         if self._holding_back and self._restart() != "later":
             self._holding_back = False
+            for step in self.steps.values():
+                step.wake()
             self._advance_soon()
             return
         modes = {step.mode for step in self.steps.values()}
@@ -374,9 +383,10 @@ class Execution:
     def _follow_code(self) -> int:
         """Start the steps that it has asked for, and say how many. Abandon those it has dropped."""
         replay, record, before = self.replay, self.record, len(self.steps)
-        self._holding_back = self._restart() == "later"
+        holding_back = self._restart() == "later"
+        self._holding_back |= holding_back  # until a review has woken the steps that it held
         for number, (perform, reports) in replay.take_wanted().items():
-            if self._holding_back and not restarts.is_unsettled(record.steps[number]):
+            if holding_back and not restarts.is_unsettled(record.steps[number]):
                 replay.wanted[number] = perform, reports
             elif number not in self.steps:  # as it is if the code was run again
                 step = self.steps[number] = Step(self, record.steps[number], reports, self.begun)

@@ -63,7 +63,12 @@ class Owner(Protocol):
     @property
     def may_start(self) -> bool: ...
 
+    @property
+    def settled(self) -> bool: ...
+
     def leave(self) -> None: ...
+
+    def holds_back(self, state: e.StepState) -> bool: ...
 
     def only_busy_with(self, kind: str) -> bool: ...
 
@@ -151,7 +156,11 @@ class Step:
         """If every step is parked, the run is suspended and this never returns."""
         self.release_process()
         self.mode, self.until, self.counted = "parked", until, counted
+        abandoned = self.abandoned
         self.execution.review()
+        if self.abandoned and not abandoned and not self.execution.settled:  # by that review
+            self.mode = "busy"
+            return
         await self._sleep((until - self.host.now()) / SECOND if until and timer else None)
 
     @property
@@ -162,16 +171,20 @@ class Step:
     @property
     def may_act(self) -> bool:
         """Whether it would pass a `boundary` at once."""
-        return not self.abandoned and self.execution.may_start and not self.journal_is_full
+        may_start = self.execution.may_start and not self.execution.holds_back(self.state)
+        return may_start and not self.abandoned and not self.journal_is_full
 
     async def boundary(self, *, even_if_abandoned: bool = False) -> None:
         """Pass before any new action. A run that is being handed over stops here."""
         while True:
             if self.abandoned and not even_if_abandoned:
                 raise Abandoned
-            if self.execution.may_start and not self.journal_is_full:
+            if not self.execution.may_start or self.journal_is_full:
+                await self._park(self.host.now(), timer=False)
+            elif self.execution.holds_back(self.state) and not even_if_abandoned:
+                await self._park(None)
+            else:
                 return
-            await self._park(self.host.now(), timer=False)
 
     async def reserve_process(self, *, even_if_abandoned: bool = False) -> None:
         """For its next call. It precedes the attempt, so a crash meanwhile leaves no doubt."""
