@@ -118,6 +118,7 @@ class Model:
             return
         self.seen[name, event_id] = run_id, now + DEDUPE_FOR * SECOND
         assert bool(decision.admit.collects) == (rule == "collect")
+        ends_debounce = rule in ("queue", "drop")
         if fields["key"] is None:
             rule, terms = "queue", None
 
@@ -126,6 +127,9 @@ class Model:
         self.runs.append(run)
         self.expected, self.loser, self.context, self.into = [], None, None, None
         self._start_if_due(lane, now)
+        held = next((each for each in lane if each.held and not each.sealed), None)
+        if ends_debounce and held and held.quiet_at:
+            self._seal(lane, held)
         if not lane:
             state = self._open(lane, run)
         elif rule == "queue":

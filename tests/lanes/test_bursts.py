@@ -111,6 +111,15 @@ def test_another_tenants_event_neither_joins_nor_replaces_nor_restarts(rule):
     assert (third.dismissal, third.then) == (None, (Release(run_id="2"),))
 
 
+@BOTH
+@pytest.mark.parametrize("deployed", ["queue", "drop"])
+def test_a_deploy_that_ends_debounce_ends_a_wait_for_quiet(rule, deployed):
+    key = Key(rule, QUIET, debounce=3000, max_wait=30_000)
+    key.send(1)
+    assert submit(key.rows, "retry", "queue", at=2 * SECOND, retry_of="old").then == ()
+    assert submit(key.rows, "new", deployed, at=3 * SECOND).then == (Release(run_id="1"),)
+
+
 def test_an_event_with_no_key_starts_at_once_and_still_has_its_list():
     admit = Key("collect", QUIET).send(1, key=None).admit
     assert (admit.state, admit.collects) == ("ready", True)

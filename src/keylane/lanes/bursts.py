@@ -68,6 +68,13 @@ def takes(lane: Lane, held: Held, command: Submit) -> bool:
     return held.seq == lane.last and _fits(count, size, terms_of(command))
 
 
+def ends_debounce(held: Held, command: Submit) -> bool:
+    """Whether the event shows that a deploy has brought a rule under which nothing waits."""
+    event = command.event
+    is_routed = event.retry_of is None and event.collected is None
+    return bool(held.quiet_at) and is_routed and command.on_conflict in ("queue", "drop")
+
+
 def _fits(count: int, size: int, terms: Burst) -> bool:
     return count <= terms.max_events and not 0 < terms.max_bytes < size
 

@@ -74,6 +74,8 @@ def submit(rows: LaneTable, command: Submit, now: int) -> Admission | Duplicate:
         return Admission(_admit(command, 0, "ready", now))
 
     overdue = bursts.start_if_due(lane, event.at) if lane.held else None
+    if lane.held and bursts.ends_debounce(lane.held, command):
+        overdue = bursts.seal(lane)
     match mode:
         case "queue":
             admission = Admission(_admit(command, lane.next_seq, "queued", now))
