@@ -80,6 +80,16 @@ def _changed(run: StoredRun, status: ListedStatus, cancel_requested: bool = Fals
 
 def _require(run: StoredRun, action: str, *statuses: str) -> None:
     if run.row.status not in statuses:
+        if heir := run.record.collected_into:
+            raise Conflict(
+                f"The run {run.run_id} cannot be {action}: its event was collected into the run "
+                f"{heir}. Act on that one."
+            )
+        if heir := run.record.restart_links.get("restarted_by"):
+            raise Conflict(
+                f"The run {run.run_id} cannot be {action}: it was restarted by the run {heir}. "
+                "Act on that one."
+            )
         if run.row.status == action:
             raise Conflict(f"The run {run.run_id} is {action} already.")
         raise Conflict(
@@ -197,6 +207,11 @@ def retry(db: Database, run_id: str, by: str, seen: Seen = UNSEEN) -> RunChange:
 def reopen(db: Database, run_id: str, by: str, seen: Seen = UNSEEN) -> RunChange:
     """The same for a run that completed, but did not deliver."""
     return _link(db, run_id, by, "reopen", "reopened", "completed", seen)
+
+
+def resume_restarted(db: Database, run_id: str, by: str) -> RunChange:
+    """The same for a run that made way for one that will never start."""
+    return _link(db, run_id, by, "retry", "retried", "cancelled", UNSEEN)
 
 
 @optimistic

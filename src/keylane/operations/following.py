@@ -62,10 +62,11 @@ class Follower:
                 self.pause = MIN_PAUSE
             results = self._results(db, [each for each in sent if each in self.runs])
             if self.pause == MAX_PAUSE:
-                awaited = {self._taken_over.get(it, it) for it in self.remaining[:_WINDOW]}
+                window = self.remaining[:_WINDOW]
+                awaited = {*window, *(self._taken_over.get(it, it) for it in window)}
                 self._erased |= erased_ends(db, [*awaited])
         for each in sent:
-            if erased := self._erased.get(self._taken_over.get(each, each)):
+            if erased := self._erased.get(each) or self._erased.get(self._taken_over.get(each, "")):
                 self.runs[each] = erased.run_id
                 yield erased if self._artifacts else erased.run_id
                 continue

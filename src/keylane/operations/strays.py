@@ -11,13 +11,17 @@ from contextlib import suppress
 import msgspec
 from msgspec import structs
 
-from keylane.errors import Conflict
+from keylane.errors import Conflict, NotFound
 from keylane.ids import new_run_id
+from keylane.journal.builders import ReceiptBuilder
+from keylane.journal.changes import Outgoing
 from keylane.journal.collected import Sent, events_of, packed
-from keylane.messages.commands import Submit
+from keylane.messages.commands import Event, Submit
 from keylane.messages.dispatch import Dismiss, Dispatch
+from keylane.messages.receipts import Status
+from keylane.operations import control
 from keylane.operations.queries import now, rows_of
-from keylane.operations.runs import journal_rows
+from keylane.operations.runs import find, journal_rows
 from keylane.store.database import Database
 from keylane.store.outbox import outbox_record
 
@@ -55,6 +59,39 @@ def pass_on(db: Database, run_id: str, events: list[Sent]) -> None:
     heir = new_run_id()
     event, payload = packed(structs.replace(events[0].event, run_id=heir, at=now(db)), events)
     submit = Submit(v=2, event=event, payload=payload, event_id=heir)
-    record = outbox_record([("commands", event.lane.encode(), msgspec.json.encode(submit))])
+    command: Outgoing = "commands", event.lane.encode(), msgspec.json.encode(submit)
+    record = outbox_record([command, *(_continued(it.event, heir, event.at) for it in events)])
     ids = [each.event.run_id for each in events]
     rows_of(db, "pass_events_on", ids=ids, run_id=run_id, heir=heir, record=record)
+
+
+def give_back_unerased(db: Database, ids: list[str]) -> None:
+    """An erasure keeps these runs from starting. One that made way for them gets its events again.
+
+    That is a retry, so it repeats none of its writes.
+    """
+    for run_id, by in rows_of(db, "kept_from_starting_by_erasure", ids=ids):
+        with suppress(Conflict, NotFound), db.transaction():
+            _give_back(db, run_id, by)
+
+
+def _give_back(db: Database, successor: str, by: str) -> None:
+    for (run_id,) in rows_of(db, "run_restarted_by", run_id=successor):
+        record = find(db, run_id).record
+        parts = [
+            *(it.event.run_id for it in record.events),
+            *(it.run_id for it in record.interrupted),
+        ]
+        if rows_of(db, "any_erased", ids=[run_id, *parts]):
+            if not record.started_at:
+                _give_back(db, run_id, by)
+        elif record.collects:
+            heir = control.resume_restarted(db, run_id, by).run_id
+            receipt = outbox_record([_continued(record.event, heir, now(db))])
+            links = {"run_id": run_id, "successor": successor, "heir": heir}
+            rows_of(db, "replace_successor", **links, record=receipt)
+
+
+def _continued(event: Event, heir: str, at: int) -> Outgoing:
+    receipts = ReceiptBuilder(event.agent, event.run_id)
+    return receipts.send(Status, at, status="cancelled", continued_in=heir)

@@ -30,7 +30,8 @@ NOT_MADE = "The run ended before this call was made."
 NO_RESULT = "The call was made and succeeded, but its result is not available."
 FILTERED = "[The provider's content filter refused this message.]"
 RESTARTED = "[A newer message came before I replied. The calls above stand as shown.]"
-REDONE = "[Earlier messages. They come again below, with those that followed.]"
+# A session keeps it before it is known what becomes of the run that has those messages.
+REDONE = "[Earlier messages. They come again below, unless they were later blocked or withdrawn.]"
 _NO_ANSWER = ModelAnswer("", Message("assistant"))
 
 Load = Callable[[e.Stored], Any]  # raises LookupError for a value that cannot be had

@@ -20,7 +20,7 @@ from keylane.operations.erasure.doubts import keep_doubts_of_runs
 from keylane.operations.erasure.sessions import leave_sessions, parts_of
 from keylane.operations.erasure.summaries import erase_summaries
 from keylane.operations.queries import now, rows_of
-from keylane.operations.strays import pass_on_unerased
+from keylane.operations.strays import give_back_unerased, pass_on_unerased
 from keylane.store.database import Database
 from keylane.store.outbox import outbox_record
 from keylane.store.sql import SQL
@@ -34,6 +34,8 @@ def finish(db: Database, artifacts: Artifacts, stop: threading.Event | None = No
     while not stop.is_set() and (
         runs := rows_of(db, "erased_runs_to_cancel", after=after, limit=BATCH)
     ):
+        # First, so that a sender who waits never finds its event's run cancelled.
+        give_back_unerased(db, [each.run_id for each in runs])
         for run_id, by, force in runs:
             with suppress(Conflict, NotFound):  # it has just ended, or a write is still going on
                 control.cancel(db, run_id, by, force)
@@ -42,6 +44,7 @@ def finish(db: Database, artifacts: Artifacts, stop: threading.Event | None = No
         ids, at = [each.run_id for each in runs], now(db)
         # The journals go last: if this is cut off, they still say what is left to do.
         follow_events(db, ids)
+        give_back_unerased(db, ids)
         pass_on_unerased(db, ids)
         keep_doubts_of_runs(db, artifacts, ids)
         leave_sessions(db, parts_of(db, ids))

@@ -75,6 +75,37 @@ where run_id = any (%(ids)s) and started_at is null and ended_at >= erased_at
         offset 0
     );
 
+-- name: kept_from_starting_by_erasure
+select run_id, erased_by from erased_runs r join erasures on erasures.id = r.erasure
+where run_id = any (%(ids)s) and (
+    exists (select from live l where l.run_id = r.run_id and started_at is null) or exists (
+        select from ended e
+        where e.run_id = r.run_id and started_at is null and ended_at >= erased_at
+            and restarted_as is null
+    )
+);
+
+-- name: run_restarted_by
+-- `offset 0` keeps the search to the journals of its lane's cancelled runs.
+select e.run_id from ended e
+where lane = (
+    select lane from live where run_id = %(run_id)s
+    union all select lane from ended where run_id = %(run_id)s limit 1
+) and status = 'cancelled' and exists (
+    select from journal j
+    where j.run_id = e.run_id and strpos(body, '"restarted_by":"' || %(run_id)s || '"') > 0
+    offset 0
+);
+
+-- name: any_erased
+select true from erased_runs where run_id = any (%(ids)s) limit 1;
+
+-- name: replace_successor
+with sent as (insert into outbox (parcel) values (%(record)b)),
+    linked as (update ended set restarted_as = %(heir)s where run_id = %(run_id)s)
+update journal set body = replace(body, %(successor)s, %(heir)s)
+where run_id = %(run_id)s and strpos(body, '"restarted_by":"' || %(successor)s || '"') > 0;
+
 -- name: take_appended
 -- Removes those of `only`, or all, and returns the ones that are not being erased.
 with taken as (
