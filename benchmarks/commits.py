@@ -21,9 +21,10 @@ from keylane.settings import settings_from
 from keylane.store.arguments import commit_arguments
 from keylane.store.database import connect, scalar
 from keylane.store.sql import SQL
+from keylane.store.wakes import IF_CLAIMABLE, LOOK_SECONDS
 
 CONNECTIONS, LEAST_RATIO = 8, 4
-RUNS = 4  # that a batch ends, and then claims
+SIZES = 1, 4  # the runs that a batch ends, and then claims
 LANES = 1000
 WARM_UP = 20  # batches
 BODY = json.dumps({"filler": "x" * 300})
@@ -67,10 +68,10 @@ def flush_ms(settings):
     return statistics.median(took)
 
 
-def fill(db, connections, runs):
+def fill(db, connections, size, runs):
     """One agent with a backlog, and just the slots that the workers keep busy."""
     db.execute("insert into deployments values ('d', 0)")
-    db.execute("insert into deployed_agents values ('d', 'a', %s, '{}')", [connections * RUNS])
+    db.execute("insert into deployed_agents values ('d', 'a', %s, '{}')", [connections * size])
     db.execute(
         "insert into live (run_id, agent, lane, seq, key, state, created_at, due) "
         "select n, 'a', mod(n, %(lanes)s), n, mod(n, %(lanes)s), "
@@ -89,8 +90,9 @@ def fill(db, connections, runs):
 
 
 class Worker:
-    def __init__(self, db, worker):
-        self._db, self._worker, self._number, self.runs = db, worker, 0, []
+    def __init__(self, db, worker, size):
+        self._db, self._worker, self._size, self.runs = db, worker, size, []
+        self._number = self._next_look = 0
         puts_off = scalar(db, "select to_regproc('put_off_wakes') is not null")
         self._query = SQL["commit_batch"] if puts_off else WITHOUT_WAKES
 
@@ -102,41 +104,45 @@ class Worker:
         ]
         self._number += 1
         self.runs = self.runs[len(ending) :]
-        room = RUNS - len(self.runs)
+        room = self._size - len(self.runs)
         arguments = self._worker, self._number, room, False, *commit_arguments(changes)
         head, *claimed = self._db.execute(self._query, arguments, binary=True, prepare=True)
         self.runs += [run for run, *_ in claimed]
-        if head[5]:
-            self._db.execute(SQL["send_wakes"], {"reasons": head[5]}, prepare=True)
+        for reason in head[5] or ():
+            if reason == IF_CLAIMABLE:  # as often as a worker does
+                if time.monotonic() < self._next_look:
+                    continue
+                self._next_look = time.monotonic() + LOOK_SECONDS
+            self._db.execute(SQL["send_wakes"], {"reasons": [reason]}, prepare=True)
 
 
-def work(variables, worker_id, batches, start):
+def work(variables, worker_id, size, batches, start):
     """Returns when it began and ended. A batch that claims too few costs a further commit."""
     with connect(settings_from(variables, Path.cwd())) as db:
-        worker, short = Worker(db, worker_id), 0
+        worker, short = Worker(db, worker_id, size), 0
         for number in range(-WARM_UP, batches):
             if number == 0:
                 start.wait(120)
                 began, short = time.monotonic(), 0
-            while len(worker.runs) < RUNS:
+            while len(worker.runs) < size:
                 short += 1
                 worker.commit([])
             worker.commit(worker.runs)
         return began, time.monotonic(), short
 
 
-def check(db, batches):
+def check(db, size, batches):
     found = db.execute("""
         select (select count(*) from ended where started_at is not null),
             (select count(*) from journal) - (select count(*) from runs),
             (select count(*) from outbox),
             (select count(*) from ended e join live l using (lane) where seq < e.run_id::bigint)
     """).fetchone()
-    if found != (expected := (batches * RUNS, batches * RUNS, batches, 0)):
+    if found != (expected := (batches * size, batches * size, batches, 0)):
         sys.exit(f"Ends, checkpoints, outbox rows and overtaken runs: {found}, not {expected}.")
 
 
-def measure(variables, python, connections, batches):
+def measure(variables, python, connections, size, batches):
     subprocess.run([python, "-I", "-c", MIGRATE], env=os.environ | variables, check=True)
     settings = settings_from(variables, Path.cwd())
     total = connections * (WARM_UP + batches)
@@ -146,11 +152,15 @@ def measure(variables, python, connections, batches):
         spawn.Manager() as manager,
         ProcessPoolExecutor(connections, spawn) as processes,
     ):
-        workers, start = fill(db, connections, total * RUNS + LANES), manager.Barrier(connections)
-        working = [processes.submit(work, variables, each, batches, start) for each in workers]
+        workers = fill(db, connections, size, total * size + LANES)
+        start = manager.Barrier(connections)
+        working = [
+            processes.submit(work, variables, each, size, batches, start) for each in workers
+        ]
         began, ended, short = zip(*(each.result() for each in working), strict=True)
-        check(db, total)
+        check(db, size, total)
     outcome = {
+        "runs_per_batch": size,
         "connections": connections,
         "batches_per_s": round(connections * batches / (max(ended) - min(began))),
         "further_commits": sum(short),
@@ -170,23 +180,29 @@ def main():
     if min(given.batches, given.runs) < 1 or given.flush_ms < 0:
         parser.error("--batches and --runs must be at least 1, and --flush-ms at least 0")
     python = commits.command_of(given.commit)[0] if given.commit else sys.executable
-    outcomes = {1: [], CONNECTIONS: []}
+    outcomes = {(size, connections): [] for size in SIZES for connections in (1, CONNECTIONS)}
     with (
         tempfile.TemporaryDirectory(prefix="keylane-bench-") as folder,
         SlowPostgres(Path(folder), given.flush_ms) as server,
     ):
         for number in range(given.runs):
-            for connections, own in outcomes.items():
-                name = f"run{number}_{connections}"
+            for (size, connections), own in outcomes.items():
+                name = f"run{number}_{size}_{connections}"
                 variables = {"KEYLANE_DATABASE_URL": server.url, "KEYLANE_ENVIRONMENT": name}
-                own.append(measure(variables, python, connections, given.batches))
+                own.append(measure(variables, python, connections, size, given.batches))
     flush = min(each["flush_ms"] for own in outcomes.values() for each in own)
     if flush < given.flush_ms:
         sys.exit(f"A commit took {flush} ms, so the flush was not delayed.")
-    one, eight = (statistics.median(x["batches_per_s"] for x in own) for own in outcomes.values())
-    summary = {"commit": given.commit, "flush_ms": flush, "runs_per_batch": RUNS}
-    summary |= {"batches_per_s": {1: one, CONNECTIONS: eight}, "ratio": round(eight / one, 2)}
-    print(json.dumps(summary | {"ok": (ok := eight >= LEAST_RATIO * one), "machine": machine()}))
+    rate = {
+        key: statistics.median(x["batches_per_s"] for x in own) for key, own in outcomes.items()
+    }
+    for size in SIZES:
+        one, eight = rate[size, 1], rate[size, CONNECTIONS]
+        figures = {"batches_per_s": {1: one, CONNECTIONS: eight}, "ratio": round(eight / one, 2)}
+        print(json.dumps({"runs_per_batch": size} | figures))
+    # Larger batches use up a small machine's cores first, whatever they lock.
+    ok = rate[SIZES[0], CONNECTIONS] >= LEAST_RATIO * rate[SIZES[0], 1]
+    print(json.dumps({"commit": given.commit, "flush_ms": flush, "ok": ok, "machine": machine()}))
     sys.exit(not ok)
 
 

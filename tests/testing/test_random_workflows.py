@@ -119,7 +119,13 @@ def box(tmp_path_factory):
 def test_the_end_does_not_depend_on_the_crashes(box, tree, picks):
     seen = box.project.agents["flow"].workflow.__globals__["seen"]
     test = CrashTest(
-        box, "flow", {"tree": tree}, SCRIPT, Story(), lambda: sorted(p for p, _ in seen), seen.clear
+        box,
+        "flow",
+        [{"tree": tree}],
+        SCRIPT,
+        Story(),
+        lambda: sorted(p for p, _ in seen),
+        seen.clear,
     )
     usual = test.attempt(())
     points = usual.run.trial.points.passed

@@ -16,6 +16,7 @@ from keylane.messages.dispatch import Admit
 from keylane.store.arguments import SEPARATOR
 from keylane.store.database import DatabaseRefused
 from keylane.store.outbox import outbox_written
+from keylane.store.wakes import OwedWakes
 from keylane.worker.apart import Apart
 from keylane.worker.executions import REPORT_SECONDS, Executions
 from keylane.worker.fast_path import FastPath
@@ -41,8 +42,7 @@ class Leaseholder:
         self._apart = Apart(host, starter, self._trials)
         self._looking_up: set[asyncio.Task[None]] = set()  # for claimed runs of unknown agents
         self._background: set[asyncio.Task[Any]] = set()
-        self._owed_wakes: set[str] = set()
-        self._waking: asyncio.Task[None] | None = None
+        self._wakes = OwedWakes(lambda reason: host.pool.query("send_wakes", reasons=[reason]))
         self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def work(self, stop: asyncio.Future[float], retire: asyncio.Future[None]) -> None:
@@ -68,8 +68,7 @@ class Leaseholder:
             self._late.offer([*self._fast.lose_lease(), *self._engine.lose_lease()])
             for gone in self._apart.lose_lease():
                 self._late.expect(gone)
-            if self._waking:  # the lease's end wakes everyone
-                tasks.append(self._waking)
+            tasks.extend(self._wakes.sending.values())  # the lease's end wakes everyone
             for task in (*tasks, *self._looking_up):
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -127,23 +126,12 @@ class Leaseholder:
         for claimed in claims.runs:
             self._take_up(claimed, claims.number)
         self._fast.forget_stored()
-        self._owed_wakes.update(claims.wakes)
-        if claims.wakes and (self._waking is None or self._waking.done()):
-            self._waking = asyncio.create_task(self._send_wakes())
+        self._wakes.add(claims.wakes)
         writer = self._host.writer
         if claims.left_over and self._room():
             writer.claim_in(OTHERS_TURN_SECONDS * (1 + random.random()), greedy=True)
         if claims.next_due:
             writer.claim_in((claims.next_due - self._host.now()) / SECOND, greedy=False)
-
-    async def _send_wakes(self) -> None:
-        """Beside the commits, which must not wait for the server's lock on notifications."""
-        while self._owed_wakes:
-            reasons, self._owed_wakes = list(self._owed_wakes), set()
-            try:
-                await self._host.pool.query("send_wakes", reasons=reasons)
-            except DatabaseRefused as error:
-                log.warning("the other workers were not woken", cause=str(error))
 
     def _take_up(self, claimed: Claimed, claim: int) -> None:
         run_id, journal, successor = claimed
