@@ -1,1 +1,1 @@
-"""`keylane demo`: a burst of order events, through all three modes, on embedded services."""
+"""`keylane demo`: a burst of order events, through all four modes, on embedded services."""
