@@ -37,6 +37,12 @@ def test_a_table_shows_users_text_as_text(capsys):
     ]
 
 
+def test_a_table_tells_a_dash_from_no_value(capsys):
+    emit_rows([{"tenant": name} for name in (None, "-", '"-"', "a-")], ["tenant"], as_json=False)
+
+    assert capsys.readouterr().out.split() == ["tenant", "-", '"-"', r'"\"-\""', "a-"]
+
+
 def test_a_long_list_loses_no_row(capsys):
     keys = [str(number) for number in range(TABLE_ROWS + 1)]
 

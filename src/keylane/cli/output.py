@@ -85,7 +85,8 @@ def cell(value: Any) -> str:
     """A JSON value as one line that is safe on a terminal."""
     if value is None:
         return "-"
-    return printable(value if isinstance(value, str) else msgspec.json.encode(value).decode())
+    as_it_is = isinstance(value, str) and value.strip('"\\') != "-"  # which stands for None
+    return printable(value if as_it_is else msgspec.json.encode(value).decode())
 
 
 def _fields(record: Any) -> dict[str, Any]:
