@@ -1,4 +1,5 @@
 import json
+import sys
 from decimal import Decimal
 
 import pytest
@@ -125,3 +126,13 @@ def test_an_unusable_event_has_a_reason(event, reason):
 def test_binary_kafka_keys_stay_distinct():
     texts = [kafka_key_text(key) for key in (None, b"", "é".encode(), b"\xff", b"\xfe")]
     assert texts == [None, "", "é", "base64:/w==", "base64:/g=="]
+
+
+def test_a_number_too_large_for_a_float_is_the_highest_or_the_lowest():
+    def number(value):
+        event = json.dumps({"n": value}).encode()
+        return Payload(event, KAFKA, len(event)).number_at(DotPath("n"))
+
+    most = sys.float_info.max
+    assert [*map(number, (10**400, "1e400", -(10**400), "-1e400"))] == [most, most, -most, -most]
+    assert [*map(number, ("inf", "-Infinity", "nan", True, "2.5"))] == [None] * 4 + [2.5]

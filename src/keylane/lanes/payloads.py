@@ -3,6 +3,7 @@
 import codecs
 import math
 import re
+import sys
 from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -112,12 +113,19 @@ class Payload:
         return key_text(path.find(decode_exactly(self.text)))
 
     def number_at(self, path: DotPath) -> float | None:
-        """The number at a path, which may be written as text. None if there is none."""
+        """The number at a path, which may be written as text. None if there is none.
+
+        One that is too large for a float is the largest float of its sign.
+        """
         found = path.find(self.value)
         try:
             number = float(found) if type(found) in (int, float, str) else math.nan
-        except (ValueError, OverflowError):
+        except OverflowError:
+            number = math.inf if found > 0 else -math.inf
+        except ValueError:
             return None
+        if math.isinf(number) and not (type(found) is str and "inf" in found.lower()):
+            return math.copysign(sys.float_info.max, number)
         return number if math.isfinite(number) else None
 
     def decimals_but(self, paths: Mapping[str, DotPath]) -> tuple[str, ...] | None:
