@@ -3,6 +3,7 @@
 import pytest
 from store.turns.queues import Worker, admit, pass_time, tenant, tenants_of
 
+from keylane.operations.queries import rows_of
 from keylane.store.database import connect, scalar
 from keylane.store.flows import tidy_flows
 from keylane.store.sql import SQL
@@ -221,3 +222,13 @@ def test_the_search_for_a_refused_run_looks_where_the_claim_does(db):
     admit(db, ["noisy"] * 300)
     late = admit(db, ["noisy"], priority=1) + admit(db, ["vip"])
     assert set(late) <= set(scalar(db, "select array(select first_in_turn('a'))"))
+
+
+def test_a_run_behind_another_tenant_s_limited_run_waits_for_that_limit(db):
+    worker = Worker(db, **tenant(rate_limit="1/hour"))
+    admit(db, ["big"])
+    assert len(worker.work(1)) == 1
+    [first] = admit(db, ["big"])
+    admit(db, ["small"], lane=first)
+    rows = rows_of(db, "read_unstarted", agents=["a"])
+    assert [(row.reason, row.runs) for row in rows] == [("tenant_rate", 2)]

@@ -72,18 +72,26 @@ from unnest(%(ids)s::text[]) run(run_id), lateral (
 where quiet_at is not null;
 
 -- name: read_unstarted
--- An agent's runs that have not started, by the limit that holds their tenant back.
+-- An agent's runs that have not started, by the limit that holds their tenant back, or else the
+-- tenant of their lane's first run.
 with tenants as materialized (
-    select agent, turn, count(*) as runs, min(created_at) as oldest,
+    select agent, turn, case when turn is not null and state <> 'ready' then (
+            select case when state = 'ready' and started_at is null then nullif(turn, l.turn) end
+            from live where lane = l.lane order by seq limit 1
+        ) end as behind,
+        count(*) as runs, min(created_at) as oldest,
         min(run_id) filter (where state = 'ready') as ready,
         count(*) filter (
             where state = 'held'
                 and not exists (select from live where lane = l.lane and seq < l.seq offset 0)
         ) as held_first
     from live l where agent = any (%(agents)s) and started_at is null and quarantine is null
-    group by agent, turn
+    group by 1, 2, 3
 )
-select agent, case when turn is not null then (start_hold(agent, turn, true)).reason end as reason,
+select agent, coalesce(
+        case when turn is not null then (start_hold(agent, turn, true)).reason end,
+        case when behind is not null then (start_hold(agent, behind, true)).reason end
+    ) as reason,
     sum(runs)::bigint as runs, sum(held_first)::bigint as held_first, min(ready) as ready,
     round((now_us() - min(oldest)) / 1e6, 3)::float8 as seconds
 from tenants group by 1, 2;
