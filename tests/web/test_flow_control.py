@@ -145,7 +145,8 @@ def test_only_a_run_that_waits_for_nothing_becomes_stuck_or_an_old_backlog(shop,
         assert [name for name, seconds in waits.items() if seconds] == ["locked"]
     shop.verdict(forgotten, "unverified")
 
-    shop.verdict(held["call_limit"][1], "waiting")
+    limited = shop.verdict(held["call_limit"][1], "waiting")
+    assert limited["reason"] == "a call waits for the rate limit of the tool flow.scarce (1/hour)"
     queued = {f"{name} {cause}": 1 for cause, (name, _) in held.items() if cause != "call_limit"}
     assert {it: runs for it, runs in gauges(shop, "limited_runs").items() if runs} == queued
     assert "hara" not in shop.api.get("/metrics").text

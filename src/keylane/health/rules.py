@@ -27,7 +27,7 @@ from keylane.health.evidence import (
 )
 from keylane.health.facts import Facts
 from keylane.messages.reading import EARLIEST
-from keylane.messages.receipts import COMPENSATION, QUARANTINE_OWNER, QUARANTINE_WAIT
+from keylane.messages.receipts import COMPENSATION, LIMIT_OWNER, QUARANTINE_OWNER, QUARANTINE_WAIT
 from keylane.messages.results import ENDED
 from keylane.messages.verdicts import NO_WORKER, VerdictName
 
@@ -198,8 +198,7 @@ def _live(evidence: Evidence, limits: _Limits, now: datetime) -> Assessment:
     if evidence.status == "queued":
         return _queued(evidence)
     if evidence.waits and now < limits.wait_over:
-        action = "route to the owner, or wait until the deadline"
-        return Assessment("waiting", action, _waiting_reason(evidence.waits, limits.wait_over))
+        return _waiting(evidence.waits, limits.wait_over)
     if silent and now < limits.verified_long_ago:
         reason = "the run is silent, yet an effect was verified recently"
         return Assessment("uncertain", "check the reporting path", reason)
@@ -303,12 +302,17 @@ def _doubted_reason(judgements: Facts[CheckFact], doubts: Sequence[tuple[str | N
     return f"the run completed, but in a model's judgement {checks} failed"
 
 
-def _waiting_reason(waits: Facts[WaitFact], until: datetime) -> str:
-    concern = -clock.from_datetime(until)
+def _waiting(waits: Facts[WaitFact], until: datetime) -> Assessment:
+    concern, action = -clock.from_datetime(until), "route to the owner, or wait until the deadline"
     for name, wait in sorted(waits.detailed.items()):
-        if wait.concern == concern:
-            return f"wait {name} is with {wait.owner} until {_time(until)}"
-    return f"a wait is open until {_time(until)}"
+        if wait.concern != concern:
+            continue
+        if wait.owner.startswith(LIMIT_OWNER):
+            reason = f"a call waits for {wait.owner.removeprefix(LIMIT_OWNER)}"
+            return Assessment("waiting", "none", reason)
+        reason = f"wait {name} is with {wait.owner} until {_time(until)}"
+        return Assessment("waiting", action, reason)
+    return Assessment("waiting", action, f"a wait is open until {_time(until)}")
 
 
 def _stuck_reason(evidence: Evidence, *, late: bool, silent: bool) -> str:

@@ -90,12 +90,13 @@ class RunReporter(ReceiptBuilder):
             return
         assert wait.deadline is not None
         timer = wait.kind not in e.DECIDED_OUTSIDE
+        owner = receipts.LIMIT_OWNER + wait.limit if wait.limit else wait.owner
         self.send(
             receipts.Wait,
             wait.at,
             wait_id=wait.token,
             state="open",
-            owner=wait.owner or ("keylane" if timer else "anyone"),
+            owner=owner or ("keylane" if timer else "anyone"),
             deadline=to_datetime(wait.deadline + WAKING_TIME * timer),
             resume_token=wait.token,
         )

@@ -17,6 +17,8 @@ COMPENSATION = "compensation"
 QUARANTINE_WAIT, QUARANTINE_OWNER = "quarantine", "operator"
 # While this wait is open with this owner, no worker is alive to go on with the run.
 WORKER_WAIT, RUNTIME = "worker", "keylane"
+# The owner of a wait for a rate limit is this, and then that limit in words.
+LIMIT_OWNER = f"{RUNTIME}, for "
 # The evidence of a rejected record that its topic will never take.
 KEYLESS = "it has no key, which a compacted topic needs"
 
