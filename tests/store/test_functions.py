@@ -20,7 +20,7 @@ REVISIONS = {
     4: "0d48db733ee27d3e",
     5: "dbc1beac9a46537d",
     6: "f2220fc47095eee5",
-    7: "af37d638c592e915",
+    7: "2f0e29200474b5c7",
 }
 MIGRATIONS = {
     1: "94c2777a46130d2e",
@@ -45,7 +45,7 @@ MIGRATIONS = {
     20: "86fc791f7beed67c",
     21: "d73fdae0ba65245b",
     22: "f2bfad67f01dcb27",
-    23: "60f097601148f3a3",
+    23: "93cb3c6bb4d7d7af",
     24: "01853007df0978cf",
     25: "85002d3763ddd23d",
 }

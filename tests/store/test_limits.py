@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.services import fresh_variables, remove_environment
+from support.waiting import wait_until
 
 from keylane.calls.limits import DATED_AHEAD, PATIENCE, Limit
 from keylane.clock import SECOND
@@ -62,7 +63,7 @@ class Store:
     def ask(self, number, most, span=HOUR, settle=True):
         """For the step and the run of this number. Its place, or True, or else None."""
         terms = {"rate": "r", "most": most, "span": span, "ahead": DATED_AHEAD}
-        who = {"step": str(number), "run_id": str(number), "since": number}
+        who = {"step": str(number), "run_id": str(number), "since": number, "pausable": False}
         [(place, at, _, _)] = self.db.execute(SQL["take_place"], terms | who)
         if place and settle:
             self.settle(place)
@@ -75,7 +76,7 @@ class Store:
             )
         return at and (place or True)
 
-    def ask_as(self, number, turn, priority=0, since=None):
+    def ask_as(self, number, turn, priority=0, since=None, agent="a", pausable=False, step=""):
         """The same for a run of a tenant, against one call an hour."""
         self.db.execute(
             "insert into live (run_id, agent, lane, seq, state, created_at, started_at) "
@@ -83,13 +84,19 @@ class Store:
             (str(number), str(number)),
         )
         self.db.execute(
-            "update live set state = 'waiting', turn = %s, priority = %s where run_id = %s",
-            (turn, priority, str(number)),
+            "update live set state = 'waiting', turn = %s, priority = %s, agent = %s "
+            "where run_id = %s",
+            (turn, priority, agent, str(number)),
         )
-        terms = {"rate": "r", "most": 1, "span": HOUR, "ahead": 0, "step": str(number)}
+        terms = {"rate": "r", "most": 1, "span": HOUR, "ahead": 0, "step": f"{number}{step}"}
         who = {"run_id": str(number), "since": number if since is None else since}
-        [(place, *_)] = self.db.execute(SQL["take_place"], terms | who)
+        [(place, *_)] = self.db.execute(SQL["take_place"], terms | who | {"pausable": pausable})
         return place
+
+    def set_paused(self, paused, agent="a"):
+        self.db.execute(
+            SQL["pause_agent" if paused else "resume_agent"], {"agent": agent, "by": ""}
+        )
 
     def served(self, calls):
         """The runs that get the next places of `ask_as`."""
@@ -121,8 +128,9 @@ class Store:
 def store(migrated):
     with open_connection(migrated) as db:
         db.execute("set synchronous_commit = off")
-        for table in (*MOMENTS, "rates", "limit_turns", "live", "workers"):
+        for table in (*MOMENTS, "rates", "limit_turns", "live", "workers", "paused_agents"):
             db.execute(f"delete from {table}")
+        db.execute("delete from renamed_agents")
         yield Store(db)
 
 
@@ -239,6 +247,75 @@ def test_the_handlers_of_cancelled_runs_go_before_every_tenant(store):
     for number in (2, 3):
         store.ask_as(number, "a t", since=0)
     assert store.served(3) == [2, 3, 1]
+
+
+@pytest.mark.parametrize("turn", [None, "a t"])
+@pytest.mark.parametrize("name", ["a", "renamed"])
+def test_a_paused_agent_s_first_calls_wait_aside_and_keep_their_order(store, turn, name):
+    assert store.ask(0, 1)
+    for number in (1, 2, 3):
+        store.ask_as(number, turn, pausable=True)
+    store.ask_as(4, turn)
+    store.ask_as(5, None, agent="other", pausable=True)
+    store.db.execute("insert into renamed_agents values ('a', 'a'), ('renamed', 'a')")
+    store.set_paused(True, name)
+    assert not store.ask_as(6, turn, pausable=True)
+    assert store.served(2) == [4, 5]
+    store.let_pass(HOUR)
+    assert not store.ask_as(1, turn, pausable=True)  # as it does at its wait's deadline
+    assert store.woken() == []
+    store.set_paused(False, name)
+    assert not store.ask_as(7, turn, pausable=True)
+    assert store.served(5) == [1, 2, 3, 6, 7]
+    assert store.engaged() == {}
+
+
+@pytest.mark.parametrize("comes", [True, False])
+def test_a_run_that_was_woken_before_a_pause_is_held_and_holds_nobody_up(store, comes):
+    assert store.ask(0, 1)
+    store.ask_as(1, None, pausable=True)
+    store.ask_as(2, None, agent="other")
+    store.let_pass(HOUR)
+    assert store.woken() == [1]
+    store.set_paused(True)
+    assert not (comes and store.ask_as(1, None, pausable=True))
+    assert 2 in store.woken()
+
+
+def test_one_step_tells_that_its_run_is_no_longer_held(store):
+    assert store.ask(0, 1)
+    store.set_paused(True)
+    store.ask_as(1, "a t", pausable=True)
+    store.ask_as(1, "a t", since=2, step="b")
+    store.db.execute(SQL["leave_line"], {"step": "1b"})
+    assert store.served(1) == [1]
+
+
+def test_a_look_reads_none_of_a_paused_backlog(store):
+    def rows_read():
+        read = (
+            "select sum(pg_stat_get_xact_tuples_returned(oid)) from pg_class "
+            "where relname ~ '^limit_(waiters|turns)' "
+            "and relnamespace = current_schema()::regnamespace"
+        )
+        with store.db.transaction():
+            before = scalar(store.db, read)
+            store.engaged()
+            return scalar(store.db, read) - before
+
+    assert store.ask(0, 1)
+    store.ask_as(1, None, pausable=True)
+    store.db.execute(
+        "insert into limit_waiters select n, 'r', '1', 'a ' || n, 0, n, null, 'a', false "
+        "from generate_series(2, 2500) n;"
+        "insert into limit_turns select 'r', turn, back_of_line(turn) from limit_waiters "
+        "on conflict do nothing"
+    )
+    store.ask_as(3000, "other t", agent="other")
+    store.set_paused(True)
+    store.let_pass(HOUR)
+    assert [store.woken() for _ in range(3)] == [[], [], [3000]]
+    wait_until(lambda: 0 < rows_read() < 20)  # an index has old entries while a snapshot may
 
 
 def test_a_run_that_has_ended_or_does_not_come_holds_nobody_up(store):

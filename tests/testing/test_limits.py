@@ -61,6 +61,29 @@ def test_parallel_calls_go_in_order_and_ask_little(sandbox, seen, monkeypatch):
     assert len(asked) < 5 * 20
 
 
+def test_a_step_in_line_says_at_once_that_its_run_has_made_another_call(sandbox, monkeypatch):
+    code = f"""{TOOL}
+    @tool(read_only=True)
+    def free() -> None: ...
+
+    async def flow(run, payload):
+        await asyncio.gather(run.call(ping, 1), run.call(free))
+    """
+    box, answers = sandbox(code), []
+    for _ in range(2):
+        box.run("flow")
+    ask = box.memory.limits.ask
+
+    async def noting(limit, step, run_id, since, pausable):
+        answer = await ask(limit, step, run_id, since, pausable)
+        answers.append((pausable, type(answer).__name__))
+        return answer
+
+    monkeypatch.setattr(box.memory.limits, "ask", noting)
+    box.run("flow")
+    assert answers == [(True, "Denied"), (False, "Denied"), (False, "Granted")]
+
+
 def test_a_partial_and_a_wrapper_share_their_function_s_limit(sandbox):
     code = f"""{TOOL}
     async def flow(run, payload):

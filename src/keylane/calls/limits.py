@@ -56,8 +56,13 @@ class Limits(Protocol):
     def may_be_paused(self, limit: Limit) -> bool:
         """If not, a call to a provider with no rate need not ask."""
 
-    async def ask(self, limit: Limit, step: str, run_id: str, since: int) -> Granted | Denied:
-        """A step that is denied stays in line, behind its tenant's with an earlier `since`."""
+    async def ask(
+        self, limit: Limit, step: str, run_id: str, since: int, pausable: bool
+    ) -> Granted | Denied:
+        """A step that is denied stays in line, behind its tenant's with an earlier `since`.
+
+        There a pause of its agent holds it, if its run was `pausable` when that last asked.
+        """
 
     async def leave(self, step: str) -> None:
         """The step no longer waits."""

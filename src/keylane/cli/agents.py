@@ -42,7 +42,10 @@ def list_(as_json: JsonOption = False) -> None:
 
 @app.command()
 def pause(agent: str, as_json: JsonOption = False) -> None:
-    """Start no new run of an agent. Its events are still admitted."""
+    """Start no new run of an agent, and hold those whose first call waits for a rate limit.
+
+    Its events are still admitted.
+    """
     _set_paused(agent, True, as_json)
 
 

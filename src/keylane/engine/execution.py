@@ -88,6 +88,7 @@ class Execution:
     cancel_asked = False  # and its workflow is to handle that
     out_of_time = False  # for those handlers
     restarted_by: str | None = None  # once it is certain to make way for that run
+    _in_line_as_pausable = False  # as a step has told a rate limit
     _holding_back = False  # new steps, while a restart waits for a write
     _timer: asyncio.TimerHandle | None = None
     _state: State = "running"
@@ -210,6 +211,10 @@ class Execution:
         busy = (step.state.asked.kind for step in self.steps.values() if step.mode == "busy")
         return not self._advance_scheduled and set(busy) <= {kind}
 
+    def note_pausable_wait(self) -> None:
+        """A step waits where a pause holds it, which must end once the run has made a call."""
+        self._in_line_as_pausable = True
+
     def review(self) -> None:
         """Give up the slot, and if possible the worker, as soon as no step needs them."""
         if self._advance_scheduled or self.settled:
@@ -221,6 +226,10 @@ class Execution:
                 step.wake()
             self._advance_soon()
             return
+        if self._in_line_as_pausable and not self.record.pausable:
+            self._in_line_as_pausable = False
+            for step in self.steps.values():  # those in line ask again, and so take that back
+                step.wake()
         modes = {step.mode for step in self.steps.values()}
         if "busy" in modes:
             self.save()

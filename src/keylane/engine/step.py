@@ -78,6 +78,8 @@ class Owner(Protocol):
 
     def review(self) -> None: ...
 
+    def note_pausable_wait(self) -> None: ...
+
 
 class Step:
     # busy: it needs the slot. parked: it needs nothing until `until`, or a notification.

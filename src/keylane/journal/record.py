@@ -53,6 +53,7 @@ class Record:
     lost_at: int | None = None  # when the latest was declared lost, until the run is taken up
     timed_out: e.TimedOut | None = None
     has_ledger = False
+    has_called = False  # it has attempted a call or an emit itself, or asked a model
     quarantine: list[str] | None = None
     choice: e.Note | None = None  # an operator's migrate or replan, not yet carried out
     cancel: e.Note | None = None
@@ -304,6 +305,7 @@ class Record:
             if step.effect == "none":
                 step.attempted_at = entry.at
             step.attempts += 1
+            self.has_called = True
             step.safety, step.settle, step.undoes = entry.safety, entry.settle, entry.undoes
             step.request = entry.request or step.request
             step.context, step.standing, step.doubts, step.refuted = None, None, 0, False
@@ -334,6 +336,7 @@ class Record:
         if entry.mark:
             self.marks.append(entry.mark)
         if entry.usage:
+            self.has_called = True
             self.usage = with_request(self.usage, entry.usage)
             self.spending = self.spending.with_request(entry.usage)
         self.losses = 0
@@ -410,6 +413,11 @@ class Record:
         """Whether it has come past all that it may have been doing when its worker was lost."""
         count = self.suspect_until or 0
         return len(self.steps) >= count and all(step.finished for step in self.steps[:count])
+
+    @property
+    def pausable(self) -> bool:
+        """Whether a pause of its agent holds it in the line of a rate limit."""
+        return not (self.has_called or self.cancel or self.cancelling)
 
     @property
     def check_failed(self) -> bool:

@@ -30,7 +30,7 @@ def lacking_workers(agents: list[AgentSummary]) -> list[AgentSummary]:
 
 
 def set_paused(db: Database, agent: str, paused: bool, by: str) -> PauseState:
-    """A paused agent's events are still admitted, and the runs that have started go on."""
+    """A paused agent's events are still admitted, and the runs that are under way go on."""
     known = agent_names(db)
     if {agent, *read_names(db).others(agent)}.isdisjoint(known):
         raise NotFound(f"No worker has had an agent named {agent!r}{suggestion(agent, known)}")

@@ -25,9 +25,12 @@ class PostgresLimits:
     def may_be_paused(self, limit: Limit) -> bool:
         return True
 
-    async def ask(self, limit: Limit, step: str, run_id: str, since: int) -> Granted | Denied:
+    async def ask(
+        self, limit: Limit, step: str, run_id: str, since: int, pausable: bool
+    ) -> Granted | Denied:
+        who = {"step": step, "run_id": run_id, "since": since, "pausable": pausable}
         [(place, at, until, paused)] = await self._pool.query(
-            "take_place", **_terms(limit), step=step, run_id=run_id, since=since, ahead=DATED_AHEAD
+            "take_place", **_terms(limit), **who, ahead=DATED_AHEAD
         )
         return Granted(place, at) if at else Denied(until, until, paused)
 
@@ -73,8 +76,10 @@ class WatchedLimits(PostgresLimits):
         known = time.monotonic() < self._known_until
         return not known or limit.name in self._engaged or limit.name in self._pausing
 
-    async def ask(self, limit: Limit, step: str, run_id: str, since: int) -> Granted | Denied:
-        answer = await super().ask(limit, step, run_id, since)
+    async def ask(
+        self, limit: Limit, step: str, run_id: str, since: int, pausable: bool
+    ) -> Granted | Denied:
+        answer = await super().ask(limit, step, run_id, since, pausable)
         if limit.name not in self._engaged and isinstance(answer, Denied):
             self.look()
         return answer

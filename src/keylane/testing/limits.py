@@ -21,7 +21,9 @@ class MemoryLimits:
     def may_be_paused(self, limit: Limit) -> bool:
         return limit.name in self._held_until
 
-    async def ask(self, limit: Limit, step: str, run_id: str, since: int) -> Granted | Denied:
+    async def ask(
+        self, limit: Limit, step: str, run_id: str, since: int, pausable: bool
+    ) -> Granted | Denied:
         now, places = self._now(), self._places[limit.name]
         if (until := self._held_until.get(limit.name, 0)) > now:
             return Denied(_bound(until, since), until, paused=True)

@@ -15,6 +15,14 @@ TOOLS = """
     def brisk(payload, context):
         return _sync(payload, context)
 
+    @tool(rate_limit="1/hour")
+    def hourly(payload, context):
+        return _sync(payload, context)
+
+    @tool(read_only=True)
+    def free():
+        pass
+
     @tool(rate_limit="1/day")
     def daily(payload, context):
         return _sync(payload, context)
@@ -23,10 +31,23 @@ TOOLS = """
 
 FAN_OUT = """
     import asyncio
-    from tools.limited import brisk
+    from tools.limited import brisk, free, hourly
 
     async def flow(run, payload):
         await asyncio.gather(*(run.call(brisk, payload | {"n": n}) for n in range(4)))
+
+    async def backlog(run, payload):
+        calls = [run.call(hourly, payload)]
+        if "part_way" in payload:
+            calls.append(run.call(free))
+        await asyncio.gather(*calls)
+"""
+
+
+# As if an hour had passed since each call that has arrived.
+FREE_THE_PLACE = """
+    select settle_place(name, n, false) from limit_places
+    where name = 'tool limited.hourly' and at < now_us()
 """
 
 
@@ -48,6 +69,9 @@ def chats(services, tmp_path_factory):
         chats.agent("restarts", "", tool_name="limited.daily", concurrency=restarts)
         flow = "name: fan\ndescription: Calls at once.\ntype: workflow\nworkflow: fan.flow\n"
         chats.write({"agents/fan.yaml": flow, "workflows/fan.py": FAN_OUT})
+        backlog = flow.replace("fan\n", "backlog\n").replace("fan.flow", "fan.backlog")
+        chats.write({"agents/backlog.yaml": backlog})
+        chats.agent("hourly", "", tool_name="limited.hourly")
         once = {"retry_options": {"attempts": 1}}
         for name in ("limited", "pausing"):
             chats.llm(name, model=f"{name}/{name}", **once)
@@ -123,6 +147,30 @@ def test_a_limit_on_a_provider_that_no_agent_uses_gets_a_warning(chats):
         "warning: KEYLANE_PROVIDER_LIMTED_RATE_LIMIT limits nothing, since no agent uses that "
         "provider; those in use are limited, pausing"
     ]
+
+
+def test_a_pause_holds_the_runs_in_line_that_have_made_no_call(chats):
+    def joins(agent, **payload):
+        (sent := chats.send(agent, **payload)).reaches("waiting")
+        return sent
+
+    def gets_the_next_place(sent):
+        wait_until(lambda: chats.db.execute(FREE_THE_PLACE) and sent.log())
+
+    assert completed([chats.send("hourly")])
+    first, second = joins("backlog"), joins("backlog")
+    part_way, other = joins("backlog", part_way=True), joins("hourly")
+    assert chats.cli("agents", "pause", "backlog").returncode == 0
+    assert first.show()["waits_for"] == ["pause", "call_limit"]
+    assert part_way.show()["waits_for"] == ["call_limit"]
+    for sent in (part_way, other):
+        gets_the_next_place(sent)
+    assert (first.log(), second.log()) == ([], [])
+    first.judged("waiting")
+    assert chats.cli("agents", "resume", "backlog").returncode == 0
+    gets_the_next_place(second)
+    assert completed([first, second, part_way, other])
+    assert first.log()[0]["at"] < second.log()[0]["at"]
 
 
 def test_a_wait_holds_no_slot_survives_kills_and_ends_with_a_deploy(chats):

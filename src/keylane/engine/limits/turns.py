@@ -29,16 +29,18 @@ class _Line:
     def __init__(self) -> None:
         self._asking = asyncio.Lock()
         self._denied: tuple[e.StepState, int, int, Denied] | None = None  # with `seen`, `since`
+        self.pausable = False  # as the store was last told
 
     async def ask(self, step: Step, limit: Limit, since: int) -> tuple[int, Granted | Denied]:
         """The answer, after the number of notifications that the run had had before it."""
         async with self._asking:
-            seen, host = step.execution.notifications, step.host
-            if self._denied and _valid_wait(step, limit):
+            seen, record = step.execution.notifications, step.recorder.record
+            if self._denied and self.pausable == record.pausable and _valid_wait(step, limit):
                 other, seen_then, earlier, denied = self._denied
                 if seen_then == seen and earlier < since and _open_wait(step, other):
                     return seen, denied
-            answer = await host.limits.ask(limit, step.id, step.recorder.record.event.run_id, since)
+            self.pausable, run_id = record.pausable, record.event.run_id
+            answer = await step.host.limits.ask(limit, step.id, run_id, since, self.pausable)
             if isinstance(answer, Denied):
                 self._denied = step.state, seen, since, answer
             return seen, answer
@@ -92,6 +94,10 @@ async def _wait(step: Step, limit: Limit, isolated: bool, unless_paused: bool) -
             return answer
         if answer.paused and unless_paused:
             raise Paused
+        if line.pausable != recorder.record.pausable:  # another step has made a call meanwhile
+            continue
+        if line.pausable:
+            step.execution.note_pausable_wait()
         if not (wait := _valid_wait(step, limit)):
             if not is_in_line(step):
                 metrics.RATE_LIMIT_WAITS.labels(recorder.record.event.agent, limit.name).inc()

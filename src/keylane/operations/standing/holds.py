@@ -63,7 +63,7 @@ def read_room(db: Database, agent: str) -> Room:
 def waiting_of(db: Database, run: StoredRun, room: Room) -> Waiting:
     agent, row = run.record.event.agent, run.row
     if row.state == "waiting":
-        return _for_call(row, run.record)
+        return _for_call(row, run.record, room)
     return _to_execute(db, agent, run.run_id, row, room, first=not row.behind)
 
 
@@ -72,17 +72,18 @@ def waiting_of_lane(db: Database, lane: Any, room: Room) -> Waiting:
     if lane.state != "waiting":
         own = _to_execute(db, lane.agent_name, lane.run_id, lane, room, first=True)
     else:
-        own = _for_call(lane, find(db, lane.run_id).record) if lane.in_line else Waiting()
+        own = _for_call(lane, find(db, lane.run_id).record, room) if lane.in_line else Waiting()
     if not (lane.active_run_id and lane.waiting):
         return own
     behind = [Cause("key", "the active run has the key"), *_of_agent(room, fresh=True)]
     return Waiting(tuple(dict.fromkeys([*behind, *own.causes])))
 
 
-def _for_call(row: Any, record: Record) -> Waiting:
+def _for_call(row: Any, record: Record, room: Room) -> Waiting:
     limits = () if row.quarantine else [wait.limit for wait in record.open_waits() if wait.limit]
     words = f"a call waits for {' and for '.join(dict.fromkeys(limits))}"
-    return Waiting((Cause("call_limit", words),) if limits else ())
+    pause = [_PAUSE] * (room.paused and record.pausable)
+    return Waiting((*pause, Cause("call_limit", words)) if limits else ())
 
 
 def _to_execute(

@@ -5,6 +5,8 @@
 -- In a limit's line tenants take turns, and priority orders a tenant's steps. A run that waits here
 -- has given up its slot, so the turns for slots alone would let one tenant fill the line.
 --
+-- A paused agent's steps are set aside if their runs have made no call. They keep their order.
+--
 -- Whoever changes a limit's places or waiters has locked its row in `limits`.
 
 -- Lock a limit, give it these terms, and count the places in the window that ends now. Only those
@@ -85,24 +87,73 @@ begin
     return (
         select count(*) from (
             select from limit_waiters
-            where name = w.name and called_at is null
+            where name = w.name and called_at is null and not aside
                 and (turn, rank, since, step) < (w.turn, w.rank, w.since, w.step)
             order by turn, rank, since, step limit most
         ) earlier
     ) + (
         select count(*) from (
             select from limit_waiters
-            where name = w.name and called_at is null and turn > w.turn and w.turn <> ''
+            where name = w.name and called_at is null and not aside
+                and turn > w.turn and w.turn <> ''
             order by turn limit most
         ) others
     );
 end $$;
 
+create or replace function is_paused(name text) returns boolean language sql stable as $$
+    select exists (select from paused_agents where agent = any (names_of(name)))
+$$;
+
+-- Set paused agents' waiters aside, and put resumed agents' back. Each is moved once for a pause and
+-- once for a resume. Returns false if more are left to move, and until then nobody may be chosen.
+create or replace function follow_pauses(rate text) returns boolean language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off
+set enable_mergejoin = off set enable_sort = off set jit = off as $$
+declare
+    whose text := '';
+    paused boolean;
+    tenants text[];
+    moves integer;
+    moves_left integer := 1000;
+begin
+    loop
+        select agent into whose from limit_waiters
+        where name = rate and agent > whose order by agent limit 1;
+        exit when not found;
+        paused := is_paused(whose);
+        with moved as (
+            update limit_waiters set aside = paused, called_at = null where step = any (array(
+                select step from limit_waiters
+                where name = rate and agent = whose and aside = (not paused)
+                order by since limit moves_left
+            ))
+            returning turn, since
+        )
+        select array_agg(turn order by oldest), sum(steps) into tenants, moves
+        from (select turn, min(since) as oldest, count(*) as steps from moved group by turn) own;
+        continue when moves is null;
+        if paused then
+            delete from limit_turns t where name = rate and turn = any (tenants) and not exists (
+                select from limit_waiters
+                where name = rate and turn = t.turn and called_at is null and not aside offset 0
+            );
+        else
+            insert into limit_turns select rate, turn, back_of_line(turn) from unnest(tenants) turn
+            on conflict do nothing;
+        end if;
+        moves_left := moves_left - moves;
+        exit when moves_left = 0;
+    end loop;
+    return moves_left > 0;
+end $$;
+
 -- Give a step a place, dated `ahead` microseconds from now, or else keep it in line. Then `until`
 -- is a time by which its turn should long have come, and `paused` says if a provider is the cause.
+-- `pausable` says that a pause of its agent would hold it, once it is in line.
 create or replace function take_place(
     rate text, most integer, span bigint, asker text, run text, asked_at bigint, ahead bigint,
-    out place bigint, out granted_at bigint, out until bigint, out paused boolean
+    pausable boolean, out place bigint, out granted_at bigint, out until bigint, out paused boolean
 ) language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
 declare
@@ -113,20 +164,36 @@ declare
     room integer;
     may_go boolean;
 begin
+    if r.engaged and not pausable then  -- nor are its run's other steps, which may not ask again
+        with freed as (
+            update limit_waiters set agent = null, aside = false
+            where run_id = run and name = rate and agent is not null returning turn
+        )
+        insert into limit_turns select rate, turn, back_of_line(turn) from freed
+        on conflict do nothing;
+    end if;
     select * into mine from limit_waiters where step = asker and name = rate;
-    asking := row(asker, rate, run, '', 0, asked_at, null);
+    asking := row(asker, rate, run, '', 0, asked_at, null, null, false);
     if asked_at > 0 then
-        select turn, -priority into asking.turn, asking.rank from live where run_id = run;
+        select turn, -priority, case when pausable then agent end, pausable and is_paused(agent)
+        into asking.turn, asking.rank, asking.agent, asking.aside from live where run_id = run;
+        asking.aside := asking.aside is true;
         asking.turn := coalesce(asking.turn, '-');
         asking.rank := coalesce(asking.rank, 0);
     end if;
-    if mine.called_at is not null or (most is null and not r.engaged) then
+    if asking.aside and mine.step is not null then
+        may_go := false;
+    elsif mine.called_at is not null or (most is null and not r.engaged) then
         may_go := r.held_until <= moment and coalesce(r.used < most, true);
     else
         room := room_in_limit(r);
+        if room > 0 and r.engaged and not follow_pauses(rate) then
+            room := 0;
+        end if;
         may_go := room > waiters_ahead(asking, room);
     end if;
-    paused := r.held_until > moment or (r.passed is not null and coalesce(r.used < most, true));
+    paused := not asking.aside
+        and (r.held_until > moment or (r.passed is not null and coalesce(r.used < most, true)));
     if may_go then
         delete from limit_waiters where step = asker;
         if most is not null then
@@ -147,8 +214,10 @@ begin
     end if;
     insert into limit_waiters select (asking).*
     on conflict (step) do update
-    set name = rate, turn = asking.turn, rank = asking.rank, since = asked_at, called_at = null;
-    insert into limit_turns values (rate, asking.turn, back_of_line(asking.turn))
+    set name = rate, turn = asking.turn, rank = asking.rank, since = asked_at, called_at = null,
+        agent = asking.agent, aside = asking.aside;
+    insert into limit_turns select rate, asking.turn, back_of_line(asking.turn)
+    where not asking.aside
     on conflict do nothing;
     update limits set engaged = true, crew = current_crew(),
         backlog_until = greatest(backlog_until, held_until, moment) + case
@@ -230,11 +299,13 @@ begin
         select * into t from limit_turns where name = rate and place > after order by place limit 1;
         exit when not found;
         select * into oldest from limit_waiters
-        where name = rate and turn = t.turn and called_at is null and step <> all (locked)
+        where name = rate and turn = t.turn and called_at is null and not aside
+            and step <> all (locked)
         order by since, step limit 1;
         if not found then
             delete from limit_turns where name = rate and turn = t.turn and not exists (
-                select from limit_waiters where name = rate and turn = t.turn and called_at is null
+                select from limit_waiters
+                where name = rate and turn = t.turn and called_at is null and not aside
             );
             after := t.place;
             continue;
@@ -243,7 +314,8 @@ begin
             waiter := oldest;
         else
             select * into waiter from limit_waiters
-            where name = rate and turn = t.turn and called_at is null and step <> all (locked)
+            where name = rate and turn = t.turn and called_at is null and not aside
+                and step <> all (locked)
             order by rank, since, step limit 1;
         end if;
         if not exists (select from live where run_id = waiter.run_id and quarantine is null) then
@@ -284,6 +356,9 @@ begin
         if not found then
             return next;
             continue;
+        elsif not follow_pauses(rate) then
+            return next;
+            continue;
         end if;
         r := open_limit(rate, r.most, r.span);
         room := least(room_in_limit(r), 1000);
@@ -294,7 +369,8 @@ begin
             room := 1;
         end if;
         perform wake_in_turn(rate, room);
-        if exists (select from limit_waiters where name = rate and called_at is null) then
+        if exists (select from limit_waiters where name = rate and called_at is null and not aside)
+        then
             if r.held_until > now_us() or r.used >= r.most then
                 look_at := greatest(r.held_until, next_place_at(r));
             end if;
@@ -302,6 +378,9 @@ begin
             or (r.refusing_since is not null and now_us() < r.refusing_until + patience)
         then
             look_at := null;
+        elsif exists (select from limit_waiters where name = rate and aside) then
+            look_at := null;
+            update limits set passed = null where name = rate and passed is not null;
         else
             delete from limit_turns where name = rate;
             update limits set engaged = false, passed = null, backlog_until = 0 where name = rate;
@@ -324,6 +403,8 @@ begin
     loop
         last := r.name;
         delete from limit_waiters w where name = r.name and called_at is not null
+            and not exists (select from live where run_id = w.run_id);
+        delete from limit_waiters w where name = r.name and aside
             and not exists (select from live where run_id = w.run_id);
         if r.expires_at < moment and not r.engaged then
             delete from limit_places where name = r.name;

@@ -51,14 +51,21 @@ create table limit_waiters (
     turn text collate "C" not null,  -- as in `limit_turns`
     rank float not null,  -- its run's priority, negated
     since bigint not null,
-    called_at bigint  -- when its run was woken to take a place
+    called_at bigint,  -- when its run was woken to take a place
+    agent text collate "C",  -- its run's, as long as a pause of that agent would hold it
+    aside boolean not null  -- such a pause does, so it is out of the line
 );
 create index limit_waiters_in_line on limit_waiters (name, turn, rank, since, step)
-    where called_at is null;
-create index limit_waiters_by_age on limit_waiters (name, turn, since, step) where called_at is null;
+    where called_at is null and not aside;
+create index limit_waiters_by_age on limit_waiters (name, turn, since, step)
+    where called_at is null and not aside;
+create index limit_waiters_by_agent on limit_waiters (name, agent, aside, since)
+    where agent is not null;
+create index limit_waiters_by_run on limit_waiters (run_id, name) where agent is not null;
+create index limit_waiters_aside on limit_waiters (name) where aside;
 create index limit_waiters_called on limit_waiters (name, called_at) where called_at is not null;
 
--- The tenants in a limit's line. Each with a waiter that has yet to be woken has a row.
+-- The tenants in a limit's line. Each with a waiter in it that has yet to be woken has a row.
 create table limit_turns (
     name text collate "C" not null,
     -- As in `live`, or '-' for the runs that have none, or '' for the handlers of cancelled runs.

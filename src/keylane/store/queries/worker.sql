@@ -73,7 +73,7 @@ returning decision;
 -- name: take_place
 select * from take_place(
     %(rate)s, %(most)s::integer, %(span)s::bigint, %(step)s, %(run_id)s, %(since)s::bigint,
-    %(ahead)s::bigint
+    %(ahead)s::bigint, %(pausable)s
 );
 
 -- name: settle_place
