@@ -55,10 +55,10 @@ class Trial:
         self._renamed = system.folder / "project-3"
         load.write_project(system, self._renamed, self._sources, 3, renamed=True)
 
-    def run(self, events, seconds, faults, *, brief):
+    def run(self, events, seconds, faults):
         """Fills `records`, and gives the counts of what was done.
 
-        A brief run may have left a mode of flow control unused, so it gets a round without faults.
+        If the faults have left a mode of flow control unused, a round without faults follows.
         """
         system, records = self._system, self.records
         with (
@@ -74,7 +74,8 @@ class Trial:
             with closing(Topics(kafka, system.environment, self._sources, records)) as topics:
                 self._drain(topics, len(events))
                 self._read_calls()
-                if brief and not all(checker.exercised(checker.History(records)).values()):
+                exercised = checker.exercised(checker.History(records))
+                if not all(exercised.values()):
                     self._log("one more round")
                     with ThreadPoolExecutor(1) as pool:
                         self._attend_to([pool.submit(self.scripts.play)])
@@ -88,6 +89,7 @@ class Trial:
             "by_kind": dict(sorted(made.items())),
             "recoveries": recoveries,
             "operator": dict(self._operator.decided),
+            "exercised": exercised,
         }
 
     def _disturb(self, events, seconds, faults):
@@ -171,10 +173,9 @@ def run_seed(cluster, folder, seed, count=EVENTS, seconds=SECONDS, *, brief=Fals
         destination.touch()
         trial = Trial(cluster, system, destination, records, seed)
         events = load.plan_events(seed, count, brief=brief)
-        done = trial.run(events, seconds, schedule(seed, seconds, brief=brief), brief=brief)
+        done = trial.run(events, seconds, schedule(seed, seconds, brief=brief))
     violations, history = checker.check(trial.records), checker.History(trial.records)
-    exercised = checker.exercised(history)
-    if idle := [name for name, count in exercised.items() if not count]:
+    if idle := [name for name, count in checker.exercised(history).items() if not count]:
         violations["not_exercised"] = idle
     sent = len(events) + trial.awaited + trial.scripts.sent
     assert len(history.events) == sent, "the checker has not seen every event that was sent"
@@ -200,7 +201,6 @@ def run_seed(cluster, folder, seed, count=EVENTS, seconds=SECONDS, *, brief=Fals
         "most_at_once": {
             a: n for a, n in checker.most_at_once(history).items() if a not in POISONS
         },
-        "exercised": exercised,
         "bystanders": history.harm.counts(),
     }
 
