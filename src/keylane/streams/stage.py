@@ -75,10 +75,11 @@ class Stage(Generic[Row]):
         self, admin: AdminClient, partitions: list[Partition], cancel: threading.Event
     ) -> dict[Partition, Task]:
         rows = {number: RowStore(self.memory_limit // self.partitions) for _, number in partitions}
+        # Before the replay: if this process stalls, another may read on and trim past its position.
+        first = clients.first_offsets(admin, partitions)
         positions = self._replay(admin, rows, cancel)
         if cancel.is_set():
             return {}
-        first = clients.first_offsets(admin, partitions)
         ends = clients.end_offsets(admin, partitions)
         tasks: dict[Partition, Task] = {}
         for partition in partitions:
