@@ -84,6 +84,26 @@ def hash_of(key):
     return key_hash(key.encode()) % 2
 
 
+def test_a_trim_by_the_next_owner_is_no_loss_to_a_process_that_stalled_in_its_restore(system):
+    settings = system.settings
+    commands = settings.topic("commands")
+
+    class Stalling(stage.Stage):
+        def _replay(self, *given):
+            positions = super()._replay(*given)
+            send(system, range(200))
+            with running(counting_stage(settings)):
+                system.results(200)
+            assert list(clients.read_to_end(settings, commands)) == []
+            return positions
+
+    job = Stalling(settings, commands, settings.topic("lanes"), counting.Count, None)
+    job.topics(system.admin)
+    [task] = job.restore(system.admin, [(commands, 0)], threading.Event()).values()
+    with closing(task):
+        assert task.position == 0
+
+
 def test_state_timers_and_position_outlive_the_process_and_the_groups_offsets(system, monkeypatch):
     settings = system.settings
     with monkeypatch.context() as patch:
