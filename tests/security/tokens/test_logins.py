@@ -102,6 +102,24 @@ def test_a_node_its_worker_and_a_command_log_in(system, broker, issuer, login):
     assert len(issuer.issued) == (3 if login == "oidc" else 0)  # one a process
 
 
+# Holds a process for 7 s after Python has ended. A client that is left asks for a token within 5.
+SLOW_EXIT = """
+import ctypes, sys
+if "run" in sys.orig_argv:
+    libc = ctypes.CDLL(None)
+    libc.__cxa_atexit(libc.sleep, ctypes.c_void_p(7), None)
+"""
+
+
+@pytest.mark.outage
+def test_no_client_asks_for_a_token_once_python_has_ended(system, broker, issuer, tmp_path):
+    write_project(system)
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text(SLOW_EXIT)
+    system.env |= broker.oidc
+    assert system.start(env={"PYTHONPATH": str(site)}).stop() == 0
+
+
 def test_each_kind_of_client_logs_in_with_the_signers_token(system, broker):
     system.env |= broker.iam
     with closing(Clients(system)) as each:

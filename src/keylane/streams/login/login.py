@@ -1,5 +1,7 @@
 """Makes Kafka clients that log in with a token, and knows why they cannot."""
 
+import atexit
+import gc
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -18,12 +20,19 @@ _TRIAL_TIMEOUTS = (0.1, 0.25, 0.5, 1.0, 2.0)
 _REFUSAL = re.compile(r"SASL authentication error: (?!.*Local: )(.*?)(?: \(after \d+ms.*)?$")
 
 
+def _free_clients() -> None:
+    """One that outlived Python would still ask for tokens, and that crashes the process."""
+    gc.unfreeze()
+    gc.collect()
+
+
 class TokenLogin:
     def __init__(self, properties: dict[str, str], tokens: Tokens) -> None:
         self.properties = properties  # the user's, as librdkafka takes them
         self._tokens = tokens
         self._has_worked = False
         self._refusal: tuple[Token, str] | None = None
+        atexit.register(_free_clients)
 
     def client(self, kind: Callable[[dict[str, Any]], Client], config: dict[str, Any]) -> Client:
         report = config["error_cb"]
