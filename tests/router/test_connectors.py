@@ -1,12 +1,17 @@
 """Where connectors start, how their positions move, and what outbound ones write."""
 
 import json
+import threading
 
 from confluent_kafka import TopicPartition
 from confluent_kafka.admin import NewPartitions, NewTopic
+from structlog.testing import capture_logs
 from support.waiting import wait_until
 
 from keylane.messages.results import SOURCE_KEY_HEADER
+from keylane.project.loader import load_project
+from keylane.router import positions
+from keylane.router.service import reading_jobs
 from keylane.streams import clients, topics
 
 
@@ -83,6 +88,28 @@ def name_is_free(system, topic):
     """A broker with ZooKeeper answers a deletion before it is done."""
     trial = system.admin.create_topics([NewTopic(topic, 1)], validate_only=True)
     return trial[topic].exception() is None
+
+
+def test_what_another_router_read_is_no_loss_to_one_that_stalled(system, monkeypatch):
+    orders, read_positions = system.topic("orders", partitions=1), positions.read_positions
+    system.write(project({"orders": ("inbound", {"topic": orders}, ["ship"])}))
+    assert system.start("router").stop() == 0
+
+    def stalling(*given):
+        stored = read_positions(*given)
+        produce(system, orders, range(5))
+        system.start("router")
+        assert_routed(system, "ship", range(5))
+        [deletion] = system.admin.delete_records([TopicPartition(orders, 0, 5)]).values()
+        deletion.result()
+        return stored
+
+    [job] = reading_jobs(system.settings, load_project(system.directory))
+    job.topics(system.admin)
+    monkeypatch.setattr(positions, "read_positions", stalling)
+    with capture_logs() as logs:
+        [task] = job.restore(system.admin, [(orders, 0)], threading.Event()).values()
+    assert (task.position, logs) == (0, [])
 
 
 def test_lost_records_are_reported_and_a_recreated_topic_is_read_from_its_beginning(system):

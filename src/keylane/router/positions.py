@@ -113,11 +113,12 @@ class ReadingJob:
     ) -> dict[Partition, Task]:
         keys = {partition: PositionKey(self.role, *partition) for partition in partitions}
         wanted = [*keys.values(), *(rewound_key(*partition) for partition in partitions)]
+        described = topics.describe(admin, {topic for topic, _ in partitions})
+        # Before the positions: while this process stalls, another may read on past a trim.
+        first = clients.first_offsets(admin, partitions)
         stored = read_positions(self._settings, admin, wanted, cancel)
         if cancel.is_set():
             return {}
-        described = topics.describe(admin, {topic for topic, _ in partitions})
-        first = clients.first_offsets(admin, partitions)
         ends = clients.end_offsets(admin, partitions)
         tasks: dict[Partition, Task] = {}
         for partition in partitions:
