@@ -65,7 +65,7 @@ class Handover(NamedTuple):
     holders: dict[str, str]  # by interrupted run: the one that is given a part of its journal
 
     def link(self, db: Database) -> None:
-        """For retention and erasure."""
+        """For retention and erasure. A signal that came too late for a run goes with its events."""
         for run_id, successor in self.holders.items():
             rows_of(db, "link_restarted", run_id=run_id, successor=successor)
 

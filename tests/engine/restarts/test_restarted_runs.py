@@ -13,7 +13,8 @@ from support.waiting import wait_until
 
 from keylane.operations import control
 from keylane.operations.queries import rows_of
-from keylane.operations.waits import decide_approval, list_approvals, list_effects
+from keylane.operations.waits import decide_approval, list_approvals, list_effects, signal
+from keylane.store.database import scalar
 from keylane.store.outbox import OutboxRecord
 
 FILES = {
@@ -199,6 +200,21 @@ def test_a_run_that_is_sent_a_signal_goes_on(desk, key, early):
     desk.ask("each", key=key, amount=9).show()
     shut.unlink()
     assert first.result()["output"] == ["refunded 5", "boxed"]
+
+
+def test_a_signal_that_comes_as_a_run_makes_way_goes_to_the_new_run(desk, key):
+    (shut := desk.world / f"{key}.shut").touch()
+    first = desk.ask("each", key=key, amount=5, packs=True)
+    wait_until(lambda: refunds(desk, key))
+    second = desk.ask("each", key=key, amount=7, packs=True)
+    noted(first, "interrupted")
+    blocked = "select count(*) from pg_locks where pg_backend_pid() = any (pg_blocking_pids(pid))"
+    with desk.db.transaction():
+        signal(desk.db, desk.artifacts, first.run_id, "packed", b'"boxed"', "ana")
+        shut.unlink()
+        wait_until(lambda: scalar(desk.db, blocked), "the commit that ends the first run")
+    assert_restarted(first, second)
+    assert second.result()["output"] == ["refunded 5", "refunded 7", "boxed"]
 
 
 def test_a_run_that_waits_for_approval_answers_its_own_event(desk, key):

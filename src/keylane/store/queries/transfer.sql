@@ -31,4 +31,6 @@ where run_id = %(run_id)s and not exists (select from erased_runs where run_id =
 order by n;
 
 -- name: link_restarted
+-- A signal can come between a worker's decision to make way and its commit.
+with handed_over as (update signals set run_id = %(successor)s where run_id = %(run_id)s)
 update ended set restarted_as = %(successor)s where run_id = %(run_id)s;
