@@ -152,6 +152,7 @@ def test_a_run_that_the_new_worker_has_no_room_for_is_no_longer_said_to_have_non
         sent.judged("stuck")
     world.start("worker", env={"KEYLANE_WORKER_CAPACITY": "1"})
     wait_until(lambda: REASON not in {each["reason"] for each in world.verdicts().values()})
+    wait_until(lambda: any(len(sent.log()) > 1 for sent in both), "one of them to run again")
     assert sorted(len(sent.log()) for sent in both) == [1, 2]
 
 
