@@ -21,6 +21,7 @@ REVISIONS = {
     5: "dbc1beac9a46537d",
     6: "f2220fc47095eee5",
     7: "2f0e29200474b5c7",
+    8: "f4febee22612fa0d",
 }
 MIGRATIONS = {
     1: "94c2777a46130d2e",

@@ -35,7 +35,7 @@ async def run_agent(execution: Execution) -> Any:
         [output] = blocked.args
     if stopped:
         output = await _after_stop(guards, output)
-    if execution.record.inherited_at or execution.record.interrupted:
+    if execution.record.has_predecessor:
         await Steps(execution, execution.agent, payload).review_standing(None)
     return output
 

@@ -148,7 +148,7 @@ class Steps:
         """
         agent, record = self.agent, self.execution.record
         surrounded = agent.hook_before or agent.hook_after or self._ruling or guarded
-        has_past = record.inherited_at or record.interrupted or record.has_doubts
+        has_past = record.has_predecessor or record.has_doubts
         if surrounded or has_past or self.replay.upcoming():
             return self._surrounded_call(call, guarded)
         return self._ask_tool("tool", call)

@@ -149,7 +149,7 @@ class Replay:
     def ask_to_emit(
         self, topic: str, key: bytes | None, perform: Perform, content: str
     ) -> asyncio.Future[Any]:
-        if key is None or not (self._record.inherited_at or self._record.interrupted):
+        if key is None or not self._record.has_predecessor:
             return self.ask(e.EMIT, topic, perform, content, reports=True)
         order = self._emit_order = self._emit_order or EmitOrder()
         after = order.last_before(topic, key, place := self.loop.place())

@@ -129,6 +129,11 @@ class Record:
         return [each.payload for each in self.events] if self.collects else []
 
     @property
+    def has_predecessor(self) -> bool:
+        """It may meet the writes of a run that it retries, or whose place it took."""
+        return bool(self.inherited_at or self.interrupted)
+
+    @property
     def collected_into(self) -> str | None:
         return self.dismissed.context.get("collected_into") if self.dismissed else None
 

@@ -241,7 +241,7 @@ class Recorder:
 
     def withdraw_questions(self) -> None:
         record = self.record
-        for token in record.open_questions() if record.inherited_at or record.interrupted else ():
+        for token in record.open_questions() if record.has_predecessor else ():
             self.close_question(token, e.WITHDRAWN)
 
     def effect_detail(self, step: e.StepState) -> dict[str, Any]:

@@ -29,9 +29,7 @@ def outcome_in(reported: RunReceipts, held: bool = False) -> RunOutcome | None:
 
 def continued_in(record: Record) -> str | None:
     """The run that has collected this one's event, or has taken its place."""
-    if record.dismissed:
-        return record.dismissed.context.get("collected_into")
-    return record.ended.restarted_by if record.ended else None
+    return record.ended.restarted_by if record.ended else record.collected_into
 
 
 def ending(record: Record, outcome: RunOutcome, reported: RunReceipts) -> Change:

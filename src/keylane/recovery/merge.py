@@ -18,6 +18,7 @@ from keylane.lanes.event_ids import dedupe_span
 from keylane.lanes.rows import SeenEvent
 from keylane.messages.commands import Event, Finish, Submit
 from keylane.messages.dispatch import Admit, Dismiss, Dispatch, Duplicate, Release
+from keylane.operations.following import heir_in
 from keylane.operations.queries import now, rows_of
 from keylane.recovery import endings
 from keylane.recovery.diagnosis import SLACK, Diagnosis
@@ -343,4 +344,4 @@ def _collected(ends: Iterable[Dismiss | RunOutcome]) -> dict[str, str]:
 
 
 def _successor(outcome: RunOutcome) -> str | None:
-    return outcome.context.get("collected_into") or outcome.context.get("restarted_by")
+    return heir_in(outcome.context, taken_over=False)

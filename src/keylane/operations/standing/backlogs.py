@@ -12,6 +12,7 @@ from keylane.messages.agents import AgentSummary
 from keylane.messages.receipts import Status
 from keylane.operations.queries import apply, now, rows_of
 from keylane.operations.standing.holds import START_LIMITS
+from keylane.project.spec import Concurrency
 from keylane.store.database import Database
 
 CAUSES = ("debounce", *(hold for hold, _ in START_LIMITS.values()))
@@ -32,9 +33,8 @@ class Backlog:
 
 
 def read_backlog(db: Database, agent: AgentSummary) -> Backlog:
-    backlog, rule = Backlog(), agent.concurrency or {}
-    debounce = float(rule.get("debounce", 0))
-    allowed = debounce and float(rule.get("max_wait", 10 * debounce))
+    backlog, rule = Backlog(), Concurrency.model_construct(None, **agent.concurrency or {})
+    allowed = rule.debounce and rule.longest_wait
     for row in rows_of(db, "read_unstarted", agents=agent.names):
         if row.reason:
             backlog.limited[START_LIMITS[row.reason][0]] += row.runs - row.held_first
@@ -42,7 +42,7 @@ def read_backlog(db: Database, agent: AgentSummary) -> Backlog:
             backlog.oldest_wait_seconds = max(backlog.oldest_wait_seconds, row.seconds - allowed)
             if row.ready and (not backlog.startable or row.ready < backlog.startable[1]):
                 backlog.startable = row.agent, row.ready
-        if debounce:
+        if rule.debounce:
             backlog.limited["debounce"] += row.held_first
     return backlog
 

@@ -310,7 +310,7 @@ begin
             after := t.place;
             continue;
         end if;
-        if t.passes >= 9 and oldest.since <= now_us() - 10000000 then
+        if is_owed(t.passes) and is_overdue(oldest.since, now_us()) then
             waiter := oldest;
         else
             select * into waiter from limit_waiters
