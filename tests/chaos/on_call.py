@@ -84,7 +84,10 @@ class Operator:
         noticed = self._noticed.setdefault(token, time.monotonic_ns())
         may_yet_begin = self._a_stray_may_begin(noticed)
         tool = effect.target.rpartition(".")[2]
-        if tool in OF_ONE_EVENT:
+        if tool in OF_ONE_EVENT and effect.request is None:  # a restore has lost its arguments
+            calls = self._calls(effect.run_id, "undeclared")
+            calls = [call for call in calls if call.operation_id == effect.operation_id]
+        elif tool in OF_ONE_EVENT:
             calls = self._paid(effect.agent_name, effect.key, effect.request["n"])
         else:
             calls = self._calls(effect.run_id, POISONS[tool].step if tool in POISONS else tool)
