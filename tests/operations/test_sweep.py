@@ -5,7 +5,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.waiting import wait_until
+from support.waiting import wait_until, wait_until_blocking
 
 from keylane.operations import agents, control, waits
 from keylane.operations.retention import prune_deployments
@@ -141,13 +141,11 @@ def test_a_worker_starts_on_a_deployment_that_is_pruned_just_then(fresh_world):
     migrate(world.settings)
     project = load_project(world.directory)
     deploy(world.db, project.deployment, ["plain"], 100, 99)
-    waiting = "select 1 from pg_stat_activity where %s = any (pg_blocking_pids(pid))"
     with connect(world.settings) as pruning, ThreadPoolExecutor() as pool:
         with pruning.transaction():
             pruning.execute("select from deployments for update")
             registering = pool.submit(register, world.db, world.settings, project)
-            with connect(world.settings) as db:
-                wait_until(lambda: scalar(db, waiting, [pruning.info.backend_pid]), "its wait")
+            wait_until_blocking(pruning, "its wait")
             pruning.execute("delete from deployments")
         assert registering.result(60)
     assert [each.agent_name for each in agents.list_agents(world.db)] == ["plain"]

@@ -13,3 +13,9 @@ def wait_until(predicate, what="the condition", timeout=60):
         time.sleep(pause)
         pause = min(pause * 1.5, 0.2)
     return value
+
+
+def wait_until_blocking(db, what):
+    """Until another connection waits for a lock that this one's transaction holds."""
+    blocked = "select 1 from pg_locks where pg_backend_pid() = any (pg_blocking_pids(pid))"
+    wait_until(lambda: db.execute(blocked).fetchall(), what)

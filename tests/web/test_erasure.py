@@ -18,7 +18,7 @@ from support.nodes import environ
 from support.provider import Provider, calls, says
 from support.shop import OWNERS, PROJECT, Shop
 from support.system import LONG_LEASE, System
-from support.waiting import wait_until
+from support.waiting import wait_until, wait_until_blocking
 
 from keylane.artifacts.store import Artifacts
 from keylane.lanes.keys import lane_id
@@ -701,8 +701,7 @@ def test_a_killed_erasure_completes_and_no_recovery_brings_its_runs_back(shop, d
         other.execute("select from sessions for update")
         command = [*system.command, "erase", "--key", ana.id, "--all-agents", "--yes"]
         with subprocess.Popen(command, cwd=system.directory, env=environ(system.env)) as erasure:
-            blocked = "select from pg_stat_activity where %s = any (pg_blocking_pids(pid))"
-            wait_until(lambda: db.execute(blocked, (other.info.backend_pid,)).rowcount)
+            wait_until_blocking(other, "the erasure")
             erasure.kill()
     assert len(runs_of(db, ana.text)) == 5
     report = erasing.erase(system.settings, db, ana.id, "ana", all_agents=True, patience=0)

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from support.chats import Chats, Held
 from support.provider import calls, overflows, says
-from support.waiting import wait_until
+from support.waiting import wait_until, wait_until_blocking
 
 from keylane.agents.llm.conversation import INSTRUCTIONS
 
@@ -162,7 +162,6 @@ def kill_while_saving(chats, worker, last_reply):
     with db.transaction():
         db.execute("select from sessions where key = %s for update", [json.dumps("saving")])
         last_reply.release()
-        waiting = "select 1 from pg_locks where pg_backend_pid() = any (pg_blocking_pids(pid))"
-        wait_until(lambda: db.execute(waiting).fetchall(), what="the save")
+        wait_until_blocking(db, "the save")
         worker.kill()
     wait_until(lambda: chats.session("clerk", "saving"), what="the dead worker's save")

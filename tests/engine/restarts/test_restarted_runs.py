@@ -9,12 +9,11 @@ import pytest
 from support.backups import delete_topics
 from support.chats import Chats, Held
 from support.provider import calls, says
-from support.waiting import wait_until
+from support.waiting import wait_until, wait_until_blocking
 
 from keylane.operations import control
 from keylane.operations.queries import rows_of
 from keylane.operations.waits import decide_approval, list_approvals, list_effects, signal
-from keylane.store.database import scalar
 from keylane.store.outbox import OutboxRecord
 
 FILES = {
@@ -208,11 +207,10 @@ def test_a_signal_that_comes_as_a_run_makes_way_goes_to_the_new_run(desk, key):
     wait_until(lambda: refunds(desk, key))
     second = desk.ask("each", key=key, amount=7, packs=True)
     noted(first, "interrupted")
-    blocked = "select count(*) from pg_locks where pg_backend_pid() = any (pg_blocking_pids(pid))"
     with desk.db.transaction():
         signal(desk.db, desk.artifacts, first.run_id, "packed", b'"boxed"', "ana")
         shut.unlink()
-        wait_until(lambda: scalar(desk.db, blocked), "the commit that ends the first run")
+        wait_until_blocking(desk.db, "the commit that ends the first run")
     assert_restarted(first, second)
     assert second.result()["output"] == ["refunded 5", "refunded 7", "boxed"]
 
