@@ -18,6 +18,7 @@ def folders(root):
 
 def test_no_folder_has_more_than_25_files():
     every = [SOURCE, *SOURCE.rglob("*/"), *TESTS.rglob("*/")]
+    every.remove(SOURCE / "store" / "migrations")  # one numbered sequence, which only grows
     sizes = {path: sum(each.is_file() for each in path.glob("*")) for path in every}
     assert not [path for path, size in sizes.items() if size > 25 and path.name != "__pycache__"]
 
