@@ -14,7 +14,7 @@ from keylane.journal.changes import Change, Emit
 from keylane.operations import control, waits
 from keylane.operations.audit import show_run
 from keylane.operations.queries import rows_of
-from keylane.store.arguments import commit_arguments, emit_arguments
+from keylane.store.arguments import commit_arguments, commit_query
 from keylane.store.database import connect, scalar
 from keylane.store.migrate import migrate
 from keylane.store.sql import SQL
@@ -310,7 +310,7 @@ def test_a_commit_that_is_sent_again_stores_its_records_once(settings):
         worker = {"deployment": "d", "agents": "[]", "name": "test", "lease": 10**9}
         db.execute(SQL["introduce_deployment"], worker)
         head = scalar(db, SQL["register_worker"], worker), 1, 0, False
-        arguments = *head, *commit_arguments(changes), *emit_arguments(changes)
+        arguments = *head, *commit_arguments(changes), *commit_query(changes)[1]
         for stored in (["c", "a", "b"], []):
             db.execute(SQL["commit_with_emits"], arguments)
             assert [row.id for row in rows_of(db, "name_emits", ids=None)] == stored

@@ -58,6 +58,14 @@ class Emit(Struct, frozen=True, gc=False):
     record: bytes = b""  # an `EmittedRecord`
 
 
+class Write(Struct, frozen=True, gc=False):
+    """A change to a table beside the journal. `apply_writes` in SQL gives each `kind` its rows."""
+
+    kind: str
+    run_id: str
+    data: str  # a JSON object
+
+
 class Change(Struct):
     """Stored whole or not at all."""
 
@@ -71,6 +79,7 @@ class Change(Struct):
     # run, and nothing else has happened to it.
     successor: "Change | None" = None
     emits: tuple[Emit, ...] = ()  # only a worker's commit stores these
+    writes: tuple[Write, ...] = ()  # likewise
 
 
 def as_text(value: object) -> str:

@@ -9,7 +9,7 @@ from msgspec import Raw, structs
 
 from keylane.journal import builders, effects, emits, ledger
 from keylane.journal import entries as e
-from keylane.journal.changes import Change, ClosedWait, Emit, End, Move, WaitRow, as_text
+from keylane.journal.changes import Change, ClosedWait, Emit, End, Move, WaitRow, Write, as_text
 from keylane.journal.guardrails import BLOCKED_BY, block_of
 from keylane.journal.logs import RunLog
 from keylane.journal.receipts import SLOT_NOTICE, RunReporter
@@ -46,6 +46,7 @@ class Recorder:
             self.log.secrets |= record.secrets()
         self.tracebacks: tuple[e.Traceback, ...] = ()  # not yet stored
         self.emits: list[Emit] = []  # likewise
+        self.writes: list[Write] = []  # likewise
         self._missed = False
         self._worker = worker
         self._version = record.version
@@ -55,7 +56,8 @@ class Recorder:
 
     @property
     def pending(self) -> bool:
-        return bool(self._entries or self.reporter.outgoing or self._closed or self.has_said)
+        changes = self._entries or self.reporter.outgoing or self._closed or self.writes
+        return bool(changes or self.has_said)
 
     @property
     def has_said(self) -> bool:
@@ -280,6 +282,8 @@ class Recorder:
         change = Change(record.event.run_id, checkpoint, self.reporter.take(), opened, closed, move)
         if self.emits:
             change.emits, self.emits = tuple(self.emits), []
+        if self.writes:
+            change.writes, self.writes = tuple(self.writes), []
         return change
 
     def end(

@@ -12,7 +12,7 @@ from keylane.formats.framing import KEY_HEADER
 from keylane.ids import new_run_id
 from keylane.lanes import keys
 from keylane.lanes.payloads import BadEvent, Payload
-from keylane.messages.commands import Burst, Event, OnConflict, Submit, shown_key, whole_key
+from keylane.lanes.submits import DEFAULT_DEDUPE, LaneRules, rules_of, submit_for
 from keylane.messages.events import (
     DECODED_HEADER,
     DECODED_KEY_HEADER,
@@ -25,7 +25,6 @@ from keylane.messages.events import (
 from keylane.messages.results import Source
 from keylane.project.model import Agent, Connector, Project
 from keylane.project.renames import Names
-from keylane.project.spec import Concurrency
 from keylane.router.decoding import AS_IT_IS, Decoded, Record, Tombstone, origin_of, payload_of
 from keylane.router.notices import Notices
 from keylane.router.positions import Deliver
@@ -46,17 +45,11 @@ _NO_AGENT = ""  # the metrics' label where the name is not one of the project's
 class _Route:
     """One way to an agent: through a connector, or directly."""
 
-    agent: str
-    original: str  # the name that its lanes are named after
-    key: keys.DotPath | None
-    on_conflict: OnConflict
-    bursts: Concurrency | None  # the rule, if it needs a `Burst`
-    tenant: keys.DotPath | None
-    priority: keys.DotPath | None
+    rules: LaneRules
     connector: str | None = None
     watch: Watch | None = None
     event_id: tuple[keys.DotPath, ...] = ()
-    dedupe_for: float = 86400
+    dedupe_for: float = DEFAULT_DEDUPE
     event_id_path: str | None = None
     reader: RecordReader | None = None  # None for plain JSON
 
@@ -68,17 +61,7 @@ def _route(
     reader: RecordReader | None = None,
     watch: Watch | None = None,
 ) -> _Route:
-    rule, tenant, priority = agent.spec.concurrency, agent.spec.tenant, agent.spec.priority
-    bursts = rule and (rule.on_conflict == "collect" or rule.debounce or rule.restart)
-    direct = _Route(
-        agent.name,
-        names.original(agent.name),
-        key=keys.DotPath(rule.key) if rule else None,
-        on_conflict=rule.on_conflict if rule else "queue",
-        bursts=rule if bursts else None,
-        tenant=keys.DotPath(tenant.key) if tenant else None,
-        priority=keys.DotPath(priority) if priority else None,
-    )
+    direct = _Route(rules_of(agent, names))
     if connector is None:
         return direct
     spec = connector.spec
@@ -90,16 +73,6 @@ def _route(
         dedupe_for=spec.dedupe_for,
         event_id_path=",".join(spec.event_id or ()),
         reader=reader,
-    )
-
-
-def burst_of(rule: Concurrency, max_bytes: int) -> Burst:
-    return Burst(
-        debounce=rule.debounce,
-        max_wait=rule.longest_wait,
-        restart=rule.restart,
-        max_events=rule.max_events,
-        max_bytes=max_bytes,
     )
 
 
@@ -210,7 +183,7 @@ class Routes:
         try:
             if agent not in self._direct:
                 raise BadEvent(f"the project has no agent named {agent[:100]!r}")
-            agent = self._direct[agent].agent  # the sender may have used another of its names
+            agent = self._direct[agent].rules.agent  # the sender may have used another name
             route = self._route_from(origin.topic, agent)
             if route.reader:
                 decoded = route.reader.of_replay(message, record, out)
@@ -237,67 +210,48 @@ class Routes:
         out: Output,
         now: int,
     ) -> None:
-        if (watch := route.watch) and watch.when and not watch.holds(payload.value):
-            self._count(out, route.agent, "filtered")
+        rules, watch = route.rules, route.watch
+        if watch and watch.when and not watch.holds(payload.value):
+            self._count(out, rules.agent, "filtered")
             if envelope:  # it was replayed
                 out.send(self._settings.topic("replays"), FILTERED + envelope.run_id.encode(), None)
             return
-        agent, run_id = route.agent, envelope.run_id if envelope else new_run_id()
+        agent, run_id = rules.agent, envelope.run_id if envelope else new_run_id()
         if route.event_id:
             event_id = payload.id_at(route.event_id)
         digest = keys.event_id_digest(event_id) if event_id else None
-        key = payload.key_at(route.key) if route.key else None
-        if key is not None:
-            lane = keys.lane_id(route.original, key)
-        elif digest:
-            lane = keys.event_lane_id(route.original, digest)
-        else:
-            lane = keys.lone_lane_id(route.original, run_id)
         origin, headers = record.origin, record.headers
-        tenant = payload.key_at(route.tenant) if route.tenant else None
-        priority = payload.number_at(route.priority) if route.priority else None
-        event = Event(
-            run_id=run_id,
-            agent=agent,
-            lane=lane,
-            at=now,
-            key=key and shown_key(key),
-            whole_key=whole_key(key),
+        submit = submit_for(
+            rules,
+            payload,
+            run_id,
+            now,
+            digest,
+            self._event_limit,
+            route.dedupe_for,
+            announced=envelope is not None,
             source=Source(origin.topic, origin.partition, origin.offset),
             source_key=origin.key,
             key_schema=dict(headers).get(KEY_HEADER)
             if headers and origin.key is not None
             else None,
             connector_id=route.connector,
-            original=None if route.original == agent else route.original,
             restored_at=envelope.restored_at if envelope else None,
             trace=tracing.tracer.begin(run_id, payload.value["_kafka"]) if tracing.tracer else None,
             decimals_but=payload.decimals_but(self._person_paths) if payload.trimmed else None,
-            tenant=tenant and keys.tenant_name(tenant),
-            priority=priority or 0,
         )
-        command = _encode(
-            Submit(
-                v=2 if route.bursts else 1,
-                event=event,
-                payload=msgspec.Raw(payload.text),
-                on_conflict=route.on_conflict if key is not None or route.bursts else "queue",
-                event_id=digest,
-                dedupe_for=route.dedupe_for,
-                announced=envelope is not None,
-                burst=burst_of(route.bursts, self._event_limit) if route.bursts else msgspec.UNSET,
-            )
-        )
+        event, command = submit.event, _encode(submit)
         # Keylane's topics carry at least twice the limit. The rest is for the wrapping to come.
         if len(command) > 2 * self._event_limit - 4096:
             raise BadEvent(_too_long(origin, payload))
-        out.send(self._commands, lane.encode(), command)
+        out.send(self._commands, event.lane.encode(), command)
         self._count(out, agent, "routed")
         if watch:
-            watch.routed(payload.value, key, digest)
-            if route.tenant or route.priority:
-                watch.stamped(payload.value, tenant, priority)
-        if route.key and key is None:
+            watch.routed(payload.value, event.key, digest)
+            if rules.tenant or rules.priority:
+                priority = payload.number_at(rules.priority) if rules.priority else None
+                watch.stamped(payload.value, event.tenant, priority)
+        if rules.key and event.key is None:
             self._count(out, agent, "key_missing")
         if route.event_id and not digest:
             self._count(out, agent, "event_id_missing")

@@ -62,12 +62,18 @@ def commit_arguments(changes: Sequence[Change]) -> tuple[object, ...]:
     )
 
 
-def emit_arguments(changes: Sequence[Change]) -> tuple[object, ...]:
-    """Those that `commit_with_emits` takes besides. None at all if nothing was emitted."""
-    if not (emits := [emit for change in changes for emit in change.emits]):
-        return ()
-    names = [(each.id, each.run_id, each.agent, each.topic, each.at) for each in emits]
-    return as_text(names), [each.record for each in emits]
+def commit_query(changes: Sequence[Change]) -> tuple[str, tuple[object, ...]]:
+    """The cheapest query that stores these, and the arguments that it takes besides."""
+    emits = [emit for change in changes for emit in change.emits]
+    writes = [write for change in changes for write in change.writes]
+    if not (emits or writes):
+        return "commit_batch", ()
+    names = as_text([(each.id, each.run_id, each.agent, each.topic, each.at) for each in emits])
+    records = [each.record for each in emits]
+    if not writes:
+        return "commit_with_emits", (names, records)
+    columns = [*zip(*map(msgspec.structs.astuple, writes), strict=True)]
+    return "commit_with_writes", (names, records, *map(list, columns))
 
 
 def admit_arguments(

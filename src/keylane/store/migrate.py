@@ -18,7 +18,7 @@ from keylane.store import indexes
 from keylane.store.database import Database, connect, scalar, schema_name
 from keylane.store.sql import SQL
 
-FUNCTIONS_REVISION = 8
+FUNCTIONS_REVISION = 9
 RETRY_SECONDS = 2
 
 log = structlog.get_logger()

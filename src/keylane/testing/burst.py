@@ -8,10 +8,10 @@ from msgspec import UNSET, Raw, structs
 from keylane.clock import SECOND
 from keylane.journal.collected import Sent, events_of, packed
 from keylane.lanes import keys, rules
+from keylane.lanes.submits import burst_of
 from keylane.messages.commands import Event, Submit
 from keylane.messages.dispatch import Append, Dismiss, Dispatch, Interrupt
 from keylane.project.spec import Concurrency
-from keylane.router.routing import burst_of
 from keylane.streams.topics import DEFAULT_EVENT_LIMIT
 from keylane.testing.environment import Environment
 from keylane.testing.sandbox_run import SandboxRun

@@ -9,7 +9,7 @@ from keylane.errors import UsageError
 from keylane.journal.record import Record
 from keylane.lanes import bursts
 from keylane.lanes.rows import Gathered
-from keylane.router.routing import burst_of
+from keylane.lanes.submits import burst_of
 from keylane.streams.topics import DEFAULT_EVENT_LIMIT
 from keylane.testing.environment import Environment
 from keylane.testing.host import Arrival

@@ -10,7 +10,7 @@ import structlog
 from keylane.errors import KeylaneError
 from keylane.journal.changes import Change
 from keylane.settings import Settings
-from keylane.store.arguments import commit_arguments, emit_arguments
+from keylane.store.arguments import commit_arguments, commit_query
 from keylane.store.database import DatabaseRefused, first_line, schema_name
 from keylane.store.failures import TRANSIENT, misconfigured
 from keylane.store.pool import Pool
@@ -209,10 +209,9 @@ class Writer:
             return Claims(self._number, [], None, False)
         greedy, self._claim, self._greedy = self._greedy, False, False
         self._number += 1
-        stored, emits = commit_arguments(changes), emit_arguments(changes)
+        stored, (query, besides) = commit_arguments(changes), commit_query(changes)
         head, *runs = await self._execute(
-            SQL["commit_with_emits" if emits else "commit_batch"],
-            (self._worker, self._number, room, greedy, *stored, *emits),
+            SQL[query], (self._worker, self._number, room, greedy, *stored, *besides)
         )
         if len(runs) == MAX_CLAIMS:
             self.claim(greedy)
@@ -239,6 +238,8 @@ class Writer:
 
 def _size(change: Change) -> int:
     size = len(change.checkpoint or b"") + sum([len(value) for _, _, value in change.outgoing])
+    if change.writes:
+        size += sum(len(each.data) for each in change.writes)
     return size + sum(len(each.record) for each in change.emits) if change.emits else size
 
 

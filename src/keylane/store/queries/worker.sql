@@ -55,6 +55,13 @@ select *, case when claimed is null then owed_wakes() end from commit_batch(
 )
 where (select put_off_wakes());
 
+-- name: commit_with_writes
+select *, case when claimed is null then owed_wakes() end from commit_with_writes(
+    %s::bigint, %s::bigint, %s::integer, %s, %s, %s, %s::json, %s::json, %s::json, %s::json, %b,
+    %s, %s, %b::bytea[], %s::json, %b::bytea[], %b::text[], %b::text[], %b::text[]
+)
+where (select put_off_wakes());
+
 -- name: send_wakes
 select send_wakes(%(reasons)s::text[]);
 
