@@ -17,7 +17,7 @@ from keylane.project.renames import agent_hint
 from keylane.project.validation import validate
 
 _ONLY_FOR = {
-    **dict.fromkeys(("decode", "when", "event_id", "dedupe_for"), "inbound"),
+    **dict.fromkeys(("decode", "when", "event_id", "dedupe_for", "signal"), "inbound"),
     **dict.fromkeys(
         ("statuses", "value", "key", "headers", "subject", "message", "encode"), "outbound"
     ),

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from keylane.project.fields.basics import (
     DotPath,
+    PositiveSeconds,
     Seconds,
     Section,
     Text,
@@ -46,6 +47,14 @@ class ConnectorConfig(Section):
     group_id: str | None = None
 
 
+class SignalSpec(Section):
+    """Makes a connector's records signals, for the run that holds the key at `key`."""
+
+    name: Annotated[str, matching(r"[^\x00-\x1f\x7f]{1,200}", "one line of up to 200 characters")]
+    key: DotPath
+    keep_for: PositiveSeconds = 86400
+
+
 class ConnectorSpec(Section):
     name: Name
     type: Literal["kafka"] = "kafka"
@@ -62,6 +71,7 @@ class ConnectorSpec(Section):
         Annotated[tuple[DotPath, ...], BeforeValidator(one_or_more), Field(min_length=1)] | None
     ) = None
     dedupe_for: Seconds = 86400
+    signal: SignalSpec | None = None
     # Outbound.
     statuses: Annotated[
         tuple[Literal["completed", "failed", "cancelled"], ...], Field(min_length=1)
