@@ -16,11 +16,15 @@ from keylane.project.tools import Happened, NotHappened, tool
 
 if TYPE_CHECKING:
     from keylane.agents.run import Run
+    from keylane.client.asynchronous import AsyncClient
+    from keylane.client.blocking import Client
     from keylane.engine.migration import StoredStep
 
 __all__ = [
     "AbortTool",
+    "AsyncClient",
     "Checked",
+    "Client",
     "GuardrailResult",
     "Happened",
     "NotHappened",
@@ -36,8 +40,13 @@ __all__ = [
     "tool",
 ]
 
-# These bring in the runtime, which a program that only reports receipts has no use for.
-_LATE = {"Run": "keylane.agents.run", "StoredStep": "keylane.engine.migration"}
+# These bring in the runtime or httpx, which a program that only reports receipts has no use for.
+_LATE = {
+    "AsyncClient": "keylane.client.asynchronous",
+    "Client": "keylane.client.blocking",
+    "Run": "keylane.agents.run",
+    "StoredStep": "keylane.engine.migration",
+}
 
 
 def __getattr__(name: str) -> Any:

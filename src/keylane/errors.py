@@ -21,7 +21,9 @@ class UsageError(KeylaneError):
 
 
 class Unreachable(KeylaneError):
-    """Kafka, PostgreSQL or the artifact store does not answer."""
+    """Kafka, PostgreSQL or the artifact store does not answer, or a client's node."""
+
+    idempotency_key: str | None = None  # with which a client's call can safely be repeated
 
 
 class Mismatch(KeylaneError):
@@ -40,6 +42,21 @@ class NotFound(KeylaneError):
 
 class Conflict(KeylaneError):
     """The record is not in a state that allows the action, as when a token was already used."""
+
+
+class NotAllowed(KeylaneError):
+    """A client's token is not valid, or may not do that."""
+
+
+class StillRunning(KeylaneError, TimeoutError):
+    """A client's `timeout` has passed with no result. The run goes on."""
+
+    def __init__(self, run_id: str, cause: str = "") -> None:
+        super().__init__(f"The run {run_id} has given no result in time. {cause}".strip())
+        self.run_id, self._cause = run_id, cause
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.run_id, self._cause)
 
 
 class ArgumentError(ValueError):

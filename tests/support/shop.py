@@ -9,6 +9,7 @@ from support.system import LONG_LEASE, System
 from support.waiting import wait_until
 
 OWNERS = {"ana": "token-of-ana-7f3a", "on_call": "token-of-on-call-91c2"}
+SENDERS = {"web": "token-of-web-55d0", "app": "token-of-app-0b7e"}
 
 
 def _agent(name, description, *lines):
@@ -195,6 +196,7 @@ class Shop:
 def open_shop(services, folder, more=None):
     """`more` has files to add to the project. In them, ${KEYLANE_ENVIRONMENT} is filled in."""
     tokens = {f"KEYLANE_API_TOKEN_{owner.upper()}": token for owner, token in OWNERS.items()}
+    tokens |= {f"KEYLANE_SEND_TOKEN_{name.upper()}": token for name, token in SENDERS.items()}
     env = tokens | LONG_LEASE
     with Provider() as provider, System(services, folder, env | provider.env) as system:
         provider.script("support", lambda _: says("Your parcel left <b>today</b>."))

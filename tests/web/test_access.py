@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import pytest
 from chaos.proxy import Proxy
-from support.shop import OWNERS, Shop
+from support.shop import OWNERS, SENDERS, Shop
 from support.waiting import wait_until
 
 from keylane import clock
@@ -93,6 +93,22 @@ def test_every_route_refuses_another_owner(shop, anas):
     assert_untouched(shop, anas, responses)
     asked = shop.client(OWNERS["on_call"]).get("/api/v1/approvals?owner=ana")
     assert asked.status_code == 403
+
+
+def test_a_send_token_only_sends_and_cannot_sign_in(shop, anas):
+    sender = shop.client(SENDERS["web"])
+    responses = answers(sender, anas)
+
+    assert statuses(responses) == dict.fromkeys(ROUTES, 403) | {
+        ("POST", "/api/v1/agents/{agent}/events"): 400,  # it has no event
+        ("GET", "/api/v1/runs/{run_id}"): 404,
+        ("GET", "/api/v1/runs/{run_id}/result"): 404,
+        ("GET", "/api/v1/runs/{run_id}/artifacts/{sha256}"): 404,
+        ("POST", "/api/v1/runs/{run_id}/signals/{name:path}"): 404,
+    }
+    assert_untouched(shop, anas, responses)
+    assert sender.post("/login", data={"token": SENDERS["web"]}).status_code == 401
+    assert "set-cookie" not in sender.get("/login", params={"token": SENDERS["web"]}).headers
 
 
 def test_the_probes_and_metrics_need_no_token(shop):

@@ -92,6 +92,7 @@ def test_every_example_on_the_page_works_and_its_answer_fits_what_is_said_of_it(
     call_with("submit_event", 202, {"order": "a"}, agent="ship")
     label = call("submit_event", agent="label")["run_id"]
     [artifact] = call("show_run", run_id=label)["artifacts"]
+    call("show_result", run_id=label)
     call("download_artifact", run_id=label, sha256=artifact["sha256"])
     assert (tmp_path / "artifact").read_text() == "<script>alert(1)</script>"
     chat = reaching("completed", "support", "a")

@@ -48,6 +48,7 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     decimals_but: tuple[str, ...] | None = None
     tenant: str | None = None  # as `lanes.keys.tenant_name` gives it
     priority: float = 0
+    sent_by: str | None = None  # the name of a send token
     # Of a collected run's retry: each event's `run_id`, `at` and `decimals_but`.
     collected: tuple[tuple[str, int, tuple[str, ...] | None], ...] | None = None
 
@@ -69,6 +70,8 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
         }
         if self.retry_of:
             context["retry_of"] = self.retry_of
+        if self.sent_by:
+            context["sent_by"] = self.sent_by
         if self.tenant is not None:
             context["tenant"] = self.tenant
         return context

@@ -37,3 +37,4 @@ class Envelope(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     event_id: bytes | None = None
     origin: Origin | None = None  # of an event that is replayed from a source topic
     restored_at: int | None = None  # a restore then may have forgotten an earlier replay
+    sent_by: str | None = None  # the name of the send token

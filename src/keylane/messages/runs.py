@@ -15,6 +15,12 @@ class RunRef(Struct, frozen=True):
     agent_name: str
 
 
+class NoResult(Struct, frozen=True):
+    """The run has not ended yet."""
+
+    run_id: str
+
+
 class RunSummary(RunRef, frozen=True):
     status: ListedStatus
     key: str | None

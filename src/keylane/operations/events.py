@@ -68,13 +68,15 @@ class Sender:
         event: bytes,
         event_id: str | None = None,
         headers: Mapping[str, bytes] | None = None,
+        run_id: str | None = None,
+        sent_by: str | None = None,
     ) -> str:
         """Send one event, as JSON text. Returns its run id once Kafka has stored it.
 
         If `event_id` turns out to be a duplicate, that id will stand for the first run's.
         """
         self.check(event)
-        return self._deliver(agent, [event], event_id, headers)[0]
+        return self._deliver(agent, [event], event_id, headers, run_id, sent_by)[0]
 
     def send_file(
         self,
@@ -109,17 +111,21 @@ class Sender:
         events: Sequence[bytes],
         event_id: str | None,
         headers: Mapping[str, bytes] | None = None,
+        only_id: str | None = None,
+        sent_by: str | None = None,
     ) -> list[str]:
         check_agent(agent, ())
         if event_id is not None and not 0 < len(event_id) <= MAX_EVENT_ID_LENGTH:
             raise UsageError(f"An event id has from 1 to {MAX_EVENT_ID_LENGTH:,} characters.")
         encoded_id = event_id.encode(errors="surrogatepass") if event_id else None
         topic = self._settings.topic("events")
-        run_ids = [new_run_id() for _ in events]
+        run_ids = [only_id] if only_id else [new_run_id() for _ in events]
         reports: list[KafkaError | None] = []
         try:
             for run_id, event in zip(run_ids, events, strict=True):
-                envelope = Envelope(v=1, agent=agent, run_id=run_id, event_id=encoded_id)
+                envelope = Envelope(
+                    v=1, agent=agent, run_id=run_id, event_id=encoded_id, sent_by=sent_by
+                )
                 produce(
                     self._producer,
                     topic,

@@ -22,7 +22,7 @@ Outcome = str | Result | Letter
 class Follower:
     """Gives each event's dead letter, or else its run's id, or with `artifacts` its result.
 
-    An event that another run has taken over gets that run's result.
+    An event that another run has taken over gets that run's result, if `may_follow` its id.
 
     Its caller rests for `pause` seconds after a look that found nothing, so a request that waits
     need hold no thread and no connection.
@@ -33,12 +33,15 @@ class Follower:
         sent: Sequence[str],
         find_letter: Callable[[str], Letter | None],
         artifacts: Artifacts | None = None,
+        may_follow: Callable[[str], bool] = bool,
     ) -> None:
         self.remaining = list(sent)
         self.runs: dict[str, str] = {}  # the run that each event made or was a duplicate of
         self.pause = MIN_PAUSE
+        self.seek_erased = False  # at once, and not only when the pauses have grown long
         self._find_letter = find_letter
         self._artifacts = artifacts
+        self._may_follow = may_follow
         self._hurried: str | None = None
         self._erased: dict[str, Result] = {}
         self._taken_over: dict[str, str] = {}  # the run that now has each such event
@@ -61,7 +64,7 @@ class Follower:
                 self.runs |= admitted
                 self.pause = MIN_PAUSE
             results = self._results(db, [each for each in sent if each in self.runs])
-            if self.pause == MAX_PAUSE:
+            if self.pause == MAX_PAUSE or (unknown and self.seek_erased):
                 window = self.remaining[:_WINDOW]
                 awaited = {*window, *(self._taken_over.get(it, it) for it in window)}
                 self._erased |= erased_ends(db, [*awaited])
@@ -90,7 +93,7 @@ class Follower:
             if unread := [*{*runs.values()} - {*results}]:
                 results |= read_results(db, unread, self._artifacts)
             found = ((each, _heir(results.get(id), each in heirs)) for each, id in runs.items())
-            runs = {each: heir for each, heir in found if heir}
+            runs = {each: heir for each, heir in found if heir and self._may_follow(heir)}
             heirs |= runs
         if not heirs.items() <= self._taken_over.items():
             self._taken_over |= heirs

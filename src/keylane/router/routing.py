@@ -237,6 +237,7 @@ class Routes:
             else None,
             connector_id=route.connector,
             restored_at=envelope.restored_at if envelope else None,
+            sent_by=envelope.sent_by if envelope else None,
             trace=tracing.tracer.begin(run_id, payload.value["_kafka"]) if tracing.tracer else None,
             decimals_but=payload.decimals_but(self._person_paths) if payload.trimmed else None,
         )

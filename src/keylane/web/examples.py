@@ -35,6 +35,7 @@ _SENT = {
         {"order": {"id": "A-1042", "items": [{"price": 4, "quantity": 3}]}},
         '-H "Idempotency-Key: order-1042"',
     ),
+    "show_result": _Sent("wait=30"),
     "list_runs": _Sent("status=failed&limit=20"),
     "download_artifact": _Sent(option="--output artifact"),
     "retry_failed": _Sent(body={"since": "2026-01-15T12:00:00Z"}),

@@ -11,6 +11,7 @@ from keylane.errors import KeylaneError
 from keylane.web.backend import Backend
 from keylane.web.rendering import SIGN_IN_STYLE_HASH
 from keylane.web.replies import error_reply
+from keylane.web.senders import require_reach
 from keylane.web.sign_outs import is_signed_out
 from keylane.web.tokens import Caller, Tokens, same
 
@@ -50,8 +51,12 @@ class Gate:
         request.state.body_limit = MAX_BODY_BYTES
         try:
             if scope["path"] != "/login":
-                request.state.caller = await self._identify(request)
-                if request.state.caller.owner and (request.method, scope["path"]) == ("GET", "/"):
+                caller = await self._identify(request)
+                if caller.sender:
+                    environment = request.state.environment
+                    require_reach(request.method, scope["path"], environment, caller.sender)
+                request.state.caller = caller
+                if caller.owner and (request.method, scope["path"]) == ("GET", "/"):
                     app = RedirectResponse("/inbox", 303)
         except HTTPException as error:
             app = error_reply(request, error.status_code, error.detail)

@@ -44,7 +44,7 @@ def sign_out(request: Request) -> Response:
 
 
 def _sign_in(request: Request, token: str, target: str) -> Response | None:
-    if not (caller := request.app.state.tokens.by_token(token.encode())):
+    if not (caller := request.app.state.tokens.by_token(token.encode())) or caller.sender:
         return None
     if caller.owner or not _OWN_PAGE.fullmatch(target):
         target = "/inbox" if caller.owner else "/"

@@ -7,6 +7,7 @@ To act it takes a proof as well, which the sign-in hands to the dashboard's own 
 import hashlib
 import hmac
 import secrets
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from keylane import clock
@@ -18,12 +19,13 @@ SIGN_IN_SECONDS = 7 * 86400
 
 
 class Caller(NamedTuple):
-    owner: str | None  # none for the operator, who may do anything
+    owner: str | None  # none for the operator, who may do anything, and for a sender
     secret: bytes  # the token's digest
+    sender: str | None = None  # the gate keeps one to what `senders.py` lists
 
     @property
     def name(self) -> str:
-        return self.owner or OPERATOR
+        return self.owner or self.sender or OPERATOR
 
     def __repr__(self) -> str:
         return f"Caller({self.name})"
@@ -47,15 +49,23 @@ class Tokens:
                 "KEYLANE_API_TOKEN is not set, and the api role does not start without it. Set it "
                 "to a long random secret, such as `openssl rand -hex 32` prints."
             )
+        if "KEYLANE_SEND_TOKEN" in settings.variables:
+            raise UsageError("KEYLANE_SEND_TOKEN needs a name, as in KEYLANE_SEND_TOKEN_SHOP.")
         self._callers = [Caller(None, _digest(token.encode(errors="surrogateescape")))]
-        for owner, named in settings.family("API_TOKEN_").items():
-            variable = f"KEYLANE_API_TOKEN_{owner.upper()}"
-            if owner in ("", OPERATOR):
-                raise UsageError(f"{variable} names no owner. The operator has KEYLANE_API_TOKEN.")
-            secret = named.encode(errors="surrogateescape")
+        for owner, secret in self._named(settings, "API_TOKEN_", "owner"):
+            self._callers.append(Caller(owner, secret))
+        for sender, secret in self._named(settings, "SEND_TOKEN_", "sender"):
+            self._callers.append(Caller(None, secret, sender))
+
+    def _named(self, settings: Settings, prefix: str, what: str) -> Iterator[tuple[str, bytes]]:
+        for name, token in settings.family(prefix).items():
+            variable = f"KEYLANE_{prefix}{name.upper()}"
+            if name in ("", OPERATOR):
+                raise UsageError(f"{variable} names no {what}. The operator has KEYLANE_API_TOKEN.")
+            secret = token.encode(errors="surrogateescape")
             if not secret.strip() or self.by_token(secret):
                 raise UsageError(f"{variable} is blank or repeats another token. Give it its own.")
-            self._callers.append(Caller(owner, _digest(secret)))
+            yield name, _digest(secret)
 
     def by_token(self, token: bytes) -> Caller | None:
         given = _digest(token)

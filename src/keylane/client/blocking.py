@@ -1,0 +1,94 @@
+"""The client for blocking code."""
+
+import time
+from typing import Any, Self, TypeVar
+
+import httpx2
+
+from keylane.client.attempts import Answer, Exchange, Request
+from keylane.client.calls import Calls, Headers, Key
+from keylane.client.connection import http_options, request_options
+from keylane.messages.results import Result
+from keylane.messages.run_change import RunChange
+from keylane.messages.runs import RunRef
+from keylane.messages.waits import SentSignal
+
+T = TypeVar("T")
+
+
+class Client:
+    """Sends events to a node, and waits for their results. Threads may share one."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        retry_for: float = 60,
+        **options: Any,
+    ) -> None:
+        """`retry_for` is in seconds. The `options` are httpx's, such as `verify`."""
+        self._http = httpx2.Client(**http_options(url, token, options))
+        self._calls = Calls(retry_for)
+
+    def send(
+        self,
+        agent: str,
+        payload: Any,
+        *,
+        idempotency_key: Key | None = None,
+        headers: Headers = None,
+    ) -> RunRef:
+        """Send an event, once however often it has to be tried."""
+        return self._perform(self._calls.send(agent, payload, idempotency_key, headers))
+
+    def run(
+        self,
+        agent: str,
+        payload: Any,
+        *,
+        idempotency_key: Key | None = None,
+        headers: Headers = None,
+        timeout: float | None = None,
+    ) -> Result:
+        """Send an event and wait for its result, whatever its `status`."""
+        return self._perform(self._calls.run(agent, payload, idempotency_key, headers, timeout))
+
+    def result(self, run: str | RunRef, *, timeout: float | None = None) -> Result:
+        """Wait for a run's result. Raises `StillRunning` after `timeout` seconds."""
+        return self._perform(self._calls.result(run, timeout))
+
+    def signal(
+        self, run: str | RunRef, name: str, value: Any = None, *, idempotency_key: Key | None = None
+    ) -> SentSignal:
+        """Send a run a signal, which is kept until the run waits for it."""
+        return self._perform(self._calls.signal(run, name, value, idempotency_key))
+
+    def cancel(self, run: str | RunRef, *, force: bool = False) -> RunChange:
+        """`force` skips a workflow's handlers."""
+        return self._perform(self._calls.cancel(run, force))
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _perform(self, exchange: Exchange[T]) -> T:
+        answer: Answer = None
+        while True:
+            try:
+                step = exchange.send(answer)
+            except StopIteration as end:
+                value: T = end.value
+                return value
+            if not isinstance(step, Request):
+                time.sleep(step)
+                continue
+            try:
+                answer = self._http.request(**request_options(step))
+            except httpx2.RequestError as error:
+                answer = error
