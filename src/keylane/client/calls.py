@@ -55,7 +55,7 @@ class Calls:
         self, kind: type[T], path: str, body: bytes, key: Key | None, headers: Headers = None
     ) -> Exchange[T]:
         key = _checked(key)
-        sent = {**(headers or {}), "idempotency-key": key.encode()}
+        sent: dict[str, str | bytes] = {**(headers or {}), "idempotency-key": key.encode()}
         request = Request("POST", path, body, headers=sent)
         try:
             return decoded((yield from Attempts(self._retry_for).ask(request)), kind)
