@@ -12,12 +12,12 @@ from msgspec import Struct
 
 from keylane import clock, metrics
 from keylane.clock import SECOND
-from keylane.health import erased
+from keylane.health import erased, parents
 from keylane.health.evidence import Evidence, fold
 from keylane.health.report import report
 from keylane.health.rules import Assessment, acknowledged_by, verdict
 from keylane.messages.reading import EARLIEST, BadReceipt, read_receipt
-from keylane.messages.receipts import Acknowledged, Receipt, receipt_key, split_key
+from keylane.messages.receipts import Acknowledged, Awaited, Receipt, receipt_key, split_key
 from keylane.messages.results import ENDED
 from keylane.messages.verdicts import NEEDS_PERSON, VerdictName
 from keylane.service import Service
@@ -55,6 +55,7 @@ class EvidenceRow(Struct, array_like=True, gc=False):
     resolved: bool = False
     erased: bool = False
     continued: bool = False
+    told: parents.Told | None = None
 
 
 def aggregator_service(settings: Settings) -> Service:
@@ -112,6 +113,8 @@ class Aggregator:
                 row.reason_digest = 0  # so that it is written again, without its texts
             # By the run's own time: in a backlog, its next receipts may be still to come.
             row.judged_at = max(row.judged_at, min(moment, latest or EARLIEST))
+            if row.evidence.waits and any(map(parents.is_trouble, receipts)):
+                row.judged_at = max(row.judged_at, moment)  # it bears the time of its wait
             due = self._judge(ids, key, row, out, now)
             table.put(name, row, due if due is None or due > now else now + GRACE)
 
@@ -145,6 +148,9 @@ class Aggregator:
             out.send(self._verdicts, key, _encode(record))
             row.written = max(row.written, now)
             row.written_up_to, outdated = evidence.latest_at, False
+        if evidence.parent and (news := parents.news(ids[1], evidence, assessment, row.told)):
+            row.told, word = news
+            out.send(self._health, receipt_key(word.workflow_id, word.run_id), _encode(word))
 
         due = clock.from_datetime(assessment.until) if assessment.until else None
         if outdated:
@@ -169,6 +175,8 @@ def _by_run(
             if receipt.at > newest:
                 raise BadReceipt(f"`at` is more than a day ahead: {receipt.at.isoformat()}")
             if receipt.at <= oldest and _is_unknown_run(receipt, table, out):
+                if parents.is_word(receipt):  # of a child that has outlived its parent
+                    continue
                 raise BadReceipt("the receipt is as old as runs that were evicted and forgotten")
         except BadReceipt as error:
             out.dead_letter(message, str(error))
@@ -217,7 +225,7 @@ def _stub(evidence: Evidence) -> Evidence:
 
 def _newer_than(stub: Evidence, receipts: list[Receipt]) -> list[Receipt]:
     known = stub.latest_at or EARLIEST
-    return [r for r in receipts if r.at > known and not isinstance(r, Acknowledged)]
+    return [r for r in receipts if r.at > known and not isinstance(r, Acknowledged | Awaited)]
 
 
 def _forget(name: str, row: EvidenceRow, table: Table[EvidenceRow]) -> None:

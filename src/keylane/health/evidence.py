@@ -15,8 +15,10 @@ from keylane.health.facts import F, Fact, Facts, ProgressHistory
 from keylane.messages.receipts import (
     KEYLESS,
     RUNTIME,
+    UNSTARTED_WAIT,
     WORKER_WAIT,
     Acknowledged,
+    Awaited,
     Deliverable,
     Effect,
     Heartbeat,
@@ -51,7 +53,7 @@ _CAUTION: dict[Remedy | None, int] = {
     None: NO_REMEDY,
 }
 # A complete wait's concern is its deadline, negated: the sooner it ends, the less it reassures.
-CLOSED, INCOMPLETE = 0, 1
+CLOSED, INCOMPLETE, TROUBLED = 0, 1, 2
 DELIVERED, WAITING, REJECTED, UNWRITABLE = 0, 1, 2, 3
 
 
@@ -69,6 +71,16 @@ class WaitFact(Fact):
     owner: str
     deadline: int
     resume_token: str
+    trouble: str = ""  # of the child that it is for
+
+
+class Awaiter(Struct, array_like=True, order=True, gc=False):
+    """The run that awaits this one, and its wait."""
+
+    at: datetime
+    workflow_id: str
+    run_id: str
+    wait_id: str
 
 
 class CheckFact(Fact):
@@ -106,6 +118,7 @@ class Evidence(Struct, array_like=True, gc=False):
     records: Facts[RecordFact] | None = None
     continued_in: tuple[datetime, str] | None = None
     overdue: tuple[datetime, str] | None = None  # why it should have started
+    parent: Awaiter | None = None
 
 
 def fold(evidence: Evidence, receipts: Sequence[Receipt]) -> Evidence:
@@ -115,10 +128,12 @@ def fold(evidence: Evidence, receipts: Sequence[Receipt]) -> Evidence:
         add, sender = _HANDLERS[type(receipt)]
         if type(receipt) is Wait and (receipt.wait_id, receipt.owner) == (WORKER_WAIT, RUNTIME):
             add, sender = _worker_wait, "observer"
+        elif type(receipt) is Wait and receipt.trouble is not None:
+            sender = "observer" if receipt.wait_id == UNSTARTED_WAIT else "bystander"
         add(evidence, receipt)
         if sender == "run" and (evidence.heard_at is None or at > evidence.heard_at):
             evidence.heard_at = at
-        if sender != "person" and (evidence.latest_at is None or at > evidence.latest_at):
+        if sender != "bystander" and (evidence.latest_at is None or at > evidence.latest_at):
             evidence.latest_at = at
     _trim(evidence)
     return evidence
@@ -193,10 +208,17 @@ def _wait(evidence: Evidence, receipt: Wait) -> None:
     deadline = clock.from_datetime(receipt.deadline) if receipt.deadline else 0
     if receipt.state == "closed":
         concern = CLOSED
+    elif receipt.trouble:
+        concern = TROUBLED
     else:
         concern = -deadline if owner and deadline and token else INCOMPLETE
-    fact = WaitFact(receipt.at, concern, owner, deadline, token)
+    fact = WaitFact(receipt.at, concern, owner, deadline, token, receipt.trouble or "")
     evidence.waits = _with(evidence.waits, receipt.wait_id, fact)
+
+
+def _awaited(evidence: Evidence, receipt: Awaited) -> None:
+    new = Awaiter(receipt.at, receipt.parent_workflow_id, receipt.parent_run_id, receipt.wait_id)
+    evidence.parent = max(new, evidence.parent or new)
 
 
 def _worker_wait(evidence: Evidence, receipt: Wait) -> None:
@@ -245,15 +267,17 @@ def _acknowledged(evidence: Evidence, receipt: Acknowledged) -> None:
     evidence.acknowledged = max(new, evidence.acknowledged or new)
 
 
-# How each kind of receipt is added, and who sends it. Only the run itself ends a silence.
-_HANDLERS: dict[type, tuple[Any, Literal["run", "observer", "person"]]] = {
+# How each kind of receipt is added, and who sends it. Only the run itself ends a silence, and
+# what a bystander says makes no run.
+_HANDLERS: dict[type, tuple[Any, Literal["run", "observer", "bystander"]]] = {
     Status: (_status, "run"),
     Heartbeat: (_heartbeat, "run"),
     Progress: (_progress, "run"),
     Wait: (_wait, "run"),
     Effect: (_effect, "observer"),
     Deliverable: (_deliverable, "observer"),
-    Acknowledged: (_acknowledged, "person"),
+    Acknowledged: (_acknowledged, "bystander"),
+    Awaited: (_awaited, "bystander"),
 }
 
 

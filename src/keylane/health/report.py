@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from keylane import clock
+from keylane.health import parents
 from keylane.health.evidence import CLOSED, EFFECT_CONCERN, CheckFact, Evidence, WaitFact, fold
 from keylane.health.facts import Facts
 from keylane.health.rules import Assessment, acknowledged_by, verdict
-from keylane.messages.receipts import Receipt
+from keylane.messages.receipts import WHILE_HEALTHY, Receipt
 from keylane.messages.verdicts import (
     DeliverableSeen,
     EffectSeen,
@@ -26,9 +27,10 @@ def judge(receipts: Iterable[Receipt], now: datetime) -> list[Verdict]:
     runs: dict[tuple[str, str], list[Receipt]] = {}
     for receipt in receipts:
         runs.setdefault((receipt.workflow_id, receipt.run_id), []).append(receipt)
+    family = {ids: fold(Evidence(), own) for ids, own in runs.items()}
+    parents.tell_all(family, now)
     verdicts = []
-    for (workflow_id, run_id), own in runs.items():
-        evidence = fold(Evidence(), own)
+    for (workflow_id, run_id), evidence in family.items():
         if evidence.latest_at:
             assessment = verdict(evidence, now)
             by = acknowledged_by(evidence, assessment)
@@ -86,12 +88,13 @@ def _summary(evidence: Evidence) -> Summary:
 
 
 def _wait(name: str, fact: WaitFact) -> WaitSeen:
+    deadline = clock.to_datetime(fact.deadline) if fact.deadline else None
     return WaitSeen(
         fact.at,
         name,
         "closed" if fact.concern == CLOSED else "open",
         fact.owner or None,
-        clock.to_datetime(fact.deadline) if fact.deadline else None,
+        None if deadline == WHILE_HEALTHY else deadline,
         fact.resume_token or None,
     )
 

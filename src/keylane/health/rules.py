@@ -16,6 +16,7 @@ from keylane.health.evidence import (
     RECONCILE_FIRST,
     REJECTED,
     RETRY,
+    TROUBLED,
     UNKNOWN,
     UNWRITABLE,
     VERIFIED,
@@ -27,7 +28,14 @@ from keylane.health.evidence import (
 )
 from keylane.health.facts import Facts
 from keylane.messages.reading import EARLIEST
-from keylane.messages.receipts import COMPENSATION, LIMIT_OWNER, QUARANTINE_OWNER, QUARANTINE_WAIT
+from keylane.messages.receipts import (
+    CHILD_OWNER,
+    COMPENSATION,
+    LIMIT_OWNER,
+    QUARANTINE_OWNER,
+    QUARANTINE_WAIT,
+    WHILE_HEALTHY,
+)
 from keylane.messages.results import ENDED
 from keylane.messages.verdicts import NO_WORKER, VerdictName
 
@@ -35,6 +43,7 @@ DEFAULT_STUCK_AFTER = 300.0
 _TICK = timedelta(microseconds=1)
 # Stands for the time of a receipt that never came.
 _NEVER = EARLIEST - timedelta(days=200 * 365)
+_AWAITING = -clock.from_datetime(WHILE_HEALTHY)  # the concern of a wait for a healthy child
 
 COMPARE = "compare the evidence"
 _SAFE_RETRIES = {
@@ -52,6 +61,7 @@ class Assessment(Struct, gc=False):
     until: datetime | None = None
     resolved_by: str | None = None
     continued_in: str | None = None
+    trouble: str | None = None  # of the descendant that makes it stuck
 
 
 def verdict(evidence: Evidence, now: datetime) -> Assessment:
@@ -197,6 +207,8 @@ def _live(evidence: Evidence, limits: _Limits, now: datetime) -> Assessment:
 
     if evidence.status == "queued":
         return _queued(evidence)
+    if evidence.waits and not _is_quarantined(evidence) and (held := _by_child(evidence.waits)):
+        return held
     if evidence.waits and now < limits.wait_over:
         return _waiting(evidence.waits, limits.wait_over)
     if silent and now < limits.verified_long_ago:
@@ -208,6 +220,19 @@ def _live(evidence: Evidence, limits: _Limits, now: datetime) -> Assessment:
         return Assessment("stuck", "migrate, replan or abort", "the run is quarantined")
     reason = _stuck_reason(evidence, late=late, silent=silent)
     return Assessment("stuck", "investigate, then one bounded recovery", reason)
+
+
+def _by_child(waits: Facts[WaitFact]) -> Assessment | None:
+    """One child in trouble is enough, however well the others are."""
+    named = [(it.owner, it.trouble) for it in waits.detailed.values() if it.concern == TROUBLED]
+    if named:
+        owner, trouble = min(named)
+        own = trouble.startswith(f"run {owner.removeprefix(CHILD_OWNER)} ")
+        reason = f"its child {trouble}" if own else f"its {owner} is held up, because {trouble}"
+        return Assessment("stuck", "see to the run that is named", reason, trouble=trouble)
+    if waits.older and waits.older.open and any(it == TROUBLED for _, it in waits.open()):
+        return Assessment("stuck", "see to its children", "a child that it awaits is not healthy")
+    return None
 
 
 def _is_quarantined(evidence: Evidence) -> bool:
@@ -303,16 +328,28 @@ def _doubted_reason(judgements: Facts[CheckFact], doubts: Sequence[tuple[str | N
 
 
 def _waiting(waits: Facts[WaitFact], until: datetime) -> Assessment:
+    if until == WHILE_HEALTHY:
+        return Assessment("waiting", "none", _children_reason(waits))
     concern, action = -clock.from_datetime(until), "route to the owner, or wait until the deadline"
     for name, wait in sorted(waits.detailed.items()):
         if wait.concern != concern:
             continue
+        if wait.owner.startswith(CHILD_OWNER):
+            return Assessment("waiting", "none", f"its {wait.owner} has just ended")
         if wait.owner.startswith(LIMIT_OWNER):
             reason = f"a call waits for {wait.owner.removeprefix(LIMIT_OWNER)}"
             return Assessment("waiting", "none", reason)
         reason = f"wait {name} is with {wait.owner} until {_time(until)}"
         return Assessment("waiting", action, reason)
     return Assessment("waiting", action, f"a wait is open until {_time(until)}")
+
+
+def _children_reason(waits: Facts[WaitFact]) -> str:
+    """Of several it names none, or each one's end would be a new verdict."""
+    owners = [it.owner for it in waits.detailed.values() if it.concern == _AWAITING]
+    if len(owners) == 1 and not waits.older:
+        return f"it awaits its {owners[0]}"
+    return "it awaits its children"
 
 
 def _stuck_reason(evidence: Evidence, *, late: bool, silent: bool) -> str:
@@ -331,6 +368,8 @@ def _invalid_wait(name: str, wait: WaitFact) -> str:
     parts = {"owner": wait.owner, "deadline": wait.deadline, "resume token": wait.resume_token}
     if absent := [f"no {part}" for part, value in parts.items() if not value]:
         return f"wait {name} has {' and '.join(absent)}"
+    if wait.owner.startswith(CHILD_OWNER):
+        return f"its {wait.owner} has ended, and it has not gone on"
     return f"wait {name} with {wait.owner} was due at {_time(clock.to_datetime(wait.deadline))}"
 
 

@@ -53,7 +53,7 @@ def _tidied(receipt: Receipt) -> Receipt:
             changes[name] = value.astimezone(UTC)
         elif isinstance(value, tuple):
             changes[name] = tuple(map(_shortened, value))
-        elif isinstance(value, str) and name not in ("workflow_id", "run_id"):
+        elif isinstance(value, str) and not name.endswith(("workflow_id", "run_id")):
             changes[name] = _shortened(value)
     return msgspec.structs.replace(receipt, **changes)
 

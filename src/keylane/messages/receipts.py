@@ -1,6 +1,6 @@
 """The records on the `health` topic. Any system may write them."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Literal
 from urllib.parse import unquote
 
@@ -19,6 +19,11 @@ QUARANTINE_WAIT, QUARANTINE_OWNER = "quarantine", "operator"
 WORKER_WAIT, RUNTIME = "worker", "keylane"
 # The owner of a wait for a rate limit is this, and then that limit in words.
 LIMIT_OWNER = f"{RUNTIME}, for "
+# The owner of a wait for a child is this, and then the child's id. It has no deadline of its own.
+CHILD_OWNER = "child run "
+WHILE_HEALTHY = datetime(2200, 1, 1, tzinfo=UTC)
+# This wait is open, with its trouble, while a child that the run awaits cannot start.
+UNSTARTED_WAIT = "unstarted child"
 # The evidence of a rejected record that its topic will never take.
 KEYLESS = "it has no key, which a compacted topic needs"
 
@@ -86,6 +91,18 @@ class Wait(_Receipt, frozen=True, kw_only=True, tag="wait"):
     owner: str | None = None
     deadline: Time | None = None
     resume_token: str | None = None
+    trouble: Annotated[
+        str | None,
+        Meta(description="Keylane's word on an awaited child: what is wrong. Empty for nothing."),
+    ] = None
+
+
+class Awaited(_Receipt, frozen=True, kw_only=True, tag="awaited"):
+    """Another run has opened a wait for this one, at this very time, and is as well as it is."""
+
+    parent_workflow_id: Id
+    parent_run_id: Id
+    wait_id: Name
 
 
 class Effect(_Receipt, frozen=True, kw_only=True, tag="effect"):
@@ -121,7 +138,7 @@ class Acknowledged(_Receipt, frozen=True, kw_only=True, tag="acknowledged"):
     by: Name
 
 
-Receipt = Status | Heartbeat | Progress | Wait | Effect | Deliverable | Acknowledged
+Receipt = Status | Heartbeat | Progress | Wait | Awaited | Effect | Deliverable | Acknowledged
 
 
 def receipt_key(workflow_id: str, run_id: str) -> bytes:
