@@ -136,3 +136,16 @@ def test_receipts_in_a_file_are_judged_alike():
     receipts = [read_receipt(json.dumps(each).encode()) for each in records]
     assert [it.verdict for it in judge(receipts, after_noon(9))] == ["waiting"] * 2 + ["working"]
     assert [it.verdict for it in judge(receipts, after_noon(400))] == ["stuck"] * 3
+
+
+def test_the_run_that_collects_children_answers_for_them_to_each_parent():
+    health = Health()
+    health.at(1, *map(running, "pq"), *awaits("p", "c"), *awaits("q", "d"))
+    into = {"status": "cancelled", "continued_in": "h"}
+    health.at(2, running("h", 2), *(receipt("status", 2, each, **into) for each in "cd"))
+    health.at(200)
+    assert health.of("p") == health.of("q") == ("waiting", "it awaits its child run h")
+    health.at(400)
+    assert (
+        health.of("p") == health.of("q") == ("stuck", "its child run h is stuck: the run is silent")
+    )

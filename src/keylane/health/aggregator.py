@@ -55,7 +55,7 @@ class EvidenceRow(Struct, array_like=True, gc=False):
     resolved: bool = False
     erased: bool = False
     continued: bool = False
-    told: parents.Told | None = None
+    told: dict[str, parents.Told] | None = None
 
 
 def aggregator_service(settings: Settings) -> Service:
@@ -148,9 +148,10 @@ class Aggregator:
             out.send(self._verdicts, key, _encode(record))
             row.written = max(row.written, now)
             row.written_up_to, outdated = evidence.latest_at, False
-        if evidence.parent and (news := parents.news(ids[1], evidence, assessment, row.told)):
-            row.told, word = news
-            out.send(self._health, receipt_key(word.workflow_id, word.run_id), _encode(word))
+        if evidence.parents:
+            row.told, words = parents.news(ids, evidence, assessment, row.told or {})
+            for word in words:
+                out.send(self._health, receipt_key(word.workflow_id, word.run_id), _encode(word))
 
         due = clock.from_datetime(assessment.until) if assessment.until else None
         if outdated:

@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 # With these, the largest evidence fits in one Kafka record.
 MAX_EFFECTS = MAX_WAITS = 10_500
-MAX_CHECKS = 500
+MAX_CHECKS = MAX_PARENTS = 500
 
 _STAGE = {"queued": 0, "running": 1, "completed": 2, "cancelled": 2, "failed": 2}
 _SEVERITY = {"queued": 0, "running": 0, "completed": 0, "cancelled": 1, "failed": 2}
@@ -75,7 +75,7 @@ class WaitFact(Fact):
 
 
 class Awaiter(Struct, array_like=True, order=True, gc=False):
-    """The run that awaits this one, and its wait."""
+    """A run that awaits this one, and its wait."""
 
     at: datetime
     workflow_id: str
@@ -118,7 +118,7 @@ class Evidence(Struct, array_like=True, gc=False):
     records: Facts[RecordFact] | None = None
     continued_in: tuple[datetime, str] | None = None
     overdue: tuple[datetime, str] | None = None  # why it should have started
-    parent: Awaiter | None = None
+    parents: dict[str, Awaiter] | None = None  # several, if it has collected their events
 
 
 def fold(evidence: Evidence, receipts: Sequence[Receipt]) -> Evidence:
@@ -218,7 +218,10 @@ def _wait(evidence: Evidence, receipt: Wait) -> None:
 
 def _awaited(evidence: Evidence, receipt: Awaited) -> None:
     new = Awaiter(receipt.at, receipt.parent_workflow_id, receipt.parent_run_id, receipt.wait_id)
-    evidence.parent = max(new, evidence.parent or new)
+    name, known = f"{new.run_id} {new.wait_id}", evidence.parents or {}
+    known[name], evidence.parents = max(new, known.get(name, new)), known
+    if len(known) > MAX_PARENTS:
+        del known[min(known, key=known.__getitem__)]
 
 
 def _worker_wait(evidence: Evidence, receipt: Wait) -> None:
