@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from keylane.agents import children
 from keylane.agents.callables import invocation
 from keylane.agents.emitting import GivenHeaders, emit
 from keylane.agents.llm.generate import generate
@@ -90,6 +91,17 @@ class Run:
         Bytes are written as they are, text as UTF-8, None as a tombstone, and all else as JSON.
         """
         await emit(self._steps.replay, topic, value, key, headers)
+
+    async def agent(self, name: str, payload: Any = None) -> Any:
+        """Run another agent, under its own key, slots and limits, and return its output.
+
+        Raises `StepFailed` unless it completes. A child that is no longer awaited is cancelled.
+        """
+        return await children.agent(self._execution, name, payload)
+
+    async def start(self, name: str, payload: Any = None, delay: float = 0) -> str:
+        """Start another agent, now or in `delay` seconds, and return its run's id at once."""
+        return await children.start(self._execution, name, payload, delay)
 
     async def sleep(self, seconds: float) -> None:
         await self._execution.sleep(seconds)

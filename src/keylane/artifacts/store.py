@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from msgspec import structs
+
 from keylane.artifacts.folder import ArtifactError, Blobs, Folder, read_chunks, write_atomically
 from keylane.errors import UsageError
 from keylane.journal.entries import RUN_ID, SHA256, Artifact
@@ -58,6 +60,11 @@ class Artifacts:
         chunks = _checked(_read_source(path), artifact, f"{path} changed while it was being stored")
         self._blobs.write(self._key(artifact), chunks, size)
         return artifact
+
+    def copy(self, run_id: str, artifact: Artifact) -> Artifact:
+        own = structs.replace(artifact, run_id=run_id)
+        self._blobs.write(self._key(own), self.stream(artifact), own.size)
+        return own
 
     def stream(self, artifact: Artifact) -> Iterator[bytes]:
         """The content in pieces. If it was altered, this raises in place of the last piece."""

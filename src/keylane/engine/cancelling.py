@@ -71,7 +71,7 @@ def _raised(
     Otherwise a charge that was in flight would never reach the `try` that refunds it. But the
     cancel comes first if the results would lead into a `finally`, or out of the handlers' reach.
     """
-    kinds = "tool", e.EMIT
+    kinds = "tool", e.EMIT, *e.CHILDREN
     calls = (each for each in record.withheld if record.steps[each.step].asked.kind in kinds)
     if not (returned := tuple(each.step for each in calls if not each.failure)):
         return e.Cancelling(at, "raised", deadline)

@@ -25,6 +25,7 @@ from typing import Any, Literal
 from keylane.calls.call import Call
 from keylane.clock import SECOND
 from keylane.engine import cancelling
+from keylane.engine.children.links import Children
 from keylane.engine.host import Host
 from keylane.engine.replay import Replay
 from keylane.engine.restarts import rules as restarts
@@ -307,6 +308,10 @@ class Execution:
         return self._sleeps.ask(self.replay, seconds)
 
     @cached_property
+    def children(self) -> Children:
+        return Children(self)
+
+    @cached_property
     def _sleeps(self) -> Sleeps:
         return Sleeps(self.steps)
 
@@ -471,6 +476,7 @@ class Execution:
         """They refer back to the execution, and the cycle would keep its values in memory."""
         self.steps.clear()
         self._writes = []
+        vars(self).pop("children", None)
 
 
 async def _outcome(step: Step, perform: Perform) -> tuple[e.Stored, e.Failure | None]:

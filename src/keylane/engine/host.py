@@ -7,6 +7,7 @@ from keylane.artifacts.store import Artifacts
 from keylane.calls.call import Processes
 from keylane.calls.executor import CallExecutor
 from keylane.calls.limits import Limits
+from keylane.engine.child_rows import Answer
 from keylane.journal.changes import Change, Emit, Outgoing
 from keylane.journal.entries import Decision, Row
 from keylane.journal.sessions import SessionStore
@@ -45,6 +46,12 @@ class Host(Protocol):
 
     async def journal(self, run_id: str) -> list[Row]:
         """Another run's journal. It is empty if that run is no longer kept."""
+
+    async def child_id(self, id: str) -> str | None:
+        """The run id of the child that was asked for under this id, if one was."""
+
+    async def child_answers(self, parent: str, after: int) -> list[Answer]:
+        """Of the children that it awaits: the next `ANSWERS_AT_ONCE` with a higher number."""
 
     async def inherit_emits(self, records: list[Emit]) -> list[Outgoing]:
         """Receipts for those of a run's inherited records that are unwritten. More will follow."""

@@ -11,6 +11,7 @@ import structlog
 from keylane import metrics
 from keylane.clock import SECOND
 from keylane.engine import cancelling, deliverable, resume, tracebacks
+from keylane.engine.children import outputs
 from keylane.engine.execution import AgentCode, Execution
 from keylane.engine.values import StoreWaitEnded
 from keylane.errors import KeylaneError, StepFailed
@@ -91,6 +92,8 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
         stored = e.Stored(msgspec.Raw(output))
         if len(output) > MAX_INLINE_BYTES:
             stored = await execution.values.store_json(output, "the run's output", keep=False)
+        if record.has_parent and not replay.stopped:
+            stored = await outputs.with_types(execution.values, stored, replay.main.result())
         if execution.values.typed:
             stored = msgspec.structs.replace(stored, types=await _types(execution, output))
     except StoreWaitEnded:

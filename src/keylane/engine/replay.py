@@ -29,7 +29,7 @@ from keylane.project.tools import Tool
 
 _RAISES: dict[str, type[Exception]] = {"rejected": Rejected, "expired": WaitTimeout}
 _TIMEOUTS = (WaitTimeout, TimeoutError)
-CALLS = ("tool", "notify", "before_tool", "after_tool", "standing", e.EMIT)
+CALLS = ("tool", "notify", "before_tool", "after_tool", "standing", e.EMIT, *e.CHILDREN)
 
 Wanted = dict[int, tuple[Perform, bool]]
 

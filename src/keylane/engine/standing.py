@@ -27,6 +27,7 @@ def dispute(execution: Execution, earlier: Record) -> None:
     calls = [
         call
         for call in calls_in(execution.record.inherited.values())
+        if call.asked.kind not in e.CHILDREN  # each has a check of its own
         if ledger.is_settled(call) and (earlier.check_failed or (missed and call.lost))
     ]
     if calls:

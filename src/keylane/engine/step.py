@@ -330,9 +330,11 @@ class Step:
         """For a step that is one attempt, and follows one that failed."""
         await self.pause(f"{self.id}.backoff", "backoff", until)
 
-    async def await_notification(self, seen: int, until: int) -> None:
+    async def await_notification(
+        self, seen: int, until: int | None, *, even_if_abandoned: bool = False
+    ) -> None:
         """Park until then, unless the run has had more than `seen` notifications."""
-        if seen == self.execution.notifications and not self.abandoned:
+        if seen == self.execution.notifications and (even_if_abandoned or not self.abandoned):
             await self._park(until)
 
     async def decision(self, token: str, *, even_if_abandoned: bool = False) -> e.Decision:

@@ -113,6 +113,10 @@ class Values:
             self._cache[value.artifact.sha256] = data
         return value
 
+    async def adopt(self, file: Artifact) -> Artifact:
+        """Another run's, as a copy of this one's own."""
+        return await self._transfer(file.size, self._artifacts.copy, self._run_id, file)
+
     async def verify(self, file: Artifact) -> None:
         if file.sha256 not in self._verified:
             await self._transfer(file.size, self._artifacts.verify, file)

@@ -20,6 +20,7 @@ RUN_ID = r"\A[0-9A-Za-z][0-9A-Za-z_-]{0,127}\Z"
 SHA256 = r"\A[0-9a-f]{64}\Z"
 _MARK = "$artifact"
 EMIT = "emit"  # the kind of step that writes a record to a topic
+AGENT, START = CHILDREN = "agent", "start"  # and those that ask for a child: awaited, and not
 
 # Where a tool call stands. `engine.tool_call` has the moves between these.
 Phase = Literal[
@@ -33,7 +34,7 @@ Phase = Literal[
     "raised",  # any other exception, or a failed `verify`
     "cut_off",  # by a crash, a lost lease or a timeout
 ]
-WaitKind = Literal["approval", "signal", "effect", "sleep", "backoff", "settle"]
+WaitKind = Literal["approval", "signal", "effect", "sleep", "backoff", "settle", "child"]
 # These have a row in `waits`, where someone decides them. The other kinds are timers.
 DECIDED_OUTSIDE: tuple[WaitKind, ...] = ("approval", "signal", "effect")
 Failure = Literal["failed", "rejected", "expired", "stopped", "aborted", "abandoned"]
@@ -99,6 +100,7 @@ class Decision(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 ACCEPTED = ("approved", "rejected", "signalled")  # the outcomes of an approval or a signal in time
 EXPIRED = Decision(v=1, outcome="expired")
+CHILD_ENDED = Decision(v=1, outcome="returned")
 WITHDRAWN = Decision(v=1, outcome="withdrawn")
 
 
@@ -163,6 +165,7 @@ class Opened(_Entry, frozen=True, tag="opened"):
     # The rate limit that it waits for, in words. Such a wait is stored as a `backoff`, which every
     # release can read. It ends when its turn comes, which should be long before its deadline.
     limit: str | None = None
+    child: str | None = None  # the run that it waits for, whose agent is the `owner`
 
     @property
     def shown_kind(self) -> str:

@@ -12,6 +12,7 @@ from keylane.journal.record import Record, calls_in
 from keylane.journal.requests import Request
 
 _RETIRED = ("undone", "stale")
+_UNDOING = ("tool", *e.CHILDREN)  # the kinds of call that may take another back
 
 
 def earlier_call(record: Record, request: Request) -> e.StepState | None:
@@ -70,7 +71,8 @@ def bypassed(record: Record, request: Request, tools: Collection[str]) -> list[e
         each
         for each in _unasked(record)
         if each.made_at > reached and not (each is earlier or each.undoes or each.cleanup)
-        if each.origin != record.event.run_id or each.asked.name not in tools
+        if each.origin != record.event.run_id
+        or (each.asked.kind == "tool" and each.asked.name not in tools)
     ]
 
 
@@ -92,8 +94,14 @@ def left_behind(record: Record, has_workflow: bool) -> list[str]:
 
 def _unasked(record: Record) -> Iterator[e.StepState]:
     for call in record.inherited.values():
-        if call.effect != "none" and call.standing != "undone" and call.asked.kind == "tool":
+        if call.effect != "none" and call.standing != "undone" and call.asked.kind in _UNDOING:
             yield call
+
+
+def has_later_effects(record: Record) -> bool:
+    """Whether any inherited effect came after another. If not, none can be `in_question`."""
+    calls = [it for it in calls_in(record.writes()) if it.origin and it.effect != "none"]
+    return bool(calls) and min(map(_known, calls)) < max(call.made_at for call in calls)
 
 
 def repeats_an_interrupted_write(record: Record, request: Request) -> bool:

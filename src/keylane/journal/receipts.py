@@ -88,6 +88,8 @@ class RunReporter(ReceiptBuilder):
     def wait_opened(self, wait: e.Opened) -> None:
         if wait.kind == "effect":  # its effect receipt says more
             return
+        if wait.kind == "child" and not wait.deadline:
+            wait = msgspec.structs.replace(wait, deadline=wait.at + NO_DEADLINE)
         assert wait.deadline is not None
         timer = wait.kind not in e.DECIDED_OUTSIDE
         owner = receipts.LIMIT_OWNER + wait.limit if wait.limit else wait.owner

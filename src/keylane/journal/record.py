@@ -9,9 +9,10 @@ from typing import assert_never
 from msgspec import Raw, Struct, structs
 
 from keylane.journal import entries as e
-from keylane.journal.collected import Sent, collects, events_of, payload_of
+from keylane.journal.collected import Sent, collects, events_of, packed, payload_of
 from keylane.journal.entries import Artifact
 from keylane.journal.usage import Spending, with_request
+from keylane.messages.commands import Submit
 from keylane.messages.dispatch import Admit, Append, Dismiss
 from keylane.messages.results import NO_USAGE
 
@@ -134,6 +135,13 @@ class Record:
         return bool(self.inherited_at or self.interrupted)
 
     @property
+    def has_parent(self) -> bool:
+        """Whether a run has asked for any of its events."""
+        if self.event.parent or not self.collects:
+            return bool(self.event.parent)
+        return any(each.event.parent for each in self.events)
+
+    @property
     def collected_into(self) -> str | None:
         return self.dismissed.context.get("collected_into") if self.dismissed else None
 
@@ -148,7 +156,7 @@ class Record:
         for run in redone:
             for call in run.steps:
                 if (
-                    call.effect == "verified"
+                    (call.effect == "verified" or (call.attempts and call.asked.kind == e.AGENT))
                     and call.asked.kind != "notify"
                     and not call.asked.call
                 ):
@@ -455,9 +463,13 @@ class Record:
             failed_at = failed_at or call.made_at
             if not call.origin:
                 bypassing = any(each.effect != "none" for each in calls_in(self.inherited.values()))
+        confirmed_at = call.confirmed_at
+        if call.asked.kind == e.AGENT and call.finished and call.attempts > call.inherited_attempts:
+            confirmed_at = call.finished.at  # a child that began before that did not undo it
         return structs.replace(
             call,
             cleanup=cleanup,
+            confirmed_at=confirmed_at,
             bypassing=bypassing,
             failed_at=failed_at,
             finished=None,
@@ -468,6 +480,13 @@ class Record:
             request=self.request(call) if call.effect == "unknown" else call.request,
             origin=call.origin or self.event.run_id,
         )
+
+    def linked(self, run_id: str, at: int, ledger: str) -> Submit:
+        """Asks for its events again, as a run that inherits the ledger of the run `ledger`."""
+        event = structs.replace(self.event, run_id=run_id, at=at, retry_of=ledger)
+        event, payload = packed(event, self.events) if self.collects else (event, self.payload)
+        # The outbox may deliver it twice, and the event id makes that one run.
+        return Submit(v=2 if self.collects else 1, event=event, payload=payload, event_id=run_id)
 
     def last_failure(self) -> e.Finished | None:
         return next((each for each in reversed(self.outcomes) if each.failure == "failed"), None)

@@ -109,6 +109,7 @@ class Recorder:
                 e.Asked(at, len(record.steps), kind, name, request, operation_id, None, (), *place)
             )
             return record.steps[-1]
+        operation_id = request.operation_id
         if kind == "tool":
             earlier = record.inherited and ledger.earlier_call(record, request)
             operation_id = earlier.asked.operation_id if earlier else self.unique("operation")
@@ -166,9 +167,10 @@ class Recorder:
         question: bool = False,
         wording: str | None = None,
         limit: str | None = None,
+        child: str | None = None,
     ) -> None:
         """An inherited effect is listed under the run that made it, but a `question` is not."""
-        terms = token, kind, owner, deadline, wording, question, limit
+        terms = token, kind, owner, deadline, wording, question, limit, child
         entry = e.Opened(self.stamp(), step.asked.step, *terms)
         self.add(entry)
         self.reporter.wait_opened(entry)

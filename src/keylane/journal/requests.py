@@ -19,6 +19,7 @@ class Request:
     defaults: tuple[str, ...] = ()
     # The name and the arguments under which 0.1.0 stored such a call, if it had others.
     former: Callable[[], tuple[str, bytes]] | None = None
+    operation_id: str | None = None  # of a child, whose step chooses it
     _typed: Any = None
 
     def __init__(self, name: str, packed: Packed, plain: Any = None) -> None:

@@ -86,18 +86,21 @@ class Payload:
 
     __slots__ = ("text", "trimmed", "value")
 
-    def __init__(self, event: bytes, kafka: dict[str, Any], limit: int) -> None:
+    def __init__(self, event: bytes, kafka: dict[str, Any] | None, limit: int) -> None:
+        """With no `kafka`, it was read from no topic, and keeps the fields that it has."""
         text, value = parse(event, limit)
         if not isinstance(value, dict):
             text, value = b'{"message":%b}' % text, {"message": value}
-        elif "_kafka" in value:
+        elif kafka is not None and "_kafka" in value:
             fields = _decode_fields(text)
             del fields["_kafka"], value["_kafka"]
             text = _encode(fields)
-        self.text = b'%b%b"_kafka":%b}' % (text[:-1], b"," if value else b"", _encode(kafka))
-        if type(key := kafka.get("key")) is msgspec.Raw:  # a format has read it
-            kafka = kafka | {"key": _decode(key)}
-        value["_kafka"] = kafka
+        self.text = text
+        if kafka is not None:
+            self.text = b'%b%b"_kafka":%b}' % (text[:-1], b"," if value else b"", _encode(kafka))
+            if type(key := kafka.get("key")) is msgspec.Raw:  # a format has read it
+                kafka = kafka | {"key": _decode(key)}
+            value["_kafka"] = kafka
         self.value: dict[str, Any] = value
         self.trimmed: Callable[[], Payload] | None = None
 

@@ -25,6 +25,16 @@ def whole_key(key: str | None) -> str | None:
     return key if key and SHOWN_LENGTH <= len(key) <= MAX_RESULT_KEY else None
 
 
+class Parent(Struct, frozen=True, gc=False):
+    """The run that asked for a child."""
+
+    run_id: str
+    agent: str
+    root: str  # the first of its ancestors
+    depth: int  # of the child. 1 if the parent is the root
+    link: str  # the same whenever the parent, or its retry, asks for this child again
+
+
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Everything about a run's event but the payload."""
 
@@ -37,6 +47,7 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     source_key: bytes | None = None
     connector_id: str | None = None
     retry_of: str | None = None  # the run whose ledger this one inherits
+    parent: Parent | None = None
     original: str | None = None  # the name that its agent first had, if that is another
     restored_at: int | None = None  # a restore then may have forgotten an earlier run of it
     whole_key: str | None = None  # for its result, where `key` may have been cut
@@ -68,6 +79,8 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
             "connector_id": self.connector_id,
             "timestamp": to_datetime(self.at).isoformat(),
         }
+        if self.parent:
+            context["parent_run_id"] = self.parent.run_id
         if self.retry_of:
             context["retry_of"] = self.retry_of
         if self.sent_by:

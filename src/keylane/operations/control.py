@@ -10,9 +10,7 @@ from keylane.clock import from_datetime
 from keylane.errors import Conflict
 from keylane.ids import new_run_id
 from keylane.journal.changes import as_text
-from keylane.journal.collected import packed
 from keylane.journal.guardrails import block_of
-from keylane.messages.commands import Submit
 from keylane.messages.run_change import RunChange
 from keylane.messages.runs import ListedStatus, QuarantinedRun
 from keylane.operations.decisions import cancellation, check_choice, choice_detail, leaves_handlers
@@ -223,15 +221,11 @@ def _link(
     last, ledger = _end_of_chain(db, run, done)
     if action == "reopen" and seen.actions is not None:
         _require_uncleared(db, run)
-    event = structs.replace(run.record.event, run_id=linked, at=now(db), retry_of=ledger)
+    submit = run.record.linked(linked, now(db), ledger)
+    event = submit.event
     # A restore may have forgotten an earlier retry.
     if (restored_at := scalar(db, SQL["last_restore"])) and run.record.event.at <= restored_at:
-        event = structs.replace(event, restored_at=restored_at)
-    payload, collects = run.record.payload, run.record.collects
-    if collects:
-        event, payload = packed(event, run.record.events)
-    # The outbox may deliver it twice, and the event id makes that one run.
-    submit = Submit(v=2 if collects else 1, event=event, payload=payload, event_id=linked)
+        submit = structs.replace(submit, event=structs.replace(event, restored_at=restored_at))
     record = outbox_record([("commands", event.lane.encode(), msgspec.json.encode(submit))])
     detail = as_text({"by": by, "retried_as": linked})
     act(

@@ -11,6 +11,7 @@ from keylane.calls.call import Call, Processes
 from keylane.calls.limits import Limits
 from keylane.clock import SECOND
 from keylane.engine import deliverable
+from keylane.engine.child_rows import Answer
 from keylane.engine.execution import Execution
 from keylane.engine.lifecycle import execute_run
 from keylane.engine.step import Step
@@ -190,6 +191,12 @@ class MemoryHost:
 
     async def journal(self, run_id: str) -> list[e.Row]:
         return self._memory.rows(run_id)
+
+    async def child_id(self, id: str) -> str | None:
+        return self._memory.children.run_id(id)
+
+    async def child_answers(self, parent: str, after: int) -> list[Answer]:
+        return self._memory.children.answers(parent, after)
 
     async def inherit_emits(self, records: list[Emit]) -> list[Outgoing]:
         return []  # a sandbox's topics take each record at once

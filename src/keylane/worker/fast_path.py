@@ -58,6 +58,7 @@ SUPPORTED_FIELDS: dict[type, str] = {
     spec.Health: "stuck_after",
     Declaration: "read_only idempotent reconcile settle",
     Event: "run_id agent lane at key source source_key connector_id original trace whole_key "
+    "parent "
     "key_schema rewind written_at decimals_but tenant priority sent_by",
 }
 _other_fields = attrgetter(*set(Event.__struct_fields__) - set(SUPPORTED_FIELDS[Event].split()))

@@ -11,6 +11,7 @@ from keylane.artifacts.store import Artifacts
 from keylane.calls.call import Processes
 from keylane.calls.executor import CallExecutor
 from keylane.calls.limits import Limits
+from keylane.engine.child_rows import ANSWERS_AT_ONCE, Answer
 from keylane.journal import emits
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, Emit, Outgoing, as_text
@@ -68,6 +69,15 @@ class DatabaseHost(ABC):
         return e.decode_journal(
             row[0] for row in await self.pool.query("read_journal", run_id=run_id)
         )
+
+    async def child_id(self, id: str) -> str | None:
+        rows = await self.pool.query("read_child_id", id=id)
+        return rows[0][0] if rows else None
+
+    async def child_answers(self, parent: str, after: int) -> list[Answer]:
+        bounds = {"after": after, "limit": ANSWERS_AT_ONCE}
+        rows = await self.pool.query("read_child_answers", parent=parent, **bounds)
+        return [Answer(*row[:4], e.decode_journal(row[4])) for row in rows]
 
     async def inherit_emits(self, records: list[Emit]) -> list[Outgoing]:
         by_id = {each.id: each for each in records}

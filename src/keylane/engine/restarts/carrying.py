@@ -22,7 +22,8 @@ def carried(old: Record, new: Admit) -> e.Carried | None:
 
 
 def _made_calls(steps: list[e.StepState]) -> bool:
-    return any(step.asked.kind in ("tool", e.EMIT) and step.attempts for step in steps)
+    kinds = "tool", e.EMIT, *e.CHILDREN
+    return any(step.asked.kind in kinds and step.attempts for step in steps)
 
 
 def rows_for(old: Record | None, old_id: str, new: Admit, at: int) -> list[e.Row]:

@@ -51,7 +51,7 @@ def _waited_for_a_person(record: Record, at: int) -> bool:
         outcome = record.steps[wait.opened.step].finished
         if not outcome or outcome.at > at:
             return True
-        calls = (step for step in record.steps if step.asked.kind in ("tool", e.EMIT))
+        calls = (it for it in record.steps if it.asked.kind in ("tool", e.EMIT, *e.CHILDREN))
         acted = any(step.attempts and outcome.at < step.made_at <= at for step in calls)
         if not (outcome.failure or acted):
             return True

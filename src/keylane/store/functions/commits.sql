@@ -17,6 +17,7 @@ set plan_cache_mode = force_generic_plan as $$
 declare
     moved boolean := coalesce(moves, endings) is not null;
     me workers;
+    news_due bigint;
     taken record;
     ids text[];
 begin
@@ -27,6 +28,11 @@ begin
     if found then
         perform apply_changes(run_ids, checkpoints, opened, closed, moves, endings, outgoing);
         if moved or room > 0 then
+            select due into news_due from child_news order by due limit 1;
+            if news_due <= now_us() then
+                news_due := settle_children();
+                moved := true;
+            end if;
             select due into next_due from live
             where state = 'waiting' and due is not null order by due limit 1;
             if next_due <= now_us() then
@@ -36,7 +42,7 @@ begin
             taken := claim(me, room, greedy);
             ids := taken.ids;
             left_over := taken.left_over;
-            next_due := least(next_due, next_turn_due());
+            next_due := least(next_due, next_turn_due(), news_due);
             if successors is not null then
                 with begun as (
                     select * from unnest(

@@ -96,6 +96,9 @@ begin
         insert into duplicates
         select * from json_to_recordset(repeated) d(run_id text, "of" text) on conflict do nothing;
     end if;
+    if repeated is not null or exists (select from children where cancel is not null) then
+        perform admit_children(admitted, repeated);
+    end if;
     perform wake_workers();
     return true;
 end $$;
@@ -151,6 +154,7 @@ declare
     lanes text[];
     starts bigint[];
     moment bigint;
+    ids text[];
 begin
     with gone as (
         delete from live l using json_to_recordset(endings) e(
@@ -169,8 +173,12 @@ begin
             used
         from gone
     )
-    select array_agg(lane), array_agg(case when state not in ('queued', 'held') then seq end)
-    into lanes, starts from gone;
+    select array_agg(lane), array_agg(case when state not in ('queued', 'held') then seq end),
+        array_agg(run_id)
+    into lanes, starts, ids from gone;
+    if exists (select from children) then
+        perform note_family_ends(ids);
+    end if;
     moment := now_us();
     update live set state = 'ready', due = moment
     where run_id = any (array(

@@ -4,7 +4,8 @@ select relname from pg_stat_user_tables
 where schemaname = current_schema()
     and relname in (
         'live', 'outbox', 'workers', 'shares', 'flows', 'turns', 'stale_turns', 'rates',
-        'rate_spends', 'limits', 'limit_places', 'limit_waiters', 'limit_turns'
+        'rate_spends', 'limits', 'limit_places', 'limit_waiters', 'limit_turns',
+        'child_news'
     )
     and n_dead_tup > 20000 + n_live_tup / 5;
 

@@ -1,0 +1,233 @@
+"""The steps of `run.agent` and `run.start`. A child is stored in the commit that asks for it.
+
+Each is a call in the run's ledger, whose evidence is the child's run id. An awaited one takes
+effect when the child completes.
+"""
+
+from collections import Counter, defaultdict, deque
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from msgspec import Raw
+
+from keylane.clock import SECOND
+from keylane.engine import standing
+from keylane.engine.children.links import Outcome
+from keylane.engine.execution import Execution
+from keylane.engine.replay import Replay
+from keylane.engine.step import Abandoned, Step
+from keylane.engine.waits import check_name, microseconds
+from keylane.errors import StepFailed, WaitTimeout
+from keylane.journal import builders, exact, ledger
+from keylane.journal import entries as e
+from keylane.journal.record import Record, payload_argument
+from keylane.journal.requests import Request
+from keylane.journal.values import MASK, Packed, decode, digest, encode, masked, pack
+from keylane.project.renames import Names
+
+MAX_SHOWN_BYTES = 4096  # of a payload. A larger one is only in the child's own journal
+
+
+async def agent(
+    execution: Execution,
+    name: str,
+    payload: Any,
+    timeout: float | None = None,
+    whole: bool = False,
+) -> Any:
+    """The child's output. After `timeout` it is left running, and `WaitTimeout` is raised.
+
+    With `whole`, it gives `run_id`, `status`, `output` and `error`, and raises only for a refusal.
+    """
+    patience = None if timeout is None else microseconds(timeout, "timeout")
+    return await _ask(execution, e.AGENT, name, payload, partial(_await, patience, whole))
+
+
+async def start(execution: Execution, name: str, payload: Any, delay: float = 0) -> str:
+    perform = partial(_start, microseconds(delay, "delay"))
+    return str(await _ask(execution, e.START, name, payload, perform))
+
+
+class _Ids:
+    """Gives a new step the id of the inherited child that it repeats, or else a new one.
+
+    That does not depend on the seed, so it is the same after a restore that has lost the step.
+    """
+
+    def __init__(self, record: Record, names: Names) -> None:
+        self._record, self._names = record, names
+        self._used = {call.asked.operation_id for call in record.steps} | {*record.inherited}
+        self._counts = Counter[str]()
+        self._earlier = defaultdict[str, deque[str]](deque)
+        calls = [call for call in record.inherited.values() if call.asked.kind in e.CHILDREN]
+        for call in sorted(calls, key=lambda call: call.effect == "none"):
+            asked = call.asked
+            self._earlier[self._key(asked.name, asked.digest)].append(asked.operation_id or "")
+        self.may_be_undone = ledger.has_later_effects(record)
+
+    def _key(self, name: str, request: str | None) -> str:
+        return f"{self._names.original(name)}/{request}"
+
+    def earlier(self, request: Request) -> e.StepState | None:
+        ids = self._earlier.get(self._key(request.name, request.digest))
+        while ids:
+            call = self._record.inherited.get(ids[0])
+            if call and call.standing is None:
+                return call
+            ids.popleft()
+        return None
+
+    def next(self, request: Request) -> str:
+        if earlier := self.earlier(request):
+            return earlier.asked.operation_id or ""
+        event, key = self._record.event, self._key(request.name, request.digest)
+        while True:
+            self._counts[key] += 1
+            id = digest(f"{event.run_id}/{event.at}/{key}/{self._counts[key]}".encode())
+            if id not in self._used:
+                return id
+
+
+_ids: WeakKeyDictionary[Replay, _Ids] = WeakKeyDictionary()
+
+
+async def _ask(execution: Execution, kind: str, name: str, payload: Any, perform: Any) -> Any:
+    check_name(name, "an agent's name")
+    name, sent = str.__str__(name), _json(payload, name)
+    replay, record, names = execution.replay, execution.record, execution.host.names
+    arguments = payload_argument(sent) if kind == e.AGENT else b'{"start":%b}' % sent
+    request = Request(name, Packed(arguments))
+
+    def ids() -> _Ids:
+        if replay not in _ids:
+            _ids[replay] = _Ids(record, names)
+        return _ids[replay]
+
+    if stored := replay.upcoming():
+        review = stored.asked.kind == standing.KIND
+    elif review := bool(record.inherited_at) and ids().may_be_undone:
+        earlier = ids().earlier(request)
+        review = not ledger.is_settled(earlier) and bool(ledger.in_question(record, earlier))
+    if review:
+        await replay.ask(standing.KIND, "", lambda step: standing.review(step, request, True))
+    if not (stored := replay.upcoming()):
+        request.operation_id = ids().next(request)
+    elif names.original(stored.asked.name) == names.original(name):
+        request.name = stored.asked.name  # the agent was renamed
+    return await replay.ask(
+        kind, request.name, partial(perform, execution, name, sent), request, reports=True
+    )
+
+
+def _json(payload: Any, name: str) -> bytes:
+    what = f"the payload for {name}"
+    sent = encode({} if payload is None else payload, what)
+    if MASK.encode() in sent and exact.secrets_in(pack(payload, what, stored=False).tree):
+        raise StepFailed(
+            f"{what} holds a secret, which would arrive masked. Send its get_secret_value()"
+        )
+    return sent
+
+
+async def _link(
+    execution: Execution, name: str, sent: bytes, step: Step, *, awaited: bool, due: int = 0
+) -> str:
+    """It does not await after the write, so that the step's entries share its commit."""
+    await step.boundary()
+    state, record = step.state, execution.record
+    is_new = not (state.attempts or record.restores)
+    id = state.asked.operation_id or ""
+    run_id = await execution.children.ask(
+        step, id, name, sent, awaited=awaited, due=due, is_new=is_new
+    )
+    shown = {"bytes": len(sent)}
+    if len(sent) <= MAX_SHOWN_BYTES:
+        shown = {"payload": masked(decode(sent), step.values.secrets)}
+    request = e.Stored(Raw(encode(shown, "the payload")))
+    step.recorder.advance(state, "attempted", safety="idempotent", request=request, evidence=run_id)
+    return run_id
+
+
+def _took_effect(step: Step, run_id: str, result: e.Stored) -> None:
+    recorder = step.recorder
+    recorder.add(builders.verified(recorder.stamp(), step.state.asked.step, True, run_id, result))
+
+
+async def _start(delay: int, execution: Execution, name: str, sent: bytes, step: Step) -> e.Stored:
+    if step.state.phase != "verified":  # or it is stored, by this run or by an earlier one
+        due = step.state.asked.at + delay if delay else 0
+        run_id = await _link(execution, name, sent, step, awaited=False, due=due)
+        _took_effect(step, run_id, e.Stored(Raw(encode(run_id, "its id"))))
+        await execution.save()
+    return step.state.result
+
+
+async def _await(
+    patience: int | None, whole: bool, execution: Execution, name: str, sent: bytes, step: Step
+) -> Any:
+    state, recorder = step.state, step.recorder
+    if state.phase == "verified":
+        outcome: Outcome | None = Outcome(state.evidence, "completed", state.result)
+    else:
+        if not state.wait:
+            run_id = await _link(execution, name, sent, step, awaited=True)
+            deadline = None if patience is None else recorder.now() + patience
+            token = recorder.unique("child")
+            recorder.open_wait(state, token, "child", name, deadline, child=run_id)
+        outcome = await _outcome(execution, step)
+    if outcome and outcome.status == "refused":
+        raise StepFailed(outcome.error)
+    run_id = (outcome and outcome.run_id) or state.evidence or ""
+    if whole:
+        output = outcome and decode(step.values.json(outcome.output))
+        status, error = (outcome.status, outcome.error) if outcome else ("timeout", None)
+        return {"run_id": run_id, "status": status, "output": output, "error": error}
+    if not outcome:
+        raise WaitTimeout(f"the run {run_id} of {name} did not end in time, and goes on")
+    if outcome.status != "completed":
+        how = "failed" if outcome.status == "failed" else "did not complete"
+        raise StepFailed(f"the child run of {name} {how}: {outcome.error}")
+    return outcome.output
+
+
+async def _outcome(execution: Execution, step: Step) -> Outcome | None:
+    """Wait for the child to end. None if the wait's deadline came first."""
+    state, children, recorder = step.state, execution.children, step.recorder
+    id, token = state.asked.operation_id or "", state.wait or ""
+    deadline = execution.record.waits[token].opened.deadline
+    while True:
+        if step.abandoned and not (deadline := _cancel(execution, step)):
+            raise Abandoned
+        seen, state_before = execution.notifications, (step.abandoned, execution.cancelled)
+        outcome = await children.look(id, may_retry=not step.abandoned)
+        if outcome or (deadline and deadline <= step.host.now()):
+            break
+        if state_before == (step.abandoned, execution.cancelled):
+            await step.await_notification(seen, deadline, even_if_abandoned=True)
+    children.leave(id)
+    if outcome and outcome.status == "completed":
+        _took_effect(step, outcome.run_id or "", outcome.output)
+    elif step.abandoned:
+        raise Abandoned
+    recorder.close_wait(token, e.CHILD_ENDED if outcome else e.EXPIRED)
+    return outcome
+
+
+def _cancel(execution: Execution, step: Step) -> int | None:
+    """For a step that nobody wants any more. Returns until when to wait for the child's end.
+
+    A cancelled workflow's handlers must know of a child that completed all the same.
+    """
+    state, record = step.state, execution.record
+    if execution.cancelled:  # the run's end cancels its children
+        return None
+    stopping = bool(record.cancelling and record.cancelling.stage == "stopping")
+    if not stopping or state.phase != "again":
+        execution.children.drop(state.asked.operation_id or "", awaited=stopping)
+    if not stopping:
+        return None
+    if state.phase != "again":
+        step.recorder.advance(state, "again", evidence=state.evidence)
+    assert record.cancelling
+    return record.cancelling.at + int(execution.agent.spec.cancel_timeout * SECOND)
