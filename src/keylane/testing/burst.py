@@ -13,17 +13,10 @@ from keylane.messages.commands import Event, Submit
 from keylane.messages.dispatch import Append, Dismiss, Dispatch, Interrupt
 from keylane.project.spec import Concurrency
 from keylane.streams.topics import DEFAULT_EVENT_LIMIT
+from keylane.testing.children.lanes import LaneRows
 from keylane.testing.environment import Environment
 from keylane.testing.sandbox_run import SandboxRun
 from keylane.testing.script import Script
-
-
-class _Lanes(dict[str, rules.Row]):
-    def put(self, key: str, row: rules.Row, due: int | None = None) -> None:
-        self[key] = row
-
-    def delete(self, key: str) -> None:
-        self.pop(key, None)
 
 
 def run_burst(
@@ -38,11 +31,10 @@ def run_burst(
         each.event.run_id: SandboxRun(environment, each.event, bytes(each.payload), script)
         for each in sent
     }
-    for run_id, run in runs.items():
+    for run_id in runs:
         for row in decided[run_id]:
             if isinstance(row, Append | Dismiss):
                 environment.memory.add(row)
-        run.arrived_with = runs
 
     lanes: dict[str, list[SandboxRun]] = defaultdict(list)
     for each in sent:
@@ -66,7 +58,7 @@ def _in_lane(environment: Environment, agent: str, payload: bytes) -> Event:
 
 def _decisions(sent: list[Sent], rule: Concurrency | None, now: int) -> dict[str, list[Dispatch]]:
     """What follows each run's admission, by its id."""
-    lanes, decided = _Lanes(), defaultdict[str, list[Dispatch]](list)
+    lanes, decided = LaneRows(), defaultdict[str, list[Dispatch]](list)
     for each in sent:
         command = Submit(
             event=structs.replace(each.event, at=sent[0].event.at),  # however slow this machine is

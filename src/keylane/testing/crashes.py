@@ -18,7 +18,7 @@ from keylane.project.tools import Happened, NotHappened
 from keylane.testing import likeness, purity
 from keylane.testing.environment import Environment
 from keylane.testing.host import Trial
-from keylane.testing.points import Point, label
+from keylane.testing.points import Point, label, within
 from keylane.testing.report import Crash, CrashReport
 from keylane.testing.sandbox_run import MAX_EXECUTIONS, SandboxRun
 from keylane.testing.script import Report, Resolution, Script
@@ -47,7 +47,12 @@ class Observation(NamedTuple):
 
     @property
     def emitted(self) -> list[Report]:
-        return self.first.emitted + (self.run.emitted if self.run is not self.first else [])
+        return [record for run in self.family for record in run.emitted]
+
+    @property
+    def family(self) -> list[SandboxRun]:
+        own = dict.fromkeys((self.first, self.run))
+        return [each for run in own for each in (run, *run.descendants)]
 
 
 class CrashTest:
@@ -116,6 +121,7 @@ class CrashTest:
         script = replace(self._script, effects=lambda effect: self._resolve(trial, effect))
         environment = copy.copy(self._environment)
         environment.memory = environment.memory.fork(later)
+        environment.memory.family.most_delays = 1
         event = environment.new_event(self._agent)
         run = first = SandboxRun(environment, event, self._payloads[0], script, trial)
         for payload in self._payloads[1:]:
@@ -137,6 +143,8 @@ class CrashTest:
             "error": run.error,
             "deliverable check": run.delivered,
         }
+        children = (each for own in dict.fromkeys((first, run)) for each in own.descendants)
+        outcome["children"] = sorted(f"{it.record.event.agent} {it.status}" for it in children)
         return Observation(run, first, outcome, self._observe())
 
     def _resolve(self, trial: Trial, effect: Report) -> Resolution:
@@ -148,12 +156,12 @@ class CrashTest:
 
     def _crash(self, point: Point) -> Crash:
         seen = self.attempt([point])
-        unknown = any(call.effect == "unknown" for call in seen.run.record.writes())
+        unknown = any(call.effect == "unknown" for call in _writes(seen.run))
         if unknown and seen.run.status == "waiting":
             return Crash(point, "waits for an operator", [*self._repeats(seen.run)])
         if unknown and seen.run.status == "cancelled":
             return Crash(point, "left to an operator", [*self._repeats(seen.run)])
-        hit = seen.first if seen.first.record.lost_at else seen.run
+        hit = next((run for run in seen.family if run.record.lost_at), seen.run)
         recovery = _recovery(hit, point) if hit.trial.crashed else "(not reached)"
         return Crash(point, recovery, [*self._harm(seen)])
 
@@ -163,8 +171,8 @@ class CrashTest:
 
     def _harm(self, seen: Observation) -> Iterator[str]:
         run, baseline = seen.run, self._baseline.run
-        if run.quarantine:
-            yield f"the workflow cannot be replayed: {'; '.join(run.quarantine)}"
+        if reasons := [reason for each in seen.family for reason in each.quarantine]:
+            yield f"the workflow cannot be replayed: {'; '.join(reasons)}"
             return
         for name, pattern in self._outcome.items():
             if not likeness.fits(pattern, seen.outcome[name], ordered=True):
@@ -181,7 +189,7 @@ class CrashTest:
 def _let_expire(run: SandboxRun) -> None:
     """What the script does not answer."""
     for _ in range(MAX_EXECUTIONS):
-        if run.status != "waiting" or not run.due:
+        if not run.next_due or not (run.status == "waiting" or run.children):
             break
         run.wait()
 
@@ -202,9 +210,15 @@ def _returns(run: SandboxRun) -> Counter[str]:
     return Counter(token.partition(".")[0] for token, call in calls if call.error is None)
 
 
+def _writes(run: SandboxRun) -> list[e.StepState]:
+    """With those of its descendants. A call that one has inherited from another comes once."""
+    calls = (call for each in (run, *run.descendants) for call in each.record.writes())
+    return [*{call.asked.operation_id: call for call in calls}.values()]
+
+
 def _effects(run: SandboxRun) -> Counter[str]:
     returns, effects = _returns(run), Counter[str]()
-    for call in run.record.writes():
+    for call in _writes(run):
         count = returns[call.asked.operation_id or ""]
         effects[call.asked.name] += min(count, 1) if call.safety == "idempotent" else count
     return effects
@@ -213,7 +227,8 @@ def _effects(run: SandboxRun) -> Counter[str]:
 def _repeated(run: SandboxRun, baseline: SandboxRun) -> list[e.StepState]:
     def calls(of: SandboxRun) -> list[e.StepState]:
         returns = _returns(of)
-        return [step for step in of.record.steps if returns[step.asked.operation_id or ""] > 1]
+        steps = (step for each in (of, *of.descendants) for step in each.record.steps)
+        return [step for step in steps if returns[step.asked.operation_id or ""] > 1]
 
     anyway = {call.asked.name for call in calls(baseline)}
     return [call for call in calls(run) if call.asked.name not in anyway]
@@ -221,11 +236,11 @@ def _repeated(run: SandboxRun, baseline: SandboxRun) -> list[e.StepState]:
 
 def _recovery(run: SandboxRun, point: Point) -> str:
     """A step's checkpoint shares a commit with the next attempt, so another step may be cut off."""
-    moves, names, cut_off, step = [], {}, None, ""
+    moves, names, cut_off, step, record = [], {}, None, "", run.record
     for line in run.show()["history"]:
         detail = line["detail"]
         if line["event"] == "asked":
-            names[detail["step"]] = label(detail["kind"], detail["name"])
+            names[detail["step"]] = within(record, label(detail["kind"], detail["name"]))
         elif line["event"] == "advanced":
             moves.append(detail)
             if cut_off is None and detail["phase"] == "cut_off":

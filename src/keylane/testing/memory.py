@@ -11,11 +11,14 @@ import msgspec
 from msgspec import UNSET, Raw, structs
 
 from keylane import clock
+from keylane.engine import child_rows
 from keylane.journal import emits
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, Emit, End, WaitRow, as_text
 from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit, Append, Dismiss
+from keylane.testing.children.family import Family
+from keylane.testing.children.table import MemoryChildren
 from keylane.testing.limits import MemoryLimits
 from keylane.testing.sessions import MemorySessions
 
@@ -31,6 +34,8 @@ class Memory:
         self.limits = MemoryLimits(self.now)
         self.receipts: list[dict[str, Any]] = []
         self.emits: list[Emit] = []
+        self.children = MemoryChildren(self.rows)
+        self.family = Family(self)
 
     def fork(self, later: int) -> "Memory":
         """A store of its own, with this one's sessions and a clock that is so much `later`."""
@@ -62,6 +67,7 @@ class Memory:
         self.journals[row.run_id].append(as_text(row))
         if isinstance(row, Dismiss):
             self._live_runs.discard(row.run_id)
+            self.children.end(row.run_id)
 
     def rows(self, run_id: str) -> list[e.Row]:
         return e.decode_journal(self.journals[run_id])
@@ -84,8 +90,12 @@ class Memory:
         for closed in change.closed:
             if known := self.waits.get(closed.token):
                 known.decision = known.decision or closed.decision
+        for write in change.writes:
+            if write.kind == child_rows.WRITE_KIND:
+                self.children.write(write)
         if type(change.move) is End:
             self._live_runs.discard(change.run_id)
+            self.children.end(change.run_id)
         self.emits += change.emits
         outgoing = [*change.outgoing, *(emits.receipt(each, "written") for each in change.emits)]
         self.receipts += [msgspec.json.decode(value) for to, _, value in outgoing if to == "health"]

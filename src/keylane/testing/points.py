@@ -18,8 +18,12 @@ AFTER_CHECKPOINT = "after the checkpoint"
 BEFORE_RECORD = "before the record is stored"
 AFTER_RECORD = "after the record is stored"
 BEFORE_END = "before the end is stored"
+BEFORE_CHILD = "before the child is stored"
+AFTER_CHILD = "after the child is stored"
 
-_HAVE_THEIR_OWN_POINTS = ("tool", "notify", "approval", "signal", "sleep", "standing", e.EMIT)
+_WAITS = ("approval", "signal", "sleep", "standing")
+_HAVE_THEIR_OWN_POINTS = ("tool", "notify", *_WAITS, e.EMIT, *e.CHILDREN)
+_AFTER_A_COMMIT = (AFTER_ATTEMPT, AFTER_RECORD, AFTER_CHILD, AFTER_CHECKPOINT)
 _ANSWERS = ("returned", "verified", "refused", "denied", "raised")
 
 
@@ -33,7 +37,7 @@ class Point(NamedTuple):
     @property
     def stored(self) -> bool:
         """Whether the commit gets through."""
-        return self.moment in (AFTER_ATTEMPT, DURING, WAITING, AFTER_RECORD, AFTER_CHECKPOINT)
+        return self.moment in (DURING, WAITING) or self.moment in _AFTER_A_COMMIT
 
 
 class Points:
@@ -46,7 +50,8 @@ class Points:
 
     def of(self, entries: list[e.Entry], record: Record) -> list[Point]:
         points = []
-        for found in self._moments(entries, record):
+        for step, moment in self._moments(entries, record):
+            found = within(record, step), moment
             self._seen[found] += 1
             points.append(Point(*found, self._seen[found]))
         self.passed += points
@@ -68,7 +73,12 @@ class Points:
                 continue
             asked = record.steps[entry.step].asked
             name = label(asked.kind, asked.name)
-            if isinstance(entry, e.Opened):
+            if isinstance(entry, e.Advanced) and asked.kind in e.CHILDREN:
+                if entry.phase == "attempted":
+                    yield from ((name, BEFORE_CHILD), (name, AFTER_CHILD))
+            elif isinstance(entry, e.Opened) and entry.child:
+                pass  # it shares the child's commit
+            elif isinstance(entry, e.Opened):
                 yield from ((name, BEFORE_WAIT), (name, WAITING))
             elif isinstance(entry, e.Finished):
                 if entry.step not in answered:
@@ -83,6 +93,11 @@ class Points:
                 self._calling.remove(entry.step)
                 answered.add(entry.step)
                 yield name, AFTER_CALL
+
+
+def within(record: Record, step: str) -> str:
+    """A child's steps are named with its agent."""
+    return f"{record.event.agent}: {step}" if record.event.parent else step
 
 
 def label(kind: str, name: str) -> str:

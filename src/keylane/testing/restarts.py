@@ -49,8 +49,6 @@ def run_restarts(
 
     for run, following in pairwise(runs):
         run.trial.arrival = Arrival(following.id, during, partial(may_restart, following))
-    for run in runs:
-        run.arrived_with = by_id
     runs[0].queue(runs[1:])
     if runs[0].advance().record.ended and runs[0].trial.arrival:
         what = f"a call to {during}" if during else "a step"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import Raw, structs
@@ -18,13 +18,13 @@ from keylane.errors import Conflict
 from keylane.ids import new_run_id
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, Emit, End, Move, WaitRow, as_text
-from keylane.journal.collected import packed
 from keylane.journal.emits import read_record
 from keylane.journal.entries import Artifact
 from keylane.journal.record import Record
 from keylane.journal.recorder import result_of
 from keylane.journal.values import MAX_INLINE_BYTES, decode, encode, pack, stored_forms
-from keylane.messages.commands import Event
+from keylane.lanes.keys import lane_id
+from keylane.messages.commands import Event, Submit
 from keylane.operations import decisions
 from keylane.operations.audit import contents
 from keylane.operations.debugging import logged, tracebacks
@@ -37,6 +37,7 @@ from keylane.testing.script import Report, Script
 
 TESTER = "test"
 MAX_EXECUTIONS = 10_000
+_ENDLESS = f"The run was suspended {MAX_EXECUTIONS} times, and has not ended."
 
 
 def _emitted(emit: Emit) -> Report:
@@ -67,10 +68,9 @@ class SandboxRun:
         script: Script,
         trial: Trial | None = None,
     ) -> None:
-        is_new = not event.retry_of and event.collected is None
+        is_new = not (event.retry_of or event.parent) and event.collected is None
         event = environment.routed(event, payload) if is_new else event
         agent = environment.agents.get(event.agent)
-        self.arrived_with: dict[str, SandboxRun] = {}  # the runs of its burst, by id
         self._queued: deque[SandboxRun] = deque()  # behind it
         self._has_key = True
         self.id = event.run_id
@@ -81,7 +81,9 @@ class SandboxRun:
         self._memory = environment.memory
         self._script = script
         self._worker = 1
-        self._retried_as: str | None = None
+        key, self._family = event.result_key() or event.key, self._memory.family
+        self.lane = None if key is None else lane_id(environment.names.original(event.agent), key)
+        self._family.enrol(self)
         self._memory.admit(event, payload, bool(is_new and agent and agent.spec.collects))
 
     def __repr__(self) -> str:
@@ -97,7 +99,7 @@ class SandboxRun:
         record = self.record
         if record.ended:
             return record.ended.status
-        if record.dismissed or not self._has_key:
+        if record.dismissed or not self._has_key or self._family.is_queued(self.id):
             return "cancelled" if record.dismissed else "queued"
         return "quarantined" if record.quarantine else "waiting"
 
@@ -108,8 +110,18 @@ class SandboxRun:
         while run.status == "cancelled":
             if not (heir := heir_in(result_of(run.record, None).context, run is not self)):
                 break
-            run = self.arrived_with[heir]
+            run = self._family.runs[heir]
         return run
+
+    @property
+    def children(self) -> list[SandboxRun]:
+        """The runs that it has asked for, in that order."""
+        return self._family.children_of(self.id)
+
+    @property
+    def descendants(self) -> list[SandboxRun]:
+        """Each child, followed by its own descendants."""
+        return [*self._family.descendants_of(self.id)]
 
     @property
     def key(self) -> str | None:
@@ -221,9 +233,18 @@ class SandboxRun:
         self._resolve(self._one("effect", operation_id), answer, context)
         return self.advance()
 
+    @property
+    def next_due(self) -> int | None:
+        """Its next timer or deadline, or one of its descendants'."""
+        return self._family.next_due(self) if self._family.includes(self.id) else self.due
+
     def wait(self, seconds: float | None = None) -> SandboxRun:
         """Let time pass: this long, or else until the next deadline or timer."""
-        until = self.due if seconds is None else self._memory.now() + int(seconds * SECOND)
+        until = self.next_due if seconds is None else self._memory.now() + int(seconds * SECOND)
+        while until and self._family.includes(self.id) and 0 < (self.next_due or 0) <= until:
+            self._memory.skip_to(self.next_due or 0)
+            self._family.go_on(self, until if seconds is not None else None)
+            self._pass_key()
         while until and self.due and self.due <= until and self.status == "waiting":
             self._memory.skip_to(self.due)
             self.advance(until if seconds is not None else None)
@@ -231,17 +252,24 @@ class SandboxRun:
         return self
 
     def cancel(self, *, force: bool = False) -> SandboxRun:
-        self._require("waiting", "quarantined")
+        if not self._family.is_queued(self.id):
+            self._require("waiting", "quarantined")
         detail: Report = {"by": TESTER, **({"force": True} if force else {})}
-        agent, quarantined = self._environment.agents.get(self._agent), bool(self.quarantine)
+        if self.ask_to_cancel(detail, quarantined=bool(self.quarantine)):
+            return self._advance()._pass_key()
+        return self._with_family()._pass_key()
+
+    def ask_to_cancel(self, detail: Report, quarantined: bool = False) -> bool:
+        """Says whether its handlers are yet to run. Otherwise it has ended."""
+        agent, force = self._environment.agents.get(self._agent), "force" in detail
         has_workflow = not agent or agent.has_workflow
         if decisions.leaves_handlers(self.record, has_workflow, quarantined, force):
             self._memory.note(self.id, "cancel", **detail)
-            return self._advance()._pass_key()
-        now = self._memory.now()
+            return True
+        now, self.due = self._memory.now(), None
         for change in decisions.cancellation(self.record, "cancel", detail, now, has_workflow):
             self._memory.apply(change)
-        return self._pass_key()
+        return False
 
     def recheck(self) -> SandboxRun:
         self._require("completed")
@@ -260,13 +288,19 @@ class SandboxRun:
         """Retry a failed run, or reopen a completed one, once. Returns the linked run."""
         self._require("failed", "completed")
         action, done = ("retry", "retried") if self.status == "failed" else ("reopen", "reopened")
-        if self._retried_as:
-            raise Conflict(f"The run was already {done}, as {self._retried_as}: {self!r}")
-        record, now, self._retried_as = self.record, self._memory.now(), new_run_id()
-        self._memory.note(self.id, action, by=TESTER, retried_as=self._retried_as)
-        event = structs.replace(record.event, run_id=self._retried_as, at=now, retry_of=self.id)
-        event, sent = packed(event, record.events) if record.collects else (event, record.payload)
-        return SandboxRun(self._environment, event, bytes(sent), self._script, self.trial).advance()
+        notes = (row for row in self._memory.rows(self.id) if isinstance(row, e.Note))
+        if linked := next(filter(None, (it.detail.get("retried_as") for it in notes)), None):
+            raise Conflict(f"The run was already {done}, as {linked}: {self!r}")
+        submit = self.record.linked(new_run_id(), self._memory.now(), self.id)
+        self._memory.note(self.id, action, by=TESTER, retried_as=submit.event.run_id)
+        if submit.event.parent:
+            return cast("SandboxRun", self._family.retry(submit, self.id))
+        return self.related(submit).advance()
+
+    def related(self, submit: Submit) -> SandboxRun:
+        """A run with this one's script and crashes."""
+        payload = bytes(submit.payload)
+        return SandboxRun(self._environment, submit.event, payload, self._script, self.trial)
 
     def queue(self, later: Iterable[SandboxRun]) -> None:
         """Put runs of its lane behind it."""
@@ -291,25 +325,37 @@ class SandboxRun:
         return self._advance(until)._pass_key() if self.status == "waiting" else self
 
     def _advance(self, until: int | None = None) -> SandboxRun:
-        memory = self._memory
         for _ in range(MAX_EXECUTIONS):
-            move = self._execute()
-            if move is None:
+            self.take_turn()
+            if self._family.includes(self.id):
+                return self._with_family(until)
+            if not (self.due and self.skips_to_due()) or (until and self.due > until):
+                return self
+            self._memory.skip_to(self.due)
+        raise AssertionError(_ENDLESS)
+
+    def _with_family(self, until: int | None = None) -> SandboxRun:
+        if self._family.includes(self.id):
+            self._family.go_on(self, until)
+        return self
+
+    def take_turn(self) -> None:
+        """Execute until it ends, or waits for something that the script does not answer."""
+        for _ in range(MAX_EXECUTIONS):
+            if (move := self._execute()) is None:
                 self._lose_worker()
                 continue
-            if not isinstance(move, Move) or move.quarantine:
-                self.due = None
-                return self
-            self.due = move.due
-            if self._answer():
-                continue
-            awaited = memory.undecided(self.id) and not self.record.cancel
-            if awaited or not move.due or (until and move.due > until):
-                return self
-            if not self._script.skip_sleeps and self._sleeps_until(move.due):
-                return self
-            memory.skip_to(move.due)
-        raise AssertionError(f"The run was suspended {MAX_EXECUTIONS} times, and has not ended.")
+            suspended = isinstance(move, Move) and not move.quarantine
+            self.due = move.due if isinstance(move, Move) and suspended else None
+            if not (suspended and self._answer()):
+                return
+        raise AssertionError(_ENDLESS)
+
+    def skips_to_due(self) -> bool:
+        """Whether the clock is put forward to its timer without being asked to."""
+        if self._memory.undecided(self.id) and not self.record.cancel:
+            return False
+        return self._script.skip_sleeps or not self._sleeps_until(self.due or 0)
 
     def _sleeps_until(self, due: int) -> bool:
         record = self.record

@@ -1,0 +1,1 @@
+"""Child runs in a sandbox: their table, their lanes, and who goes on next."""
