@@ -81,6 +81,15 @@ GUARDRAILS = Counter(
     "Checks by guardrails, by what they found.",
     ["agent", "direction", "rule", "outcome"],
 )
+TICKS = Counter(
+    "keylane_ticks", "Ticks of schedules, sent or skipped.", ["connector", "agent", "outcome"]
+)
+TICK_OVERDUE = Gauge(
+    "keylane_tick_overdue_seconds", "Age of the oldest overdue tick, or 0.", ["connector", "agent"]
+)
+NEXT_TICK = Gauge(
+    "keylane_next_tick_timestamp_seconds", "When a schedule is due next.", ["connector", "agent"]
+)
 
 # Health
 VERDICTS = Gauge("keylane_verdicts", "Runs with each verdict now.", ["verdict"])

@@ -223,7 +223,12 @@ class Node:
 
             services.append(LetterIndexer(self._settings, prompt=Role.API in self._roles))
             copiers = Intake(self._settings), Relay(self._settings), Emitter(self._settings)
-            services += self._of(NEED_DATABASE, [*copiers, Housekeeper(self._settings)])
+            own = self._project if Role.WORKER in self._roles else None
+            services += self._of(NEED_DATABASE, [*copiers, Housekeeper(self._settings, own)])
+            if own and own.schedules:
+                from keylane.operations.schedules.ticker import Ticker
+
+                services += self._of({Role.WORKER}, [Ticker(self._settings, own)])
         if self._roles & {Role.API, Role.HEALTH} and self._settings.database_url:
             from keylane.operations.no_worker import NoWorkerWatch
 

@@ -4,11 +4,12 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from msgspec.structs import asdict
 
 from keylane.cli.operator import confirm, settings
 from keylane.cli.output import (
@@ -20,12 +21,16 @@ from keylane.cli.output import (
     emit_rows,
     warn,
 )
+from keylane.clock import now
 from keylane.errors import UsageError
 from keylane.times import parse_time
 
 if TYPE_CHECKING:
     from keylane.operations.connectors.shapes import AgentPosition, ConnectorSummary, Fate, Peeked
+    from keylane.operations.schedules.listing import ScheduleSummary
     from keylane.project.model import Project
+    from keylane.project.schedules.fields import ScheduleSpec
+    from keylane.settings import Settings
 
 app = typer.Typer(help="See where connectors are, and run history again.", no_args_is_help=True)
 
@@ -58,17 +63,17 @@ def _project() -> Iterator["Project"]:
 
 @app.command("list")
 def list_connectors(as_json: JsonOption = False) -> None:
-    """List each connector's position, lag and warnings."""
+    """List each connector's position, lag and warnings, and each schedule's last and next tick."""
     from keylane.operations.connectors import listing
     from keylane.operations.connectors.fates import topology_of
     from keylane.operations.connectors.progress import Progress
     from keylane.streams.topics import connected
 
-    own, local = settings(), None
+    own, local, declared = settings(), None, []
     try:
         if Path("connectors").is_dir():
             with _project() as project:
-                local = topology_of(own, project)
+                local, declared = topology_of(own, project), project.schedules
     except UsageError:
         warn("This folder's project is not valid, so only deployed connectors are listed.")
     with connected(own) as admin:
@@ -77,13 +82,42 @@ def list_connectors(as_json: JsonOption = False) -> None:
         found = listing.list_connectors(own, admin, progress, local)
     rows = found if as_json else [_row(each, agent) for each in found for agent in each.agents]
     columns = ["name", "mode", "topic", "agent", "state", "lag", "position"]
-    emit_rows(rows, columns, as_json, empty="No connectors.")
+    schedules = _schedules(own, declared)
+    if found or not schedules:
+        emit_rows(rows, columns, as_json, empty="No connectors.")
+    if found and schedules and not as_json:
+        emit_line("")
+    if schedules:
+        _show_schedules(schedules, as_json)
     for each in () if as_json else found:
         for warning in each.warnings:
             warn(warning.message)
         for agent in (agent for agent in each.agents if agent.lost):
             what = f"{agent.lost:,} offsets of {each.name} that {agent.agent_name} had not read"
             warn(f"Retention has removed {what}.")
+
+
+def _schedules(own: "Settings", declared: Sequence["ScheduleSpec"]) -> list["ScheduleSummary"]:
+    """The deployed ones, and those of this folder that are not."""
+    from keylane.operations.letters.shelves import database_if_any
+    from keylane.operations.schedules.listing import list_schedules, not_started
+
+    with database_if_any(own, "locate_schedules") as db:
+        deployed = {each.name: each for each in (list_schedules(db) if db else ())}
+        if declared and not db:
+            warn("PostgreSQL has no schedules to be read, so their ticks are not shown.")
+    known = {spec.name: not_started(spec) for spec in declared} | deployed
+    return [known[name] for name in sorted(known)]
+
+
+def _show_schedules(schedules: Sequence["ScheduleSummary"], as_json: bool) -> None:
+    rows = [
+        asdict(each) | asdict(agent) | {"agent": agent.agent_name}
+        for each in schedules
+        for agent in each.agents
+    ]
+    columns = ["name", "schedule", "timezone", "agent", "state", "last_tick_at", "next_tick_at"]
+    emit_rows(schedules if as_json else rows, [*columns, "skipped"], as_json)
 
 
 def _row(connector: "ConnectorSummary", agent: "AgentPosition") -> dict[str, Any]:
@@ -104,18 +138,36 @@ def peek(
     limit: Annotated[int, typer.Option(min=1, max=MAX_PEEKED, help="How many records.")] = 10,
     as_json: JsonOption = False,
 ) -> None:
-    """Show the latest records as this folder's agents would get them. It runs nothing."""
+    """Show the latest records as this folder's agents would get them. It runs nothing.
+
+    Of a schedule, show the next ticks.
+    """
     from keylane.operations.connectors import peeking
 
     own = settings()
     with _project() as project:
-        records, warnings = peeking.peek(own, project, name, limit)
+        schedule = next((each for each in project.schedules if each.name == name.strip()), None)
+        records, warnings = ([], []) if schedule else peeking.peek(own, project, name, limit)
+    if schedule:
+        _show_coming(schedule, limit, as_json)
+        return
     if as_json or not records:
         emit_rows(records, (), as_json, empty="The topic has no committed records.")
     for record in () if as_json else records:
         _show_record(record)
     for warning in warnings:
         warn(warning)
+
+
+def _show_coming(schedule: "ScheduleSpec", limit: int, as_json: bool) -> None:
+    from keylane.operations.schedules.listing import coming_ticks
+
+    for tick in coming_ticks(schedule, now(), limit):
+        if as_json:
+            emit_one(tick, as_json)
+        else:
+            emit_line(f"{tick.at:%Y-%m-%d %H:%M:%S} UTC, for {', '.join(tick.agents)}")
+            emit_line(f"  {bytes(tick.payload).decode()}")
 
 
 def _show_record(record: "Peeked") -> None:

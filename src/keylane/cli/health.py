@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import chain
 from pathlib import Path
@@ -86,6 +86,8 @@ def health(
         from keylane.operations.current_verdicts import verdicts_of_run
 
         found = verdicts_of_run(settings(), run_id)
+        if not found and run_id.endswith(":overdue"):
+            found = [each for each in _overdue_ticks() if each.run_id == run_id]
         show(found if acknowledge is None else _acknowledge(found, acknowledge))
     else:
         _list(verdict, limit or (None if as_json else ROWS), before, as_json)
@@ -94,14 +96,32 @@ def health(
 def _list(verdict: str | None, limit: int | None, before: str | None, as_json: bool) -> None:
     from keylane.operations.current_verdicts import every_verdict, newest_verdicts
 
+    ticks = _overdue_ticks() if verdict in (None, "stuck") and before is None else []
     if limit is None:
-        emit_rows(every_verdict(settings(), verdict, before), COLUMNS, as_json)
+        emit_rows(_with(every_verdict(settings(), verdict, before), ticks), COLUMNS, as_json)
         return
     page = newest_verdicts(settings(), verdict, before, limit)
-    _show(page.items, None, as_json)
+    _show([*_with(page.items, ticks)], None, as_json)
     if page.next is not None:
         cursor = shlex.quote(page.next)
         warn(f"The list has {page.total:,}. For the older ones, add --before {cursor}")
+
+
+def _overdue_ticks() -> list[Verdict]:
+    """With every node down, only PostgreSQL knows of them."""
+    from keylane.operations.letters.shelves import database_if_any
+    from keylane.operations.schedules.listing import overdue_verdicts
+
+    with database_if_any(settings(), "locate_schedules") as db:
+        return overdue_verdicts(db) if db else []
+
+
+def _with(published: Iterable[Verdict], ticks: list[Verdict]) -> Iterator[Verdict]:
+    unpublished = {each.run_id: each for each in ticks}
+    for each in published:
+        unpublished.pop(each.run_id, None)
+        yield each
+    yield from unpublished.values()
 
 
 def _show(verdicts: Sequence[Verdict], run_id: str | None, as_json: bool) -> None:

@@ -4,12 +4,14 @@ import contextlib
 import shlex
 import sys
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from keylane.cli.output import DirectoryArgument, JsonOption, emit_line, emit_one
+from keylane.clock import now
 from keylane.errors import UsageError
 from keylane.printable import printable
 from keylane.project import starter
@@ -36,20 +38,31 @@ def check(directory: DirectoryArgument = Path(), as_json: JsonOption = False) ->
     _check_settings(directory, as_json)
     of_settings = [*filter(None, [untraced]), *_unused_rates(directory, project)]
     agents, connectors = list(project.agents), [each.spec.name for each in project.connectors]
+    connectors += (ticks := _next_ticks(project))
     renamed = successors(project.agents)
     if as_json:
         _emit_json("warning", project.warnings)
         for cause in of_settings:
             emit_one({"level": "warning", "file": None, "line": None, "cause": cause}, True)
         names = {"agents": agents, "connectors": connectors, "renamed": renamed}
-        emit_one({"level": "ok", "deployment": project.deployment, **names}, as_json=True)
+        coming = {"next_ticks": ticks} if ticks else {}
+        emit_one({"level": "ok", "deployment": project.deployment, **names, **coming}, True)
         return
     for warning in (*project.warnings, *of_settings):
         emit_line(f"warning: {warning}")
     for earlier, name in renamed.items():
         emit_line(f"{name} takes over the keys, runs and sessions of {earlier}.")
+    for name, times in ticks.items():
+        emit_line(f"{name} ticks next at {', '.join(times)}.")
     counts = f"{_count(agents, 'agent')}, {_count(connectors, 'connector')}"
     emit_line(f"The project is valid: {counts}, deployment {project.deployment}.")
+
+
+def _next_ticks(project: "Project") -> dict[str, list[str]]:
+    return {
+        each.name: [each.cron.local(at).isoformat() for at in islice(each.cron.after(now()), 3)]
+        for each in project.schedules
+    }
 
 
 def _check_settings(directory: Path, as_json: bool) -> None:

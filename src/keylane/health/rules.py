@@ -34,6 +34,7 @@ from keylane.messages.receipts import (
     LIMIT_OWNER,
     QUARANTINE_OWNER,
     QUARANTINE_WAIT,
+    SKIPPED,
     WHILE_HEALTHY,
 )
 from keylane.messages.results import ENDED
@@ -242,6 +243,8 @@ def _is_quarantined(evidence: Evidence) -> bool:
 
 def _queued(evidence: Evidence) -> Assessment:
     if evidence.overdue and (reason := evidence.overdue[1]):
+        if reason.startswith(SKIPPED):
+            return Assessment("stuck", "send what is still needed, and acknowledge", reason)
         return Assessment("stuck", "check the scheduler and the workers", reason)
     behind = evidence.behind[1] if evidence.behind else None
     return Assessment("queued", "none", f"behind run {behind}" if behind else "not started yet")

@@ -26,6 +26,10 @@ WHILE_HEALTHY = datetime(2200, 1, 1, tzinfo=UTC)
 UNSTARTED_WAIT = "unstarted child"
 # The evidence of a rejected record that its topic will never take.
 KEYLESS = "it has no key, which a compacted topic needs"
+# Receipts under this workflow id tell of ticks that have had no run. No agent has such a name.
+SCHEDULES = "keylane.schedules"
+# How the `overdue` of ticks that will never run begins.
+SKIPPED = "the schedule skipped"
 
 Delivery = Literal["waiting", "written", "rejected", "replayed"]
 Id = Annotated[str, Meta(min_length=1, max_length=1000)]

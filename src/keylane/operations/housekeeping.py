@@ -23,7 +23,9 @@ from keylane.operations.finding.older_runs import complete_older_runs
 from keylane.operations.queries import apply, now, rows_of
 from keylane.operations.retention import sweep
 from keylane.operations.runs import find
+from keylane.operations.schedules.watch import ScheduleWatch
 from keylane.operations.standing.backlogs import Backlogs
+from keylane.project.model import Project
 from keylane.settings import Settings
 from keylane.store.database import Database, scalar, vacuum
 from keylane.store.flows import tidy_flows
@@ -54,12 +56,14 @@ _GAUGES = {
 class Housekeeper(DatabaseService):
     name = "housekeeping"
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, project: Project | None = None) -> None:
+        """`project` is that of its node's worker."""
         super().__init__(settings)
         self._artifacts = Artifacts(settings)
         self._retention = settings.retention_days * 86400
         self._slot_waits = SlotWaits()
         self._backlogs = Backlogs()
+        self._schedules = ScheduleWatch(project, int(self._retention * SECOND))
         self._resolver = Resolver(int(self._retention * SECOND))
         self._indexes = IndexBuilder(settings)
         self._transactions = LongTransactions()
@@ -82,6 +86,7 @@ class Housekeeper(DatabaseService):
                 self._count_rate_waiters(db)
                 rest = (time.monotonic() - began) / MAX_DUTY_CYCLE
                 measure_at = began + min(rest, MAX_MEASURE_GAP)
+            self._schedules.look(db)
             oldest_began = began - self._transactions.check(db, began)
             self.ready = True
             # One process does the rest, for as long as its connection lasts.

@@ -14,6 +14,8 @@ from keylane.project.fields.topics import topic_fault
 from keylane.project.model import Agent, Connector
 from keylane.project.problems import Problem
 from keylane.project.renames import agent_hint
+from keylane.project.schedules.fields import ScheduleSpec
+from keylane.project.schedules.loading import kind_of, load_schedule
 from keylane.project.validation import validate
 
 _ONLY_FOR = {
@@ -32,30 +34,43 @@ def load_connectors(
     agents: dict[str, Agent],
     code: ProjectCode,
     problems: list[Problem],
-) -> list[Connector]:
+) -> tuple[list[Connector], list[ScheduleSpec]]:
     loaded: _Loaded = []
+    schedules: list[tuple[ScheduleSpec, YamlNode]] = []
     for file, node in documents.items():
-        kind = node.plain().get("type") or "kafka"
-        if str(kind).lower() != "kafka":  # its other fields would only add noise
-            cause = f"Keylane has only `type: kafka` connectors, not Connic's others (got {kind!r})"
-            problems.append(Problem(node.at("type"), cause))
+        if (kind := kind_of(node)) == "cron":
+            if schedule := load_schedule(node, problems):
+                problems.extend(_unknown_agents(schedule, node, names, agents))
+                schedules.append((schedule, node))
+        elif kind != "kafka":  # its other fields would only add noise
+            cause = "Keylane has only `type: kafka` and `type: cron` connectors"
+            problems.append(Problem(node.at("type"), f"{cause} (got {kind[:60]!r})"))
         elif spec := validate(ConnectorSpec, node, problems, name=PurePosixPath(file).stem):
-            problems.extend(_check(spec, node, names, agents))
+            problems.extend(_unknown_agents(spec, node, names, agents))
+            problems.extend(_check(spec, node))
             problems.extend(link_connector(spec, node, code))
             problems.extend(check_extras(spec, node))
             loaded.append((spec, node))
+    problems.extend(_taken_names([*loaded, *schedules]))
     problems.extend(_duplicates(loaded))
     problems.extend(_cycles(loaded))
-    return [Connector(spec, Condition(spec.when) if spec.when else None) for spec, _ in loaded]
+    kafka = [Connector(spec, Condition(spec.when) if spec.when else None) for spec, _ in loaded]
+    return kafka, [spec for spec, _ in schedules]
 
 
-def _check(
-    spec: ConnectorSpec, node: YamlNode, names: Collection[str], agents: dict[str, Agent]
+def _unknown_agents(
+    spec: ConnectorSpec | ScheduleSpec,
+    node: YamlNode,
+    names: Collection[str],
+    agents: dict[str, Agent],
 ) -> Iterator[Problem]:
     for index, name in enumerate(spec.agents):
         if name not in names:
             cause = f"there is no agent {name!r}{agent_hint(name, names, agents)}"
             yield Problem(node.at("agents", index), cause)
+
+
+def _check(spec: ConnectorSpec, node: YamlNode) -> Iterator[Problem]:
     if fault := topic_fault(spec.config.topic):
         yield Problem(node.at("config", "topic"), fault)
     for field, mode in _ONLY_FOR.items():
@@ -63,13 +78,17 @@ def _check(
             yield Problem(node.at(field), f"{field!r} is for {mode} connectors only")
 
 
-def _duplicates(loaded: _Loaded) -> Iterator[Problem]:
+def _taken_names(loaded: list[tuple[ConnectorSpec | ScheduleSpec, YamlNode]]) -> Iterator[Problem]:
     names: dict[str, YamlNode] = {}
-    routes: dict[tuple[str, str, str], YamlNode] = {}
     for spec, node in loaded:
         if names.setdefault(spec.name, node) is not node:
             cause = f"the connector name {spec.name!r} is taken by {names[spec.name].place.file}"
             yield Problem(node.at("name"), cause)
+
+
+def _duplicates(loaded: _Loaded) -> Iterator[Problem]:
+    routes: dict[tuple[str, str, str], YamlNode] = {}
+    for spec, node in loaded:
         topic = spec.config.topic
         for index, agent in enumerate(spec.agents):
             for what in {*spec.statuses} if spec.mode == "outbound" else {"inbound"}:

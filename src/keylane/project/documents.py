@@ -5,8 +5,9 @@ Every YAML scalar but null stays text, and the field that it is given to convert
 """
 
 import json
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import yaml
@@ -17,6 +18,7 @@ from keylane.project.sources import MAX_FILE_BYTES
 _MAX_DEPTH = 50
 _NULLS = {"", "~", "null", "Null", "NULL"}
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq")}
+_BARE_SCHEDULE = re.compile(rb"schedule: +([*@](?:[^\s,}]|,\S| (?!#))*)")
 _APPENDED_BY_NAME = {("mcp_servers",), ("guardrails", "input"), ("guardrails", "output")}
 _APPENDED = {("tools",), ("discoverable_tools",), ("approval", "tools"), *_APPENDED_BY_NAME}
 
@@ -25,6 +27,7 @@ _APPENDED = {("tools",), ("discoverable_tools",), ("approval", "tools"), *_APPEN
 class YamlNode:
     value: "dict[str, YamlNode] | list[YamlNode] | str | None"
     place: Place  # of its key, if it has one
+    is_bare: bool = False  # a scalar with no quotes and no tag
 
     def plain(self) -> Any:
         if isinstance(self.value, dict):
@@ -106,6 +109,9 @@ def _malformed(file: str, content: bytes, error: yaml.MarkedYAMLError) -> LoadEr
         cause = "this line is a Markdown fence, not YAML; remove it"
     elif any("\N{NO-BREAK SPACE}".encode() in each for each in lines[max(line - 1, 0) : line + 1]):
         cause += "; this line or the one above has a no-break space where YAML needs a plain one"
+    elif bare := _BARE_SCHEDULE.search(lines[line]):
+        schedule = bare[1].decode(errors="replace").strip()[:100]
+        cause = f'YAML needs quotes around text that starts with {schedule[0]}: "{schedule}"'
     elif "mapping values" in cause:
         cause += "; check the indentation, and put quotes around text that holds ': '"
     return LoadError(cause, Place(file, line + 1))
@@ -142,12 +148,12 @@ class _Reader:
                 raise LoadError(f"*{event.anchor} names no earlier anchor; quote it as text", place)
             node, size, height = self._anchors[event.anchor]
             self._grow(size, depth + height, place)
-            return YamlNode(node.value, place)
+            return replace(node, place=place)
         if event.tag is not None and event.tag not in _TAGS:
             raise LoadError(f"the YAML tag {event.tag} is not allowed; quote it as text", place)
         size_before, deepest_before, self._deepest = self._size, self._deepest, depth
         self._grow(1, depth, place)
-        node = YamlNode(self._value(event, depth, place), place)
+        node = YamlNode(self._value(event, depth, place), place, _is_bare(event))
         if event.anchor:
             self._anchors[event.anchor] = node, self._size - size_before, self._deepest - depth
         self._deepest = max(self._deepest, deepest_before)
@@ -164,14 +170,17 @@ class _Reader:
     def _value(self, event: Any, depth: int, place: Place) -> Any:
         if isinstance(event, yaml.ScalarEvent):
             self._grow(len(event.value.encode()), depth, place)
-            is_bare = not event.style and event.tag is None
-            return None if is_bare and event.value in _NULLS else event.value
+            return None if _is_bare(event) and event.value in _NULLS else event.value
         children = self._children(depth + 1)
         return list(children) if isinstance(event, yaml.SequenceStartEvent) else _map(children)
 
     def _children(self, depth: int) -> Iterator[YamlNode]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield self._node(event, depth)
+
+
+def _is_bare(event: Any) -> bool:
+    return isinstance(event, yaml.ScalarEvent) and not event.style and event.tag is None
 
 
 def _map(children: Iterator[YamlNode]) -> dict[str, YamlNode]:
@@ -184,7 +193,7 @@ def _map(children: Iterator[YamlNode]) -> dict[str, YamlNode]:
         if key.value in entries:
             first = entries[key.value].place.line
             raise LoadError(f"{key.value!r} is given twice, first on line {first}", key.place)
-        entries[key.value] = YamlNode(node.value, key.place)
+        entries[key.value] = replace(node, place=key.place)
     if merge := entries.pop("<<", None):
         for source in merge.value if isinstance(merge.value, list) else [merge]:
             if not isinstance(source.value, dict):

@@ -17,6 +17,7 @@ from keylane.project.lint import connector_warnings, warnings_for
 from keylane.project.model import Agent, Project
 from keylane.project.problems import InvalidProject, LoadError, Place, Problem
 from keylane.project.renames import agent_hint
+from keylane.project.schedules.loading import kind_of
 from keylane.project.sources import Snapshot, read_snapshot
 from keylane.project.spec import AgentSpec
 from keylane.project.validation import validate
@@ -67,7 +68,9 @@ class _Loader:
         self._check_scopes()
         self._check_orphans()
         documents = self._documents("connectors")
-        connectors = load_connectors(documents, self.names, self.agents, self.code, self.problems)
+        connectors, schedules = load_connectors(
+            documents, self.names, self.agents, self.code, self.problems
+        )
         if not self.agents and not self.problems:
             raise UsageError(f"{self.directory / 'agents'} holds no agent. Add one as NAME.yaml.")
         if self.problems:
@@ -79,11 +82,18 @@ class _Loader:
         }
         rules = {name: agent.spec.concurrency for name, agent in self.agents.items()}
         keys = {name: rule.key for name, rule in rules.items() if rule}
-        for connector, node in zip(connectors, documents.values(), strict=True):
+        of_kafka = (node for node in documents.values() if kind_of(node) == "kafka")
+        for connector, node in zip(connectors, of_kafka, strict=True):
             warnings.update(change_event_warnings(connector.spec, node, keys))
             warnings.update(connector_warnings(connector.spec, node))
         return Project(
-            self.directory, self.deployment, self.agents, connectors, sorted(warnings), self.code
+            self.directory,
+            self.deployment,
+            self.agents,
+            connectors,
+            sorted(warnings),
+            self.code,
+            schedules,
         )
 
     def _report(self, place: Place, cause: str) -> None:

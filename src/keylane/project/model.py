@@ -11,6 +11,7 @@ from keylane.project.code import ProjectCode
 from keylane.project.conditions import Condition
 from keylane.project.fields.connectors import ConnectorSpec
 from keylane.project.problems import LoadError, Problem
+from keylane.project.schedules.fields import ScheduleSpec
 from keylane.project.spec import AgentSpec
 from keylane.project.tools import Function, Tool
 from keylane.project.workflow_code import WorkflowCode
@@ -90,6 +91,7 @@ class Project:
     connectors: list[Connector]
     warnings: list[Problem]
     code: ProjectCode = field(repr=False)
+    schedules: list[ScheduleSpec]  # the connectors that have no topic, and are not in `connectors`
 
     @cached_property
     def typed_agents(self) -> frozenset[str]:

@@ -20,6 +20,7 @@ from keylane.messages.commands import Event, Finish, Submit
 from keylane.messages.dispatch import Admit, Dismiss, Dispatch, Duplicate, Release
 from keylane.operations.following import heir_in
 from keylane.operations.queries import now, rows_of
+from keylane.project.model import Project
 from keylane.recovery import endings
 from keylane.recovery.diagnosis import SLACK, Diagnosis
 from keylane.recovery.emits import remember_emits, waiting_emits
@@ -29,6 +30,7 @@ from keylane.recovery.restarts import settle_restarts
 from keylane.recovery.run_index import RunIndex
 from keylane.recovery.runs import Runs, batches, timestamp_of
 from keylane.recovery.sources import Routed, Sources
+from keylane.recovery.ticks import settle_schedules, unarrived_ticks
 from keylane.recovery.topic_reader import RunOutcome, RunReceipts, TopicReader, decode_outcome
 from keylane.router.positions import ReadingJob
 from keylane.store.database import Database, scalar
@@ -58,7 +60,7 @@ class Merge:
         self._abandoned: dict[str, str] = {}  # run ids that have a receipt and no run, and agents
         self._dismissed: set[str] = set()  # their receipts rode on `dispatch`
 
-    def run(self, router: ReadingJob, by: str) -> None:
+    def run(self, project: Project, router: ReadingJob, by: str) -> None:
         self._db.execute(SQL["release_all_workers"])
         self._read_scheduler()
         self._index_runs()
@@ -70,6 +72,7 @@ class Merge:
         settle_restarts(self._db, self._runs)
         self._lanes.rebuild(self._db)
         self._schedule(router)
+        settle_schedules(self._db, project, self._published, self._restored)
         if "commands" in self._diagnosis.lost:
             self._find_abandoned(router.starts.topology.agents)
         self._republish(receipts)
@@ -98,6 +101,7 @@ class Merge:
         admitted = (d.event.run_id for d in self._kafka.decisions() if isinstance(d, Admit))
         unknown = self._open_in_kafka.difference(admitted, self._finishes)
         self._without_record = unknown - self._runs.known(unknown)
+        self._submits += unarrived_ticks(self._db, self._without_record, self.now)
 
     def _index_runs(self) -> None:
         """Index the events and event ids of PostgreSQL's runs, as far back as Kafka has gaps."""

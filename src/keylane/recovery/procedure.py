@@ -63,7 +63,7 @@ def recover(
         with db.transaction():
             db.execute(SQL["allow_idle_transaction"])
             merge = Merge(db, reader, diagnosis, restored)
-            merge.run(jobs[0], by)
+            merge.run(project, jobs[0], by)
             records = [*merge.records, *rederive_verdicts(db, reader, diagnosis)]
 
         producer.begin_transaction()

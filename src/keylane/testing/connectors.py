@@ -73,6 +73,8 @@ def _aside(function: Callable[..., T], *arguments: Any) -> T:
 
 def _connector(project: Project, name: str) -> ConnectorSpec:
     specs = {each.spec.name: each.spec for each in project.connectors}
+    if any(each.name == name for each in project.schedules):
+        raise UsageError(f"The connector {name} is a schedule. Use `tick`.")
     if name not in specs:
         raise NotFound(f"{project.directory} has no connector {name!r}{suggestion(name, specs)}")
     return specs[name]

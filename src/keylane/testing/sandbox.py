@@ -1,10 +1,13 @@
 """Runs a project's agents in a test."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
+from msgspec import structs
+
 from keylane.lanes.headers import GivenHeaders
-from keylane.testing import connectors
+from keylane.testing import connectors, schedules
 from keylane.testing.burst import run_burst
 from keylane.testing.crashes import CrashTest, Story
 from keylane.testing.environment import Environment
@@ -77,6 +80,29 @@ class Sandbox(Environment):
         script = Script(approvals, signals or {}, effects, skip_sleeps)
         payloads = [self.payload_of(each, key, headers) for each in events]
         return run_restarts(self, agent, payloads, during, script)
+
+    def tick(
+        self,
+        connector: str,
+        at: datetime | str | None = None,
+        *,
+        approvals: bool | Callable[[Report], bool | None] | None = None,
+        signals: Mapping[str, Any] | None = None,
+        effects: Resolution | Callable[[Report], Resolution] = None,
+        skip_sleeps: bool = True,
+    ) -> list[SandboxRun]:
+        """Run a schedule's first tick from `at` on, or else its next. Returns a run for each agent.
+
+        A time with no zone is in the schedule's. The other arguments are as for `run`.
+        """
+        script = Script(approvals, signals or {}, effects, skip_sleeps)
+        spec, payload = schedules.tick_of(self, connector, at)
+        events = (structs.replace(self.new_event(it), connector_id=spec.name) for it in spec.agents)
+        return [SandboxRun(self, event, payload.text, script).advance() for event in events]
+
+    def tick_payload(self, connector: str, at: datetime | str | None = None) -> dict[str, Any]:
+        """The payload of that tick, as for `crash_test`."""
+        return schedules.tick_of(self, connector, at)[1].value
 
     def decode(
         self, connector: str, value: bytes | None, headers: GivenHeaders | None = None

@@ -8,6 +8,7 @@ from keylane.project.conditions import Condition
 from keylane.project.fields.connectors import ConnectorSpec
 from keylane.project.model import Agent, Connector, Project
 from keylane.project.problems import Problem
+from keylane.project.schedules.fields import ScheduleSpec
 from keylane.project.spec import AgentSpec
 from keylane.scrubbing import declare
 
@@ -22,6 +23,7 @@ class Outline:
     connectors: list[ConnectorSpec]
     warnings: list[Problem]
     sources: dict[str, bytes]  # for the processes of its codecs, if it has any
+    schedules: list[ScheduleSpec]
 
     def project(self) -> Project:
         """Its agents have their `spec`, and nothing else."""
@@ -30,7 +32,9 @@ class Outline:
         agents = {spec.name: Agent(spec) for spec in self.agents}
         connectors = [Connector(c, Condition(c.when) if c.when else None) for c in self.connectors]
         code = ProjectCode(self.directory, self.sources)
-        return Project(self.directory, self.deployment, agents, connectors, self.warnings, code)
+        return Project(
+            self.directory, self.deployment, agents, connectors, self.warnings, code, self.schedules
+        )
 
 
 def outline_of(project: Project) -> Outline:
@@ -38,5 +42,11 @@ def outline_of(project: Project) -> Outline:
     connectors = [connector.spec for connector in project.connectors]
     sources = project.code.sources if any(c.decode or c.encode for c in connectors) else {}
     return Outline(
-        project.directory, project.deployment, agents, connectors, project.warnings, sources
+        project.directory,
+        project.deployment,
+        agents,
+        connectors,
+        project.warnings,
+        sources,
+        project.schedules,
     )

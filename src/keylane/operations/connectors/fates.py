@@ -45,6 +45,11 @@ def topology_of(settings: Settings, project: Project) -> Topology:
 def inbound_connector(project: Project, name: str, instead: str) -> Connector:
     """`instead` is what to say if it is an outbound one."""
     by_name = {each.spec.name: each for each in project.connectors}
+    if any(each.name == name.strip() for each in project.schedules):
+        raise UsageError(
+            f"{name} is a schedule, which has no records. To run a tick again, give its payload "
+            "to `keylane send`."
+        )
     if (connector := by_name.get(name) or by_name.get(name.strip())) is None:
         where = f"The project in {project.directory}"
         raise NotFound(f"{where} has no connector {name[:255]!r}{suggestion(name, by_name)}")

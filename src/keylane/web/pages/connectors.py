@@ -5,6 +5,7 @@ import shlex
 from fastapi import Request
 from starlette.responses import Response
 
+from keylane.operations.schedules.listing import list_schedules
 from keylane.web.pages.shared import ROWS, Offset, operator_page
 from keylane.web.replies import page_of
 from keylane.web.routing import OPERATOR_ONLY, Router, Stores
@@ -17,4 +18,7 @@ def connectors_page(request: Request, stores: Stores, cursor: Offset = 0) -> Res
     every = stores.connectors.connectors()
     page = page_of(every[cursor:], ROWS, lambda _: cursor + ROWS, len(every))
     with stores.database() as db:  # only now, since Kafka may be slow
-        return operator_page(request, db, "connectors", page=page, quoted=shlex.quote)
+        schedules = list_schedules(db)
+        return operator_page(
+            request, db, "connectors", page=page, schedules=schedules, quoted=shlex.quote
+        )

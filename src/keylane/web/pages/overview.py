@@ -6,6 +6,7 @@ from starlette.responses import Response
 from keylane.messages.verdicts import VerdictName
 from keylane.operations import agents, verdicts
 from keylane.operations.finding.counts import list_failures
+from keylane.operations.schedules.listing import overdue_names
 from keylane.store.database import Database
 from keylane.web.pages.shared import operator_page
 from keylane.web.routing import OPERATOR_ONLY, Router, Stores
@@ -39,6 +40,7 @@ def overview(request: Request, db: Database, stores: Stores) -> Response:
         activity=verdicts.recent_activity(db),
         agents=listed,
         warnings=stores.connectors.warnings(),
+        overdue=overdue_names(db),
         kafka_trouble=stores.connectors.trouble,
         lacking=agents.lacking_workers(listed),
     )
