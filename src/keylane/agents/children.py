@@ -196,15 +196,16 @@ async def _outcome(execution: Execution, step: Step) -> Outcome | None:
     state, children, recorder = step.state, execution.children, step.recorder
     id, token = state.asked.operation_id or "", state.wait or ""
     deadline = execution.record.waits[token].opened.deadline
-    while True:
-        if step.abandoned and not (deadline := _cancel(execution, step)):
-            raise Abandoned
-        seen, state_before = execution.notifications, (step.abandoned, execution.cancelled)
-        outcome = await children.look(id, may_retry=not step.abandoned)
-        if outcome or (deadline and deadline <= step.host.now()):
-            break
-        if state_before == (step.abandoned, execution.cancelled):
-            await step.await_notification(seen, deadline, even_if_abandoned=True)
+    with children.watching(id, step):
+        while True:
+            if step.abandoned and not (deadline := _cancel(execution, step)):
+                raise Abandoned
+            seen, state_before = execution.notifications, (step.abandoned, execution.cancelled)
+            outcome = await children.look(id, may_retry=not step.abandoned)
+            if outcome or (deadline and deadline <= step.host.now()):
+                break
+            if state_before == (step.abandoned, execution.cancelled):
+                await step.await_notification(seen, deadline, even_if_abandoned=True, quiet=True)
     children.leave(id)
     if outcome and outcome.status == "completed":
         _took_effect(step, outcome.run_id or "", outcome.output)

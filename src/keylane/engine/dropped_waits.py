@@ -17,10 +17,13 @@ KINDS = ("approval", "signal")
 
 
 class DroppedWaits:
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Record, dropped_steps: list[int]) -> None:
+        """`dropped_steps` grows by each step that the code stops awaiting."""
         self._record = record
+        self._dropped_steps, self._seen = dropped_steps, 0
+        self._dropped: set[int] = set()  # of the open ones
         self.open: dict[int, asyncio.Future[Any]] = {}  # by step, until it is handed its outcome
-        self.withdrawing: list[int] = []  # the code is held until these steps have finished
+        self.withdrawing: set[int] = set()  # the code is held until these steps have finished
         self._unread: dict[str, deque[e.Stored]] = defaultdict(deque)
         self._took: set[int] = set()
 
@@ -41,10 +44,10 @@ class DroppedWaits:
         Returns the step whose decision must come ahead of that outcome, if there is one.
         """
         record, steps = self._record, self._record.steps
-        dropped = [number for number, it in self.open.items() if code_ended or it.cancelled()]
+        dropped = list(self.open) if code_ended else self._cancelled()
         ending = place < 0 or record.cancelling or record.timed_out
         opened = (number for number in dropped if steps[number].wait)
-        self.withdrawing = [] if ending else [each for each in opened if not steps[each].finished]
+        self.withdrawing = {each for each in opened if not (ending or steps[each].finished)}
         for number in () if self.withdrawing else dropped:
             del self.open[number]
             step = steps[number]
@@ -57,6 +60,12 @@ class DroppedWaits:
             elif not (begun or ending):
                 return number
         return None
+
+    def _cancelled(self) -> list[int]:
+        numbers = (*self._dropped, *self._dropped_steps[self._seen :])
+        self._seen = len(self._dropped_steps)
+        self._dropped = {n for n in numbers if n in self.open and self.open[n].cancelled()}
+        return sorted(self._dropped)
 
     def _was_decided(self, step: e.StepState) -> bool:
         if step.asked.kind not in KINDS:

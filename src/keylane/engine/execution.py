@@ -10,7 +10,8 @@ An execution is in one state, which only the events in `TRANSITIONS` change:
     settle  no step needs this worker any more, or the lease is lost
 
 A run may be cancelled while it leaves or lingers, so each of those states has a cancelling twin.
-An event that a state's row lacks changes nothing.
+An event that a state's row lacks changes nothing. A large run may *rest* once it has settled, and
+is running again if its worker claims it again: see `large/resting.py`.
 
 A restart is a cancel that waits until no write is unsettled. Only the run's end records it, so
 after a crash any worker can go on from the record.
@@ -20,13 +21,15 @@ import asyncio
 import math
 from collections.abc import Callable, Coroutine
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from keylane.calls.call import Call
 from keylane.clock import SECOND
 from keylane.engine import cancelling
 from keylane.engine.children.links import Children
 from keylane.engine.host import Host
+from keylane.engine.large.decisions import FEW_STEPS, Decisions
+from keylane.engine.large.open_steps import OpenSteps
 from keylane.engine.replay import Replay
 from keylane.engine.restarts import rules as restarts
 from keylane.engine.step import Abandoned, Begun, CutOff, Perform, Step
@@ -80,10 +83,24 @@ _FAILURES: dict[type[Exception], e.Failure] = {
     WaitTimeout: "expired",
     Abandoned: "abandoned",
 }
+MIN_RESTING_STEPS = 64  # a smaller run is replayed in about the time that its claim takes
+
+
+class Bookmark(NamedTuple):
+    """How far a run's journal has been read: to the row of this number, and so many rows more."""
+
+    number: int
+    rows: int
+    version: int  # of the last checkpoint among them
 
 
 class Execution:
-    notifications = 0  # how many of the decisions and requests since the claim it has been told of
+    bookmark: Bookmark | None = None  # from a worker that would let it rest
+    resting = False  # its code and its parked steps outlast its suspension, and stand still
+    _deferred: dict[Step, None]  # woken meanwhile
+    _decisions: Decisions | None = None
+    notifications = 0  # how many decisions and requests it has been told of
+    _before_claim = 0  # so many of those came before it last rested
     replay: Replay  # once it is driven
     _code: AgentCode
     cancel_asked = False  # and its workflow is to handle that
@@ -110,7 +127,9 @@ class Execution:
         self.values = Values(self.record.event.run_id, host.artifacts, recorder.log.secrets)
         self.values.typed = agent.name in host.project.typed_agents
         self.loop = asyncio.get_running_loop()
-        self.steps: dict[int, Step] = {}
+        self.steps = OpenSteps()
+        self._unchecked: list[int] = []  # steps that the code may have dropped
+        self._woken = self.record.suspended is not None
         # Finished steps that wrote: those not yet in a commit, and those in each recent one.
         self._wrote: tuple[Step, ...] = ()
         self._writes: list[tuple[asyncio.Future[None], tuple[Step, ...]]] = []
@@ -162,9 +181,9 @@ class Execution:
             request = None
         # It may yet have to store its output.
         self.values.cancelled |= request in ("cancel", "force")
-        if count <= self.notifications or self.settled:
+        if count <= self.mail or self.settled:
             return  # a run that is about to be suspended is woken by what it has not seen
-        self.notifications = count
+        self.notifications = self._before_claim + count
         if request == "cancel" and self.may_handle_cancel:
             self.cancel_asked = True
             if self._driven:
@@ -176,10 +195,47 @@ class Execution:
             if self._driven:
                 self._advance_soon()
         recovering = request == "recover" and self._on("leave")
-        for step in self.steps.values():
+        for step in self.steps.values() if request else self.steps.attentive():
             if recovering:
                 step.interrupt("an operator asked for a recovery")
             step.wake()
+        self._look_for_news()
+
+    @property
+    def mail(self) -> int:
+        """The notifications since the claim."""
+        return self.notifications - self._before_claim
+
+    def _look_for_news(self) -> None:
+        """On behalf of the steps that sleep through a notification."""
+        if self._decisions:
+            self._decisions.notified()
+        if "children" in vars(self):
+            self.children.notified()
+
+    def decisions(self) -> Decisions | None:
+        """If it has too many open steps for each to read its own."""
+        if not self._decisions and len(self.steps) > FEW_STEPS:
+            self._decisions = Decisions(self.host, self.record.event.run_id, self._looked)
+        return self._decisions
+
+    def _looked(self, fault: BaseException | None) -> None:
+        if fault:
+            self._settle(fault)
+        elif not self.steps.busy:  # or they will see to it
+            self.review()
+
+    def _looking(self) -> bool:
+        return bool(self._decisions and self._decisions.looking)
+
+    def note_mode(self, step: Step) -> None:
+        self.steps.sort(step)
+
+    def defers(self, step: Step) -> bool:
+        """Whether a step that is being woken has to wait until the run is."""
+        if self.resting:
+            self._deferred[step] = None
+        return self.resting
 
     @property
     def may_handle_cancel(self) -> bool:
@@ -209,8 +265,8 @@ class Execution:
 
     def only_busy_with(self, kind: str) -> bool:
         """Whether the code has gone as far as it can without its steps of this kind."""
-        busy = (step.state.asked.kind for step in self.steps.values() if step.mode == "busy")
-        return not self._advance_scheduled and set(busy) <= {kind}
+        busy = (step.state.asked.kind for step in self.steps.busy.values())
+        return not (self._advance_scheduled or self._looking()) and set(busy) <= {kind}
 
     def note_pausable_wait(self) -> None:
         """A step waits where a pause holds it, which must end once the run has made a call."""
@@ -231,13 +287,42 @@ class Execution:
             self._in_line_as_pausable = False
             for step in self.steps.values():  # those in line ask again, and so take that back
                 step.wake()
-        modes = {step.mode for step in self.steps.values()}
-        if "busy" in modes:
+        if self.steps.busy or self._looking():
             self.save()
-        elif "lingering" in modes:
+        elif self.steps.lingering:
             self.save(Move(self.record.event.run_id, "lingering") if self._on("linger") else None)
         else:
+            if self._state == "running" and self._may_rest():
+                self.resting, self._deferred = True, {}
             self._settle()
+
+    def let_rest(self, rows: int) -> None:
+        """Its worker has read so many rows of its journal, and would keep it in memory."""
+        self.bookmark = Bookmark(0, rows, self.record.version)
+
+    def _may_rest(self) -> bool:
+        """Only if it does nothing but wait, and has been woken before, so is likely to be again."""
+        record, replay = self.record, self.replay
+        if not (self.bookmark and self._woken and len(record.steps) >= MIN_RESTING_STEPS):
+            return False
+        ending = replay.over or replay.halted or record.timed_out or record.replanning
+        asked = self.cancel_asked or self._interruption or self.values.cancelled
+        held = replay.wanted or replay.withdrawing or record.suspect_until
+        return bool(self.steps) and not (ending or asked or held)
+
+    def claimed_again(self, bookmark: Bookmark) -> None:
+        """It has rested, and its record is up to date. Its steps stand still until it is driven."""
+        self.bookmark, self._since = bookmark, self.host.now()
+        self._state, self._saved, self._driven = "running", None, None
+        self.notifications = self._before_claim = self.notifications + 1
+
+    def stop_resting(self) -> None:
+        """Leave it as any suspended run is left."""
+        if self.resting:
+            self.resting, self._deferred = False, {}
+            self._stop_steps()
+            self.replay.close()
+            self.forget_steps()
 
     def lose_lease(self) -> list[Step]:
         """Another worker has the run. Returns the steps whose calls' results may still matter."""
@@ -248,6 +333,7 @@ class Execution:
         steps = [*unstored, *self._wrote, *self.steps.values()]
         for step in steps:
             step.drop_call()
+        self.stop_resting()
         return steps
 
     def drop_calls(self) -> list[Call]:
@@ -313,13 +399,16 @@ class Execution:
 
     @cached_property
     def _sleeps(self) -> Sleeps:
-        return Sleeps(self.steps)
+        return Sleeps(self.steps, self._looking)
 
     async def drive(self, code: AgentCode) -> None:
         """Return when no step needs this worker: they are all finished, or all parked."""
-        assert self._driven is None, "an execution is driven once"
+        assert self._driven is None, "an execution is driven once for each claim"
         self._driven = self.loop.create_future()
-        self._begin(code)
+        if self.resting:
+            self._go_on()
+        else:
+            self._begin(code)
         self.cancel_asked |= bool(self.record.cancel)
         self._watch_time()
         self._advance_soon()
@@ -330,8 +419,23 @@ class Execution:
             if self._timer:
                 self._timer.cancel()
                 self._timer = None
-            for step in self.steps.values():
-                step.task.cancel()
+            self.resting = self.resting and self._may_rest()  # its time may have run out since
+            if not self.resting:
+                self._stop_steps()
+
+    def _stop_steps(self) -> None:
+        if self._decisions:
+            self._decisions.stop()
+        for step in self.steps.values():
+            step.task.cancel()
+
+    def _go_on(self) -> None:
+        """Wake each step that a replay might find able to move."""
+        self.resting, deferred, self._deferred = False, self._deferred, {}
+        due = self.steps.due_before(self.host.now() + 1)
+        for step in sorted({*deferred, *due, *self.steps.attentive()}, key=_number):
+            step.wake()
+        self._look_for_news()
 
     def _begin(self, code: AgentCode, *, silent: bool = False) -> None:
         self._code = code
@@ -378,6 +482,7 @@ class Execution:
             self.replay.close()
             self.recorder.add(self.replay.reordering)
             self._begin(self._code)
+            self._unchecked += self.steps
             self.replay.advance()
         while self.cancel_asked and (stage := self._next_cancel_stage()):
             self.recorder.add(stage)
@@ -403,17 +508,26 @@ class Execution:
             if holding_back and not restarts.is_unsettled(record.steps[number]):
                 replay.wanted[number] = perform, reports
             elif number not in self.steps:  # as it is if the code was run again
-                step = self.steps[number] = Step(self, record.steps[number], reports, self.begun)
+                self.steps.add(step := Step(self, record.steps[number], reports, self.begun))
+                self._unchecked.append(number)
                 step.task = self.loop.create_task(self._perform(step, perform))
                 self.begun = None
         if record.timed_out or self.cancelled or (replay.over and not replay.withdrawing):
             self._halt()
         if record.cancelling:
             self._follow_cancel(record.cancelling)
-        for number, step in self.steps.items():
-            if not step.abandoned and replay.unwanted(number):
-                step.abandon()
+        self._abandon_dropped()
         return len(self.steps) - before
+
+    def _abandon_dropped(self) -> None:
+        """While waits are being withdrawn, the other steps go on."""
+        replay = self.replay
+        self._unchecked += replay.take_dropped()
+        if not (numbers := replay.withdrawing):
+            numbers, self._unchecked = self._unchecked, []
+        for number in sorted(numbers):
+            if (step := self.steps.get(number)) and not step.abandoned and replay.unwanted(number):
+                step.abandon()
 
     def _follow_cancel(self, stage: e.Cancelling) -> None:
         replay = self.replay
@@ -429,7 +543,7 @@ class Execution:
                 (result, failure), error = await _outcome(step, perform), None
             except (StepFailed, Rejected, WaitTimeout, Abandoned, CutOff) as problem:
                 if self.restarted_by:  # or code that resumed after a crash would see a failure
-                    del self.steps[step.state.asked.step]
+                    self.steps.remove(step.state.asked.step)
                     self._advance_soon()
                     return
                 failure = _FAILURES.get(type(problem), "failed")
@@ -438,7 +552,7 @@ class Execution:
             outcome = self.recorder.finish(
                 step.state, step.reports, result, failure, error, step.context, step.usage
             )
-            del self.steps[outcome.step]
+            self.steps.remove(outcome.step)
             if step.write:
                 self._wrote += (step,)
             if self._yielding and self.record.cleared:
@@ -469,14 +583,20 @@ class Execution:
             self._halt("the run timed out")
 
     def drop_code(self) -> None:
-        if self._driven:
+        if self._driven and not self.resting:
             self.replay.close()
 
     def forget_steps(self) -> None:
         """They refer back to the execution, and the cycle would keep its values in memory."""
-        self.steps.clear()
-        self._writes = []
-        vars(self).pop("children", None)
+        self.steps.forget()
+        self._writes = [each for each in self._writes if not each[0].done()]
+        self._decisions = None
+        for name in ("_sleeps", "children"):
+            vars(self).pop(name, None)
+
+
+def _number(step: Step) -> int:
+    return step.state.asked.step
 
 
 async def _outcome(step: Step, perform: Perform) -> tuple[e.Stored, e.Failure | None]:

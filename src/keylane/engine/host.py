@@ -44,6 +44,9 @@ class Host(Protocol):
     async def decision(self, token: str) -> Decision | None:
         """How a wait was decided. One that is undecided past its deadline expires now."""
 
+    async def decisions(self, run_id: str, tokens: list[str]) -> dict[str, Decision]:
+        """Those of these waits, and of any other that the run has yet to close. None expires."""
+
     async def journal(self, run_id: str) -> list[Row]:
         """Another run's journal. It is empty if that run is no longer kept."""
 

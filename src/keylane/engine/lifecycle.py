@@ -33,11 +33,16 @@ async def execute_run(execution: Execution, code: AgentCode, release: Callable[[
     try:
         try:
             move = await _run(execution, code)
+        except BaseException:
+            execution.stop_resting()
+            raise
         finally:
             execution.drop_code()
         release()
+        rests = execution.resting  # then it may go on as soon as this is stored
         await execution.save(move)
-        execution.forget_steps()
+        if not rests:
+            execution.forget_steps()
     except resume.Quarantine as quarantine:
         release()
         await _quarantine(execution, quarantine.reasons)
@@ -47,6 +52,7 @@ async def execute_run(execution: Execution, code: AgentCode, release: Callable[[
         # Failing the run would release its key, perhaps with a call still in flight.
         if not isinstance(fault, KeylaneError):
             log.exception("a fault in Keylane", **execution.recorder.log.ids)
+        execution.stop_resting()
         release()
         await _quarantine(execution, [describe(fault)])
 
@@ -60,7 +66,9 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
         return _end(
             execution, "cancelled", cancelling.cut_short(record, cancelling.FORCED) or unreached
         )
-    if not execution.begun:
+    if execution.resting:  # it has passed the checks, on this very deployment
+        execution.recorder.start(execution.agent.spec, execution.host.project.deployment, "", False)
+    elif not execution.begun:
         if execution.makes_way():
             return _end(execution, "cancelled")
         execution.limit_store_waits()
@@ -163,14 +171,15 @@ async def _types(execution: Execution, output: bytes) -> str | None:
 
 
 def _suspend(execution: Execution) -> Move:
-    steps, recorder = execution.steps.values(), execution.recorder
-    until = min((step.until for step in steps if step.until), default=None)
-    counted = max((step.until for step in steps if step.until and step.counted), default=None)
+    recorder, rests = execution.recorder, execution.resting
+    until, counted = execution.steps.next_due(), execution.steps.counted_until()
     if (stage := execution.record.cancelling) and stage.deadline:
         until = min(until or stage.deadline, stage.deadline)
     execution.drop_code()
-    recorder.add(e.Suspended(recorder.stamp(), until, counted, not execution.replay.has_handlers))
-    return Move(execution.record.event.run_id, "waiting", until, execution.notifications)
+    bare = not (rests or execution.replay.has_handlers)  # only dropping its code would tell
+    recorder.add(e.Suspended(recorder.stamp(), until, counted, bare))
+    run_id, keeper = execution.record.event.run_id, execution.host.worker if rests else None
+    return Move(run_id, "waiting", until, execution.mail, keeper=keeper)
 
 
 def _end(

@@ -33,6 +33,18 @@ class _Future(asyncio.Future[Any]):
     __hash__ = _number
 
 
+class StepFuture(_Future):
+    """Awaits a step's outcome, and adds the step's number to `dropped` if it is cancelled."""
+
+    step: int
+    dropped: list[int]
+
+    def cancel(self, msg: Any = None) -> bool:
+        if cancelled := super().cancel(msg):
+            self.dropped.append(self.step)
+        return cancelled
+
+
 class _Branch(asyncio.Task[Any]):
     _replay_known = True
 

@@ -3,12 +3,13 @@
 import asyncio
 import contextvars
 import sys
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Collection, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from keylane.engine import dropped_waits
 from keylane.engine.emit_order import EmitOrder
+from keylane.engine.ordered_loop import StepFuture
 from keylane.engine.replay_loop import ReplayLoop
 from keylane.engine.results import Results
 from keylane.engine.step import Perform
@@ -54,6 +55,7 @@ class Replay:
     _raised_stop = False
     _closed = False
     _next = 0
+    _dropped_taken = 0
     _handed = 0  # of the record's outcomes
     _asked_before = 0  # how many steps it had asked for before the latest of those
 
@@ -75,6 +77,8 @@ class Replay:
         self._muted_until = sys.maxsize if silent else record.followed
         self.wanted: Wanted = {}  # asked for, and not yet started
         self.cleanups: set[int] = set()  # the steps with which it undoes its work after a failure
+        self.files: list[int] = []  # the steps that pin one
+        self._dropped: list[int] = []  # the steps that it has stopped awaiting, in that order
         self.results = Results(record, values)
         self.redactions = Redactions()
         self.loop = ReplayLoop(record.plan_started_at, sleep)  # type: ignore[abstract]
@@ -97,11 +101,11 @@ class Replay:
 
     @property
     def waits(self) -> dropped_waits.DroppedWaits:
-        self._waits = self._waits or dropped_waits.DroppedWaits(self._record)
+        self._waits = self._waits or dropped_waits.DroppedWaits(self._record, self._dropped)
         return self._waits
 
     @property
-    def withdrawing(self) -> list[int]:
+    def withdrawing(self) -> Collection[int]:
         """The waits that it has dropped. Until they have finished, nothing else follows."""
         return self._waits.withdrawing if self._waits else []
 
@@ -133,7 +137,10 @@ class Replay:
             self._compare(record.steps[number].asked, kind, name, request)
         if not record.steps[number].finished:
             self.wanted[number] = perform, reports
-        future = self._futures[number] = self.loop.create_future()
+        future = self._futures[number] = StepFuture(loop=self.loop)
+        future.step, future.dropped = number, self._dropped
+        if kind == "file":
+            self.files.append(number)
         if typed_by and number < self._stored:
             self._typed[number] = typed_by
         if kind in dropped_waits.KINDS:
@@ -251,6 +258,11 @@ class Replay:
     def halt(self) -> None:
         self.halted = True
 
+    def take_dropped(self) -> list[int]:
+        """The steps that may have become `unwanted` since the last time."""
+        taken, self._dropped_taken = self._dropped_taken, len(self._dropped)
+        return self._dropped[taken:]
+
     def unwanted(self, number: int) -> bool:
         if self._waits and self._waits.withdrawing:
             return number in self.withdrawing
@@ -295,6 +307,7 @@ class Replay:
         self._raised_stop, unwanted = True, self.loop.create_future()
         unwanted.cancel()
         self._futures = dict.fromkeys(self._futures, unwanted)
+        self._dropped += self._futures
         self.begin(rest)
 
     def _result(self, asked: e.Asked, outcome: e.Finished) -> Any:

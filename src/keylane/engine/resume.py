@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec import Raw, structs
@@ -33,7 +34,7 @@ async def prepare(execution: Execution, code: AgentCode) -> bool:
         )
     if record.seed and not record.choice:
         migrated, changes = await deploys.examine(execution, code)
-        reasons += [*changes, *await _changed_files(record)]
+        reasons += [*changes, *await changed_files(record.steps)]
     if reasons:
         raise Quarantine(reasons)
     if record.event.retry_of and not record.has_ledger:
@@ -62,17 +63,17 @@ async def _digest_now(path: str) -> str | None:
         return None
 
 
-def _pinned(record: Record) -> list[tuple[e.StepState, e.Finished]]:
+def _pinned(steps: Iterable[e.StepState]) -> list[tuple[e.StepState, e.Finished]]:
     return [
         (step, step.finished)
-        for step in record.steps
+        for step in steps
         if step.asked.kind == "file" and step.finished and not step.finished.failure
     ]
 
 
-async def _changed_files(record: Record) -> list[str]:
+async def changed_files(steps: Iterable[e.StepState]) -> list[str]:
     reasons = []
-    for step, outcome in _pinned(record):
+    for step, outcome in _pinned(steps):
         found = await _digest_now(step.asked.name)
         if found != decode(outcome.result.json):
             reasons.append(f"the file {step.asked.name} {'changed' if found else 'is missing'}")
@@ -82,7 +83,7 @@ async def _changed_files(record: Record) -> list[str]:
 async def _pin_files_again(execution: Execution) -> None:
     """To migrate is to accept the files as they are now."""
     record = execution.record
-    if not (pinned := _pinned(record)):
+    if not (pinned := _pinned(record.steps)):
         return
     steps = list(record.steps)
     for step, outcome in pinned:

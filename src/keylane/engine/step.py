@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -12,6 +13,7 @@ from keylane.calls.transport import ProcessLost
 from keylane.clock import SECOND
 from keylane.engine import tracebacks
 from keylane.engine.host import Host
+from keylane.engine.large.decisions import Decisions
 from keylane.engine.values import Values
 from keylane.errors import StepFailed
 from keylane.journal import entries as e
@@ -23,6 +25,7 @@ from keylane.messages.results import TokenUsage
 from keylane.project.model import Agent
 
 Perform = Callable[["Step"], Awaitable[Any]]
+Mode = Literal["busy", "parked", "lingering"]
 Purpose = Literal["read", "write", "settle"]
 
 # How long an interrupted async call gets to unwind before its run gives up the slot.
@@ -60,6 +63,12 @@ class Owner(Protocol):
     loop: asyncio.AbstractEventLoop
     notifications: int
 
+    def decisions(self) -> Decisions | None: ...
+
+    def defers(self, step: "Step") -> bool: ...
+
+    def note_mode(self, step: "Step") -> None: ...
+
     @property
     def may_start(self) -> bool: ...
 
@@ -84,8 +93,9 @@ class Owner(Protocol):
 class Step:
     # busy: it needs the slot. parked: it needs nothing until `until`, or a notification.
     # lingering: a cut-off call of its own has yet to end.
-    mode: Literal["busy", "parked", "lingering"] = "busy"
+    mode: Mode = "busy"
     until: int | None = None
+    quiet = False  # parked, it sleeps through a notification that is not known to be for it
     counted = False  # whether the time until then counts toward the run's timeout
     abandoned = False
     cancelled = False  # with its run, so it settles no doubt
@@ -119,9 +129,13 @@ class Step:
             self.call, self.keywords = begun.call, begun.keywords
             self.write = begun.call if state.effect == "attempted" else None
 
+    def _become(self, mode: Mode) -> None:
+        self.mode = mode
+        self.execution.note_mode(self)
+
     def wake(self) -> None:
-        if self._waker and not self._waker.done():
-            self.mode = "busy"
+        if self._waker and not self._waker.done() and not self.execution.defers(self):
+            self._become("busy")
             self._waker.set_result(None)
 
     def abandon(self, interruption: str | None = None) -> None:
@@ -154,14 +168,17 @@ class Step:
             if timer:
                 timer.cancel()
 
-    async def _park(self, until: int | None, *, counted: bool = False, timer: bool = True) -> None:
-        """If every step is parked, the run is suspended and this never returns."""
+    async def _park(
+        self, until: int | None, *, counted: bool = False, timer: bool = True, quiet: bool = False
+    ) -> None:
+        """If every step is parked, the run is suspended. Unless it rests, this never returns."""
         self.release_process()
-        self.mode, self.until, self.counted = "parked", until, counted
+        self.until, self.counted, self.quiet = until, counted, quiet
+        self._become("parked")
         abandoned = self.abandoned
         self.execution.review()
         if self.abandoned and not abandoned and not self.execution.settled:  # by that review
-            self.mode = "busy"
+            self._become("busy")
             return
         await self._sleep((until - self.host.now()) / SECOND if until and timer else None)
 
@@ -300,7 +317,7 @@ class Step:
         if not call.done:
             await self._sleep(UNWINDING_SECONDS)
         while not call.done:
-            self.mode = "lingering"
+            self._become("lingering")
             self.execution.review()
             await self._sleep(None)
         self.report(call)
@@ -318,7 +335,7 @@ class Step:
         while self.host.now() < deadline and not waits[token].decision:
             if self.abandoned and not even_if_abandoned:
                 raise Abandoned
-            await self._park(deadline, counted=kind == "backoff")
+            await self._park(deadline, counted=kind == "backoff", quiet=True)
         self.recorder.close_wait(token, e.EXPIRED)
 
     @property
@@ -331,26 +348,58 @@ class Step:
         await self.pause(f"{self.id}.backoff", "backoff", until)
 
     async def await_notification(
-        self, seen: int, until: int | None, *, even_if_abandoned: bool = False
+        self, seen: int, until: int | None, *, even_if_abandoned: bool = False, quiet: bool = False
     ) -> None:
         """Park until then, unless the run has had more than `seen` notifications."""
         if seen == self.execution.notifications and (even_if_abandoned or not self.abandoned):
-            await self._park(until)
+            await self._park(until, quiet=quiet)
 
     async def decision(self, token: str, *, even_if_abandoned: bool = False) -> e.Decision:
         """Wait for an open wait to be decided, or to expire."""
         wait, execution = self.recorder.record.waits[token], self.execution
-        while not wait.decision:
-            if self.cancelled or (self.abandoned and not even_if_abandoned):
-                raise Abandoned
-            seen = execution.notifications, self.abandoned, self.cancelled
-            await execution.save()
-            if decision := await self.host.decision(token):
-                await self.values.fetch(decision.value)
-                return decision
-            if self.unattended and not self.cancelled:
-                raise StepFailed(NO_PERSON)
-            if seen == (execution.notifications, self.abandoned, self.cancelled):
-                await self._park(wait.opened.deadline)
+        with self._watching(token) as watch:
+
+            def news() -> object:
+                told = watch.found(token) if watch else execution.notifications
+                return told, self.abandoned, self.cancelled
+
+            while not wait.decision:
+                if self.cancelled or (self.abandoned and not even_if_abandoned):
+                    raise Abandoned
+                seen = news()
+                if decision := await self._read_decision(token, watch):
+                    await self.values.fetch(decision.value)
+                    return decision
+                if self.unattended and not self.cancelled:
+                    raise StepFailed(NO_PERSON)
+                if seen == news():
+                    await self._park(wait.opened.deadline, quiet=bool(watch))
         await self.values.fetch(wait.decision.value)
         return wait.decision
+
+    async def stored_decision(self, token: str) -> e.Decision | None:
+        """What an open wait's row says, once everything so far is stored."""
+        with self._watching(token) as watch:
+            return await self._read_decision(token, watch)
+
+    @contextmanager
+    def _watching(self, token: str) -> Iterator[Decisions | None]:
+        """An effect's row may pass from one run to another, so its step always reads it itself."""
+        is_effect = self.recorder.record.waits[token].opened.kind == "effect"
+        if is_effect or not (watch := self.execution.decisions()):
+            yield None
+            return
+        watch.watch(token, self.wake)
+        try:
+            yield watch
+        finally:
+            watch.forget(token)
+
+    async def _read_decision(self, token: str, watch: Decisions | None) -> e.Decision | None:
+        if watch and (found := watch.found(token)):
+            return found
+        await self.execution.save()
+        deadline = self.recorder.record.waits[token].opened.deadline
+        if watch and not (deadline and deadline <= self.host.now()):
+            return await watch.read(token)
+        return await self.host.decision(token)

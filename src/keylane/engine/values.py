@@ -36,6 +36,7 @@ class Values:
     # An outage of the store is waited out until the run is cancelled, or until the loop's time.
     cancelled = False
     deadline = math.inf
+    cached_bytes = 0
     typed = False  # whether a value that is stored as JSON gets notes of its types
 
     def __init__(self, run_id: str, artifacts: Artifacts, secrets: set[str]) -> None:
@@ -92,7 +93,7 @@ class Values:
             return Stored(Raw(data))
         artifact = await self._put(self._artifacts.put_bytes, data, len(data), what)
         if keep:
-            self._cache[artifact.sha256] = data
+            self._keep(artifact, data)
         return Stored(artifact=artifact)
 
     async def _put(
@@ -110,12 +111,16 @@ class Values:
             data = await self._transfer(
                 value.artifact.size, self._artifacts.read_bytes, value.artifact
             )
-            self._cache[value.artifact.sha256] = data
+            self._keep(value.artifact, data)
         return value
 
     async def adopt(self, file: Artifact) -> Artifact:
         """Another run's, as a copy of this one's own."""
         return await self._transfer(file.size, self._artifacts.copy, self._run_id, file)
+
+    def _keep(self, artifact: Artifact, data: bytes) -> None:
+        self.cached_bytes += 0 if artifact.sha256 in self._cache else len(data)
+        self._cache[artifact.sha256] = data
 
     async def verify(self, file: Artifact) -> None:
         if file.sha256 not in self._verified:

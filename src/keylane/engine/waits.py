@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keylane.clock import SECOND
+from keylane.engine.large.open_steps import OpenSteps
 from keylane.engine.replay import Replay
 from keylane.engine.step import NO_PERSON, Abandoned, Step
 from keylane.errors import Rejected, StepFailed, WaitTimeout
@@ -15,6 +16,7 @@ from keylane.journal.values import encode, request_digest
 MAX_WAIT_SECONDS = 100 * 365 * 86400
 MAX_NAME_LENGTH = 200
 RECHECK_SECONDS = 0.002
+_ENDED_OUTSIDE = (*e.DECIDED_OUTSIDE, e.AGENT)
 _NO_REQUEST = request_digest(b"null")
 # What each kind of `DecisionStep` raises at its deadline, and what the message calls it.
 _ON_EXPIRY: dict[e.WaitKind, tuple[type[Exception], str]] = {
@@ -41,8 +43,9 @@ class Sleeps:
     `asyncio.wait_for` would beat a shorter sleep, or a decision that came in time.
     """
 
-    def __init__(self, steps: dict[int, Step]) -> None:
-        self._steps = steps
+    def __init__(self, steps: OpenSteps, looking: Callable[[], bool]) -> None:
+        """`looking` says whether the run is asking which of its waits are decided."""
+        self._steps, self._looking = steps, looking
         self._due: list[tuple[int, int, asyncio.Future[None]]] = []
 
     def ask(self, replay: Replay, seconds: float) -> asyncio.Future[Any]:
@@ -61,8 +64,9 @@ class Sleeps:
 
     def _release(self) -> None:
         self._due = [due for due in self._due if not due[2].cancelled()]
-        busy = (step.state.asked.kind for step in self._steps.values() if step.mode == "busy")
-        if self._due and (any(kind in e.DECIDED_OUTSIDE for kind in busy) or self._wake_earlier()):
+        busy = (step.state.asked.kind for step in self._steps.busy.values())
+        deciding = self._looking() or any(kind in _ENDED_OUTSIDE for kind in busy)
+        if self._due and (deciding or self._wake_earlier()):
             asyncio.get_running_loop().call_later(RECHECK_SECONDS, self._release)
             return
         due, self._due = self._due, []
@@ -72,7 +76,7 @@ class Sleeps:
     def _wake_earlier(self) -> bool:
         """Those that were not yet due when they looked, just before a later one found it was."""
         latest, found = max(deadline for deadline, _, _ in self._due), False
-        for step in self._steps.values():
+        for step in (*self._steps.busy.values(), *self._steps.due_before(latest)):
             if step.state.asked.kind == "sleep" and step.state.wait:
                 wait = step.recorder.record.waits[step.state.wait]
                 if not wait.decision and (wait.opened.deadline or 0) < latest:
@@ -144,8 +148,7 @@ class DecisionStep:
                 raise
         # The wait's row says which came first: a decision, or the code's dropping of the wait.
         step.recorder.offer(self.token, e.WITHDRAWN)
-        await step.execution.save()
-        decision = await step.host.decision(self.token)
+        decision = await step.stored_decision(self.token)
         if not decision or decision.outcome not in e.ACCEPTED:
             raise Abandoned
         await step.values.fetch(decision.value)

@@ -35,6 +35,7 @@ class Move(Struct, gc=False):
     due: int | None = None
     mail: int = 0
     quarantine: str | None = None
+    keeper: int | None = None  # the worker in whose memory it rests
 
 
 class End(Struct, gc=False):

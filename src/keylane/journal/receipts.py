@@ -44,13 +44,13 @@ class RunReporter(ReceiptBuilder):
 
     def started(self, spec: AgentSpec, fresh: bool, released: bool, woken: bool) -> None:
         """For a `Started` entry: of a `fresh` plan, after a quarantine, or after a suspension."""
-        record, self._health = self._record, spec.health
+        record, self._health, self._deadline_sent = self._record, spec.health, None
         if spec.timeout:
             self.deadline = record.last_at + int(spec.timeout * SECOND) - record.spent
         if released:
             self.quarantine("closed")
         # A run that is woken reports when its wait closes. Losing a worker is no progress.
-        if fresh or released or (self.advancing and not (woken and record.open_waits())):
+        if fresh or released or (self.advancing and not (woken and record.has_open_waits)):
             self.advancing = True
             self._running()
         else:

@@ -101,6 +101,7 @@ class Record:
         self.steps: list[e.StepState] = []
         self.outcomes: list[e.Finished] = []
         self.waits: dict[str, WaitState] = {}
+        self._open_waits: dict[str, e.Opened] = {}
         self.inherited: dict[str, e.StepState] = {}  # by operation id, until a step takes them
         self.converted: dict[str, e.Stored] = {}
         self.emits: dict[tuple[str, str | None], int] = {}  # how often, by topic and digest
@@ -176,6 +177,22 @@ class Record:
         fork.inherited = {id: structs.replace(call) for id, call in self.inherited.items()}
         return fork
 
+    def read_on(self, rows: Iterable[e.Row]) -> bool:
+        """Take in the notes of decisions. Says whether there was nothing else that matters."""
+        before = dict(vars(self))
+        for row in rows:
+            if not isinstance(row, e.Note):
+                return False
+            self._read(row)
+        changed = {name for name, value in vars(self).items() if before.get(name) is not value}
+        return changed <= {"last_at", "signalled"}
+
+    def stored(self, version: int, spent: int, advancing: bool, missed: bool) -> None:
+        """The entries so far are in a checkpoint, which says this."""
+        self.version, self.spent, self.advancing = version, spent, advancing
+        self.missed |= missed
+        self._checkpoint_at = self.last_at
+
     def _read(self, row: e.Row) -> None:
         if isinstance(row, e.Checkpoint):
             for entry in row.entries:
@@ -183,9 +200,7 @@ class Record:
             for line in row.log:
                 self.logged = self.logged[0] + 1, self.logged[1] + len(line.text)
                 self.followed = max(self.followed, -1 if line.after is None else line.after)
-            self.version, self.spent, self.advancing = row.version, row.spent, row.advancing
-            self.missed |= row.missed
-            self._checkpoint_at = self.last_at
+            self.stored(row.version, row.spent, row.advancing, row.missed)
         elif isinstance(row, e.Note):
             self._note(row)
             self.last_at = max(self.last_at, row.at)
@@ -256,9 +271,11 @@ class Record:
                 self.ended = entry
             case e.Opened():
                 self.waits[entry.token] = WaitState(entry)
+                self._open_waits[entry.token] = entry
                 self.steps[entry.step].wait = entry.token
             case e.Closed():
                 self.waits[entry.token].decision = entry.decision
+                self._open_waits.pop(entry.token, None)
             case e.Suspended():
                 self.suspended, self._executing, self._alone = entry, False, False
                 self.followed = self._handed
@@ -503,7 +520,11 @@ class Record:
         return [s for s in steps if s.effect == "unknown" and s.finished and s.asked.name == tool]
 
     def open_waits(self) -> list[e.Opened]:
-        return [wait.opened for wait in self.waits.values() if not wait.decision]
+        return list(self._open_waits.values())
+
+    @property
+    def has_open_waits(self) -> bool:
+        return bool(self._open_waits)
 
     def open_questions(self) -> dict[str, e.StepState]:
         """The reused effects of which an operator is asked whether they stand, by token."""

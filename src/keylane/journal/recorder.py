@@ -36,7 +36,7 @@ class Recorder:
     def __init__(self, record: Record, now: Callable[[], int], worker: int | None) -> None:
         self.record = record
         self.now = now
-        self.stamp = _stamps(record.last_at, now)  # a method would make a cycle with the reporter
+        self.stamp = _stamps(record, now)  # a method would make a cycle with the reporter
         self.reporter = RunReporter(record, self.stamp)
         self.journal_bytes = 0  # whoever has read the journal sets it
         self.log = RunLog(
@@ -49,7 +49,8 @@ class Recorder:
         self.writes: list[Write] = []  # likewise
         self._missed = False
         self._worker = worker
-        self._version = record.version
+        self.version = record.version  # of its latest checkpoint
+        self._spent = record.spent  # likewise
         self._entries: list[e.Entry] = []
         self._opened: list[WaitRow] = []
         self._closed: list[ClosedWait] = []
@@ -72,6 +73,12 @@ class Recorder:
     def add(self, entry: e.Entry) -> None:
         self.record.apply(entry)
         self._entries.append(entry)
+
+    def catch_up(self, rows: Sequence[e.Row], size: int) -> bool:
+        """With what others have added to the journal. Says whether the run may go on as it is."""
+        self.record.stored(self.version, self._spent, self.reporter.advancing, self._missed)
+        self.journal_bytes += size
+        return self.record.read_on(rows)
 
     def note_miss(self) -> None:
         """Code has asked for a lost field of the context. From any thread."""
@@ -272,8 +279,8 @@ class Recorder:
         """Everything since the last time, as one change."""
         record, checkpoint = self.record, None
         if self._entries or self.has_said:
-            self._version += 1
-            state = self._version, self._worker, spent, self.reporter.advancing
+            self.version, self._spent = self.version + 1, spent
+            state = self.version, self._worker, spent, self.reporter.advancing
             lines, raised, self.tracebacks = self.log.take(), self.tracebacks, ()
             v: Any = 1 if e.SINCE_VERSION_2.isdisjoint(map(type, self._entries)) else 2
             contents = self._entries, lines, raised, self._missed
@@ -321,11 +328,14 @@ class Recorder:
         return End(event.run_id, status, ended.at, error, record.check_failed, used)
 
 
-def _stamps(last: int, now: Callable[[], int]) -> Callable[[], int]:
+def _stamps(record: Record, now: Callable[[], int]) -> Callable[[], int]:
     """The time, but always later than anything that the run has recorded or reported."""
+    last = 0
 
     def stamp() -> int:
         nonlocal last
+        if record.last_at > last:
+            last = record.last_at
         last = at if (at := now()) > last else last + 1
         return last
 

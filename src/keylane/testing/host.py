@@ -189,6 +189,10 @@ class MemoryHost:
         await asyncio.sleep(0.001)  # as with a database, other steps move on meanwhile
         return self._memory.decision(token)
 
+    async def decisions(self, run_id: str, tokens: list[str]) -> dict[str, e.Decision]:
+        await asyncio.sleep(0.001)
+        return self._memory.decisions(run_id, tokens)
+
     async def journal(self, run_id: str) -> list[e.Row]:
         return self._memory.rows(run_id)
 

@@ -28,6 +28,7 @@ class Memory:
         self._offset = clock.now() - time.monotonic_ns() // 1000
         self.journals: dict[str, list[str]] = defaultdict(list)
         self.waits: dict[str, WaitRow] = {}
+        self._closed: set[str] = set()
         self._early_signals: dict[tuple[str, str], deque[e.Decision]] = defaultdict(deque)
         self._live_runs: set[str] = set()
         self.sessions = MemorySessions(self._live_runs, self.waits)
@@ -90,6 +91,7 @@ class Memory:
         for closed in change.closed:
             if known := self.waits.get(closed.token):
                 known.decision = known.decision or closed.decision
+                self._closed.add(closed.token)
         for write in change.writes:
             if write.kind == child_rows.WRITE_KIND:
                 self.children.write(write)
@@ -107,6 +109,15 @@ class Memory:
         if wait and wait.decision:
             return msgspec.json.decode(wait.decision, type=e.Decision)
         return None
+
+    def decisions(self, run_id: str, tokens: list[str]) -> dict[str, e.Decision]:
+        asked = set(tokens)
+        return {
+            token: msgspec.json.decode(wait.decision, type=e.Decision)
+            for token, wait in self.waits.items()
+            if wait.decision
+            and (token in asked or (wait.waiter == run_id and token not in self._closed))
+        }
 
     def undecided(self, run_id: str) -> list[WaitRow]:
         return [

@@ -1,10 +1,12 @@
 """The runs that a worker has on the engine: their tasks, notifications and heartbeats."""
 
 import asyncio
+from functools import partial
 
 from keylane.agents.code import run_agent
 from keylane.clock import SECOND
 from keylane.engine.execution import Execution
+from keylane.engine.large.resting import RestingRuns
 from keylane.engine.lifecycle import execute_run, quarantine_change
 from keylane.engine.step import Begun, Step
 from keylane.journal.entries import Row
@@ -25,6 +27,7 @@ class Executions:
         self._host = host
         self.owned: dict[str, tuple[Execution, int]] = {}  # with the commit that claimed each
         self.tasks: dict[asyncio.Task[None], Execution] = {}  # until the last commit is in
+        self.resting = RestingRuns(host.read_on)
 
     def slots_used(self) -> int:
         return sum(not execution.lingering for execution, _ in self.owned.values())
@@ -43,12 +46,19 @@ class Executions:
         if self.draining:
             execution.leave()
         task = asyncio.create_task(
-            execute_run(execution, run_agent, lambda: self.owned.pop(run_id, 0)),
+            execute_run(execution, run_agent, partial(self._release, execution)),
             context=tracing.tracer.for_replays(execution.record) if tracing.tracer else None,
         )
         self.tasks[task] = execution
         task.add_done_callback(self.tasks.pop)
         return task
+
+    def _release(self, execution: Execution) -> None:
+        self.owned.pop(execution.record.event.run_id, None)
+        if execution.resting and self.draining:
+            execution.stop_resting()
+        elif execution.resting:
+            self.resting.keep(execution)
 
     def quarantine(self, run_id: str, reason: str) -> None:
         self._host.commit(quarantine_change(run_id, self._host.now(), [reason]))
@@ -59,6 +69,7 @@ class Executions:
 
     def report(self, now: int, *, at_once: bool = False) -> None:
         """Pass on what `progress()` was told, or else a heartbeat if one is due."""
+        self.resting.expire(now)
         for execution, _ in self.owned.values():
             if not execution.has_saved:
                 continue
@@ -72,6 +83,7 @@ class Executions:
 
     def drain(self) -> None:
         self.draining = True
+        self.resting.clear()
         for execution, _ in self.owned.values():
             execution.leave()
 
@@ -79,4 +91,5 @@ class Executions:
         steps = [step for execution in self.tasks.values() for step in execution.lose_lease()]
         for task in self.tasks:
             task.cancel()
+        self.resting.clear()
         return steps

@@ -12,6 +12,7 @@ from keylane.calls.call import Processes
 from keylane.calls.executor import CallExecutor
 from keylane.calls.limits import Limits
 from keylane.engine.child_rows import ANSWERS_AT_ONCE, Answer
+from keylane.engine.execution import Bookmark
 from keylane.journal import emits
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, Emit, Outgoing, as_text
@@ -64,6 +65,13 @@ class DatabaseHost(ABC):
     async def decision(self, token: str) -> e.Decision | None:
         rows = await self.pool.query("read_decision", token=token, expired=as_text(e.EXPIRED))
         return msgspec.json.decode(rows[0][0], type=e.Decision) if rows and rows[0][0] else None
+
+    async def decisions(self, run_id: str, tokens: list[str]) -> dict[str, e.Decision]:
+        rows = await self.pool.query("decided_waits", run_id=run_id, tokens=tokens)
+        return {token: msgspec.json.decode(text, type=e.Decision) for token, text in rows}
+
+    async def read_on(self, run_id: str, mark: Bookmark) -> list[tuple[int, str | None]]:
+        return await self.pool.query("read_on", run_id=run_id, number=mark.number, rows=mark.rows)
 
     async def journal(self, run_id: str) -> list[e.Row]:
         return e.decode_journal(

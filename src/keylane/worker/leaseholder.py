@@ -28,6 +28,7 @@ from keylane.worker.trials import Trials
 from keylane.worker.writer import Claimed, Claims, Fenced
 
 MAX_FAST_CALL = SECOND // 4
+RESTS_HERE = "rests"  # in place of the journal of a run that this worker said it would keep
 OTHERS_TURN_SECONDS = 0.03  # how long slots beyond this worker's share are left for others
 
 log = structlog.get_logger()
@@ -40,7 +41,7 @@ class Leaseholder:
         self._fast = FastPath(host, self._engine)
         self._trials = Trials(host, self._engine, self._fast)
         self._apart = Apart(host, starter, self._trials)
-        self._looking_up: set[asyncio.Task[None]] = set()  # for claimed runs of unknown agents
+        self._looking_up: set[asyncio.Task[None]] = set()  # claimed runs' agents, or journals
         self._background: set[asyncio.Task[Any]] = set()
         self._wakes = OwedWakes(lambda reason: host.pool.query("send_wakes", reasons=[reason]))
         self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -135,6 +136,10 @@ class Leaseholder:
 
     def _take_up(self, claimed: Claimed, claim: int) -> None:
         run_id, journal, successor = claimed
+        if journal == RESTS_HERE:
+            _spawn(self._take_up_rested(claimed, claim), self._looking_up)
+            return
+        self._engine.resting.drop(run_id)
         try:
             rows = decode_journal(journal.split(SEPARATOR))
             assert isinstance(rows[0], Admit)
@@ -146,8 +151,7 @@ class Leaseholder:
             execution = self._engine.create(rows)
         except Exception as error:  # it does not decode, or its entries do not follow each other
             self._fast.running.pop(run_id, None)
-            reason = f"this Keylane cannot read its record: {describe(error)}"
-            self._engine.quarantine(run_id, reason)
+            self._cannot_read(run_id, error)
             return
         record = execution.record
         runs_no_code = record.cancel and not execution.may_handle_cancel
@@ -155,7 +159,23 @@ class Leaseholder:
             self._apart.take(record, journal, claim)
         else:
             execution.recorder.journal_bytes = len(journal.encode())
+            execution.let_rest(len(rows))
             self._engine.start(execution, claim)
+
+    async def _take_up_rested(self, claimed: Claimed, claim: int) -> None:
+        run_id = claimed.run_id
+        try:
+            if execution := await self._engine.resting.wake(run_id):
+                self._engine.start(execution, claim)
+                return
+            rows = await self._host.pool.query("read_journal", run_id=run_id)
+        except Exception as error:
+            self._cannot_read(run_id, error)
+            return
+        self._take_up(claimed._replace(journal=SEPARATOR.join(row[0] for row in rows)), claim)
+
+    def _cannot_read(self, run_id: str, error: Exception) -> None:
+        self._engine.quarantine(run_id, f"this Keylane cannot read its record: {describe(error)}")
 
     async def _take_up_renamed(self, name: str, claimed: Claimed, claim: int) -> None:
         """For a name that was given after this worker started."""

@@ -4,6 +4,9 @@ All of its steps share one query for each notification, which returns only what 
 """
 
 import asyncio
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 from msgspec import structs
@@ -40,6 +43,8 @@ class Children:
         self._reading = asyncio.Lock()
         self._passed: set[tuple[str, str | None]] = set()  # each id, with its earlier holders
         self._cancelled: set[str] = set()
+        # A dict is slow to find its first item once many have left it.
+        self._watching = OrderedDict[str, Step]()
 
     async def start(
         self, step: Step, id: str, name: str, payload: bytes, *, awaited: bool, due: int = 0
@@ -102,11 +107,26 @@ class Children:
         data = as_text(ChildWrite(action, id, awaited, **fields))
         self._recorder.writes.append(Write(WRITE_KIND, self._record.event.run_id, data))
 
-    async def refresh(self) -> list[str]:
-        """Read the answers that have come since the last time, if any may have. Returns the ids."""
-        execution, found = self._execution, list[str]()
+    @contextmanager
+    def watching(self, id: str, step: Step) -> Iterator[None]:
+        """The step may park quietly: it is woken when there is an answer to `look` at."""
+        self._watching[id] = step
+        try:
+            yield
+        finally:
+            self._watching.pop(id, None)
+            self.notified()  # it may have been the one to look
+
+    def notified(self) -> None:
+        """One of the watching steps looks for them all."""
+        if self._watching and self._heard != self._execution.notifications:
+            next(iter(self._watching.values())).wake()
+
+    async def refresh(self) -> None:
+        """Read the answers that have come since the last time, if any may have."""
+        execution = self._execution
         if self._heard == execution.notifications:
-            return found
+            return
         async with self._reading:
             while (count := execution.notifications) != self._heard:
                 answers = await execution.host.child_answers(self._record.event.run_id, self._after)
@@ -114,10 +134,10 @@ class Children:
                     self._after = answer.number
                     if (answer.id, answer.holder) not in self._passed or answer.refusal:
                         self._answers[answer.id] = answer
-                        found.append(answer.id)
+                        if step := self._watching.get(answer.id):
+                            step.wake()
                 if len(answers) < ANSWERS_AT_ONCE:
                     self._heard = count
-        return found
 
     async def look(self, id: str, *, may_retry: bool = True) -> Outcome | None:
         """What an awaited child has come to. It is told once, and None means that it goes on."""

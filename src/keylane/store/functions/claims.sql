@@ -77,13 +77,15 @@ begin
         left_over := left_over or peers < cardinality(live_deployments);
         woken := 0;
         if a.any_woken and a.terms is null then
-            -- One that belongs to another deployment keeps a slot free until its worker comes.
+            -- One that belongs to another deployment, or rests elsewhere, keeps a slot free for that.
             select count(*) filter (where own), free - count(*) filter (where own is not true)
             into woken, free
             from (
-                select deployment = me.deployment or active and deployment <> all (live_deployments)
+                select (
+                    deployment = me.deployment or active and deployment <> all (live_deployments)
+                ) and (keeper is null or not is_left_to(keeper, me.id, due, moment))
                 from unnest(a.runnable) name, lateral (
-                    select run_id, due, deployment from woken_runs where agent = name
+                    select run_id, due, deployment, keeper from woken_runs where agent = name
                     order by due, run_id limit free
                 ) next
                 order by due, run_id limit free
@@ -116,7 +118,7 @@ begin
                 select run_id from unnest(a.runnable) name, lateral (
                     select run_id, due from woken_runs where agent = name and (
                         deployment = me.deployment or active and deployment <> all (live_deployments)
-                    )
+                    ) and (keeper is null or not is_left_to(keeper, me.id, due, moment))
                     order by due, run_id limit least(woken, quota) for no key update skip locked
                 ) next
                 order by due, run_id limit least(woken, quota)
@@ -140,7 +142,9 @@ begin
         ids := ids || taken;
     end loop;
 
-    if cardinality(ids) > 0 and cardinality(begun || ids) > 1 then
+    if cardinality(ids) > 0 and cardinality(begun || ids) > 1
+        and bytes_to_send(me.id, begun || ids) > max_claim_bytes()
+    then
         taken := (within_claim_bytes(begun || ids))[cardinality(begun) + 1:];
         left_over := left_over or cardinality(taken) < cardinality(ids);
         ids := taken;
@@ -156,7 +160,7 @@ returns void language plpgsql as $$
 begin
     update live set state = 'running', owner = me.id, batch = me.batch, mail = 0,
         request = nullif(request, 'recover'), deployment = me.deployment,
-        started_at = coalesce(started_at, moment)
+        started_at = coalesce(started_at, moment), keeper = case when keeper = me.id then keeper end
     where run_id = any (ids);
 end $$;
 

@@ -20,6 +20,7 @@ declare
     news_due bigint;
     taken record;
     ids text[];
+    resting text[];
 begin
     if moved or room > 0 or coalesce(opened, closed) is not null then
         perform share_scheduling();
@@ -71,8 +72,13 @@ begin
         raise exception 'the lease of worker % was taken over', worker using errcode = 'KL001';
     end if;
     return next;
+    if ids <> '{}' then
+        resting := resting_with(worker);
+    end if;
     return query
-        select id, (select string_agg(body, E'\x1e' order by n) from journal where run_id = id),
+        select id, case when id = any (resting) then 'rests' else (
+                select string_agg(body, E'\x1e' order by n) from journal where run_id = id
+            ) end,
             case when cardinality(ids) <= 8 then (
                 select case when octet_length(body) < 16384 then body end from journal
                 where run_id = (
@@ -108,9 +114,9 @@ begin
         perform open_waits(opened);
     end if;
     if closed is not null then
-        update waits w set decision = c.decision
+        update waits w set decision = coalesce(w.decision, c.decision), taken = true
         from json_to_recordset(closed) c(token text, decision text)
-        where w.token = c.token and w.decision is null;
+        where w.token = c.token and w.taken is null;
     end if;
     if moves is not null then
         -- A run that asks to wait, but has an unseen notification, is ready again at once.
@@ -118,9 +124,9 @@ begin
             state = case when m.state = 'waiting' and l.mail > m.mail then 'ready' else m.state end,
             due = case when m.state = 'waiting' and l.mail <= m.mail then m.due else now_us() end,
             owner = case when m.state = 'lingering' then l.owner end,
-            quarantine = m.quarantine
+            quarantine = m.quarantine, keeper = m.keeper
         from json_to_recordset(moves) m(
-            run_id text, state text, due bigint, mail integer, quarantine text
+            run_id text, state text, due bigint, mail integer, quarantine text, keeper bigint
         )
         where l.run_id = m.run_id;
     end if;

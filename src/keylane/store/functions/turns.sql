@@ -14,7 +14,7 @@ create or replace function take_turns(
 ) language plpgsql as $$
 declare
     cap constant integer := terms -> 'cap';
-    bytes bigint := journal_bytes(claimed);
+    bytes bigint := bytes_to_send(me.id, claimed);
     f flows;
     t turns;
     run live;
@@ -72,12 +72,12 @@ begin
             continue;
         end if;
         free := free - 1;
-        -- One that belongs to another deployment keeps a slot free until its worker comes.
+        -- One that belongs to another deployment, or rests elsewhere, keeps a slot free for that.
         if run.agent = any (runnable) and (
             run.started_at is null or run.deployment = me.deployment
             or me.deployment = live_deployments[1] and run.deployment <> all (live_deployments)
-        ) then
-            bytes := bytes + journal_bytes(array[run.run_id]);
+        ) and (run.keeper is null or not is_left_to(run.keeper, me.id, run.due, moment)) then
+            bytes := bytes + bytes_to_send(me.id, array[run.run_id]);
             if cardinality(ids) >= quota
                 or bytes > max_claim_bytes() and cardinality(claimed || ids) > 0
             then

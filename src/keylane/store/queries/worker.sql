@@ -77,6 +77,12 @@ update waits set decision = coalesce(decision, case when deadline <= now_us() th
 where token = %(token)s
 returning decision;
 
+-- name: decided_waits
+select * from decided_waits(%(run_id)s, %(tokens)s::text[]);
+
+-- name: read_on
+select * from journal_after(%(run_id)s, %(number)s::bigint, %(rows)s::integer);
+
 -- name: take_place
 select * from take_place(
     %(rate)s, %(most)s::integer, %(span)s::bigint, %(step)s, %(run_id)s, %(since)s::bigint,
