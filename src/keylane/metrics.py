@@ -40,6 +40,9 @@ OLDEST_WAIT = Gauge(
     "keylane_oldest_wait_seconds", "The longest wait to start that no limit explains.", ["agent"]
 )
 SUSPENDED_RUNS = Gauge("keylane_suspended_runs", "Started runs that hold no slot.", ["agent"])
+OPEN_CHILDREN = Gauge(
+    "keylane_open_children", "Children that are awaited, or delayed.", ["agent", "state"]
+)
 QUARANTINED_RUNS = Gauge("keylane_quarantined_runs", "Runs in quarantine.", ["agent"])
 ERASING_RUNS = Gauge("keylane_erasing_runs", "Runs that an erasure has yet to remove.")
 WORKERS = Gauge("keylane_workers", "Live workers that have the agent.", ["agent"])

@@ -3,17 +3,20 @@
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 from msgspec import structs
 
 from keylane.cli.operator import (
+    PAGE,
     IdArgument,
     artifacts,
     database,
     once_arrived,
+    paged,
     settings,
     user,
 )
@@ -31,19 +34,23 @@ from keylane.errors import NotFound
 from keylane.messages.audit import ConversationLine
 from keylane.messages.results import TokenUsage
 from keylane.messages.run_change import BulkChange, RunChange
+from keylane.messages.runs import ChildStatus, ChildSummary
 from keylane.printable import printable
 
 app = typer.Typer()
 
 RunIds = Annotated[list[str], typer.Argument(metavar="ID...")]
-MAX_OUTCOMES = 20
+MAX_OUTCOMES = MAX_CHILDREN = 20
+_SOMETIMES = "key", "answered_by", "due_at", "ended_at", "error"
+OfChild = StrEnum("OfChild", list(get_args(ChildStatus)))  # type: ignore[misc]
 _COLUMNS = ["run_id", "agent_name", "status"]
 
 
 @app.command()
 def show(run_id: IdArgument, as_json: JsonOption = False) -> None:
-    """Show a run: its context, conversation, steps, effects, waits, history and tracebacks."""
+    """Show a run: its family, context, conversation, steps, effects, waits and history."""
     from keylane.operations.audit import show_run
+    from keylane.operations.finding.children import list_children
 
     with database() as db:
         try:
@@ -52,10 +59,13 @@ def show(run_id: IdArgument, as_json: JsonOption = False) -> None:
             from keylane.operations.letters.shelves import explain_missing_run
 
             raise NotFound(explain_missing_run(settings(), run_id) or str(error)) from None
+        shown = list_children(db, run.run_id, limit=MAX_CHILDREN) if run.children else []
     fields = structs.asdict(run)
     tracebacks = [] if as_json else fields.pop("tracebacks")
     conversation = [] if as_json else fields.pop("conversation")
     emit_one(fields, as_json)
+    if shown and not as_json:
+        _emit_children(run.run_id, shown, sum(run.children.values()))
     if conversation:
         emit_line("")
         emit_line("conversation")
@@ -67,6 +77,34 @@ def show(run_id: IdArgument, as_json: JsonOption = False) -> None:
         _emit_indented(each.text.split("\n"))
     if run.workers == 0:
         warn_of_no_worker([run.agent_name])
+
+
+def _emit_children(parent: str, shown: list[ChildSummary], total: int) -> None:
+    emit_line("")
+    emit_line("children")
+    emit_rows(shown, ChildSummary.__struct_fields__, False, optional=_SOMETIMES)
+    if total > len(shown):
+        emit_line(f"The first {len(shown)} of {total:,}. See `keylane runs children {parent}`.")
+
+
+@app.command()
+def children(
+    run_id: IdArgument,
+    status: Annotated[OfChild | None, typer.Option(help="Only those with this status.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List a run's children, oldest first, with those that are delayed or were refused."""
+    from keylane.operations.finding.children import list_children
+    from keylane.operations.runs import find
+
+    wanted: Any = status and status.value
+    with database() as db:
+        parent = find(db, once_arrived(db, run_id)).run_id
+        rows = paged(
+            lambda last: list_children(db, parent, status=wanted, after=last, limit=PAGE), "run_id"
+        )
+        columns = ChildSummary.__struct_fields__
+        emit_rows(rows, columns, as_json, empty="No such child.", optional=_SOMETIMES)
 
 
 @app.command()

@@ -10,7 +10,7 @@ Status = StrEnum("Status", "queued running waiting quarantined completed failed 
 TIME = "a time such as 2026-01-15T12:00:00Z, or an age such as 2h."
 _FILTERS = (
     *("agent", "status", "key", "tenant", "error", "cause"),
-    *("deployment", "since", "until", "unresolved"),
+    *("deployment", "since", "until", "unresolved", "parent"),
 )
 
 
@@ -22,6 +22,7 @@ Agent = Annotated[str | None, option("Only this agent's.")]
 OfStatus = Annotated[Status | None, option("Only those with this status.")]
 Key = Annotated[str | None, option("Only those with this key.")]
 Tenant = Annotated[str | None, option("Only this tenant's.")]
+Parent = Annotated[str | None, option("Only the children of the run with this id.")]
 Error = Annotated[str | None, option("Only those with this text in their error.")]
 Cause = Annotated[str | None, option("Only failures with this cause: see `runs failures`.")]
 Deployment = Annotated[str | None, option("Only those that this deployment ran last.")]

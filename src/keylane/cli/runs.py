@@ -28,6 +28,7 @@ def list_(
     status: only.OfStatus = None,
     key: only.Key = None,
     tenant: only.Tenant = None,
+    parent: only.Parent = None,
     error: only.Error = None,
     cause: only.Cause = None,
     deployment: only.Deployment = None,

@@ -88,8 +88,8 @@ class RunReporter(ReceiptBuilder):
     def wait_opened(self, wait: e.Opened) -> None:
         if wait.kind == "effect":  # its effect receipt says more
             return
-        if wait.kind == "child" and not wait.deadline:
-            wait = msgspec.structs.replace(wait, deadline=wait.at + NO_DEADLINE)
+        if wait.kind == "child":  # see `child_awaited`
+            return
         assert wait.deadline is not None
         timer = wait.kind not in e.DECIDED_OUTSIDE
         owner = receipts.LIMIT_OWNER + wait.limit if wait.limit else wait.owner
@@ -104,13 +104,28 @@ class RunReporter(ReceiptBuilder):
         )
 
     def wait_closed(self, wait: e.Opened, decision: e.Decision) -> None:
-        if wait.kind != "effect":
+        if wait.kind not in ("effect", "child"):
             self.send(receipts.Wait, self._stamp(), wait_id=wait.token, state="closed")
         if wait.limit and decision.outcome != "withdrawn":
             self._running()  # the run did not choose to wait, so the time is not held against it
         elif self.advancing and decision.outcome != "withdrawn":
             self.advancing = False
             self._running()
+
+    def child_awaited(self, link: str, agent: str, child: str) -> None:
+        """Health keeps this wait valid for as long as that run is healthy."""
+        at, event = self._stamp(), self._record.event
+        terms = {"owner": receipts.CHILD_OWNER + child, "deadline": receipts.WHILE_HEALTHY}
+        self.send(receipts.Wait, at, wait_id=link, state="open", resume_token=link, **terms)
+        parent = {"parent_workflow_id": event.agent, "parent_run_id": event.run_id}
+        told = ReceiptBuilder(agent, child).send(receipts.Awaited, at, wait_id=link, **parent)
+        self.outgoing.append(told)
+
+    def child_left(self, link: str, in_call: bool = False) -> None:
+        """A call goes on afterwards, and the time that it waited is not held against it."""
+        self.send(receipts.Wait, self._stamp(), wait_id=link, state="closed")
+        if in_call:
+            self.send(receipts.Progress, self._stamp(), milestone="child", value=link)
 
     def check_paused(self, until: int | None) -> None:
         """Between two tries of the deliverable check. None ends the pause."""
@@ -132,7 +147,12 @@ class RunReporter(ReceiptBuilder):
         Its other waits cannot end meanwhile, so they are not reported as valid.
         """
         for wait in self._record.open_waits():
-            if state == "closed":
+            link = wait.child and self._record.steps[wait.step].asked.operation_id
+            if link and state == "closed":
+                self.child_awaited(link, wait.owner or "", wait.child or "")
+            elif link:
+                self.child_left(link)
+            elif state == "closed":
                 self.wait_opened(msgspec.structs.replace(wait, at=self._stamp()))
             elif wait.kind != "effect":
                 self.send(receipts.Wait, self._stamp(), wait_id=wait.token, state="closed")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from keylane.messages.results import RunUsage, Source, TokenUsage
-from keylane.messages.runs import ListedStatus, RunRef
+from keylane.messages.runs import ChildStatus, ListedStatus, RunRef
 from keylane.messages.standing import Hold, NotBefore, PendingRequest
 
 
@@ -128,6 +128,9 @@ class RunDetail(RunRef, frozen=True):
     quarantine: list[str] | None
     retried_as: str | None
     resolved_by: str | None
+    parent_run_id: str | None
+    root_run_id: Annotated[str | None, Meta(description="The first of its ancestors.")]
+    children: Annotated[dict[ChildStatus, int], Meta(description="How many have each status.")]
     recovered: bool
     actions: Annotated[int, Meta(description="How many were taken on it. Give it as `seen`.")]
     pending: PendingRequest | None

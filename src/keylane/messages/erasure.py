@@ -14,6 +14,7 @@ class AgentFinds(Struct, frozen=True, kw_only=True):
     runs: int
     open_runs: int  # of those
     arriving: int  # events that are still in Kafka, and have no run
+    children: int  # the descendants of its runs, of any agent. They go too
     sessions: int
     shared_sessions: int  # these keep the turns of others
     artifacts: int

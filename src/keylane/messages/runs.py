@@ -9,6 +9,8 @@ ListedStatus = Literal[
     "queued", "running", "waiting", "quarantined", "completed", "failed", "cancelled"
 ]
 
+ChildStatus = Literal[ListedStatus, "delayed", "arriving", "refused", "removed"]
+
 
 class RunRef(Struct, frozen=True):
     run_id: str
@@ -32,6 +34,19 @@ class RunSummary(RunRef, frozen=True):
     retried_as: str | None = None
     resolved_by: str | None = None  # the linked run that succeeded
     tenant: str | None = None
+
+
+class ChildSummary(RunRef, frozen=True):
+    """A run that another has asked for. `run_id` is the one that the parent was given."""
+
+    status: ChildStatus
+    awaited: bool  # the parent waits for it now
+    key: str | None
+    answered_by: str | None  # its retry, or the run that has its event. The status is that one's
+    asked_at: datetime
+    due_at: datetime | None  # while it is delayed
+    ended_at: datetime | None
+    error: str | None
 
 
 class QuarantinedRun(RunRef, frozen=True):

@@ -16,6 +16,7 @@ Hold = Annotated[
         "tenant_rate_limit",
         "tenant_cap",
         "call_limit",
+        "child",
         "slot",
         "claim",
     ],

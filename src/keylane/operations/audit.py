@@ -25,6 +25,7 @@ from keylane.messages.audit import (
 from keylane.messages.dispatch import Admit, Append, Dismiss
 from keylane.operations import debugging
 from keylane.operations.conversation import conversation_of
+from keylane.operations.finding.children import count_children
 from keylane.operations.pending_finishes import visible_state
 from keylane.operations.queries import from_text, moment, rows_of
 from keylane.operations.runs import StoredRun, find
@@ -82,6 +83,9 @@ def detail_of(db: Database, run: StoredRun) -> RunDetail:
         quarantine=from_text(run.row.quarantine),
         retried_as=run.row.retried_as,
         resolved_by=run.row.resolved_by,
+        parent_run_id=event.parent.run_id if event.parent else None,
+        root_run_id=event.parent.root if event.parent else None,
+        children=count_children(db, run_id),
         recovered=record.recovered,
         actions=len(actions_on(run)),
         pending=pending_request(db, run),

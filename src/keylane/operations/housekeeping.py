@@ -25,6 +25,7 @@ from keylane.operations.retention import sweep
 from keylane.operations.runs import find
 from keylane.operations.schedules.watch import ScheduleWatch
 from keylane.operations.standing.backlogs import Backlogs
+from keylane.operations.standing.parents import OpenChildren
 from keylane.project.model import Project
 from keylane.settings import Settings
 from keylane.store.database import Database, scalar, vacuum
@@ -64,6 +65,7 @@ class Housekeeper(DatabaseService):
         self._slot_waits = SlotWaits()
         self._backlogs = Backlogs()
         self._schedules = ScheduleWatch(project, int(self._retention * SECOND))
+        self._open_children = OpenChildren(settings.lease_seconds)
         self._resolver = Resolver(int(self._retention * SECOND))
         self._indexes = IndexBuilder(settings)
         self._transactions = LongTransactions()
@@ -82,6 +84,7 @@ class Housekeeper(DatabaseService):
                 before, self._agents = self._agents, list_agents(db)
                 _publish(self._agents, before)
                 self._backlogs.measure(db, self._agents)
+                self._open_children.measure(db)
                 metrics.ERASING_RUNS.set(scalar(db, SQL["count_erasing"]))
                 self._count_rate_waiters(db)
                 rest = (time.monotonic() - began) / MAX_DUTY_CYCLE
@@ -95,6 +98,7 @@ class Housekeeper(DatabaseService):
                 tidy_flows(db)
                 self._slot_waits.report(db, self._agents)
                 self._backlogs.report(db)
+                self._open_children.report(db)
                 self._resolver.turn(db, stop)
                 self._finish_erasures(db, stop)
                 self._vacuum(db, oldest_began)

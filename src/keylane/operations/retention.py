@@ -9,6 +9,7 @@ from keylane.artifacts.store import Artifacts
 from keylane.errors import Conflict, NotFound
 from keylane.ids import first_id_at
 from keylane.operations.drafts import close_drafts
+from keylane.operations.erasure.children import note_origins
 from keylane.operations.erasure.finishing import sweep_erased
 from keylane.operations.erasure.sessions import note_writers
 from keylane.operations.queries import now
@@ -41,6 +42,7 @@ def sweep(db: Database, artifacts: Artifacts, retention: int, stop: threading.Ev
         expired = [run_id for run_id, _ in rows if run_id not in failed]
         close_drafts(db, artifacts, expired)
         note_writers(db, expired)
+        note_origins(db, expired)
         # Artifacts go first: if this is interrupted, the rows still say what is left to do.
         # No journal knows them all, because each is stored before whatever refers to it.
         artifacts.delete_runs(expired)

@@ -363,6 +363,7 @@ class SandboxRun:
         return ("sleep", due) in timers and due > self._memory.now() and not record.cancel
 
     def _execute(self) -> Move | End | None:
+        self._family.agents = self._environment.agents
         if agent := self._environment.agents.get(self._agent):
             return MemoryHost(self._environment, agent, self.trial, self._worker).execute(self.id)
         change = quarantine_change(self.id, self._memory.now(), ["its agent was removed"])

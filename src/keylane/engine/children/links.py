@@ -45,12 +45,14 @@ class Children:
         self._cancelled: set[str] = set()
         # A dict is slow to find its first item once many have left it.
         self._watching = OrderedDict[str, Step]()
+        self._in_calls: set[str] = set()
 
     async def start(
         self, step: Step, id: str, name: str, payload: bytes, *, awaited: bool, due: int = 0
     ) -> str:
         """Start a child, or join the one that has this `id`. Returns its run id, once stored."""
         run_id = await self.ask(step, id, name, payload, awaited=awaited, due=due, is_new=False)
+        self._in_calls.add(id)
         await self._execution.save()
         return run_id
 
@@ -89,6 +91,8 @@ class Children:
             submit=as_text(submit),
             due=due,
         )
+        if awaited:
+            self._recorder.reporter.child_awaited(id, child.agent, earlier or run_id)
         return earlier or run_id
 
     def leave(self, id: str) -> None:
@@ -105,6 +109,8 @@ class Children:
 
     def _write(self, action: Any, id: str, awaited: bool, **fields: Any) -> None:
         data = as_text(ChildWrite(action, id, awaited, **fields))
+        if action == "stop" and not awaited:
+            self._recorder.reporter.child_left(id, id in self._in_calls)
         self._recorder.writes.append(Write(WRITE_KIND, self._record.event.run_id, data))
 
     @contextmanager
@@ -158,9 +164,9 @@ class Children:
                 return Outcome(holder, "failed", error=f"its output is lost: {error}")
             return Outcome(holder, "completed", output)
         if heir := _heir(child):
-            self._follow(answer, holder=heir, shared=True)
+            self._follow(answer, child, holder=heir, shared=True)
         elif retry := _retried_as(answer.journal):
-            self._follow(answer, holder=retry, shared=len(child.events) > 1)
+            self._follow(answer, child, holder=retry, shared=len(child.events) > 1)
         elif may_retry and self._ended_for_an_earlier_plan(child):
             self._retry(answer, child)
         else:
@@ -168,10 +174,11 @@ class Children:
         self._execution.save()
         return None
 
-    def _follow(self, answer: Answer, **fields: Any) -> None:
+    def _follow(self, answer: Answer, child: Record, **fields: Any) -> None:
         self._passed.add((answer.id, answer.holder))
         cancel = self._cancel_detail() if answer.id in self._cancelled else None
         self._write("follow", answer.id, True, cancel=cancel, **fields)
+        self._recorder.reporter.child_awaited(answer.id, child.event.agent, fields["holder"])
 
     def _ended_for_an_earlier_plan(self, child: Record) -> bool:
         """A child that this plan has joined while it was well gets no second chance."""
@@ -189,7 +196,7 @@ class Children:
         parent = submits.parent_of(self._record.event, answer.id)
         submit = structs.replace(submit, event=structs.replace(submit.event, parent=parent))
         successor = {"holder": submit.event.run_id, "submit": as_text(submit), "retries": own}
-        self._follow(answer, shared=len(child.events) > 1, due=0, **successor)
+        self._follow(answer, child, shared=len(child.events) > 1, due=0, **successor)
 
 
 def _heir(child: Record) -> str | None:

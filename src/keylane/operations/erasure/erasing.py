@@ -96,7 +96,9 @@ def erase(
     hide_letters(settings, db, letters.values())
     replayed = {id for each in found for id in replayed_events(settings, db, each)}
     expected = list(replayed.union(*(each.arriving for each in found)))
-    ids = list({*expected, *(id for each in found for id in each.runs)})
+    ids = list({*expected, *(id for each in found for id in (*each.runs, *each.children))})
+    unsent = {id for (id,) in rows_of(db, "drop_unsent_children", ids=ids)}
+    ids = [id for id in ids if id not in unsent]
     shared = shared_sessions(db, found)  # while they still have their turns
     [(number,)] = rows_of(db, "begin_erasure", by=by, topics=as_text(topics), ids=ids)
     counts = {"sessions": len({it for each in found for it in each.lives} - shared)}
@@ -107,7 +109,8 @@ def erase(
     rewinding = [erased_since.NOTE] * erased_since.leave_out_of_rewinds(settings, db)
     progress = _await(db, artifacts, number, patience)
     [erasure] = list_erasures(db, before=number + 1, limit=1)
-    notes = [*_notes(erasure, progress), *rewinding]
+    delayed = [f"{_count(len(unsent), 'delayed child run')} will never start."] * bool(unsent)
+    notes = [*_notes(erasure, progress), *delayed, *rewinding]
     left = _left(erasure, progress) + ([unread] if unread else [])
     return _report(erasure, _summary(erasure), left, notes)
 

@@ -10,6 +10,7 @@ from keylane.messages.commands import SHOWN_LENGTH
 from keylane.messages.dead_letters import Letter
 from keylane.messages.erasure import AgentFinds
 from keylane.operations.erasure import sessions
+from keylane.operations.erasure.children import descendants
 from keylane.operations.erasure.framed import Framed
 from keylane.operations.erasure.letters import letters_of
 from keylane.operations.erasure.naming import SIDES, Naming, Namings, spellings_of
@@ -31,6 +32,7 @@ class Found:
     lost_parts: list[sessions.Part] = field(default_factory=list)  # in sessions that are gone
     matches: Matches = field(default_factory=no_matches)  # of its runs, events and letters
     keyed: set[int] = field(default_factory=set)  # the sessions whose key is the person
+    children: list[str] = field(default_factory=list)  # of any agent, at any depth
     letters: list[Letter] = field(default_factory=list)
 
     @property
@@ -57,7 +59,7 @@ class Found:
         return key != session or not self.keyed <= written
 
     def __bool__(self) -> bool:
-        return bool(self.runs or self.arriving or self.lives or self.letters)
+        return bool(self.runs or self.arriving or self.lives or self.letters or self.children)
 
 
 class Search(NamedTuple):
@@ -81,7 +83,8 @@ def find_person(
         if not wanted or each.agent in wanted
     }
     _add_keyed(found, sessions.lives_by_key(db, namings, session_ids))
-    owners = {id: agent for agent, each in found.items() for id in (*each.runs, *each.arriving)}
+    owners = {id: agent for agent, each in found.items() for id in each.children}
+    owners |= {id: agent for agent, each in found.items() for id in (*each.runs, *each.arriving)}
     framed = Framed(settings)
     theirs = letters_of(settings, framed, namings, spellings, owners)
     for agent, letters in theirs.items():
@@ -114,6 +117,7 @@ def _in_agent(
         parts=[each for each in parts if each.life in kept],
         earlier_parts=sessions.earlier_parts(db, naming, spellings),
         lost_parts=[each for each in parts if each.life not in kept],
+        children=[id for id in descendants(db, naming, spellings, runs) if id not in expected],
         matches={it: (stored[it] | in_kafka[it]) & {*runs, *arriving} for it in SIDES},
     )
 
@@ -165,6 +169,7 @@ def measure(db: Database, found: Found, shared: set[int]) -> AgentFinds:
         matched_by=found.naming.matched_by(found.by_key, found.by_session),
         ambiguous=found.ambiguous,
         arriving=len(found.arriving),
+        children=len(found.children),
         sessions=len(found.lives - shared),
         shared_sessions=len(found.lives & shared),
         dead_letters=len(found.letters),

@@ -43,6 +43,7 @@ def finish(db: Database, artifacts: Artifacts, stop: threading.Event | None = No
     while not stop.is_set() and (runs := rows_of(db, "erased_runs_to_remove", limit=BATCH)):
         ids, at = [each.run_id for each in runs], now(db)
         # The journals go last: if this is cut off, they still say what is left to do.
+        rows_of(db, "erase_children", ids=ids)
         follow_events(db, ids)
         give_back_unerased(db, ids)
         pass_on_unerased(db, ids)

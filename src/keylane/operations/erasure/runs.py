@@ -108,6 +108,11 @@ def events_in_kafka(
 ) -> dict[str, Matches]:
     """Their run ids, by agent. The topics are read in the order of an event's way through them."""
     found: dict[str, Matches] = defaultdict(no_matches)
+    with db.cursor() as cursor:  # first, children that have yet to be sent there
+        for (submit,) in cursor.stream(SQL["read_coming_children"]):
+            for event in _carried_by(_decode_carrier(submit)):
+                naming = namings.of(event.agent)
+                _match(found[naming.agent], naming, spellings, event)
     admin = clients.admin(settings)
     for name in ("events", "commands", "dispatch"):
         topic = settings.topic(name)

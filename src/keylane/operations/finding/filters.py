@@ -28,6 +28,7 @@ class RunFilter(NamedTuple):
     failed_since: datetime | None = None
     ids: list[str] | None = None
     tenant: str | None = None
+    parent: str | None = None  # the run that asked for it
 
 
 def typed_filter(typed: Mapping[str, Any], *, to_act: bool = False) -> RunFilter:
@@ -74,6 +75,14 @@ def stored_tenant(db: Database, tenant: str | None) -> str | None:
     if tenant == tenant.strip() or rows_of(db, "has_tenant", tenant=exact)[0][0]:
         return exact
     return as_text(tenant_name(tenant.strip()))
+
+
+def children_among(db: Database, parent: str, ids: list[str] | None) -> list[str]:
+    """With the retries and the collecting runs that answer for them."""
+    found = {id for (id,) in rows_of(db, "ids_of_children", parent=parent)}
+    if not (found or rows_of(db, "stored_runs", ids=[parent])):
+        raise NotFound(f"No run has the id {parent}. See `keylane runs list`.")
+    return list(found if ids is None else found.intersection(ids))
 
 
 def full_deployment(db: Database, start: str, of_ended_runs: Iterable[str]) -> str:

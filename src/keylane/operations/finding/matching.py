@@ -9,6 +9,7 @@ from keylane.messages.results import ENDED
 from keylane.messages.runs import RunSummary
 from keylane.operations.finding.filters import (
     RunFilter,
+    children_among,
     full_deployment,
     lanes_of,
     names_of,
@@ -28,6 +29,8 @@ class Matching:
 
     def __init__(self, db: Database, wanted: RunFilter) -> None:
         self._db = db
+        if wanted.parent is not None:
+            wanted = wanted._replace(ids=children_among(db, wanted.parent, wanted.ids))
         agents = None if wanted.agent is None else names_of(db, wanted.agent)
         self._values: dict[str, Any] = wanted._asdict() | {
             "agent": agents and agents[0],

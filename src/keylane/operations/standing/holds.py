@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from keylane.clock import to_datetime
 from keylane.journal.record import Record
+from keylane.messages.receipts import CHILD_OWNER
 from keylane.messages.standing import Hold
-from keylane.operations.queries import moment, rows_of
+from keylane.operations.queries import from_text, moment, rows_of
 from keylane.operations.runs import StoredRun, find
 from keylane.store.database import Database
 
@@ -53,6 +54,7 @@ class Waiting(NamedTuple):
 
 
 _PAUSE = Cause("pause", "its agent is paused")
+_OF_A_CHILD = f"its {CHILD_OWNER}"  # how health begins such a reason
 _NO_WORKER = Cause("no_worker", "no worker is alive")
 
 
@@ -63,8 +65,10 @@ def read_room(db: Database, agent: str) -> Room:
 def waiting_of(db: Database, run: StoredRun, room: Room) -> Waiting:
     agent, row = run.record.event.agent, run.row
     if row.state == "waiting":
-        return _for_call(row, run.record, room)
-    return _to_execute(db, agent, run.run_id, row, room, first=not row.behind)
+        own = _for_call(row, run.record, room)
+    else:
+        own = _to_execute(db, agent, run.run_id, row, room, first=not row.behind)
+    return Waiting((*own.causes, *_for_children(db, agent, run.run_id, row)))
 
 
 def waiting_of_lane(db: Database, lane: Any, room: Room) -> Waiting:
@@ -73,6 +77,7 @@ def waiting_of_lane(db: Database, lane: Any, room: Room) -> Waiting:
         own = _to_execute(db, lane.agent_name, lane.run_id, lane, room, first=True)
     else:
         own = _for_call(lane, find(db, lane.run_id).record, room) if lane.in_line else Waiting()
+    own = Waiting((*own.causes, *_for_children(db, lane.agent_name, lane.run_id, lane)))
     if not (lane.active_run_id and lane.waiting):
         return own
     behind = [Cause("key", "the active run has the key"), *_of_agent(room, fresh=True)]
@@ -84,6 +89,18 @@ def _for_call(row: Any, record: Record, room: Room) -> Waiting:
     words = f"a call waits for {' and for '.join(dict.fromkeys(limits))}"
     pause = [_PAUSE] * (room.paused and record.pausable)
     return Waiting((*pause, Cause("call_limit", words)) if limits else ())
+
+
+def _for_children(db: Database, agent: str, run_id: str, row: Any) -> list[Cause]:
+    if row.quarantine or row.state not in ("waiting", "running"):
+        return []
+    [found] = rows_of(db, "read_awaited", parent=run_id, agent=agent)
+    if not found.children:
+        return []
+    if found.stuck and (reason := from_text(found.stuck)["reason"]).startswith(_OF_A_CHILD):
+        return [Cause("child", reason)]
+    others = f" and {found.children - 1:,} more" if found.children > 1 else ""
+    return [Cause("child", f"it awaits its {CHILD_OWNER}{found.first}{others}")]
 
 
 def _to_execute(

@@ -59,14 +59,13 @@ begin
         end if;
     end loop;
     if entering <> '{}' then
-        with refused as (
-            update children c set refusal = r.reason, due = null, retries = null,
-                holder = case when c.due is null then c.holder else c.retries end,
-                submit = case when c.due is null then c.submit end
-            from child_refusals(entering) r where c.id = r.link
-            returning c.id
-        )
-        select changed || array_agg(id) into changed from refused;
+        for w in select * from child_refusals(entering) loop
+            update children set refusal = w.reason, due = null, retries = null,
+                holder = case when due is null then holder else retries end,
+                submit = case when due is null then submit end
+            where id = w.link;
+            changed := changed || w.link;
+        end loop;
     end if;
     perform send_child(id) from unnest(sending) id;
     insert into child_news (due, id) select moment, id from unnest(changed) id;

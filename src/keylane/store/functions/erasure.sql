@@ -44,6 +44,9 @@ begin
     delete from journal where run_id = any (ids);
     delete from signals where run_id = any (ids);
     delete from emits where run_id = any (ids);
+    delete from children where parent = any (ids);
+    update children set submit = null where holder = any (ids) and submit is not null;
+    delete from child_origins where run_id = any (ids) or origin = any (ids);
     delete from rechecks where run_id = any (ids);
     delete from unreported_quarantines where run_id = any (ids);
     delete from waits where run_id = any (ids) and (kind <> 'effect' or decision is not null);

@@ -35,6 +35,8 @@ from pg_replication_slots where age(xmin) > 0;
 -- name: expired_runs
 -- A run is kept while its effect is unknown, while its verdict needs a person, and while its retry
 -- or the run that restarted it may refer to its artifacts.
+-- A child is kept while a parent that awaited it is, since a retry would ask for it again, and a parent
+-- while a child of its own is open.
 -- Only the api role copies verdicts. Where none ever has, a failed check stands for one, and the last
 -- column says that only the run's journal knows.
 with copy as (select offsets <> '{}' as has_verdicts from verdict_position)
@@ -49,6 +51,12 @@ where run_id > %(after)s and run_id < %(created_before)s and ended_at < %(before
     and (check_failed is not true or resolved_by is not null or (select has_verdicts from copy))
     and not exists (select from runs r where r.run_id = e.retried_as)
     and not exists (select from runs r where r.run_id = e.restarted_as)
+    and not exists (select from children where holder = e.run_id and queues is not null offset 0)
+    and not exists (
+        select from children c where parent = e.run_id
+            and (submit is not null or exists (select from live where run_id = c.holder offset 0))
+        offset 0
+    )
 order by run_id limit %(limit)s;
 
 -- name: note_failed_checks
@@ -58,6 +66,8 @@ update ended set check_failed = true where run_id = any (%(ids)s) and check_fail
 with journals as (delete from journal where run_id = any (%(ids)s)),
     decided as (delete from waits where run_id = any (%(ids)s)),
     unread as (delete from signals where run_id = any (%(ids)s)),
+    links as (delete from children where parent = any (%(ids)s)),
+    origins as (delete from child_origins where run_id = any (%(ids)s) or origin = any (%(ids)s)),
     unchecked as (delete from rechecks where run_id = any (%(ids)s))
 delete from ended where run_id = any (%(ids)s);
 

@@ -1,6 +1,7 @@
 """Lets parents and children take turns, as the scheduler and the workers would."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any, Protocol, Self
 
 from msgspec import structs
@@ -12,6 +13,8 @@ from keylane.journal.record import Record
 from keylane.journal.values import decode
 from keylane.messages.commands import Submit
 from keylane.messages.dispatch import Admit, Append, Dismiss, Dispatch, Interrupt, Release
+from keylane.project.model import Agent
+from keylane.testing.children.cycles import Cycles, Seat, Terms
 from keylane.testing.children.lanes import Lanes
 from keylane.testing.children.table import ChildRow, MemoryChildren
 
@@ -66,6 +69,7 @@ class Family:
     def __init__(self, store: Store) -> None:
         self._store, self._table = store, store.children
         self.runs: dict[str, Any] = {}  # every run, related or not
+        self.agents: Mapping[str, Agent] = {}  # by each of their names
         self._asked_by: dict[str, list[str]] = {}
         self._delays: dict[str, int] = {}  # of each child: how many lie between it and its root
         self._open: dict[str, Member] = {}
@@ -73,6 +77,29 @@ class Family:
         self._delayed: dict[str, tuple[int, Submit]] = {}
         self._lanes = Lanes()
         self._strangers: dict[str, list[Member]] = {}  # by lane: runs that no child has met
+        self._table.refusal = Cycles(self._table, self).refusal
+
+    def in_lane(self, lane: str) -> Iterator[str]:
+        runs = chain(
+            self._lanes.runs_in(lane),
+            (it.id for it in self._strangers.get(lane, ()) if it.id not in self._delays),
+        )
+        return (run for run in runs if not self._table.has_ended(run))
+
+    def seat_of(self, run_id: str) -> Seat:
+        event = self.runs[run_id].record.event
+        return Seat(event.agent, None if event.tenant is None else as_text(event.tenant))
+
+    def terms_of(self, agent: str) -> Terms:
+        if not (found := self.agents.get(agent)):
+            return Terms(agent, 1, None, False)
+        rule, tenant, slots = (
+            found.spec.concurrency,
+            found.spec.tenant,
+            found.spec.max_concurrent_runs,
+        )
+        drops = bool(rule and rule.on_conflict == "drop")
+        return Terms(found.name, slots, tenant.max_concurrent_runs if tenant else None, drops)
 
     def enrol(self, run: Member) -> None:
         self.runs[run.id] = run

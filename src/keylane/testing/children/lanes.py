@@ -1,7 +1,7 @@
 """The lanes that children enter. The scheduler's own rules decide what becomes of each."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec import UNSET, Raw
 
@@ -40,6 +40,9 @@ class Lanes:
 
     def has_key(self, run_id: str) -> bool:
         return self.holder(self._places[run_id][0]) == run_id and run_id not in self._held
+
+    def runs_in(self, lane: str) -> Iterable[str]:
+        return self._queues.get(lane, ())
 
     def holder(self, lane: str) -> str | None:
         return next(iter(self._queues.get(lane, ())), None)

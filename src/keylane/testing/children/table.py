@@ -33,6 +33,8 @@ class ChildRow:
 
 
 class MemoryChildren:
+    refusal: Callable[[ChildRow], str | None]  # why its parent may not await it
+
     def __init__(self, journal: Callable[[str], list[Row]]) -> None:
         self._journal = journal
         self.rows: dict[str, ChildRow] = {}
@@ -60,9 +62,8 @@ class MemoryChildren:
         journal = self._journal(row.holder) if row.holder in self._ended and row.holder else []
         return Answer(row.id, number, row.holder, row.refusal, journal)
 
-    def refusal(self, row: ChildRow) -> str | None:
-        """Why its parent may not await it."""
-        return None
+    def has_ended(self, run_id: str | None) -> bool:
+        return run_id in self._ended
 
     def write(self, write: Write) -> None:
         given = _read_write(write.data)

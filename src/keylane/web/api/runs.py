@@ -6,9 +6,17 @@ from fastapi import Query
 from pydantic import Field
 
 from keylane.messages.api import Page
-from keylane.messages.runs import FailureGroup, ListedStatus, QuarantinedRun, RunSummary, TenantCost
-from keylane.operations import control
-from keylane.operations.finding import counts
+from keylane.messages.runs import (
+    ChildStatus,
+    ChildSummary,
+    FailureGroup,
+    ListedStatus,
+    QuarantinedRun,
+    RunSummary,
+    TenantCost,
+)
+from keylane.operations import control, runs
+from keylane.operations.finding import children, counts
 from keylane.operations.finding.filters import names_of, typed_filter
 from keylane.operations.finding.matching import Matching
 from keylane.store.database import Database
@@ -26,6 +34,7 @@ class Filters(Strict):
     status: ListedStatus | None = None
     key: str | None = None
     tenant: str | None = None
+    parent: Annotated[str | None, Field(description="The run that asked for it.")] = None
     error: Annotated[str | None, Field(description="Text anywhere in the error.")] = None
     cause: Annotated[str | None, Field(description="As `GET /failures` gives it.")] = None
     deployment: Annotated[
@@ -41,6 +50,10 @@ class Filters(Strict):
 
 class ListedRuns(Filters, Paged):
     pass
+
+
+class ListedChildren(Paged):
+    status: ChildStatus | None = None
 
 
 class ListedFailures(Numbered):
@@ -63,6 +76,29 @@ def list_runs(db: Database, asked: Annotated[ListedRuns, Query()]) -> Page[RunSu
     wanted = typed_filter(asked.model_dump(include=set(Filters.model_fields)))
     found, total = Matching(db, wanted).page(asked.limit, asked.cursor)
     return page_of(found, asked.limit, "run_id", total)
+
+
+@router.get("/runs/{run_id}/children")
+def list_children(
+    db: Database, run_id: str, asked: Annotated[ListedChildren, Query()]
+) -> Page[ChildSummary]:
+    """Oldest first, with those that are delayed, on their way or refused."""
+    parent = runs.find(db, run_id).run_id
+    counts = children.count_children(db, parent)
+    return children_page(db, parent, counts, asked.status, asked.cursor, asked.limit)
+
+
+def children_page(
+    db: Database,
+    parent: str,
+    counts: dict[ChildStatus, int],
+    status: ChildStatus | None,
+    cursor: str | None,
+    limit: int,
+) -> Page[ChildSummary]:
+    total = counts.get(status, 0) if status else sum(counts.values())
+    found = children.list_children(db, parent, status=status, after=cursor, limit=limit + 1)
+    return page_of(found, limit, "run_id", total)
 
 
 @router.get("/failures")
