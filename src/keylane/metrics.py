@@ -30,8 +30,10 @@ TOPIC_BLOCKED = Gauge(
 
 # Scheduler
 RUNS = Counter("keylane_runs", "Runs that ended, by outcome.", ["agent", "outcome"])
+EXPIRED_SIGNALS = Counter("keylane_expired_signals", "Signals that no run took.", ["agent"])
 
 # Worker
+KEPT_SIGNALS = Gauge("keylane_kept_signals", "Signals that no run has taken yet.", ["agent"])
 QUEUED_RUNS = Gauge("keylane_queued_runs", "Runs that have not started.", ["agent"])
 LIMITED_RUNS = Gauge(
     "keylane_limited_runs", "Queued runs that a debounce or a limit holds back.", ["agent", "cause"]

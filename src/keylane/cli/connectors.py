@@ -36,7 +36,12 @@ app = typer.Typer(help="See where connectors are, and run history again.", no_ar
 
 NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="An inbound connector.")]
 MAX_PEEKED = 1000
-_OUTCOMES = {"run": "would run", "filtered": "filtered out", "tombstone": "skipped, a tombstone"}
+_OUTCOMES = {
+    "run": "would run",
+    "signal": "would be a signal",
+    "filtered": "filtered out",
+    "tombstone": "skipped, a tombstone",
+}
 
 
 @app.callback()

@@ -2,24 +2,29 @@
 
 import os
 import sys
-from typing import Annotated
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from keylane.cli.operator import (
     PAGE,
     AgentOption,
-    IdArgument,
     artifacts,
     database,
     once_arrived,
     paged,
+    settings,
     user,
 )
 from keylane.cli.output import JsonOption, emit_one, emit_rows, warn
-from keylane.errors import UsageError
+from keylane.errors import Unreachable, UsageError
+
+if TYPE_CHECKING:
+    from keylane.messages.waits import KeySignal
 
 approvals = typer.Typer(help="Approvals that runs wait for.", no_args_is_help=True)
+signals = typer.Typer(help="Signals that are kept for keys.", no_args_is_help=True)
 effects = typer.Typer(help="Effects whose outcome is unknown.", no_args_is_help=True)
 
 ReasonOption = Annotated[str | None, typer.Option(help="Kept in the audit history.")]
@@ -65,22 +70,86 @@ def _decide(token: str, approved: bool, reason: str | None, as_json: bool) -> No
 
 
 def signal(
-    run_id: IdArgument,
+    target: Annotated[
+        str, typer.Argument(metavar="ID", help="A run's id, or with --key an agent's name.")
+    ],
     name: str,
     value: JsonArgument = None,
     token: Annotated[
         str | None,
         typer.Option(help="Answer only the wait with this resume token, from `keylane runs show`."),
     ] = None,
+    key: Annotated[
+        str | None, typer.Option(help="Send it to the run that holds this key, or else the next.")
+    ] = None,
+    keep_for: Annotated[
+        float | None, typer.Option(help="With --key: seconds to keep it for. By default, a day.")
+    ] = None,
+    event_id: Annotated[
+        str | None, typer.Option(help="Signals with the same id and name are sent once.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Send a run a signal. It is kept until the run waits for it."""
+    """Send a signal to a run, or to a key. It is kept until a run waits for it."""
     from keylane.operations import waits
 
+    if key is not None:
+        if token is not None:
+            raise UsageError("--token names a wait of one run, so it does not go with --key.")
+        emit_one(_signal_key(target, key, name, _bytes(value), keep_for, event_id), as_json)
+        return
+    if keep_for is not None:
+        raise UsageError("--keep-for needs --key. A run's own signal is kept until the run ends.")
     with database() as db:
-        once_arrived(db, run_id)
-        sent = waits.signal(db, artifacts(), run_id, name, _bytes(value), user(), token=token)
+        once_arrived(db, target)
+        sent = waits.signal(
+            db, artifacts(), target, name, _bytes(value), user(), token=token, once=event_id
+        )
         emit_one(sent, as_json)
+
+
+def _signal_key(
+    agent: str,
+    key: str,
+    name: str,
+    value: bytes | None,
+    keep_for: float | None,
+    event_id: str | None,
+) -> "KeySignal":
+    from keylane.lanes.signals import DEFAULT_KEEP_FOR
+    from keylane.operations.events import Sender
+    from keylane.operations.signals import sending
+
+    sent, keep_for = None, DEFAULT_KEEP_FOR if keep_for is None else keep_for
+    try:
+        with database() as db:
+            sending.require_keyed(db, agent)
+            sender = Sender(settings())
+            sent = sending.signal_key(
+                sender, agent, key, name, value, user(), keep_for=keep_for, event_id=event_id
+            )
+            return sending.once_stored(lambda: nullcontext(db), sent)
+    except Unreachable:
+        if sent is None:
+            raise
+        return sent  # a failure would have it sent again
+
+
+@signals.command("list")
+def list_kept_signals(
+    agent: AgentOption = None,
+    key: Annotated[str | None, typer.Option(help="Only this key's. It needs --agent.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the signals for keys that no run has taken yet, oldest first."""
+    from keylane.operations.signals.listing import list_kept
+
+    with database() as db:
+        rows = paged(
+            lambda last: list_kept(db, agent=agent, key=key, after=last, limit=PAGE), "signal_id"
+        )
+        columns = ["signal_id", "agent_name", "key", "name", "state", "by", "sent_at", "expires_at"]
+        emit_rows(rows, columns, as_json, empty="No kept signals.")
 
 
 @effects.command("list")

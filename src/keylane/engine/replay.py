@@ -12,6 +12,7 @@ from keylane.engine.emit_order import EmitOrder
 from keylane.engine.ordered_loop import StepFuture
 from keylane.engine.replay_loop import ReplayLoop
 from keylane.engine.results import Results
+from keylane.engine.signals import taking
 from keylane.engine.step import Perform
 from keylane.engine.values import Values
 from keylane.errors import (
@@ -292,6 +293,8 @@ class Replay:
         elif future.cancelled():
             pass
         elif not outcome.failure:
+            if outcome.result.signal:
+                taking.note_taken(self.recorder, outcome.result.signal)
             future.set_result(self._result(step.asked, outcome))
         elif outcome.failure == "aborted":
             future.set_exception(AbortTool(self._result(step.asked, outcome)))

@@ -10,6 +10,7 @@ from msgspec import Raw, structs
 
 from keylane.engine import deploys, migration, standing
 from keylane.engine.execution import AgentCode, Execution
+from keylane.engine.signals import taking
 from keylane.journal import emits
 from keylane.journal import entries as e
 from keylane.journal.record import DOES_NOT_FOLD, Record
@@ -109,6 +110,7 @@ async def _inherit(execution: Execution, retry_of: str) -> None:
         receipts = await execution.host.inherit_emits(records)
         execution.recorder.reporter.outgoing += receipts
     execution.recorder.add(e.Inherited(execution.recorder.stamp(), calls, earlier.interrupted))
+    taking.inherit(execution.recorder, earlier)
     execution.values.secrets |= execution.record.secrets()
     standing.dispute(execution, earlier)
     await standing.pair_off(execution)

@@ -7,6 +7,7 @@ from typing import Any
 from keylane.clock import SECOND
 from keylane.engine.large.open_steps import OpenSteps
 from keylane.engine.replay import Replay
+from keylane.engine.signals import taking
 from keylane.engine.step import NO_PERSON, Abandoned, Step
 from keylane.errors import Rejected, StepFailed, WaitTimeout
 from keylane.journal import entries as e
@@ -139,6 +140,8 @@ class DecisionStep:
                 raise Abandoned
             if step.unattended:
                 raise StepFailed(NO_PERSON)
+            if self._kind == "signal":
+                self._detail = taking.terms_of(step.recorder.record)
             terms = self._kind, self._owner, self.deadline, self._name, self._detail
             step.recorder.open_wait(step.state, self.token, *terms, wording=self._wording)
         try:

@@ -72,6 +72,7 @@ class Stored(Struct, frozen=True, omit_defaults=True, gc=False):
     exact: "Stored | None" = None
     secrets: tuple[str, ...] = ()  # the texts of its secret types, to mask wherever they turn up
     types: str | None = None  # as in `value_types`, if a connector writes the output with a schema
+    signal: str | None = None  # the id of the key's signal whose value it is
 
 
 NOTHING = Stored()
@@ -80,7 +81,7 @@ NOTHING = Stored()
 class Decision(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """How a wait was settled. It is stored in the wait's row, then in the journal."""
 
-    v: Literal[1]
+    v: Literal[1, 2]  # 2 for a key's signal: the run must say when it has taken that
     outcome: Literal[
         "approved",
         "rejected",

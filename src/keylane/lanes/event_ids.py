@@ -4,12 +4,12 @@ from typing import cast
 
 from keylane.clock import SECOND
 from keylane.lanes.rows import LaneTable, SeenEvent, seen_key
-from keylane.messages.commands import Event, Submit
+from keylane.messages.commands import Event, Signal, Submit
 
 _MAX_DEDUPE = 100 * 365 * 86400  # keeps the sum of times within 64 bits
 
 
-def first_run(rows: LaneTable, command: Submit, now: int) -> str | None:
+def first_run(rows: LaneTable, command: Submit | Signal, now: int) -> str | None:
     """The run that this event id has already made. If there is none, this one is remembered."""
     event = command.event
     key = seen_key(event.lane, command.event_id or "")
@@ -38,14 +38,14 @@ def written_together(one: int, other: int, span: int) -> bool:
     return abs(one - other) * 1000 < span
 
 
-def remembered_until(command: Submit) -> int:
+def remembered_until(command: Submit | Signal) -> int:
     """A rewind does not renew an old id, or a new event that has it would be dropped."""
     event = command.event
     at = event.at if event.written_at is None else min(event.at, event.written_at * 1000)
     return at + dedupe_span(command)
 
 
-def dedupe_span(command: Submit) -> int:
+def dedupe_span(command: Submit | Signal) -> int:
     return span_of(command.dedupe_for)
 
 

@@ -10,9 +10,9 @@ from confluent_kafka import Message
 
 from keylane import metrics
 from keylane.clock import to_datetime
-from keylane.lanes import rules
+from keylane.lanes import rules, signals
 from keylane.lanes.receipt_sender import ReceiptSender
-from keylane.messages.commands import Command, Event, Finish, Submit, Tick
+from keylane.messages.commands import Command, Event, Expire, Finish, Signal, Submit, Tick
 from keylane.messages.depth import make_room
 from keylane.messages.dispatch import Duplicate, receipt_header
 from keylane.messages.receipts import Status, receipt_key
@@ -54,6 +54,7 @@ class Scheduler:
     def __init__(self, settings: Settings, export: Export | None = None) -> None:
         self._export = export
         self._commands = settings.topic("commands")
+        self._events, self._letters = settings.topic("events"), settings.topic("dead-letters")
         self._topics = [settings.topic(name) for name in ("dispatch", "results", "health")]
 
     def handle(
@@ -72,11 +73,22 @@ class Scheduler:
                 batch.submit(command)
             elif isinstance(command, Finish):
                 batch.finish(command, summary, message.timestamp()[1] * 1000)
+            elif isinstance(command, Signal):
+                batch.signal(command)
+            elif isinstance(command, Expire):
+                self._expire(command, table, out, now)
             else:
                 batch.tick(command)
         out.after_commit(batch.count)
         if self._export:
             out.after_commit(partial(batch.export, self._export))
+
+    def _expire(self, command: Expire, table: Table[rules.Row], out: Output, now: int) -> None:
+        if signals.is_first_expiry(table, command, now):
+            event, headers = command.signal.event, signals.letter_headers(command, self._events)
+            out.send(self._letters, event.lane.encode(), bytes(command.signal.value), headers)
+            out.after_commit(metrics.DEAD_LETTERS.labels("scheduler").inc)
+            out.after_commit(metrics.EXPIRED_SIGNALS.labels(event.agent).inc)
 
     def wake(self, keys: Sequence[str], table: Table[rules.Row], out: Output, now: int) -> None:
         for key in keys:
@@ -115,6 +127,14 @@ class _Commands:
             self._dismiss(lane, decision.dismissal)
         for record in decision.then:
             self._send(self._dispatch, lane, _encode(record))
+
+    def signal(self, command: Signal) -> None:
+        decision = signals.pass_on(self._table, command, self._now)
+        if isinstance(decision, Duplicate):
+            self._duplicates[command.event.agent] += 1
+            if not command.announced or decision.of == decision.run_id:
+                return
+        self._send(self._dispatch, command.event.lane.encode(), _encode(decision))
 
     def finish(self, command: Finish, summary: _ResultSummary, at: int) -> None:
         ending = rules.finish(self._table, command, at)

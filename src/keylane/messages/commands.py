@@ -144,4 +144,28 @@ class Tick(Struct, frozen=True, kw_only=True, tag="tick", gc=False):
     at: int
 
 
-Command = Submit | Finish | Tick
+class Signal(Struct, frozen=True, kw_only=True, tag="signal", gc=False):
+    """For whichever run holds its lane's key. The scheduler passes it on to `dispatch`."""
+
+    v: Literal[2] = 2
+    event: Event  # its `run_id` is the signal's id
+    name: str
+    value: Raw
+    keep_for: float
+    by: str
+    timestamp: int | None = None  # its record's, in milliseconds
+    event_id: str | None = None  # this and the next two are as in a `Submit`
+    dedupe_for: float = 86400
+    announced: bool = False
+
+
+class Expire(Struct, frozen=True, kw_only=True, tag="expire", gc=False):
+    """Asks for the dead letter of a signal that nobody took. It may arrive twice."""
+
+    v: Literal[2] = 2
+    signal: Signal
+    at: int
+    in_doubt: bool = False  # a run that a restore forgot may have taken it
+
+
+Command = Submit | Finish | Tick | Signal | Expire

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 EMIT_ROLE = "emit"
 State = Literal["open", "replayed", "dismissed"]
-Became = Literal["run", "duplicate", "filtered", "dead_letter", "delivered", "sent"]
+Became = Literal["run", "signal", "duplicate", "filtered", "dead_letter", "delivered", "sent"]
 
 
 class Letter(Struct, frozen=True, kw_only=True):

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from keylane.messages.commands import Burst, Event
+from keylane.messages.commands import Burst, Event, Signal
 
 _RECEIPT_HEADER = "keylane-receipt"
 
@@ -94,4 +94,4 @@ class Duplicate(Struct, frozen=True, kw_only=True, tag="duplicate", gc=False):
     of: str
 
 
-Dispatch = Admit | Append | Release | Interrupt | Dismiss | Duplicate
+Dispatch = Admit | Append | Release | Interrupt | Dismiss | Duplicate | Signal

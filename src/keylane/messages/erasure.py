@@ -20,6 +20,7 @@ class AgentFinds(Struct, frozen=True, kw_only=True):
     artifacts: int
     unknown_effects: int
     dead_letters: int
+    signals: int = 0  # for a key
 
 
 class TopicWait(Struct, frozen=True):

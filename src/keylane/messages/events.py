@@ -15,6 +15,8 @@ EVENT_ID_HEADER = "keylane-event-id"
 # They are for those who have no project. A replay decodes the original bytes anew.
 DECODED_HEADER = "keylane-decoded"
 DECODED_KEY_HEADER = "keylane-decoded-key"
+# On a dead letter that concerns a signal's connector: each agent, with that signal's name or null.
+SIGNALS_HEADER = "keylane-signals"
 # On `replays`, before the run id of a replayed event that `when` left out. The record is a
 # tombstone, which tells those who are reading and then clears itself away.
 FILTERED = b"filtered/"
@@ -30,11 +32,23 @@ class Origin(Struct, frozen=True, gc=False):
     key: bytes | None
 
 
+class Address(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Makes a record a signal for a key, whose value is the record's."""
+
+    name: str
+    key: str
+    keep_for: float
+    by: str
+    lane: str | None = None  # of one that has been routed before, whose `key` may be cut short
+
+
 class Envelope(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    v: Literal[1]
+    v: Literal[1, 2]  # 2 for a signal
     agent: str
     run_id: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
     event_id: bytes | None = None
     origin: Origin | None = None  # of an event that is replayed from a source topic
     restored_at: int | None = None  # a restore then may have forgotten an earlier replay
+    signal: Address | None = None
+    signal_name: str | None = None  # of the connector through which its record is to go again
     sent_by: str | None = None  # the name of the send token

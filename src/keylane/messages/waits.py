@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from keylane.clock import from_datetime
+from keylane.messages.results import Source
 from keylane.messages.runs import RunRef
 
 NULL_RESULT = "With no result the step gets null, for good: a retry would take that null too."
@@ -54,6 +55,24 @@ class SentSignal(Struct, frozen=True):
     run_id: str
     name: str
     awaited: bool
+
+
+class KeySignal(Struct, frozen=True, kw_only=True):
+    """A signal for a key."""
+
+    signal_id: str
+    agent_name: str
+    key: str | None
+    name: str
+    state: Annotated[
+        Literal["sent", "kept", "delivered", "taken", "expired", "erased"],
+        Meta(description="`sent`: it is still in Kafka. `delivered`: its run has yet to read it."),
+    ]
+    run_id: Annotated[str | None, Meta(description="Once it is delivered or taken.")] = None
+    by: str | None
+    sent_at: datetime
+    expires_at: Annotated[datetime | None, Meta(description="Until it is taken.")] = None
+    source: Source | None = None
 
 
 class UnknownEffect(Struct, _Listed, frozen=True):

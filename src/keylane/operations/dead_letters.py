@@ -104,6 +104,7 @@ def read_letter(settings: Settings, message: Message) -> Stored:
     elif origin.topic == settings.topic("emits"):
         run_id = fields.get("run-id")
     value, headers = message.value() or b"", headers_of(message)
+    address = envelope.signal if envelope else None
     letter = Letter(
         letter_id=f"{message.partition()}-{message.offset()}",
         at=to_datetime(message.timestamp()[1] * 1000),
@@ -114,7 +115,7 @@ def read_letter(settings: Settings, message: Message) -> Stored:
         offset=origin.offset,
         agents=[name for name in fields.get("agent", "").split(",") if name],
         connector=fields.get("connector") or None,
-        key=_shown(key_shown(origin.key, headers)),
+        key=_shown(address.key if address else key_shown(origin.key, headers)),
         preview=(carried(headers).value or value)[:PREVIEW_BYTES].decode(errors="backslashreplace"),
         size=len(value),
         run_id=run_id,

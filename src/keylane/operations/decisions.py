@@ -14,6 +14,9 @@ from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
 from keylane.journal.values import decode
 from keylane.lanes.payloads import BadEvent, parse
+from keylane.messages.commands import MAX_RESULT_KEY
+from keylane.messages.events import Address
+from keylane.project.fields.basics import TEN_YEARS
 from keylane.tracing.steps import hand_over
 
 MAX_VALUE_BYTES = 1_000_000
@@ -31,6 +34,19 @@ def check_signal_name(name: str) -> None:
         check_name(name, "A signal's name")
     except ValueError as error:
         raise UsageError(f"{error}.") from None
+
+
+def checked_address(name: str, key: str, keep_for: float, by: str) -> Address:
+    check_signal_name(name)
+    if len(key) > MAX_RESULT_KEY:
+        raise UsageError(f"The key is longer than {MAX_RESULT_KEY:,} characters.")
+    try:
+        key.encode()
+    except UnicodeEncodeError:
+        raise UsageError("The key holds a character that is not valid Unicode.") from None
+    if not 0 < keep_for <= TEN_YEARS:
+        raise UsageError("A signal is kept for more than 0 seconds, and for at most 10 years.")
+    return Address(name, key, keep_for, by)
 
 
 def checked_value(value: bytes) -> bytes:

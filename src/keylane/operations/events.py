@@ -14,7 +14,7 @@ from keylane.errors import UsageError
 from keylane.ids import new_run_id
 from keylane.jsonlines import describe, read_values
 from keylane.lanes.payloads import BadEvent, parse
-from keylane.messages.events import ENVELOPE_HEADER, Envelope
+from keylane.messages.events import ENVELOPE_HEADER, Address, Envelope
 from keylane.settings import Settings
 from keylane.streams import clients, topics
 
@@ -78,6 +78,11 @@ class Sender:
         self.check(event)
         return self._deliver(agent, [event], event_id, headers, run_id, sent_by)[0]
 
+    def signal(self, agent: str, address: Address, value: bytes, event_id: str | None) -> str:
+        """Send a signal to a key. Returns its id once Kafka has stored it."""
+        self.check(value)
+        return self._deliver(agent, [value], event_id, signal=address)[0]
+
     def send_file(
         self,
         agent: str,
@@ -113,6 +118,7 @@ class Sender:
         headers: Mapping[str, bytes] | None = None,
         only_id: str | None = None,
         sent_by: str | None = None,
+        signal: Address | None = None,
     ) -> list[str]:
         check_agent(agent, ())
         if event_id is not None and not 0 < len(event_id) <= MAX_EVENT_ID_LENGTH:
@@ -124,7 +130,12 @@ class Sender:
         try:
             for run_id, event in zip(run_ids, events, strict=True):
                 envelope = Envelope(
-                    v=1, agent=agent, run_id=run_id, event_id=encoded_id, sent_by=sent_by
+                    v=2 if signal else 1,
+                    agent=agent,
+                    run_id=run_id,
+                    event_id=encoded_id,
+                    sent_by=sent_by,
+                    signal=signal,
                 )
                 produce(
                     self._producer,

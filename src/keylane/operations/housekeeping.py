@@ -24,6 +24,8 @@ from keylane.operations.queries import apply, now, rows_of
 from keylane.operations.retention import sweep
 from keylane.operations.runs import find
 from keylane.operations.schedules.watch import ScheduleWatch
+from keylane.operations.signals.expiry import expire_signals
+from keylane.operations.signals.listing import KeptGauge
 from keylane.operations.standing.backlogs import Backlogs
 from keylane.operations.standing.parents import OpenChildren
 from keylane.project.model import Project
@@ -66,6 +68,7 @@ class Housekeeper(DatabaseService):
         self._backlogs = Backlogs()
         self._schedules = ScheduleWatch(project, int(self._retention * SECOND))
         self._open_children = OpenChildren(settings.lease_seconds)
+        self._kept_signals = KeptGauge()
         self._resolver = Resolver(int(self._retention * SECOND))
         self._indexes = IndexBuilder(settings)
         self._transactions = LongTransactions()
@@ -87,6 +90,7 @@ class Housekeeper(DatabaseService):
                 self._open_children.measure(db)
                 metrics.ERASING_RUNS.set(scalar(db, SQL["count_erasing"]))
                 self._count_rate_waiters(db)
+                self._kept_signals.measure(db, self._agents)
                 rest = (time.monotonic() - began) / MAX_DUTY_CYCLE
                 measure_at = began + min(rest, MAX_MEASURE_GAP)
             self._schedules.look(db)
@@ -96,6 +100,7 @@ class Housekeeper(DatabaseService):
             if in_charge := in_charge or scalar(db, SQL["try_housekeeping_lock"]):
                 _quarantine_removed(db, self._agents, stop)
                 tidy_flows(db)
+                expire_signals(db, stop)
                 self._slot_waits.report(db, self._agents)
                 self._backlogs.report(db)
                 self._open_children.report(db)

@@ -25,7 +25,8 @@ def sweep(db: Database, artifacts: Artifacts, retention: int, stop: threading.Ev
     at = now(db)
     before = at - retention
     bounds = {"before": before, "created_before": first_id_at(before), "limit": SWEEP_BATCH}
-    for query in ("delete_duplicates", "delete_expired_sessions"):
+    signals = "delete_key_signals", "delete_sent_signals"
+    for query in ("delete_duplicates", "delete_expired_sessions", *signals):
         while db.execute(SQL[query], bounds | {"now": at}).rowcount and not stop.is_set():
             pass
     prune_deployments(db, before)

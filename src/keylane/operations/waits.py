@@ -11,6 +11,7 @@ from keylane.errors import Conflict, NotFound, UsageError
 from keylane.journal.changes import Outgoing, as_text
 from keylane.journal.entries import NOTHING, Decision, Stored
 from keylane.journal.values import MAX_INLINE_BYTES
+from keylane.lanes.keys import event_id_digest
 from keylane.messages.api import MAX_TOTAL
 from keylane.messages.audit import RunDetail
 from keylane.messages.results import ENDED
@@ -184,16 +185,29 @@ def signal(
     *,
     owner: str | None = None,
     token: str | None = None,
+    once: str | None = None,
 ) -> SentSignal:
     """`value` is JSON. A signal that the run does not wait for yet is kept until it does.
 
     With `owner`, it only answers an open wait of that owner's. With `token`, it only answers that
-    very wait.
+    very wait. With `once`, a sender's repeat gets the first one's answer and sends nothing.
     """
     decisions.check_signal_name(name)
     run_id = find(db, run_id).run_id
-    _signal_waits(db, run_id, name, owner, token)  # a signal that is refused stores nothing
-    return _signal(db, run_id, name, _stored(db, artifacts, run_id, value), by, owner, token)
+    digest = event_id_digest(msgspec.json.encode([by, name, once])) if once else None
+    try:
+        _signal_waits(db, run_id, name, owner, token)  # a signal that is refused stores nothing
+        stored = _stored(db, artifacts, run_id, value)
+        return _signal(db, run_id, name, stored, by, owner, token, digest)
+    except (Conflict, NotFound):  # the first may have answered the wait, or ended the run
+        if first := _sent_before(db, run_id, name, digest):
+            return first
+        raise
+
+
+def _sent_before(db: Database, run_id: str, name: str, digest: str | None) -> SentSignal | None:
+    rows = rows_of(db, "read_sent_signal", run_id=run_id, once=digest) if digest else []
+    return SentSignal(run_id, name, rows[0].awaited) if rows else None
 
 
 @optimistic
@@ -205,14 +219,25 @@ def _signal(
     by: str,
     owner: str | None,
     token: str | None,
+    digest: str | None,
 ) -> SentSignal:
+    if first := _sent_before(db, run_id, name, digest):
+        return first
     waits = _signal_waits(db, run_id, name, owner, token)
     decision = Decision(v=1, outcome="signalled", by=by, at=now(db), value=value)
-    if waits:
+    detail = decisions.decision_detail(waits[0], decision) if waits else {"by": by, "name": name}
+    terms = {
+        "run_id": run_id,
+        "name": name,
+        "decision": as_text(decision),
+        "detail": as_text(detail),
+    }
+    if digest:
+        act(db, "signal_once", **terms, once=digest, token=waits[0].token if waits else None)
+    elif waits:
         _decide(db, waits[0], decision, [])
     else:
-        detail = as_text({"by": by, "name": name})
-        act(db, "keep_signal", run_id=run_id, name=name, decision=as_text(decision), detail=detail)
+        act(db, "keep_signal", **terms)
     return SentSignal(run_id, name, awaited=bool(waits))
 
 

@@ -4,6 +4,7 @@ import graphlib
 from collections.abc import Collection, Iterator
 from pathlib import PurePosixPath
 
+from keylane.project.checks.signals import signal_problems
 from keylane.project.code import ProjectCode
 from keylane.project.conditions import Condition
 from keylane.project.documents import YamlNode
@@ -48,6 +49,7 @@ def load_connectors(
         elif spec := validate(ConnectorSpec, node, problems, name=PurePosixPath(file).stem):
             problems.extend(_unknown_agents(spec, node, names, agents))
             problems.extend(_check(spec, node))
+            problems.extend(signal_problems(spec, node, agents))
             problems.extend(link_connector(spec, node, code))
             problems.extend(check_extras(spec, node))
             loaded.append((spec, node))
@@ -91,7 +93,8 @@ def _duplicates(loaded: _Loaded) -> Iterator[Problem]:
     for spec, node in loaded:
         topic = spec.config.topic
         for index, agent in enumerate(spec.agents):
-            for what in {*spec.statuses} if spec.mode == "outbound" else {"inbound"}:
+            inbound = f"signal {spec.signal.name}" if spec.signal else "inbound"
+            for what in {*spec.statuses} if spec.mode == "outbound" else {inbound}:
                 if first := routes.get((topic, agent, what)):
                     cause = f"{first.place.file} already connects {agent} and {topic}"
                     yield Problem(node.at("agents", index), f"{cause}; list the pair once")
@@ -102,7 +105,7 @@ def _cycles(loaded: _Loaded) -> Iterator[Problem]:
     """Finds results that come back as events for ever. A `when` on the way can end that."""
     edges: dict[tuple[str, str], YamlNode] = {}
     for spec, node in loaded:
-        for name in spec.agents if spec.when is None else ():
+        for name in spec.agents if spec.when is None and not spec.signal else ():
             topic, agent = f"topic {spec.config.topic}", f"agent {name}"
             edges[(topic, agent) if spec.mode == "inbound" else (agent, topic)] = node
     graph: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()

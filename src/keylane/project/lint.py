@@ -79,6 +79,9 @@ def connector_warnings(spec: ConnectorSpec, node: YamlNode) -> Iterator[Problem]
     for path in spec.event_id or ():
         if cause := _mistaken(path, "an event id", "no duplicate will be found"):
             yield Problem(node.at("event_id"), cause)
+    key = spec.signal.key if spec.signal else None
+    if cause := _mistaken(key, "a signal's key", "every record will be a dead letter"):
+        yield Problem(node.at("signal", "key"), cause)
     prefixes = ("output", *_PREFIXES) if spec.value == "output" else ()
     harm = "every result will be a dead letter"
     if cause := _mistaken(spec.key, "the key", harm, prefixes, spec.value):

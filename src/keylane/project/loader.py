@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 
 from keylane.errors import UsageError
+from keylane.project.checks.signals import signal_warnings
 from keylane.project.code import ProjectCode
 from keylane.project.connectors import load_connectors
 from keylane.project.documents import YamlNode, overlay, read_document
@@ -86,6 +87,8 @@ class _Loader:
         for connector, node in zip(connectors, of_kafka, strict=True):
             warnings.update(change_event_warnings(connector.spec, node, keys))
             warnings.update(connector_warnings(connector.spec, node))
+            specs = (each.spec for each in connectors)
+            warnings.update(signal_warnings(connector.spec, node, self.agents, specs))
         return Project(
             self.directory,
             self.deployment,

@@ -33,6 +33,7 @@ class WorkflowCode:
     parts: dict[str, str]  # the digest of each function, class and constant
     lambdas: tuple[Place, ...]  # that it gives to `run.call`
     doubtful_emits: tuple[Problem, ...]
+    signals: frozenset[str | None]  # the names that it waits for. None for one that is computed
 
 
 def workflow_code(code: ProjectCode, reference: str) -> WorkflowCode:
@@ -45,7 +46,8 @@ def workflow_code(code: ProjectCode, reference: str) -> WorkflowCode:
     except RecursionError:
         raise LoadError("the workflow has an expression that is nested too deeply") from None
     reached = tuple(sorted(serializer.tools, key=lambda tool: tool.name))
-    return WorkflowCode(digest, reached, parts, tuple(serializer.lambdas), tuple(serializer.emits))
+    found = tuple(serializer.lambdas), tuple(serializer.emits), frozenset(serializer.signals)
+    return WorkflowCode(digest, reached, parts, *found)
 
 
 def _emit_fault(node: ast.AST) -> str | None:
@@ -109,6 +111,7 @@ class _Serializer:
         self.tools: set[Tool] = set()
         self.lambdas: list[Place] = []
         self.emits: list[Problem] = []
+        self.signals: set[str | None] = set()
         self._code = code
         self._modules: dict[str, _TopLevel] = {}
         self._pending: list[tuple[str, str]] = []
@@ -196,6 +199,8 @@ class _Serializer:
             return [self._write(each, scope) for each in node if not _is_inert(each)]
         if not isinstance(node, ast.AST):
             return ascii(node)
+        if isinstance(node, ast.Attribute) and node.attr == "signal" and use != "called":
+            self.signals.add(None)  # it is passed around
         if parts := _dotted(node):
             return self._name(parts, scope, use)
         if cause := _emit_fault(node):
@@ -217,6 +222,10 @@ class _Serializer:
         is_step = isinstance(call.func, ast.Attribute) and call.func.attr == "call"
         if is_step and call.args and isinstance(call.args[0], ast.Lambda):
             self.lambdas.append(Place(self._code.files[scope.module] or "", call.args[0].lineno))
+        if isinstance(call.func, ast.Attribute) and call.func.attr == "signal":
+            given = call.args or [each.value for each in call.keywords if each.arg == "name"]
+            name = given[0] if given else None
+            self.signals.add(str(name.value) if isinstance(name, ast.Constant) else None)
         use: _Use = "called" if function in _CALL_THEIR_ARGUMENTS else "mentioned"
         arguments = [
             self._write(each, scope, "step" if is_step and index == 0 else use)

@@ -9,7 +9,7 @@ from keylane.journal.changes import as_text
 from keylane.journal.record import Record
 from keylane.lanes import bursts, order, rules
 from keylane.lanes.rows import Held, Lane, SeenEvent, lane_of, seen_key
-from keylane.messages.commands import Event, Submit
+from keylane.messages.commands import Event, Signal, Submit
 from keylane.messages.dispatch import Dismiss, Dispatch, Duplicate
 from keylane.operations.queries import rows_of
 from keylane.recovery.runs import Runs
@@ -52,7 +52,7 @@ class Lanes(ChangelogTable[rules.Row]):
         if until > self._oldest and kept != seen:
             self.put(key, seen, due=until)
 
-    def seen_until(self, submit: Submit) -> int:
+    def seen_until(self, submit: Submit | Signal) -> int:
         """Until when its event id was taken, however long ago. Zero if it has made no run."""
         key = seen_key(submit.event.lane, submit.event_id or "")
         row = self.get(key)

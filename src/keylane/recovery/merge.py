@@ -16,7 +16,7 @@ from keylane.journal.changes import Change, as_text
 from keylane.journal.record import SalvagedRecord
 from keylane.lanes.event_ids import dedupe_span
 from keylane.lanes.rows import SeenEvent
-from keylane.messages.commands import Event, Finish, Submit
+from keylane.messages.commands import Event, Finish, Signal, Submit
 from keylane.messages.dispatch import Admit, Dismiss, Dispatch, Duplicate, Release
 from keylane.operations.following import heir_in
 from keylane.operations.queries import now, rows_of
@@ -29,6 +29,7 @@ from keylane.recovery.republish import Republisher
 from keylane.recovery.restarts import settle_restarts
 from keylane.recovery.run_index import RunIndex
 from keylane.recovery.runs import Runs, batches, timestamp_of
+from keylane.recovery.signals import Signals
 from keylane.recovery.sources import Routed, Sources
 from keylane.recovery.ticks import settle_schedules, unarrived_ticks
 from keylane.recovery.topic_reader import RunOutcome, RunReceipts, TopicReader, decode_outcome
@@ -71,8 +72,10 @@ class Merge:
             rows_of(self._db, "note_restore", detail=as_text({"by": by}))
         settle_restarts(self._db, self._runs)
         self._lanes.rebuild(self._db)
+        self._signals.catch_up(self._kept_since)
         self._schedule(router)
         settle_schedules(self._db, project, self._published, self._restored)
+        self._signals.expire_again(self._commands, self._diagnosis.is_lost("commands"))
         if "commands" in self._diagnosis.lost:
             self._find_abandoned(router.starts.topology.agents)
         self._republish(receipts)
@@ -93,11 +96,13 @@ class Merge:
         known_place = not diagnosis.lost.keys() & {"lanes", "commands"}
         commands = [*self._kafka.commands(positions if known_place else {})]
         commands += self._runs.take_commands()
-        self._submits = [each for each in commands if isinstance(each, Submit)]
+        self._submits = [each for each in commands if isinstance(each, Submit | Signal)]
+        self._commands = commands
         self._finishes = {each.run_id: each for each in commands if isinstance(each, Finish)}
         self._open_in_kafka = {r.run_id for _, r in rows.values() if not isinstance(r, SeenEvent)}
         oldest = min([self.now, *(submit.event.at for submit in self._submits)])
         self._lanes = Lanes(rows, self.now, oldest)
+        self._signals = Signals(self._db, self._kafka, self._lanes, self.now)
         admitted = (d.event.run_id for d in self._kafka.decisions() if isinstance(d, Admit))
         unknown = self._open_in_kafka.difference(admitted, self._finishes)
         self._without_record = unknown - self._runs.known(unknown)
@@ -200,6 +205,8 @@ class Merge:
         return unanswered
 
     def _note_outcome(self, outcome: RunOutcome) -> None:
+        if self._restored and from_datetime(outcome.ended_at) > (self._span.latest or 0):
+            self._signals.note_forgotten(outcome)
         if outcome.run_id in self._open:
             self._outcomes.setdefault(outcome.run_id, outcome)
         elif self._since == 0 and _successor(outcome):
@@ -253,6 +260,7 @@ class Merge:
                 yield endings.forgotten_effects(run_id, record, reported, self.now)
             if outcome := self._outcome(run_id, reported):
                 self.counts["runs_ended"] += 1
+                self._signals.note_forgotten(outcome, record.event.lane)
                 yield endings.ending(record, outcome, reported)
                 if not record.started_at and outcome.status == "cancelled":
                     self._dismissed.add(run_id)
@@ -281,11 +289,15 @@ class Merge:
         )
         for batch in batches(chain(early, sources.route(self.now, from_start=from_start), late)):
             known = self._runs.known(each.submit.event.run_id for each in batch)
-            self._runs.admit(d for each in batch for d in self._decide(each, known))
+            decisions = [d for each in batch for d in self._decide(each, known)]
+            self._runs.admit(decisions)
+            self._signals.store(decisions)
         self.records += sources.records
 
     def _decide(self, routed: Routed, known: set[str]) -> list[Dispatch]:
         submit, timestamp, progress = routed
+        if isinstance(submit, Signal):
+            return self._signals.decide(submit, progress, self._run_index)
         event, index, in_doubt = submit.event, self._run_index, self._restored
         if progress and event.source:
             if earlier := index.run_of(event.source, timestamp, progress):

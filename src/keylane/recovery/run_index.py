@@ -87,6 +87,10 @@ class RunIndex:
     def needs_run(self, source: Source, timestamp: int | None, progress: ReadProgress) -> bool:
         if self.run_of(source, timestamp, progress):
             return False
+        return self.may_be_missed(source, timestamp, progress)
+
+    def may_be_missed(self, source: Source, timestamp: int | None, progress: ReadProgress) -> bool:
+        """Whether it has yet to be read, or what was made of it may have been lost."""
         return self.is_new(source, timestamp, progress) or (
             self.lost_in_transit
             and self._after_start(source, timestamp, progress)

@@ -12,7 +12,7 @@ from confluent_kafka import Message
 
 from keylane.errors import KeylaneError
 from keylane.formats.codec import Unavailable
-from keylane.messages.commands import Submit
+from keylane.messages.commands import Signal, Submit
 from keylane.messages.results import Source
 from keylane.recovery.diagnosis import Diagnosis
 from keylane.recovery.run_index import ReadProgress, RunIndex
@@ -24,11 +24,11 @@ from keylane.streams import clients, topics
 from keylane.streams.clients import Partition, offset_of
 from keylane.streams.output import Batch, KafkaRecord
 
-_decode_submit = msgspec.json.Decoder(Submit).decode
+_decode_submit = msgspec.json.Decoder(Submit | Signal).decode
 
 
 class Routed(NamedTuple):
-    submit: Submit
+    submit: Submit | Signal
     timestamp: int | None  # of its record
     progress: ReadProgress | None  # None for an event that was sent, which is known by its run id
 

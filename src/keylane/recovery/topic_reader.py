@@ -41,6 +41,7 @@ class RunOutcome(Struct, gc=False):
     error: str | None = None
     source: Source | None = None
     context: dict[str, Any] = {}
+    key: str | None = None
 
 
 decode_outcome = msgspec.json.Decoder(RunOutcome).decode

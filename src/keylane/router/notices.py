@@ -33,7 +33,8 @@ def version_of(project: Project, connector: Connector) -> str:
     stamps = [
         (it.tenant and it.tenant.key, it.priority) for it in specs if it.tenant or it.priority
     ]
-    return _digest(connector.spec.model_dump(mode="json"), keys, codecs, *stamps)
+    unused = None if connector.spec.signal else {"signal"}
+    return _digest(connector.spec.model_dump(mode="json", exclude=unused), keys, codecs, *stamps)
 
 
 def _digest(*parts: object) -> str:

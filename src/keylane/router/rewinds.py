@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 import msgspec
 from msgspec import structs
 
-from keylane.messages.commands import Submit
+from keylane.messages.commands import Signal, Submit
 from keylane.router.position_records import (
     REWOUND,
     Position,
@@ -23,7 +23,7 @@ from keylane.router.position_records import (
 from keylane.streams.output import KafkaRecord
 from keylane.streams.topic_ids import same_topic
 
-_decode_submit = msgspec.json.Decoder(Submit).decode
+_decode_submit = msgspec.json.Decoder(Submit | Signal).decode
 
 
 def rewound_key(topic: str, partition: int) -> PositionKey:
@@ -115,7 +115,7 @@ class Reruns:
 
 
 def marked(record: KafkaRecord, rewinds: Mapping[str, str | None], timestamp: int) -> KafkaRecord:
-    """A `Submit` that names its agent's rewind, so that no earlier run makes it a duplicate."""
+    """A command that names its agent's rewind, so that no earlier run makes it a duplicate."""
     topic, value, key, partition, headers = record
     submit = _decode_submit(value or b"")
     rewind = rewinds[submit.event.agent]

@@ -1,4 +1,4 @@
-"""Routing: an event becomes a `Submit` for each agent that it concerns, or a dead letter."""
+"""Routing: a record becomes a `Submit` or a `Signal` for each of its agents, or a dead letter."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,12 +13,14 @@ from keylane.ids import new_run_id
 from keylane.lanes import keys
 from keylane.lanes.payloads import BadEvent, Payload
 from keylane.lanes.submits import DEFAULT_DEDUPE, LaneRules, rules_of, submit_for
+from keylane.messages.commands import Signal
 from keylane.messages.events import (
     DECODED_HEADER,
     DECODED_KEY_HEADER,
     ENVELOPE_HEADER,
     EVENT_ID_HEADER,
     FILTERED,
+    SIGNALS_HEADER,
     Envelope,
     Origin,
 )
@@ -29,6 +31,7 @@ from keylane.router.decoding import AS_IT_IS, Decoded, Record, Tombstone, origin
 from keylane.router.notices import Notices
 from keylane.router.positions import Deliver
 from keylane.router.record_readers import RecordReader, readers_of
+from keylane.router.signals import SignalRule, sent_signal
 from keylane.router.watching import Watch
 from keylane.settings import Settings
 from keylane.streams.handler import Headers, Output
@@ -52,6 +55,11 @@ class _Route:
     dedupe_for: float = DEFAULT_DEDUPE
     event_id_path: str | None = None
     reader: RecordReader | None = None  # None for plain JSON
+    signal: SignalRule | None = None
+
+    @property
+    def signal_name(self) -> str | None:
+        return self.signal.spec.name if self.signal else None
 
 
 def _route(
@@ -73,6 +81,7 @@ def _route(
         dedupe_for=spec.dedupe_for,
         event_id_path=",".join(spec.event_id or ()),
         reader=reader,
+        signal=SignalRule(spec) if spec.signal else None,
     )
 
 
@@ -97,20 +106,15 @@ class Routes:
         self._commands = settings.topic("commands")
         self._direct = {name: _route(agent, names) for name, agent in names.agents(project).items()}
         self._readers = readers_of(settings, project)
-        # The loader lets only one connector join a topic and an agent.
-        self._inbound = {
-            (connector.spec.config.topic, name): _route(
-                project.agents[name],
-                names,
-                connector,
-                self._readers.get(connector.spec.name),
-                Watch(notices, connector, project.agents[name]),
-            )
-            for connector in project.connectors
-            if connector.spec.mode == "inbound"
-            for name in connector.spec.agents
-        }
-        self._decoded_topics = {topic for (topic, _), it in self._inbound.items() if it.reader}
+        # By topic and agent: at most one for events, and one for each signal's name.
+        self._inbound: dict[tuple[str, str], list[_Route]] = {}
+        self._decoded_topics: set[str] = set()
+        for connector in (each for each in project.connectors if each.spec.mode == "inbound"):
+            topic, reader = connector.spec.config.topic, self._readers.get(connector.spec.name)
+            self._decoded_topics.update([topic] if reader else ())
+            for agent in map(project.agents.__getitem__, connector.spec.agents):
+                route = _route(agent, names, connector, reader, Watch(notices, connector, agent))
+                self._inbound.setdefault((topic, agent.name), []).append(route)
         self._person_paths = {path: keys.DotPath(path) for path in sorted(_person_paths(project))}
         self._counters: dict[tuple[str, str], Any] = {}
 
@@ -131,12 +135,13 @@ class Routes:
             return
         origin = origin_of(message, message.key())
         record = Record(event, origin, headers_of(message))
+        routes = [route for agent in agents for route in self._inbound[origin.topic, agent]]
         if origin.topic not in self._decoded_topics:
-            self._route_decoded(message, record, AS_IT_IS, agents, out, now)
+            self._route_decoded(message, record, AS_IT_IS, routes, out, now)
             return
-        by_reader: dict[RecordReader | None, list[str]] = {}
-        for agent in agents:
-            by_reader.setdefault(self._inbound[origin.topic, agent].reader, []).append(agent)
+        by_reader: dict[RecordReader | None, list[_Route]] = {}
+        for route in routes:
+            by_reader.setdefault(route.reader, []).append(route)
         # Each may have the record wait, so all come before anything is sent.
         decodings = [each.of(message, record, out) if each else AS_IT_IS for each in by_reader]
         for decoded, sharers in zip(decodings, by_reader.values(), strict=True):
@@ -147,26 +152,24 @@ class Routes:
         message: Message,
         record: Record,
         decoded: Decoded,
-        agents: Sequence[str],
+        routes: Sequence[_Route],
         out: Output,
         now: int,
     ) -> None:
         try:
             payload = payload_of(record, decoded, self._event_limit)
         except Tombstone:
-            self._skip_tombstone(agents, out)
+            self._skip_tombstone(_agents_of(routes), out)
             return
         except BadEvent as fault:
-            self._dead_letter(message, agents, str(fault), out, decoded)
+            self._dead_letter(message, _agents_of(routes), routes, str(fault), out, decoded)
             return
-        origin = record.origin
         event_id = dict(record.headers).get(EVENT_ID_HEADER) if record.headers else None
-        for agent in agents:
+        for route in routes:
             try:
-                route = self._inbound[origin.topic, agent]
                 self._submit(route, payload, record, event_id, None, out, now)
             except BadEvent as fault:
-                self._dead_letter(message, [agent], str(fault), out, decoded)
+                self._dead_letter(message, [route.rules.agent], [route], str(fault), out, decoded)
 
     def _route_event(self, message: Message, _: Sequence[str], out: Output, now: int) -> None:
         """Route a record of the `events` topic, which names its own agent."""
@@ -175,30 +178,44 @@ class Routes:
             envelope = _decode_envelope(dict(headers).get(ENVELOPE_HEADER) or b"")
         except (ValueError, RecursionError):
             reason = f"no valid {ENVELOPE_HEADER} header: only Keylane writes to this topic"
-            self._dead_letter(message, [], reason, out)
+            self._dead_letter(message, [], [], reason, out)
             return
         agent = envelope.agent
         origin, decoded = envelope.origin or origin_of(message, None), AS_IT_IS
-        record = Record(message.value() or b"", origin, headers)
+        record, route = Record(message.value() or b"", origin, headers), None
         try:
             if agent not in self._direct:
                 raise BadEvent(f"the project has no agent named {agent[:100]!r}")
             agent = self._direct[agent].rules.agent  # the sender may have used another name
-            route = self._route_from(origin.topic, agent)
+            if envelope.signal:
+                signal = sent_signal(
+                    self._direct[agent].rules, envelope, record, self._event_limit, now
+                )
+                self._send_signal(signal, out)
+                return
+            route = self._route_from(origin.topic, agent, envelope.signal_name)
             if route.reader:
                 decoded = route.reader.of_replay(message, record, out)
             payload = payload_of(record, decoded, self._event_limit)
             self._submit(route, payload, record, envelope.event_id, envelope, out, now)
         except BadEvent as fault:
-            self._dead_letter(message, [agent], str(fault), out, decoded, origin.topic)
+            self._dead_letter(message, [agent], [route] if route else [], str(fault), out, decoded)
 
-    def _route_from(self, topic: str, agent: str) -> _Route:
+    def _route_from(self, topic: str, agent: str, signal_name: str | None) -> _Route:
         """Without its connector, a record would pass no format, condition or event id."""
         if topic == self._events:
             return self._direct[agent]
-        if route := self._inbound.get((topic, agent)):
-            return route
-        raise BadEvent(f"no connector reads {topic} for {agent} now; add one, and replay it again")
+        routes = self._inbound.get((topic, agent), [])
+        for route in routes:
+            if route.signal_name == signal_name:
+                return route
+        # Its connector may have become a signal's since, or that signal have got another name.
+        if len(routes) == 1 and routes[0].signal:
+            return routes[0]
+        what = f" as the signal {signal_name!r}" if signal_name else ""
+        raise BadEvent(
+            f"no connector reads {topic} for {agent}{what} now; add one, and replay it again"
+        )
 
     def _submit(
         self,
@@ -221,6 +238,14 @@ class Routes:
             event_id = payload.id_at(route.event_id)
         digest = keys.event_id_digest(event_id) if event_id else None
         origin, headers = record.origin, record.headers
+        if route.signal:
+            signal = route.signal.of(rules, payload, origin, run_id, now, event_id, bool(envelope))
+            self._send_signal(signal, out)
+            if watch:
+                watch.routed(payload.value, signal.event.key, digest)
+            if route.event_id and not digest:
+                self._count(out, agent, "event_id_missing")
+            return
         submit = submit_for(
             rules,
             payload,
@@ -257,24 +282,33 @@ class Routes:
         if route.event_id and not digest:
             self._count(out, agent, "event_id_missing")
 
+    def _send_signal(self, signal: Signal, out: Output) -> None:
+        if len(command := _encode(signal)) > 2 * self._event_limit - 8192:  # its letter must fit
+            raise BadEvent("the message's key and headers are too long")
+        out.send(self._commands, signal.event.lane.encode(), command)
+        self._count(out, signal.event.agent, "signal")
+
     def _dead_letter(
         self,
         message: Message,
         agents: Sequence[str],
+        routes: Sequence[_Route],
         reason: str,
         out: Output,
         decoded: Decoded = AS_IT_IS,
-        source: str | None = None,  # the topic that a replayed event first came from
     ) -> None:
         topic = message.topic() or ""
-        routes = [self._inbound.get((source or topic, agent)) for agent in agents]
-        connectors = dict.fromkeys(route.connector for route in routes if route and route.connector)
+        connectors = dict.fromkeys(route.connector for route in routes if route.connector)
         headers: Headers = [
             ("keylane-agent", ",".join(agents).encode()),
             ("keylane-connector", ",".join(connectors).encode()),
         ]
-        if paths := {route.event_id_path for route in routes if route and route.event_id_path}:
+        if paths := {route.event_id_path for route in routes if route.event_id_path}:
             headers.append(("keylane-event-id-path", ",".join(sorted(paths)).encode()))
+        # A source's record may have the header already, if it was copied from a letter.
+        if any(route.signal for route in routes) or SIGNALS_HEADER in dict(headers_of(message)):
+            ways = [(route.rules.agent, route.signal_name) for route in routes]
+            headers.append((SIGNALS_HEADER, _encode(ways)))
         copies = (DECODED_KEY_HEADER, decoded.key), (DECODED_HEADER, decoded.value)
         # A replay keeps those that it has. On a source's record they tell of other bytes.
         stale = {} if topic == self._events else dict(headers_of(message))
@@ -291,6 +325,10 @@ class Routes:
         if (count := self._counters.get((agent, outcome))) is None:
             count = self._counters[agent, outcome] = metrics.EVENTS.labels(agent, outcome).inc
         out.after_commit(count)
+
+
+def _agents_of(routes: Sequence[_Route]) -> list[str]:
+    return list(dict.fromkeys(route.rules.agent for route in routes))
 
 
 def _too_long(origin: Origin, payload: Payload) -> str:

@@ -37,7 +37,8 @@ class Watch:
     def __init__(self, notices: Notices, connector: Connector, agent: Agent) -> None:
         self._notices, self._spec = notices, connector.spec
         rule, ids = agent.spec.concurrency, self._spec.event_id
-        self._key = self._probe("key", rule.key) if rule else None
+        # A signal without its key is a dead letter, which says so.
+        self._key = self._probe("key", rule.key) if rule and not self._spec.signal else None
         self._event_id = self._probe("event_id", ", ".join(ids)) if ids else None
         tenant, priority = agent.spec.tenant, agent.spec.priority
         self._tenant = self._probe("tenant", tenant.key) if tenant else None

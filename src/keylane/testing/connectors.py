@@ -12,8 +12,7 @@ from keylane.journal.digits import decode_with_digits
 from keylane.journal.value_types import types_of, unpacked
 from keylane.journal.values import encode
 from keylane.lanes.headers import GivenHeaders
-from keylane.project.fields.connectors import ConnectorSpec
-from keylane.project.model import Project
+from keylane.project.model import Connector, Project
 from keylane.project.problems import suggestion
 from keylane.router.outbound_records import Draft, Encoded, Record, Shape
 from keylane.settings import Settings
@@ -30,7 +29,7 @@ class Written(NamedTuple):
 def decoded(
     settings: Settings, project: Project, name: str, value: bytes | None, headers: GivenHeaders
 ) -> Any:
-    spec = _connector(project, name)
+    spec = named(project, name).spec
     if spec.mode != "inbound":
         raise UsageError(f"The connector {name} is not inbound.")
     if value is None:
@@ -46,7 +45,7 @@ def decoded(
 
 
 def written(settings: Settings, project: Project, name: str, output: Any) -> Written | None:
-    spec = _connector(project, name)
+    spec = named(project, name).spec
     if spec.value != "output":
         raise UsageError(f"The connector {name} does not have `value: output`.")
     if output is None:
@@ -71,10 +70,10 @@ def _aside(function: Callable[..., T], *arguments: Any) -> T:
         return thread.submit(function, *arguments).result()
 
 
-def _connector(project: Project, name: str) -> ConnectorSpec:
-    specs = {each.spec.name: each.spec for each in project.connectors}
+def named(project: Project, name: str) -> Connector:
+    known = {each.spec.name: each for each in project.connectors}
     if any(each.name == name for each in project.schedules):
         raise UsageError(f"The connector {name} is a schedule. Use `tick`.")
-    if name not in specs:
-        raise NotFound(f"{project.directory} has no connector {name!r}{suggestion(name, specs)}")
-    return specs[name]
+    if name not in known:
+        raise NotFound(f"{project.directory} has no connector {name!r}{suggestion(name, known)}")
+    return known[name]

@@ -145,6 +145,8 @@ class CrashTest:
         }
         children = (each for own in dict.fromkeys((first, run)) for each in own.descendants)
         outcome["children"] = sorted(f"{it.record.event.agent} {it.status}" for it in children)
+        if (signals := environment.memory.signals).rows:
+            outcome["untaken signals"] = [it.shown for it in signals.rows.values() if not it.taken]
         return Observation(run, first, outcome, self._observe())
 
     def _resolve(self, trial: Trial, effect: Report) -> Resolution:

@@ -123,8 +123,12 @@ class Environment:
 
         key = text_at(spec.concurrency.key) if spec.concurrency else None
         tenant = text_at(spec.tenant.key) if spec.tenant else None
+        first = self.names.original(agent.name)
         return structs.replace(
             event,
+            lane=keys.lone_lane_id(first, event.run_id)
+            if key is None
+            else keys.lane_id(first, key),
             key=key and shown_key(key),
             whole_key=whole_key(key),
             tenant=tenant and keys.tenant_name(tenant),

@@ -21,6 +21,7 @@ from keylane.testing.children.family import Family
 from keylane.testing.children.table import MemoryChildren
 from keylane.testing.limits import MemoryLimits
 from keylane.testing.sessions import MemorySessions
+from keylane.testing.signals.store import MemorySignals
 
 
 class Memory:
@@ -33,6 +34,7 @@ class Memory:
         self._live_runs: set[str] = set()
         self.sessions = MemorySessions(self._live_runs, self.waits)
         self.limits = MemoryLimits(self.now)
+        self.signals = MemorySignals(self.now, self._live_runs)
         self.receipts: list[dict[str, Any]] = []
         self.emits: list[Emit] = []
         self.children = MemoryChildren(self.rows)
@@ -44,6 +46,7 @@ class Memory:
         fork._offset = self._offset + later
         fork._live_runs |= self._live_runs
         fork.sessions.copy_from(self.sessions, later)
+        fork.signals.copy_from(self.signals, later)
         return fork
 
     def now(self) -> int:
@@ -63,6 +66,7 @@ class Memory:
         )
         self.journals[event.run_id].append(as_text(admission))
         self._live_runs.add(event.run_id)
+        self.signals.lanes[event.run_id] = event.lane
 
     def add(self, row: Append | Dismiss) -> None:
         self.journals[row.run_id].append(as_text(row))
@@ -83,10 +87,14 @@ class Memory:
     def apply(self, change: Change) -> None:
         if change.checkpoint:
             self.journals[change.run_id].append(change.checkpoint.decode())
+        for write in change.writes:
+            self.signals.write(write)
         for opened in change.opened:
             wait = structs.replace(opened)
             if wait.kind == "signal" and (early := self._early_signals[wait.run_id, wait.name]):
                 wait.decision = as_text(early.popleft())
+            elif wait.kind == "signal":
+                wait.decision = self.signals.next_for(wait)
             self.waits.setdefault(wait.token, wait).waiter = wait.waiter
         for closed in change.closed:
             if known := self.waits.get(closed.token):
@@ -120,11 +128,10 @@ class Memory:
         }
 
     def undecided(self, run_id: str) -> list[WaitRow]:
-        return [
-            wait
-            for wait in self.waits.values()
-            if wait.waiter == run_id and not wait.decision and not self._expired(wait)
-        ]
+        return [wait for wait in self.open_waits() if wait.waiter == run_id]
+
+    def open_waits(self) -> list[WaitRow]:
+        return [wait for wait in self.waits.values() if not (wait.decision or self._expired(wait))]
 
     def _expired(self, wait: WaitRow) -> bool:
         return wait.deadline is not None and wait.deadline <= self.now()

@@ -6,15 +6,21 @@ from typing import Any
 
 from msgspec import structs
 
+from keylane.journal.values import encode
 from keylane.lanes.headers import GivenHeaders
+from keylane.lanes.keys import key_text
+from keylane.lanes.signals import DEFAULT_KEEP_FOR
+from keylane.messages.events import Address
+from keylane.operations.decisions import checked_address, checked_value
 from keylane.testing import connectors, schedules
 from keylane.testing.burst import run_burst
 from keylane.testing.crashes import CrashTest, Story
 from keylane.testing.environment import Environment
 from keylane.testing.report import CrashReport
 from keylane.testing.restarts import run_restarts
-from keylane.testing.sandbox_run import SandboxRun
+from keylane.testing.sandbox_run import TESTER, SandboxRun
 from keylane.testing.script import Report, Resolution, Script
+from keylane.testing.signals import sending
 
 
 class Sandbox(Environment):
@@ -103,6 +109,49 @@ class Sandbox(Environment):
     def tick_payload(self, connector: str, at: datetime | str | None = None) -> dict[str, Any]:
         """The payload of that tick, as for `crash_test`."""
         return schedules.tick_of(self, connector, at)[1].value
+
+    def signal(
+        self,
+        agent: str,
+        name: str,
+        value: Any = None,
+        *,
+        key: Any,
+        keep_for: float = DEFAULT_KEEP_FOR,
+    ) -> SandboxRun | None:
+        """Send a signal to a key. Returns the run that waited for it, or None if it is kept."""
+        address = checked_address(name, key_text(key), keep_for, TESTER)
+        return self._signal(agent, address, checked_value(encode(value, "the value")))
+
+    def signal_from(
+        self, connector: str, event: Any, *, key: Any = None, headers: GivenHeaders | None = None
+    ) -> list[SandboxRun]:
+        """Send an event through a connector's `when` and `signal`. Returns the runs that waited.
+
+        `key` and `headers` are those of its Kafka record.
+        """
+        found, payload = (
+            connectors.named(self.project, connector),
+            self.payload_of(event, key, headers),
+        )
+        if not (address := sending.address_in(found, payload)):
+            return []
+        return [run for it in found.spec.agents if (run := self._signal(it, address, payload))]
+
+    def _signal(self, agent: str, address: Address, value: bytes) -> SandboxRun | None:
+        run_id = sending.send(self, agent, address, value)
+        run: SandboxRun | None = self.memory.family.runs[run_id] if run_id else None
+        return run and run.advance()
+
+    @property
+    def kept_signals(self) -> list[Report]:
+        """Those that no run has taken, each with its `agent_name`, `key`, `name` and `value`."""
+        return [row.shown for row in self.memory.signals.kept()]
+
+    @property
+    def expired_signals(self) -> list[Report]:
+        """Those that would have become dead letters by the sandbox's clock."""
+        return [row.shown for row in self.memory.signals.expired()]
 
     def decode(
         self, connector: str, value: bytes | None, headers: GivenHeaders | None = None

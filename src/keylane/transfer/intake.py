@@ -11,9 +11,11 @@ from keylane import metrics
 from keylane.errors import KeylaneError, Mismatch
 from keylane.identity.database import read_identity, store_refusal
 from keylane.journal.changes import Change, Outgoing, as_text
+from keylane.messages.commands import Signal
 from keylane.messages.dispatch import Admit, Dispatch, receipts_in
 from keylane.operations import restarts, strays
 from keylane.operations.queries import apply
+from keylane.operations.signals.storing import keep_signals
 from keylane.settings import Settings
 from keylane.store.arguments import admit_arguments
 from keylane.store.database import Database, scalar
@@ -101,6 +103,7 @@ class Intake(Copier):
             note_renames(db, originals)
             self._noted |= originals
         decided = [decision for decision, _ in decisions]
+        keep_signals(db, decided)
         restarts.interrupt(db, decided)
         handover = restarts.hand_over(db, decided)
         handover.link(db)
@@ -185,6 +188,6 @@ def _originals(decisions: Iterable[tuple[Dispatch, bytes]]) -> dict[str, str]:
     return {
         name: decision.event.original
         for decision, _ in decisions
-        if isinstance(decision, Admit) and decision.event.original
+        if isinstance(decision, Admit | Signal) and decision.event.original
         for name in (decision.event.agent, decision.event.original)
     }

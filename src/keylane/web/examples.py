@@ -45,6 +45,7 @@ _SENT = {
     "approve": _Sent(body={"reason": "checked with finance"}),
     "reject": _Sent(body={"reason": "over the limit"}),
     "send_signal": _Sent("resume_token=$TOKEN", {"depot": "north"}),
+    "signal_key": _Sent("key=A-1042", {"amount": 12}, '-H "Idempotency-Key: payment-7"'),
     "effect_happened": _Sent(body={"charge": "ch_1"}),
     "acknowledge_verdict": _Sent(
         body={"workflow_id": "$AGENT", "run_id": "$RUN_ID", "verdict": "false_success"}

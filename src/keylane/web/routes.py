@@ -13,6 +13,7 @@ from keylane.web.api import (
     schedules,
     search,
     sessions,
+    signals,
     verdicts,
     waits,
 )
@@ -37,6 +38,7 @@ API_ROUTERS = (
     bulk.router,
     search.router,
     waits.owners_router,
+    signals.router,
     waits.router,
     verdicts.router,
     agents.router,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from confluent_kafka.admin import AdminClient
 
 from keylane.operations.connectors.stored_runs import Spot, spots_in, with_runs
-from keylane.operations.queries import rows_of
+from keylane.operations.queries import from_text, rows_of
 from keylane.settings import Settings
 from keylane.store.database import Database, scalar
 from keylane.store.renames import read_names
@@ -46,6 +46,8 @@ def erased_records(
         for agent, spot in spots_in(cursor.stream(SQL["erased_admissions"]), topic):
             by_original[names.original(agent)].add(spot)
     records = set[Spot](_of_letters(settings, admin, db, topic)).union(*by_original.values())
+    sources = (from_text(source) for (source,) in rows_of(db, "erased_signal_sources"))
+    records.update(tuple(spot) for name, *spot in sources if name == topic)
     own = {agent: by_original[names.original(agent)] for agent in agents}
     kept = {agent: with_runs(db, topic, agent, records - own[agent]) for agent in agents}
     return Erased(last_at, records, own, kept)

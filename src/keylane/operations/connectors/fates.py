@@ -20,6 +20,7 @@ from keylane.router.decoding import Decoded, Decoding, Record, Tombstone, payloa
 from keylane.router.notices import Notices
 from keylane.router.position_records import Topology
 from keylane.router.service import reading_jobs
+from keylane.router.signals import SignalRule
 from keylane.router.watching import Watch
 from keylane.scrubbing import scrub
 from keylane.settings import Settings
@@ -69,6 +70,7 @@ class Fates:
         routers_lack_registry: bool = False,
     ) -> None:
         spec = connector.spec
+        self.dedupe_for = spec.dedupe_for
         self._has_codec, self._doubts = bool(spec.decode), 0
         previews = self._has_codec or not routers_lack_registry
         self._decoding = Decoding(settings, project, spec, previews=previews)
@@ -77,6 +79,7 @@ class Fates:
         self._notices = Notices(topology_of(settings, project))
         agents = [project.agents[name] for name in spec.agents]
         self._watches = {agent.name: Watch(self._notices, connector, agent) for agent in agents}
+        self._signal = SignalRule(spec) if spec.signal else None
         rules = {agent.name: agent.spec.concurrency for agent in agents}
         self._keys = {name: DotPath(rule.key) for name, rule in rules.items() if rule}
 
@@ -128,7 +131,10 @@ class Fates:
         watch, path = self._watches[agent], self._keys.get(agent)
         try:
             holds = watch.holds(payload.value) if watch.when else None
-            key = payload.key_at(path) if path else None
+            if self._signal:
+                key = None if holds is False else self._signal.key_in(payload)
+            else:
+                key = payload.key_at(path) if path else None
             header = dict(record.headers).get(EVENT_ID_HEADER)
             id_bytes = payload.id_at(self._id_paths) if self._id_paths else header
         except BadEvent as fault:
@@ -138,10 +144,11 @@ class Fates:
             watch.routed(payload.value, key, event_id)
         return Fate(
             agent_name=agent,
-            outcome="filtered" if holds is False else "run",
+            outcome="filtered" if holds is False else "signal" if self._signal else "run",
             key=key,
             event_id=event_id,
             condition=holds,
+            signal=self._signal.spec.name if self._signal else None,
         )
 
 

@@ -22,6 +22,7 @@ MAX_LEFT_OUT = 40_000  # their offsets must fit in one record
 _MAX_DOUBTS = 1000
 _COUNTED_AS = {
     "run": "runs",
+    "signal": "signals",
     "filtered": "filtered",
     "dead_letter": "dead_letters",
     "tombstone": "tombstones",
@@ -31,14 +32,12 @@ _COUNTED_AS = {
 class History:
     """The records between a time and each agent's position, counted by their fates."""
 
-    def __init__(
-        self, places: Mapping[str, Mapping[Partition, Place]], erased: Erased, dedupe_for: float
-    ) -> None:
+    def __init__(self, places: Mapping[str, Mapping[Partition, Place]], erased: Erased) -> None:
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)
         self.left_out: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         self.in_doubt: dict[Spot, str | None] = {}  # why the first of them cannot be read
         self._places, self._erased = places, erased
-        self._span = span_of(dedupe_for)
+        self._span = 0
         self._seen: dict[bytes, int] = {}  # the timestamp of each id's latest run
         self._erased_ids: set[bytes] = set()
         self.oldest: int | None = None  # in milliseconds
@@ -50,6 +49,8 @@ class History:
     def read(
         self, settings: Settings, fates: Fates, extent: Extent, starts: dict[Partition, int]
     ) -> None:
+        """For one connector. A record counts once for each that brings it to an agent."""
+        self._span = span_of(fates.dedupe_for)
         ends = {p: max(places[p].offset for places in self._places.values()) for p in starts}
         self._note_erased_ids(settings, fates, extent)
         for batch in clients.read_batches(settings, ends, starts=starts):
@@ -75,7 +76,9 @@ class History:
                 self._note_doubt(judged)
                 for fate in judged.fates:
                     agent, identity = fate.agent_name, _identity(fate)
-                    counts = fate.outcome == "run" or spot in self._erased.own.get(agent, ())
+                    counts = fate.outcome in ("run", "signal") or spot in self._erased.own.get(
+                        agent, ()
+                    )
                     if identity and counts and self._erased.holds_for(agent, spot):
                         self._erased_ids.add(identity)
 
@@ -102,7 +105,7 @@ class History:
             counted_as = (
                 "erased" if erased else "left_out" if left_out else _COUNTED_AS[fate.outcome]
             )
-            if counted_as == "runs" and identity:
+            if counted_as in ("runs", "signals") and identity:
                 last = self._seen.get(identity)
                 if last is not None and written_together(at, last, self._span):
                     counted_as = "duplicates"
@@ -129,4 +132,5 @@ def _identity(fate: Fate) -> bytes | None:
     """Events are duplicates if they have one id in one lane."""
     if fate.event_id is None:
         return None
-    return blake2b(json.encode((fate.agent_name, fate.key, fate.event_id)), digest_size=12).digest()
+    parts = fate.agent_name, fate.key, fate.event_id, fate.signal
+    return blake2b(json.encode(parts), digest_size=12).digest()

@@ -30,6 +30,10 @@ _OUTBOUND = (
     "It writes each result exactly once, so it cannot be rewound. To make the results again, "
     "rewind the inbound connector."
 )
+_SHARED = (
+    "These agents also read the topic through {}, which is rewound too. A record is counted once "
+    "for each connector."
+)
 _DIFFERS = "The router that ran last has another version of this connector, or is an older Keylane."
 
 
@@ -77,16 +81,23 @@ def plan(
                 "tell. Deploy this folder first, or rewind from the one that is deployed."
             )
         starts = clients.offsets_at(admin, extent.ends, max(0, from_datetime(to)))
-        fates = Fates(
-            settings, admin, project, connector, routers_lack_registry=deployed.lacks_registry
-        )
-        history = History({agent: started[agent] for agent in agents}, erased, spec.dedupe_for)
-        history.read(settings, fates, extent, starts)
+        history = History({agent: started[agent] for agent in agents}, erased)
+        # An agent has one position on a topic, whatever connectors it has there.
+        others = sorted({name for agent in agents for name in readers[agent]} - {spec.name})
+        warnings = []
+        for each in (connector, *(inbound_connector(project, it, _OUTBOUND) for it in others)):
+            fates = Fates(
+                settings, admin, project, each, routers_lack_registry=deployed.lacks_registry
+            )
+            history.read(settings, fates, extent, starts)
+            warnings += fates.warnings()
         _require_readable(settings, topic, erased, history.in_doubt, agents)
         notes = [*_removed(admin, extent, starts), *history.erasure_notes()]
     if history.counts:
         notes[:0] = _effects(project, history, len(readers) > len(agents))
-        notes += fates.warnings()
+        if others:
+            notes.insert(0, _SHARED.format(", ".join(others)))
+        notes += warnings
         if differs:
             notes.append(f"{_DIFFERS} These counts are by this folder's: deploy it first.")
     rewind = Rewind(
@@ -147,6 +158,11 @@ def _chosen(project: Project, connector: Connector, only: Sequence[str]) -> list
 
 
 def _effects(project: Project, history: History, has_others: bool) -> Iterator[str]:
+    if any(counts["signals"] for counts in history.counts.values()):
+        yield (
+            "Each signal is sent again, even if a run has had it: to the run that holds its key "
+            "now, or else to the key's next run."
+        )
     yield (
         "Each run is a new one, so its effects happen again, and outbound connectors write its "
         "result. An event runs even if its id is remembered. Duplicates within this history are "

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Raw, Struct
 
 State = Literal["current", "behind", "rewinding", "waiting", "no_topic", "denied", "not_started"]
-Outcome = Literal["run", "filtered", "dead_letter", "tombstone"]
+Outcome = Literal["run", "signal", "filtered", "dead_letter", "tombstone"]
 
 
 class ConnectorWarning(Struct, frozen=True):
@@ -60,6 +60,7 @@ class Fate(Struct, frozen=True, kw_only=True):
     event_id: str | None = None
     condition: bool | None = None
     reason: str | None = None
+    signal: str | None = None  # its name, if the connector makes signals
 
 
 class Peeked(Struct, frozen=True, kw_only=True):
@@ -77,6 +78,7 @@ class AgentHistory(Struct, kw_only=True):
     agent_name: str
     records: int = 0
     runs: int = 0
+    signals: int = 0
     filtered: int = 0
     duplicates: int = 0
     dead_letters: int = 0

@@ -21,9 +21,11 @@ from keylane.operations.erasure.finishing import finish
 from keylane.operations.erasure.naming import spellings_of
 from keylane.operations.erasure.replays import hide_returned, replayed_events
 from keylane.operations.erasure.sessions import leave_sessions
+from keylane.operations.erasure.signals import erase_signals
 from keylane.operations.erasure.topics import topic_waits
 from keylane.operations.letters.settling import hide_letters
 from keylane.operations.queries import as_struct, now, rows_of
+from keylane.operations.signals.listing import find_signals
 from keylane.settings import Settings
 from keylane.store.artifact_marks import require_shared_store
 from keylane.store.database import Database
@@ -94,7 +96,10 @@ def erase(
     # Only its run says whose a rejected result is, so the letters go first.
     letters = {letter.letter_id: letter for each in found for letter in each.letters}
     hide_letters(settings, db, letters.values())
+    signals = [signal for each in found for signal in each.signals]
+    erase_signals(db, signals)
     replayed = {id for each in found for id in replayed_events(settings, db, each)}
+    replayed.difference_update(find_signals(db, list(replayed)))  # these will be no runs
     expected = list(replayed.union(*(each.arriving for each in found)))
     ids = list({*expected, *(id for each in found for id in (*each.runs, *each.children))})
     unsent = {id for (id,) in rows_of(db, "drop_unsent_children", ids=ids)}
@@ -112,7 +117,8 @@ def erase(
     delayed = [f"{_count(len(unsent), 'delayed child run')} will never start."] * bool(unsent)
     notes = [*_notes(erasure, progress), *delayed, *rewinding]
     left = _left(erasure, progress) + ([unread] if unread else [])
-    return _report(erasure, _summary(erasure), left, notes)
+    of_keys = f" Erased {_count(len(signals), 'signal')}." if signals else ""
+    return _report(erasure, _summary(erasure) + of_keys, left, notes)
 
 
 def nothing_found(topics: list[TopicWait], by: str, unread: str | None) -> Erased:

@@ -15,6 +15,7 @@ from keylane.operations.erasure.framed import Framed
 from keylane.operations.erasure.letters import letters_of
 from keylane.operations.erasure.naming import SIDES, Naming, Namings, spellings_of
 from keylane.operations.erasure.runs import Matches, events_in_kafka, no_matches, stored_runs
+from keylane.operations.erasure.signals import Suspect, signals_of
 from keylane.operations.queries import from_text, rows_of
 from keylane.operations.runs import find
 from keylane.project.problems import suggestion
@@ -34,6 +35,7 @@ class Found:
     keyed: set[int] = field(default_factory=set)  # the sessions whose key is the person
     children: list[str] = field(default_factory=list)  # of any agent, at any depth
     letters: list[Letter] = field(default_factory=list)
+    signals: list[Suspect] = field(default_factory=list)
 
     @property
     def lives(self) -> set[int]:
@@ -59,7 +61,8 @@ class Found:
         return key != session or not self.keyed <= written
 
     def __bool__(self) -> bool:
-        return bool(self.runs or self.arriving or self.lives or self.letters or self.children)
+        runs = self.runs or self.arriving or self.children
+        return bool(runs or self.lives or self.letters or self.signals)
 
 
 class Search(NamedTuple):
@@ -75,7 +78,7 @@ def find_person(
     stored = {namings.of(name).agent for (name,) in rows_of(db, "stored_agents")}
     wanted = {namings.of(name).agent for name in agents}
     # Kafka goes first: what leaves it meanwhile is then found in PostgreSQL.
-    in_kafka = events_in_kafka(settings, db, namings, spellings)
+    in_kafka, signals = events_in_kafka(settings, db, namings, spellings)
     session_ids = sessions.ids_by_key(db, namings, spellings)
     found = {
         each.agent: _in_agent(db, each, spellings, session_ids, in_kafka[each.agent])
@@ -85,6 +88,9 @@ def find_person(
     _add_keyed(found, sessions.lives_by_key(db, namings, session_ids))
     owners = {id: agent for agent, each in found.items() for id in each.children}
     owners |= {id: agent for agent, each in found.items() for id in (*each.runs, *each.arriving)}
+    for agent, each in found.items():
+        each.signals = signals_of(db, each.naming, spellings, each.runs, signals[agent])
+        owners |= {signal.id: agent for signal in each.signals}  # for their dead letters
     framed = Framed(settings)
     theirs = letters_of(settings, framed, namings, spellings, owners)
     for agent, letters in theirs.items():
@@ -173,6 +179,7 @@ def measure(db: Database, found: Found, shared: set[int]) -> AgentFinds:
         sessions=len(found.lives - shared),
         shared_sessions=len(found.lives & shared),
         dead_letters=len(found.letters),
+        signals=len(found.signals),
         **rows_of(db, "measure_runs", ids=found.runs)[0]._asdict(),
     )
 

@@ -11,6 +11,7 @@ from keylane.messages.dead_letters import Letter
 from keylane.operations.dead_letters import Stored
 from keylane.operations.erasure.framed import Framed, is_in_framed
 from keylane.operations.erasure.naming import Naming, Namings, decimals_in
+from keylane.operations.erasure.signals import suspect_sent
 from keylane.operations.letters.salvage import fields_in, text_of
 from keylane.operations.letters.topic import stored_letters
 from keylane.project.annotations import ORIGIN
@@ -35,6 +36,12 @@ def letters_of(
         run_id = letter.run_id or (key or "").rpartition("/")[2]  # a receipt's key ends in it
         if agent := agents.get(run_id):
             found[agent].append(letter)
+        elif stored.envelope and stored.envelope.signal:
+            naming = namings.of(stored.envelope.agent)
+            with suppress(ValueError, RecursionError):
+                each = suspect_sent(naming, spellings, stored.envelope, stored.value)
+                if each and each.named:
+                    found[naming.agent].append(letter)
         elif letter.emitted:  # its run is gone, or is another's
             naming = namings.of("".join(letter.agents))
             if key in spellings or _is_theirs(stored, key, naming, spellings):

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -15,11 +15,12 @@ from keylane.errors import Conflict, NotFound
 from keylane.journal.collected import Sent, events_in
 from keylane.lanes.keys import decimal_key_text
 from keylane.lanes.payloads import BadEvent
-from keylane.messages.commands import Event, Submit
+from keylane.messages.commands import Event, Signal, Submit
 from keylane.messages.dispatch import Admit
 from keylane.messages.events import ENVELOPE_HEADER, Envelope
 from keylane.operations.erasure.naming import SIDES, IsDecimal, Naming, Namings, Side, decimals_in
 from keylane.operations.erasure.sessions import openings
+from keylane.operations.erasure.signals import Suspect, suspect_routed, suspect_sent
 from keylane.operations.queries import rows_of
 from keylane.operations.runs import find
 from keylane.router.decoding import Record, carried_payload, origin_of
@@ -34,7 +35,7 @@ from keylane.streams.topic_ids import same_topic
 BATCH = 5000
 
 _decode_admit = msgspec.json.Decoder(Admit).decode
-_decode_carrier = msgspec.json.Decoder(Submit | Admit).decode
+_decode_carrier = msgspec.json.Decoder(Submit | Admit | Signal).decode
 _is_number = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?").fullmatch
 
 Matches = dict[Side, set[str]]  # ids, by the key that has the value. A subject counts as the key
@@ -105,14 +106,18 @@ def _events_like(db: Database, spellings: frozenset[str], ids: list[str]) -> Ite
 
 def events_in_kafka(
     settings: Settings, db: Database, namings: Namings, spellings: frozenset[str]
-) -> dict[str, Matches]:
-    """Their run ids, by agent. The topics are read in the order of an event's way through them."""
+) -> tuple[dict[str, Matches], dict[str, list[Suspect]]]:
+    """Their run ids, and the signals that may be theirs, by agent.
+
+    The topics are read in the order of an event's way through them.
+    """
     found: dict[str, Matches] = defaultdict(no_matches)
     with db.cursor() as cursor:  # first, children that have yet to be sent there
         for (submit,) in cursor.stream(SQL["read_coming_children"]):
-            for event in _carried_by(_decode_carrier(submit)):
+            for event in _carried_by(msgspec.json.decode(submit, type=Submit)):
                 naming = namings.of(event.agent)
                 _match(found[naming.agent], naming, spellings, event)
+    signals: dict[str, list[Suspect]] = defaultdict(list)
     admin = clients.admin(settings)
     for name in ("events", "commands", "dispatch"):
         topic = settings.topic(name)
@@ -130,9 +135,18 @@ def events_in_kafka(
             for message in clients.read_range(settings, ends, starts):
                 with suppress(ValueError, RecursionError, BadEvent):  # it carries no event
                     for event in [_sent(message)] if name == "events" else _routed(message):
-                        naming = namings.of(event.agent)
-                        _match(found[naming.agent], naming, spellings, event)
-    return found
+                        if isinstance(event, _Event):
+                            naming = namings.of(event.agent)
+                            _match(found[naming.agent], naming, spellings, event)
+                            continue
+                        if isinstance(event, Signal):
+                            naming = namings.of(event.event.agent)
+                            each = suspect_routed(naming, spellings, event)
+                        else:
+                            naming = namings.of(event.agent)
+                            each = suspect_sent(naming, spellings, event, message.value() or b"")
+                        signals[naming.agent] += [each] if each else []
+    return found, signals
 
 
 def _routed_up_to(
@@ -162,16 +176,19 @@ def _scheduled_up_to(
     return [(it.partition, it.offset) for it in stored if it.offset <= ends[it.topic, it.partition]]
 
 
-def _sent(message: Message) -> _Event:
+def _sent(message: Message) -> _Event | Envelope:
     headers = headers_of(message)
     envelope = msgspec.json.decode(dict(headers).get(ENVELOPE_HEADER) or b"", type=Envelope)
+    if envelope.signal:
+        return envelope
     origin = envelope.origin or origin_of(message, None)
     payload = carried_payload(Record(message.value() or b"", origin, headers))
     return _Event(envelope.agent, envelope.run_id, payload.text, decimals_in(headers))
 
 
-def _routed(message: Message) -> list[_Event]:
-    return _carried_by(_decode_carrier(message.value() or b""))
+def _routed(message: Message) -> Sequence[_Event | Signal]:
+    carrier = _decode_carrier(message.value() or b"")
+    return [carrier] if isinstance(carrier, Signal) else _carried_by(carrier)
 
 
 def _carried_by(carrier: Submit | Admit) -> list[_Event]:

@@ -11,6 +11,7 @@ from msgspec import structs
 from keylane.errors import Unreachable
 from keylane.messages.dead_letters import Letter, Outcome, Replayed, Tally
 from keylane.messages.results import Source
+from keylane.messages.waits import KeySignal
 from keylane.operations.letters import index
 from keylane.operations.letters.indexing import catch_up
 from keylane.operations.letters.marks import Mark, rank_of
@@ -18,6 +19,7 @@ from keylane.operations.letters.resending import Plan
 from keylane.operations.letters.terms import source_term, term
 from keylane.operations.queries import rows_of
 from keylane.operations.runs import resolve_ids
+from keylane.operations.signals.listing import find_signals
 from keylane.settings import Settings
 from keylane.store.database import Database, explained
 from keylane.streams import clients
@@ -26,6 +28,7 @@ PATIENCE = 10  # seconds for which to wait while no further outcome comes
 _MIN_PAUSE, _MAX_PAUSE = 0.05, 0.5
 _TALLIED = {
     "run": "became a run",
+    "signal": "became a signal",
     "duplicate": "had a run already",
     "filtered": "filtered out",
     "dead_letter": "set aside again",
@@ -48,6 +51,7 @@ def outcomes_of(
 class _Known:
     def __init__(self, settings: Settings, db: Database | None, replays: Sequence[Replay]) -> None:
         self._runs: dict[str, str] = {}
+        self._signals: dict[str, KeySignal] = {}
         self._filtered: set[str] = set()
         self._handled: set[Source] = set()
         self._letters: dict[str | int, list[Letter]] = {}  # by run id, or the term of their source
@@ -60,7 +64,7 @@ class _Known:
         if handled := _handled(settings, replays):
             self._handled = handled
             catch_up(settings, db, final=True)
-        self._runs = resolve_ids(db, ids)
+        self._runs, self._signals = resolve_ids(db, ids), find_signals(db, ids)
         self._filtered = {row.run_id for row in rows_of(db, "read_filtered_replays", ids=ids)}
         terms = [
             *(term("run", run_id) for run_id in ids),
@@ -81,6 +85,8 @@ class _Known:
                 yield again
             elif run := self._runs.get(run_id):
                 yield Outcome("run" if run == run_id else "duplicate", agent, run)
+            elif signal := self._signals.get(run_id):
+                yield Outcome("signal", agent, signal.run_id)
             else:
                 yield Outcome("filtered" if run_id in self._filtered else "sent", agent)
 
@@ -166,6 +172,9 @@ def with_real_runs(replayed: Replayed) -> Replayed:
 def describe(outcome: Outcome) -> str:
     return {
         "run": f"It became the run {outcome.run_id}.",
+        "signal": f"It is a signal, which the run {outcome.run_id} has."
+        if outcome.run_id
+        else "It is a signal for its key.",
         "duplicate": f"It is a duplicate of the run {outcome.run_id}.",
         "filtered": "Its connector's `when` filtered it out.",
         "dead_letter": f"It was set aside again, as {outcome.letter_id}: {outcome.reason}.",

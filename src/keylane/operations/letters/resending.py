@@ -17,6 +17,7 @@ from keylane.messages.events import (
     DECODED_KEY_HEADER,
     ENVELOPE_HEADER,
     EVENT_ID_HEADER,
+    SIGNALS_HEADER,
     Envelope,
 )
 from keylane.messages.receipts import KEYLESS, MAX_RECEIPT_BYTES
@@ -136,14 +137,31 @@ def _obstacle(settings: Settings, stored: Stored, records: list[Record]) -> str 
 def _envelopes(settings: Settings, stored: Stored) -> list[Envelope]:
     """One for each agent that did not get the event."""
     if stored.envelope:
-        return [stored.envelope]
+        # The id of a signal that has expired stays that of the expired one.
+        again = stored.envelope.signal and stored.letter.role == "scheduler"
+        return [structs.replace(stored.envelope, run_id=new_run_id()) if again else stored.envelope]
     if stored.letter.topic.startswith(settings.topic("")):
         return []
     event_id = dict(stored.headers).get(EVENT_ID_HEADER)
     return [
-        Envelope(v=1, agent=agent, run_id=new_run_id(), event_id=event_id, origin=stored.origin)
-        for agent in stored.letter.agents
+        Envelope(
+            v=2 if name else 1,
+            agent=agent,
+            run_id=new_run_id(),
+            event_id=event_id,
+            origin=stored.origin,
+            signal_name=name,
+        )
+        for agent, name in _ways(stored)
     ]
+
+
+def _ways(stored: Stored) -> list[tuple[str, str | None]]:
+    """Each agent, with the name of the signal that the record was to be for it, if any."""
+    with suppress(ValueError):
+        ways = dict(stored.headers).get(SIGNALS_HEADER) or b""
+        return msgspec.json.decode(ways, type=list[tuple[str, str | None]])
+    return [(agent, None) for agent in stored.letter.agents]
 
 
 def commit_result(

@@ -38,6 +38,7 @@ def terms_of(stored: Stored, key_paths: KeyPaths) -> list[int]:
 def _names(stored: Stored, key_paths: KeyPaths) -> Iterator[str | None]:
     letter, envelope = stored.letter, stored.envelope
     yield stored.key_text
+    yield envelope.signal.key if envelope and envelope.signal else None
     yield letter.run_id
     yield letter.run_id and letter.run_id[-_SHORT_ID:]
     event_id = envelope.event_id if envelope else dict(stored.headers).get(EVENT_ID_HEADER)

@@ -51,7 +51,7 @@ def change_event_warnings(
         yield Problem(node.at("event_id"), cause)
     if spec.format != "debezium" or not _takes_deletes(spec.when):
         return
-    for index, name in enumerate(spec.agents):
+    for index, name in enumerate(() if spec.signal else spec.agents):
         if keys.get(name, "").startswith("after."):
             yield Problem(
                 node.at("agents", index),

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
 from keylane.project.fields.basics import (
     DotPath,
@@ -47,10 +47,22 @@ class ConnectorConfig(Section):
     group_id: str | None = None
 
 
+def _signal_name(name: str) -> str:
+    if not (0 < len(name) <= 200 and name.isprintable()):
+        raise ValueError("a signal's name is printable text of 1 to 200 characters")
+    return name
+
+
+def _signal(value: object) -> object:
+    if isinstance(value, str | bool):
+        raise ValueError("write `signal: {name: paid, key: order_id}`, with the path of the key")
+    return value
+
+
 class SignalSpec(Section):
     """Makes a connector's records signals, for the run that holds the key at `key`."""
 
-    name: Annotated[str, matching(r"[^\x00-\x1f\x7f]{1,200}", "one line of up to 200 characters")]
+    name: Annotated[str, AfterValidator(_signal_name)]
     key: DotPath
     keep_for: PositiveSeconds = 86400
 
@@ -71,7 +83,7 @@ class ConnectorSpec(Section):
         Annotated[tuple[DotPath, ...], BeforeValidator(one_or_more), Field(min_length=1)] | None
     ) = None
     dedupe_for: Seconds = 86400
-    signal: SignalSpec | None = None
+    signal: Annotated[SignalSpec | None, BeforeValidator(_signal)] = None
     # Outbound.
     statuses: Annotated[
         tuple[Literal["completed", "failed", "cancelled"], ...], Field(min_length=1)

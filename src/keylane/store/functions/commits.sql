@@ -100,11 +100,16 @@ create or replace function apply_changes(
     outgoing bytea
 ) returns void language plpgsql as $$
 begin
-    if coalesce(opened, moves, endings) is not null then
+    if coalesce(opened, moves, endings, closed) is not null then
         perform lock_own_lanes(array(
             select run_id from json_to_recordset(endings) e(run_id text)
             union all select run_id from json_to_recordset(moves) m(run_id text)
             union all select waiter from json_to_recordset(opened) w(waiter text)
+            -- The intake decides the waits of several runs at once, too.
+            union all select waiter from json_to_recordset(closed) c(token text), lateral (
+                select waiter from waits
+                where token = c.token and kind = 'signal' and decision is null offset 0
+            ) undecided
         ));
     end if;
     if run_ids is not null then
@@ -148,7 +153,7 @@ begin
             delete from signals where run_id = wait.run_id and n = (
                 select min(n) from signals where run_id = wait.run_id and name = wait.name
             ) returning decision into early;
-            wait.decision := early;
+            wait.decision := coalesce(early, next_key_signal(wait));
         end if;
         insert into waits select wait.*
         on conflict (token) do update set waiter = excluded.waiter

@@ -43,6 +43,10 @@ declare
 begin
     delete from journal where run_id = any (ids);
     delete from signals where run_id = any (ids);
+    delete from sent_signals where run_id = any (ids);
+    update key_signals
+    set state = 'erased', sender = null, body = null, decision = null, expires_at = now_us()
+    where run_id = any (ids) and state = 'taken';
     delete from emits where run_id = any (ids);
     delete from children where parent = any (ids);
     update children set submit = null where holder = any (ids) and submit is not null;

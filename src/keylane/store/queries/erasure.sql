@@ -298,7 +298,8 @@ select l.mark from unnest(%(parts)s::integer[], %(places)s::bigint[], %(ats)s::b
 left join letters l using (part, place, at) order by number;
 
 -- name: erased_among
-select run_id from erased_runs where run_id = any (%(ids)s);
+select run_id from erased_runs where run_id = any (%(ids)s)
+union all select id from key_signals where id = any (%(ids)s) and state = 'erased';
 
 -- name: expect_no_runs
 -- Their events were set aside.

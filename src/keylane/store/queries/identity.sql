@@ -25,7 +25,12 @@ select reason from refusals where id = %(id)s;
 insert into refusals values (%(id)s, %(reason)s) on conflict do nothing;
 
 -- name: oldest_open_run
-select created_at from live order by run_id limit 1;
+-- Or the oldest signal that is kept, or that an open run has.
+select least(
+    (select created_at from live order by run_id limit 1),
+    (select min(at) from key_signals where state = 'kept'),
+    (select min(at) from key_signals join live using (run_id))
+);
 
 -- name: oldest_run
 select min(created_at) from (

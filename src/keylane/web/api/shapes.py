@@ -2,9 +2,22 @@
 
 from typing import Annotated, Any
 
+from fastapi import Header
 from pydantic import BaseModel, ConfigDict, Field
 
+from keylane.operations.events import MAX_EVENT_ID_LENGTH
+
 MAX_ITEMS = 1000
+
+IdempotencyKey = Annotated[
+    str | None,
+    Header(
+        alias="Idempotency-Key",
+        min_length=1,
+        max_length=MAX_EVENT_ID_LENGTH,
+        description="A request that repeats this sends nothing, and is answered as the first was.",
+    ),
+]
 
 
 class Strict(BaseModel):

@@ -18,7 +18,7 @@ from keylane.messages.waits import (
 from keylane.operations import waits
 from keylane.operations.decisions import MAX_REASON_LENGTH
 from keylane.store.database import Database
-from keylane.web.api.shapes import OfAgent, Paged, Strict, any_json
+from keylane.web.api.shapes import IdempotencyKey, OfAgent, Paged, Strict, any_json
 from keylane.web.replies import page_of
 from keylane.web.routing import OPERATOR_ONLY, RawBody, Router, Stores, Who
 from keylane.web.tokens import Caller
@@ -103,11 +103,20 @@ def send_signal(
     name: str,
     value: RawBody,
     resume_token: WaitToken = None,
+    once: IdempotencyKey = None,
 ) -> SentSignal:
     """Send a run a signal. The operator's is kept until the run waits for it."""
     try:
         return waits.signal(
-            db, stores.artifacts, run_id, name, value, who.name, owner=who.owner, token=resume_token
+            db,
+            stores.artifacts,
+            run_id,
+            name,
+            value,
+            who.name,
+            owner=who.owner,
+            token=resume_token,
+            once=once,
         )
     except NotFound:
         if who.owner:  # the same whether or not the run exists

@@ -5,6 +5,7 @@ from starlette.responses import Response
 
 from keylane.messages.api import MAX_TOTAL
 from keylane.operations import control, waits
+from keylane.operations.signals import listing
 from keylane.web.api.dead_letters import letters_page
 from keylane.web.pages.shared import CARDS
 from keylane.web.rendering import render
@@ -24,6 +25,7 @@ def inbox_page(
     effects: str | None = None,
     quarantined: str | None = None,
     letters: str | None = None,
+    kept: str | None = None,
 ) -> Response:
     """Each parameter is the cursor of its list."""
     limit = CARDS + 1
@@ -38,7 +40,9 @@ def inbox_page(
         if who.owner is None:
             unknown = waits.list_effects(db, after=effects, limit=limit)
             stopped = control.list_quarantined(db, before=quarantined, limit=limit)
+            unread = listing.list_kept(db, after=kept, limit=limit)
             lists |= {
+                "kept": page_of(unread, CARDS, "signal_id", listing.count_kept(db)),
                 "effects": page_of(unknown, CARDS, "cursor", counts["effects"]),
                 "quarantined": page_of(stopped, CARDS, "run_id", counts["quarantined"]),
                 "letters": letters_page(db, letters, CARDS),

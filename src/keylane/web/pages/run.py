@@ -6,6 +6,7 @@ from starlette.responses import Response
 from keylane.messages.runs import ChildStatus, RunRef
 from keylane.operations import audit, debugging, runs, verdicts, waits
 from keylane.operations.queries import now
+from keylane.operations.signals.listing import kept_in_lane
 from keylane.store.database import Database
 from keylane.web.api.runs import children_page
 from keylane.web.formats import parsed
@@ -40,6 +41,7 @@ def run_page(
         state=verdicts.run_state(db, run.run_id),
         verdict=verdicts_of(db, [run]).get(run.run_id),
         signals=waits.signals_of(db, run.run_id),
+        kept_signals=kept_in_lane(db, stored.record.event.lane, MOST),
         inherited_doubts=waits.inherited_doubts(db, run),
         timeline=timeline(stored.record, stored.journal, now(db), MOST),
         children=page,

@@ -1,0 +1,1 @@
+"""Signals for a key, as a run takes them."""

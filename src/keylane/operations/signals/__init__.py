@@ -1,0 +1,1 @@
+"""Signals for a key: storing, sending, listing, expiring and erasing them."""

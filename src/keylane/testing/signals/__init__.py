@@ -1,0 +1,1 @@
+"""Signals for a key, in a sandbox."""
