@@ -81,6 +81,10 @@ RATE_LIMIT_WAITING = Gauge(
 PROVIDER_PAUSES = Counter(
     "keylane_provider_pauses", "Replies of 429 with a Retry-After.", ["limit"]
 )
+DEFERRED_CALLS = Counter(
+    "keylane_deferred_calls", "Calls that an approval has put off.", ["agent", "outcome"]
+)
+OPEN_APPROVALS = Gauge("keylane_open_approvals", "Approvals that await a decision.", ["agent"])
 GUARDRAILS = Counter(
     "keylane_guardrails",
     "Checks by guardrails, by what they found.",

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from keylane.agents.arguments import as_shown
 from keylane.agents.callables import Invocation
+from keylane.agents.defaults import defaults_of
 from keylane.errors import StepFailed
 from keylane.journal import entries as e
 from keylane.journal import ledger
@@ -92,6 +94,15 @@ def for_the_rules(agent: Agent, call: Invocation, context: dict[str, Any]) -> st
     return None
 
 
+def detail_of(message: str, call: Invocation | None) -> dict[str, Any]:
+    """What an approver is shown."""
+    name, arguments = (call.tool.name, as_shown(call)) if call else (None, None)
+    detail = {"message": message, "tool": name, "arguments": arguments}
+    if defaults := defaults_of(call) if call else {}:
+        detail["defaults"] = defaults
+    return detail
+
+
 def needs_approval(
     agent: Agent, tool: Tool, arguments: dict[str, Any], context: dict[str, Any]
 ) -> bool:
@@ -101,6 +112,15 @@ def needs_approval(
         for name, preset in tool.behind
         for gated, condition in agent.approval_rules
         if _covers(gated, name, tool, preset | arguments)
+    )
+
+
+def has_rule(agent: Agent, tool: Tool, arguments: dict[str, Any]) -> bool:
+    """Whatever its condition says."""
+    return any(
+        _covers(gated, name, tool, preset | arguments)
+        for name, preset in tool.behind
+        for gated, _ in agent.approval_rules
     )
 
 

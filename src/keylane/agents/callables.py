@@ -22,6 +22,7 @@ class Invocation(NamedTuple):
     placed: int = 0  # how many of its arguments were given by position
     live: dict[str, Any] = {}  # noqa: RUF012 - a partial's clients, which cross no step
     opaque: bool = False  # it may call anything, so no approval rule can be ruled out
+    approved: bool = False  # by the decision that started its run, and past its `before` hook
 
     @classmethod
     def of_json(cls, tool: Tool, arguments: bytes) -> "Invocation":

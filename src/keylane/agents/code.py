@@ -6,6 +6,7 @@ from typing import Any
 
 from keylane.agents.callables import Invocation
 from keylane.agents.guardrails.guard import Guard
+from keylane.agents.llm.decided import take_over
 from keylane.agents.llm.loop import converse
 from keylane.agents.payloads import note_secrets, payload_for
 from keylane.agents.run import Run
@@ -66,8 +67,12 @@ async def _run(
     steps = Steps(execution, agent, whole or payload, outer)
     steps.input = payload
     guards.append(guard := Guard(steps))
-    await guard.check_input()
-    given: Any = None if guard.block else await _before(steps, guard)
+    given: Any
+    if decided := execution.record.event.decided:
+        given = await take_over(steps, decided)
+    else:
+        await guard.check_input()
+        given = None if guard.block else await _before(steps, guard)
     if guard.block:
         raise _Blocked(await _rejection(steps, guard.block))
     if agent.spec.type == "llm":

@@ -27,6 +27,8 @@ class Context(dict[str, Any]):
         self["agent_name"] = agent_name
         self["payload"] = decode(payload)
         self._before = dict(added)
+        if event.decided:
+            self._before |= event.decided.context()
         if event.tenant is not None:
             self._before.setdefault("tenant", event.tenant)
 

@@ -54,7 +54,7 @@ async def open_step(step: Step, steps: Steps, question: Message) -> Head | None:
     if any(closed):
         head, _ = await host.sessions.open(opening)
     number = sum(map(drafts.is_opening, record.steps[: step.state.asked.step]))
-    head = structs.replace(head, slot=f"{author}/{number}", replaces=await _attempts(step))
+    head = structs.replace(head, slot=f"{author}/{number}", replaces=await attempts(step))
     if terms.history:
         assert record.seed and head.slot
         question = turns.with_named_files(question)
@@ -103,7 +103,7 @@ def _refuse_placeholder(step: Step, terms: SessionSpec, key: str | None) -> None
         )
 
 
-async def _attempts(step: Step) -> tuple[str, ...]:
+async def attempts(step: Step) -> tuple[str, ...]:
     """The runs that may have left a turn for this event: itself, and those that it retries."""
     record = step.recorder.record
     if not record.inherited_at:

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from keylane.agents import approvals
-from keylane.agents.arguments import Arguments, as_shown
+from keylane.agents.arguments import Arguments
 from keylane.agents.browser.approvals import StandingApprovals
 from keylane.agents.callables import Invocation
 from keylane.agents.content import content_of
@@ -38,6 +38,12 @@ _HOOK_NAMES = {
     "before_tool": "the `before` hook",
     "after_tool": "the `after` hook",
 }
+# Given a call and why it needs approval, if it does. Returns what the model is told in its place.
+Defer = Callable[[Invocation, str | None], Awaitable[str | None]]
+
+
+class _PutOff(Exception):
+    """Its argument is what the model is told."""
 
 
 class Steps:
@@ -140,7 +146,9 @@ class Steps:
             arguments = self.content(), self.context() if context is None else context
             await self._invoke(step, "before", self.agent.middleware_before, arguments)
 
-    def call(self, call: Invocation, *, guarded: bool = False) -> Awaitable[Any]:
+    def call(
+        self, call: Invocation, *, guarded: bool = False, defer: Defer | None = None
+    ) -> Awaitable[Any]:
         """A tool call, with the agent's hooks and approval rules.
 
         A model's call is `guarded`: its failure is its result, and so it first waits for an
@@ -150,16 +158,16 @@ class Steps:
         surrounded = agent.hook_before or agent.hook_after or self._ruling or guarded
         has_past = record.has_predecessor or record.has_doubts
         if surrounded or has_past or self.replay.upcoming():
-            return self._surrounded_call(call, guarded)
+            return self._surrounded_call(call, guarded, defer)
         return self._ask_tool("tool", call)
 
     def call_own(self, call: Invocation) -> Awaitable[Any]:
         """A call to a tool that only looks at what the run has, so no hook or rule applies."""
         return self._ask_tool("tool", call)
 
-    async def _surrounded_call(self, call: Invocation, guarded: bool) -> Any:
+    async def _surrounded_call(self, call: Invocation, guarded: bool, defer: Defer | None) -> Any:
         agent, name = self.agent, call.tool.short_name
-        if self.takes("before_tool", agent.hook_before):
+        if not call.approved and self.takes("before_tool", agent.hook_before):
             params = call.request.arguments()
             try:
                 changes = await self.hook("before_tool", agent.hook_before, name, params)
@@ -169,7 +177,9 @@ class Steps:
                 raise StepFailed("the `before` hook must return changes to params, or None")
             call = call.with_arguments(params | changes) if changes else call
         try:
-            result = await self._permitted_call(call, guarded)
+            result = await self._permitted_call(call, guarded, defer)
+        except _PutOff as put_off:  # the `after` hook is for the run that makes it
+            return put_off.args[0]
         except StepFailed as failure:
             if not guarded:
                 raise
@@ -180,7 +190,7 @@ class Steps:
             return result if changed is None else changed
         return result
 
-    async def _permitted_call(self, call: Invocation, guarded: bool) -> Any:
+    async def _permitted_call(self, call: Invocation, guarded: bool, defer: Defer | None) -> Any:
         tool, request, record = call.tool, call.request, self.execution.record
         if guarded and self._next_is("resolution", call, lambda: record.unknown_calls(tool.name)):
             resolved = await self.replay.ask(
@@ -194,6 +204,9 @@ class Steps:
         arguments = request.packed.json
         subject = self.agent.builtin_tools and self._standing.subject(tool.name, arguments)
         approved = bool(subject) and self._standing.spend(subject)
+        # A browser's page would be gone by the time of a linked run.
+        if defer and not subject and (told := await defer(call, reason)):
+            raise _PutOff(told)
         if self._next_is("approval", call, lambda: reason and not approved):
             approved = True
             try:
@@ -221,15 +234,17 @@ class Steps:
             message = f"A deploy changed the defaults of {call.tool.name}. Allow it with these?"
 
     def _showed_other_defaults(self, approval: StepState | None, call: Invocation) -> bool:
-        """Under one deployment they count as the same, though one may differ between workers."""
         if not (approval and approval.wait):
             return False
-        if not (shown := self.execution.record.waits[approval.wait].opened.wording):
-            return False
-        now = self._wording(defaults_of(call))
+        shown = self.execution.record.waits[approval.wait].opened.wording
+        return bool(shown and self.has_other_defaults(call, shown))
+
+    def has_other_defaults(self, call: Invocation, shown: str) -> bool:
+        """Under one deployment they count as the same, though one may differ between workers."""
+        now = self.wording(defaults_of(call))
         return all(a != b for a, b in zip(shown.split("/"), now.split("/"), strict=True))
 
-    def _wording(self, defaults: dict[str, Any]) -> str:
+    def wording(self, defaults: dict[str, Any]) -> str:
         digest = request_digest(encode(defaults, "the defaults"))
         return f"{self.execution.host.project.deployment}/{digest}"
 
@@ -257,7 +272,7 @@ class Steps:
         if record.inherited and ledger.is_settled(ledger.earlier_call(record, call.request)):
             return None, self.agent  # it takes the stored result, and calls nothing
         reason = approvals.for_the_ledger(record, call, self.execution.agent)
-        for agent in self._ruling:
+        for agent in () if call.approved else self._ruling:
             if ruled := approvals.for_the_rules(agent, call, dict(self.context())):
                 return reason or ruled, agent
         return reason, self.agent
@@ -286,11 +301,9 @@ class Steps:
         call: Invocation | None = None,
         notify: Tool | None = None,
     ) -> Any:
-        name, arguments = (call.tool.name, as_shown(call)) if call else ("", None)
-        detail = {"message": message, "tool": name or None, "arguments": arguments}
-        if defaults := defaults_of(call) if call else {}:
-            detail["defaults"] = defaults
-        request, wording = (call.request, self._wording(defaults)) if call else (None, None)
+        name, detail = call.tool.name if call else "", approvals.detail_of(message, call)
+        defaults = detail.get("defaults", {})
+        request, wording = (call.request, self.wording(defaults)) if call else (None, None)
         go_on, execution = None, self.execution
         if call and call.typed:
             go_on = partial(approvals.go_on_without, execution.recorder, call, execution.agent)
@@ -298,20 +311,20 @@ class Steps:
             self.replay, "approval", name, owner, timeout, detail, request, go_on, wording
         )
         try:
-            await self._notify(notify or self.agent.notify, wait, owner, detail)
+            await self.notify(notify or self.agent.notify, wait.token, wait.deadline, owner, detail)
             return await wait.decided
         finally:
             wait.decided.cancel()
 
-    async def _notify(
-        self, notify: Tool | None, wait: DecisionStep, owner: str, detail: dict[str, Any]
+    async def notify(
+        self, notify: Tool | None, token: str, due: int | None, owner: str, detail: dict[str, Any]
     ) -> None:
         if not self.takes("notify", notify and not self.execution.record.cancelling) or not notify:
             return
-        deadline = to_datetime(wait.deadline or 0).isoformat()
+        deadline = to_datetime(due or 0).isoformat()
         offered = masked_detail(detail, self.execution.values.secrets)
-        offered |= {"token": wait.token, "owner": owner, "deadline": deadline}
-        offered["resume_token"] = wait.token
+        offered |= {"token": token, "owner": owner, "deadline": deadline}
+        offered["resume_token"] = token
         offered = notify.accepted(offered)
         # If the owner cannot be told, the approval is still in the inbox.
         with suppress(StepFailed):

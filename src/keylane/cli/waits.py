@@ -62,6 +62,15 @@ def reject(token: str, reason: ReasonOption = None, as_json: JsonOption = False)
     _decide(token, False, reason, as_json)
 
 
+@approvals.command()
+def withdraw(token: str, reason: ReasonOption = None, as_json: JsonOption = False) -> None:
+    """Close an approval that blocks no run. Its call is not made, and nobody is told."""
+    from keylane.operations import waits
+
+    with database() as db:
+        emit_one(waits.withdraw_approval(db, token, user(), reason), as_json)
+
+
 def _decide(token: str, approved: bool, reason: str | None, as_json: bool) -> None:
     from keylane.operations import waits
 

@@ -9,6 +9,7 @@ from keylane.calls.executor import CallExecutor
 from keylane.calls.limits import Limits
 from keylane.engine.child_rows import Answer
 from keylane.journal.changes import Change, Emit, Outgoing
+from keylane.journal.conversation.deferrals import Known
 from keylane.journal.entries import Decision, Row
 from keylane.journal.sessions import SessionStore
 from keylane.messages.conversations import Models
@@ -46,6 +47,9 @@ class Host(Protocol):
 
     async def decisions(self, run_id: str, tokens: list[str]) -> dict[str, Decision]:
         """Those of these waits, and of any other that the run has yet to close. None expires."""
+
+    async def approvals_of(self, call: str) -> list[Known]:
+        """Those that outlive their runs, by the digest of their call. The newest comes first."""
 
     async def journal(self, run_id: str) -> list[Row]:
         """Another run's journal. It is empty if that run is no longer kept."""

@@ -119,6 +119,7 @@ class Evidence(Struct, array_like=True, gc=False):
     continued_in: tuple[datetime, str] | None = None
     overdue: tuple[datetime, str] | None = None  # why it should have started
     parents: dict[str, Awaiter] | None = None  # several, if it has collected their events
+    outliving: Facts[WaitFact] | None = None  # the waits that stay open after its end
 
 
 def fold(evidence: Evidence, receipts: Sequence[Receipt]) -> Evidence:
@@ -130,6 +131,8 @@ def fold(evidence: Evidence, receipts: Sequence[Receipt]) -> Evidence:
             add, sender = _worker_wait, "observer"
         elif type(receipt) is Wait and receipt.trouble is not None:
             sender = "observer" if receipt.wait_id == UNSTARTED_WAIT else "bystander"
+        elif type(receipt) is Wait and receipt.outlives:
+            sender = "observer"
         add(evidence, receipt)
         if sender == "run" and (evidence.heard_at is None or at > evidence.heard_at):
             evidence.heard_at = at
@@ -213,7 +216,10 @@ def _wait(evidence: Evidence, receipt: Wait) -> None:
     else:
         concern = -deadline if owner and deadline and token else INCOMPLETE
     fact = WaitFact(receipt.at, concern, owner, deadline, token, receipt.trouble or "")
-    evidence.waits = _with(evidence.waits, receipt.wait_id, fact)
+    if receipt.outlives:
+        evidence.outliving = _with(evidence.outliving, receipt.wait_id, fact)
+    else:
+        evidence.waits = _with(evidence.waits, receipt.wait_id, fact)
 
 
 def _awaited(evidence: Evidence, receipt: Awaited) -> None:
@@ -293,6 +299,8 @@ def _trim(evidence: Evidence) -> None:
         evidence.effects.trim(MAX_EFFECTS)
     if evidence.waits:
         evidence.waits.trim(MAX_WAITS)
+    if evidence.outliving:
+        evidence.outliving.trim(MAX_CHECKS)
     if evidence.checks:
         evidence.checks.trim(MAX_CHECKS)
     if evidence.judgements:

@@ -9,6 +9,7 @@ from keylane.health.evidence import CLOSED, EFFECT_CONCERN, CheckFact, Evidence,
 from keylane.health.facts import Facts
 from keylane.health.rules import Assessment, acknowledged_by, verdict
 from keylane.messages.receipts import WHILE_HEALTHY, Receipt
+from keylane.messages.results import ENDED
 from keylane.messages.verdicts import (
     DeliverableSeen,
     EffectSeen,
@@ -74,7 +75,11 @@ def _summary(evidence: Evidence) -> Summary:
         summary.expects = evidence.unanswered[1]
     if evidence.progress:
         summary.progress = ProgressSeen(*evidence.progress)
-    if evidence.waits:
+    if evidence.outliving and (evidence.status in ENDED or not evidence.waits):
+        waits = evidence.outliving.detailed
+        name = max(waits, key=lambda it: (waits[it].concern != CLOSED, waits[it], it))
+        summary.wait = _wait(name, waits[name])
+    elif evidence.waits:
         summary.wait = _wait(*evidence.waits.latest())
     if evidence.effects:
         name, fact = evidence.effects.latest()

@@ -69,7 +69,8 @@ def verdict(evidence: Evidence, now: datetime) -> Assessment:
     if evidence.status in ENDED:
         doubt = _uncertain_effect(evidence, "the run has ended")
         found = doubt or _unless_resolved(evidence, _ended(evidence, now))
-        return _unless_undelivered(evidence, found, now) if evidence.records else found
+        found = _unless_undelivered(evidence, found, now) if evidence.records else found
+        return _unless_undecided(evidence, found, now) if evidence.outliving else found
     if _deserted_at(evidence):
         stuck = Assessment("stuck", "start a worker", NO_WORKER)
         return _uncertain_effect(evidence, NO_WORKER) or stuck
@@ -146,6 +147,24 @@ def _unless_undelivered(evidence: Evidence, found: Assessment, now: datetime) ->
         found = Assessment("unverified", "none", reason)
     found.until = min(overdue, found.until or overdue)
     return found
+
+
+def _unless_undecided(evidence: Evidence, found: Assessment, now: datetime) -> Assessment:
+    """A run is not well while a wait that outlives it is open. A worse verdict stands."""
+    waits = evidence.outliving
+    if not (waits and (found.resolved_by or found.verdict in ("healthy_complete", "unverified"))):
+        return found
+    if (concern := waits.least_concern()) >= CLOSED and not waits.open():
+        return found
+    deadline = clock.to_datetime(-concern) if concern < CLOSED else None
+    overdue = _after(deadline, _stuck_after(evidence))  # whoever closes it needs a moment
+    if not deadline or now >= overdue:
+        reason = "the run has ended, and one of its waits is overdue or incomplete"
+        return Assessment("uncertain", "start a worker, or close the wait", reason)
+    waiting = _waiting(waits, deadline)
+    waiting.reason = f"the run has ended, and {waiting.reason}"
+    waiting.until = min(overdue, found.until or overdue)
+    return waiting
 
 
 def _ended(evidence: Evidence, now: datetime) -> Assessment:

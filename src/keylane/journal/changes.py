@@ -20,6 +20,9 @@ class WaitRow(Struct, kw_only=True):
     detail: str
     opened_at: int
     decision: str | None = None
+    outlives: bool = False
+    call: str | None = None  # of one that `outlives` its run: the digest of its lane and its call
+    linked_run: str | None = None  # that its decision has started
 
 
 class ClosedWait(Struct):

@@ -167,6 +167,7 @@ class Opened(_Entry, frozen=True, tag="opened"):
     # release can read. It ends when its turn comes, which should be long before its deadline.
     limit: str | None = None
     child: str | None = None  # the run that it waits for, whose agent is the `owner`
+    outlives: bool = False  # an approval that no step waits for, and that stays open after its run
 
     @property
     def shown_kind(self) -> str:

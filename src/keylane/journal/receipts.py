@@ -101,6 +101,7 @@ class RunReporter(ReceiptBuilder):
             owner=owner or ("keylane" if timer else "anyone"),
             deadline=to_datetime(wait.deadline + WAKING_TIME * timer),
             resume_token=wait.token,
+            outlives=wait.outlives,
         )
 
     def wait_closed(self, wait: e.Opened, decision: e.Decision) -> None:
@@ -236,6 +237,12 @@ def _is_number(value: object) -> bool:
 def effect_receipt(agent: str, run_id: str, at: int, **fields: Any) -> Outgoing:
     """An effect receipt for a run that has ended."""
     return ReceiptBuilder(agent, run_id).send(receipts.Effect, at, **fields)
+
+
+def approval_receipt(agent: str, run_id: str, token: str, at: int) -> Outgoing:
+    """Closes a wait that outlives its run."""
+    builder = ReceiptBuilder(agent, run_id)
+    return builder.send(receipts.Wait, at, wait_id=token, state="closed", outlives=True)
 
 
 def slot_receipt(agent: str, run_id: str, at: int, deadline: int) -> Outgoing:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from functools import cached_property
-from typing import assert_never
+from typing import Any, assert_never
 
 from msgspec import Raw, Struct, structs
 
@@ -271,7 +271,8 @@ class Record:
                 self.ended = entry
             case e.Opened():
                 self.waits[entry.token] = WaitState(entry)
-                self._open_waits[entry.token] = entry
+                if not entry.outlives:
+                    self._open_waits[entry.token] = entry
                 self.steps[entry.step].wait = entry.token
             case e.Closed():
                 self.waits[entry.token].decision = entry.decision
@@ -498,12 +499,13 @@ class Record:
             origin=call.origin or self.event.run_id,
         )
 
-    def linked(self, run_id: str, at: int, ledger: str) -> Submit:
+    def linked(self, run_id: str, at: int, ledger: str | None, **fields: Any) -> Submit:
         """Asks for its events again, as a run that inherits the ledger of the run `ledger`."""
-        event = structs.replace(self.event, run_id=run_id, at=at, retry_of=ledger)
+        event = structs.replace(self.event, run_id=run_id, at=at, retry_of=ledger, **fields)
         event, payload = packed(event, self.events) if self.collects else (event, self.payload)
         # The outbox may deliver it twice, and the event id makes that one run.
-        return Submit(v=2 if self.collects else 1, event=event, payload=payload, event_id=run_id)
+        v: Any = 3 if event.decided else 2 if self.collects else 1
+        return Submit(v=v, event=event, payload=payload, event_id=run_id)
 
     def last_failure(self) -> e.Finished | None:
         return next((each for each in reversed(self.outcomes) if each.failure == "failed"), None)
@@ -520,11 +522,16 @@ class Record:
         return [s for s in steps if s.effect == "unknown" and s.finished and s.asked.name == tool]
 
     def open_waits(self) -> list[e.Opened]:
+        """Those that a step waits for."""
         return list(self._open_waits.values())
 
     @property
     def has_open_waits(self) -> bool:
         return bool(self._open_waits)
+
+    def outliving_waits(self) -> list[e.Opened]:
+        """Only their rows say whether they have been decided."""
+        return [wait.opened for wait in self.waits.values() if wait.opened.outlives]
 
     def open_questions(self) -> dict[str, e.StepState]:
         """The reused effects of which an operator is asked whether they stand, by token."""

@@ -10,6 +10,7 @@ from msgspec import Raw, structs
 from keylane.journal import builders, effects, emits, ledger
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, ClosedWait, Emit, End, Move, WaitRow, Write, as_text
+from keylane.journal.conversation import deferrals
 from keylane.journal.guardrails import BLOCKED_BY, block_of
 from keylane.journal.logs import RunLog
 from keylane.journal.receipts import SLOT_NOTICE, RunReporter
@@ -175,15 +176,20 @@ class Recorder:
         wording: str | None = None,
         limit: str | None = None,
         child: str | None = None,
+        call: str | None = None,
     ) -> None:
-        """An inherited effect is listed under the run that made it, but a `question` is not."""
-        terms = token, kind, owner, deadline, wording, question, limit, child
+        """An inherited effect is listed under the run that made it, but a `question` is not.
+
+        An approval that has the digest of its `call` outlives the run.
+        """
+        terms = token, kind, owner, deadline, wording, question, limit, child, bool(call)
         entry = e.Opened(self.stamp(), step.asked.step, *terms)
         self.add(entry)
         self.reporter.wait_opened(entry)
         if kind in e.DECIDED_OUTSIDE:
             origin = None if question else step.origin
-            self._opened.append(self.wait_row(entry, name, detail, origin))
+            self._opened.append(row := self.wait_row(entry, name, detail, origin))
+            row.outlives, row.call = entry.outlives, call
 
     def wait_row(
         self, wait: e.Opened, name: str, detail: dict[str, Any] | None, origin: str | None
@@ -313,6 +319,8 @@ class Recorder:
             if not step.finished:
                 self.give_up(step, f"the run ended as {status}")
         self.withdraw_questions()
+        for wait in record.outliving_waits() if status == "cancelled" else ():
+            self.offer(wait.token, e.WITHDRAWN)
         if status == "cancelled" and error:
             error = f"its compensation is unfinished: {error}"
             self.add(unfinished := e.Delivered(self.stamp(), COMPENSATION, False))
@@ -350,6 +358,8 @@ def result_of(record: Record, output: Any) -> Result:
         result.context.update(record.restart_links)
         if block := block_of(record):
             result.context[BLOCKED_BY] = block.guardrail
+        if ended.status != "cancelled" and deferrals.awaits_approval(record):
+            result.context[deferrals.AWAITS_APPROVAL] = True
         return result
     assert dismissed
     result = builders.result(record.event, e.Ended(dismissed.at, "cancelled"), output, None)

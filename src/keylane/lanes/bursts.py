@@ -71,7 +71,7 @@ def takes(lane: Lane, held: Held, command: Submit) -> bool:
 def ends_debounce(held: Held, command: Submit) -> bool:
     """Whether the event shows that a deploy has brought a rule under which nothing waits."""
     event = command.event
-    is_routed = event.retry_of is None and event.collected is None
+    is_routed = event.retry_of is None and event.collected is None and event.decided is None
     return bool(held.quiet_at) and is_routed and command.on_conflict in ("queue", "drop")
 
 

@@ -162,6 +162,7 @@ def _admit(
 ) -> Admit:
     event_id = command.event_id
     return Admit(
+        v=2 if command.event.decided else 1,
         event=command.event,
         payload=command.payload,
         seq=seq,

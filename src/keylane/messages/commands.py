@@ -10,6 +10,7 @@ from keylane.messages.traces import Span, Trace
 
 # The lane modes. `lanes/rules.py` says what each does, and fails mypy until it handles them all.
 OnConflict = Literal["queue", "drop", "coalesce", "collect"]
+DecidedOutcome = Literal["approved", "rejected", "expired"]
 # A key is compared in full, through its lane's digest. Only this much of it is kept to be shown.
 SHOWN_LENGTH = 200
 MAX_RESULT_KEY = 10_000  # characters. Every record of the run has to have room for them
@@ -33,6 +34,22 @@ class Parent(Struct, frozen=True, gc=False):
     root: str  # the first of its ancestors
     depth: int  # of the child. 1 if the parent is the root
     link: str  # the same whenever the parent, or its retry, asks for this child again
+
+
+class Decided(Struct, frozen=True, omit_defaults=True, gc=False):
+    """The approval whose decision has started a run."""
+
+    token: str
+    run_id: str  # that asked for it
+    outcome: DecidedOutcome
+    reason: str | None = None
+
+    def context(self) -> dict[str, str]:
+        return {
+            "approval_of": self.run_id,
+            "approval_token": self.token,
+            "approval_outcome": self.outcome,
+        }
 
 
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -62,6 +79,7 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     sent_by: str | None = None  # the name of a send token
     # Of a collected run's retry: each event's `run_id`, `at` and `decimals_but`.
     collected: tuple[tuple[str, int, tuple[str, ...] | None], ...] | None = None
+    decided: Decided | None = None
 
     def result_key(self) -> str | None:
         """The whole key or none, since a part could be taken for another."""
@@ -85,6 +103,8 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
             context["retry_of"] = self.retry_of
         if self.sent_by:
             context["sent_by"] = self.sent_by
+        if self.decided:
+            context |= self.decided.context()
         if self.tenant is not None:
             context["tenant"] = self.tenant
         return context
@@ -110,7 +130,7 @@ class Burst(Struct, frozen=True, kw_only=True, gc=False):
 class Submit(Struct, frozen=True, kw_only=True, tag="submit", gc=False):
     """Asks for a run. It carries the rule, so the scheduler needs no project."""
 
-    v: Literal[1, 2] = 1  # 2 if a scheduler that ignored a field would do the wrong thing
+    v: Literal[1, 2, 3] = 1  # higher if a scheduler that ignored a field would do the wrong thing
     event: Event
     payload: Raw  # a JSON object
     on_conflict: OnConflict = "queue"

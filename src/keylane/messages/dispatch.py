@@ -33,7 +33,7 @@ class Admit(Struct, frozen=True, kw_only=True, tag="admit", gc=False):
     `held`: the scheduler may still drop or replace it, so it waits for a Release or a Dismiss.
     """
 
-    v: Literal[1] = 1
+    v: Literal[1, 2] = 1  # 2 for a decision's run, whose event an older worker would answer again
     event: Event
     payload: Raw
     seq: int

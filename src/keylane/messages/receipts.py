@@ -95,6 +95,10 @@ class Wait(_Receipt, frozen=True, kw_only=True, tag="wait"):
     owner: str | None = None
     deadline: Time | None = None
     resume_token: str | None = None
+    outlives: Annotated[
+        bool,
+        Meta(description="The run goes on and ends without it. Say so when closing it, too."),
+    ] = False
     trouble: Annotated[
         str | None,
         Meta(description="Keylane's word on an awaited child: what is wrong. Empty for nothing."),

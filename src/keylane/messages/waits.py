@@ -40,10 +40,14 @@ class OpenApproval(_Wait, frozen=True):
         dict[str, Any], Meta(description="What the tool will use where `arguments` has nothing.")
     ] = {}
     key: str | None = None
+    blocks: Annotated[
+        bool, Meta(description="If not, its run goes on, and its decision starts a linked run.")
+    ] = True
 
 
-class DecidedApproval(_Wait, frozen=True):
-    outcome: Literal["approved", "rejected"]
+class DecidedApproval(_Wait, frozen=True, omit_defaults=True):
+    outcome: Literal["approved", "rejected", "withdrawn"]
+    linked_run: Annotated[str | None, Meta(description="The run that the decision starts.")] = None
 
 
 class AwaitedSignal(_Wait, frozen=True):

@@ -237,6 +237,8 @@ def _wait(wait: WaitState, outside: dict[str, Any], secrets: set[str]) -> WaitDe
     detail = from_text(row.detail) if (row := outside.get(opened.token)) else None
     if opened.limit:
         detail = {"limit": opened.limit}
+    if detail and row and opened.outlives and row.linked_run:
+        detail["linked_run"] = row.linked_run
     return WaitDetail(
         resume_token=opened.token,
         kind=opened.shown_kind,

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from keylane.clock import to_datetime
 from keylane.journal import entries as e
+from keylane.journal.conversation import deferrals
 from keylane.journal.conversation.replies import FailedAttempt, ModelAnswer
 from keylane.journal.guardrails import Finding
 from keylane.journal.record import Record
@@ -25,7 +26,7 @@ _JUDGE = f"{GUARDRAIL} "  # how the name of its request begins
 def conversation_of(record: Record, secrets: Collection[str]) -> list[Line]:
     rounds: list[tuple[e.StepState, list[e.StepState]]] = []  # each with the steps that follow it
     for step in record.steps:
-        if step.asked.kind in ("model", "summary", GUARDRAIL):
+        if step.asked.kind in ("model", deferrals.APPROVED, "summary", GUARDRAIL):
             rounds.append((step, []))
         elif rounds:
             rounds[-1][1].append(step)
@@ -195,6 +196,8 @@ def _fits(step: e.StepState, call: ToolUse, exactly: bool) -> bool:
 def _answered(asked: Line, steps: dict[str, e.StepState]) -> Line:
     """The call with the arguments that the tool got, and its result as the hooks left it."""
     line, made = asked, steps.get("tool")
+    if deferral := deferrals.outcome_of(steps.get(deferrals.DEFERRAL)):
+        return structs.replace(line, status="deferred", content=deferrals.TOLD[deferral.standing])
     if made:
         arguments = shown(made.request) if made.request else asked.arguments
         line = structs.replace(_line(made, "tool", made.asked.name), arguments=arguments)

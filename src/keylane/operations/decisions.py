@@ -62,6 +62,14 @@ def decision_detail(wait: WaitRow, decision: Decision) -> dict[str, Any]:
     return {"by": decision.by, "token": wait.token, **reason}
 
 
+def check_not_withdrawn(wait: WaitRow, decision: Decision) -> None:
+    """For an approval that its run waits for."""
+    if decision.outcome == "withdrawn":
+        raise Conflict(
+            f"The run {wait.run_id} waits for that approval. Reject it, or cancel the run."
+        )
+
+
 def resolved_effect(wait: WaitRow, happened: bool) -> dict[str, Any]:
     state, target = "verified" if happened else "none", decode(wait.detail)["target"]
     return {"operation_id": wait.name, "state": state, "evidence": "operator", "target": target}

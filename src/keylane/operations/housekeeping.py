@@ -15,6 +15,7 @@ from keylane.journal.changes import Change, Outgoing
 from keylane.journal.receipts import SLOT_NOTICE, slot_receipt
 from keylane.messages.agents import AgentSummary
 from keylane.operations.agents import list_agents
+from keylane.operations.approvals import following
 from keylane.operations.bulk import previews
 from keylane.operations.clearing.resolving import Resolver
 from keylane.operations.decisions import quarantine_receipts
@@ -91,6 +92,7 @@ class Housekeeper(DatabaseService):
                 metrics.ERASING_RUNS.set(scalar(db, SQL["count_erasing"]))
                 self._count_rate_waiters(db)
                 self._kept_signals.measure(db, self._agents)
+                following.count_open(db, self._agents)
                 rest = (time.monotonic() - began) / MAX_DUTY_CYCLE
                 measure_at = began + min(rest, MAX_MEASURE_GAP)
             self._schedules.look(db)
@@ -101,6 +103,7 @@ class Housekeeper(DatabaseService):
                 _quarantine_removed(db, self._agents, stop)
                 tidy_flows(db)
                 expire_signals(db, stop)
+                following.follow_due(db, stop)
                 self._slot_waits.report(db, self._agents)
                 self._backlogs.report(db)
                 self._open_children.report(db)
@@ -195,7 +198,7 @@ def _publish(agents: list[AgentSummary], before: list[AgentSummary]) -> None:
         for agent in agents:
             gauge.labels(agent.agent_name).set(getattr(agent, field))
     for name in gone:
-        for gauge in (*_GAUGES.values(), metrics.OLDEST_WAIT):
+        for gauge in (*_GAUGES.values(), metrics.OLDEST_WAIT, metrics.OPEN_APPROVALS):
             gauge.remove(name)
 
 

@@ -25,6 +25,7 @@ from keylane.messages.waits import (
     UnknownEffect,
 )
 from keylane.operations import decisions
+from keylane.operations.approvals.following import follow
 from keylane.operations.finding.counts import count_quarantined
 from keylane.operations.letters.index import count_letters
 from keylane.operations.queries import act, as_struct, from_text, moment, now, optimistic, rows_of
@@ -164,15 +165,33 @@ def decide_approval(
     owner: str | None = None,
 ) -> DecidedApproval:
     """With `owner`, another owner's approval is treated as one that does not exist."""
+    return _decide_approval(db, token, "approved" if approved else "rejected", by, reason, owner)
+
+
+@optimistic
+def withdraw_approval(
+    db: Database, token: str, by: str, reason: str | None = None, *, owner: str | None = None
+) -> DecidedApproval:
+    """Close one that blocks no run. No linked run follows."""
+    return _decide_approval(db, token, "withdrawn", by, reason, owner)
+
+
+def _decide_approval(
+    db: Database, token: str, outcome: Any, by: str, reason: str | None, owner: str | None
+) -> DecidedApproval:
     reason = decisions.checked_reason(reason)
     rows = rows_of(db, "read_wait", token=token)
     if not rows or rows[0].kind != "approval" or not _is_owner(rows[0], owner):
         raise NotFound(f"No approval has the token {token}. See `keylane approvals list`.")
-    wait, at = rows[0], now(db)
+    wait, at, linked = rows[0], now(db), None
     _require_open(wait, "The approval", at)
-    outcome: Any = "approved" if approved else "rejected"
-    _decide(db, wait, Decision(v=1, outcome=outcome, by=by, at=at, reason=reason), [])
-    return as_struct(DecidedApproval, wait, outcome=outcome)
+    decision = Decision(v=1, outcome=outcome, by=by, at=at, reason=reason)
+    if wait.outlives:
+        linked = follow(db, wait, decision, at)
+    else:
+        decisions.check_not_withdrawn(wait, decision)
+        _decide(db, wait, decision, [])
+    return as_struct(DecidedApproval, wait, outcome=outcome, linked_run=linked)
 
 
 def signal(
@@ -322,7 +341,7 @@ def _is_owner(wait: Any, owner: str | None) -> bool:
 def _require_open(wait: Any, subject: str, at: int) -> None:
     if wait.decision:
         earlier = msgspec.json.decode(wait.decision, type=Decision)
-        if earlier.outcome == "withdrawn":
+        if earlier.outcome == "withdrawn" and not earlier.by:
             raise Conflict(f"{subject} is no longer waited for: its run has ended or moved on.")
         if earlier.outcome != "expired":
             outcome = earlier.outcome.replace("_", " ")

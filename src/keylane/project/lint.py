@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from keylane.project.annotations import EVENTS, ORIGIN
+from keylane.project.checks.approvals import approval_warnings
 from keylane.project.checks.flow import flow_warnings
 from keylane.project.code import ProjectCode
 from keylane.project.documents import YamlNode
@@ -32,6 +33,7 @@ def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Pr
     if cause := _mistaken(agent.spec.priority, "a priority", "every run's will be 0"):
         yield Problem(node.at("priority"), cause)
     yield from flow_warnings(agent.spec, node)
+    yield from approval_warnings(agent, node)
     if cause := _unlimited_sequence(agent):
         yield Problem(node.at("agents"), cause)
     if cause := _unseen_events(agent):

@@ -67,6 +67,8 @@ def plan(agent: Agent) -> dict[str, str]:
         aspects |= {f"MCP server {each.name}": _server(each) for each in spec.mcp_servers}
     rules = _rules(agent.approval_rules)
     options = [spec.approval.owner, spec.approval.on_rejection] if spec.approval and rules else []
+    if spec.type == "llm" and spec.approval and rules and not spec.approval.wait:
+        options.append("no wait")
     aspects["approval rules"] = digest_of([rules, options])
     if agent.output_schema is not None:
         aspects["output schema file"] = digest_of(agent.output_schema)

@@ -136,6 +136,12 @@ class Approval(Section):
     on_rejection: Literal["fail", "continue"] = "fail"
     owner: Text = "anyone"
     notify: str | None = None
+    wait: bool = True
+
+    @property
+    def fails_linked_run(self) -> bool:
+        """A rejection does so only if the file says so: the model is there to report it."""
+        return self.on_rejection == "fail" and "on_rejection" in self.model_fields_set
 
 
 class Health(Section):

@@ -21,7 +21,7 @@ from keylane.messages.dispatch import Admit, Dismiss, Dispatch, Duplicate, Relea
 from keylane.operations.following import heir_in
 from keylane.operations.queries import now, rows_of
 from keylane.project.model import Project
-from keylane.recovery import endings
+from keylane.recovery import approvals, endings
 from keylane.recovery.diagnosis import SLACK, Diagnosis
 from keylane.recovery.emits import remember_emits, waiting_emits
 from keylane.recovery.lanes import Lanes
@@ -76,6 +76,7 @@ class Merge:
         self._schedule(router)
         settle_schedules(self._db, project, self._published, self._restored)
         self._signals.expire_again(self._commands, self._diagnosis.is_lost("commands"))
+        approvals.release_lost_runs(self._db, self._published.union(self.lost_runs))
         if "commands" in self._diagnosis.lost:
             self._find_abandoned(router.starts.topology.agents)
         self._republish(receipts)
@@ -124,7 +125,7 @@ class Merge:
 
     def _index(self, admit: Admit) -> None:
         event = admit.event
-        if event.source and not (event.retry_of or event.collected):
+        if event.source and not (event.retry_of or event.collected or event.decided):
             timestamp = timestamp_of(admit.payload)
             self._run_index.add(event.run_id, event.agent, event.source, timestamp)
         if admit.seen is not UNSET:
@@ -132,7 +133,7 @@ class Merge:
             self._lanes.remember(event.lane, event_id, event.run_id, until, event)
 
     def _has_other_run(self, event: Event, payload: Raw) -> bool:
-        if event.retry_of or event.rewind or event.collected or not event.source:
+        if event.retry_of or event.rewind or event.collected or event.decided or not event.source:
             return False
         return event.agent in self._run_index.runs(event.source, timestamp_of(payload))
 
@@ -183,6 +184,7 @@ class Merge:
         self._diverged_at = min(self._since, min(times) - SLACK)
         for outcome in self._kafka.results(self._diverged_at):
             self._published.add(outcome.run_id)
+            approvals.note_linked_run(self._db, outcome.run_id, outcome.context)
             self._note_outcome(outcome)
         for finish in self._finishes.values():
             self._note_outcome(decode_outcome(finish.result))
@@ -281,7 +283,10 @@ class Merge:
         late: list[Routed] = []  # they are read again, in their order among those that were lost
         for submit in self._submits:
             read_again = self._run_index.lost_in_transit and not (
-                submit.announced or submit.event.retry_of or submit.event.rewind
+                submit.announced
+                or submit.event.retry_of
+                or submit.event.rewind
+                or submit.event.decided
             )
             (late if read_again else early).append(Routed(submit, None, None))
         from_start = self._run_index.lost_in_transit or (
@@ -338,6 +343,7 @@ class Merge:
     def _republish(self, receipts: dict[str, RunReceipts]) -> None:
         still_open = self._runs.ids("open_runs")
         restated = still_open | self._dismissed | self._runs.ids("runs_with_unknown_effects")
+        restated |= self._runs.ids("runs_with_open_approvals")
         republisher = Republisher(self._kafka.settings, self._runs, receipts, self.now)
         republisher.restate(restated, self._owed_results(), self._finishes)
         republisher.fail_lost(self.lost_runs)

@@ -11,7 +11,7 @@ from keylane.artifacts.store import Artifacts
 from keylane.clock import to_datetime
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, Outgoing
-from keylane.journal.receipts import RunReporter
+from keylane.journal.receipts import RunReporter, approval_receipt
 from keylane.journal.record import Record, SalvagedRecord
 from keylane.journal.recorder import result_of
 from keylane.journal.values import MAX_PUBLISHED_BYTES
@@ -140,9 +140,14 @@ def _restated(
             reporter.delivered(entry)
     waits = {wait.token: wait for wait in record.open_waits()}
     for name, wait in reported.waits.items():
-        if wait.state == "open" and name not in waits and not record.quarantine:
+        if wait.state == "open" and not (name in waits or wait.outlives or record.quarantine):
             closed = structs.replace(wait, at=to_datetime(now), state="closed")
             reporter.outgoing.append(_outgoing(closed))
+    for opened in record.outliving_waits():
+        if opened.token in decided:
+            reporter.outgoing.append(approval_receipt(agent, run_id, opened.token, now))
+        else:
+            reporter.wait_opened(structs.replace(opened, at=now))
     if record.ended:
         status, at = record.ended.status, record.ended.at
         reporter.outgoing.append(_status(agent, run_id, status, at, continued_in(record)))

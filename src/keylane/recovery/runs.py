@@ -17,6 +17,7 @@ from keylane.messages.dispatch import Admit, Append, Dispatch
 from keylane.operations import restarts, strays
 from keylane.operations.queries import rows_of
 from keylane.operations.runs import journal_rows
+from keylane.recovery import approvals
 from keylane.store.arguments import admit_arguments, change_arguments
 from keylane.store.database import Database
 from keylane.store.outbox import outgoing_in
@@ -95,7 +96,7 @@ class Runs:
         }
 
     def decisions(self) -> dict[str, e.Decision]:
-        """Operators' decisions on unknown effects, which a run's journal may not have yet."""
+        """On unknown effects and on approvals that outlive their runs: a journal may lack them."""
         rows = rows_of(self._db, "decided_effects")
         return {token: msgspec.json.decode(decision, type=e.Decision) for token, decision in rows}
 
@@ -110,6 +111,9 @@ class Runs:
             retries = [each.event for each in batch if isinstance(each, Admit)]
             for event in (event for event in retries if event.retry_of):
                 rows_of(self._db, "link_recovered", run_id=event.retry_of, retry=event.run_id)
+            for event in retries:
+                if event.decided:
+                    approvals.note_linked_run(self._db, event.run_id, event.context())
 
     def apply(self, changes: Iterable[Change]) -> None:
         for batch in batches(changes):

@@ -11,7 +11,9 @@ from keylane.store.pool import Queries
 
 
 def decisions_of(rows: list[Any]) -> dict[str, Decision | None]:
-    return {token: msgspec.json.decode(it, type=Decision) if it else None for token, _, it in rows}
+    return {
+        token: msgspec.json.decode(it, type=Decision) if it else None for token, _, it, *_ in rows
+    }
 
 
 class PostgresSessions:

@@ -147,6 +147,8 @@ class CrashTest:
         outcome["children"] = sorted(f"{it.record.event.agent} {it.status}" for it in children)
         if (signals := environment.memory.signals).rows:
             outcome["untaken signals"] = [it.shown for it in signals.rows.values() if not it.taken]
+        if linked := _linked(first, run):
+            outcome["linked runs"] = [(each.status, each.output, each.error) for each in linked]
         return Observation(run, first, outcome, self._observe())
 
     def _resolve(self, trial: Trial, effect: Report) -> Resolution:
@@ -163,7 +165,8 @@ class CrashTest:
             return Crash(point, "waits for an operator", [*self._repeats(seen.run)])
         if unknown and seen.run.status == "cancelled":
             return Crash(point, "left to an operator", [*self._repeats(seen.run)])
-        hit = next((run for run in seen.family if run.record.lost_at), seen.run)
+        runs = *seen.family, *_linked(seen.first, seen.run)
+        hit = next((run for run in runs if run.record.lost_at), seen.run)
         recovery = _recovery(hit, point) if hit.trial.crashed else "(not reached)"
         return Crash(point, recovery, [*self._harm(seen)])
 
@@ -177,8 +180,8 @@ class CrashTest:
             yield f"the workflow cannot be replayed: {'; '.join(reasons)}"
             return
         for name, pattern in self._outcome.items():
-            if not likeness.fits(pattern, seen.outcome[name], ordered=True):
-                yield _contrast(f"changed {name}", seen.outcome[name], pattern)
+            if not likeness.fits(pattern, seen.outcome.get(name), ordered=True):
+                yield _contrast(f"changed {name}", seen.outcome.get(name), pattern)
         yield from self._repeats(run)
         if not likeness.fits(self._emitted, seen.emitted, ordered=False):
             yield _contrast("changed emitted records", seen.emitted, self._emitted)
@@ -186,6 +189,12 @@ class CrashTest:
             yield _contrast("changed destination", seen.destination, self._destination)
             for call in _repeated(run, baseline):
                 yield f"{call.asked.name} is declared {call.safety}, so it was called again"
+
+
+def _linked(*runs: SandboxRun) -> list[SandboxRun]:
+    """Those that the decisions of their approvals have started, and so on."""
+    direct = [each for run in dict.fromkeys(runs) for each in run.linked]
+    return direct and [*direct, *_linked(*direct)]
 
 
 def _let_expire(run: SandboxRun) -> None:
@@ -214,7 +223,8 @@ def _returns(run: SandboxRun) -> Counter[str]:
 
 def _writes(run: SandboxRun) -> list[e.StepState]:
     """With those of its descendants. A call that one has inherited from another comes once."""
-    calls = (call for each in (run, *run.descendants) for call in each.record.writes())
+    runs = run, *run.descendants, *_linked(run)
+    calls = (call for each in runs for call in each.record.writes())
     return [*{call.asked.operation_id: call for call in calls}.values()]
 
 
@@ -229,7 +239,7 @@ def _effects(run: SandboxRun) -> Counter[str]:
 def _repeated(run: SandboxRun, baseline: SandboxRun) -> list[e.StepState]:
     def calls(of: SandboxRun) -> list[e.StepState]:
         returns = _returns(of)
-        steps = (step for each in (of, *of.descendants) for step in each.record.steps)
+        steps = (step for each in (of, *of.descendants, *_linked(of)) for step in each.record.steps)
         return [step for step in steps if returns[step.asked.operation_id or ""] > 1]
 
     anyway = {call.asked.name for call in calls(baseline)}

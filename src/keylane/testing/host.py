@@ -17,6 +17,7 @@ from keylane.engine.lifecycle import execute_run
 from keylane.engine.step import Step
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, Emit, End, Move, Outgoing
+from keylane.journal.conversation.deferrals import DEFERRAL, Known
 from keylane.journal.logs import listen_to
 from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
@@ -47,7 +48,7 @@ class Arrival:
             return False
         if self.during is None:
             return entry.kind in ("tool", "model", "sleep")
-        return entry.kind == "tool" and f".{entry.name}".endswith(f".{self.during}")
+        return entry.kind in ("tool", DEFERRAL) and f".{entry.name}".endswith(f".{self.during}")
 
 
 @dataclass
@@ -192,6 +193,10 @@ class MemoryHost:
     async def decisions(self, run_id: str, tokens: list[str]) -> dict[str, e.Decision]:
         await asyncio.sleep(0.001)
         return self._memory.decisions(run_id, tokens)
+
+    async def approvals_of(self, call: str) -> list[Known]:
+        await asyncio.sleep(0.001)
+        return self._memory.approvals_of(call)
 
     async def journal(self, run_id: str) -> list[e.Row]:
         return self._memory.rows(run_id)

@@ -15,6 +15,7 @@ from keylane.engine import child_rows
 from keylane.journal import emits
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, Emit, End, WaitRow, as_text
+from keylane.journal.conversation.deferrals import Known
 from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit, Append, Dismiss
 from keylane.testing.children.family import Family
@@ -126,6 +127,13 @@ class Memory:
             if wait.decision
             and (token in asked or (wait.waiter == run_id and token not in self._closed))
         }
+
+    def approvals_of(self, call: str) -> list[Known]:
+        known = []
+        for wait in (each for each in reversed(self.waits.values()) if each.call == call):
+            ended = bool(wait.linked_run) and wait.linked_run not in self._live_runs
+            known.append(Known(wait.token, wait.decision, wait.linked_run, ended))
+        return known
 
     def undecided(self, run_id: str) -> list[WaitRow]:
         return [wait for wait in self.open_waits() if wait.waiter == run_id]

@@ -26,6 +26,7 @@ from keylane.journal.values import MAX_INLINE_BYTES, decode, encode, pack, store
 from keylane.lanes.keys import lane_id
 from keylane.messages.commands import Event, Submit
 from keylane.operations import decisions
+from keylane.operations.approvals.linking import closing_receipt, linked_submit
 from keylane.operations.audit import contents
 from keylane.operations.debugging import logged, tracebacks
 from keylane.operations.following import heir_in
@@ -68,10 +69,11 @@ class SandboxRun:
         script: Script,
         trial: Trial | None = None,
     ) -> None:
-        is_new = not (event.retry_of or event.parent) and event.collected is None
+        is_new = not (event.retry_of or event.parent or event.decided) and event.collected is None
         event = environment.routed(event, payload) if is_new else event
         agent = environment.agents.get(event.agent)
         self._queued: deque[SandboxRun] = deque()  # behind it
+        self.linked: list[SandboxRun] = []  # that the decisions of its approvals have started
         self._has_key = True
         self.id = event.run_id
         self.trial = trial or Trial()
@@ -202,12 +204,50 @@ class SandboxRun:
         return self._environment.artifacts.read_bytes(msgspec.convert(reference, Artifact))
 
     def approve(self, token: str | None = None, *, reason: str | None = None) -> SandboxRun:
-        self._approve(self._one("approval", token), True, reason)
-        return self.advance()
+        """Under `approval.wait: false` it returns the linked run, as `reject` does."""
+        return self._go_on(self._approve(self._one("approval", token), True, reason))
 
     def reject(self, token: str | None = None, *, reason: str | None = None) -> SandboxRun:
-        self._approve(self._one("approval", token), False, reason)
-        return self.advance()
+        return self._go_on(self._approve(self._one("approval", token), False, reason))
+
+    def withdraw(self, token: str | None = None) -> SandboxRun:
+        wait, decision = self._one("approval", token), self._decision("withdrawn")
+        if not wait.outlives:
+            decisions.check_not_withdrawn(wait, decision)
+        self._follow(wait, decision)
+        return self
+
+    def _go_on(self, linked: SandboxRun | None) -> SandboxRun:
+        if not linked:
+            return self.advance()
+        self._pass_key()
+        return linked
+
+    def _follow(self, wait: WaitRow, decision: e.Decision) -> SandboxRun | None:
+        """Decide an approval that outlives it, and queue the linked run."""
+        now = self._memory.now()
+        self._decide(wait, decision)
+        self._memory.apply(Change(self.id, outgoing=[closing_receipt(wait, now)]))
+        if decision.outcome == "withdrawn":
+            return None
+        wait.linked_run = new_run_id()
+        submit = linked_submit(self.record, wait.token, decision, wait.linked_run, now)
+        given = submit.event, bytes(submit.payload), self._script, self.trial
+        self.linked.append(linked := SandboxRun(self._environment, *given))
+        self.queue([linked])
+        return linked
+
+    def _outliving(self) -> list[WaitRow]:
+        waits = (wait for wait in self._memory.waits.values() if wait.outlives)
+        return [wait for wait in waits if wait.run_id == self.id and not wait.decision]
+
+    def _follow_script(self) -> None:
+        """Once it has ended."""
+        for wait in self._outliving():
+            if (wait.deadline or 0) <= self._memory.now():
+                self._follow(wait, e.EXPIRED)
+            elif (yes := self._script.approves(self._shown(wait))) is not None:
+                self._approve(wait, yes)
 
     def signal(self, name: str, value: Any = None) -> SandboxRun:
         """A signal that the run does not wait for yet is kept until it does."""
@@ -248,8 +288,9 @@ class SandboxRun:
         while until and self.due and self.due <= until and self.status == "waiting":
             self._memory.skip_to(self.due)
             self.advance(until if seconds is not None else None)
-        self._memory.skip_to(until or 0)
-        return self
+        deadlines = (wait.deadline or 0 for wait in self._outliving())
+        self._memory.skip_to(until or min(deadlines, default=0))
+        return self._pass_key()
 
     def cancel(self, *, force: bool = False) -> SandboxRun:
         if not self._family.is_queued(self.id):
@@ -310,7 +351,10 @@ class SandboxRun:
 
     def _pass_key(self) -> SandboxRun:
         run = self
-        while run._queued and run.record.ended:
+        while (run._queued or run._outliving()) and run.record.ended:
+            run._follow_script()
+            if not run._queued:
+                break
             queued, run._queued = run._queued, deque()
             before, run = run.record, queued.popleft()
             if before.ended and before.ended.restarted_by:
@@ -353,7 +397,7 @@ class SandboxRun:
 
     def skips_to_due(self) -> bool:
         """Whether the clock is put forward to its timer without being asked to."""
-        if self._memory.undecided(self.id) and not self.record.cancel:
+        if self._awaited() and not self.record.cancel:
             return False
         return self._script.skip_sleeps or not self._sleeps_until(self.due or 0)
 
@@ -377,8 +421,11 @@ class SandboxRun:
         memory.note(self.id, "lease_lost", worker=self._worker, last_seen=last_seen)
         self._worker += 1
 
+    def _awaited(self) -> list[WaitRow]:
+        return [wait for wait in self._memory.undecided(self.id) if not wait.outlives]
+
     def _answer(self) -> bool:
-        script, waits = self._script, self._memory.undecided(self.id)
+        script, waits = self._script, self._awaited()
         for wait in waits:
             if wait.kind == "signal" and wait.name in script.signals:
                 self._decide(wait, self._signal(script.signals[wait.name]))
@@ -394,9 +441,15 @@ class SandboxRun:
         context = self.trial.contexts.get(wait.token) if self.trial.crashed else None
         return context.changes() if isinstance(context, Context) else None
 
-    def _approve(self, wait: WaitRow, approved: bool, reason: str | None = None) -> None:
+    def _approve(
+        self, wait: WaitRow, approved: bool, reason: str | None = None
+    ) -> SandboxRun | None:
+        """Returns the linked run, if it starts one."""
         outcome, reason = "approved" if approved else "rejected", decisions.checked_reason(reason)
+        if wait.outlives:
+            return self._follow(wait, self._decision(outcome, reason=reason))
         self._decide(wait, self._decision(outcome, reason=reason))
+        return None
 
     def _signal(self, value: Any) -> e.Decision:
         data = decisions.checked_value(encode(value, "the value"))

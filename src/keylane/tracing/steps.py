@@ -22,7 +22,7 @@ Attributes = dict[str, str | int | float]
 
 # The name of a signal or a file is made by the run's code, often from its payload.
 _NAMED_BY_THE_PROJECT = frozenset(
-    ("approval", "resolution", "guardrail", "session", "cut", "mcp_tools")
+    ("approval", "deferral", "resolution", "guardrail", "session", "cut", "mcp_tools")
 )
 _ERRORS = ("failed", "expired")
 _PROVIDERS = {

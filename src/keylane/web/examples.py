@@ -44,6 +44,7 @@ _SENT = {
     "search_payloads": _Sent("text=1042&since=1d"),
     "approve": _Sent(body={"reason": "checked with finance"}),
     "reject": _Sent(body={"reason": "over the limit"}),
+    "withdraw": _Sent(body={"reason": "settled by phone"}),
     "send_signal": _Sent("resume_token=$TOKEN", {"depot": "north"}),
     "signal_key": _Sent("key=A-1042", {"amount": 12}, '-H "Idempotency-Key: payment-7"'),
     "effect_happened": _Sent(body={"charge": "ch_1"}),

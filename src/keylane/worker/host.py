@@ -16,6 +16,7 @@ from keylane.engine.execution import Bookmark
 from keylane.journal import emits
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, Emit, Outgoing, as_text
+from keylane.journal.conversation.deferrals import Known
 from keylane.journal.sessions import SessionStore
 from keylane.messages.conversations import Models
 from keylane.project.model import Agent, Project
@@ -72,6 +73,9 @@ class DatabaseHost(ABC):
 
     async def read_on(self, run_id: str, mark: Bookmark) -> list[tuple[int, str | None]]:
         return await self.pool.query("read_on", run_id=run_id, number=mark.number, rows=mark.rows)
+
+    async def approvals_of(self, call: str) -> list[Known]:
+        return [Known(*row) for row in await self.pool.query("read_approvals_of_call", call=call)]
 
     async def journal(self, run_id: str) -> list[e.Row]:
         return e.decode_journal(

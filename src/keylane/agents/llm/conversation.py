@@ -6,6 +6,7 @@ from itertools import dropwhile
 import msgspec
 from msgspec import Struct
 
+from keylane.agents.llm.decided import DecidedCall
 from keylane.agents.llm.interrupted import Interrupted
 from keylane.agents.llm.sending import send
 from keylane.agents.sessions import Session
@@ -26,10 +27,11 @@ INSTRUCTIONS = (
 
 
 class Conversation:
-    def __init__(self, steps: Steps, session: Session | None) -> None:
+    def __init__(self, steps: Steps, session: Session | None, decided: DecidedCall | None) -> None:
         self.turn: list[Message] = []  # all that this run has added, whatever is shown
         self._steps = steps
         self._session = session
+        self._decided = decided
         self._interrupted = Interrupted(steps, session)
         self._options = steps.agent.spec.context_compression
         self._summary: list[Message] = []
@@ -49,6 +51,8 @@ class Conversation:
         if self._start is not None and self._start >= 0:
             return [*self._summary, *self.turn[self._start :]]
         history = await self._session.history() if self._session else []
+        if self._decided and not history:
+            history = await self._decided.earlier_turns()
         history += await self._interrupted.messages()
         if self._start is None:
             return [*history, *self.turn]

@@ -10,6 +10,8 @@ from msgspec import structs
 from keylane.agents.browser.tools import BrowserTools
 from keylane.agents.content import question_of
 from keylane.agents.llm.conversation import Conversation
+from keylane.agents.llm.decided import DecidedCall
+from keylane.agents.llm.deferring import Deferring
 from keylane.agents.llm.model_call import ModelCall
 from keylane.agents.llm.prompts import Instructions, as_text
 from keylane.agents.llm.toolbox import Toolbox, open_toolbox
@@ -24,9 +26,14 @@ from keylane.messages.conversations import Message, Request
 
 
 async def converse(steps: Steps, content: Any) -> "Chat":
-    """The caller saves the turn. If it never does, `journal.conversation.drafts` makes one."""
-    question = steps.redactions.message(question_of(content, steps.headers))
-    chat = Chat(steps, await open_session(steps, question))
+    """The caller saves the turn. If it never does, `journal.conversation.drafts` makes one.
+
+    In a run that a decision has started, the `content` is its `DecidedCall`.
+    """
+    decided = content if isinstance(content, DecidedCall) else None
+    asked = decided.notice if decided else question_of(content, steps.headers)
+    question = steps.redactions.message(asked)
+    chat = Chat(steps, await open_session(steps, question), decided)
     await chat.answer(question)
     return chat
 
@@ -37,11 +44,12 @@ class Chat:
     _toolbox: Toolbox
     _calls_cut_off = False
 
-    def __init__(self, steps: Steps, session: Session | None) -> None:
+    def __init__(self, steps: Steps, session: Session | None, decided: DecidedCall | None) -> None:
         self._steps = steps
         self._agent = steps.agent
         self._session = session
-        self._conversation = Conversation(steps, session)
+        self._decided = decided
+        self._conversation = Conversation(steps, session, decided)
         self._instructions = Instructions(steps, steps.agent.output_schema)
 
     @property
@@ -57,6 +65,9 @@ class Chat:
         # A suspension or a lost lease closes these too, as a cancellation.
         with closing(browser), closing(toolbox := await open_toolbox(steps, builtin)):
             self._toolbox = toolbox
+            whose, decided = session.head.session_id if session else None, self._decided
+            turn, tool = self._conversation.turn, decided.tool if decided else None
+            toolbox.deferring = Deferring(steps, whose, turn, tool)
             try:
                 self.response = await self._loop(question)
             except StopProcessing as stop:
@@ -67,9 +78,12 @@ class Chat:
     async def _loop(self, question: Message) -> Any:
         conversation, limit = self._conversation, self._agent.spec.max_iterations
         self._add(question)
+        if self._decided:
+            await self._follow(self._decided, question)
+        is_first = len(conversation.turn) == 1
         for iteration in count(1):
             await conversation.compress_if_long()
-            first = with_named_files(question) if iteration == 1 else None
+            first = with_named_files(question) if iteration == 1 and is_first else None
             call = ModelCall(self._steps, self._compose, self._accept, conversation.compress, first)
             answer = msgspec.convert(await call.make(), ModelAnswer)
             conversation.note_usage(answer.prompt_tokens)
@@ -84,6 +98,17 @@ class Chat:
                 await self._toolbox.answer(answer.message, answer.refusals, conversation.turn)
             self._calls_cut_off = False
         raise StepFailed(f"the model gave no final answer within max_iterations ({limit})")
+
+    async def _follow(self, decided: DecidedCall, question: Message) -> None:
+        if not decided.approved:
+            decided.check_rejection()
+            return
+        turn = self._conversation.turn
+        turn.append(reply := await decided.reply(question))
+        call = decided.invocation(self._toolbox.named(decided.tool))
+        with self._steps.replay.raising_stops():
+            await self._toolbox.answer(reply, {}, turn, call)
+        turn += decided.closing
 
     def _add(self, message: Message) -> None:
         if self._session and not self._steps.replay.upcoming():

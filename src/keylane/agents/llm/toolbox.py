@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from msgspec import structs
 
 from keylane.agents.callables import Invocation
 from keylane.agents.llm.cut_results import ONLY_THIS_RUN, CutResults
+from keylane.agents.llm.deferring import Deferring
 from keylane.agents.llm.tool_names import model_names
 from keylane.agents.llm.tool_search import search
 from keylane.agents.mcp.servers import Servers
@@ -64,6 +65,8 @@ async def open_toolbox(steps: Steps, builtin: list[tuple[Tool, Condition | None]
 
 
 class Toolbox:
+    deferring: Deferring | None = None
+
     def __init__(
         self,
         steps: Steps,
@@ -90,6 +93,10 @@ class Toolbox:
     def close(self) -> None:
         if self._servers:
             self._servers.close()
+
+    def named(self, name: str) -> Tool | None:
+        """By its full name."""
+        return next((each.tool for each in self._entries if each.tool.name == name), None)
 
     def _allowed(self) -> dict[str, _Entry]:
         """Those whose condition holds now. One that cannot be evaluated does not."""
@@ -182,9 +189,19 @@ class Toolbox:
             raise _not_found(wanted)
         return self._by_name[wanted], inner
 
-    async def answer(self, message: Message, refusals: dict[str, str], turn: list[Message]) -> None:
-        """Make the calls side by side, and add a result for each, even if one stops the run."""
-        tasks = [asyncio.ensure_future(self._result(call, refusals)) for call in message.calls]
+    async def answer(
+        self,
+        message: Message,
+        refusals: dict[str, str],
+        turn: list[Message],
+        approved: Invocation | None = None,
+    ) -> None:
+        """Make the calls side by side, and add a result for each, even if one stops the run.
+
+        If one is `approved`, that is what the message's only call stands for.
+        """
+        results = (self._result(call, refusals, approved) for call in message.calls)
+        tasks = [asyncio.ensure_future(each) for each in results]
         try:
             await asyncio.gather(*tasks)
         except StopProcessing:
@@ -195,9 +212,14 @@ class Toolbox:
                 task.cancel()
         turn += map(_tool_message, message.calls, tasks)
 
-    async def _result(self, call: ToolUse, refusals: dict[str, str]) -> str:
+    async def _result(
+        self, call: ToolUse, refusals: dict[str, str], approved: Invocation | None
+    ) -> str:
         answering.set(call.id)
-        result = {"error": refusals[call.id]} if call.id in refusals else await self._make(call)
+        if approved:
+            result = await self._steps.call(approved, guarded=True)
+        else:
+            result = {"error": refusals[call.id]} if call.id in refusals else await self._make(call)
         if call.name == self._cut.name and isinstance(result, str):
             return result
         return self._cut.shown(result, self._steps.redactions, self._steps.headers, call.id)
@@ -210,8 +232,11 @@ class Toolbox:
             entry, arguments = self._target(call.name, arguments)
         except (ArgumentError, StepFailed) as error:
             return {"error": str(error)}
+        defer = partial(self.deferring.defer, call) if self.deferring else None
         try:
-            return await self._steps.call(_invocation(entry.tool, arguments), guarded=True)
+            return await self._steps.call(
+                _invocation(entry.tool, arguments), guarded=True, defer=defer
+            )
         except Rejected as rejection:
             if approval and approval.on_rejection == "continue":
                 return {"error": f"The call was not made: {rejection}"}

@@ -37,10 +37,13 @@ def is_unsettled(step: e.StepState) -> bool:
 
 
 def _is_with_an_operator(record: Record) -> bool:
-    """A retry and a replan have a ledger with doubts of its own, and a restore may lack calls."""
+    """A retry and a replan have a ledger with doubts of its own, and a restore may lack calls.
+
+    Nobody gives a decision twice, so the run that one has started goes on too.
+    """
     quarantined = record.quarantine is not None or record.choice
     has_ledger = record.event.retry_of or record.inherited_at or record.restores
-    return bool(record.cancel or quarantined or has_ledger)
+    return bool(record.cancel or quarantined or has_ledger or record.event.decided)
 
 
 def _waited_for_a_person(record: Record, at: int) -> bool:

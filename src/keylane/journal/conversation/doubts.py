@@ -56,15 +56,15 @@ def without_content(doubt: Doubt) -> Doubt:
 
 
 def _digest(token: str, call: ToolUse) -> str:
-    return arguments_digest([token, call.name, _as_compared(decode(call.arguments))])
+    return arguments_digest([token, call.name, as_compared(decode(call.arguments))])
 
 
-def _as_compared(value: Any) -> Any:
+def as_compared(value: Any) -> Any:
     """5.0 is 5, as it is to `repeats`."""
     if isinstance(value, dict):
-        return {name: _as_compared(each) for name, each in value.items()}
+        return {name: as_compared(each) for name, each in value.items()}
     if isinstance(value, list):
-        return [_as_compared(each) for each in value]
+        return [as_compared(each) for each in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

@@ -14,7 +14,7 @@ from msgspec import Struct, structs
 from keylane.journal import entries as e
 from keylane.journal import redactions
 from keylane.journal.changes import as_text
-from keylane.journal.conversation import doubts, turns
+from keylane.journal.conversation import deferrals, doubts, turns
 from keylane.journal.conversation.doubts import Decisions
 from keylane.journal.conversation.headers import HiddenHeaders
 from keylane.journal.conversation.replies import FailedAttempt, ModelAnswer
@@ -173,7 +173,8 @@ class TurnReader:
         rounds: list[tuple[ModelAnswer, list[e.StepState]]] = []
         fault = None
         for step in steps:
-            if step.asked.kind == "model" and not step.asked.name and _returned(step):
+            is_reply = step.asked.kind in ("model", deferrals.APPROVED) and not step.asked.name
+            if is_reply and _returned(step):
                 outcome = self._reply(step)
                 fault = outcome.kind if isinstance(outcome, FailedAttempt) else None
                 if not isinstance(outcome, FailedAttempt):
@@ -239,6 +240,8 @@ class TurnReader:
         before, after, step = own.get("before_tool"), own.get("after_tool"), own.get("tool")
         if before and before.finished and before.finished.failure == "aborted":
             return self._shown(self._result(before), call)
+        if deferral := deferrals.outcome_of(own.get(deferrals.DEFERRAL)):
+            return deferrals.TOLD[deferral.standing]
         if not step:
             return None
         decision = self._decisions.get(step.effect_token) if step.effect == "unknown" else None

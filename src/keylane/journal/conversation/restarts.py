@@ -8,6 +8,7 @@ import msgspec
 from keylane.journal import entries as e
 from keylane.journal import redactions
 from keylane.journal.collected import payload_of
+from keylane.journal.conversation.deferrals import APPROVED
 from keylane.journal.conversation.drafts import REDONE, RESTARTED, Load, TurnReader
 from keylane.journal.conversation.headers import HiddenHeaders
 from keylane.messages.conversations import Message
@@ -22,7 +23,7 @@ def turn_of(
     run: e.Interrupted, chat: int, hooked: bool, guarded: bool, load: Load
 ) -> list[Message]:
     """Of the run's nth LLM agent, since a sequence may have several. Empty if that made no call."""
-    begins = [(at, it) for at, step in enumerate(run.steps) if (it := _question(step, load))]
+    begins = [(at, it) for at, step in enumerate(run.steps) if (it := question_in(step, load))]
     if chat >= len(begins):
         return []
     first, question = begins[chat]
@@ -34,9 +35,9 @@ def turn_of(
     return messages if any(message.calls for message in messages) else []
 
 
-def _question(step: e.StepState, load: Load) -> Message | None:
+def question_in(step: e.StepState, load: Load) -> Message | None:
     """It is stored with the outcome of an agent's first request."""
-    if step.asked.kind != "model" or step.asked.name or not step.finished:
+    if step.asked.kind not in ("model", APPROVED) or step.asked.name or not step.finished:
         return None
     with suppress(LookupError):
         if isinstance(outcome := load(step.finished.result), dict) and outcome.get("question"):

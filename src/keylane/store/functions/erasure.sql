@@ -54,6 +54,7 @@ begin
     delete from rechecks where run_id = any (ids);
     delete from unreported_quarantines where run_id = any (ids);
     delete from waits where run_id = any (ids) and (kind <> 'effect' or decision is not null);
+    update waits set call = null where call is not null and linked_run = any (ids);
     update waits set detail = '{"erased":true,"target":'
         || coalesce(substring(detail from '^\{"target":(' || quoted || ')'), '""')
         || ',"request":null,"error":"Its content was erased.","takes_result":false'
@@ -70,7 +71,7 @@ begin
 end $$;
 
 -- Remove ended runs. A retry that was asked for meanwhile joins the erasure, and so does a run that
--- was given their events or calls by a restart.
+-- was given their events or calls by a restart, or by the decision of an approval.
 create or replace function remove_erased(ids text[], admissions text[], receipts bytea)
 returns void language plpgsql as $$
 begin
@@ -84,7 +85,9 @@ begin
         returning r.erasure, gone.*
     ), retries as (
         insert into erased_runs (run_id, erasure)
-        select heir, erasure from removed, unnest(array[retried_as, restarted_as]) heir
+        select heir, erasure from removed, unnest(array[retried_as, restarted_as] || array(
+            select linked_run from waits w where w.run_id = removed.run_id and call is not null
+        )) heir
         where heir is not null on conflict do nothing
     )
     update erasures e set (runs, cancelled, uncompensated, unknown_effects) = (

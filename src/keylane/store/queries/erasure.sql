@@ -167,7 +167,10 @@ where not exists (select from runs where run_id = id)
     and not exists (select from erased_runs where run_id = id);
 
 -- name: retries_of
-select retried_as from ended where run_id = any (%(ids)s) and retried_as is not null;
+select retried_as from ended where run_id = any (%(ids)s) and retried_as is not null
+union all
+select linked_run from waits
+where run_id = any (%(ids)s) and call is not null and linked_run is not null;
 
 -- name: stored_runs
 select run_id from runs where run_id = any (%(ids)s);

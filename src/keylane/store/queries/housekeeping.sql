@@ -37,13 +37,16 @@ from pg_replication_slots where age(xmin) > 0;
 -- or the run that restarted it may refer to its artifacts.
 -- A child is kept while a parent that awaited it is, since a retry would ask for it again, and a parent
 -- while a child of its own is open.
+-- One that asked for an approval is kept while that is open, and until its linked run has gone.
 -- Only the api role copies verdicts. Where none ever has, a failed check stands for one, and the last
 -- column says that only the run's journal knows.
 with copy as (select offsets <> '{}' as has_verdicts from verdict_position)
 select run_id, check_failed is null and resolved_by is null and not (select has_verdicts from copy)
 from ended e
 where run_id > %(after)s and run_id < %(created_before)s and ended_at < %(before)s
-    and not exists (select from waits w where w.run_id = e.run_id and decision is null)
+    and not exists (
+        select from waits w where w.run_id = e.run_id and (decision is null or call is not null)
+    )
     and not exists (
         select from verdicts v
         where v.id = e.run_id || ' ' || e.agent and needs_person(verdict, acknowledged) offset 0
@@ -65,6 +68,10 @@ update ended set check_failed = true where run_id = any (%(ids)s) and check_fail
 -- name: delete_runs
 with journals as (delete from journal where run_id = any (%(ids)s)),
     decided as (delete from waits where run_id = any (%(ids)s)),
+    followed as (
+        update waits set call = null
+        where call is not null and linked_run = any (%(ids)s) and run_id <> all (%(ids)s)
+    ),
     unread as (delete from signals where run_id = any (%(ids)s)),
     links as (delete from children where parent = any (%(ids)s)),
     origins as (delete from child_origins where run_id = any (%(ids)s) or origin = any (%(ids)s)),

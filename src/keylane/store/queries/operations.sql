@@ -26,7 +26,8 @@ select run_id, case when run_id not in (select run_id from pending_finishes)
 from ended e where run_id = any (%(ids)s);
 
 -- name: read_decisions
-select token, detail, decision from waits where run_id = %(run_id)s or token = any (%(tokens)s);
+select token, detail, decision, linked_run from waits
+where run_id = %(run_id)s or token = any (%(tokens)s);
 
 -- name: read_secret_schemas
 -- From the newest deployment in which the agent has any.

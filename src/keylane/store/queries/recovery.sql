@@ -43,7 +43,7 @@ union select run_id from ended where run_id = any (%(ids)s);
 select distinct run_id from waits where kind = 'effect' and decision is null;
 
 -- name: decided_effects
-select token, decision from waits where kind = 'effect' and decision is not null;
+select token, decision from waits where (kind = 'effect' or outlives) and decision is not null;
 
 -- name: first_deployments
 select agent, min(introduced_at) from deployed_agents join deployments on id = deployment
