@@ -12,6 +12,7 @@ from keylane.errors import (
     WaitTimeout,
 )
 from keylane.evidence import Checked, GuardrailResult, progress
+from keylane.files import ToolFile
 from keylane.project.tools import Happened, NotHappened, tool
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ __all__ = [
     "StepFailed",
     "StopProcessing",
     "StoredStep",
+    "ToolFile",
     "TransientError",
     "WaitTimeout",
     "progress",

@@ -76,10 +76,16 @@ class PermanentError(Exception):
 
 
 class StopProcessing(Exception):
-    """Raised by middleware, a hook or a tool to complete the run with this response."""
+    """Raised by middleware, a hook or a tool to complete the run with this response.
 
-    def __init__(self, response: Any = None) -> None:
+    With `publish_outbound=False`, no outbound connector writes the run's result.
+    """
+
+    publish_outbound = True
+
+    def __init__(self, response: Any = None, publish_outbound: bool = True) -> None:
         super().__init__()
+        self.publish_outbound = publish_outbound
         self.response = response
 
 

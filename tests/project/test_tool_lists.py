@@ -48,7 +48,8 @@ def test_an_entry_of_its_own_outranks_a_wildcard_in_the_other_list(agent):
     [
         ("tools: [web_serch]", 4, "did you mean 'web_search'?"),
         ("tools: [web_browser_opn]", 4, "did you mean 'web_browser_open'?"),
-        ("tools: [trigger_agent]", 4, "define it in tools/__init__.py"),
+        ("tools: [db_count]", 4, "define it in tools/__init__.py"),
+        ("tools: [trigger_agnt]", 4, "did you mean 'trigger_agent'?"),
         ("tools: [retrieval_*]", 4, "one of Connic's predefined tools"),
         ("tools: [t]", 4, "is a module; write t.function"),
         ("tools: [search_tools]", 4, "is offered by itself"),

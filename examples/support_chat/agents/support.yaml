@@ -1,11 +1,14 @@
 name: support
 description: Answers a customer, and remembers each conversation
 model: local/smollm2
-system_prompt: You are the support assistant of a bicycle shop. Answer {customer} in one sentence.
+system_prompt: >-
+  You are the support assistant of a bicycle shop. Answer {customer} in one sentence.
+  Hand a faulty product over to the agent warranty.
 temperature: 0
 tools:
   - orders.find_order
   - orders.refund
+  - trigger_agent
 mcp_servers:
   - name: shop
     command: python shop_server.py
@@ -35,6 +38,7 @@ max_concurrent_runs: 20
 concurrency:
   key: conversation
 session:
+  scope: shop
   key: input.conversation
   ttl: 86400
 context_compression:

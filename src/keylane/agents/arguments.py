@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from keylane.agents.callables import Invocation
 from keylane.agents.context import Context
-from keylane.agents.payloads import keywords_for
+from keylane.agents.payloads import keywords_for, with_input
 from keylane.artifacts.folder import ArtifactError
 from keylane.engine.step import Step
 from keylane.errors import ArgumentError, StepFailed
@@ -74,9 +74,10 @@ class Arguments:
     def _converted(self, step: Step, arguments: dict[str, Any]) -> dict[str, Any]:
         if not self._call.typed:
             try:
-                return keywords_for(self._tool, arguments, step.recorder.record.payload)
+                keywords = keywords_for(self._tool, arguments, step.recorder.record.payload)
             except ArgumentError as error:
                 raise StepFailed(str(error)) from None
+            return with_input(keywords) if self._call.passed_on else keywords
         faults: list[str] = []
         converted = self._tool.parameters.convert(arguments, faults)
         if faults:

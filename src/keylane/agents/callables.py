@@ -23,6 +23,7 @@ class Invocation(NamedTuple):
     live: dict[str, Any] = {}  # noqa: RUF012 - a partial's clients, which cross no step
     opaque: bool = False  # it may call anything, so no approval rule can be ruled out
     approved: bool = False  # by the decision that started its run, and past its `before` hook
+    passed_on: bool = False  # it is a tool agent's, and its payload comes from another agent
 
     @classmethod
     def of_json(cls, tool: Tool, arguments: bytes) -> "Invocation":
@@ -33,7 +34,8 @@ class Invocation(NamedTuple):
 
     def with_arguments(self, arguments: dict[str, Any]) -> "Invocation":
         if not self.typed:
-            return self.of_json(self.tool, encode(arguments, "the arguments"))
+            changed = self.of_json(self.tool, encode(arguments, "the arguments"))
+            return self._replace(request=changed.request)
         request = Request.of(self.tool.name, arguments)
         request.owners, request.former = self.request.owners, self.request.former
         return self._replace(request=request)

@@ -32,6 +32,7 @@ async def run_agent(execution: Execution) -> Any:
         output = await _run(execution, execution.agent, payload, guards)
     except StopProcessing as stop:
         output, stopped = stop.response, True
+        execution.recorder.unpublished = not stop.publish_outbound
     except _Blocked as blocked:
         [output] = blocked.args
     if stopped:
@@ -134,8 +135,10 @@ async def _work(steps: Steps, payload: bytes, guards: list[Guard]) -> Any:
         return await agent.workflow(Run(steps), given)
     if agent.tool:
         note_secrets(steps.execution, agent, payload)
+        call = Invocation.of_json(agent.tool, payload_argument(payload))
+        passed_on = steps.outer or steps.execution.record.event.parent
         try:
-            return await steps.call(Invocation.of_json(agent.tool, payload_argument(payload)))
+            return await steps.call(call._replace(passed_on=True) if passed_on else call)
         except Rejected as rejection:
             if agent.spec.approval and agent.spec.approval.on_rejection == "continue":
                 raise StopProcessing({"rejected": str(rejection)}) from None

@@ -20,10 +20,11 @@ _events = msgspec.json.Decoder(list[dict[str, Raw]]).decode
 _encode = msgspec.json.Encoder().encode
 
 
-def content_of(payload: bytes, collected: bool = False) -> dict[str, Any]:
+def content_of(payload: bytes, collected: bool = False, triggered: bool = False) -> dict[str, Any]:
     """The payload's JSON, without where it was read, and then a part for each of its files.
 
-    In a run that has `collected` its events, each is there once, under `_events`.
+    In a run that has `collected` its events, each is there once, under `_events`. One that was
+    `triggered` with only a message and files gets the message itself.
     """
     fields, files = _fields(payload), list[Any]()
     if collected and (events := _events_in(fields)):
@@ -31,6 +32,11 @@ def content_of(payload: bytes, collected: bool = False) -> dict[str, Any]:
             del fields[name]
         fields[EVENTS] = Raw(_encode([_shown(each, files) for each in events]))
     text = _encode(_shown(fields, files)).decode()
+    if triggered and fields.keys() <= {"message", "files"}:
+        message, listed = (decode(fields.get(name, b"[]")) for name in ("message", "files"))
+        is_text = isinstance(message, str) and message.strip()
+        if is_text and isinstance(listed, list) and len(listed) == len(files):
+            text = message
     return {"role": "user", "parts": [{"text": text}, *files]}
 
 

@@ -32,6 +32,11 @@ class Context(dict[str, Any]):
         if event.tenant is not None:
             self._before.setdefault("tenant", event.tenant)
 
+    def offer(self, **fields: Any) -> None:
+        """For this call alone. A field that the project has set itself is left as it is."""
+        for name in fields.keys() - self.keys():
+            self[name] = self._before[name] = fields[name]
+
     def changes(self) -> dict[str, Any]:
         """The fields that the call has set."""
         before = self._before

@@ -16,6 +16,25 @@ from keylane.project.model import Agent
 from keylane.project.tools import Tool
 
 
+class Wrapped(dict[str, Any]):
+    """A value that is no object, under `message`. Connic's tool agents look under `input`."""
+
+    def __missing__(self, name: str) -> Any:
+        if name != "input":
+            raise KeyError(name)
+        return self["message"]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get("message" if name == "input" and name not in self else name, default)
+
+
+def with_input(keywords: dict[str, Any]) -> dict[str, Any]:
+    """For a tool agent whose payload comes from another agent."""
+    payload = keywords.get("payload")
+    is_wrapped = type(payload) is dict and payload.keys() == {"message"}
+    return keywords | {"payload": Wrapped(keywords["payload"])} if is_wrapped else keywords
+
+
 def payload_for(execution: Execution, agent: Agent, payload: bytes) -> Any:
     """It is converted once and recorded, since a model's defaults may be the time or an id."""
     assert agent.workflow

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import structs
 
+from keylane.agents.handover import ancestors_in_scope
 from keylane.agents.steps import Steps
 from keylane.artifacts.folder import ArtifactError
 from keylane.clock import SECOND
@@ -35,12 +36,21 @@ async def open_step(step: Step, steps: Steps, question: Message) -> Head | None:
     await step.boundary()
     terms, record, host = steps.agent.spec.session, step.recorder.record, step.host
     key = _find_key(steps, terms) if terms and terms.key else None
-    if not terms or (terms.key and key is None):
+    above = await ancestors_in_scope(steps) if record.event.parent else []
+    # A model does not choose which conversation the agent that it asks is shown.
+    joins = above and (key is None or above[0].by_its_model)
+    if not terms or (terms.key and key is None and not joins):
         return None
     author = host.names.original(steps.agent.name)
-    _refuse_placeholder(step, terms, key)
+    if joins:
+        key, name = None, above[0].turn.head.session_id
+    else:
+        _refuse_placeholder(step, terms, key)
+        name = session_id(f"/{terms.scope}" if terms.scope else author, key)
+    shared = (each for each in above if each.turn.head.session_id == name)
+    open_turns = [each for each in shared if not each.turn.is_stored]
     opening = Opening(
-        session_id=session_id(f"/{terms.scope}" if terms.scope else author, key),
+        session_id=name,
         agent=steps.agent.name,
         author=author,
         scope=terms.scope,
@@ -55,6 +65,9 @@ async def open_step(step: Step, steps: Steps, question: Message) -> Head | None:
         head, _ = await host.sessions.open(opening)
     number = sum(map(drafts.is_opening, record.steps[: step.state.asked.step]))
     head = structs.replace(head, slot=f"{author}/{number}", replaces=await attempts(step))
+    # If the session was deleted meanwhile, those turns went with it.
+    if within := tuple(it.run_id for it in open_turns if it.turn.head.life == head.life):
+        head = structs.replace(head, within=within)
     if terms.history:
         assert record.seed and head.slot
         question = turns.with_named_files(question)
@@ -70,6 +83,7 @@ async def open_step(step: Step, steps: Steps, question: Message) -> Head | None:
             hooked=bool(steps.agent.hook_after),
             guarded=guards_output(steps),
             question=drafts.shortened(question) if too_large else question,
+            within=within,
         )
         await host.sessions.keep_draft(head, opening.run_id, as_text(draft), now)
     return head

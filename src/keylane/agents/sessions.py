@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from keylane.agents.handover import ancestors_in_scope
 from keylane.agents.session_opening import expiry, guards_output, open_step
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
@@ -38,6 +39,7 @@ class Session:
         self._store = steps.execution.host.sessions
         self._author = steps.execution.host.names.original(steps.agent.name)
         self._turns: turns.History | None = None
+        self._above: list[Message] | None = None
         self._attempts: turns.History = []  # at this run's event, which its turn will replace
         self._decisions: doubts.Decisions = {}
         self.doubts: list[Doubt] = []  # the open ones, once the history has been read
@@ -58,7 +60,18 @@ class Session:
     async def history(self, through: int | None = None) -> list[Message]:
         """The stored messages, or those of the runs up to `through`. Call it within a step."""
         kept = (turn for number, turn in await self.read() if through is None or number <= through)
-        return [message for turn in kept for message in self._as_shown(turn)]
+        return [message for turn in turns.in_order(kept) for message in self._as_shown(turn)]
+
+    async def handed_over(self) -> list[Message]:
+        """The turns so far of the runs above this one. Call it within a step."""
+        if self._above is None:
+            above: list[Message] = []
+            due = {*self.head.within} - {turn.run_id for _, turn in await self.read()}
+            for each in await ancestors_in_scope(self._steps) if due and self.terms.history else ():
+                if each.run_id in due:
+                    above = [*await each.messages(self._steps), *above]
+            self._above = above
+        return self._above
 
     async def is_intact(self) -> bool:
         """If not, what the run has read may be erased, and no summary of it is kept."""
@@ -125,7 +138,7 @@ class Session:
             run_id, now = step.recorder.record.event.run_id, step.host.now()
             through, text = summary or (0, None)
             agent, kept = self._steps.agent.name, await self.as_kept(messages)
-            turn = Turn(1, run_id, kept, agent, self.head.slot)
+            turn = Turn(1, run_id, kept, agent, self.head.slot, within=self.head.within)
             summarised = await self._summary(turn, through, text) if text else None
             addition = Addition(
                 writer=f"{run_id}/{step.state.asked.at}",

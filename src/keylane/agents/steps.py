@@ -7,6 +7,8 @@ from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any
 
+import msgspec
+
 from keylane.agents import approvals
 from keylane.agents.arguments import Arguments
 from keylane.agents.browser.approvals import StandingApprovals
@@ -14,8 +16,11 @@ from keylane.agents.callables import Invocation
 from keylane.agents.content import content_of
 from keylane.agents.context import Context, ContextWithGaps
 from keylane.agents.defaults import defaults_of
+from keylane.agents.triggers import by_model
+from keylane.agents.triggers.by_code import CallTriggers
 from keylane.clock import to_datetime
 from keylane.engine import standing
+from keylane.engine.child_rows import is_triggered
 from keylane.engine.execution import Execution
 from keylane.engine.step import Abandoned, CutOff, Step
 from keylane.engine.tool_call import ToolCall, await_resolution
@@ -27,7 +32,15 @@ from keylane.journal.entries import StepState
 from keylane.journal.failures import describe
 from keylane.journal.redactions import Redactions
 from keylane.journal.requests import Request
-from keylane.journal.values import as_json, decode, encode, masked_detail, request_digest
+from keylane.journal.values import (
+    arguments_digest,
+    as_json,
+    decode,
+    encode,
+    masked_detail,
+    request_digest,
+)
+from keylane.project.builtin.triggers import TRIGGERS
 from keylane.project.model import BUILTIN_TOOLS, Agent
 from keylane.project.spec import Approval
 from keylane.project.tools import Function, Tool
@@ -48,6 +61,8 @@ class _PutOff(Exception):
 
 class Steps:
     """For one agent: the run's own, or a member of its sequence."""
+
+    _triggers_before: Callable[[Step], CallTriggers] | None = None  # of its `before` middleware
 
     def __init__(
         self, execution: Execution, agent: Agent, payload: bytes, outer: tuple[Agent, ...] = ()
@@ -92,7 +107,10 @@ class Steps:
 
     def content(self) -> dict[str, Any]:
         if self.agent.spec.type == "llm":
-            return content_of(self.input, self.execution.record.collects)
+            record = self.execution.record
+            return content_of(
+                self.input, record.collects, not self.outer and is_triggered(record.event)
+            )
         return {"role": "user", "parts": [{"text": self.input.decode()}]}
 
     def takes(self, kind: str, wanted: object) -> bool:
@@ -112,8 +130,17 @@ class Steps:
         what = f"the input of {_HOOK_NAMES[kind]}"
         given = arguments if exact else decode(encode(arguments, what))
 
+        about = arguments_digest(as_json(given[:2])) if kind.endswith("_tool") else None
+        triggers = partial(CallTriggers, self.execution, self.replay.nth(kind, self.name, about))
+        if kind == "before":
+            self._triggers_before = triggers
+
         async def perform(step: Step) -> Any:
+            step.new_triggers = triggers
             values, context, step.exact = deepcopy(given), self.context(), exact
+            if kind == "after":
+                used = msgspec.to_builtins(step.recorder.record.usage)
+                context.offer(token_usage=used, duration_ms=self.execution.spent() // 1000)
             try:
                 result = await self._invoke(step, kind, function, (*values, context))
             finally:
@@ -143,8 +170,14 @@ class Steps:
     async def rerun_middleware(self, step: Step, context: Context | None) -> None:
         """Before a retry. It can renew the context, but the call keeps its arguments."""
         if self.agent.spec.retry_options.rerun_middleware:
-            arguments = self.content(), self.context() if context is None else context
-            await self._invoke(step, "before", self.agent.middleware_before, arguments)
+            context = self.context() if context is None else context
+            context.offer(retry_attempt=step.state.attempts)
+            arguments = self.content(), context
+            own, step.new_triggers = step.new_triggers, self._triggers_before
+            try:
+                await self._invoke(step, "before", self.agent.middleware_before, arguments)
+            finally:
+                step.new_triggers = own
 
     def call(
         self, call: Invocation, *, guarded: bool = False, defer: Defer | None = None
@@ -282,8 +315,14 @@ class Steps:
         # The browser's tools keep their window in the worker, and Chromium has its own processes.
         isolated = self._isolated and not tool.in_worker and tool.name not in BUILTIN_TOOLS
 
+        is_trigger = TRIGGERS.get(tool.name) is tool
+        by_request = is_trigger or tool.declaration.read_only
+        scope = self.replay.nth(tool.name, call.request.digest) if by_request else ()
+
         def perform(step: Step) -> Awaitable[Any]:
-            step.exact = call.typed
+            if is_trigger:
+                return by_model.perform(self.execution, call, inputs, scope, step)
+            step.exact, step.new_triggers = call.typed, partial(CallTriggers, self.execution, scope)
             return ToolCall(step, tool, inputs, spec, isolated).perform()
 
         if kind == "notify":

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
+from keylane.calls.triggers import OnTrigger
 from keylane.journal.logs import Speaker
 
 
@@ -23,6 +24,7 @@ class Order(NamedTuple):
     who: Speaker | None = None
     on_progress: Callable[[str, object], None] | None = None
     writes: bool = False
+    on_trigger: OnTrigger | None = None
 
 
 class Call:

@@ -12,9 +12,11 @@ from typing import Any
 from keylane.calls.call import Call, Order
 from keylane.calls.threads import Threads
 from keylane.calls.tool_loop import ToolLoop
+from keylane.calls.triggers import ask_run
 from keylane.errors import TransientError
 from keylane.evidence import progress_listener
 from keylane.journal.logs import Speaker, speaker
+from keylane.project.builtin import triggers
 
 
 class _Bridge:
@@ -49,7 +51,8 @@ class CallExecutor:
     def __init__(self) -> None:
         self.threads = Threads()
         self.loop = ToolLoop(self.threads)
-        self._to_worker = _Bridge(asyncio.get_running_loop())
+        self._workers_loop = asyncio.get_running_loop()
+        self._to_worker = _Bridge(self._workers_loop)
         self._to_tools = _Bridge(self.loop)
 
     def start(self, order: Order, on_done: Callable[[], None]) -> Call:
@@ -58,6 +61,9 @@ class CallExecutor:
         call.context = context = contextvars.Context()
         context.run(progress_listener.set, order.on_progress)
         context.run(speaker.set, order.who)
+        if order.on_trigger:
+            ask = partial(ask_run, self._workers_loop, order.on_trigger)
+            context.run(triggers.listener.set, ask)
         if self.enter_span and order.who:
             context.run(self.enter_span, order.who)
         if is_async(order.function):

@@ -48,6 +48,7 @@ class Outcome(NamedTuple):
     contexts: bytes
     # The kind, its own name, its description, and its tracebacks with and without data.
     error: tuple[type[BaseException], str, str, tuple[str, str]] | None
+    published: bool = True  # as a `StopProcessing` says
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -127,7 +128,8 @@ def pack_outcome(call: Call) -> Outcome:
         raised = kind, type(error).__name__, text, traces if users_frames(error) else ("", "")
     try:
         contexts = cloudpickle.dumps([each.outcome() for each in _contexts(call.order)])
-        return Outcome(cloudpickle.dumps(value), contexts, raised)
+        published = not isinstance(error, StopProcessing) or bool(error.publish_outbound)
+        return Outcome(cloudpickle.dumps(value), contexts, raised, published)
     except Exception as fault:
         return Outcome(pickle.dumps(_unsent(fault)), pickle.dumps([]), raised)
 
@@ -153,6 +155,8 @@ def unpack_outcome(outcome: Outcome, call: Call) -> None:
     error.text, error.tracebacks = text, tracebacks
     if attribute := _KINDS[kind]:
         setattr(error, attribute, value)
+    if not outcome.published:
+        error.publish_outbound = False
 
 
 class ProcessLost(Relayed, Exception):

@@ -5,10 +5,13 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from keylane.journal.entries import Row
+from keylane.messages.commands import Event
 
 WRITE_KIND = "children"
 ANSWERS_AT_ONCE = 100
 BY_PARENT = "its parent"
+# How the id of a trigger's child begins. A parent keeps its slot while its code awaits one.
+BY_MODEL, BY_CODE = TRIGGERED = "model:", "call:"
 
 
 class ChildWrite(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -32,6 +35,10 @@ class ChildWrite(Struct, frozen=True, omit_defaults=True, gc=False):
     due: int | None = None
     retries: str | None = None
     cancel: str | None = None  # the detail of its note, as JSON
+
+
+def is_triggered(event: Event) -> bool:
+    return bool(event.parent and event.parent.link.startswith(TRIGGERED))
 
 
 class Answer(NamedTuple):

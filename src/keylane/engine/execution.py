@@ -23,6 +23,8 @@ from collections.abc import Callable, Coroutine
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
+from msgspec import structs
+
 from keylane.calls.call import Call
 from keylane.clock import SECOND
 from keylane.engine import cancelling
@@ -601,15 +603,16 @@ def _number(step: Step) -> int:
 
 async def _outcome(step: Step, perform: Perform) -> tuple[e.Stored, e.Failure | None]:
     failure: e.Failure | None = None
+    published = True
     if step.journal_is_full and not step.begun:  # a sleep has no boundary of its own
         await step.boundary()
     try:
         value = await perform(step)
     except StopProcessing as stop:
-        value, failure = stop.response, "stopped"
+        value, failure, published = stop.response, "stopped", stop.publish_outbound
     except AbortTool as abort:
         value, failure = abort.result, "aborted"
     if type(value) is not e.Stored:
         what, exact = f"the result of {step.state.asked.name}", step.exact and failure != "stopped"
         value = await step.values.store(value, what, exact=exact)
-    return value, failure
+    return value if published else structs.replace(value, unpublished=True), failure

@@ -57,6 +57,15 @@ class Host(Protocol):
     async def child_id(self, id: str) -> str | None:
         """The run id of the child that was asked for under this id, if one was."""
 
+    async def child_links(self, prefix: str) -> list[str]:
+        """The ids of children that begin so."""
+
+    async def children_with_approvals(self, parent: str) -> list[str]:
+        """The ids of those that it awaits, and that wait for an approval."""
+
+    async def await_children(self, news: asyncio.Event, until: int) -> None:
+        """For a call that waits for a child. It may return early."""
+
     async def child_answers(self, parent: str, after: int) -> list[Answer]:
         """Of the children that it awaits: the next `ANSWERS_AT_ONCE` with a higher number."""
 

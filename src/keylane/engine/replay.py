@@ -74,6 +74,7 @@ class Replay:
         self._stored = len(record.steps)
         self._futures: dict[int, asyncio.Future[Any]] = {}
         self._typed: dict[int, Tool] = {}  # whose annotation says what a step's result is
+        self._alike: dict[tuple[object, ...], int] = {}
         self._speaker = Speaker(recorder.log)
         self._muted_until = sys.maxsize if silent else record.followed
         self.wanted: Wanted = {}  # asked for, and not yet started
@@ -164,6 +165,11 @@ class Replay:
         future = self.ask(e.EMIT, topic, perform, content, reports=True, after=after)
         order.add(topic, key, place, self._record.steps[self._next - 1].made_at)
         return future
+
+    def nth(self, *call: object) -> tuple[object, ...]:
+        """With how many such it has asked for: a name that every replay and retry gives it."""
+        count = self._alike[call] = self._alike.get(call, 0) + 1
+        return *call, count
 
     def take_wanted(self) -> Wanted:
         """The steps that may start now."""

@@ -53,6 +53,16 @@ class Begun(NamedTuple):
     call: Call | None
 
 
+class Triggers(Protocol):
+    """Starts the agents that one call asks for."""
+
+    async def ask(self, name: str, arguments: bytes) -> dict[str, Any]: ...
+
+    def wake(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Owner(Protocol):
     """What a step needs of its `Execution`."""
 
@@ -108,6 +118,8 @@ class Step:
     _process: Process | None = None  # reserved for its next call
     place: Place | None = None  # in a rate limit, for its next call
     _waker: asyncio.Future[None] | None = None
+    new_triggers: "Callable[[Step], Triggers] | None" = None  # if its calls may start agents
+    triggers: Triggers | None = None  # of the call that it watches
 
     # `perform` may set these, and they are stored with the outcome.
     context: e.Stored | None = None
@@ -269,7 +281,11 @@ class Step:
         progress = partial(note_progress, self.recorder.reporter.reported)
         asked = self.state.asked
         who = Speaker(self.recorder.log, asked.step, asked.name, asked.at)
-        order = Order(function, arguments, keywords, who, progress, purpose == "write")
+        self.triggers = (
+            self.new_triggers(self) if self.new_triggers and purpose != "settle" else None
+        )
+        ask = self.triggers.ask if self.triggers else None
+        order = Order(function, arguments, keywords, who, progress, purpose == "write", ask)
         place, self._process = self._process or self.host.executor, None
         call = place.start(order, self.wake)
         if self.place:
@@ -278,6 +294,16 @@ class Step:
 
     async def watch(self, call: Call, timeout: float | None, purpose: Purpose) -> Any:
         """The rest of `call_once`, for a call that has been started."""
+        if self.new_triggers and self.begun and call is self.begun.call:
+            self.triggers = self.new_triggers(self)
+        try:
+            return await self._watch(call, timeout, purpose)
+        finally:
+            if triggers := self.triggers:
+                self.triggers = None
+                triggers.close()
+
+    async def _watch(self, call: Call, timeout: float | None, purpose: Purpose) -> Any:
         self.call = call
         if purpose == "write":
             self.write = call
@@ -294,6 +320,8 @@ class Step:
                 raise CutOff(why, call)
             if not self.execution.may_start:
                 call.withdraw()
+            if self.triggers:
+                self.triggers.wake()
             await self._sleep(left + 0.001 if left and not call.ended else None)
         if isinstance(call.error, ProcessLost):
             if purpose != "write":  # or `linger` does

@@ -19,6 +19,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 import structlog
+from msgspec import structs
 
 from keylane.calls.call import Call, NotMade
 from keylane.calls.limits import tool_limit
@@ -173,9 +174,9 @@ class ToolCall:
         try:
             value = await self._await_value(keywords, running)
         except StopProcessing as stop:
-            self._verified(
-                "returned", await self._keep(stop.response, exact=False), failure="stopped"
-            )
+            response = await self._keep(stop.response, exact=False)
+            response = structs.replace(response, unpublished=not stop.publish_outbound)
+            self._verified("returned", response, failure="stopped")
         except Abandoned:  # while the attempt was being stored, so the call was never made
             self.recorder.advance(self.state, "again", state=before if self.writes else None)
             raise

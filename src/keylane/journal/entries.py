@@ -73,6 +73,7 @@ class Stored(Struct, frozen=True, omit_defaults=True, gc=False):
     secrets: tuple[str, ...] = ()  # the texts of its secret types, to mask wherever they turn up
     types: str | None = None  # as in `value_types`, if a connector writes the output with a schema
     signal: str | None = None  # the id of the key's signal whose value it is
+    unpublished: bool = False  # a stop's response, which no outbound connector is to write
 
 
 NOTHING = Stored()

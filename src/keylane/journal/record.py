@@ -79,6 +79,7 @@ class Record:
     last_check: e.Delivered | None = None  # the latest that answered
     dismissed: Dismiss | None = None
     interruption: e.Interruption | None = None
+    unpublished = False  # a step has stopped it, and no connector is to write its result
     signalled = False  # as far as its notes tell
     restarts: str | None = None  # the run whose place it took
     interrupted: tuple[e.Interrupted, ...] = ()  # what it knows of that run, and of those before it
@@ -310,7 +311,7 @@ class Record:
         if entry.seed:
             self.seed, self.plan_started_at = entry.seed, entry.at
             self.spent, self.timed_out = 0, None
-            self.restarting = False
+            self.restarting = self.unpublished = False
         if entry.migrated:
             self.migrated_at = entry.at
         if entry.collects:
@@ -364,6 +365,8 @@ class Record:
             self.withheld += (entry,)
         elif not self.timed_out:
             self.outcomes.append(entry)
+        if entry.result.unpublished:
+            self.unpublished = True
         if entry.mark:
             self.marks.append(entry.mark)
         if entry.usage:

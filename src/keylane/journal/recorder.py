@@ -23,6 +23,7 @@ from keylane.messages.results import Ending, Result, TokenUsage
 from keylane.project.spec import AgentSpec
 
 OPERATOR = "operator"
+CHILD_APPROVALS = "child_approvals"  # the kind of write that tells a parent of one
 # The id of the model's tool call that the present task answers.
 answering: ContextVar[str | None] = ContextVar("answering", default=None)
 # The members of a sequence that the present task is within, as `Asked.within` has them.
@@ -33,6 +34,8 @@ _encode = msgspec.json.Encoder().encode
 
 class Recorder:
     """Used by the engine, and by an operator to end a suspended run."""
+
+    unpublished = False  # as the `StopProcessing` of its own code has asked
 
     def __init__(self, record: Record, now: Callable[[], int], worker: int | None) -> None:
         self.record = record
@@ -190,6 +193,8 @@ class Recorder:
             origin = None if question else step.origin
             self._opened.append(row := self.wait_row(entry, name, detail, origin))
             row.outlives, row.call = entry.outlives, call
+        if kind == "approval" and not entry.outlives and self.record.has_parent:
+            self.writes.append(Write(CHILD_APPROVALS, self.record.event.run_id, "{}"))
 
     def wait_row(
         self, wait: e.Opened, name: str, detail: dict[str, Any] | None, origin: str | None
@@ -327,6 +332,8 @@ class Recorder:
             self.reporter.delivered(unfinished)
         if block_of(record):  # it takes back its promise of a deliverable check
             self.reporter.send(Status, self.stamp(), status="running", expects=())
+        if status == "completed" and (self.unpublished or record.unpublished):
+            output = structs.replace(output, unpublished=True)
         ended = e.Ended(self.stamp(), status, output, error, wraps, restarted_by)
         self.add(ended)
         result = result_of(record, Raw(published))
@@ -360,6 +367,8 @@ def result_of(record: Record, output: Any) -> Result:
             result.context[BLOCKED_BY] = block.guardrail
         if ended.status != "cancelled" and deferrals.awaits_approval(record):
             result.context[deferrals.AWAITS_APPROVAL] = True
+        if ended.output.unpublished:
+            result.context["publish_outbound"] = False
         return result
     assert dismissed
     result = builders.result(record.event, e.Ended(dismissed.at, "cancelled"), output, None)

@@ -34,6 +34,7 @@ class Head(Struct, frozen=True, omit_defaults=True):
     slot: str | None = None  # which of the run's turns this is: a sequence may have several
     replaces: tuple[str, ...] = ()  # the runs whose turn in this slot was for the same event
     erasures: int = 0  # how often turns had been erased from it
+    within: tuple[str, ...] = ()  # the runs above it whose turns were open, the nearest first
 
 
 class Addition(Struct, frozen=True, kw_only=True):

@@ -11,7 +11,7 @@ ReasoningEffort = Literal["off", "minimal", "low", "medium", "high", "xhigh", "a
 
 
 class File(Struct, frozen=True, omit_defaults=True):
-    """An image or a document in a user's message."""
+    """An image or a document in a user's message, or in a tool's result."""
 
     mime_type: str
     data: str  # in Base64; empty where only its name is kept
@@ -51,6 +51,7 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     agent: str | None = None
     slot: str | None = None  # which of the run's turns it is
     doubts: tuple[Doubt, ...] = ()  # of a summary: those that were open in the turns it replaces
+    within: tuple[str, ...] = ()  # the runs during whose turns it came about, the nearest first
 
 
 class ToolSchema(Struct, frozen=True):

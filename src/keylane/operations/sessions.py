@@ -11,6 +11,7 @@ from keylane.errors import Conflict, NotFound
 from keylane.ids import time_of
 from keylane.journal.conversation.doubts import doubts_in, up_to_date
 from keylane.journal.conversation.drafts import is_opening
+from keylane.journal.conversation.turns import in_order
 from keylane.journal.record import Record, SalvagedRecord
 from keylane.journal.values import shown
 from keylane.messages.agents import DeletedSession, SessionDetail, SessionMessage, SessionSummary
@@ -58,7 +59,7 @@ def show_session(db: Database, artifacts: Artifacts, session_id: str) -> Session
         raise _missing(session_id)
     history = with_ended_drafts(db, artifacts, rows[0].life)
     decisions = read_decisions(db, [doubt.token for doubt in doubts_in(history)])
-    turns = [turn for _, turn in history]
+    turns = in_order(turn for _, turn in history)
     detailed = [turn.run_id for turn in turns if any(each.calls for each in turn.messages)]
     ids = {"ids": [turn.run_id for turn in turns], "detailed": detailed[-MAX_DETAILED_TURNS:]}
     runs = {row.run_id: row for row in rows_of(db, "read_turn_times", **ids)}

@@ -208,8 +208,8 @@ class ProjectCode(MetaPathFinder):
             return ""
         if package == "connic":
             return (
-                "; import StopProcessing, AbortTool and GuardrailResult from keylane, and define "
-                "what came from connic.tools yourself, in tools/__init__.py"
+                "; write keylane in place of connic. Apart from its two triggers, "
+                "define what came from connic.tools yourself, in tools/__init__.py"
             )
         if f"{CODECS_PACKAGE}.{package}" in self.files:
             return f"; install it beside Keylane, or for your own write `from . import {package}`"

@@ -88,6 +88,9 @@ class Condition:
             case ast.List(elts=items) | ast.Tuple(elts=items) | ast.Set(elts=items):
                 parts = each(items)
                 return lambda roots: [part(roots) for part in parts]
+            case ast.Dict(keys, values) if all(keys):
+                pairs = list(zip(each([key for key in keys if key]), each(values), strict=True))
+                return lambda roots: {key(roots): value(roots) for key, value in pairs}
             case ast.UnaryOp(ast.Not(), operand):
                 [inner] = each([operand])
                 return lambda roots: not inner(roots)

@@ -7,11 +7,10 @@ CONNIC_FIELDS = {
     "knowledge",
     "mcp_servers.bridge",
     "reasoning",
-    "reasoning_budget",
     "retrieval",
     "voice_config",
 }
-_TOOL_FAMILIES = ("api:", "db_", "file_", "kb_", "retrieval_", "trigger_agent", "web_")
+_TOOL_FAMILIES = ("api:", "db_", "file_", "kb_", "retrieval_", "web_")
 
 
 def is_connic_tool(reference: str) -> bool:

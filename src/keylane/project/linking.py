@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from keylane.project import signatures
+from keylane.project.builtin.triggers import TRIGGERS
 from keylane.project.checks.flow import flow_problems
 from keylane.project.code import ProjectCode, public_functions
 from keylane.project.conditions import Condition
@@ -148,11 +149,11 @@ class Linker:
         return callable(found)
 
     def _no_bare_tool(self, name: str) -> str:
-        if name in BUILTIN_TOOLS:
+        if name in (*BUILTIN_TOOLS, *TRIGGERS):
             return f"{name!r} is a built-in tool, which only a model can call"
         if name in (SEARCH_TOOLS, USE_TOOL):
             return f"{name!r} is offered by itself when an agent has discoverable tools; remove it"
-        near = suggestion(name, [*self._code.bare_tools(), *BUILTIN_TOOLS], cutoff=0.8)
+        near = suggestion(name, [*self._code.bare_tools(), *BUILTIN_TOOLS, *TRIGGERS], cutoff=0.8)
         if is_connic_tool(name) and not near:
             return not_supplied(name)
         if f"tools.{name}" in self._code.files:
@@ -165,6 +166,8 @@ class Linker:
         """What a reference or a wildcard names. A built-in tool is given by its name."""
         is_bare = "." not in reference and not reference.startswith("*")
         builtin = fnmatch.filter(BUILTIN_TOOLS, reference) if is_bare else []
+        if is_bare and (triggers := self._triggers(reference)) and not builtin:
+            return triggers
         elsewhere = reference.startswith("api:") or self._is_server(reference.partition(".")[0])
         if "*" not in reference or elsewhere:
             return builtin or [self._tool(reference)]
@@ -183,6 +186,14 @@ class Linker:
             with self._reporting("tools"):
                 signatures.check_tool(tool)
         return [*builtin, *tools]
+
+    def _triggers(self, reference: str) -> list[Tool]:
+        """None if the reference names a function of the project's, which goes first."""
+        if not (names := fnmatch.filter(TRIGGERS, reference)):
+            return []
+        own, builtin = self._code.bare_tools(), [each.function for each in TRIGGERS.values()]
+        hidden = any(own[name] not in builtin for name in fnmatch.filter(own, reference))
+        return [] if hidden else [TRIGGERS[name] for name in names]
 
     def _choose(self, field: str, rules: Sequence[ToolRule]) -> dict[Tool | str, _Choice]:
         chosen: dict[Tool | str, _Choice] = {}
@@ -234,6 +245,9 @@ class Linker:
     def _gated(self, reference: str) -> Sequence[Tool | str]:
         """An MCP server's tools are known only at run time, so a rule for them stays text."""
         prefix, _, tool = reference.partition(".")
+        listed = [each for each in self.agent.callable_tools if each.short_name == reference]
+        if listed and not self._has_bare(reference):
+            return listed
         if not tool or f"tools.{prefix}" in self._code.files or prefix.startswith("api:"):
             return self._expand(reference)
         # It may be a server of a member, which `check_server_rules` finds out.

@@ -29,6 +29,14 @@ from keylane.project.fields.guardrails import Guardrails
 from keylane.project.fields.mcp import McpServers
 
 MAX_WAIT_WITHOUT_DEBOUNCE = 30
+_BUDGETS: dict[ReasoningEffort, int] = {
+    "xhigh": 32768,
+    "high": 16384,
+    "medium": 10000,
+    "low": 2048,
+    "minimal": 1,
+    "off": 0,
+}
 
 
 def _session_key(path: str) -> str:
@@ -170,6 +178,7 @@ class AgentSpec(Section):
     mcp_servers: McpServers = ()
     guardrails: Guardrails | None = None
     reasoning_effort: ReasoningEffort = "auto"
+    reasoning_budget: Count | None = None
     max_tokens: PositiveCount | None = None
     max_cost: Annotated[float, Field(gt=0)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -194,6 +203,13 @@ class AgentSpec(Section):
     secrets: tuple[Variable, ...] = ()
     health: Health = Health()
     browser: Browser = Browser()
+
+    @property
+    def effort(self) -> ReasoningEffort:
+        """A budget stands for the highest effort that it covers."""
+        if self.reasoning_budget is None or self.reasoning_effort != "auto":
+            return self.reasoning_effort
+        return next(it for it, tokens in _BUDGETS.items() if tokens <= self.reasoning_budget)
 
     @property
     def collects(self) -> bool:

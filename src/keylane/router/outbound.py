@@ -34,10 +34,15 @@ _NULL = msgspec.Raw(b"null")
 _INVALID = KafkaError(KafkaError.INVALID_RECORD).str()
 
 
+class _Context(msgspec.Struct, frozen=True, gc=False):
+    publish_outbound: bool = True
+
+
 class _ResultSummary(msgspec.Struct, gc=False):
     agent_name: str
     status: str
     output: msgspec.Raw = _NULL
+    context: _Context = _Context()
 
 
 _decode = msgspec.json.Decoder(_ResultSummary).decode
@@ -66,7 +71,8 @@ class Outbound:
     def _deliver(self, message: Message, agents: Sequence[str], out: Output, now: int) -> None:
         if (result := _summary(message)) is None or result.agent_name not in agents:
             return
-        if shape := self._shapes.get((result.agent_name, result.status)):
+        shape = self._shapes.get((result.agent_name, result.status))
+        if shape and result.context.publish_outbound:
             made = copy_of(message) if shape.plain else out.prepared(self._make, message)
             self._write(message, result, made, out)
 

@@ -33,6 +33,8 @@ from keylane.testing.points import Point, Points
 
 # How long a call that a crash has cut off gets to reach its destination.
 STRAGGLER_SECONDS = 2
+# How long a call that waits for a child must ask for nothing more, before the children get a turn.
+QUIET_SECONDS = 0.01
 
 
 @dataclass
@@ -83,11 +85,17 @@ class MemoryHost:
         self._trial = trial
         self._crashed = False
         self._move: Move | End | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._deadlines: dict[object, int] = {}  # of the waits for children within its calls
+        self._waits_changed = asyncio.Event()
+        self.paused = False  # with a call that waits for a child. `execute` then goes on
 
     def execute(self, run_id: str) -> Move | End | None:
         """Execute the run until it lets go of the worker. None means that the worker crashed."""
         with self._hosting():
             run(self._execute(run_id))
+        if self.paused:
+            return Move(run_id, "waiting", min(self._deadlines.values(), default=self.now()))
         return self._move
 
     def recheck(self, run_id: str) -> None:
@@ -118,11 +126,26 @@ class MemoryHost:
         self.execution = Execution(self, self._agent, Recorder(record, self.now, self.worker))
 
     async def _execute(self, run_id: str) -> None:
-        self._take_up(run_id)
-        journal = self._memory.journals[run_id]
-        self.execution.recorder.journal_bytes = sum(len(body.encode()) for body in journal)
-        self._task = asyncio.create_task(execute_run(self.execution, run_agent, lambda: None))
-        await asyncio.wait([self._task])
+        if self._task:
+            self.paused = False
+            cancel = Record(self._memory.rows(run_id)).cancel
+            request = cancel and ("force" if cancel.detail.get("force") else "cancel")
+            self.execution.notify(self.execution.notifications + 1, request or None)
+        else:
+            self._take_up(run_id)
+            journal = self._memory.journals[run_id]
+            self.execution.recorder.journal_bytes = sum(len(body.encode()) for body in journal)
+            self._task = asyncio.create_task(execute_run(self.execution, run_agent, lambda: None))
+            self._task.add_done_callback(lambda _: self._waits_changed.set())
+        while not self._task.done():
+            self._waits_changed.clear()
+            try:
+                async with asyncio.timeout(QUIET_SECONDS if self._deadlines else None):
+                    await self._waits_changed.wait()
+            except TimeoutError:
+                if self._deadlines:
+                    self.paused = True
+                    return
         if self._crashed:
             await self._await_stragglers()
         else:
@@ -158,6 +181,7 @@ class MemoryHost:
         if crash:
             self._trial.crashed.append(crash)
             self._crashed = True
+            assert self._task
             self._task.cancel()
         else:
             stored.set_result(None)
@@ -203,6 +227,27 @@ class MemoryHost:
 
     async def child_id(self, id: str) -> str | None:
         return self._memory.children.run_id(id)
+
+    async def child_links(self, prefix: str) -> list[str]:
+        rows = self._memory.children.rows.values()
+        return [row.id for row in rows if row.holder and row.id.startswith(prefix)]
+
+    async def children_with_approvals(self, parent: str) -> list[str]:
+        return [
+            row.id
+            for row in self._memory.children.awaited_by[parent].values()
+            for wait in self._memory.undecided(row.holder or "")
+            if wait.kind == "approval" and not wait.outlives
+        ]
+
+    async def await_children(self, news: asyncio.Event, until: int) -> None:
+        self._deadlines[wait := object()] = until
+        self._waits_changed.set()
+        try:
+            await news.wait()
+        finally:
+            del self._deadlines[wait]
+            self._waits_changed.set()
 
     async def child_answers(self, parent: str, after: int) -> list[Answer]:
         return self._memory.children.answers(parent, after)

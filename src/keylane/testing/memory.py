@@ -16,6 +16,7 @@ from keylane.journal import emits
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, Emit, End, WaitRow, as_text
 from keylane.journal.conversation.deferrals import Known
+from keylane.journal.recorder import CHILD_APPROVALS
 from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit, Append, Dismiss
 from keylane.testing.children.family import Family
@@ -104,6 +105,8 @@ class Memory:
         for write in change.writes:
             if write.kind == child_rows.WRITE_KIND:
                 self.children.write(write)
+            elif write.kind == CHILD_APPROVALS:
+                self.children.note_approval(write.run_id)
         if type(change.move) is End:
             self._live_runs.discard(change.run_id)
             self.children.end(change.run_id)

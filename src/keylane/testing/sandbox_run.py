@@ -83,6 +83,7 @@ class SandboxRun:
         self._memory = environment.memory
         self._script = script
         self._worker = 1
+        self._paused: MemoryHost | None = None
         key, self._family = event.result_key() or event.key, self._memory.family
         self.lane = None if key is None else lane_id(environment.names.original(event.agent), key)
         self._family.enrol(self)
@@ -304,7 +305,7 @@ class SandboxRun:
         """Says whether its handlers are yet to run. Otherwise it has ended."""
         agent, force = self._environment.agents.get(self._agent), "force" in detail
         has_workflow = not agent or agent.has_workflow
-        if decisions.leaves_handlers(self.record, has_workflow, quarantined, force):
+        if self._paused or decisions.leaves_handlers(self.record, has_workflow, quarantined, force):
             self._memory.note(self.id, "cancel", **detail)
             return True
         now, self.due = self._memory.now(), None
@@ -408,8 +409,13 @@ class SandboxRun:
 
     def _execute(self) -> Move | End | None:
         self._family.agents = self._environment.agents
-        if agent := self._environment.agents.get(self._agent):
-            return MemoryHost(self._environment, agent, self.trial, self._worker).execute(self.id)
+        host, agent = self._paused, self._environment.agents.get(self._agent)
+        if agent and not host:
+            host = MemoryHost(self._environment, agent, self.trial, self._worker)
+        if host:
+            move = host.execute(self.id)
+            self._paused = host if host.paused else None
+            return move
         change = quarantine_change(self.id, self._memory.now(), ["its agent was removed"])
         change.outgoing = decisions.quarantine_receipts(self.record, self._memory.now())
         self._memory.apply(change)

@@ -17,12 +17,13 @@ from msgspec import Raw
 from pydantic import BaseModel
 
 from keylane.agents.context import Context
-from keylane.agents.payloads import keywords_for
+from keylane.agents.payloads import keywords_for, with_input
 from keylane.calls.call import Call, Order
 from keylane.clock import SECOND
 from keylane.engine.execution import Execution
 from keylane.engine.lifecycle import durations
 from keylane.engine.step import Begun, Step
+from keylane.errors import StepFailed
 from keylane.ids import new_seed
 from keylane.journal import builders
 from keylane.journal import entries as e
@@ -35,6 +36,7 @@ from keylane.journal.values import MAX_INLINE_BYTES, arguments_digest, decode, e
 from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit
 from keylane.project import spec
+from keylane.project.builtin.triggers import CALL_IS_OVER
 from keylane.project.model import Agent
 from keylane.project.tools import Declaration
 from keylane.tracing import current as tracing
@@ -50,7 +52,7 @@ SUPPORTED_FIELDS: dict[type, str] = {
     "rate_limit priority tenant "  # the claim applies these
     "approval "  # an approval's rules are in `Agent`
     "model fallback_model system_prompt tools temperature max_iterations output_schema session "
-    "discoverable_tools mcp_servers reasoning_effort max_tokens max_cost "
+    "discoverable_tools mcp_servers reasoning_effort reasoning_budget max_tokens max_cost "
     "context_compression browser",  # from `_defaults.yaml`, for LLM agents
     spec.Concurrency: "key on_conflict debounce max_wait max_events",
     spec.Tenant: "key max_concurrent_runs rate_limit",
@@ -96,6 +98,8 @@ class FastRun:
         arguments = {"payload": decode(admission.payload)}
         request = arguments_digest(arguments)
         self.keywords = keywords_for(self.tool, arguments, admission.payload)
+        if admission.event.parent:
+            self.keywords = with_input(self.keywords)
         self.reported: dict[str, object] = {}  # by `progress()`
         self.log = RunLog(self.run_id, admission.event.agent, trace=admission.event.trace)
         self._host, self._seed = host, new_seed()
@@ -199,10 +203,23 @@ class FastPath:
             returned, progress = partial(self._returned, run), partial(note_progress, run.reported)
             who = Speaker(run.log, 0, run.tool.name, run.asked.at)
             writes = not run.tool.declaration.read_only
-            order = Order(run.tool.function, (), run.keywords, who, progress, writes)
+            trigger = partial(self._trigger, run.run_id)
+            order = Order(run.tool.function, (), run.keywords, who, progress, writes, trigger)
             run.call = self._host.executor.start(order, returned)
         else:
             self._promote(run)
+
+    async def _trigger(self, run_id: str, name: str, arguments: bytes) -> dict[str, Any]:
+        """Its call asks for another agent, which only the engine can start."""
+        if run := self.running.get(run_id):
+            self._promote(run)
+        while (owned := self._engine.owned.get(run_id)) and owned[0].begun:
+            await asyncio.sleep(0.001)
+        await asyncio.sleep(0)  # the step's task has been made, and now begins to watch
+        step = owned[0].steps.get(0) if owned else None
+        if not (step and step.triggers and step.begun and step.call is step.begun.call):
+            raise StepFailed(CALL_IS_OVER)
+        return await step.triggers.ask(name, arguments)
 
     def _returned(self, run: FastRun) -> None:
         if run.promoted:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -11,6 +12,7 @@ from keylane.artifacts.store import Artifacts
 from keylane.calls.call import Processes
 from keylane.calls.executor import CallExecutor
 from keylane.calls.limits import Limits
+from keylane.clock import SECOND
 from keylane.engine.child_rows import ANSWERS_AT_ONCE, Answer
 from keylane.engine.execution import Bookmark
 from keylane.journal import emits
@@ -85,6 +87,16 @@ class DatabaseHost(ABC):
     async def child_id(self, id: str) -> str | None:
         rows = await self.pool.query("read_child_id", id=id)
         return rows[0][0] if rows else None
+
+    async def child_links(self, prefix: str) -> list[str]:
+        return [id for (id,) in await self.pool.query("read_child_links", prefix=prefix)]
+
+    async def children_with_approvals(self, parent: str) -> list[str]:
+        return [id for (id,) in await self.pool.query("children_with_approvals", parent=parent)]
+
+    async def await_children(self, news: asyncio.Event, until: int) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(news.wait(), (until - self.now()) / SECOND)
 
     async def child_answers(self, parent: str, after: int) -> list[Answer]:
         bounds = {"after": after, "limit": ANSWERS_AT_ONCE}

@@ -1,6 +1,7 @@
 """A process of the pool behind `isolation: process`, from the inside."""
 
 import asyncio
+import itertools
 import pickle
 from functools import partial
 from typing import Any
@@ -10,12 +11,14 @@ import uvloop
 from keylane.calls import frames, transport
 from keylane.calls.call import Call, Order
 from keylane.calls.executor import CallExecutor
+from keylane.errors import StepFailed
 from keylane.journal.entries import LogLine
 from keylane.journal.logs import RunLog, Speaker
 from keylane.journal.receipts import note_progress, plain_progress
 from keylane.processes.channel import Message
 from keylane.processes.metrics import own_metrics
 from keylane.processes.parent import Parent
+from keylane.project.builtin.triggers import CALL_IS_OVER, Answer
 from keylane.worker import hosting
 
 REPORT_SECONDS = 0.25
@@ -46,6 +49,8 @@ class _Caller:
         self._project = hosting.load(parent)
         self._call: Call | None = None
         self._reported: dict[str, object] = {}
+        self._numbers = itertools.count()
+        self._triggers: dict[int, asyncio.Future[Answer]] = {}
         self._metrics: asyncio.TimerHandle | None = None
 
     async def serve(self) -> None:
@@ -69,10 +74,30 @@ class _Caller:
             self._start(*message[1:])
         elif message[0] == "interrupt" and self._call:
             self._call.interrupt()
+        elif message[0] == "answer":
+            self._answered(*message[1:])
         elif message[0] == "stop":
             self._stop()
 
-    def _start(self, packed: bytes, speaker: tuple[Any, ...], writes: bool) -> None:
+    async def _trigger(self, call: int, name: str, arguments: bytes) -> Answer:
+        if not (self._call and call == self._call_number):
+            raise StepFailed(CALL_IS_OVER)
+        number = next(self._numbers)
+        answer = self._triggers[number] = self._loop.create_future()
+        self._parent.send_now("trigger", number, name, arguments)
+        try:
+            return await answer
+        finally:
+            if self._triggers.pop(number, None):
+                self._parent.send_now("trigger_dropped", number)
+
+    def _answered(self, number: int, answer: Answer, error: str | None) -> None:
+        if (waiter := self._triggers.pop(number, None)) and not waiter.done():
+            waiter.set_result(answer) if error is None else waiter.set_exception(StepFailed(error))
+
+    def _start(
+        self, packed: bytes, speaker: tuple[Any, ...], writes: bool, may_trigger: bool
+    ) -> None:
         run_id, agent, secrets, trace, *step = speaker
         log = _ForwardedLog(run_id, agent, trace=trace)
         log.secrets, log.parent, self._reported = secrets, self._parent, {}
@@ -82,6 +107,9 @@ class _Caller:
             what = _refuse, (transport.not_sent(error),), {}
         progress = partial(note_progress, self._reported)
         order = Order(*what)._replace(who=Speaker(log, *step), on_progress=progress, writes=writes)
+        self._call_number = next(self._numbers)
+        if may_trigger:
+            order = order._replace(on_trigger=partial(self._trigger, self._call_number))
         self._call = self._executor.start(order, self._returned)
         self._reporting = self._loop.call_later(REPORT_SECONDS, self._keep_reporting)
 

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 import structlog
 
@@ -13,6 +14,7 @@ from keylane.calls.executor import is_async
 from keylane.errors import PermanentError, TransientError
 from keylane.journal.entries import LogLine
 from keylane.processes.deaths import Death
+from keylane.project.builtin.triggers import Answer
 from keylane.worker.starter import Helper, Starter
 
 IDLE_SECONDS = 300
@@ -31,12 +33,12 @@ class ToolProcesses:
     def reserve(self) -> asyncio.Future[Process]:
         reserved: asyncio.Future[Process] = asyncio.get_running_loop().create_future()
         self._waiting.append(reserved)
-        self._share_out()
+        self.share_out()
         return reserved
 
     def free(self, process: "ToolProcess") -> None:
         self._idle[process] = process.loop.call_later(IDLE_SECONDS, self._expire, process)
-        self._share_out()
+        self.share_out()
 
     def forget(self, process: "ToolProcess") -> None:
         self._all.discard(process)
@@ -44,7 +46,7 @@ class ToolProcesses:
             timer.cancel()
         if not process.ready and (waiter := self._next_waiter()):
             waiter.set_result(process)  # its call fails, with the cause
-        self._share_out()
+        self.share_out()
 
     def _expire(self, process: "ToolProcess") -> None:
         del self._idle[process]
@@ -55,7 +57,7 @@ class ToolProcesses:
             self._waiting.popleft()
         return self._waiting.popleft() if self._waiting else None
 
-    def _share_out(self) -> None:
+    def share_out(self) -> None:
         while self._idle and (waiter := self._next_waiter()):
             process, timer = self._idle.popitem()
             timer.cancel()
@@ -65,7 +67,9 @@ class ToolProcesses:
         # Their number doubles, so a burst of quick calls does not start the whole pool.
         ready = sum(process.ready for process in self._all)
         wanted = min(ready + len(self._waiting), 2 * ready or 1)
-        for _ in range(min(wanted, self.starter.settings.max_processes) - len(self._all)):
+        # If they all wait for children, those may need a process too.
+        most = max(self.starter.settings.max_processes, 1 + sum(it.waits for it in self._all))
+        for _ in range(min(wanted, most) - len(self._all)):
             self._all.add(ToolProcess(self))
 
 
@@ -77,11 +81,16 @@ class ToolProcess(Helper):
 
     def __init__(self, pool: ToolProcesses) -> None:
         self._pool = pool
+        self._triggers: dict[int, asyncio.Task[None]] = {}
         super().__init__(pool.starter)
 
     @property
     def busy(self) -> bool:
         return self._call is not None
+
+    @property
+    def waits(self) -> bool:
+        return bool(self._triggers)
 
     def start(self, order: Order, on_done: Callable[[], None]) -> Call:
         call = Call(order, on_done, self._interrupt)
@@ -105,7 +114,8 @@ class ToolProcess(Helper):
         self._call, who = call, call.order.who
         assert who
         speaker = who.log.run_id, who.log.agent, who.log.secrets, who.log.trace
-        self.send("call", packed, (*speaker, who.step, who.name, who.asked_at), call.order.writes)
+        terms = call.order.writes, call.order.on_trigger is not None
+        self.send("call", packed, (*speaker, who.step, who.name, who.asked_at), *terms)
 
     def release(self) -> None:
         if self.ready and not (self._death or self.stopping):
@@ -134,6 +144,26 @@ class ToolProcess(Helper):
         if self._call and (report := self._call.order.on_progress):
             for milestone, value in reports:
                 report(milestone, value)
+
+    def on_trigger(self, number: int, name: str, arguments: bytes) -> None:
+        assert self._call and self._call.order.on_trigger
+        asked = self._call.order.on_trigger
+        task = self.loop.create_task(self._answer(number, partial(asked, name, arguments)))
+        task.add_done_callback(lambda _: self._triggers.pop(number))
+        self._triggers[number] = task
+        self._pool.share_out()
+
+    async def _answer(self, number: int, ask: Callable[[], Awaitable[Answer]]) -> None:
+        try:
+            answer, error = await ask(), None
+        except Exception as refusal:
+            answer, error = {}, str(refusal)
+        if not self._death:
+            self.send("answer", number, answer, error)
+
+    def on_trigger_dropped(self, number: int) -> None:
+        if task := self._triggers.get(number):
+            task.cancel()
 
     def on_returned(self, outcome: transport.Outcome, abandons_threads: bool, free: bool) -> None:
         call, self._call = self._call, None

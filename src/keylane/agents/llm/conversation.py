@@ -53,6 +53,7 @@ class Conversation:
         history = await self._session.history() if self._session else []
         if self._decided and not history:
             history = await self._decided.earlier_turns()
+        history += await self._session.handed_over() if self._session else []
         history += await self._interrupted.messages()
         if self._start is None:
             return [*history, *self.turn]

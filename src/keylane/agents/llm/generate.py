@@ -24,7 +24,7 @@ async def generate(steps: Steps, prompt: str) -> str:
             system,
             [Message("user", steps.headers.removed(prompt))],
             temperature=spec.temperature,
-            reasoning_effort=spec.reasoning_effort,
+            reasoning_effort=spec.effort,
             max_tokens=spec.max_tokens,
         )
 

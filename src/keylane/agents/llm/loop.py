@@ -124,7 +124,7 @@ class Chat:
             self._toolbox.schemas(),
             self._agent.spec.temperature,
             self._agent.output_schema,
-            self._agent.spec.reasoning_effort,
+            self._agent.spec.effort,
             self._agent.spec.max_tokens,
         )
 

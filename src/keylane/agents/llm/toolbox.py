@@ -16,10 +16,10 @@ from keylane.agents.mcp.servers import Servers
 from keylane.agents.mcp.tools import ServerTool
 from keylane.agents.steps import Steps
 from keylane.errors import ArgumentError, Rejected, StepFailed, StopProcessing
-from keylane.journal.conversation.tool_results import ENDED, UNFINISHED
+from keylane.journal.conversation.tool_results import ENDED, UNFINISHED, without_files
 from keylane.journal.recorder import answering
 from keylane.journal.values import as_json, decode, encode
-from keylane.messages.conversations import Message, ToolSchema, ToolUse
+from keylane.messages.conversations import File, Message, ToolSchema, ToolUse
 from keylane.project.conditions import Condition, ConditionError
 from keylane.project.tools import SEARCH_TOOLS, USE_TOOL, Tool, tool
 
@@ -39,6 +39,9 @@ _USE_TOOL = ToolSchema(
         "required": ["tool_name"],
     },
 )
+
+
+_Result = tuple[str, tuple[File, ...]]
 
 
 class _Entry(NamedTuple):
@@ -214,15 +217,16 @@ class Toolbox:
 
     async def _result(
         self, call: ToolUse, refusals: dict[str, str], approved: Invocation | None
-    ) -> str:
+    ) -> _Result:
         answering.set(call.id)
         if approved:
             result = await self._steps.call(approved, guarded=True)
         else:
             result = {"error": refusals[call.id]} if call.id in refusals else await self._make(call)
         if call.name == self._cut.name and isinstance(result, str):
-            return result
-        return self._cut.shown(result, self._steps.redactions, self._steps.headers, call.id)
+            return result, ()
+        result, files = without_files(result)
+        return self._cut.shown(result, self._steps.redactions, self._steps.headers, call.id), files
 
     async def _make(self, call: ToolUse) -> Any:
         arguments, approval = decode(call.arguments), self._steps.agent.spec.approval
@@ -251,14 +255,14 @@ def _not_found(name: str) -> ArgumentError:
     return ArgumentError(f"There is no tool named {name[:200]}. Find one with {SEARCH_TOOLS}.")
 
 
-def _tool_message(call: ToolUse, task: "asyncio.Future[str]") -> Message:
-    text = UNFINISHED
+def _tool_message(call: ToolUse, task: "asyncio.Future[_Result]") -> Message:
+    text, files = UNFINISHED, tuple[File, ...]()
     if task.done() and not task.cancelled():
         if not (error := task.exception()):
-            text = task.result()
+            text, files = task.result()
         elif isinstance(error, StopProcessing):
             text = ENDED
-    return Message("tool", text, call_id=call.id, tool=call.name)
+    return Message("tool", text, call_id=call.id, tool=call.name, files=files)
 
 
 def _parsed(arguments: str) -> dict[str, Any] | None:

@@ -13,7 +13,14 @@ from msgspec import structs
 
 from keylane.artifacts.folder import ArtifactError
 from keylane.clock import SECOND
-from keylane.engine.child_rows import ANSWERS_AT_ONCE, BY_PARENT, WRITE_KIND, Answer, ChildWrite
+from keylane.engine.child_rows import (
+    ANSWERS_AT_ONCE,
+    BY_CODE,
+    BY_PARENT,
+    WRITE_KIND,
+    Answer,
+    ChildWrite,
+)
 from keylane.engine.children import outputs, submits
 from keylane.engine.step import Owner, Step
 from keylane.errors import StepFailed
@@ -45,16 +52,7 @@ class Children:
         self._cancelled: set[str] = set()
         # A dict is slow to find its first item once many have left it.
         self._watching = OrderedDict[str, Step]()
-        self._in_calls: set[str] = set()
-
-    async def start(
-        self, step: Step, id: str, name: str, payload: bytes, *, awaited: bool, due: int = 0
-    ) -> str:
-        """Start a child, or join the one that has this `id`. Returns its run id, once stored."""
-        run_id = await self.ask(step, id, name, payload, awaited=awaited, due=due, is_new=False)
-        self._in_calls.add(id)
-        await self._execution.save()
-        return run_id
+        self._with_approvals = -1, set[str]()  # as of so many notifications
 
     async def ask(
         self,
@@ -67,7 +65,10 @@ class Children:
         due: int,
         is_new: bool,
     ) -> str:
-        """The same with the next commit. If it `is_new`, no child can have that id yet."""
+        """Start a child with the next commit, or join the one that has this `id`.
+
+        Returns its run id. If it `is_new`, no child can have that id yet.
+        """
         host, event = self._execution.host, self._record.event
         if not (agent := await host.agent_named(name)):
             hint = suggestion(name, host.project.agents)
@@ -110,7 +111,7 @@ class Children:
     def _write(self, action: Any, id: str, awaited: bool, **fields: Any) -> None:
         data = as_text(ChildWrite(action, id, awaited, **fields))
         if action == "stop" and not awaited:
-            self._recorder.reporter.child_left(id, id in self._in_calls)
+            self._recorder.reporter.child_left(id, id.startswith(BY_CODE))
         self._recorder.writes.append(Write(WRITE_KIND, self._record.event.run_id, data))
 
     @contextmanager
@@ -173,6 +174,14 @@ class Children:
             return _unhappy(child)
         self._execution.save()
         return None
+
+    async def awaits_approval(self, id: str) -> bool:
+        """Of a trigger's child. Its parent is notified if it opens one, or is joined with one."""
+        async with self._reading:
+            if (count := self._execution.notifications) != self._with_approvals[0]:
+                ids = await self._execution.host.children_with_approvals(self._record.event.run_id)
+                self._with_approvals = count, set(ids)
+        return id in self._with_approvals[1]
 
     def _follow(self, answer: Answer, child: Record, **fields: Any) -> None:
         self._passed.add((answer.id, answer.holder))

@@ -48,6 +48,7 @@ class Draft(Struct, frozen=True, kw_only=True, omit_defaults=True):
     hooked: bool = False  # an `after` hook stands between a tool's result and the model
     guarded: bool = False  # the agent has output guardrails
     question: Message
+    within: tuple[str, ...] = ()
 
 
 decode_draft = msgspec.json.Decoder(Draft).decode
@@ -94,7 +95,7 @@ class Unfinished:
         earlier = turns.attempts_in(history, draft.replaces, draft.slot)
         if not self._was_saved() and (messages := self._messages(decisions, load)):
             turn = Turn(1, draft.run_id, turns.merged(earlier, messages), draft.agent, draft.slot)
-            body = as_text(turn)
+            body = as_text(structs.replace(turn, within=draft.within))
         replaced = [number for number, _ in earlier] if body else []
         return Closing(
             life=life,

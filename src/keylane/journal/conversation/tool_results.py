@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from keylane.files import TOOL_FILE
 from keylane.journal.conversation.headers import HiddenHeaders
 from keylane.journal.effects import NOT_RETRIED, WHAT_TO_DECLARE
 from keylane.journal.redactions import Redactions
 from keylane.journal.values import MAX_INLINE_BYTES, digest, encode
+from keylane.messages.attachments import attachment
+from keylane.messages.conversations import File
 
 MAX_SHOWN = 16_000  # characters of a large result
 READER = "read_tool_result"
@@ -15,8 +18,23 @@ ENDED = "The call ended the run."
 
 
 def result_text(result: Any, redactions: Redactions, headers: HiddenHeaders, call_id: str) -> str:
-    text, is_cut = whole_text(result, redactions, headers)
+    text, is_cut = whole_text(without_files(result)[0], redactions, headers)
     return part_of(text, result_id(call_id, text), 0) if is_cut else text
+
+
+def without_files(result: Any) -> tuple[Any, tuple[File, ...]]:
+    """The JSON of a result with each `ToolFile` only described, and the files that have data."""
+    files: list[File] = []
+
+    def described(value: Any) -> Any:
+        if not (isinstance(value, dict) and value.get("type") == TOOL_FILE):
+            return value
+        if file := attachment(value):
+            files.append(file)
+        return {name: it for name, it in value.items() if it is not None and name != "data"}
+
+    shown = [*map(described, result)] if isinstance(result, list) else described(result)
+    return shown, tuple(files)
 
 
 def whole_text(result: Any, redactions: Redactions, headers: HiddenHeaders) -> tuple[str, bool]:

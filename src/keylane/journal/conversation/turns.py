@@ -22,6 +22,18 @@ def decode_history(rows: Iterable[Sequence[Any]]) -> History:
     return [(number, _decode_turn(body)) for number, body in rows]
 
 
+def in_order(turns: Iterable[Turn]) -> list[Turn]:
+    """A child saves its turn before the parent that awaits it, but began after it."""
+    stored = list(turns)
+    places = {turn.run_id: at for at, turn in enumerate(stored)}
+
+    def place(at: int) -> list[int]:
+        above = [places.get(run_id, -1) for run_id in reversed(stored[at].within)]
+        return [*(each for each in above if each > at), at]
+
+    return [stored[at] for at in sorted(range(len(stored)), key=place)]
+
+
 def size_of(message: Message) -> int:
     texts = message.text, *(call.arguments for call in message.calls)
     return sum(len(text.encode()) for text in texts)
@@ -38,7 +50,7 @@ def as_kept(message: Message, guarded: bool) -> Message:
     if guarded and message.calls and message.text:
         return structs.replace(message, text="", native=None)
     if message.role == "tool":  # only the run that made a call waits for an operator
-        return structs.replace(message, text=message.text.replace(UNKNOWN, STILL_UNKNOWN))
+        message = structs.replace(message, text=message.text.replace(UNKNOWN, STILL_UNKNOWN))
     size = sum(len(file.data) for file in message.files)
     too_large = size and size + size_of(message) > MAX_MESSAGE_BYTES
     return with_named_files(message) if too_large else message

@@ -220,6 +220,11 @@ begin
                 or exists (select from erased_runs where run_id = c.holder and removed_at is not null);
         end if;
     end if;
+    if not over and c.awaited and c.id ~ '^(model|call):' and has_open_approval(c.holder) then
+        perform from live where run_id = c.parent for no key update skip locked;
+        settled := settled and found;
+        wake := case when found then c.parent end;
+    end if;
     if over and c.answer is null then
         if c.awaited then
             perform from live where run_id = c.parent for no key update skip locked;

@@ -6,9 +6,8 @@ from functools import partial
 from itertools import takewhile
 from typing import NamedTuple, Protocol
 
+from keylane.engine.child_rows import BY_CODE
 from keylane.testing.children.table import ChildRow, MemoryChildren
-
-IN_CALL = "call:"
 
 
 class Terms(NamedTuple):
@@ -50,7 +49,7 @@ class Cycles:
 
     def refusal(self, asked: ChildRow) -> str | None:
         """Why its parent may not await it."""
-        if asked.id.startswith(IN_CALL):
+        if asked.id.startswith(BY_CODE):
             self._in_calls[asked.id] = asked
         self._in_calls = {id: it for id, it in self._in_calls.items() if _is_open(it)}
         if not self._counts(asked):

@@ -166,13 +166,18 @@ class Family:
                 run.due = None
 
     def _next_skip(self) -> int | None:
-        """No timer of a run is skipped to while a child that it awaits needs a decision."""
+        """No timer of a run is skipped to while a child that it awaits is held up."""
         timers = self._lanes.timers
         for run in sorted((it for it in self._open.values() if it.due), key=lambda it: it.due or 0):
-            if run.skips_to_due() and not any(map(self._store.undecided, self._awaited_by(run.id))):
+            if run.skips_to_due() and not any(map(self._is_held_up, self._awaited_by(run.id))):
                 timers.append(run.due or 0)
                 break
         return min(timers, default=None)
+
+    def _is_held_up(self, run_id: str) -> bool:
+        """By a decision, or by a sleep that is not to be skipped."""
+        run = self._open.get(run_id)
+        return bool(self._store.undecided(run_id) or (run and run.due and not run.skips_to_due()))
 
     def _awaited_by(self, run_id: str) -> list[str]:
         """At any depth."""

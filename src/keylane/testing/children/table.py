@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from keylane.engine.child_rows import ANSWERS_AT_ONCE, BY_PARENT, Answer, ChildWrite
+from keylane.engine.child_rows import ANSWERS_AT_ONCE, BY_PARENT, TRIGGERED, Answer, ChildWrite
 from keylane.journal.changes import Write, as_text
 from keylane.journal.entries import Row
 from keylane.messages.commands import Submit
@@ -93,6 +93,10 @@ class MemoryChildren:
         if row.refusal or row.holder in self._ended:
             self._settle(row)
         self._cancel(row, given.cancel)
+
+    def note_approval(self, run_id: str) -> None:
+        rows = (row for row in self._held_by.get(run_id, ()) if row.id.startswith(TRIGGERED))
+        self.woken.update(row.parent for row in rows if row.awaited)
 
     def end(self, run_id: str) -> None:
         self._ended.add(run_id)

@@ -1,4 +1,4 @@
-"""A user's message with its files. Only the bytes in the message are used."""
+"""A user's or a tool's message with its files. Only the bytes in the message are used."""
 
 import base64
 import json

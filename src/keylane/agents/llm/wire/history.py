@@ -29,10 +29,10 @@ def history_for(target: Target, request: Request) -> list[ai.ModelMessage]:
             history += [ai.ModelRequest(parts), _response(target, message, ids, offered)]
             parts = []
         elif message.role == "tool":
-            text = message.text if message.text.strip() else NO_RESULT
+            shown = content_for(target, message, earlier=True) or NO_RESULT
             call_id = ids.for_result(message.call_id or "")
             name = _tool_name(message.tool or "", offered)
-            parts.append(ai.ToolReturnPart(name, text, call_id))
+            parts.append(ai.ToolReturnPart(name, shown, call_id))
         else:
             earlier = not any(message is each for each in current)
             parts.append(ai.UserPromptPart(content_for(target, message, earlier) or NO_MESSAGE))

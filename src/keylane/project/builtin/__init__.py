@@ -1,0 +1,1 @@
+"""The built-in tools that are plain functions."""

@@ -1,0 +1,3 @@
+type: tool
+retry_options:
+  rerun_middleware: true

@@ -1,0 +1,2 @@
+def build(context, builder_args, test_name, payload, files):
+    return {"page": "Emma"}

@@ -1,0 +1,2 @@
+def mock_books_find_book(tool_name, params, context):
+    return {"title": "Emma"}

@@ -1,0 +1,3 @@
+def old_loans(member: str) -> list:
+    """List the loans of earlier years."""
+    return []
