@@ -12,6 +12,7 @@ create or replace function has_open_approval(run text) returns boolean
 language plpgsql stable as $$
 begin
     return exists (
-        select from waits where run_id = run and kind = 'approval' and decision is null and not outlives
+        select from waits
+        where run_id = run and kind = 'approval' and decision is null and outlives is not true
     );
 end $$;
