@@ -85,6 +85,15 @@ DEFERRED_CALLS = Counter(
     "keylane_deferred_calls", "Calls that an approval has put off.", ["agent", "outcome"]
 )
 OPEN_APPROVALS = Gauge("keylane_open_approvals", "Approvals that await a decision.", ["agent"])
+STATE_SIZE = Histogram(
+    "keylane_state_bytes",
+    "The size of each changed state that a run stores.",
+    ["agent"],
+    buckets=(1024, 8192, 65536, 131072, 229376),
+)
+STATE_REFUSALS = Counter(
+    "keylane_state_refusals", "Runs that failed because their state could not be kept.", ["agent"]
+)
 GUARDRAILS = Counter(
     "keylane_guardrails",
     "Checks by guardrails, by what they found.",

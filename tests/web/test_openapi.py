@@ -13,7 +13,16 @@ FILES = {
         mode: inbound
         config: {topic: "orders-${KEYLANE_ENVIRONMENT}"}
         agents: [ship]
-    """
+    """,
+    "agents/tally.yaml": """
+        name: tally
+        description: Counts.
+        type: tool
+        tool_name: tally.count
+        concurrency: {key: order}
+        state: true
+    """,
+    "tools/tally.py": "def count(payload, context):\n    context['state']['orders'] = 1",
 }
 DOWNLOADS = {"download_artifact", "read_dead_letter_value"}
 SHOWN = """all => Object.fromEntries(all.map(route => [route.id, {
@@ -98,6 +107,7 @@ def test_every_example_on_the_page_works_and_its_answer_fits_what_is_said_of_it(
     chat = reaching("completed", "support", "a")
     lost = reaching("completed", "ship", "lost", lost="nowhere")
     failed = [reaching("failed", "ship", order, refused=True) for order in "ab"]
+    reaching("completed", "tally", "a")
     erased = reaching("completed", "ship", "gone")
     quarantined = [shop.quarantine(order) for order in "abcd"]
     approvals = [shop.listed("/approvals", shop.send("refund", order)) for order in "ab"]
@@ -147,6 +157,9 @@ def test_every_example_on_the_page_works_and_its_answer_fits_what_is_said_of_it(
     session_id = lists["list_sessions"][0]["session_id"]
     assert call("show_session", session_id=session_id)["messages"][0]["run_id"] == chat
     call("delete_session", session_id=session_id)
+    state_id = lists["list_states"][0]["state_id"]
+    assert call("show_state", state_id=state_id)["value"] == {"orders": 1}
+    call("clear_state", state_id=state_id)
     letters = [letter["letter_id"] for letter in lists["list_dead_letters"]]
     assert call("read_dead_letter_value", letter_id=letters[0]).startswith((b"no", b"or"))
     call("replay_dead_letter", letter_id=letters[0])

@@ -99,6 +99,10 @@ class Arguments:
         context = keywords.get("context")
         return await context.stored(step.values) if isinstance(context, Context) else None
 
+    def state_set(self, keywords: dict[str, Any]) -> e.Stored | None:
+        context = keywords.get("context")
+        return context.state_change() if isinstance(context, Context) else None
+
     async def request(self, step: Step) -> e.Stored | None:
         packed = with_secrets(self._call)
         if packed.json == payload_argument(step.recorder.record.payload):

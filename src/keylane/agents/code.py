@@ -12,6 +12,8 @@ from keylane.agents.payloads import note_secrets, payload_for
 from keylane.agents.run import Run
 from keylane.agents.steps import Steps
 from keylane.engine.execution import Execution
+from keylane.engine.state.keeping import key_path
+from keylane.engine.state.run_state import RunState
 from keylane.errors import Rejected, StopProcessing
 from keylane.journal.guardrails import Finding
 from keylane.journal.record import payload_argument
@@ -28,6 +30,9 @@ async def run_agent(execution: Execution) -> Any:
     payload, stopped = bytes(execution.record.payload), False
     guards: list[Guard] = []  # of the agents that have yet to answer, the outermost first
     execution.replay.on_stop = partial(_on_stop, guards)
+    if execution.agent.spec.state:
+        secrets = execution.values.secrets
+        execution.replay.state = RunState(execution.record, secrets, key_path(execution))
     try:
         output = await _run(execution, execution.agent, payload, guards)
     except StopProcessing as stop:
@@ -38,13 +43,22 @@ async def run_agent(execution: Execution) -> Any:
     if stopped:
         output = await _after_stop(guards, output)
     if execution.record.has_predecessor:
-        await Steps(execution, execution.agent, payload).review_standing(None)
+        steps = Steps(execution, execution.agent, payload)
+        await steps.review_standing(None)
+        await steps.review_state(at_end=True)
     return output
 
 
 def _on_stop(guards: list[Guard], response: Any) -> Coroutine[Any, Any, Any] | None:
     has_more = any(it.steps.replay.upcoming() or it.checks_output for it in guards)
+    if guards and (state := guards[0].steps.replay.state) and state.doubts:
+        return _after_review(guards, response)
     return _after_stop(guards, response) if has_more else None
+
+
+async def _after_review(guards: list[Guard], response: Any) -> Any:
+    await guards[0].steps.review_state()
+    return await _after_stop(guards, response)
 
 
 async def _after_stop(guards: list[Guard], response: Any) -> Any:

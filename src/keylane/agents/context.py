@@ -6,9 +6,11 @@ from typing import Any
 
 from msgspec import Raw
 
+from keylane.engine.state.copies import STATE, StateCopy, with_state
 from keylane.engine.supplied import LOST
 from keylane.engine.values import Values
 from keylane.journal.entries import Stored
+from keylane.journal.state.patches import Patch, Tree
 from keylane.journal.values import decode
 from keylane.messages.commands import Event
 
@@ -46,6 +48,17 @@ class Context(dict[str, Any]):
             if name not in _RUNTIME_FIELDS
             if name not in before or type(before[name]) is not type(value) or before[name] != value
         }
+
+    def whole(self) -> dict[str, Any]:
+        """For conditions and prompts."""
+        return dict(self)
+
+    def state_change(self) -> Stored | None:
+        """What the call has done to the key's state, as a stored context with no fields."""
+        return None
+
+    def forget_state_change(self) -> None:
+        pass
 
     def outcome(self) -> Any:
         """Of a call in another process, for `adopt` in the run's own."""
@@ -96,3 +109,71 @@ class ContextWithGaps(Context):
 
     def setdefault(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else super().setdefault(name, default)
+
+
+class ContextWithState(ContextWithGaps):
+    """`state` is there only if asked for by name, so a logged or returned context lacks it."""
+
+    tree: Tree
+    _copy: StateCopy | None = None
+    _adopted: tuple[Patch | None] | None = None
+
+    def _own_copy(self) -> StateCopy:
+        self._copy = self._copy or StateCopy(self.tree)
+        if dict.__contains__(self, STATE):  # as `update` has put it there
+            self._copy.value = super().pop(STATE)
+        return self._copy
+
+    def __contains__(self, name: object) -> bool:
+        return name == STATE or super().__contains__(name)
+
+    def __missing__(self, name: str) -> Any:
+        return self._own_copy().value if name == STATE else super().__missing__(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name == STATE:
+            self._own_copy().value = value
+        else:
+            super().__setitem__(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        self.pop(name)
+
+    def pop(self, name: str, /, *default: Any) -> Any:
+        """Without its state, the key has an empty one."""
+        if name != STATE:
+            return super().pop(name, *default)
+        state, self[STATE] = self[STATE], {}
+        return state
+
+    def copy(self) -> dict[str, Any]:
+        return self.whole()
+
+    def whole(self) -> dict[str, Any]:
+        return dict(self) | {STATE: self[STATE]}
+
+    def changes(self) -> dict[str, Any]:
+        return {name: value for name, value in super().changes().items() if name != STATE}
+
+    def _patch(self) -> Patch | None:
+        if self._adopted:
+            return self._adopted[0]
+        return self._own_copy().patch() if self._copy or dict.__contains__(self, STATE) else None
+
+    def state_change(self) -> Stored | None:
+        patch = self._patch()
+        return Stored(Raw(b"{}"), secrets=patch.secrets, state=patch) if patch else None
+
+    def forget_state_change(self) -> None:
+        super().pop(STATE, None)
+        self._copy = self._adopted = None
+
+    def outcome(self) -> Any:
+        return super().outcome(), self._patch()
+
+    def adopt(self, outcome: Any) -> None:
+        super().adopt(outcome[0])
+        self._adopted = (outcome[1],)
+
+    async def stored(self, values: Values) -> Stored | None:
+        return with_state(await super().stored(values), self.state_change())

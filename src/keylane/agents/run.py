@@ -14,6 +14,7 @@ from keylane.agents.llm.generate import generate
 from keylane.agents.steps import Steps
 from keylane.clock import to_datetime
 from keylane.engine.resume import file_digest
+from keylane.engine.state.run_state import RunState
 from keylane.engine.step import Step
 from keylane.engine.waits import DecisionStep, check_name
 from keylane.errors import StepFailed
@@ -41,7 +42,26 @@ class Run:
     @property
     def context(self) -> dict[str, Any]:
         """A copy of the run's context."""
-        return self._steps.context()
+        context = self._steps.context()
+        if self._steps.replay.state:
+            context["state"] = self.state
+        return context
+
+    @property
+    def state(self) -> dict[Any, Any]:
+        """The key's state. What the run changes in it is stored when the run completes."""
+        return self._state().live
+
+    @state.setter
+    def state(self, value: dict[Any, Any]) -> None:
+        self._state().live = value
+
+    def _state(self) -> RunState:
+        if not (state := self._steps.replay.state):
+            raise StepFailed(
+                f"run.state needs `state: true` in the agent {self._execution.agent.name}"
+            )
+        return state
 
     def now(self) -> datetime:
         """When the latest step finished, or the run started. The same on every replay."""
@@ -90,6 +110,7 @@ class Run:
 
         Bytes are written as they are, text as UTF-8, None as a tombstone, and all else as JSON.
         """
+        self._steps.require_sound_state()
         await emit(self._steps.replay, topic, value, key, headers)
 
     async def agent(self, name: str, payload: Any = None) -> Any:
@@ -97,10 +118,12 @@ class Run:
 
         Raises `StepFailed` unless it completes. A child that is no longer awaited is cancelled.
         """
+        self._steps.require_sound_state()
         return await children.agent(self._execution, name, payload)
 
     async def start(self, name: str, payload: Any = None, delay: float = 0) -> str:
         """Start another agent, now or in `delay` seconds, and return its run's id at once."""
+        self._steps.require_sound_state()
         return await children.start(self._execution, name, payload, delay)
 
     async def sleep(self, seconds: float) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any
@@ -14,7 +14,7 @@ from keylane.agents.arguments import Arguments
 from keylane.agents.browser.approvals import StandingApprovals
 from keylane.agents.callables import Invocation
 from keylane.agents.content import content_of
-from keylane.agents.context import Context, ContextWithGaps
+from keylane.agents.context import Context, ContextWithGaps, ContextWithState
 from keylane.agents.defaults import defaults_of
 from keylane.agents.triggers import by_model
 from keylane.agents.triggers.by_code import CallTriggers
@@ -22,10 +22,11 @@ from keylane.clock import to_datetime
 from keylane.engine import standing
 from keylane.engine.child_rows import is_triggered
 from keylane.engine.execution import Execution
+from keylane.engine.state.run_state import RunState
 from keylane.engine.step import Abandoned, CutOff, Step
 from keylane.engine.tool_call import ToolCall, await_resolution
 from keylane.engine.waits import DecisionStep
-from keylane.errors import AbortTool, Rejected, StepFailed, StopProcessing
+from keylane.errors import AbortTool, Rejected, StepFailed, StopProcessing, WaitTimeout
 from keylane.journal import ledger
 from keylane.journal.conversation.headers import HiddenHeaders
 from keylane.journal.entries import StepState
@@ -95,15 +96,18 @@ class Steps:
 
     def context(self) -> Context:
         results, event = self.replay.results, self.execution.record.event
-        if not results.lost:
+        if not (results.lost or self.replay.state):
             return Context(event, results.added, self._context_name, self.payload)
-        context = ContextWithGaps(event, results.added, self._context_name, self.payload)
+        kind = ContextWithState if self.replay.state else ContextWithGaps
+        context = kind(event, results.added, self._context_name, self.payload)
+        if self.replay.state and isinstance(context, ContextWithState):
+            context.tree = self.replay.state.tree
         context.lost, context.on_miss = results.lost, self.execution.recorder.note_miss
         return context
 
     def json_context(self) -> dict[str, Any]:
         """For conditions and keys."""
-        return dict(as_json(dict(self.context())))
+        return dict(as_json(self.context().whole()))
 
     def content(self) -> dict[str, Any]:
         if self.agent.spec.type == "llm":
@@ -178,6 +182,7 @@ class Steps:
                 await self._invoke(step, "before", self.agent.middleware_before, arguments)
             finally:
                 step.new_triggers = own
+            context.forget_state_change()  # it has had its turn at that
 
     def call(
         self, call: Invocation, *, guarded: bool = False, defer: Defer | None = None
@@ -187,6 +192,52 @@ class Steps:
         A model's call is `guarded`: its failure is its result, and so it first waits for an
         operator while an earlier call to the tool is unknown.
         """
+        if not self.replay.state:
+            return self._call(call, guarded, defer)
+        return self._call_with_state(self.replay.state, call, guarded, defer)
+
+    async def _call_with_state(
+        self, state: RunState, call: Invocation, guarded: bool, defer: Defer | None
+    ) -> Any:
+        """A model's calls take turns, for it cannot know which of them change the same thing."""
+        may_change = call.tool.takes_context or self.agent.hook_before or self.agent.hook_after
+        async with self._state_turn if guarded and may_change else nullcontext():
+            self.require_sound_state()
+            result = await self._call(call, guarded, defer)
+            await self.review_state()
+            if guarded:
+                state.raise_fault()
+            return result
+
+    def require_sound_state(self) -> None:
+        """Before a new effect of a run that is bound to fail. A handler's is let through."""
+        if (state := self.replay.state) and not self.replay.loop.handled():
+            state.sync()
+            state.raise_fault()
+
+    @cached_property
+    def _state_turn(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
+    async def review_state(self, at_end: bool = False) -> None:
+        """Ask a person whether to go on without the inherited changes that no longer fit."""
+        if not (state := self.replay.state) or self.replay.cancelled:
+            return
+        if at_end:
+            state.take_unasked()
+        if state.doubts and not state.fault:
+            doubts, state.doubts = " ".join(state.doubts), []
+            terms = self.execution.agent.spec.approval or Approval()
+            try:
+                await self.approval(
+                    f"{doubts} Go on without that change?", terms.owner, terms.timeout
+                )
+            except (Rejected, WaitTimeout, StepFailed) as refusal:
+                state.fail(
+                    f"{doubts} Nobody allowed the run to go on without that change: {refusal}"
+                )
+
+    def _call(self, call: Invocation, guarded: bool, defer: Defer | None) -> Awaitable[Any]:
         agent, record = self.agent, self.execution.record
         surrounded = agent.hook_before or agent.hook_after or self._ruling or guarded
         has_past = record.has_predecessor or record.has_doubts
@@ -306,7 +357,7 @@ class Steps:
             return None, self.agent  # it takes the stored result, and calls nothing
         reason = approvals.for_the_ledger(record, call, self.execution.agent)
         for agent in () if call.approved else self._ruling:
-            if ruled := approvals.for_the_rules(agent, call, dict(self.context())):
+            if ruled := approvals.for_the_rules(agent, call, self.context().whole()):
                 return reason or ruled, agent
         return reason, self.agent
 

@@ -33,7 +33,7 @@ def erase(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Erase a person's runs, sessions, logs, artifacts and dead letters, after a preview."""
+    """Erase a person's runs, sessions, state, logs, artifacts and dead letters, after a preview."""
     from keylane.operations.erasure import erasing
 
     if history and not (key is not None or agent or all_agents or yes or dry_run):

@@ -20,6 +20,7 @@ from keylane.cli import (
     sessions,
     waits,
 )
+from keylane.cli.state import commands as state
 from keylane.errors import KeylaneError
 from keylane.garbage import THRESHOLDS
 from keylane.scrubbing import ScrubbedStream
@@ -47,6 +48,7 @@ app.command()(waits.signal)
 app.add_typer(waits.signals, name="signals")
 app.add_typer(waits.effects, name="effects")
 app.add_typer(sessions.app, name="sessions")
+app.add_typer(state.app, name="state")
 app.add_typer(dead_letters.app, name="dead-letters")
 app.command()(erase.erase)
 app.command()(health.health)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from keylane.cli.operator import user
-from keylane.cli.output import DirectoryArgument, JsonOption, emit_one
+from keylane.cli.output import DirectoryArgument, JsonOption, emit_one, warn
 
 RestoredOption = Annotated[
     bool | None,
@@ -49,4 +49,10 @@ def recover(
         emit_one(procedure.inspect(settings, restored), as_json)
     else:
         project = load_project(directory)
-        emit_one(procedure.recover(settings, project, restored, removed or (), user()), as_json)
+        report = procedure.recover(settings, project, restored, removed or (), user())
+        emit_one(report, as_json)
+        if stale := report.get("stale_state_count"):
+            warn(
+                f"The state of {stale} key(s) is older than their results: the restore has lost "
+                "what their latest runs changed. See `keylane state list` before workers start."
+            )

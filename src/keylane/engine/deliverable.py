@@ -10,6 +10,7 @@ from keylane.clock import SECOND
 from keylane.engine import tracebacks
 from keylane.engine.execution import Execution
 from keylane.engine.host import Host
+from keylane.engine.state import keeping
 from keylane.errors import TransientError
 from keylane.evidence import Checked
 from keylane.journal import effects
@@ -115,7 +116,7 @@ async def recheck(host: Host, run_id: str) -> bool | None:
     except ArtifactError as error:
         log.warning("the run cannot be checked again", run_id=run_id, cause=str(error))
         return None
-    await check(execution, output, added)
+    await check(execution, output, added | keeping.for_the_check(record))
     await execution.save()
     return record.check_failed
 

@@ -12,6 +12,7 @@ from keylane.journal.changes import Change, Emit, Outgoing
 from keylane.journal.conversation.deferrals import Known
 from keylane.journal.entries import Decision, Row
 from keylane.journal.sessions import SessionStore
+from keylane.journal.state.rows import StateRow
 from keylane.messages.conversations import Models
 from keylane.project.model import Agent, Project
 from keylane.project.plan import Definition
@@ -68,6 +69,9 @@ class Host(Protocol):
 
     async def child_answers(self, parent: str, after: int) -> list[Answer]:
         """Of the children that it awaits: the next `ANSWERS_AT_ONCE` with a higher number."""
+
+    async def state(self, lane: str) -> StateRow:
+        """For the run that has the lane's key."""
 
     async def inherit_emits(self, records: list[Emit]) -> list[Outgoing]:
         """Receipts for those of a run's inherited records that are unwritten. More will follow."""

@@ -13,6 +13,7 @@ from keylane.clock import SECOND
 from keylane.engine import cancelling, deliverable, resume, tracebacks
 from keylane.engine.children import outputs
 from keylane.engine.execution import AgentCode, Execution
+from keylane.engine.state import keeping
 from keylane.engine.values import StoreWaitEnded
 from keylane.errors import KeylaneError, StepFailed
 from keylane.ids import new_seed
@@ -97,6 +98,7 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
         return _end(execution, "failed", f"timed out after {record.timed_out.seconds:g} s")
     try:
         output = _output(execution)
+        state = keeping.outcome(execution)
         stored = e.Stored(msgspec.Raw(output))
         if len(output) > MAX_INLINE_BYTES:
             stored = await execution.values.store_json(output, "the run's output", keep=False)
@@ -115,11 +117,14 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
         return _end(execution, "failed", text, wraps=wraps)
     block = block_of(record)
     if execution.agent.deliverable and not block:
-        await deliverable.check(execution, decode(output), replay.results.added)
+        added = replay.results.added | keeping.for_the_check(record, state and state.own)
+        await deliverable.check(execution, decode(output), added)
     published = output if len(output) <= MAX_PUBLISHED_BYTES else encode(stored.artifact, "")
     if block and block.fail_run:
         why = f"blocked by the {block.direction} guardrail {block.guardrail}: {block.reason}"
         return _end(execution, "failed", why, stored, published)
+    if state:
+        keeping.keep(execution, state)
     return _end(execution, "completed", None, stored, published)
 
 
@@ -199,6 +204,7 @@ def _end(
     if record.started_at:
         durations(record.event.agent).observe((end.at - record.started_at) / SECOND)
     if status == "failed":
+        keeping.count_refusal(execution)
         # The error may quote the payload, so it stays in the run's record.
         log.warning("run failed", agent=record.event.agent, **execution.recorder.log.ids)
     return end

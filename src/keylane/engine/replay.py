@@ -13,6 +13,7 @@ from keylane.engine.ordered_loop import StepFuture
 from keylane.engine.replay_loop import ReplayLoop
 from keylane.engine.results import Results
 from keylane.engine.signals import taking
+from keylane.engine.state.run_state import RunState
 from keylane.engine.step import Perform
 from keylane.engine.values import Values
 from keylane.errors import (
@@ -49,6 +50,7 @@ class Replay:
     main: asyncio.Task[Any]
     # Given a stop's response, it may return code to go on with in place of `main`.
     on_stop: Callable[[Any], Coroutine[Any, Any, Any] | None] | None = None
+    state: RunState | None = None  # of the run's key, if its agent has any
     chats = 0  # how many LLM agents have begun
     _waits: dropped_waits.DroppedWaits | None = None
     _emit_order: EmitOrder | None = None
@@ -131,6 +133,8 @@ class Replay:
         if self._closed or self.loop.overrun:
             self.has_handlers = True
             raise asyncio.CancelledError
+        if self.state:
+            self.state.sync()
         number, record = self._next, self._record
         self._next += 1
         if number >= self._stored:
@@ -287,6 +291,8 @@ class Replay:
         self.loop.now = max(self.loop.now, outcome.at)
         if (outcome.context or step.lost) and (misfit := self.results.add_context(step, outcome)):
             self._diverge(step.asked, f"cannot take its context: {misfit}")
+        if self.state:
+            self.state.take(outcome)
         if outcome.step < (self.first_handler or 0):
             pass  # it was cancelled with the run
         elif outcome.failure == "stopped" and self._raises_stops and not future.cancelled():

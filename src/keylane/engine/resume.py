@@ -11,6 +11,7 @@ from msgspec import Raw, structs
 from keylane.engine import deploys, migration, standing
 from keylane.engine.execution import AgentCode, Execution
 from keylane.engine.signals import taking
+from keylane.engine.state import keeping
 from keylane.journal import emits
 from keylane.journal import entries as e
 from keylane.journal.record import DOES_NOT_FOLD, Record
@@ -38,6 +39,8 @@ async def prepare(execution: Execution, code: AgentCode) -> bool:
         reasons += [*changes, *await changed_files(record.steps)]
     if reasons:
         raise Quarantine(reasons)
+    if execution.agent.spec.state and not record.state and (unfit := await keeping.read(execution)):
+        raise Quarantine(unfit)
     if record.event.retry_of and not record.has_ledger:
         await _inherit(execution, record.event.retry_of)
     if record.replanning:

@@ -7,14 +7,21 @@ that the tool sets there are marked as lost unless they were supplied too.
 from typing import Any
 
 import structlog
+from msgspec import Raw
 
+from keylane.engine.state.copies import STATE, with_state
 from keylane.engine.step import Step
 from keylane.errors import ArgumentError, StepFailed
 from keylane.journal import entries as e
 from keylane.journal.values import pack
+from keylane.project.checks.state import may_change_state
 from keylane.project.tools import Tool
 
 LOST = "was lost with the result of"
+GIVE_STATE = (
+    "its change of the state was lost. Give the keys that it set there, as in --context "
+    """'{"state": {"total": 3}}', or --context '{}' if it set none"""
+)
 
 log = structlog.get_logger()
 
@@ -34,6 +41,17 @@ async def as_annotated(step: Step, tool: Tool, result: e.Stored) -> e.Stored:
         raise ArgumentError(f"it is not what {tool.name} returns: {error}") from None
 
 
+def lacks_state(step: Step, tool: Tool) -> bool:
+    """Whether the call may have changed the key's state, and nobody has seen how."""
+    returned = step.state.refuted or step.state.standing == "disputed"
+    return bool(step.execution.agent.spec.state) and not returned and may_change_state(tool)
+
+
+def fields_to_give(step: Step, tool: Tool) -> list[str]:
+    """Of the context, by an operator who says that the call happened."""
+    return sorted({*tool.context_fields[0], *[STATE] * lacks_state(step, tool)})
+
+
 async def context_of(
     step: Step, tool: Tool, supplied: e.Stored | None, *, whole: bool
 ) -> tuple[e.Stored | None, tuple[str, ...]]:
@@ -44,6 +62,9 @@ async def context_of(
     fields, others = tool.context_fields
     if state.standing == "disputed":  # the call had returned, and its context was stored
         fields, others = list(state.lost), False
+    if step.execution.agent.spec.state:
+        known.pop(STATE, None)
+        fields = [name for name in fields if name != STATE]
     lost = () if whole else tuple(name for name in fields if name not in known)
     if lost or (others and not (whole or supplied)):
         what = (
@@ -53,4 +74,6 @@ async def context_of(
         line = e.LogLine(step.host.now(), "warning", "keylane", text, state.asked.step)
         step.recorder.log.lines.append(line)
         log.warning("a call's context was lost", **step.recorder.log.ids, tool=tool.name)
-    return await values.store(known, "the context", exact=True) if known else None, lost
+    stored = await values.store(known, "the context", exact=True) if known else None
+    change = next((part for part in (supplied, state.context) if part and part.state), None)
+    return with_state(stored, change and e.Stored(Raw(b"{}"), state=change.state)), lost

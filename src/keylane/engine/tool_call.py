@@ -28,6 +28,7 @@ from keylane.clock import SECOND
 from keylane.engine import restored, supplied
 from keylane.engine.limits.turns import is_in_line, turn
 from keylane.engine.restarts import redoing
+from keylane.engine.state.copies import STATE, with_state
 from keylane.engine.step import Abandoned, CutOff, Purpose, Step
 from keylane.engine.waits import MAX_WAIT_SECONDS
 from keylane.errors import ArgumentError, PermanentError, StepFailed, StopProcessing, TransientError
@@ -35,6 +36,7 @@ from keylane.journal import builders, effects
 from keylane.journal import entries as e
 from keylane.journal.failures import describe
 from keylane.messages.receipts import EffectState
+from keylane.project.checks.state import reconciles_state
 from keylane.project.spec import AgentSpec
 from keylane.project.tools import Happened, NotHappened, Safety, Tool
 
@@ -55,6 +57,9 @@ class Inputs(Protocol):
 
     async def context_set(self, step: Step, keywords: dict[str, Any]) -> e.Stored | None:
         """The fields that a call with these keywords has set in its context."""
+
+    def state_set(self, keywords: dict[str, Any]) -> e.Stored | None:
+        """Of that, only its change of the key's state."""
 
     def release(self) -> None: ...
 
@@ -176,7 +181,8 @@ class ToolCall:
         except StopProcessing as stop:
             response = await self._keep(stop.response, exact=False)
             response = structs.replace(response, unpublished=not stop.publish_outbound)
-            self._verified("returned", response, failure="stopped")
+            change = self.inputs.state_set(keywords)
+            self._verified("returned", response, failure="stopped", context=change)
         except Abandoned:  # while the attempt was being stored, so the call was never made
             self.recorder.advance(self.state, "again", state=before if self.writes else None)
             raise
@@ -194,14 +200,18 @@ class ToolCall:
             try:
                 if self.tool.takes_context:
                     context = await self.inputs.context_set(self.step, keywords)
+            except StepFailed:  # a retry takes the call over
+                context = self.inputs.state_set(keywords)
+                raise
             finally:
                 self._took_effect("returned", result, context)
         self.took = (self.recorder.now() - began) / SECOND
 
     async def _set_so_far(self, keywords: dict[str, Any]) -> e.Stored | None:
-        """It counts if the write turns out to have happened."""
+        """It counts if the write turns out to have happened. Half a change of state does not."""
         with suppress(StepFailed):
-            return await self.inputs.context_set(self.step, keywords) if self.writes else None
+            fields = await self.inputs.context_set(self.step, keywords) if self.writes else None
+            return fields and structs.replace(fields, state=None)
         return None
 
     async def _await_value(self, keywords: dict[str, Any], running: Call | None) -> Any:
@@ -378,7 +388,7 @@ class ToolCall:
         inherited_doubt = state.origin and not state.failures
         if remedy == "fail" and not inherited_doubt:
             raise self._unknown()
-        self.recorder.ask_operator(state, self.tool.context_fields[0])
+        self.recorder.ask_operator(state, supplied.fields_to_give(step, self.tool))
         await self._follow(await step.decision(state.effect_token, even_if_abandoned=True))
 
     async def _let_settle(self) -> bool:
@@ -419,9 +429,25 @@ class ToolCall:
             self._doubt_anew(f"it happened, but give its result again, for {error}")
             return
         whole = decision.context is not None
-        context, lost = await supplied.context_of(step, self.tool, decision.context, whole=whole)
+        if not whole and supplied.lacks_state(step, self.tool):
+            self.recorder.close_doubt(token, decision)
+            self._doubt_anew(f"it happened, but {supplied.GIVE_STATE}")
+            return
+        given = await self._with_given_state(decision.context)
+        context, lost = await supplied.context_of(step, self.tool, given, whole=whole)
         self.recorder.close_doubt(token, decision)
         self._verified("operator", result, context=context, lost=lost)
+
+    async def _with_given_state(self, given: e.Stored | None) -> e.Stored | None:
+        """An operator's `state` has the keys that the call set there."""
+        step = self.step
+        if not (given and step.execution.agent.spec.state):
+            return given
+        if (keys := step.values.load(await step.values.fetch(given)).get(STATE)) is None:
+            return given
+        context = self.inputs.context(step)
+        context[STATE] = context[STATE] | keys if isinstance(keys, dict) else keys
+        return with_state(given, self.inputs.state_set({"context": context}))
 
     async def _supplied(self, result: e.Stored) -> e.Stored:
         return await supplied.as_annotated(self.step, self.tool, result)
@@ -434,7 +460,7 @@ class ToolCall:
         keywords = await self.inputs.keywords(self.step, reconcile)
         watched, given = None, dict(keywords)
         if "context" in keywords and restored.may_have_other_ids(recorder.record, state):
-            watched = keywords["context"] = restored.WatchedContext(keywords["context"])
+            watched = keywords["context"] = restored.WatchedContext(keywords["context"].copy())
         try:
             answer = await self._ask(reconcile, (), keywords)
         except Exception as error:
@@ -463,7 +489,13 @@ class ToolCall:
             why = f"reconcile found that it happened, but give its result, for {error}"
             self.recorder.advance(state, state.phase, error=why, lost=state.lost)
             return False
-        fields = await self._set_so_far(keywords)
+        fields = with_state(
+            await self._set_so_far(keywords), change := self.inputs.state_set(keywords)
+        )
+        if not change and supplied.lacks_state(step, self.tool) and not reconciles_state(self.tool):
+            why = f"reconcile found that it happened, but {supplied.GIVE_STATE}"
+            self.recorder.advance(state, state.phase, error=why, lost=state.lost)
+            return False
         context, lost = await supplied.context_of(step, self.tool, fields, whole=False)
         if lost and state.lost:  # a run has already failed for want of them
             return False

@@ -10,6 +10,8 @@ import msgspec
 from msgspec import Raw, Struct
 
 from keylane.journal.collected import Sent
+from keylane.journal.state.patches import Edit, Patch
+from keylane.journal.state.rows import Held
 from keylane.messages.dispatch import Admit, Append, Dismiss
 from keylane.messages.receipts import EffectState
 from keylane.messages.results import Ending, TokenUsage
@@ -74,6 +76,7 @@ class Stored(Struct, frozen=True, omit_defaults=True, gc=False):
     types: str | None = None  # as in `value_types`, if a connector writes the output with a schema
     signal: str | None = None  # the id of the key's signal whose value it is
     unpublished: bool = False  # a stop's response, which no outbound connector is to write
+    state: Patch | None = None  # with a call's context: its change of the state, never shown
 
 
 NOTHING = Stored()
@@ -237,6 +240,18 @@ class Reviewed(_Entry, frozen=True, tag="reviewed"):
     disputed: tuple[str, ...] = ()
 
 
+class StateRead(_Entry, frozen=True, tag="state_read"):
+    """Its key's state, once, before its code runs."""
+
+    value: Held
+
+
+class StateKept(_Entry, frozen=True, tag="state_kept"):
+    """What its event has changed in the state that it saw. It is in the commit of the run's end."""
+
+    value: tuple[Edit, ...]
+
+
 class Delivered(_Entry, frozen=True, tag="delivered"):
     """The deliverable check's answer."""
 
@@ -360,9 +375,11 @@ Entry = (
     | Reordered
     | Converted
     | Reviewed
+    | StateRead
+    | StateKept
 )
 # A checkpoint that has one of these is of version 2.
-SINCE_VERSION_2 = frozenset((Cancelling, Reordered, Converted, Reviewed))
+SINCE_VERSION_2 = frozenset((Cancelling, Reordered, Converted, Reviewed, StateRead, StateKept))
 
 
 class LogLine(Struct, frozen=True, omit_defaults=True, gc=False):

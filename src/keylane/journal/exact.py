@@ -10,6 +10,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from copy import copy
 from datetime import datetime, time, timedelta, timezone
 from enum import Enum
 from functools import lru_cache
@@ -42,6 +43,19 @@ _ARGUMENTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
 sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
+class NotingDict(dict[Any, Any]):
+    """It notes what `setdefault` began each key with. It is stored as a plain dict."""
+
+    def __init__(self, *given: Any, **more: Any) -> None:
+        super().__init__(*given, **more)
+        self.defaults: dict[Any, Any] = {}
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if key not in self and isinstance(default, list | dict | set | deque) and not default:
+            self.defaults[key] = copy(default)
+        return super().setdefault(key, default)
+
+
 def is_plain(value: Any) -> bool:
     """Whether JSON keeps it as it is."""
     kind = type(value)
@@ -64,6 +78,8 @@ def to_exact(value: Any) -> Any:
         return [_at(index, each) for index, each in enumerate(value)]
     if kind is dict and TAG not in value and all(type(name) is str for name in value):
         return {name: _at(name, each) for name, each in value.items()}
+    if kind is NotingDict:
+        return to_exact(dict(value))
     tag, content = _tagged(value, kind)
     return {TAG: tag, **content}
 

@@ -11,6 +11,8 @@ from msgspec import Raw, Struct, structs
 from keylane.journal import entries as e
 from keylane.journal.collected import Sent, collects, events_of, packed, payload_of
 from keylane.journal.entries import Artifact
+from keylane.journal.state.patches import Edit
+from keylane.journal.state.rows import Held
 from keylane.journal.usage import Spending, with_request
 from keylane.messages.commands import Submit
 from keylane.messages.dispatch import Admit, Append, Dismiss
@@ -78,6 +80,8 @@ class Record:
     ended: e.Ended | None = None
     last_check: e.Delivered | None = None  # the latest that answered
     dismissed: Dismiss | None = None
+    state: Held | None = None  # of its key, as it found that
+    state_kept: tuple[Edit, ...] | None = None
     interruption: e.Interruption | None = None
     unpublished = False  # a step has stopped it, and no connector is to write its result
     signalled = False  # as far as its notes tell
@@ -298,6 +302,10 @@ class Record:
                 self._reordered(entry)
             case e.Converted():
                 self.converted[entry.digest] = entry.value
+            case e.StateRead():
+                self.state = entry.value
+            case e.StateKept():
+                self.state_kept = entry.value
             case e.Reviewed():
                 self._reviewed(entry)
             case e.Advanced() | e.Asked() | e.Finished():
@@ -560,7 +568,8 @@ class Record:
         """The texts of the secret types that have crossed its steps."""
         requests = (call.request for call in (*self.steps, *self.inherited.values()))
         values = (*self.stored_values(), *filter(None, requests))
-        return {secret for value in values for secret in value.secrets}
+        held = self.state.secrets if self.state else ()
+        return {secret for value in values for secret in value.secrets}.union(held)
 
     def artifacts(self) -> list[Artifact]:
         values = [*self.stored_values(), *(step.request or e.NOTHING for step in self.steps)]

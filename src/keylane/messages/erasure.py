@@ -21,6 +21,8 @@ class AgentFinds(Struct, frozen=True, kw_only=True):
     unknown_effects: int
     dead_letters: int
     signals: int = 0  # for a key
+    states: int = 0
+    shared_states: int = 0  # others have changed these too, so they stay
 
 
 class TopicWait(Struct, frozen=True):
@@ -50,6 +52,7 @@ class Erasure(Struct, frozen=True, kw_only=True):
     runs_left: int = 0  # they have yet to end, and are removed then
     sessions: int = 0
     shared_sessions: int = 0  # these lost only their turns
+    states: int = 0
     summaries: int = 0  # other people's runs that lost a summary of those turns
     summaries_left: int = 0  # such runs that are open, and lose it when they end
     dead_letters: int = 0

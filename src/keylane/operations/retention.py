@@ -26,7 +26,7 @@ def sweep(db: Database, artifacts: Artifacts, retention: int, stop: threading.Ev
     before = at - retention
     bounds = {"before": before, "created_before": first_id_at(before), "limit": SWEEP_BATCH}
     signals = "delete_key_signals", "delete_sent_signals"
-    for query in ("delete_duplicates", "delete_expired_sessions", *signals):
+    for query in ("delete_duplicates", "delete_expired_sessions", "delete_old_states", *signals):
         while db.execute(SQL[query], bounds | {"now": at}).rowcount and not stop.is_set():
             pass
     prune_deployments(db, before)

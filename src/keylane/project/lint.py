@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from keylane.project.annotations import EVENTS, ORIGIN
 from keylane.project.checks.approvals import approval_warnings
 from keylane.project.checks.flow import flow_warnings
+from keylane.project.checks.state import state_warnings
 from keylane.project.code import ProjectCode
 from keylane.project.documents import YamlNode
 from keylane.project.fields.connectors import ConnectorSpec
@@ -57,6 +58,8 @@ def warnings_for(agent: Agent, node: YamlNode, code: ProjectCode) -> Iterator[Pr
             )
         for cause in _after_a_fault(agent, tool):
             yield Problem(code.place_of(tool.function) or node.place, cause)
+    for tool, cause in state_warnings(agent):
+        yield Problem(code.place_of(tool.function) or node.place, cause)
     yield from agent.workflow_code.doubtful_emits if agent.workflow_code else ()
     if agent.workflow_code and agent.approval_rules:
         for place in agent.workflow_code.lambdas:
@@ -117,6 +120,7 @@ def _mistaken(
 def _after_a_fault(agent: Agent, tool: Tool) -> Iterator[str]:
     if reconcile := tool.declaration.reconcile:
         supplied, others = Tool.of(reconcile).context_fields
+        supplied = [*supplied, "state"] if agent.spec.state else supplied
         if not others and (
             lost := [name for name in tool.context_fields[0] if name not in supplied]
         ):

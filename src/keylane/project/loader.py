@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from keylane.errors import UsageError
 from keylane.project.checks.signals import signal_warnings
+from keylane.project.checks.state import state_problems
 from keylane.project.code import ProjectCode
 from keylane.project.connectors import load_connectors
 from keylane.project.documents import YamlNode, overlay, read_document
@@ -161,6 +162,8 @@ class _Loader:
                     self._report(place, f"there is no agent {member!r}{hint}")
                 elif member in self.agents:
                     agent.members.append(self.agents[member])
+        for name, agent in self.agents.items():
+            self.problems += state_problems(agent, self.nodes[name])
         try:
             graphlib.TopologicalSorter({n: a.spec.agents for n, a in sequences.items()}).prepare()
         except graphlib.CycleError as error:

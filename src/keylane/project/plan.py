@@ -53,6 +53,8 @@ def plan(agent: Agent) -> dict[str, str]:
     """Each aspect by its name. Two plans are equal if a run may resume from one on the other."""
     spec = agent.spec
     aspects: dict[str, str | None] = {"type": spec.type}
+    if spec.state:
+        aspects["state"] = "on"
     if agent.tool:
         aspects["tool"] = agent.tool.name
     if agent.workflow_code:

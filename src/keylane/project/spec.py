@@ -120,6 +120,10 @@ class SessionSpec(Section):
         return None
 
 
+class StateSpec(Section):
+    ttl: PositiveSeconds | None = None
+
+
 class SessionHistory(Section):
     interval: PositiveCount | None = None
     keep_recent_runs: Count = 1
@@ -196,6 +200,7 @@ class AgentSpec(Section):
     subject: DotPath | None = None
     retry_options: RetryOptions = RetryOptions()
     session: Annotated[SessionSpec | None, BeforeValidator(switch)] = None
+    state: Annotated[StateSpec | None, BeforeValidator(switch)] = None
     context_compression: Annotated[
         ContextCompression | None, BeforeValidator(switch), AfterValidator(_if_enabled)
     ] = None

@@ -31,6 +31,7 @@ from keylane.recovery.run_index import RunIndex
 from keylane.recovery.runs import Runs, batches, timestamp_of
 from keylane.recovery.signals import Signals
 from keylane.recovery.sources import Routed, Sources
+from keylane.recovery.states import MissedRuns
 from keylane.recovery.ticks import settle_schedules, unarrived_ticks
 from keylane.recovery.topic_reader import RunOutcome, RunReceipts, TopicReader, decode_outcome
 from keylane.router.positions import ReadingJob
@@ -44,11 +45,17 @@ _LAST_SEQ = 2**48  # a place in a lane behind PostgreSQL's own runs, until all a
 
 class Merge:
     def __init__(
-        self, db: Database, kafka: TopicReader, diagnosis: Diagnosis, restored: bool
+        self,
+        db: Database,
+        kafka: TopicReader,
+        diagnosis: Diagnosis,
+        restored: bool,
+        missed: MissedRuns,
     ) -> None:
         """`restored`: PostgreSQL may have forgotten calls."""
         self.counts: Counter[str] = Counter()
         self.lost_runs: list[str] = []
+        self._missed = missed
         self.records: list[KafkaRecord] = []
         self.now = now(db)
         self._db, self._runs, self._kafka = db, Runs(db), kafka
@@ -67,6 +74,8 @@ class Merge:
         self._index_runs()
         self._catch_up()
         self._read_results()
+        if self._restored:
+            self._missed.mark(self._kept_since)
         receipts = self._end_runs()
         if self._restored:
             rows_of(self._db, "note_restore", detail=as_text({"by": by}))
@@ -209,6 +218,7 @@ class Merge:
     def _note_outcome(self, outcome: RunOutcome) -> None:
         if self._restored and from_datetime(outcome.ended_at) > (self._span.latest or 0):
             self._signals.note_forgotten(outcome)
+        self._missed.see(outcome)
         if outcome.run_id in self._open:
             self._outcomes.setdefault(outcome.run_id, outcome)
         elif self._since == 0 and _successor(outcome):

@@ -17,6 +17,7 @@ from keylane.recovery.derived import rederive_verdicts, restore_starts
 from keylane.recovery.diagnosis import Diagnosis, Facts, diagnose
 from keylane.recovery.merge import Merge
 from keylane.recovery.project_check import require_deployed_project
+from keylane.recovery.states import MissedRuns
 from keylane.recovery.topic_reader import TopicReader
 from keylane.router.service import reading_jobs
 from keylane.settings import Settings
@@ -62,7 +63,7 @@ def recover(
         quiesce.fence_stages(settings, reader.admin, jobs)
         with db.transaction():
             db.execute(SQL["allow_idle_transaction"])
-            merge = Merge(db, reader, diagnosis, restored)
+            merge = Merge(db, reader, diagnosis, restored, missed := MissedRuns(db, project))
             merge.run(project, jobs[0], by)
             records = [*merge.records, *rederive_verdicts(db, reader, diagnosis)]
 
@@ -78,6 +79,7 @@ def recover(
             "new_identity": identity,
             **{name: merge.counts[name] for name in _COUNTS},
             "lost_runs": [{"run_id": run_id} for run_id in merge.lost_runs],
+            **missed.report(),
         }
 
 

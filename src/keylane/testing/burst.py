@@ -53,7 +53,7 @@ def _in_lane(environment: Environment, agent: str, payload: bytes) -> Event:
     event = environment.routed(environment.new_event(agent), payload)
     if event.key is None:
         return structs.replace(event, lane=keys.lone_lane_id(agent, event.run_id))
-    return structs.replace(event, lane=keys.lane_id(agent, event.whole_key or event.key))
+    return event
 
 
 def _decisions(sent: list[Sent], rule: Concurrency | None, now: int) -> dict[str, list[Dispatch]]:

@@ -149,6 +149,8 @@ class CrashTest:
             outcome["untaken signals"] = [it.shown for it in signals.rows.values() if not it.taken]
         if linked := _linked(first, run):
             outcome["linked runs"] = [(each.status, each.output, each.error) for each in linked]
+        if environment.agents[event.agent].spec.state:
+            outcome["state"] = environment.memory.states.value(run.record.event.lane)
         return Observation(run, first, outcome, self._observe())
 
     def _resolve(self, trial: Trial, effect: Report) -> Resolution:

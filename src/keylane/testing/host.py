@@ -22,6 +22,7 @@ from keylane.journal.logs import listen_to
 from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
 from keylane.journal.sessions import SessionStore
+from keylane.journal.state.rows import StateRow
 from keylane.messages.conversations import Models
 from keylane.project.model import Agent
 from keylane.project.plan import Definition
@@ -251,6 +252,9 @@ class MemoryHost:
 
     async def child_answers(self, parent: str, after: int) -> list[Answer]:
         return self._memory.children.answers(parent, after)
+
+    async def state(self, lane: str) -> StateRow:
+        return self._memory.states.read(lane)
 
     async def inherit_emits(self, records: list[Emit]) -> list[Outgoing]:
         return []  # a sandbox's topics take each record at once

@@ -17,6 +17,7 @@ from keylane.journal import entries as e
 from keylane.journal.changes import Change, Emit, End, WaitRow, as_text
 from keylane.journal.conversation.deferrals import Known
 from keylane.journal.recorder import CHILD_APPROVALS
+from keylane.journal.state import rows as state_rows
 from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit, Append, Dismiss
 from keylane.testing.children.family import Family
@@ -24,6 +25,7 @@ from keylane.testing.children.table import MemoryChildren
 from keylane.testing.limits import MemoryLimits
 from keylane.testing.sessions import MemorySessions
 from keylane.testing.signals.store import MemorySignals
+from keylane.testing.states import MemoryStates
 
 
 class Memory:
@@ -37,6 +39,7 @@ class Memory:
         self.sessions = MemorySessions(self._live_runs, self.waits)
         self.limits = MemoryLimits(self.now)
         self.signals = MemorySignals(self.now, self._live_runs)
+        self.states = MemoryStates(self.now)
         self.receipts: list[dict[str, Any]] = []
         self.emits: list[Emit] = []
         self.children = MemoryChildren(self.rows)
@@ -49,6 +52,7 @@ class Memory:
         fork._live_runs |= self._live_runs
         fork.sessions.copy_from(self.sessions, later)
         fork.signals.copy_from(self.signals, later)
+        fork.states.copy_from(self.states, later)
         return fork
 
     def now(self) -> int:
@@ -107,6 +111,8 @@ class Memory:
                 self.children.write(write)
             elif write.kind == CHILD_APPROVALS:
                 self.children.note_approval(write.run_id)
+            elif write.kind == state_rows.WRITE:
+                self.states.write(write.data)
         if type(change.move) is End:
             self._live_runs.discard(change.run_id)
             self.children.end(change.run_id)

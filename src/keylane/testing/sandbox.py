@@ -6,9 +6,10 @@ from typing import Any
 
 from msgspec import structs
 
+from keylane.errors import UsageError
 from keylane.journal.values import encode
 from keylane.lanes.headers import GivenHeaders
-from keylane.lanes.keys import key_text
+from keylane.lanes.keys import key_text, lane_id
 from keylane.lanes.signals import DEFAULT_KEEP_FOR
 from keylane.messages.events import Address
 from keylane.operations.decisions import checked_address, checked_value
@@ -152,6 +153,21 @@ class Sandbox(Environment):
     def expired_signals(self) -> list[Report]:
         """Those that would have become dead letters by the sandbox's clock."""
         return [row.shown for row in self.memory.signals.expired()]
+
+    def state(self, agent: str, key: Any) -> dict[Any, Any]:
+        """A copy of a key's state, as the last run to complete has left it."""
+        return self.memory.states.value(self._state_lane(agent, key))
+
+    def set_state(self, agent: str, key: Any, state: Mapping[Any, Any]) -> None:
+        """Replace a key's state. As with a clear, a run that has read it stores no change."""
+        lane, spec = self._state_lane(agent, key), self.agents[agent].spec
+        self.memory.states.replace(lane, state, spec)
+
+    def _state_lane(self, agent: str, key: Any) -> str:
+        if not self.agents[self.new_event(agent).agent].spec.state:
+            raise UsageError(f"{agent} does not say `state: true`.")
+        self.project.code.activate()  # for the classes of its values
+        return lane_id(self.names.original(agent), key_text(key))
 
     def decode(
         self, connector: str, value: bytes | None, headers: GivenHeaders | None = None

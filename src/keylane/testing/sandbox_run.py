@@ -14,6 +14,7 @@ from keylane.agents.context import Context
 from keylane.clock import SECOND, to_datetime
 from keylane.engine.lifecycle import quarantine_change
 from keylane.engine.restarts.carrying import rows_for
+from keylane.engine.state.copies import with_state
 from keylane.errors import Conflict
 from keylane.ids import new_run_id
 from keylane.journal import entries as e
@@ -361,12 +362,15 @@ class SandboxRun:
             if before.ended and before.ended.restarted_by:
                 rows = rows_for(before, before.event.run_id, run.record.admission, before.last_at)
                 self._memory.journals[run.id] += map(as_text, rows)
-            run._has_key, run._queued = True, queued
+            run._has_key, run._queued = True, run._queued + queued
             run._advance()
         return self
 
     def advance(self, until: int | None = None) -> SandboxRun:
         """Execute until the run ends, or waits for an answer that the script does not have."""
+        holder = self._memory.states.holders.get(self.lane or "", self)
+        if holder is not self and self.status == "waiting" and not holder.record.ended:
+            holder.queue([self])
         return self._advance(until)._pass_key() if self.status == "waiting" else self
 
     def _advance(self, until: int | None = None) -> SandboxRun:
@@ -382,6 +386,8 @@ class SandboxRun:
     def _with_family(self, until: int | None = None) -> SandboxRun:
         if self._family.includes(self.id):
             self._family.go_on(self, until)
+            for holder in [*self._memory.states.holders.values()]:
+                holder._pass_key()
         return self
 
     def take_turn(self) -> None:
@@ -410,6 +416,8 @@ class SandboxRun:
     def _execute(self) -> Move | End | None:
         self._family.agents = self._environment.agents
         host, agent = self._paused, self._environment.agents.get(self._agent)
+        if agent and agent.spec.state and self.lane:
+            self._memory.states.holders[self.lane] = self
         if agent and not host:
             host = MemoryHost(self._environment, agent, self.trial, self._worker)
         if host:
@@ -442,10 +450,10 @@ class SandboxRun:
                 self._resolve(wait, answer, self._context_set(wait))
         return any(wait.decision for wait in waits)
 
-    def _context_set(self, wait: WaitRow) -> Report | None:
+    def _context_set(self, wait: WaitRow) -> Context | None:
         """By a call that a crash test cut off. Its operator knows all that the call did."""
         context = self.trial.contexts.get(wait.token) if self.trial.crashed else None
-        return context.changes() if isinstance(context, Context) else None
+        return context if isinstance(context, Context) else None
 
     def _approve(
         self, wait: WaitRow, approved: bool, reason: str | None = None
@@ -472,7 +480,10 @@ class SandboxRun:
             stored = e.Stored(file=self._environment.artifacts.put_file(self.id, result))
         else:
             stored = self._store_value(result)
-        fields = None if context is None else self._store_value(context)
+        if isinstance(context, Context):
+            fields = with_state(self._store_value(context.changes()), context.state_change())
+        else:
+            fields = None if context is None else self._store_value(context)
         outcome = "happened" if happened else "not_happened"
         self._decide(wait, self._decision(outcome, value=stored, context=fields))
         receipts = decisions.resolution_receipts(wait, happened, self._memory.now())

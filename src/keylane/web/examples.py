@@ -17,6 +17,7 @@ VARIABLES = {
     "RUN_ID": "a run's run_id",
     "SESSION_ID": "a session's session_id",
     "SHA256": "the sha256 of one of the run's artifacts",
+    "STATE_ID": "a state's state_id",
     "TOKEN": "the resume_token of what is decided",
 }
 

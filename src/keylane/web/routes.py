@@ -14,6 +14,7 @@ from keylane.web.api import (
     search,
     sessions,
     signals,
+    states,
     verdicts,
     waits,
 )
@@ -29,6 +30,7 @@ from keylane.web.pages import run as run_page
 from keylane.web.pages import runs as runs_page
 from keylane.web.pages import search as search_page
 from keylane.web.pages import sessions as sessions_page
+from keylane.web.pages import states as states_page
 from keylane.web.pages import verdicts as verdicts_page
 
 API_ROUTERS = (
@@ -45,6 +47,7 @@ API_ROUTERS = (
     connectors.router,
     schedules.router,
     sessions.router,
+    states.router,
     dead_letters.router,
     erasure.router,
 )
@@ -60,6 +63,7 @@ PAGE_ROUTERS = (
     agents_page.router,
     connectors_page.router,
     sessions_page.router,
+    states_page.router,
     erasure_page.router,
     api_page.router,
     assets_page.owners_router,

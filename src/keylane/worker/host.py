@@ -15,11 +15,13 @@ from keylane.calls.limits import Limits
 from keylane.clock import SECOND
 from keylane.engine.child_rows import ANSWERS_AT_ONCE, Answer
 from keylane.engine.execution import Bookmark
+from keylane.errors import Conflict
 from keylane.journal import emits
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, Emit, Outgoing, as_text
 from keylane.journal.conversation.deferrals import Known
 from keylane.journal.sessions import SessionStore
+from keylane.journal.state.rows import StateRow
 from keylane.messages.conversations import Models
 from keylane.project.model import Agent, Project
 from keylane.project.plan import Definition, stored_definition
@@ -102,6 +104,13 @@ class DatabaseHost(ABC):
         bounds = {"after": after, "limit": ANSWERS_AT_ONCE}
         rows = await self.pool.query("read_child_answers", parent=parent, **bounds)
         return [Answer(*row[:4], e.decode_journal(row[4])) for row in rows]
+
+    async def state(self, lane: str) -> StateRow:
+        for version, *fields in await self.pool.query("read_state", lane=lane):
+            if version != 1:
+                raise Conflict("a newer release of Keylane has stored its key's state")
+            return StateRow(*fields)
+        return StateRow()
 
     async def inherit_emits(self, records: list[Emit]) -> list[Outgoing]:
         by_id = {each.id: each for each in records}

@@ -18,12 +18,13 @@ from keylane.agents.guardrails.rules import Violation
 from keylane.agents.guardrails.subject import Subject
 from keylane.agents.llm.loop import Chat
 from keylane.agents.llm.output_schema import misfit_of
-from keylane.agents.llm.prompts import fill
+from keylane.agents.llm.prompts import fill, named_in
 from keylane.agents.steps import Steps
+from keylane.engine.state.copies import with_state
 from keylane.engine.step import Abandoned, CutOff, Step
 from keylane.journal.guardrails import BLOCKED_BY, Finding
 from keylane.journal.redactions import KIND, Redactions
-from keylane.journal.values import as_json, decode, encode
+from keylane.journal.values import decode, encode
 from keylane.project.annotations import ORIGIN
 from keylane.project.fields.guardrails import Direction, Guardrails, Rule
 from keylane.project.model import Agent
@@ -159,7 +160,8 @@ class Guard:
             if finding.outcome == "blocked":
                 added = step.values.load(step.context) if step.context else {}
                 added[BLOCKED_BY] = name
-                step.context = await step.values.store(added, "the context", exact=True)
+                fields = await step.values.store(added, "the context", exact=True)
+                step.context = with_state(fields, step.context)
             agent, ids = self.steps.agent.name, step.recorder.log.ids
             metrics.GUARDRAILS.labels(agent, direction, name, finding.outcome).inc()
             if finding.outcome in ("warned", "blocked"):
@@ -210,7 +212,9 @@ class Guard:
     def _in_prompts(self) -> dict[str, Any]:
         """The fields of the context that a system prompt names."""
         text, context = "\n".join(self._templates()), self.steps.context()
-        return {name: as_json(each) for name, each in context.items() if f"{{{name}}}" in text}
+        return {
+            name: each for name, each in named_in(text, context).items() if f"{{{name}}}" in text
+        }
 
     def _prompts(self) -> list[str]:
         """Filled and not: a long value must not hide a leak of the rest."""

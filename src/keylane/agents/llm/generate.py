@@ -16,6 +16,8 @@ async def generate(steps: Steps, prompt: str) -> str:
         raise TypeError("run.generate takes the prompt, as text that is not empty")
     if not spec.model:
         raise StepFailed(f"run.generate needs a model: add `model` to the agent {spec.name}")
+    if steps.replay.state:
+        steps.replay.state.sync()
     instructions = Instructions(steps, None)
 
     async def compose(step: Step, retrying: bool) -> Request:

@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from keylane.agents.context import Context, ContextWithState
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
 from keylane.journal.values import as_json, encode
+from keylane.lanes.keys import DotPath
 
 _PLACEHOLDER = re.compile(r"\{([^{}\s]+)\}")
 
@@ -24,6 +26,15 @@ def fill(template: str, context: Mapping[str, Any]) -> str:
     return _PLACEHOLDER.sub(value, template)
 
 
+def named_in(template: str, context: Context) -> dict[str, Any]:
+    """The context as JSON, with the parts of a state that the template names, as `{state.cart}`."""
+    fields: dict[str, Any] = as_json(context.whole())
+    for name in _PLACEHOLDER.findall(template) if isinstance(context, ContextWithState) else ():
+        if name.startswith("state."):
+            fields[name] = DotPath(name).find(fields)
+    return fields
+
+
 class Instructions:
     """The system prompt, as the context stood when this was made."""
 
@@ -32,8 +43,9 @@ class Instructions:
         self._schema = output_schema
         self._text = self._filled(steps.context())
 
-    def _filled(self, context: Mapping[str, Any]) -> str | None:
-        template, fields = self._steps.agent.spec.system_prompt or "", as_json(dict(context))
+    def _filled(self, context: Context) -> str | None:
+        template = self._steps.agent.spec.system_prompt or ""
+        fields = named_in(template, context)
         if "{payload}" in template:  # as in the message
             fields["payload"] = self._steps.content()["parts"][0]["text"]
         prompt = self._steps.headers.removed(fill(template, fields))

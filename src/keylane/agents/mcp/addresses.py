@@ -122,7 +122,7 @@ def _header(name: str, template: str, context: Mapping[str, Any] | None, values:
 
 def _field(context: Mapping[str, Any], path: str) -> Any:
     first, *rest = path.split(".")
-    value = comparable(dict(context).get(first))
+    value = comparable((context if first == "state" else dict(context)).get(first))
     for key in rest:
         if isinstance(value, list) and key.isdecimal() and int(key) < len(value):
             value = value[int(key)]

@@ -22,6 +22,7 @@ from keylane.operations.erasure.naming import spellings_of
 from keylane.operations.erasure.replays import hide_returned, replayed_events
 from keylane.operations.erasure.sessions import leave_sessions
 from keylane.operations.erasure.signals import erase_signals
+from keylane.operations.erasure.states import erase_states, left_in_shared, states_of
 from keylane.operations.erasure.topics import topic_waits
 from keylane.operations.letters.settling import hide_letters
 from keylane.operations.queries import as_struct, now, rows_of
@@ -106,6 +107,10 @@ def erase(
     ids = [id for id in ids if id not in unsent]
     shared = shared_sessions(db, found)  # while they still have their turns
     [(number,)] = rows_of(db, "begin_erasure", by=by, topics=as_text(topics), ids=ids)
+    states = {it.lane: it for each in found for it in each.states}
+    for each in found:  # again, for a run may have completed since. Now theirs store none
+        states |= {it.lane: it for it in states_of(db, each.naming, spellings_of(value), each.runs)}
+    erase_states(db, states.values(), number)
     counts = {"sessions": len({it for each in found for it in each.lives} - shared)}
     rows_of(db, "count_erased", id=number, shared=len(shared), dead_letters=len(letters), **counts)
     _leave(db, artifacts, found, number)
@@ -116,7 +121,7 @@ def erase(
     [erasure] = list_erasures(db, before=number + 1, limit=1)
     delayed = [f"{_count(len(unsent), 'delayed child run')} will never start."] * bool(unsent)
     notes = [*_notes(erasure, progress), *delayed, *rewinding]
-    left = _left(erasure, progress) + ([unread] if unread else [])
+    left = _left(erasure, progress) + left_in_shared(states.values()) + ([unread] if unread else [])
     of_keys = f" Erased {_count(len(signals), 'signal')}." if signals else ""
     return _report(erasure, _summary(erasure) + of_keys, left, notes)
 
@@ -160,10 +165,12 @@ def _await(db: Database, artifacts: Artifacts, number: int, patience: float) -> 
 def _summary(erasure: Erasure) -> str:
     shared = f" Their turns left {_count(erasure.shared_sessions, 'shared session')}."
     summaries = f" A summary of them left {_count(erasure.summaries, 'run')} of other people."
+    states = f" The state of {_count(erasure.states, 'key')} went too." if erasure.states else ""
     return (
         f"Erased {_count(erasure.runs, 'run')} ({erasure.cancelled:,} cancelled), "
         f"{_count(erasure.sessions, 'session')} and {_count(erasure.dead_letters, 'dead letter')}."
-        f"{shared if erasure.shared_sessions else ''}{summaries if erasure.summaries else ''}"
+        f"{states}{shared if erasure.shared_sessions else ''}"
+        f"{summaries if erasure.summaries else ''}"
     )
 
 

@@ -16,6 +16,7 @@ from keylane.operations.erasure.letters import letters_of
 from keylane.operations.erasure.naming import SIDES, Naming, Namings, spellings_of
 from keylane.operations.erasure.runs import Matches, events_in_kafka, no_matches, stored_runs
 from keylane.operations.erasure.signals import Suspect, signals_of
+from keylane.operations.erasure.states import State, states_of
 from keylane.operations.queries import from_text, rows_of
 from keylane.operations.runs import find
 from keylane.project.problems import suggestion
@@ -36,6 +37,7 @@ class Found:
     children: list[str] = field(default_factory=list)  # of any agent, at any depth
     letters: list[Letter] = field(default_factory=list)
     signals: list[Suspect] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
 
     @property
     def lives(self) -> set[int]:
@@ -62,7 +64,7 @@ class Found:
 
     def __bool__(self) -> bool:
         runs = self.runs or self.arriving or self.children
-        return bool(runs or self.lives or self.letters or self.signals)
+        return bool(runs or self.lives or self.letters or self.signals or self.states)
 
 
 class Search(NamedTuple):
@@ -124,6 +126,7 @@ def _in_agent(
         earlier_parts=sessions.earlier_parts(db, naming, spellings),
         lost_parts=[each for each in parts if each.life not in kept],
         children=[id for id in descendants(db, naming, spellings, runs) if id not in expected],
+        states=states_of(db, naming, spellings, runs),
         matches={it: (stored[it] | in_kafka[it]) & {*runs, *arriving} for it in SIDES},
     )
 
@@ -180,6 +183,8 @@ def measure(db: Database, found: Found, shared: set[int]) -> AgentFinds:
         shared_sessions=len(found.lives & shared),
         dead_letters=len(found.letters),
         signals=len(found.signals),
+        states=sum(it.holds and not it.shared for it in found.states),
+        shared_states=sum(it.shared for it in found.states),
         **rows_of(db, "measure_runs", ids=found.runs)[0]._asdict(),
     )
 

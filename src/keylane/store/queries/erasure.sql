@@ -19,7 +19,7 @@ with recursive names as (
     select (select min(agent) from ended where agent > names.agent) from names where agent is not null
 )
 select agent from names where agent is not null
-union select agent from live union select agent from sessions;
+union select agent from live union select agent from sessions union select agent from states;
 
 -- name: session_scopes
 select distinct scope from sessions where scope is not null;

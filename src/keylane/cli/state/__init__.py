@@ -1,0 +1,1 @@
+"""The commands for the state of keys."""

@@ -1,0 +1,1 @@
+"""The state of a key, while a run has it."""

@@ -1,0 +1,1 @@
+"""The state of keys, as the commands and the API show it."""

@@ -1,0 +1,1 @@
+"""What an operator does with the state of keys."""
