@@ -9,6 +9,7 @@ Hold = Annotated[
     Literal[
         "key",
         "debounce",
+        "delay",
         "scheduler",
         "pause",
         "no_worker",
@@ -22,11 +23,13 @@ Hold = Annotated[
     ],
     Meta(
         description="`call_limit`: the limit of a tool or a provider. `scheduler`: its debounce "
-        "has ended. `claim`: nothing else holds it, and no worker has taken it up yet."
+        "has ended, or it is a child on its way. `delay`: its parent starts it later. "
+        "`claim`: nothing else holds it, and no worker has taken it up yet."
     ),
 ]
 NotBefore = Annotated[
-    datetime | None, Meta(description="When its debounce ends, or a start limit next has room.")
+    datetime | None,
+    Meta(description="When its debounce or delay ends, or a start limit next has room."),
 ]
 
 

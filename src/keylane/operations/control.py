@@ -11,6 +11,8 @@ from keylane.errors import Conflict
 from keylane.ids import new_run_id
 from keylane.journal.changes import as_text
 from keylane.journal.guardrails import block_of
+from keylane.lanes.keys import lone_lane_id
+from keylane.messages.commands import Submit
 from keylane.messages.run_change import RunChange
 from keylane.messages.runs import ListedStatus, QuarantinedRun
 from keylane.operations.decisions import cancellation, check_choice, choice_detail, leaves_handlers
@@ -116,6 +118,8 @@ def cancel(
     run = _find_as_seen(db, run_id, seen)
     _require(run, "cancelled", "queued", "running", "waiting", "quarantined")
     detail: dict[str, Any] = {"by": by, **({"force": True} if force else {})}
+    if not run.admitted:
+        return _cancel_unadmitted(db, run, detail)
     quarantined = run.row.status == "quarantined"
     _require_no_write(run)
     if run.row.owner is None and not leaves_handlers(
@@ -129,6 +133,23 @@ def cancel(
                 raise
     act(db, "request", run_id=run.run_id, action="cancel", detail=as_text(detail))
     return _changed(run, run.row.status, cancel_requested=True)
+
+
+def _cancel_unadmitted(db: Database, run: StoredRun, detail: dict[str, Any]) -> RunChange:
+    """It ends as it arrives. A delayed one comes now, in a lane where it displaces no other run."""
+    sent = msgspec.json.decode(run.row.submit, type=Submit)
+    lane = lone_lane_id(sent.event.original or sent.event.agent, run.run_id)
+    event = structs.replace(sent.event, lane=lane, at=now(db))
+    submit = as_text(Submit(event=event, payload=sent.payload, event_id=sent.event_id))
+    terms = {"detail": as_text(detail), "submit": submit, "lane": lane}
+    act(db, "cancel_unadmitted_child", run_id=run.run_id, **terms)
+    return _changed(run, "queued", cancel_requested=True)
+
+
+def cancel_if_idle(db: Database, run: StoredRun, detail: dict[str, Any]) -> None:
+    """End it now, if that takes no worker. Raises `OutOfDate` if it has changed since."""
+    if not leaves_handlers(run.record, _has_workflow(db, run), False, False):
+        _end_now(db, run, "cancel", detail)
 
 
 def _has_workflow(db: Database, run: StoredRun) -> bool:

@@ -17,6 +17,7 @@ from keylane.messages.agents import AgentSummary
 from keylane.operations.agents import list_agents
 from keylane.operations.approvals import following
 from keylane.operations.bulk import previews
+from keylane.operations.children.cancelling import end_cancelled_children
 from keylane.operations.clearing.resolving import Resolver
 from keylane.operations.decisions import quarantine_receipts
 from keylane.operations.erasure.finishing import finish
@@ -101,6 +102,7 @@ class Housekeeper(DatabaseService):
             # One process does the rest, for as long as its connection lasts.
             if in_charge := in_charge or scalar(db, SQL["try_housekeeping_lock"]):
                 _quarantine_removed(db, self._agents, stop)
+                end_cancelled_children(db, stop)
                 tidy_flows(db)
                 expire_signals(db, stop)
                 following.follow_due(db, stop)

@@ -7,10 +7,11 @@ import msgspec
 
 from keylane.artifacts.store import Artifacts
 from keylane.errors import Conflict, NotFound
-from keylane.journal.entries import Row, decode_journal
+from keylane.journal.entries import Note, Row, decode_journal
 from keylane.journal.record import Record, SalvagedRecord
 from keylane.journal.recorder import result_of
 from keylane.journal.values import MAX_PUBLISHED_BYTES, decode, shown
+from keylane.messages.commands import Submit
 from keylane.messages.dispatch import Admit
 from keylane.messages.results import Result
 from keylane.messages.runs import RunSummary
@@ -25,6 +26,10 @@ class StoredRun(NamedTuple):
     row: Any  # of `read_run`: its status, state, owner, quarantine, retried_as and behind
     journal: list[Row]
     record: Record
+
+    @property
+    def admitted(self) -> bool:
+        return self.row.state is not None or self.row.status != "queued"
 
 
 def resolve_ids(db: Database, ids: list[str]) -> dict[str, str]:
@@ -43,7 +48,10 @@ def journal_rows(run_id: str, bodies: Iterable[str]) -> list[Row]:
 
 
 def find(db: Database, run_id: str) -> StoredRun:
-    real = resolve_ids(db, [run_id]).get(run_id)
+    if not (real := resolve_ids(db, [run_id]).get(run_id)) and run_id.isprintable():
+        if child := _unadmitted_child(db, run_id):
+            return child
+        real = resolve_ids(db, [run_id]).get(run_id)  # it may have come and gone meanwhile
     states = rows_of(db, "read_run", run_id=real) if real else []
     rows = journal_rows(run_id, (row.body for row in rows_of(db, "read_journal", run_id=real)))
     if not (real and states and rows):
@@ -53,6 +61,20 @@ def find(db: Database, run_id: str) -> StoredRun:
     if not isinstance(rows[0], Admit):
         raise Conflict(f"The record of run {run_id} cannot be read: it has lost its event.")
     return StoredRun(real, states[0], rows, SalvagedRecord(rows))
+
+
+def _unadmitted_child(db: Database, run_id: str) -> StoredRun | None:
+    """One that is delayed, or on its way to the scheduler. Its row has its `submit` and `due`."""
+    for row in rows_of(db, "read_unadmitted_child", run_id=run_id):
+        submit = msgspec.json.decode(row.submit, type=Submit)
+        event = submit.event
+        rows: list[Row] = [
+            Admit(event=event, payload=submit.payload, seq=0, state="held", at=event.at)
+        ]
+        if row.cancel:
+            rows.append(Note(1, event.at, "cancel", decode(row.cancel)))
+        return StoredRun(run_id, row, rows, SalvagedRecord(rows))
+    return None
 
 
 def no_such_run(run_id: str) -> NotFound:

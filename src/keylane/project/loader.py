@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 
 from keylane.errors import UsageError
+from keylane.project.checks.children import child_warnings
 from keylane.project.checks.signals import signal_warnings
 from keylane.project.checks.state import state_problems
 from keylane.project.code import ProjectCode
@@ -82,6 +83,7 @@ class _Loader:
             for name, agent in self.agents.items()
             for warning in warnings_for(agent, self.nodes[name], self.code)
         }
+        warnings.update(child_warnings(self.agents.values()))
         rules = {name: agent.spec.concurrency for name, agent in self.agents.items()}
         keys = {name: rule.key for name, rule in rules.items() if rule}
         of_kafka = (node for node in documents.values() if kind_of(node) == "kafka")

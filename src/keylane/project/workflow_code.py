@@ -34,6 +34,7 @@ class WorkflowCode:
     lambdas: tuple[Place, ...]  # that it gives to `run.call`
     doubtful_emits: tuple[Problem, ...]
     signals: frozenset[str | None]  # the names that it waits for. None for one that is computed
+    children: tuple[tuple[Place, str, str], ...]  # each method, with the agent that it names
 
 
 def workflow_code(code: ProjectCode, reference: str) -> WorkflowCode:
@@ -47,7 +48,7 @@ def workflow_code(code: ProjectCode, reference: str) -> WorkflowCode:
         raise LoadError("the workflow has an expression that is nested too deeply") from None
     reached = tuple(sorted(serializer.tools, key=lambda tool: tool.name))
     found = tuple(serializer.lambdas), tuple(serializer.emits), frozenset(serializer.signals)
-    return WorkflowCode(digest, reached, parts, *found)
+    return WorkflowCode(digest, reached, parts, *found, tuple(serializer.children))
 
 
 def _emit_fault(node: ast.AST) -> str | None:
@@ -55,11 +56,22 @@ def _emit_fault(node: ast.AST) -> str | None:
     match node:
         case ast.Expr(ast.Call(ast.Attribute(ast.Name("run"), "emit"))):
             return "this run.emit is not awaited, so it writes nothing"
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name("run"), "agent" | "start" as method))):
+            return f"this run.{method} is not awaited, so it starts nothing"
         case ast.Call(ast.Attribute(ast.Name("run"), "emit"), arguments, keywords):
             given = arguments or [each.value for each in keywords if each.arg == "topic"]
             if given and isinstance(topic := given[0], ast.Constant):
                 fault = topic_fault(str(topic.value))
                 return fault and f"this run.emit will raise: {fault}"
+    return None
+
+
+def _child_named(node: ast.AST) -> tuple[str, str] | None:
+    match node:
+        case ast.Call(ast.Attribute(ast.Name("run"), "agent" | "start" as method), args, keywords):
+            given = args or [each.value for each in keywords if each.arg == "name"]
+            if given and isinstance(name := given[0], ast.Constant):
+                return method, str(name.value)
     return None
 
 
@@ -112,6 +124,7 @@ class _Serializer:
         self.lambdas: list[Place] = []
         self.emits: list[Problem] = []
         self.signals: set[str | None] = set()
+        self.children: list[tuple[Place, str, str]] = []
         self._code = code
         self._modules: dict[str, _TopLevel] = {}
         self._pending: list[tuple[str, str]] = []
@@ -204,8 +217,9 @@ class _Serializer:
         if parts := _dotted(node):
             return self._name(parts, scope, use)
         if cause := _emit_fault(node):
-            place = Place(self._code.files[scope.module] or "", getattr(node, "lineno", 1))
-            self.emits.append(Problem(place, cause))
+            self.emits.append(Problem(self._place(node, scope), cause))
+        if child := _child_named(node):
+            self.children.append((self._place(node, scope), *child))
         match node:
             case ast.Call():
                 return self._call(node, scope)
@@ -216,6 +230,9 @@ class _Serializer:
             case ast.AnnAssign(target, _, value) if value and not scope.is_class:
                 return self._write(ast.Assign([target], value), scope)
         return self._fields(node, scope)
+
+    def _place(self, node: ast.AST, scope: _Scope) -> Place:
+        return Place(self._code.files[scope.module] or "", getattr(node, "lineno", 1))
 
     def _call(self, call: ast.Call, scope: _Scope) -> list[Any]:
         function = self._write(call.func, scope, "called")

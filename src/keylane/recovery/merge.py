@@ -22,6 +22,7 @@ from keylane.operations.following import heir_in
 from keylane.operations.queries import now, rows_of
 from keylane.project.model import Project
 from keylane.recovery import approvals, endings
+from keylane.recovery.children import children_in_transit, settle_children
 from keylane.recovery.diagnosis import SLACK, Diagnosis
 from keylane.recovery.emits import remember_emits, waiting_emits
 from keylane.recovery.lanes import Lanes
@@ -88,6 +89,7 @@ class Merge:
         approvals.release_lost_runs(self._db, self._published.union(self.lost_runs))
         if "commands" in self._diagnosis.lost:
             self._find_abandoned(router.starts.topology.agents)
+        settle_children(self._db, self._published)
         self._republish(receipts)
         self._set_positions()
 
@@ -105,7 +107,7 @@ class Merge:
         rows, positions = self._kafka.lanes()
         known_place = not diagnosis.lost.keys() & {"lanes", "commands"}
         commands = [*self._kafka.commands(positions if known_place else {})]
-        commands += self._runs.take_commands()
+        commands += [*self._runs.take_commands(), *children_in_transit(self._db)]
         self._submits = [each for each in commands if isinstance(each, Submit | Signal)]
         self._commands = commands
         self._finishes = {each.run_id: each for each in commands if isinstance(each, Finish)}

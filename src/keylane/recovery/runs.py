@@ -18,6 +18,7 @@ from keylane.operations import restarts, strays
 from keylane.operations.queries import rows_of
 from keylane.operations.runs import journal_rows
 from keylane.recovery import approvals
+from keylane.recovery.children import note_children
 from keylane.store.arguments import admit_arguments, change_arguments
 from keylane.store.database import Database
 from keylane.store.outbox import outgoing_in
@@ -109,6 +110,7 @@ class Runs:
                 self.restarted |= handover.holders
                 strays.pass_on_late(self._db, strays.collected_in(batch[part]))
             retries = [each.event for each in batch if isinstance(each, Admit)]
+            note_children(self._db, retries)
             for event in (event for event in retries if event.retry_of):
                 rows_of(self._db, "link_recovered", run_id=event.retry_of, retry=event.run_id)
             for event in retries:

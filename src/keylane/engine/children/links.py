@@ -158,6 +158,8 @@ class Children:
             return Outcome(holder, "failed", error="it was erased, or is no longer kept")
         child = SalvagedRecord(answer.journal)
         if child.ended and child.ended.status == "completed":
+            if child.ended.error:  # a recovery has found only that it ended
+                return Outcome(holder, "failed", error=child.ended.error)
             try:
                 values, output = self._execution.values, child.ended.output
                 output = await outputs.adopted(values, output, child.event.run_id)

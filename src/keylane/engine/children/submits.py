@@ -11,7 +11,7 @@ from keylane.lanes.payloads import BadEvent, Payload
 from keylane.lanes.submits import rules_of, submit_for
 from keylane.messages.commands import Event, Parent, Submit
 from keylane.messages.traces import step_span_id
-from keylane.project.annotations import EVENTS
+from keylane.project.annotations import EVENTS, ORIGIN
 from keylane.project.model import Agent
 from keylane.project.renames import Names
 
@@ -50,6 +50,8 @@ def child_submit(
         )
     try:
         payload = Payload(sent, None, MAX_PAYLOAD_BYTES)
+        if not isinstance(payload.value.get(ORIGIN, {}), dict):
+            raise BadEvent(f"its {ORIGIN} is not that of an event")
         _check(agent, payload.value)
     except (BadEvent, ArgumentError) as error:
         cause = str(error).replace("the event", "it", 1)

@@ -55,6 +55,7 @@ class Waiting(NamedTuple):
 
 _PAUSE = Cause("pause", "its agent is paused")
 _OF_A_CHILD = f"its {CHILD_OWNER}"  # how health begins such a reason
+_ON_ITS_WAY = Cause("scheduler", "the scheduler has not admitted it yet")
 _NO_WORKER = Cause("no_worker", "no worker is alive")
 
 
@@ -64,6 +65,9 @@ def read_room(db: Database, agent: str) -> Room:
 
 def waiting_of(db: Database, run: StoredRun, room: Room) -> Waiting:
     agent, row = run.record.event.agent, run.row
+    if not run.admitted:
+        delay = Cause("delay", "its parent has delayed it", moment(row.due))
+        return Waiting((delay if row.due else _ON_ITS_WAY,))
     if row.state == "waiting":
         own = _for_call(row, run.record, room)
     else:

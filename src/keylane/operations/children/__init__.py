@@ -1,0 +1,1 @@
+"""What housekeeping does for child runs."""
