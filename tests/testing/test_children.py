@@ -1,7 +1,7 @@
 """Child runs in the sandbox. `engine/children` has the same stories on real services."""
 
 import pytest
-from engine.children.family_project import do, files, writes
+from engine.children.family_project import child, do, files, writes
 from support.system import write_files
 
 from keylane import NotHappened
@@ -26,8 +26,26 @@ def box(folder, world):
     return Sandbox(folder)
 
 
-def child(*steps, agent="child", **fields):
-    return ["agent", agent, do(*steps, **fields)]
+def test_check_warns_of_a_child_that_cannot_start(project):
+    code = """
+    async def flow(run, payload):
+        await run.agent("flow", {})
+        await run.start(name="folw")
+        run.start("flow")
+    """
+    assert [each.cause for each in Sandbox(project(code)).project.warnings] == [
+        "this run.start will fail: no agent is named 'folw'; did you mean 'flow'?",
+        "this run.start is not awaited, so it starts nothing",
+    ]
+
+
+def test_a_secret_is_not_sent_masked(sandbox):
+    code = """
+    from pydantic import SecretStr
+    async def flow(run, payload):
+        await run.start("flow", {"card": SecretStr("4242")})
+    """
+    assert "holds a secret" in sandbox(code).run("flow").error
 
 
 def statuses(run):

@@ -212,7 +212,10 @@ def signal(
     very wait. With `once`, a sender's repeat gets the first one's answer and sends nothing.
     """
     decisions.check_signal_name(name)
-    run_id = find(db, run_id).run_id
+    if not (run := find(db, run_id)).admitted:
+        when = "is delayed" if run.row.due else "is on its way to the scheduler"
+        raise Conflict(f"The run {run_id} {when}, so it takes no signal yet.")
+    run_id = run.run_id
     digest = event_id_digest(msgspec.json.encode([by, name, once])) if once else None
     try:
         _signal_waits(db, run_id, name, owner, token)  # a signal that is refused stores nothing

@@ -9,8 +9,6 @@ from keylane.messages.commands import Event, Submit
 from keylane.operations.queries import rows_of
 from keylane.store.database import Database
 
-_LOST = "the record of the child run %s was lost in a recovery"
-
 
 def children_in_transit(db: Database) -> list[Submit]:
     """Their commands may have been lost with a topic."""
@@ -34,4 +32,4 @@ def note_children(db: Database, admitted: Iterable[Event]) -> None:
 def settle_children(db: Database, ended: Collection[str]) -> None:
     """Once every run is admitted. Kafka has the results of those that have `ended`."""
     holders = [holder for (holder,) in rows_of(db, "unanswered_children") if holder in ended]
-    rows_of(db, "settle_recovered_children", ended=holders, lost=_LOST)
+    rows_of(db, "settle_recovered_children", ended=holders)

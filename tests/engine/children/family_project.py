@@ -27,6 +27,8 @@ async def _do(run, what, *terms):
             return await run.call(steps.write, *terms)
         case "fail_until":
             return await run.call(steps.fail_until, *terms)
+        case "hold":
+            return await run.call(steps.hold, *terms)
         case "file":
             return await run.call(steps.make_file, *terms)
         case "signal":
@@ -85,6 +87,7 @@ async def descend(run, payload):
 """
 
 TOOLS = """
+import asyncio
 import os
 from pathlib import Path
 
@@ -106,6 +109,13 @@ def write(name: str):
 def fail_until(name: str):
     if not (_folder() / name).exists():
         raise PermanentError(f"{name} is missing")
+
+
+@tool(read_only=True)
+async def hold(name: str):
+    (_folder() / f"{name}.held").touch()
+    while not (_folder() / name).exists():
+        await asyncio.sleep(0.02)
 
 
 @tool(read_only=True)
@@ -132,6 +142,7 @@ AGENTS = {
         "workflow": "family.count",
         "concurrency": {"key": "key", "on_conflict": "collect", "restart": True},
     },
+    "slow": {"workflow": "family.obey", "max_concurrent_runs": 1},
     "hasty": {"workflow": "family.obey", "timeout": 5},
     "pricer": {"workflow": "family.price"},
     "descend": {"workflow": "family.descend"},
@@ -150,6 +161,10 @@ def files():
 
 def do(*steps, **fields):
     return {"do": steps, **fields}
+
+
+def child(*steps, agent="child", **fields):
+    return ["agent", agent, do(*steps, **fields)]
 
 
 def writes(folder):

@@ -155,7 +155,7 @@ class Children:
         if answer.refusal:
             return Outcome(holder, "refused", error=answer.refusal)
         if not (answer.journal and isinstance(answer.journal[0], Admit)):
-            return Outcome(holder, "failed", error="it was erased, or is no longer kept")
+            return Outcome(holder, "failed", error="it was erased, or its record is no longer kept")
         child = SalvagedRecord(answer.journal)
         if child.ended and child.ended.status == "completed":
             if child.ended.error:  # a recovery has found only that it ended

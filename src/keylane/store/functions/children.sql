@@ -31,6 +31,8 @@ begin
                 w.awaited, w.submit, w.due
             ) on conflict do nothing;
             if not found then
+                insert into child_news (due, id, ended) select moment, id, holder from children
+                where id = w.id and answer is not null and refusal is null;  -- it may not be kept
                 update children set parent = w.run, awaited = w.awaited, answer = null,
                     refusal = null, cancel = case when cancel not like '%"parent":%' then cancel end
                 where id = w.id;
@@ -217,7 +219,9 @@ begin
             settled := false;
         else
             over := exists (select from ended where run_id = c.holder)
-                or exists (select from erased_runs where run_id = c.holder and removed_at is not null);
+                or exists (select from erased_runs where run_id = c.holder and removed_at is not null)
+                -- A run that it was to follow, and that is too old to be on its way.
+                or c.submit is null and c.holder < lpad(to_hex(moment - 3600000000), 14, '0');
         end if;
     end if;
     if not over and c.awaited and c.id ~ '^(model|call):' and has_open_approval(c.holder) then

@@ -66,9 +66,8 @@ with looked as (
         due is null or holder = any (%(ended)s) as sent
     from children c where answer is null and refusal is null
 ), settled as (
-    update children c set due = null,
-        refusal = case when not known then format(%(lost)s, holder) end
+    update children c set due = null
     from looked where looked.id = c.id and (known or sent)
-    returning c.id
+    returning c.id, case when not known then holder end as lost
 )
-insert into child_news (due, id) select now_us(), id from settled;
+insert into child_news (due, id, ended) select now_us(), id, lost from settled;
