@@ -16,7 +16,7 @@ from keylane.errors import UsageError
 from keylane.settings import Settings
 from keylane.store import indexes
 from keylane.store.database import Database, connect, scalar, schema_name
-from keylane.store.sql import SQL
+from keylane.store.sql import SQL, files_in
 
 FUNCTIONS_REVISION = 9
 RETRY_SECONDS = 2
@@ -26,7 +26,7 @@ log = structlog.get_logger()
 
 def scripts(folder: str) -> dict[str, bytes]:
     """By file name, in the order in which they run."""
-    paths = (files("keylane.store") / folder).iterdir()
+    paths = files_in(files("keylane.store") / folder)
     return dict(sorted((path.name, path.read_bytes()) for path in paths))
 
 

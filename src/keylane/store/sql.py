@@ -6,14 +6,14 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 
 
-def _files(folder: Traversable) -> Iterator[Traversable]:
+def files_in(folder: Traversable) -> Iterator[Traversable]:
     for path in folder.iterdir():
-        yield from _files(path) if path.is_dir() else (path,)
+        yield from files_in(path) if path.is_dir() else (path,)
 
 
 def _read_queries() -> dict[str, bytes]:
     queries: dict[str, bytes] = {}
-    for path in _files(files("keylane.store") / "queries"):
+    for path in files_in(files("keylane.store") / "queries"):
         _, *parts = re.split(r"^-- name: (\w+)\n", path.read_text("utf-8"), flags=re.MULTILINE)
         for name, text in zip(parts[::2], parts[1::2], strict=True):
             assert name not in queries, f"two queries are named {name}"

@@ -1,4 +1,4 @@
--- What the search for cycles keeps of an awaited child: see functions/cycles.sql.
+-- What the search for cycles keeps of an awaited child: see functions/children/cycles.sql.
 alter table children
     add column queues boolean,  -- null until it has passed; false if a busy lane drops it
     add column kept_slot bigint[];  -- the owner and batch of the claim whose slot waits for it

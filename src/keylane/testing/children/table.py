@@ -1,4 +1,4 @@
-"""The table `children`, in memory. `store/functions/children.sql` has the same rules."""
+"""The table `children`, in memory. `store/functions/children/children.sql` has the same rules."""
 
 import itertools
 from collections import defaultdict
