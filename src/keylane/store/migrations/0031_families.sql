@@ -10,7 +10,7 @@ create index children_awaited_by on children (parent, lane)
     where awaited and answer is null and queues is not null;
 create index children_awaited_of on children (agent collate "POSIX", parent collate "POSIX")
     where awaited and answer is null and queues is not null;
-create index children_keeping_slots on children (parent)
+create index children_keeping_slots on children (kept_slot)
     where awaited and answer is null and queues is not null and kept_slot is not null;
 
 -- The parents that health has been told await a child that cannot start.

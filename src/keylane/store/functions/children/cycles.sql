@@ -4,20 +4,24 @@
 -- it awaits a child. Only a new wait can close a cycle of those, and one lock puts all new waits in
 -- an order. A wait counts once it has passed, which `queues` records.
 
--- The waits that count. A child that its busy lane will drop waits for nobody.
-create or replace function open_awaits() returns setof children language sql stable as $$
-    select * from children c
-    where awaited and answer is null and queues is not null
-        and not exists (select from ended where run_id = c.holder offset 0)
-        and (queues or coalesce(
-            (select run_id = c.holder from live where lane = c.lane order by seq limit 1), true
-        ))
-$$;
-
 create or replace function first_of_lane(wanted text) returns text language plpgsql stable as $$
 begin
     return (select run_id from live where lane = wanted collate "C" order by seq limit 1);
 end $$;
+
+-- A child that its busy lane will drop waits for nobody.
+create or replace function is_to_come(c children) returns boolean language plpgsql stable as $$
+begin
+    return not exists (select from ended where run_id = c.holder)
+        and (c.queues or coalesce(first_of_lane(c.lane), c.holder) = c.holder);
+end $$;
+
+-- The waits that count. Each reader asks for the order of its index, or a plan that was made for an
+-- empty table could read the whole of another.
+create or replace function open_awaits() returns setof children language sql stable as $$
+    select * from children c
+    where awaited and answer is null and queues is not null and is_to_come(c)
+$$;
 
 -- Up to `most` of the lanes in which a run awaits children. It steps over those that share one.
 create or replace function lanes_awaited_by(run text, most integer)
@@ -73,9 +77,9 @@ begin
     foreach name in array names loop
         if "only" is not null then
             return query select parent from open_awaits() c
-            where agent collate "POSIX" = name and parent collate "POSIX" = "only"
+            where agent collate "POSIX" = name and parent collate "POSIX" between "only" and "only"
                 and needs_slot(c, names, whose)
-            limit 1;
+            order by parent collate "POSIX" limit 1;
             continue;
         end if;
         last := '';
@@ -161,15 +165,17 @@ begin
     return chain;
 end $$;
 
--- The runs that keep their slots while a call of theirs waits for a child.
-create or replace function slot_keepers() returns setof text language sql stable as $$
-    select parent from open_awaits() c
-    where kept_slot is not null and exists (
-        select from live
-        where run_id = c.parent and state = 'running' and array[owner, batch] = c.kept_slot offset 0
-    )
-    group by parent
-$$;
+-- The children for which a call waits, so that their parents are *keepers* of a slot.
+create or replace function awaited_by_calls() returns children[] language plpgsql stable as $$
+begin
+    return array(
+        select c from open_awaits() c
+        where kept_slot is not null and kept_slot = (
+            select array[owner, batch] from live where run_id = c.parent and state = 'running'
+        )
+        order by kept_slot
+    );
+end $$;
 
 -- The agents, and the tenants `whose`, all of whose slots these runs have.
 create or replace function used_up_by(keepers text[])
@@ -208,7 +214,8 @@ $$;
 -- them for held, and lets go of those that are not, until none is left or the rest hold each other.
 create or replace function cycle_of_slots(asked children) returns text language plpgsql stable as $$
 declare
-    held text[] := array(select slot_keepers());
+    calls constant children[] := awaited_by_calls();
+    held text[] := array(select distinct parent from unnest(calls));
     still text[];
     wanted record;
 begin
@@ -219,12 +226,9 @@ begin
         exit when not found;
         still := array(
             with pools as materialized (select * from used_up_by(held))
-            select run from (select distinct unnest(runs) from pools) keepers(run) where exists (
-                select from open_awaits() c, pools
-                where parent = run collate "C" and kept_slot is not null
-                    and kept_slot = (select array[owner, batch] from live where run_id = c.parent)
-                    and chain_to_slots(c, pools.names, pools.whose) is not null
-            )
+            select distinct parent from unnest(calls) c
+            where parent in (select unnest(runs) from pools)
+                and exists (select from pools where chain_to_slots(c, names, whose) is not null)
         );
         if cardinality(still) = cardinality(held) then
             return format(
@@ -276,9 +280,8 @@ begin
             when starts_with(id, 'call:')
             then (select array[owner, batch] from live where run_id = c.parent)
         end
-        where id = link collate "C";
-        select * into asked from open_awaits() where id = link collate "C";
-        continue when not found;
+        where id = link collate "C" returning * into asked;
+        continue when not (found and asked.awaited and asked.answer is null and is_to_come(asked));
         reason := coalesce(cycle_of_lanes(asked), cycle_of_slots(asked));
         if reason is not null then
             update children set queues = null where id = link collate "C";
