@@ -14,6 +14,11 @@ FILES = {
         config: {topic: "orders-${KEYLANE_ENVIRONMENT}"}
         agents: [ship]
     """,
+    "connectors/rarely.yaml": """
+        type: cron
+        config: {schedule: "0 0 * 2 MON#5"}
+        agents: [ship]
+    """,
     "agents/tally.yaml": """
         name: tally
         description: Counts.

@@ -110,7 +110,7 @@ def _schedules(own: "Settings", declared: Sequence["ScheduleSpec"]) -> list["Sch
     with database_if_any(own, "locate_schedules") as db:
         deployed = {each.name: each for each in (list_schedules(db) if db else ())}
         if declared and not db:
-            warn("PostgreSQL has no schedules to be read, so their ticks are not shown.")
+            warn("PostgreSQL is away or not set up, so the schedules' states are not known.")
     known = {spec.name: not_started(spec) for spec in declared} | deployed
     return [known[name] for name in sorted(known)]
 

@@ -14,13 +14,14 @@ from support.system import write_files
 
 from keylane.clock import SECOND, from_datetime, to_datetime
 from keylane.health.report import judge
+from keylane.lanes.ticks import is_run_of
 from keylane.messages.reading import read_receipt
 from keylane.operations.schedules import rows, rules
 from keylane.operations.schedules.listing import list_schedules
 from keylane.operations.schedules.ticker import take_turn
 from keylane.operations.schedules.watch import ScheduleWatch
 from keylane.project.loader import load_project
-from keylane.recovery.ticks import settle_schedules
+from keylane.recovery.ticks import settle_schedules, unarrived_ticks
 from keylane.settings import settings_from
 from keylane.store.database import open_connection
 from keylane.store.migrate import migrate
@@ -300,6 +301,15 @@ def test_a_restored_schedule_goes_on_from_its_last_result(works, had_row):
     assert works.sent()[4:] == ["aa 03:00", "aa 04:00", "bb 02:00", "bb 03:00", "bb 04:00"]
     in_doubt = ["restored_at" in each["event"] for each in works.submits[4:]]
     assert in_doubt == [True, False, True, True, False]
+
+
+def test_a_tick_whose_run_was_lost_is_sent_again_under_another_id(works):
+    project = works.deploy(catch_up="all")
+    works.turn(project, at="02:00", arrive=False)
+    works.sent()
+    lost, kept = (each["event"]["run_id"] for each in works.submits)
+    again = [each.event.run_id for each in unarrived_ticks(works.db, {lost}, works.now + 1)]
+    assert again[0] != lost and is_run_of(again[0], "job", "aa") and again[1:] == [kept]
 
 
 @given(
