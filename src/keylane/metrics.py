@@ -45,6 +45,9 @@ SUSPENDED_RUNS = Gauge("keylane_suspended_runs", "Started runs that hold no slot
 OPEN_CHILDREN = Gauge(
     "keylane_open_children", "Children that are awaited, or delayed.", ["agent", "state"]
 )
+REFUSED_CHILDREN = Counter(
+    "keylane_refused_children", "Waits for a child that were refused, as in a cycle.", ["agent"]
+)
 QUARANTINED_RUNS = Gauge("keylane_quarantined_runs", "Runs in quarantine.", ["agent"])
 ERASING_RUNS = Gauge("keylane_erasing_runs", "Runs that an erasure has yet to remove.")
 WORKERS = Gauge("keylane_workers", "Live workers that have the agent.", ["agent"])

@@ -2,10 +2,13 @@
 
 import json
 import random
+from datetime import timedelta
 
 import pytest
 from confluent_kafka import Message
+from engine.children.family_project import do, files
 from support.receipts import NOON, after_noon, receipt, validate
+from support.system import write_files
 
 from keylane import clock
 from keylane.health.aggregator import Aggregator, EvidenceRow
@@ -16,6 +19,7 @@ from keylane.settings import Settings
 from keylane.streams.output import Batch
 from keylane.streams.rows import RowStore
 from keylane.streams.table import ChangelogTable
+from keylane.testing import Sandbox
 
 DAY = 86400
 
@@ -32,8 +36,6 @@ class Health:
         now = clock.from_datetime(NOON) + seconds * clock.SECOND
         while True:
             out = Batch("aggregator", "dead-letters", 2**20)
-            for each in records:
-                validate("receipts", each)
             messages = [Message(value=json.dumps(each).encode()) for each in records]
             self.handler.handle(messages, self.table, out, now)
             self.handler.wake(self.table.due(now, 10**6), self.table, out, now)
@@ -95,6 +97,8 @@ def test_trouble_rises_through_grandchildren_past_healthy_siblings_and_clears():
     unknown = receipt("effect", 402, "g", operation_id="o", target="pay", state="unknown")
     health.at(402, unknown)
     assert "run g has an uncertain effect" in health.of("p")[1]
+    for each in (*awaits("p", "c"), health.words[-1]):
+        validate("receipts", each)
 
 
 def test_a_parent_that_does_not_go_on_after_its_child_has_ended_is_stuck():
@@ -149,3 +153,28 @@ def test_the_run_that_collects_children_answers_for_them_to_each_parent():
     assert (
         health.of("p") == health.of("q") == ("stuck", "its child run h is stuck: the run is silent")
     )
+
+
+def test_a_parent_that_leaves_quarantine_awaits_its_child_again(tmp_path):
+    write_files(tmp_path / "old", files())
+    changed = files()["workflows/family.py"].replace(
+        "obey(run, payload):", "obey(run, payload, _=0):"
+    )
+    write_files(tmp_path / "new", files() | {"workflows/family.py": changed})
+    box = Sandbox(tmp_path / "old")
+    run = box.run(
+        "parent", do(["agent", "child", do(["signal", "go"])], ["agent", "doubler", {"n": 1}])
+    )
+
+    def judged():
+        sent = [read_receipt(json.dumps(it).encode()) for it in run.receipts]
+        [found] = judge(sent, max(each.at for each in sent) + timedelta(seconds=1))
+        return found.verdict, found.reason
+
+    waiting = "waiting", f"it awaits its child run {run.children[0].id}"
+    assert judged() == waiting
+    box.deploy(tmp_path / "new")
+    assert run.advance().status == "quarantined"
+    assert judged() == ("stuck", "the run is quarantined")
+    assert run.migrate().status == "waiting"
+    assert judged() == waiting

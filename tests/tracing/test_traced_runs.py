@@ -14,6 +14,7 @@ from tracing.collector import Collector
 from tracing.project import FILES, WAITS, agent
 
 from keylane.operations import control, waits
+from keylane.operations.finding.children import list_children
 
 SENDER = "00f067aa0ba902b7"
 CONVENTIONS = {
@@ -27,6 +28,11 @@ HOOKS = """
 
     def before(tool_name, params, context):
         tracer.start_span("own").end()
+"""
+DELEGATE = """
+    async def delegate(run, payload):
+        await run.agent("quick", payload)
+        await run.start("quick", payload)
 """
 
 
@@ -57,6 +63,8 @@ def world(services, tmp_path_factory, collector, provider):
         helps |= {"tools": ["shop.quick"], "retry_options": {"initial_delay": 0.01}}
         helps |= {"guardrails": {"input": [{"type": "pii", "mode": "redact"}]}}
         world.write(FILES | agent("helps", type="llm", **helps) | {"hooks/helps.py": HOOKS})
+        delegates = {"type": "workflow", "workflow": "family.delegate"}
+        world.write(agent("delegates", **delegates) | {"workflows/family.py": DELEGATE})
         for mode, topic in (("inbound", world.orders), ("outbound", world.priced)):
             world.write({f"connectors/{mode}.yaml": connector.format(mode, topic)})
         world.node = world.start()
@@ -247,3 +255,13 @@ def test_a_run_that_never_starts_has_its_span(world, collector, agent, outcome):
     assert dict(result.headers())["traceparent"].decode() == f"00-{run.trace}-{run.id}-01"
     (world.world / agent).touch()
     collector.expect(first.run_id, "execute_tool shop.gated", ".own")
+
+
+def test_a_childs_span_is_under_its_parents_step(world, collector):
+    sent = send(world, "delegates")
+    parent = collector.run(sent.run_id)
+    children = [collector.run(each.run_id) for each in list_children(world.db, sent.run_id)]
+    for child, name in zip(children, ("agent", "start"), strict=True):
+        [step] = wait_until(lambda c=child: [it for it in collector.spans if it.id == c.parent])
+        assert (step.name, step.parent, child.trace) == (name, parent.id, parent.trace)
+        assert child.attributes["keylane.parent_run_id"] == sent.run_id

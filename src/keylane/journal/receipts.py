@@ -147,8 +147,9 @@ class RunReporter(ReceiptBuilder):
 
         Its other waits cannot end meanwhile, so they are not reported as valid.
         """
+        links = {step.wait: step.asked.operation_id for step in self._record.steps}
         for wait in self._record.open_waits():
-            link = wait.child and self._record.steps[wait.step].asked.operation_id
+            link = wait.child and links.get(wait.token)
             if link and state == "closed":
                 self.child_awaited(link, wait.owner or "", wait.child or "")
             elif link:

@@ -14,6 +14,7 @@ class _Context(msgspec.Struct):
     timestamp: datetime | None = None
     connector_id: str | None = None
     retry_of: str | None = None
+    parent_run_id: str | None = None
     collected_into: str | None = None
     restarted_by: str | None = None
 
@@ -52,6 +53,7 @@ def run_span(trace: Trace, encoded: bytes, outcome: str) -> Span:
     optional = {
         "keylane.connector": context.connector_id,
         "keylane.retry_of": context.retry_of,
+        "keylane.parent_run_id": context.parent_run_id,
         "keylane.collected_into": context.collected_into,
         "keylane.restarted_by": context.restarted_by,
         "keylane.tenant": result.tenant,

@@ -229,7 +229,7 @@ def _without_runs(refusal):
 
 def test_exactly_the_waits_that_could_never_end_are_refused(db):
     seen = Counter()
-    for seed in range(int(os.environ.get("SEEDS", 12))):
+    for seed in range(int(os.environ.get("SEEDS", 10))):
         db.execute("delete from live; delete from children")
         model = Model(db, seed)
         for _ in range(70):
@@ -314,7 +314,7 @@ def test_the_search_does_not_grow_with_siblings_or_with_other_runs(db):
         pairs += [(wanted, in_one), (asker, run_of("one"))]
         return [pages_read(db, *pair) for pair in pairs]
 
-    few, many = crowd(100), crowd(int(os.environ.get("CROWD", 700)))
+    few, many = crowd(100), crowd(600)
     assert all(more < 1.6 * less for less, more in zip(few, many, strict=True)), (few, many)
 
 

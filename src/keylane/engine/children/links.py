@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import structs
 
+from keylane import metrics
 from keylane.artifacts.folder import ArtifactError
 from keylane.clock import SECOND
 from keylane.engine.child_rows import (
@@ -153,6 +154,7 @@ class Children:
             return None
         holder = answer.holder
         if answer.refusal:
+            metrics.REFUSED_CHILDREN.labels(self._record.event.agent).inc()
             return Outcome(holder, "refused", error=answer.refusal)
         if not (answer.journal and isinstance(answer.journal[0], Admit)):
             return Outcome(holder, "failed", error="it was erased, or its record is no longer kept")

@@ -12,6 +12,7 @@ create index children_awaited_of on children (agent collate "POSIX", parent coll
     where awaited and answer is null and queues is not null;
 create index children_keeping_slots on children (kept_slot)
     where awaited and answer is null and queues is not null and kept_slot is not null;
+create index children_delayed on children (agent) where due > 0;
 
 -- The parents that health has been told await a child that cannot start.
 create table held_parents (

@@ -42,7 +42,7 @@ from children where parent = %(parent)s and awaited and answer is null and refus
 -- name: count_open_children
 select agent, 'awaited', count(*) from children where awaited and answer is null group by agent
 union all
-select agent, 'delayed', count(*) from children where due is not null group by agent;
+select agent, 'delayed', count(*) from children where due > 0 group by agent;
 
 -- name: changes_of_held_parents
 -- The parents whose first child that cannot start is not the one that health was told of.
