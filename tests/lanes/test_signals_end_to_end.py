@@ -1,5 +1,6 @@
 """Signals for a key, from Kafka and from the API, through a real node."""
 
+import json
 from datetime import UTC, datetime
 
 import pytest
@@ -10,6 +11,7 @@ from support.waiting import wait_until
 from keylane.operations import control
 from keylane.operations.connectors import peeking, rewinding
 from keylane.operations.erasure import erasing
+from keylane.operations.signals.sending import signal_key
 from keylane.project.loader import load_project
 
 
@@ -149,18 +151,39 @@ def test_a_rewind_sends_them_again_but_for_an_erased_persons(orders):
 
 
 @pytest.mark.outage
-def test_they_follow_a_rename(services, tmp_path):
+def test_they_follow_a_rename_and_an_erasure_finds_them_by_subject(services, tmp_path):
     with Orders(services, tmp_path) as orders:
         node = orders.start()
         orders.pay(1, 1)
         orders.kept(1, 1)
         node.stop()
-        agent = AGENT.replace("name: order", "name: sale\n    renamed_from: order")
+        agent = AGENT.replace(
+            "name: order", "name: sale\n    renamed_from: order\n    subject: who"
+        )
         orders.write({"agents/order.yaml": agent})
         for path in orders.directory.glob("connectors/*"):
             path.write_text(path.read_text().replace("[order]", "[sale]"))
-        orders.start()
+        node = orders.start()
         orders.pay(1, 2)
         orders.kept(1, 2)
         orders.place(1, payments=2)
         assert orders.outputs(1) == [[1, 2]]
+
+        def send(key, keep_for=60, **value):
+            text = json.dumps(value).encode()
+            signal_key(orders.sender, "sale", key, "paid", text, "me", keep_for=keep_for)
+
+        orders.place("hers", who="ada", payments=0)
+        send("expired", 0.01, who="ada")
+        for key, who in ("hers", None), ("hers", "bob"), ("other", "ada"), ("other", None):
+            send(key, who=who)
+        orders.kept("other", 2)
+        orders.letters(1)
+        node.stop()
+        send("other", who="ada")  # it is still in Kafka
+        erased = erasing.erase(orders.settings, orders.db, "ada", "me", patience=0)
+        assert ("Erased 4 signals" in erased.message, erased.dead_letters) == (True, 1)
+        orders.start()
+        send("last")
+        for key in "last", "hers", "other":
+            orders.kept(key, 1)

@@ -134,6 +134,18 @@ def test_a_migration_that_leaves_a_wait_out_loses_no_signal_and_repeats_none(san
     assert run.migrate("m.forget").output == ["unread"]
 
 
+def test_a_restarted_run_leaves_them_to_the_one_that_takes_its_place(sandbox):
+    code = """
+        async def flow(run, order):
+            await run.sleep(1)
+            return await run.signal("paid")
+    """
+    box = sandbox(code, "concurrency: {key: id, on_conflict: coalesce, restart: true}\n")
+    box.signal("flow", "paid", 1, key=1)
+    first, second = box.restart("flow", [{"id": 1}, {"id": 1}])
+    assert (first.status, second.output, kept(box)) == ("cancelled", 1, [])
+
+
 def test_a_crash_test_takes_each_once_at_every_point(sandbox, seen):
     box = sandbox(SHIPS, KEYED)
     for value in 1, 2, 3:

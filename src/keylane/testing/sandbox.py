@@ -11,6 +11,7 @@ from keylane.journal.values import encode
 from keylane.lanes.headers import GivenHeaders
 from keylane.lanes.keys import key_text, lane_id
 from keylane.lanes.signals import DEFAULT_KEEP_FOR
+from keylane.lanes.submits import rules_of
 from keylane.messages.events import Address
 from keylane.operations.decisions import checked_address, checked_value
 from keylane.testing import connectors, schedules
@@ -140,9 +141,14 @@ class Sandbox(Environment):
         return [run for it in found.spec.agents if (run := self._signal(it, address, payload))]
 
     def _signal(self, agent: str, address: Address, value: bytes) -> SandboxRun | None:
-        run_id = sending.send(self, agent, address, value)
-        run: SandboxRun | None = self.memory.family.runs[run_id] if run_id else None
-        return run and run.advance()
+        memory, rules = self.memory, rules_of(self.agents[self.new_event(agent).agent], self.names)
+        row = sending.row_for(rules, address, value, memory.now())
+        if not (wait := memory.signals.keep(row, memory.open_waits())):
+            return None
+        wait.decision = row.decision
+        memory.note(wait.waiter, "signalled", by=address.by, token=wait.token)
+        run: SandboxRun = memory.family.runs[wait.waiter]
+        return run.advance()
 
     @property
     def kept_signals(self) -> list[Report]:

@@ -28,12 +28,20 @@ def test_each_is_taken_once_wherever_its_run_was(services, tmp_path):
         for gate in "taken", "unread":
             orders.reached(gate)
         orders.kept("unread", 2)
+        signal_key(orders.sender, "order", "k", "paid", b"1", "me", keep_for=0.01)
+        orders.letters(1)
         orders.pay("arriving", *range(1, 101))
         wait_until(lambda: orders.db.execute("select from waits offset 20").fetchall())
         orders.pay("arriving", *range(50, 202))
         worker.kill()
         kafka.kill()
 
+        # As an outbox does that was killed before it could delete the row.
+        [expiry] = wait_until(
+            lambda: [m for m in orders.messages("commands") if b'"expire"' in m.value()]
+        )
+        orders.produce("commands", [expiry.value()], key=expiry.key())
+        signal_key(orders.sender, "order", "k", "paid", b"2", "me", keep_for=0.01)
         orders.pay("while down", 1, 2)
         orders.start("router", "scheduler", "worker")
         for gate in "taken", "unread":
@@ -47,16 +55,4 @@ def test_each_is_taken_once_wherever_its_run_was(services, tmp_path):
         assert orders.outputs("arriving", 2) == [[*range(1, 201)], [201]]
         for key in POINTS:
             orders.kept(key, 0)
-
-
-def test_an_expiry_that_the_outbox_repeats_is_one_dead_letter(services, tmp_path):
-    with Orders(services, tmp_path) as orders:
-        node = orders.start("router", "scheduler", "worker")
-        signal_key(orders.sender, "order", "k", "paid", b"1", "me", keep_for=0.01)
-        orders.letters(1)
-        node.kill()
-        [command] = [each for each in orders.messages("commands", 2) if b"expire" in each.value()]
-        orders.produce("commands", [command.value()], key=command.key())
-        orders.start("router", "scheduler", "worker")
-        signal_key(orders.sender, "order", "k", "paid", b"2", "me", keep_for=0.01)
         assert [value for _, value in orders.letters(2)] == [1, 2]

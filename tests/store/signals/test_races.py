@@ -48,10 +48,16 @@ def commit(worker, *changes):
     worker.db.execute(SQL[query], arguments)
 
 
-def opening(run, deadline):
-    terms = {"agent": "a", "kind": "signal", "name": "paid", "owner": None, "detail": "{}"}
+def opening(run, deadline, at=1, **detail):
+    terms = {
+        "agent": "a",
+        "kind": "signal",
+        "name": "paid",
+        "owner": None,
+        "detail": as_text(detail),
+    }
     token = secrets.token_hex(8)
-    wait = WaitRow(token=token, run_id=run, waiter=run, deadline=deadline, opened_at=1, **terms)
+    wait = WaitRow(token=token, run_id=run, waiter=run, deadline=deadline, opened_at=at, **terms)
     return Change(run, opened=[wait])
 
 
@@ -129,6 +135,39 @@ def test_a_signal_that_a_wait_is_taking_does_not_expire(connection):
     for _ in range(2):
         expire_signals(db, threading.Event())
     assert expired(db) == [sent.event.run_id]
+
+
+def taking(run, sent):
+    return Change(run, writes=(Write(TAKEN, run, as_text({"id": sent.event.run_id})),))
+
+
+def test_a_migration_frees_what_was_unread_and_a_new_plan_all(connection):
+    worker, db, sent = Worker(connection()), connection(), [signal("k") for _ in range(3)]
+    [run], far, ids = admit(db, ["t"], lane="k"), now(db) + HOUR, [it.event.run_id for it in sent]
+    keep_signals(db, sent)
+    commit(worker, *(first := [opening(run, far, at) for at in (1, 2)]))
+    commit(worker, taking(run, sent[0]))
+    commit(worker, migrated := opening(run, far, 3, left_out=[*map(token_of, first)]))
+    assert given(db, migrated) == ids[1]
+    commit(worker, *(again := [opening(run, far, 5 + n, plan_started_at=4) for n in range(4)]))
+    assert [given(db, each) for each in again] == [*ids, None]
+
+
+def test_retention_keeps_what_a_run_or_a_retry_may_yet_take(connection):
+    worker, db, sent = Worker(connection()), connection(), [signal("k") for _ in range(2)]
+    [run] = admit(db, ["t"], lane="k")
+    keep_signals(db, [*sent, signal("other", keep_for=0)])
+    commit(worker, opening(run, now(db) + HOUR))
+    commit(worker, taking(run, sent[0]), ending(run))
+    expire_signals(db, threading.Event())
+
+    def left():
+        rows_of(db, "delete_key_signals", created_before="z", before=now(db) + HOUR, limit=10)
+        return [state for (state,) in db.execute("select state from key_signals order by n")]
+
+    assert left() == ["taken", "kept"]
+    rows_of(db, "delete_runs", ids=[run])
+    assert left() == ["kept"]
 
 
 def test_each_is_taken_once_or_expires_once_whatever_overlaps(connection):

@@ -163,6 +163,8 @@ def _effects(project: Project, history: History, has_others: bool) -> Iterator[s
             "Each signal is sent again, even if a run has had it: to the run that holds its key "
             "now, or else to the key's next run."
         )
+        if not any(counts["runs"] for counts in history.counts.values()):
+            return
     yield (
         "Each run is a new one, so its effects happen again, and outbound connectors write its "
         "result. An event runs even if its id is remembered. Duplicates within this history are "

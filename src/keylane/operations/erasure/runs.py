@@ -134,19 +134,30 @@ def events_in_kafka(
                 starts[topic, number] = max(offset, starts.get((topic, number), 0))
             for message in clients.read_range(settings, ends, starts):
                 with suppress(ValueError, RecursionError, BadEvent):  # it carries no event
-                    for event in [_sent(message)] if name == "events" else _routed(message):
-                        if isinstance(event, _Event):
-                            naming = namings.of(event.agent)
-                            _match(found[naming.agent], naming, spellings, event)
-                            continue
-                        if isinstance(event, Signal):
-                            naming = namings.of(event.event.agent)
-                            each = suspect_routed(naming, spellings, event)
+                    for each in [_sent(message)] if name == "events" else _routed(message):
+                        if isinstance(each, _Event):
+                            naming = namings.of(each.agent)
+                            _match(found[naming.agent], naming, spellings, each)
                         else:
-                            naming = namings.of(event.agent)
-                            each = suspect_sent(naming, spellings, event, message.value() or b"")
-                        signals[naming.agent] += [each] if each else []
+                            _suspect(signals, namings, spellings, each, message.value() or b"")
     return found, signals
+
+
+def _suspect(
+    found: dict[str, list[Suspect]],
+    namings: Namings,
+    spellings: frozenset[str],
+    signal: Signal | Envelope,
+    record: bytes,
+) -> None:
+    if isinstance(signal, Signal):
+        naming = namings.of(signal.event.agent)
+        suspect = suspect_routed(naming, spellings, signal)
+    else:
+        naming = namings.of(signal.agent)
+        suspect = suspect_sent(naming, spellings, signal, record)
+    if suspect:
+        found[naming.agent].append(suspect)
 
 
 def _routed_up_to(

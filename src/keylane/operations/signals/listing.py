@@ -57,14 +57,14 @@ def _shown(row: Any) -> KeySignal:
     return KeySignal(
         signal_id=row.id,
         agent_name=row.agent,
-        key=event and event.key,
+        key=event.key if event else None,
         name=row.name,
         state="delivered" if row.state == "kept" and row.run_id else row.state,
         run_id=row.run_id,
         by=row.sender,
         sent_at=to_datetime(row.at),
         expires_at=to_datetime(row.expires_at) if row.state == "kept" else None,
-        source=event and event.source,
+        source=event.source if event else None,
     )
 
 

@@ -10,11 +10,12 @@ from keylane.lanes.signals import DEFAULT_KEEP_FOR
 from keylane.messages.commands import shown_key
 from keylane.messages.waits import KeySignal
 from keylane.operations import decisions
-from keylane.operations.erasure.naming import Namings
 from keylane.operations.events import Sender
+from keylane.operations.queries import from_text, rows_of
 from keylane.operations.recipients import recipients
 from keylane.operations.signals.listing import find_signals
 from keylane.store.database import Database
+from keylane.store.renames import read_names
 
 ARRIVAL_SECONDS = 5
 
@@ -25,8 +26,9 @@ def require_keyed(db: Database, agent: str) -> None:
         recipients(db).check(agent)
     except UsageError as error:
         raise NotFound(str(error)) from None
-    naming = Namings(db).of(agent)
-    if naming.known and not naming.key:
+    names = agent, *read_names(db).others(agent)
+    known = [row.definition for row in rows_of(db, "latest_definitions") if row.agent in names]
+    if known and not from_text(known[-1]).get("concurrency"):
         raise UsageError(
             f"The agent {agent} has no `concurrency.key`, so none of its runs holds a key. "
             "Signal a run by its id."

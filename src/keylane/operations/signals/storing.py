@@ -56,8 +56,9 @@ def _row(signal: Signal, forgotten: Mapping[str, int] | None) -> dict[str, objec
 
 def source_of(signal: Signal) -> str | None:
     """With the timestamp, because a topic that was created again reuses offsets."""
-    source = signal.event.source
-    return source and as_text([source.topic, source.partition, source.offset, signal.timestamp])
+    if not (source := signal.event.source):
+        return None
+    return as_text([source.topic, source.partition, source.offset, signal.timestamp])
 
 
 def value_in(decision: str) -> msgspec.Raw:

@@ -9,34 +9,30 @@ from keylane.journal.changes import as_text
 from keylane.journal.values import decode
 from keylane.lanes.payloads import BadEvent, Payload
 from keylane.lanes.signals import signal_for
-from keylane.lanes.submits import rules_of
+from keylane.lanes.submits import LaneRules
 from keylane.messages.events import Address, Origin
-from keylane.operations.decisions import decision_detail
 from keylane.operations.signals.storing import decision_of
 from keylane.project.model import Connector
 from keylane.router.signals import SignalRule
-from keylane.testing.environment import Environment
 from keylane.testing.signals.store import Row
 
+_NOWHERE = Origin("", 0, 0, None, None)
 
-def send(environment: Environment, agent: str, address: Address, value: bytes) -> str | None:
-    """Returns the id of the run whose wait it has decided, if any."""
-    memory, found = environment.memory, environment.agents[environment.new_event(agent).agent]
-    rules, origin = rules_of(found, environment.names), Origin("", 0, 0, None, None)
+
+def row_for(rules: LaneRules, address: Address, value: bytes, now: int) -> Row:
+    """As the router and the intake would make it."""
     try:
-        signal = signal_for(rules, address, value, new_run_id(), memory.now(), origin, None)
+        signal = signal_for(rules, address, value, new_run_id(), now, _NOWHERE, None)
     except BadEvent as fault:
         raise UsageError(f"{fault}.") from None
-    event, decision = signal.event, decision_of(signal)
-    shown = {"agent_name": event.agent, "key": event.key, "name": signal.name}
-    until = event.at + int(signal.keep_for * SECOND)
-    shown["value"] = decode(value)
-    row = Row(event.run_id, event.lane, signal.name, as_text(decision), until, shown)
-    if not (wait := memory.signals.keep(row, memory.open_waits())):
-        return None
-    wait.decision = row.decision
-    memory.note(wait.waiter, "signalled", **decision_detail(wait, decision))
-    return wait.waiter
+    event, until = signal.event, now + int(signal.keep_for * SECOND)
+    shown = {
+        "agent_name": event.agent,
+        "key": event.key,
+        "name": signal.name,
+        "value": decode(value),
+    }
+    return Row(event.run_id, event.lane, signal.name, as_text(decision_of(signal)), until, shown)
 
 
 def address_in(connector: Connector, text: bytes) -> Address | None:
