@@ -125,6 +125,8 @@ def test_every_example_on_the_page_works_and_its_answer_fits_what_is_said_of_it(
 
     call("preview_erasure", key="gone")
     call("erase", key="gone", agent="ship")
+    assert call("signal_key", agent="tally", name="paid")["key"] == "A-1042"
+    wait_until(lambda: shop.get("/kept-signals")["items"], what="the signal")
     call_with("show_run", 404, run_id=erased)
     lists = {name: call(name)["items"] for name in routes if name.startswith("list_")}
     assert all(lists.values()), lists
