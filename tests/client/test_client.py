@@ -102,6 +102,10 @@ def test_a_lost_answer_repeats_no_event_signal_or_cancel(shop):
         assert client.result(sent).output == [1, {"n": 2}]
         assert len(shop.get("/runs", agent="twice")["items"]) == 1
 
+        client.signal_key("track", 42, "scanned", "early")
+        assert client.run("track", {"order": "42"}).output == "early"
+        assert shop.get("/kept-signals")["items"] == []
+
         waiting = client.send("track", {"order": "cancelled"})
         shop.run(waiting.run_id, "waiting")
         assert client.cancel(waiting).status == "cancelled"

@@ -11,7 +11,7 @@ from keylane.client.connection import http_options, request_options
 from keylane.messages.results import Result
 from keylane.messages.run_change import RunChange
 from keylane.messages.runs import RunRef
-from keylane.messages.waits import SentSignal
+from keylane.messages.waits import KeySignal, SentSignal
 
 T = TypeVar("T")
 
@@ -65,6 +65,18 @@ class AsyncClient:
     ) -> SentSignal:
         """Send a run a signal, which is kept until the run waits for it."""
         return await self._perform(self._calls.signal(run, name, value, idempotency_key))
+
+    async def signal_key(
+        self,
+        agent: str,
+        key: Key,
+        name: str,
+        value: Any = None,
+        *,
+        idempotency_key: Key | None = None,
+    ) -> KeySignal:
+        """Send a signal to the run that holds a key, or else to the key's next run."""
+        return await self._perform(self._calls.signal_key(agent, key, name, value, idempotency_key))
 
     async def cancel(self, run: str | RunRef, *, force: bool = False) -> RunChange:
         """`force` skips a workflow's handlers."""

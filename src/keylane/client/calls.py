@@ -14,7 +14,7 @@ from keylane.errors import Conflict, NotFound, StillRunning, Unreachable, UsageE
 from keylane.messages.results import Result
 from keylane.messages.run_change import RunChange
 from keylane.messages.runs import RunRef
-from keylane.messages.waits import SentSignal
+from keylane.messages.waits import KeySignal, SentSignal
 
 T = TypeVar("T")
 Key = str | int | uuid.UUID
@@ -48,15 +48,29 @@ class Calls:
         path, body = f"/runs/{_id(run)}/signals/{_quoted(name)}", _json(value)
         return self._once_stored(_id(run), lambda: self._once(SentSignal, path, body, key))
 
+    def signal_key(
+        self, agent: str, key: Key, name: str, value: Any, once: Key | None
+    ) -> Exchange[KeySignal]:
+        if not isinstance(key, Key) or isinstance(key, bool):
+            raise UsageError("A key is text, a whole number or a UUID.")
+        path = f"/agents/{_name(agent, 'an agent')}/signals/{_quoted(name)}"
+        return self._once(KeySignal, path, _json(value), once, query={"key": _text(key)})
+
     def cancel(self, run: str | RunRef, force: bool) -> Exchange[RunChange]:
         return self._once_stored(_id(run), lambda: self._cancel(_id(run), force))
 
     def _once(
-        self, kind: type[T], path: str, body: bytes, key: Key | None, headers: Headers = None
+        self,
+        kind: type[T],
+        path: str,
+        body: bytes,
+        key: Key | None,
+        headers: Headers = None,
+        query: Mapping[str, str] | None = None,
     ) -> Exchange[T]:
         key = _checked(key)
         sent: dict[str, str | bytes] = {**(headers or {}), "idempotency-key": key.encode()}
-        request = Request("POST", path, body, headers=sent)
+        request = Request("POST", path, body, query or {}, sent)
         try:
             return decoded((yield from Attempts(self._retry_for).ask(request)), kind)
         except Unreachable as error:
@@ -140,10 +154,15 @@ def _quoted(text: str) -> str:
     return quote(text, safe="").replace(".", "%2E")
 
 
+def _text(key: Key) -> str:
+    """As in a payload, where an enum's member is its value."""
+    return str(msgspec.to_builtins(key))
+
+
 def _checked(key: Key | None) -> str:
     if key is None:
         return uuid.uuid4().hex
-    text = str(key) if isinstance(key, Key) else ""
+    text = _text(key) if isinstance(key, Key) else ""
     if not text or text != text.strip() or not text.isprintable():
         raise UsageError(
             "An idempotency key is a number, a UUID or printable text with no space at its ends."
