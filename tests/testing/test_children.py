@@ -2,11 +2,15 @@
 
 import pytest
 from engine.children.family_project import child, do, files, writes
+from msgspec import structs
 from support.system import write_files
 
 from keylane import NotHappened
 from keylane.engine.children.submits import MAX_DEPTH
+from keylane.messages.traces import Trace, step_span_id
 from keylane.testing import Sandbox
+from keylane.testing.sandbox_run import SandboxRun
+from keylane.testing.script import Script
 
 
 @pytest.fixture(scope="module")
@@ -154,6 +158,51 @@ def test_a_child_that_its_parent_drops_is_cancelled(box, world):
 
 def test_waiting_for_a_child_is_not_counted_toward_the_timeout(box):
     assert box.run("hasty", do(child(["sleep", 600]))).status == "completed"
+
+
+def test_a_parent_that_times_out_cancels_its_child(box):
+    vars(box.agents["hasty"].spec)["timeout"] = 0.3  # less than a project may have
+    run = box.run("hasty", do(["all", child(["signal", "go"]), ["hold", "for ever"]]))
+    assert (run.error, statuses(run)) == ("timed out after 0.3 s", ["cancelled"])
+
+
+def test_a_cancelled_parent_can_undo_a_child_that_completed_all_the_same(box, world):
+    def ask(n, *around):
+        asked = child(["signal", "go"], agent="batcher", key="k", n=n)
+        return box.run("parent", do([*around, *asked]), skip_sleeps=False)
+
+    first, opener, joiner = ask(0), ask(1), ask(2, "keep")
+    assert joiner.cancel().status == "waiting"
+    first.children[0].signal("go")
+    opener.children[0].signal("go")
+    assert (joiner.status, joiner.error, writes(world)) == ("cancelled", None, ["undo[1,2]"])
+
+
+def test_a_cancelled_parent_waits_for_a_child_no_longer_than_its_cancel_timeout(box, world):
+    asked = [child(["signal", "go"], agent="batcher", key="k", n=n) for n in range(3)]
+    *_, last = [box.run("parent", do(["undoing", ["write", "own"], each])) for each in asked]
+    assert (last.cancel().wait(3000).status, writes(world)) == ("cancelled", ["own"])
+
+
+def test_a_tools_output_that_cannot_keep_its_types_is_json(box):
+    assert box.run("parent", do(["repr", "agent", "quoter"])).output == ["{'size': 1}"]
+
+
+def test_a_child_keeps_its_parents_trace(box):
+    event = structs.replace(box.new_event("parent"), trace=Trace("a" * 32, True, "b" * 16))
+    run = SandboxRun(box, event, box.payload_of(do(child())), Script()).advance()
+    span = step_span_id(run.id, run.record.steps[0].asked.at)
+    assert run.children[0].record.event.trace == Trace("a" * 32, True, span)
+
+
+def test_a_parent_goes_on_when_its_childs_agent_is_renamed(box, world, tmp_path):
+    run = box.run("parent", do(child(["write", "a"]), ["signal", "go"], child(["write", "b"])))
+    renamed = files()
+    agent = renamed.pop("agents/child.yaml").replace("name: child", "name: kid")
+    write_files(tmp_path / "new", renamed | {"agents/kid.yaml": f"{agent}renamed_from: child"})
+    box.deploy(tmp_path / "new")
+    assert [it.record.event.agent for it in run.signal("go").children] == ["child", "kid"]
+    assert run.retry().children == [] and writes(world) == ["a", "b"]
 
 
 def test_a_cancelled_child_fails_its_step(box):

@@ -18,7 +18,7 @@ from keylane.engine.execution import Execution
 from keylane.engine.replay import Replay
 from keylane.engine.step import Abandoned, Step
 from keylane.engine.waits import check_name, microseconds
-from keylane.errors import StepFailed, WaitTimeout
+from keylane.errors import StepFailed
 from keylane.journal import builders, exact, ledger
 from keylane.journal import entries as e
 from keylane.journal.record import Record, payload_argument
@@ -29,19 +29,8 @@ from keylane.project.renames import Names
 MAX_SHOWN_BYTES = 4096  # of a payload. A larger one is only in the child's own journal
 
 
-async def agent(
-    execution: Execution,
-    name: str,
-    payload: Any,
-    timeout: float | None = None,
-    whole: bool = False,
-) -> Any:
-    """The child's output. After `timeout` it is left running, and `WaitTimeout` is raised.
-
-    With `whole`, it gives `run_id`, `status`, `output` and `error`, and raises only for a refusal.
-    """
-    patience = None if timeout is None else microseconds(timeout, "timeout")
-    return await _ask(execution, e.AGENT, name, payload, partial(_await, patience, whole))
+async def agent(execution: Execution, name: str, payload: Any) -> Any:
+    return await _ask(execution, e.AGENT, name, payload, _await)
 
 
 async def start(execution: Execution, name: str, payload: Any, delay: float = 0) -> str:
@@ -163,39 +152,31 @@ async def _start(delay: int, execution: Execution, name: str, sent: bytes, step:
     return step.state.result
 
 
-async def _await(
-    patience: int | None, whole: bool, execution: Execution, name: str, sent: bytes, step: Step
-) -> Any:
+async def _await(execution: Execution, name: str, sent: bytes, step: Step) -> e.Stored:
     state, recorder = step.state, step.recorder
     if state.phase == "verified":
-        outcome: Outcome | None = Outcome(state.evidence, "completed", state.result)
-    else:
-        if not state.wait:
-            run_id = await _link(execution, name, sent, step, awaited=True)
-            deadline = None if patience is None else recorder.now() + patience
-            token = recorder.unique("child")
-            recorder.open_wait(state, token, "child", name, deadline, child=run_id)
-        outcome = await _outcome(execution, step)
-    if outcome and outcome.status == "refused":
+        return state.result
+    if not state.wait:
+        run_id = await _link(execution, name, sent, step, awaited=True)
+        recorder.open_wait(state, recorder.unique("child"), "child", name, None, child=run_id)
+    outcome = await _outcome(execution, step)
+    execution.children.leave(state.asked.operation_id or "")
+    if step.abandoned and not (outcome and outcome.status == "completed"):
+        raise Abandoned
+    assert outcome and state.wait
+    recorder.close_wait(state.wait, e.CHILD_ENDED)
+    if outcome.status == "refused":
         raise StepFailed(outcome.error)
-    run_id = (outcome and outcome.run_id) or state.evidence or ""
-    if whole:
-        output = outcome and decode(step.values.json(outcome.output))
-        status, error = (outcome.status, outcome.error) if outcome else ("timeout", None)
-        return {"run_id": run_id, "status": status, "output": output, "error": error}
-    if not outcome:
-        raise WaitTimeout(f"the run {run_id} of {name} did not end in time, and goes on")
     if outcome.status != "completed":
         how = "failed" if outcome.status == "failed" else "did not complete"
         raise StepFailed(f"the child run of {name} {how}: {outcome.error}")
+    _took_effect(step, outcome.run_id or "", outcome.output)
     return outcome.output
 
 
 async def _outcome(execution: Execution, step: Step) -> Outcome | None:
-    """Wait for the child to end. None if the wait's deadline came first."""
-    state, children, recorder = step.state, execution.children, step.recorder
-    id, token = state.asked.operation_id or "", state.wait or ""
-    deadline = execution.record.waits[token].opened.deadline
+    """Wait for the child to end. None if a cancelled run has waited for as long as it may."""
+    children, id, deadline = execution.children, step.state.asked.operation_id or "", None
     with children.watching(id, step):
         while True:
             if step.abandoned and not (deadline := _cancel(execution, step)):
@@ -203,16 +184,9 @@ async def _outcome(execution: Execution, step: Step) -> Outcome | None:
             seen, state_before = execution.notifications, (step.abandoned, execution.cancelled)
             outcome = await children.look(id, may_retry=not step.abandoned)
             if outcome or (deadline and deadline <= step.host.now()):
-                break
+                return outcome
             if state_before == (step.abandoned, execution.cancelled):
                 await step.await_notification(seen, deadline, even_if_abandoned=True, quiet=True)
-    children.leave(id)
-    if outcome and outcome.status == "completed":
-        _took_effect(step, outcome.run_id or "", outcome.output)
-    elif step.abandoned:
-        raise Abandoned
-    recorder.close_wait(token, e.CHILD_ENDED if outcome else e.EXPIRED)
-    return outcome
 
 
 def _cancel(execution: Execution, step: Step) -> int | None:

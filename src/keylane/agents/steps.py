@@ -374,6 +374,8 @@ class Steps:
             if is_trigger:
                 return by_model.perform(self.execution, call, inputs, scope, step)
             step.exact, step.new_triggers = call.typed, partial(CallTriggers, self.execution, scope)
+            if tool is self.agent.tool and self.execution.record.has_parent:
+                step.exact = step.or_json = True
             return ToolCall(step, tool, inputs, spec, isolated).perform()
 
         if kind == "notify":

@@ -182,6 +182,8 @@ def _suspend(execution: Execution) -> Move:
         until = min(until or stage.deadline, stage.deadline)
     execution.drop_code()
     bare = not (rests or execution.replay.has_handlers)  # only dropping its code would tell
+    # A child may complete as the cancel comes, and its output may lead the code into a `try`.
+    bare = bare and all(step.state.asked.kind != e.AGENT for step in execution.steps.values())
     recorder.add(e.Suspended(recorder.stamp(), until, counted, bare))
     run_id, keeper = execution.record.event.run_id, execution.host.worker if rests else None
     return Move(run_id, "waiting", until, execution.mail, keeper=keeper)

@@ -125,7 +125,10 @@ class Step:
     context: e.Stored | None = None
     usage: TokenUsage | None = None
     exact = False  # whether its result keeps its type
-    exact_return = False  # whether what its tool returns does, for the run or for `verify`
+    or_json = False  # whether one that cannot is stored as JSON
+    exact_return = (
+        False  # likewise for what its tool returns, for the run or for `verify`
+    )
 
     def __init__(
         self, execution: Owner, state: e.StepState, reports: bool, begun: Begun | None

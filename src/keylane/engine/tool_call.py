@@ -35,6 +35,7 @@ from keylane.errors import ArgumentError, PermanentError, StepFailed, StopProces
 from keylane.journal import builders, effects
 from keylane.journal import entries as e
 from keylane.journal.failures import describe
+from keylane.journal.values import keeps_its_type
 from keylane.messages.receipts import EffectState
 from keylane.project.checks.state import reconciles_state
 from keylane.project.spec import AgentSpec
@@ -261,6 +262,7 @@ class ToolCall:
         try:
             if type(value) is Unsent:
                 raise StepFailed(f"{what} cannot be stored: {value.cause}")
+            exact = exact and (not self.step.or_json or keeps_its_type(value))
             return await self.step.values.store(value, what, exact=exact)
         except StepFailed as error:  # it did happen, and must not happen again
             self._verified(evidence, e.NOTHING, failure="failed", error=str(error))

@@ -140,6 +140,14 @@ def pack(value: object, what: str, *, stored: bool = True) -> Packed:
     return Packed(_for_people(value), tree)
 
 
+def keeps_its_type(value: object) -> bool:
+    """Whether it could cross a step, in a form that is not just its JSON."""
+    try:
+        return pack(value, "it").tree is not None
+    except StepFailed:
+        return False
+
+
 def _for_people(value: Any) -> bytes:
     try:
         return _encode(value)

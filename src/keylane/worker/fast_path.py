@@ -28,6 +28,7 @@ from keylane.ids import new_seed
 from keylane.journal import builders
 from keylane.journal import entries as e
 from keylane.journal.changes import Change, End
+from keylane.journal.exact import is_plain
 from keylane.journal.logs import RunLog, Speaker
 from keylane.journal.receipts import note_progress
 from keylane.journal.record import Record
@@ -128,6 +129,8 @@ class FastRun:
             return None
         try:
             if context and context.changes():
+                return None
+            if self.admission.event.parent and not is_plain(value):  # it keeps its types
                 return None
             output = Raw(encode(value, "the result"))
             typed = self.admission.event.agent in self._host.project.typed_agents

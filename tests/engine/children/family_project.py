@@ -52,6 +52,12 @@ async def _do(run, what, *terms):
                 return await asyncio.wait_for(_do(run, *terms[1:]), terms[0])
             except TimeoutError:
                 return "too late"
+        case "keep":
+            got = await _do(run, *terms)
+            try:
+                await run.signal("never")
+            finally:
+                await run.call(steps.write, f"undo{got}".replace(" ", ""))
         case "try":
             try:
                 return await _do(run, *terms)
@@ -78,6 +84,10 @@ async def count(run, payload):
     return [each["n"] for each in payload["_events"]]
 
 
+async def first(run, payload):
+    return await obey(run, payload["_events"][0])
+
+
 async def price(run, line: Line):
     return line
 
@@ -89,6 +99,8 @@ async def descend(run, payload):
 TOOLS = """
 import asyncio
 import os
+from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 
 from keylane import PermanentError, tool
@@ -125,6 +137,15 @@ def make_file(name: str):
 
 
 @tool(read_only=True)
+def quote(payload: dict):
+    @dataclass
+    class Local:
+        size: int
+
+    return {"price": Decimal("1.50")} if payload else Local(1)
+
+
+@tool(read_only=True)
 def double(payload: dict):
     return payload["n"] * 2
 """
@@ -146,6 +167,11 @@ AGENTS = {
     "hasty": {"workflow": "family.obey", "timeout": 5},
     "pricer": {"workflow": "family.price"},
     "descend": {"workflow": "family.descend"},
+    "quoter": {"type": "tool", "tool_name": "steps.quote"},
+    "restless": {
+        "workflow": "family.first",
+        "concurrency": {"key": "key", "on_conflict": "collect", "restart": True},
+    },
     "doubler": {"type": "tool", "tool_name": "steps.double"},
 }
 

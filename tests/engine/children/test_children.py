@@ -25,15 +25,17 @@ def test_a_parent_gets_its_childrens_outputs(world):
             ["agent", "doubler", {"n": 2}],
             child(["context", "tenant"], ["context", "parent_run_id"], agent="parent"),
             ["repr", "agent", "pricer", {"sku": "a", "price": "1.50"}],
+            ["repr", "agent", "quoter", {"sku": "a"}],
             ["length", "repr", *child(["big", 2_000_000])],
             ["try", *child(["fail_until", "never"])],
             ["try", "agent", "pricer", {"sku": "a"}],
         ],
         tenant="acme",
     )
-    [[doubled, context, typed, size, failed, refused]] = sent.result()["output"]
+    [[doubled, context, typed, quoted, size, failed, refused]] = sent.result()["output"]
     assert (doubled, context, size) == (4, ["acme", sent.run_id], 2_000_004)
     assert typed == "Line(sku='a', price=Decimal('1.50'))"
+    assert quoted == "{'price': Decimal('1.50')}"
     assert "child failed" in failed and "never is missing" in failed
     assert "pricer cannot take this payload: price: Field required" in refused
 
@@ -93,6 +95,17 @@ def test_a_child_is_cancelled_with_no_worker_of_its_own_and_wakes_its_parent(wor
     world.pause("slow", False)
 
 
+def test_a_restarted_parent_hands_its_children_on(world):
+    steps = child(["write", "restart-done"]), child(["write", "restart-open"], ["hold", "restart"])
+    first = world.send("restless", *steps, key="r")
+    world.held("restart")
+    second = world.send("restless", key="r")
+    assert first.result()["context"]["restarted_by"] == second.run_id
+    world.open("restart")
+    assert second.result()["output"] == [["restart-done"], ["restart-open", None]]
+    assert world.writes("restart") == ["restart-done", "restart-open"]
+
+
 def test_a_delayed_child_can_be_found_and_cancelled_and_holds_no_lane(world):
     def start(name, delay):
         return ["start", "newest", do(["write", name], key="d"), delay]
@@ -102,7 +115,9 @@ def test_a_delayed_child_can_be_found_and_cancelled_and_holds_no_lane(world):
     late, _, soon = sent.result()["output"]
     shown = show_run(world.db, late)
     assert (shown["status"], shown["waits_for"]) == ("queued", ["delay"])
-    assert "delayed" in world.cli("runs", "show", late).stdout
+    node = world.nodes[0]
+    for path in (f"/runs/{late}", f"/api/v1/runs/{late}", f"/api/v1/runs/{late}/logs"):
+        assert (answer := node.get(path, world.token))[0] == 200, answer
     with pytest.raises(Conflict, match="is delayed"):
         world.signal(sent := world.run(late), "go", wait=False)
     assert world.cancel(sent).cancel_requested

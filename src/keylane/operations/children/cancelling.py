@@ -16,8 +16,10 @@ SECONDS_A_TURN = 5
 
 
 def end_cancelled_children(db: Database, stop: threading.Event) -> None:
-    rows_of(db, "renew_child_cancels")
     after, until = "", time.monotonic() + SECONDS_A_TURN
+    while rows_of(db, "settle_overdue_children") and time.monotonic() < until:
+        stop.wait(0.01)
+    rows_of(db, "renew_child_cancels")
     while not stop.is_set() and time.monotonic() < until:
         if not (rows := rows_of(db, "idle_cancelled_children", after=after, limit=BATCH)):
             return

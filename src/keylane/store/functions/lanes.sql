@@ -97,7 +97,7 @@ begin
         select * from json_to_recordset(repeated) d(run_id text, "of" text) on conflict do nothing;
     end if;
     if repeated is not null or exists (select from children where cancel is not null) then
-        perform admit_children(admitted, repeated);
+        perform admit_children(admitted, released, repeated);
     end if;
     perform wake_workers();
     return true;

@@ -1,4 +1,4 @@
-"""Which awaited children could never end. `store/functions/children/cycles.sql` has the same rules."""
+"""Which awaited children could never end. `cycles.sql` has the same rules."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator

@@ -124,12 +124,15 @@ begin
     ) news;
 end $$;
 
--- For `admit`. A child that was cancelled on its way never starts, and one that is a duplicate is
--- answered by the first.
-create or replace function admit_children(admitted json, repeated json) returns void
-language plpgsql as $$
+-- For `admit`. A child that was cancelled on its way, or while it was held, never starts. One that
+-- is a duplicate is answered by the first.
+create or replace function admit_children(admitted json, released text[], repeated json)
+returns void language plpgsql as $$
 begin
-    perform cancel_child(c) from json_to_recordset(admitted) a(run_id text), lateral (
+    perform cancel_child(c) from (
+        select run_id from json_to_recordset(admitted) given(run_id text)
+        union select unnest(released)
+    ) a, lateral (
         select c from children c where holder = a.run_id and cancel is not null offset 0
     ) own;
     insert into child_news (due, id)
@@ -160,7 +163,8 @@ create or replace function has_other_events(c children) returns boolean language
 $$;
 
 -- Work off the news that is due, a bounded amount at a time. Returns when there is more.
-create or replace function settle_children() returns bigint language plpgsql as $$
+create or replace function settle_children() returns bigint language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
 declare
     moment constant bigint := now_us();
     news child_news;

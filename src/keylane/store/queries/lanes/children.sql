@@ -25,6 +25,11 @@ with marked as (
 ), told as (insert into child_news (due, id) select now_us(), id from marked)
 select true, wake_workers() from marked;
 
+-- name: settle_overdue_children
+-- A worker that has no room for a run does not look.
+select share_scheduling(), settle_children()
+where (select min(due) from child_news) <= now_us() - 1000000;
+
 -- name: renew_child_cancels
 -- A cancel can miss a run that is just being admitted, or is held.
 with told as (
