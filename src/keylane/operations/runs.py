@@ -49,7 +49,7 @@ def journal_rows(run_id: str, bodies: Iterable[str]) -> list[Row]:
 
 def find(db: Database, run_id: str) -> StoredRun:
     if not (real := resolve_ids(db, [run_id]).get(run_id)) and run_id.isprintable():
-        if child := _unadmitted_child(db, run_id):
+        if child := unadmitted_child(db, run_id):
             return child
         real = resolve_ids(db, [run_id]).get(run_id)  # it may have come and gone meanwhile
     states = rows_of(db, "read_run", run_id=real) if real else []
@@ -63,7 +63,7 @@ def find(db: Database, run_id: str) -> StoredRun:
     return StoredRun(real, states[0], rows, SalvagedRecord(rows))
 
 
-def _unadmitted_child(db: Database, run_id: str) -> StoredRun | None:
+def unadmitted_child(db: Database, run_id: str) -> StoredRun | None:
     """One that is delayed, or on its way to the scheduler. Its row has its `submit` and `due`."""
     for row in rows_of(db, "read_unadmitted_child", run_id=run_id):
         submit = msgspec.json.decode(row.submit, type=Submit)

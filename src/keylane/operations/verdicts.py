@@ -17,8 +17,8 @@ from keylane.messages.run_state import RunState
 from keylane.messages.standing import Controls
 from keylane.messages.verdicts import Verdict
 from keylane.operations.queries import as_struct, from_text, now, rows_of
-from keylane.operations.runs import no_such_run
-from keylane.operations.standing.requests import read_controls
+from keylane.operations.runs import find
+from keylane.operations.standing.requests import controls_of, read_controls
 from keylane.operations.waits import effects_by_run
 from keylane.store.database import Database
 
@@ -159,7 +159,21 @@ def run_states(db: Database, verdicts: Iterable[Verdict]) -> dict[tuple[str, str
 def run_state(db: Database, run_id: str) -> RunState:
     if state := next(_states(db, [run_id]), None):
         return state
-    raise no_such_run(run_id)
+    child = find(db, run_id)  # one that is not admitted yet, or has just been
+    event, controls = child.record.event, controls_of(db, child)
+    return RunState(
+        run_id=run_id,
+        agent_name=event.agent,
+        status=child.row.status,
+        key=event.key,
+        controls=controls,
+        quarantine=None,
+        retried_as=None,
+        resolved_by=None,
+        recovered=False,
+        unknown_effects=[],
+        retry_is_safe=False,
+    )
 
 
 def _states(db: Database, ids: list[str]) -> Iterator[RunState]:

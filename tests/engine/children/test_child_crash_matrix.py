@@ -24,6 +24,7 @@ def one_result_each(world, count):
     return {each["run_id"]: each for each in results}
 
 
+@pytest.mark.outage
 def test_a_kill_at_any_point_leaves_one_child_and_one_answer(world):
     def case(name, before=(), within=(), after=(), agent="child"):
         asked = child(["write", name], *within, agent=agent)

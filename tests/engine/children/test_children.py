@@ -118,9 +118,10 @@ def test_a_delayed_child_can_be_found_and_cancelled_and_holds_no_lane(world):
     node = world.nodes[0]
     for path in (f"/runs/{late}", f"/api/v1/runs/{late}", f"/api/v1/runs/{late}/logs"):
         assert (answer := node.get(path, world.token))[0] == 200, answer
+    assert node.get(f"/api/v1/runs/{late}/result", world.token)[0] == 202
     with pytest.raises(Conflict, match="is delayed"):
         world.signal(sent := world.run(late), "go", wait=False)
-    assert world.cancel(sent).cancel_requested
+    assert world.json("runs", "cancel", late)[0]["run_id"] == late
     assert sent.result()["status"] == "cancelled"
     assert world.run(soon).result()["status"] == "completed"
     assert world.writes("delay") == ["delay-now", "delay-soon"]

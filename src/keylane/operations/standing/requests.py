@@ -131,4 +131,6 @@ def _busy_with(run: StoredRun) -> str:
     if record.cancelling and record.cancelling.stage != "stopping" and not record.forced:
         at = f", and are at {steps[0].asked.name or steps[0].asked.kind}" if steps else ""
         return f"its workflow's handlers are running{at}"
+    if any(step.asked.kind == e.AGENT for step in steps):
+        return "the children that it awaits have not ended yet"
     return "its worker is still at it"

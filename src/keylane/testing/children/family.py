@@ -180,10 +180,11 @@ class Family:
         return bool(self._store.undecided(run_id) or (run and run.due and not run.skips_to_due()))
 
     def _awaited_by(self, run_id: str) -> list[str]:
-        """At any depth."""
+        """At any depth, with the runs behind which they queue."""
         found, ahead = dict[str, None](), [run_id]
         while ahead:
-            holders = (row.holder for row in self._table.awaited_by.get(ahead.pop(), {}).values())
+            rows = self._table.awaited_by.get(ahead.pop(), {}).values()
+            holders = {it for row in rows for it in (row.holder, self._lanes.holder(row.lane))}
             ahead += (new := [each for each in holders if each and each not in found])
             found |= dict.fromkeys(new)
         return [*found]

@@ -23,7 +23,7 @@ from keylane.operations.erasure.ends import erased_ends
 from keylane.operations.events import MAX_EVENT_ID_LENGTH
 from keylane.operations.following import Follower
 from keylane.operations.recipients import recipients
-from keylane.operations.runs import find, no_such_run, resolve_ids
+from keylane.operations.runs import find, no_such_run, resolve_ids, unadmitted_child
 from keylane.tracing.incoming import MAX_HEADER_LENGTH
 from keylane.web.api.shapes import any_json
 from keylane.web.backend import Backend
@@ -105,7 +105,7 @@ def _require_run(stores: Backend, who: Caller, run_id: str) -> None:
             return
         if not run_id.isprintable():
             raise no_such_run(run_id)
-        if erased_ends(db, [run_id]):
+        if unadmitted_child(db, run_id) or erased_ends(db, [run_id]):
             return
     if letter := stores.find_letter(run_id):
         raise Conflict(why_no_run(letter))
