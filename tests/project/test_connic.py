@@ -9,9 +9,13 @@ from pathlib import Path
 import pytest
 from support.chats import Chats
 from support.provider import calls, says
+from support.system import write_files
 from support.waiting import wait_until
 
 from keylane import ToolFile
+from keylane.journal.recorder import result_of
+from keylane.project.spec import AgentSpec
+from keylane.testing import Sandbox
 
 SHOP = Path(__file__).with_name("connic_shop")
 ANA = {"card": "ana", "options": {"large_print": True}}
@@ -109,3 +113,67 @@ def test_a_hosted_tool_is_refused_by_name(problems):
 def test_a_file_that_contradicts_itself_is_refused(fields):
     with pytest.raises((TypeError, ValueError), match="ToolFile"):
         ToolFile(mime_type="image/png", **fields)
+
+
+CODE = """
+    from keylane import StopProcessing, ToolFile, TransientError, tool
+
+    seen = []
+
+    def stop(payload):
+        raise StopProcessing("quiet", publish_outbound=False)
+
+    @tool(read_only=True)
+    def draw():
+        return ToolFile(mime_type="image/png", data=b"\\x89")
+
+    @tool(read_only=True)
+    def stumble(payload, context):
+        if len(seen) < 3:
+            raise TransientError
+        return seen
+
+    def keep(payload, context):
+        context["kept"] = payload
+        return payload.get("input")
+
+    async def flow(run, payload):
+        assert await run.call(draw) == draw()
+        stop(payload)
+"""
+MIDDLEWARE = """
+    from tools.t import seen
+
+    def before(content, context):
+        seen.append(context.get("retry_attempt", 0))
+"""
+AGENTS = {
+    "isolated": "type: tool\ntool_name: t.stop\nisolation: process",
+    "flow": "type: workflow\nworkflow: w.flow",
+    "stumble": "type: tool\ntool_name: t.stumble\nretry_options: {rerun_middleware: true}",
+    "keep": "type: tool\ntool_name: t.keep",
+    "both": "type: sequential\nagents: [stumble, keep]",
+}
+
+
+@pytest.fixture
+def sandbox(tmp_path):
+    files = {f"agents/{n}.yaml": f"name: {n}\ndescription: d\n{it}" for n, it in AGENTS.items()}
+    files |= {"tools/t.py": CODE, "workflows/w.py": "from tools.t import flow"}
+    write_files(tmp_path, files | {"middleware/stumble.py": MIDDLEWARE})
+    return Sandbox(tmp_path)
+
+
+@pytest.mark.parametrize("agent", ["isolated", "flow"])
+def test_a_stop_keeps_its_result_from_connectors(sandbox, agent):
+    run = sandbox.run(agent)
+    assert (run.output, result_of(run.record, None).context["publish_outbound"]) == ("quiet", False)
+
+
+def test_middleware_is_told_its_attempt_and_a_stage_finds_a_list_under_input(sandbox):
+    assert sandbox.run("both").output == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("budget", "effort"), [(0, "off"), (500, "minimal"), (12_000, "medium")])
+def test_a_budget_picks_an_effort(budget, effort):
+    assert AgentSpec(name="a", description="d", reasoning_budget=budget).effort == effort

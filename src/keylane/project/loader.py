@@ -10,6 +10,7 @@ from keylane.errors import UsageError
 from keylane.project.checks.children import child_warnings
 from keylane.project.checks.signals import signal_warnings
 from keylane.project.checks.state import state_problems
+from keylane.project.checks.triggers import trigger_warnings
 from keylane.project.code import ProjectCode
 from keylane.project.connectors import load_connectors
 from keylane.project.documents import YamlNode, overlay, read_document
@@ -92,6 +93,7 @@ class _Loader:
             warnings.update(connector_warnings(connector.spec, node))
             specs = (each.spec for each in connectors)
             warnings.update(signal_warnings(connector.spec, node, self.agents, specs))
+        warnings.update(trigger_warnings(self.code, self.agents))
         return Project(
             self.directory,
             self.deployment,

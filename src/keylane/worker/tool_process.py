@@ -83,7 +83,8 @@ class _Caller:
         if not (self._call and call == self._call_number):
             raise StepFailed(CALL_IS_OVER)
         number = next(self._numbers)
-        answer = self._triggers[number] = self._loop.create_future()
+        answer: asyncio.Future[Answer] = self._loop.create_future()
+        self._triggers[number] = answer
         self._parent.send_now("trigger", number, name, arguments)
         try:
             return await answer

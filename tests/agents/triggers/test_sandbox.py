@@ -218,3 +218,21 @@ def test_only_code_can_send_a_child_to_another_conversation(folder):
     assert desk.order("second", "private", "question") == ["question"]
     desk.say("a", "question", first=[{"pass_to": {"chat": "b"}}])
     assert desk.order("second", "private", "question") == ["private"]
+
+
+def test_check_finds_a_wrong_name_and_a_missing_await(folder):
+    code = """
+        from keylane.tools import trigger_agent as go, trigger_agent_at
+
+        async def f(name):
+            await go(name, {}), await go("echo", {})
+            await trigger_agent_at(agent_name="ehco", payload={})
+            go("echo", {})
+    """
+    write_files(folder, {"tools/more.py": code})
+    found = [str(each) for each in Sandbox(folder).project.warnings if "more.py" in str(each)]
+    assert found == [
+        "tools/more.py:5: this trigger_agent_at will fail: no agent is named 'ehco'; did you mean "
+        "'echo'?",
+        "tools/more.py:6: this trigger_agent starts nothing: await it, or give it to asyncio.run",
+    ]
