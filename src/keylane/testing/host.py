@@ -87,7 +87,7 @@ class MemoryHost:
         self._crashed = False
         self._move: Move | End | None = None
         self._task: asyncio.Task[None] | None = None
-        self._deadlines: dict[object, int] = {}  # of the waits for children within its calls
+        self._deadlines: dict[asyncio.Event, int] = {}  # of the waits for children within its calls
         self._waits_changed = asyncio.Event()
         self.paused = False  # with a call that waits for a child. `execute` then goes on
 
@@ -129,6 +129,8 @@ class MemoryHost:
     async def _execute(self, run_id: str) -> None:
         if self._task:
             self.paused = False
+            for news in (it for it, until in self._deadlines.items() if until <= self.now()):
+                news.set()
             cancel = Record(self._memory.rows(run_id)).cancel
             request = cancel and ("force" if cancel.detail.get("force") else "cancel")
             self.execution.notify(self.execution.notifications + 1, request or None)
@@ -242,12 +244,12 @@ class MemoryHost:
         ]
 
     async def await_children(self, news: asyncio.Event, until: int) -> None:
-        self._deadlines[wait := object()] = until
+        self._deadlines[news] = until
         self._waits_changed.set()
         try:
             await news.wait()
         finally:
-            del self._deadlines[wait]
+            del self._deadlines[news]
             self._waits_changed.set()
 
     async def child_answers(self, parent: str, after: int) -> list[Answer]:

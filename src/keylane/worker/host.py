@@ -98,7 +98,8 @@ class DatabaseHost(ABC):
 
     async def await_children(self, news: asyncio.Event, until: int) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(news.wait(), (until - self.now()) / SECOND)
+            async with asyncio.timeout((until - self.now()) / SECOND):  # wait_for may lose a cancel
+                await news.wait()
 
     async def child_answers(self, parent: str, after: int) -> list[Answer]:
         bounds = {"after": after, "limit": ANSWERS_AT_ONCE}

@@ -61,6 +61,7 @@ def test_no_kill_starts_a_second_child(services, tmp_path):
             [awaited] = [each for each in answers if each.get("response", {}).get("n") == n]
             [unawaited] = [each for each in answers if "status" not in each]
             assert before[awaited["run_id"]] == before[unawaited["run_id"]] == parent.run_id
-        assert len(after := children()) == len(before) + 2  # and these are hooks'
+        after = children()
+        assert len(after) == len(before) + 2  # and these are hooks'
         results = Counter(each["run_id"] for each in world.results(len(sent) + len(after)))
         assert results == Counter([*after, *(each.run_id for each in sent)])

@@ -79,7 +79,8 @@ def test_a_tool_that_runs_again_finds_its_children(world):
     retry = run_of(world, control.retry(world.db, failed.run_id, "ana").run_id)
     responses = [each["response"] for each in retry.result()["output"]]
     assert responses == [{"from": "middleware"}, {}, "mended", {"from": "hook"}]
-    assert len(after := children_of(world, failed, retry)) == 4
+    after = children_of(world, failed, retry)
+    assert len(after) == 4
     assert set(before) < set(after)
 
 

@@ -5,9 +5,8 @@ a call that is made again finds the same children, in whatever order it comes to
 """
 
 import asyncio
-from collections import Counter
+from collections import Counter, OrderedDict
 from contextlib import suppress
-from weakref import WeakSet
 
 from keylane.agents.triggers.scopes import name_of
 from keylane.agents.triggers.terms import Terms, answer_now, terms_of
@@ -22,6 +21,13 @@ from keylane.project.builtin.triggers import CALL_IS_OVER, Answer
 RETURN_SECONDS = 5
 
 
+class _Waiter(asyncio.Event):
+    wanted = True  # until the code stops waiting
+
+    def wake(self) -> None:
+        self.set()
+
+
 class CallTriggers:
     _state: "_Open | None" = None
 
@@ -32,14 +38,15 @@ class CallTriggers:
         if not self._terms:
             raise StepFailed(CALL_IS_OVER)
         state = self._state = self._state or _Open(*self._terms)
-        work = asyncio.ensure_future(state.answer(terms_of(name, arguments)))
+        waiter = _Waiter()
+        work = asyncio.ensure_future(state.answer(terms_of(name, arguments), waiter))
         state.tasks.add(work)
         work.add_done_callback(state.tasks.discard)
         try:
             await asyncio.wait([work])
         finally:
-            state.unwanted.add(work)
-            state.wake()
+            waiter.wanted = False
+            waiter.wake()
         if work.cancelled():
             raise StepFailed(CALL_IS_OVER)
         return work.result()
@@ -58,18 +65,17 @@ class _Open:
     def __init__(self, execution: Execution, scope: tuple[object, ...], step: Step) -> None:
         self._execution, self._scope, self._step = execution, scope, step
         self.tasks: set[asyncio.Task[Answer]] = set()
-        self.unwanted: WeakSet[asyncio.Task[Answer]] = WeakSet()  # the code has stopped waiting
         self._name = ""
         self._counts = Counter[str]()
         self._unclaimed: dict[str, set[str]] = {}  # the earlier calls' children, by agent
-        self._awaited: set[str] = set()
+        self._awaited = OrderedDict[str, _Waiter]()
         self._naming = asyncio.Lock()
-        self._news = asyncio.Event()
         self._claimed = asyncio.Condition()
 
     def wake(self) -> None:
-        news, self._news = self._news, asyncio.Event()
-        news.set()
+        """One looks for them all."""
+        if self._awaited:
+            next(iter(self._awaited.values())).wake()
 
     def close(self) -> None:
         """A call that was only cut off may be made again, so its children go on."""
@@ -80,32 +86,34 @@ class _Open:
             children.drop(link) if self._step.abandoned else children.leave(link)
         self._awaited.clear()
 
-    async def answer(self, terms: Terms) -> Answer:
+    async def answer(self, terms: Terms, waiter: _Waiter) -> Answer:
         execution, link = self._execution, await self._link(terms)
         await self._step.host.confirm_lease()
         run_id = await terms.ask(execution, self._step, link)
         if terms.patience is not None:
-            self._awaited.add(link)
+            self._awaited[link] = waiter
         await asyncio.shield(execution.save())
         if terms.patience is None:
             return terms.started(run_id)
         try:
-            return await self._outcome(link, run_id, execution.host.now() + terms.patience)
+            with execution.children.watching(link, waiter):
+                deadline = execution.host.now() + terms.patience
+                return await self._outcome(link, run_id, deadline, waiter)
         finally:
-            if link in self._awaited:
-                self._awaited.remove(link)
+            if self._awaited.pop(link, None):
                 execution.children.leave(link)
                 execution.save()
+                self.wake()  # it may have been the one to look
 
-    async def _outcome(self, link: str, run_id: str, deadline: int) -> Answer:
+    async def _outcome(self, link: str, run_id: str, deadline: int, waiter: _Waiter) -> Answer:
         execution = self._execution
-        while asyncio.current_task() not in self.unwanted:
-            news = self._news
+        while waiter.wanted:
+            waiter.clear()
             if isinstance(answer := await answer_now(execution, link, run_id, deadline), dict):
                 return answer
             if answer:
                 raise StepFailed(answer.error)
-            await execution.host.await_children(news, deadline)
+            await execution.host.await_children(waiter, deadline)
         return {}
 
     async def _link(self, terms: Terms) -> str:

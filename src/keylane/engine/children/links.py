@@ -7,7 +7,7 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from msgspec import structs
 
@@ -40,6 +40,12 @@ class Outcome(NamedTuple):
     error: str | None = None
 
 
+class Watcher(Protocol):
+    """A step, or a trigger within a call."""
+
+    def wake(self) -> None: ...
+
+
 class Children:
     def __init__(self, execution: Owner) -> None:
         self._execution = execution
@@ -52,7 +58,7 @@ class Children:
         self._passed: set[tuple[str, str | None]] = set()  # each id, with its earlier holders
         self._cancelled: set[str] = set()
         # A dict is slow to find its first item once many have left it.
-        self._watching = OrderedDict[str, Step]()
+        self._watching = OrderedDict[str, Watcher]()
         self._with_approvals = -1, set[str]()  # as of so many notifications
 
     async def ask(
@@ -116,7 +122,7 @@ class Children:
         self._recorder.writes.append(Write(WRITE_KIND, self._record.event.run_id, data))
 
     @contextmanager
-    def watching(self, id: str, step: Step) -> Iterator[None]:
+    def watching(self, id: str, step: Watcher) -> Iterator[None]:
         """The step may park quietly: it is woken when there is an answer to `look` at."""
         self._watching[id] = step
         try:
@@ -185,6 +191,8 @@ class Children:
             if (count := self._execution.notifications) != self._with_approvals[0]:
                 ids = await self._execution.host.children_with_approvals(self._record.event.run_id)
                 self._with_approvals = count, set(ids)
+                for each in self._watching.keys() & ids:
+                    self._watching[each].wake()
         return id in self._with_approvals[1]
 
     def _follow(self, answer: Answer, child: Record, **fields: Any) -> None:
