@@ -135,7 +135,11 @@ SEEDS ?= 1 2 3
 chaos: .venv/all.installed
 	@PYTHONPATH=tests $(BIN)/python -m chaos.run $(SEEDS)
 
-BENCHMARKS := aggregator backlog children durable failover floods floor listing llm pages scaling soak tenants
+.PHONY: children
+children: .venv/all.installed
+	@PYTHONPATH=tests $(BIN)/python -m benchmarks.children $(OPTIONS)
+
+BENCHMARKS := aggregator backlog durable failover floods floor listing llm pages scaling soak tenants
 .PHONY: $(BENCHMARKS)
 $(BENCHMARKS): .venv/all.installed
 	@PYTHONPATH=tests $(BIN)/python -m benchmarks.$@

@@ -1,11 +1,12 @@
 """When a run is a suspect, and when it is convicted, by its journal alone."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import Raw
 
 from keylane.journal import entries as e
-from keylane.journal.record import Record
+from keylane.journal.record import STEPS_TO_CLEAR, Record
 from keylane.messages.commands import Event
 from keylane.messages.dispatch import Admit
 
@@ -38,3 +39,17 @@ def test_suspicion_outlasts_the_steps_of_a_loss_and_only_a_crash_alone_convicts(
         assert (record.suspect_until is None) == (owed is None)
         assert record.cleared == (not owed)
         assert bool(record.conviction) == bool(convicted)
+
+
+@pytest.mark.parametrize(("kind", "cleared"), [("agent", True), ("signal", True), ("tool", False)])
+def test_a_large_run_is_cleared_with_waits_still_open(kind, cleared):
+    event = Event(run_id="r", agent="a", lane="a", at=0)
+    asked = e.Checkpoint(1, 1, 1, 0, True, [e.Asked(1, step, kind, "x") for step in range(100)])
+    lost = e.Note(1, 1, "lease_lost", {"last_seen": 1})
+    record = Record(
+        [Admit(event=event, payload=Raw(b"{}"), seq=0, state="ready", at=0), asked, lost]
+    )
+    for step in range(STEPS_TO_CLEAR):
+        assert not record.cleared
+        record.apply(e.Finished(1, step))
+    assert record.cleared == cleared

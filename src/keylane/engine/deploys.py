@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from keylane.artifacts.folder import ArtifactError
 from keylane.engine.execution import AgentCode, Execution
+from keylane.engine.replay import Replay
 from keylane.journal import entries as e
 from keylane.project import plan
 
@@ -44,13 +45,18 @@ def _changes(execution: Execution, *plans: dict[str, str]) -> list[str]:
 
 
 async def _misfit(execution: Execution, code: AgentCode, changed: bool) -> str | None:
+    replay = await rehearsal(execution, code, changed)
+    return replay.divergence or (replay.reworded if changed else None)
+
+
+async def rehearsal(execution: Execution, code: AgentCode, changed: bool) -> Replay:
+    """The code, taken as far as its stored steps lead, and then dropped."""
     trial, found = execution.record.fork(), execution.loop.create_future()
     trial.apply(e.Started(execution.recorder.stamp(), "", None, changed))
 
     def rehearse() -> None:
         try:
-            replay = execution.rehearse(code, trial)
-            found.set_result(replay.divergence or (replay.reworded if changed else None))
+            found.set_result(execution.rehearse(code, trial))
         except Exception as fault:
             found.set_exception(fault)
 

@@ -10,9 +10,10 @@ import structlog
 
 from keylane import metrics
 from keylane.clock import SECOND
-from keylane.engine import cancelling, deliverable, resume, tracebacks
+from keylane.engine import cancelling, deliverable, deploys, resume, tracebacks
 from keylane.engine.children import outputs
 from keylane.engine.execution import AgentCode, Execution
+from keylane.engine.replay import Replay
 from keylane.engine.state import keeping
 from keylane.engine.values import StoreWaitEnded
 from keylane.errors import KeylaneError, StepFailed
@@ -61,12 +62,7 @@ async def execute_run(execution: Execution, code: AgentCode, release: Callable[[
 async def _run(execution: Execution, code: AgentCode) -> Move | End:
     record = execution.record
     if record.cancel and not execution.may_handle_cancel:
-        unreached = (
-            None if record.forced else cancelling.unreached(record, execution.agent.has_workflow)
-        )
-        return _end(
-            execution, "cancelled", cancelling.cut_short(record, cancelling.FORCED) or unreached
-        )
+        return _end_without_handlers(execution)
     if execution.resting:  # it has passed the checks, on this very deployment
         execution.recorder.start(execution.agent.spec, execution.host.project.deployment, "", False)
     elif not execution.begun:
@@ -80,6 +76,9 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
                 raise resume.Quarantine([str(ended)]) from None
             skipped = str(ended) if execution.may_handle_cancel else None
             return _end_waiting_for_store(execution, skipped)
+        unknown = record.cancel and record.suspended and record.suspended.rests
+        if unknown and _is_bare(await deploys.rehearsal(execution, code, migrated)):
+            return _end_without_handlers(execution)
         deployment = execution.host.project.deployment
         execution.recorder.start(execution.agent.spec, deployment, new_seed(), migrated)
     await execution.drive(code)
@@ -126,6 +125,13 @@ async def _run(execution: Execution, code: AgentCode) -> Move | End:
     if state:
         keeping.keep(execution, state)
     return _end(execution, "completed", None, stored, published)
+
+
+def _end_without_handlers(execution: Execution) -> End:
+    record, has_workflow = execution.record, execution.agent.has_workflow
+    unreached = None if record.forced else cancelling.unreached(record, has_workflow)
+    error = cancelling.cut_short(record, cancelling.FORCED) or unreached
+    return _end(execution, "cancelled", error)
 
 
 def _wraps_failure(execution: Execution, error: BaseException, reworded: bool) -> bool:
@@ -175,16 +181,21 @@ async def _types(execution: Execution, output: bytes) -> str | None:
     return await execution.values.output_types(value, output, results)
 
 
+def _is_bare(dropped: Replay) -> bool:
+    # A child may complete as the cancel comes, and its output may lead the code into a `try`.
+    steps = dropped.recorder.record.steps
+    awaits_child = any(step.asked.kind == e.AGENT and not step.finished for step in steps)
+    return not (dropped.has_handlers or awaits_child)
+
+
 def _suspend(execution: Execution) -> Move:
     recorder, rests = execution.recorder, execution.resting
     until, counted = execution.steps.next_due(), execution.steps.counted_until()
     if (stage := execution.record.cancelling) and stage.deadline:
         until = min(until or stage.deadline, stage.deadline)
     execution.drop_code()
-    bare = not (rests or execution.replay.has_handlers)  # only dropping its code would tell
-    # A child may complete as the cancel comes, and its output may lead the code into a `try`.
-    bare = bare and all(step.state.asked.kind != e.AGENT for step in execution.steps.values())
-    recorder.add(e.Suspended(recorder.stamp(), until, counted, bare))
+    bare = not rests and _is_bare(execution.replay)
+    recorder.add(e.Suspended(recorder.stamp(), until, counted, bare, rests))
     run_id, keeper = execution.record.event.run_id, execution.host.worker if rests else None
     return Move(run_id, "waiting", until, execution.mail, keeper=keeper)
 

@@ -6,6 +6,8 @@ is a total order, so neither the order of arrival nor a duplicate matters.
 
 import hashlib
 import struct
+import sys
+from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable
 from datetime import datetime
@@ -61,6 +63,13 @@ class PackedFacts(Struct, array_like=True, gc=False):
             if side.startswith(digest, offset := _offset(side, digest)):
                 return side, offset
         return None
+
+    def least_concerns(self) -> list[int]:
+        """Of each side that has facts. Every verdict on a waiting run asks, so it unpacks none."""
+        sides = [array("q", side)[2::3] for side in (self.open, self.settled) if side]
+        for concerns in sides if sys.byteorder == "little" else ():
+            concerns.byteswap()
+        return list(map(min, sides))
 
     def keep(self, name: str, fact: Fact) -> None:
         side = self.open if fact.concern > 0 else self.settled
@@ -123,7 +132,7 @@ class Facts(Struct, Generic[F], array_like=True, gc=False):
 
     def least_concern(self) -> int:
         concerns = [fact.concern for fact in self.detailed.values()]
-        return min(concerns + [concern for _, _, concern in self._packed()])
+        return min(concerns + self.older.least_concerns() if self.older else concerns)
 
     def last_time(self, *concerns: int) -> datetime | None:
         """When the latest fact with one of these concerns was made."""

@@ -199,6 +199,7 @@ class Suspended(_Entry, frozen=True, tag="suspended"):
     until: int | None
     counted_until: int | None = None  # a backoff counts toward the timeout
     bare: bool = False  # its code would take no step if it were cancelled now
+    rests: bool = False  # its worker has kept its code, so nobody knows yet whether it is bare
 
 
 class TimedOut(_Entry, frozen=True, tag="timed_out"):

@@ -20,6 +20,9 @@ from keylane.messages.results import NO_USAGE
 
 # What folding raises when an entry does not follow from those before it.
 DOES_NOT_FOLD = (AssertionError, LookupError, TypeError, ValueError)
+# A suspect that has finished so many steps since the loss need not finish those that call no code.
+STEPS_TO_CLEAR = 64
+_IDLE = (e.AGENT, "signal", "sleep")
 
 
 def payload_argument(payload: bytes | Raw) -> bytes:
@@ -92,6 +95,7 @@ class Record:
     _payload: Raw | None = None
     _executing = False
     _alone = False
+    _outcomes_at_loss = 0
 
     def __init__(self, rows: Sequence[e.Row]) -> None:
         admission = rows[0]
@@ -226,6 +230,7 @@ class Record:
                 self.lost_at = note.at
                 # The next step may have been under way, and not yet stored.
                 self.suspect_until = len(self.steps) + 1
+                self._outcomes_at_loss = len(self.outcomes)
                 if "cause" in note.detail:
                     self.crashes += (note,)
                     self.conviction = note if self._alone else self.conviction
@@ -454,6 +459,8 @@ class Record:
     def cleared(self) -> bool:
         """Whether it has come past all that it may have been doing when its worker was lost."""
         count = self.suspect_until or 0
+        if len(self.outcomes) - self._outcomes_at_loss >= STEPS_TO_CLEAR:
+            return all(step.finished or step.asked.kind in _IDLE for step in self.steps[:count])
         return len(self.steps) >= count and all(step.finished for step in self.steps[:count])
 
     @property

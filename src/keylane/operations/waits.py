@@ -29,7 +29,7 @@ from keylane.operations.approvals.following import follow
 from keylane.operations.finding.counts import count_quarantined
 from keylane.operations.letters.index import count_letters
 from keylane.operations.queries import act, as_struct, from_text, moment, now, optimistic, rows_of
-from keylane.operations.runs import find
+from keylane.operations.runs import find, resolve_ids
 from keylane.store.artifact_marks import require_shared_store
 from keylane.store.database import Database
 from keylane.store.outbox import outbox_record
@@ -212,10 +212,7 @@ def signal(
     very wait. With `once`, a sender's repeat gets the first one's answer and sends nothing.
     """
     decisions.check_signal_name(name)
-    if not (run := find(db, run_id)).admitted:
-        when = "is delayed" if run.row.due else "is on its way to the scheduler"
-        raise Conflict(f"The run {run_id} {when}, so it takes no signal yet.")
-    run_id = run.run_id
+    run_id = resolve_ids(db, [run_id]).get(run_id) or _admitted_id(db, run_id)
     digest = event_id_digest(msgspec.json.encode([by, name, once])) if once else None
     try:
         _signal_waits(db, run_id, name, owner, token)  # a signal that is refused stores nothing
@@ -225,6 +222,14 @@ def signal(
         if first := _sent_before(db, run_id, name, digest):
             return first
         raise
+
+
+def _admitted_id(db: Database, run_id: str) -> str:
+    """This reads the run's whole journal, which no signal to a known run should cost."""
+    if not (run := find(db, run_id)).admitted:
+        when = "is delayed" if run.row.due else "is on its way to the scheduler"
+        raise Conflict(f"The run {run_id} {when}, so it takes no signal yet.")
+    return run.run_id
 
 
 def _sent_before(db: Database, run_id: str, name: str, digest: str | None) -> SentSignal | None:

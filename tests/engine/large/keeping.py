@@ -8,6 +8,9 @@ from keylane.engine.large.resting import RestingRuns
 from keylane.engine.lifecycle import execute_run
 from keylane.journal import entries as e
 from keylane.journal.changes import as_text
+from keylane.journal.record import Record
+from keylane.journal.recorder import Recorder
+from keylane.journal.values import decode
 from keylane.testing.host import MemoryHost, Trial
 from keylane.testing.loop import run
 
@@ -56,6 +59,12 @@ class Worker(MemoryHost):
         self.rows_read += len(tokens) + len(found)
         return found
 
+    async def child_answers(self, parent, after):
+        await asyncio.sleep(0)
+        found = self._memory.children.answers(parent, after)
+        self.rows_read += 1 + len(found)
+        return found
+
     def forget(self):
         async def clear():
             self.resting.clear()
@@ -81,6 +90,23 @@ def admit(box, agent, payload):
 
 
 def decide(memory, wait, outcome, value=None):
-    stored = e.Stored(e.Raw(as_text(value).encode()))
-    wait.decision = as_text(e.Decision(v=1, outcome=outcome, by="ana", value=stored))
+    wait.decision = as_text(e.Decision(v=1, outcome=outcome, by="ana", value=_stored(value)))
     memory.note(wait.waiter, outcome, by="ana", name=wait.name)
+
+
+def open_children(memory, run_id):
+    """The commands of those that it awaits, by the names in their payloads."""
+    awaited = {it.holder for it in memory.children.awaited_by[run_id].values() if not it.answer}
+    sent = (submit for submit, *_ in memory.children.unsent if submit.event.run_id in awaited)
+    return {decode(submit.payload)["name"]: submit for submit in sent}
+
+
+def end_child(memory, submit, status, output):
+    memory.admit(submit.event, bytes(submit.payload))
+    recorder = Recorder(Record(memory.rows(submit.event.run_id)), memory.now, None)
+    end = recorder.end(status, "no" if status == "failed" else None, _stored(output))
+    memory.apply(recorder.take(0, end))
+
+
+def _stored(value):
+    return e.Stored(e.Raw(as_text(value).encode()))

@@ -3,10 +3,11 @@
 import random
 import sys
 from collections import Counter
+from itertools import product
 
 import pytest
-from engine.large.keeping import Clock, Worker, admit, decide
-from hypothesis import given, settings
+from engine.large.keeping import Clock, Worker, admit, decide, end_child, open_children
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support.system import write_files
 
@@ -16,9 +17,10 @@ from keylane.journal.changes import End
 from keylane.journal.record import Record
 from keylane.testing import Sandbox
 
+LATE = 20_000 * 10**6  # a worker comes so long after a wait was decided
 CODE = """
     import asyncio
-    from keylane import Rejected, WaitTimeout, tool
+    from keylane import Rejected, StepFailed, WaitTimeout, tool
 
     calls = []
 
@@ -36,11 +38,15 @@ CODE = """
                     return (await run.approval(name, timeout=seconds))["by"]
                 case "timed":
                     return await asyncio.wait_for(run.signal(name, timeout=10**6), seconds)
+                case "child":
+                    return await run.agent("fan", {"name": name})
+                case "timed child":
+                    return await asyncio.wait_for(run.agent("fan", {"name": name}), seconds)
                 case "sleep":
                     return await run.sleep(seconds)
                 case "call":
                     return await run.call(act, name)
-        except (Rejected, WaitTimeout, TimeoutError) as error:
+        except (Rejected, StepFailed, WaitTimeout, TimeoutError) as error:
             return type(error).__name__
 
     async def story(run, payload):
@@ -80,7 +86,7 @@ def project(tmp_path_factory):
 
 def plot(seed, file):
     chance = random.Random(seed)
-    kinds = "signal", "signal", "approval", "timed", "sleep", "call"
+    kinds = "signal", "approval", "timed", "sleep", "call", "child", "child", "timed child"
     branches = [
         [
             (chance.choice(kinds), f"{branch}.{move}", 1000 * chance.randint(1, 90) + 10 * branch)
@@ -113,10 +119,8 @@ def play(project, seed, file, keeps):
         record = Record(memory.rows(run_id))
         waits = sorted(memory.undecided(run_id), key=lambda it: (it.name, it.detail))
         sent = Counter((it["kind"], it.get("status"), it.get("state")) for it in memory.receipts)
-        opened = [(it.name, it.detail) for it in waits]
-        if record.cancel and type(move) is End:  # it may have been replayed, to find no handlers
-            seen.append((sorted(calls), opened))
-            break
+        children = open_children(memory, run_id)
+        opened = [(it.name, it.detail) for it in waits], sorted(children)
         seen.append((sorted(calls), opened, len(record.outcomes), record.spent // 10**6, sent))
         if type(move) is End:
             break
@@ -127,17 +131,23 @@ def play(project, seed, file, keeps):
         assert bool(move.keeper) == worker.execution.resting
         if move.keeper:
             assert state_of(worker.execution.record) == state_of(record)
-        seen.append(move.due // 10**6 - record.started_at // 10**6)
+        due = move.due or clock.at
+        seen.append(due // 10**6 - record.started_at // 10**6)
         clock.pass_by(clock.at)
         match chance.choices(range(8), (60, 10, 15, 5, 3, 3, 1, 1))[0]:
+            case 0 | 1 as many if children and chance.random() < 0.5:
+                for name in chance.sample(sorted(children), min(len(children), 1 + 4 * many)):
+                    end_child(memory, children[name], chance.choice(("completed", "failed")), name)
+                if chance.random() < 0.1:
+                    clock.pass_by(due + LATE)
             case 0 | 1 as many if waits:
                 for wait in chance.sample(waits, min(len(waits), 1 + 4 * many)):
                     verdicts = (
                         ["approved", "rejected"] if wait.kind == "approval" else ["signalled"]
                     )
                     decide(memory, wait, chance.choice(verdicts), wait.name)
-                if chance.random() < 0.1:  # and its worker comes late
-                    clock.pass_by(move.due + 20_000 * 10**6)
+                if chance.random() < 0.1:
+                    clock.pass_by(due + LATE)
             case 3:
                 pass  # a notification that is about nothing
             case 4:
@@ -149,14 +159,14 @@ def play(project, seed, file, keeps):
             case 7:
                 memory.note(run_id, "migrate", by="ana")
             case _:
-                clock.pass_by(move.due)
+                clock.pass_by(due)
     for worker in workers:
         worker.forget()
     output = bytes(record.ended.output.json)
     return [*seen, (move.status, move.error, output)]
 
 
-@settings(max_examples=settings().max_examples // 5)
+@settings(max_examples=settings().max_examples // 5, phases=[Phase.generate])
 @given(seed=st.integers(0, 2**32))
 def test_a_resting_run_does_what_a_replayed_one_does(project, seed):
     file = project.parent / "relied-on"
@@ -175,6 +185,9 @@ def fan_out(box, kind, count, room):
         yield worker, run_id
         if kind == "sleep":
             clock.pass_by(move.due)
+        elif kind == "child":
+            name, submit = next(iter(open_children(memory, run_id).items()))
+            end_child(memory, submit, "completed", int(name))
         else:
             wait = memory.undecided(run_id)[0]
             decide(memory, wait, "signalled", int(wait.name))
@@ -207,7 +220,7 @@ def cost(project, *shape):
 
 @pytest.mark.parametrize(
     ("kind", "room"),
-    [("signal", 999), ("signal", 12), ("signal", 1), ("timed", 999), ("sleep", 999)],
+    [*product(("signal", "child"), (999, 12, 1)), ("timed", 999), ("sleep", 999)],
 )
 def test_five_times_the_waits_cost_five_times_as_much(project, monkeypatch, kind, room):
     monkeypatch.setattr(executions, "MIN_RESTING_STEPS", 1)

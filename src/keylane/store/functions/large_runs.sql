@@ -57,3 +57,16 @@ begin
         ) found
         order by opened_at;
 end $$;
+
+-- The next answers of the children that a run awaits, each with its holder's journal.
+create or replace function answers_after(run text, number bigint, most integer)
+returns table (link text, place bigint, held_by text, refused text, bodies text[]) language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
+set plan_cache_mode = force_generic_plan as $$
+begin
+    return query
+        select id, answer, holder, refusal,
+            array(select body from journal where run_id = holder order by n)
+        from children where parent = run and awaited and answer > number
+        order by answer limit most;
+end $$;

@@ -18,7 +18,17 @@ router = Router(include_in_schema=False, dependencies=OPERATOR_ONLY)
 
 MOST = 200  # of each of its lists
 # What only a replay needs of a history line. The run's JSON has it.
-BOOKKEEPING = {"anew", "bare", "counted_until", "counts", "handed", "keep", "unseen", "wraps"}
+BOOKKEEPING = {
+    "anew",
+    "bare",
+    "counted_until",
+    "counts",
+    "handed",
+    "keep",
+    "rests",
+    "unseen",
+    "wraps",
+}
 
 
 @router.get("/runs/{run_id}")
