@@ -10,8 +10,8 @@ import msgspec
 import pytest
 
 from keylane.engine.state.grafting import graft_keys
+from keylane.engine.state.trees import tree_of, value_of
 from keylane.journal.state.patches import Edit, amended, edits_between, patched, same
-from keylane.journal.state.trees import tree_of, value_of
 
 KEYS = ["a", "b", "c", "$", "$:1", "class", 1, (2, "x"), None]
 LEAVES = [0, 1, True, 1.0, None, "", "a", "ab", "\0", b"\xff", Decimal("1.10"), (1, [2]), 2**70]

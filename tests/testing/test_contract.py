@@ -319,9 +319,20 @@ GATHERS = """
 """
 
 
+COUNTS = {
+    "agents/counts.yaml": "{name: counts, description: x, type: workflow, workflow: counts.flow, "
+    "concurrency: {key: id}, state: true}",
+    "workflows/counts.py": """
+        async def flow(run, payload):
+            run.state["n"] = run.state.get("n", 0) + 1
+            return run.state["n"] // payload["by"]
+    """,
+}
+
+
 def project(*agents):
     agent = "{{name: {0}, description: x, type: workflow, workflow: flows.{0}}}"
-    files = {"workflows/flows.py": FLOWS, "agents/gathers.yaml": GATHERS}
+    files = {"workflows/flows.py": FLOWS, "agents/gathers.yaml": GATHERS, **COUNTS}
     return files | {f"agents/{n}.yaml": agent.format(n) for n in agents}
 
 
@@ -578,6 +589,12 @@ def test_a_migrated_run_keeps_what_was_decided(quarantined):
     assert quarantined.migrate("missing.function").status == "quarantined"
     assert (quarantined.migrate().output, quarantined.quarantine) == ("done", [])
     assert noted(quarantined, "migrate") == [{"function": "missing.function"}, {}]
+
+
+def test_state_counts_each_completed_event_of_a_key_once(keylane):
+    first, failed = (keylane.run("counts", {"id": "a", "by": by}) for by in (1, 0))
+    assert (first.output, failed.status, first.retry().output) == (1, "failed", 1)
+    assert [keylane.run("counts", {"id": id, "by": 1}).output for id in "ab"] == [2, 1]
 
 
 def test_a_replanned_run_starts_over_with_the_signal_that_came_in_quarantine(quarantined):

@@ -325,6 +325,39 @@ def test_a_crash_anywhere_leaves_the_same_state(flow, seen):
     assert len([it for it in box.project.warnings if "may change the state" in str(it)]) == 1
 
 
+@pytest.mark.parametrize(
+    ("line", "changes"),
+    [
+        ("context['state']['n'] += 1", True),
+        ("cart = context.get('state')['cart']; cart.add_item(1)", True),
+        ("[it.update(a=1) for it in sorted(context['state']['l'])]", True),
+        ("act(context['state']['l'], 1)", True),
+        ("act('', context)", True),
+        ("reply = open(context['state'].get('url').strip()); reply.close()", False),
+        ("context['other'] = context['payload']['state']", False),
+    ],
+)
+def test_check_tells_a_tool_that_changes_it_from_one_that_reads(flow, line, changes):
+    tool = f"@tool(reconcile=lambda: None)\ndef write(context):\n    {line}\n"
+    warnings = flow("await run.call(write)", more=tool).project.warnings
+    assert any("may change the state" in str(each) for each in warnings) == changes
+
+
+def test_so_does_one_in_a_retry_or_among_a_models_calls(flow, seen, tmp_path):
+    event = A | {"do": PUSH.format(1), "fails": True}
+    story = {"reset": lambda: seen().clear(), "retry": lambda: seen().append("up")}
+    assert not flow(FAILING).crash_test("flow", event, **story).not_compared
+
+    def model(messages):
+        return {"add": {"price": 3}, "pay": {}} if messages[-1]["role"] == "user" else "done"
+
+    chat = {"agents/chat.yaml": CHAT + KEYED, "tools/cart.py": SHOP["tools/cart.py"]}
+    write_files(tmp_path / "chat", chat)
+    box = Sandbox(tmp_path / "chat", model=model)
+    box.set_state("chat", "a", {"total": 3})
+    assert not box.crash_test("chat", A).not_compared
+
+
 def test_the_crash_test_compares_it(flow, seen):
     box = flow("await run.call(do, \"context['state']['calls'] = len(seen)\")")
     with pytest.raises(AssertionError, match=r"changed state: \{'calls': 2"):

@@ -12,7 +12,7 @@ from keylane.agents.payloads import note_secrets, payload_for
 from keylane.agents.run import Run
 from keylane.agents.steps import Steps
 from keylane.engine.execution import Execution
-from keylane.engine.state.keeping import key_path
+from keylane.engine.kept_state.keeping import key_path
 from keylane.engine.state.run_state import RunState
 from keylane.errors import Rejected, StopProcessing
 from keylane.journal.guardrails import Finding

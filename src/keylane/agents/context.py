@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Raw
 
 from keylane.engine.state.copies import STATE, StateCopy, with_state
+from keylane.engine.state.trees import value_of
 from keylane.engine.supplied import LOST
 from keylane.engine.values import Values
 from keylane.journal.entries import Stored
@@ -114,12 +115,17 @@ class ContextWithGaps(Context):
 class ContextWithState(ContextWithGaps):
     """`state` is there only if asked for by name, so a logged or returned context lacks it."""
 
-    tree: Tree
+    _tree: Tree
     _copy: StateCopy | None = None
     _adopted: tuple[Patch | None] | None = None
 
+    def begin_with(self, tree: Tree) -> None:
+        """A field of that name, from before the agent had state, does not count."""
+        self._tree = tree
+        self.forget_state_change()
+
     def _own_copy(self) -> StateCopy:
-        self._copy = self._copy or StateCopy(self.tree)
+        self._copy = self._copy or StateCopy(self._tree)
         if dict.__contains__(self, STATE):  # as `update` has put it there
             self._copy.value = super().pop(STATE)
         return self._copy
@@ -147,10 +153,10 @@ class ContextWithState(ContextWithGaps):
         return state
 
     def copy(self) -> dict[str, Any]:
-        return self.whole()
+        return dict(self) | {STATE: self[STATE]}
 
     def whole(self) -> dict[str, Any]:
-        return dict(self) | {STATE: self[STATE]}
+        return dict(self) | {STATE: value_of(self._tree)}
 
     def changes(self) -> dict[str, Any]:
         return {name: value for name, value in super().changes().items() if name != STATE}

@@ -101,7 +101,7 @@ class Steps:
         kind = ContextWithState if self.replay.state else ContextWithGaps
         context = kind(event, results.added, self._context_name, self.payload)
         if self.replay.state and isinstance(context, ContextWithState):
-            context.tree = self.replay.state.tree
+            context.begin_with(self.replay.state.tree)
         context.lost, context.on_miss = results.lost, self.execution.recorder.note_miss
         return context
 

@@ -10,7 +10,7 @@ from keylane.clock import SECOND
 from keylane.engine import tracebacks
 from keylane.engine.execution import Execution
 from keylane.engine.host import Host
-from keylane.engine.state import keeping
+from keylane.engine.kept_state import keeping
 from keylane.errors import TransientError
 from keylane.evidence import Checked
 from keylane.journal import effects

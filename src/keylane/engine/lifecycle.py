@@ -13,8 +13,8 @@ from keylane.clock import SECOND
 from keylane.engine import cancelling, deliverable, deploys, resume, tracebacks
 from keylane.engine.children import outputs
 from keylane.engine.execution import AgentCode, Execution
+from keylane.engine.kept_state import keeping
 from keylane.engine.replay import Replay
-from keylane.engine.state import keeping
 from keylane.engine.values import StoreWaitEnded
 from keylane.errors import KeylaneError, StepFailed
 from keylane.ids import new_seed

@@ -10,8 +10,8 @@ from msgspec import Raw, structs
 
 from keylane.engine import deploys, migration, standing
 from keylane.engine.execution import AgentCode, Execution
+from keylane.engine.kept_state import keeping
 from keylane.engine.signals import taking
-from keylane.engine.state import keeping
 from keylane.journal import emits
 from keylane.journal import entries as e
 from keylane.journal.record import DOES_NOT_FOLD, Record

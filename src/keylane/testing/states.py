@@ -7,8 +7,8 @@ import msgspec
 from msgspec import structs
 
 from keylane.clock import SECOND
+from keylane.engine.state import trees
 from keylane.journal.changes import as_text
-from keylane.journal.state import trees
 from keylane.journal.state.rows import StateChange, StateRow
 from keylane.journal.values import decode
 from keylane.project.spec import AgentSpec

@@ -160,8 +160,8 @@ class Guard:
             if finding.outcome == "blocked":
                 added = step.values.load(step.context) if step.context else {}
                 added[BLOCKED_BY] = name
-                fields = await step.values.store(added, "the context", exact=True)
-                step.context = with_state(fields, step.context)
+                stored = await step.values.store(added, "the context", exact=True)
+                step.context = with_state(stored, step.context)
             agent, ids = self.steps.agent.name, step.recorder.log.ids
             metrics.GUARDRAILS.labels(agent, direction, name, finding.outcome).inc()
             if finding.outcome in ("warned", "blocked"):

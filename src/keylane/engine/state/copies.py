@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import structs
 
+from keylane.engine.state import trees
 from keylane.errors import StepFailed
 from keylane.journal.entries import Stored
 from keylane.journal.exact import NotingDict
-from keylane.journal.state import trees
 from keylane.journal.state.patches import Edit, Patch, Path, Tree, edits_between, patched
 from keylane.journal.values import encode
 

@@ -4,9 +4,9 @@ from collections import defaultdict, deque
 from collections.abc import Collection
 from typing import Any
 
+from keylane.engine.state.trees import name_of
 from keylane.journal import exact, objects
 from keylane.journal.state.patches import Path
-from keylane.journal.state.trees import name_of
 
 
 def graft(held: Any, new: Any, path: Path, rebound: Collection[Path]) -> Any:
@@ -25,7 +25,7 @@ def graft(held: Any, new: Any, path: Path, rebound: Collection[Path]) -> Any:
     elif kind is set:
         held.intersection_update(new)
         held.update(new)
-    elif objects.has_fields(kind) and kind.__hash__ in (None, object.__hash__):  # it is not frozen
+    elif objects.has_fields(kind) and not _is_frozen(kind):
         for name in _attributes(new):
             part = graft(getattr(held, name, None), getattr(new, name), (), ())
             object.__setattr__(held, name, part)
@@ -53,6 +53,10 @@ def graft_keys(
     if [*held] != [*new]:
         for key in new:
             held[key] = held.pop(key)
+
+
+def _is_frozen(kind: Any) -> bool:
+    return kind.__hash__ not in (None, object.__hash__)
 
 
 def _attributes(value: Any) -> list[str]:

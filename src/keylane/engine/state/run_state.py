@@ -3,26 +3,29 @@
 A workflow's own changes are made again by each replay. A call's are stored with its outcome.
 """
 
+import pickle
+from contextlib import suppress
 from typing import Any
 
+from keylane.engine.state import trees
 from keylane.engine.state.grafting import graft_keys
 from keylane.errors import StepFailed
 from keylane.journal import entries as e
 from keylane.journal.record import Record, calls_in
-from keylane.journal.state import trees
 from keylane.journal.state.patches import Patch, Path, Tree, patched, same
 
 _COUNTED = (None, "stopped", "aborted")  # the outcomes of a step whose change stands
 
 
 def patch_of(call: e.StepState) -> Patch | None:
-    return call.context and call.context.state
+    return call.context.state if call.context else None
 
 
 class RunState:
     fault: str | None = None  # it can no longer be exact, so the run will fail
     _fault_raised = False
     _live: dict[Any, Any] | None = None  # once a workflow has asked for it
+    _fingerprint: bytes | None = None  # of that, when it was last taken in
 
     def __init__(self, record: Record, secrets: set[str], key_path: str | None) -> None:
         self._record = record
@@ -51,12 +54,18 @@ class RunState:
             raise TypeError(f"run.state must be a dict, not {type(value).__name__}")
         self._live = value
 
-    def sync(self) -> bool:
+    def sync(self, *, thorough: bool = False) -> bool:
         """Take in what the workflow has changed. Says whether it could."""
-        if self._live is not None:
+        if self._live is None:
+            return True
+        before, self._fingerprint = self._fingerprint, None
+        with suppress(Exception):  # a pickle is many times quicker to make than a tree
+            self._fingerprint = pickle.dumps(self._live)
+        if thorough or not before or before != self._fingerprint:
             try:
                 self._accept(trees.tree_of(self._live))
             except StepFailed as refusal:
+                self._fingerprint = None
                 self.fail(f"the workflow's change was refused: {refusal}")
                 return False
         return True
@@ -130,11 +139,19 @@ class RunState:
                 "and let the workflow store it"
             )
         if synced and self._live is not None and not refusal:
+            self._fingerprint = None
             self._graft(self._live, {edit.path[0] for edit in patch.edits}, set(patch.rebound))
 
     def _graft(self, live: dict[Any, Any], changed: set[str], rebound: set[Path]) -> None:
-        graft_keys(live, trees.value_of(self.tree), (), rebound, changed)
-        # As where the workflow has put one object in two places, and the call changed one of them.
-        if (found := trees.tree_of(live)) != self.tree:
-            wrong = {name for name, part in self.tree.items() if found.get(name) != part}
-            graft_keys(live, trees.value_of(self.tree), (), {(name,) for name in wrong}, wrong)
+        part = {name: each for name, each in self.tree.items() if name in changed}
+        held = {trees.name_of(key): (key, value) for key, value in live.items()}
+
+        def graft(rebound: set[Path]) -> None:
+            items = held | dict(zip(part, trees.value_of(part).items(), strict=True))
+            graft_keys(live, dict(map(items.__getitem__, self.tree)), (), rebound, changed)
+
+        graft(rebound)
+        # Some objects cannot be changed in place, such as one that the workflow has in two places.
+        found = trees.tree_of({key: it for key, it in live.items() if trees.name_of(key) in part})
+        if found != part:
+            graft({(name,) for name in part})

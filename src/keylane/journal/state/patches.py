@@ -1,4 +1,4 @@
-"""The difference between two trees (see `trees`), and how it is applied to a third.
+"""The difference between two trees (see `engine.state.trees`), and how it is applied to a third.
 
 Each edit says what it expects to find. So edits of different parts can be made in any order, and
 one whose part someone else has changed is known for a conflict. This is a stored format.

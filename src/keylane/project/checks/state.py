@@ -3,20 +3,22 @@
 import ast
 import inspect
 from collections.abc import Iterator
-from functools import lru_cache
+from datetime import datetime
+from decimal import Decimal
 from typing import Any
 
 from keylane.project import wrappers
 from keylane.project.documents import YamlNode
 from keylane.project.model import Agent
 from keylane.project.problems import Problem
+from keylane.project.sources import CODE_FOLDERS
 from keylane.project.tools import Function, Tool
 
-_CHANGING = frozenset(
-    "append appendleft extend extendleft insert remove pop popleft popitem clear sort reverse "  # noqa: SIM905
-    "update setdefault add discard rotate subtract move_to_end difference_update "
-    "intersection_update symmetric_difference_update".split()
-)
+# Methods that change nothing. Any other, of the state or a part of it, is taken to.
+_READING = frozenset(
+    name for kind in (str, tuple, frozenset, Decimal, datetime) for name in dir(kind)
+) | {"get", "items", "keys", "values", "model_dump", "model_dump_json", "get_secret_value"}
+_PASSING = ("list", "dict", "tuple", "sorted", "reversed", "enumerate", "zip", "next", "min", "max")
 
 
 def state_problems(agent: Agent, node: YamlNode) -> Iterator[Problem]:
@@ -60,7 +62,8 @@ def reconciles_state(tool: Tool) -> bool:
 
 
 def _source(function: Function) -> Function:
-    return inspect.unwrap(wrappers.described_by(wrappers.without_presets(function)))
+    source: Function = inspect.unwrap(wrappers.described_by(wrappers.without_presets(function)))
+    return source
 
 
 def _mentions_state(function: Function) -> bool:
@@ -68,7 +71,6 @@ def _mentions_state(function: Function) -> bool:
     return not node or any(getattr(each, "value", None) == "state" for each in ast.walk(node))
 
 
-@lru_cache(maxsize=1024)
 def _may_change(function: Function) -> bool:
     source = _source(function)
     if not (tree := wrappers.syntax_of(source)):
@@ -84,6 +86,10 @@ def _may_change(function: Function) -> bool:
                 ast.Attribute(ast.Name("context")), [ast.Constant(key), *_]
             ):
                 return key == "state"
+            case ast.Subscript(value=whole) | ast.Call(func=ast.Attribute(value=whole)):
+                return is_state(whole)
+            case ast.Call(func=called) if getattr(called, "id", None) not in _PASSING:
+                return False
             case ast.JoinedStr() | ast.Compare():
                 return False
         return any(map(is_state, ast.iter_child_nodes(node)))
@@ -102,10 +108,8 @@ def _may_change(function: Function) -> bool:
                 return is_state(node)
             case ast.AugAssign(target=target):
                 return is_state(target)
-            case ast.Call(ast.Attribute(attr=method)) if method in _CHANGING and is_state(
-                node.func
-            ):
-                return is_state(node) and not _sets_other_fields(node)
+            case ast.Call(ast.Attribute(attr=method)) if is_state(node):
+                return method not in _READING and not _sets_other_fields(node)
             case ast.Call(called, args, keywords):
                 given = [it for it in (*args, *(each.value for each in keywords)) if is_state(it)]
                 return bool(given) and (any(map(_is_whole, given)) or _is_helper(called, source))
@@ -127,6 +131,8 @@ def _is_whole(node: ast.AST) -> bool:
 
 
 def _is_helper(called: ast.AST, function: Function) -> bool:
-    """Whether it is a function of the tool's own module, which may change what it is given."""
-    found = getattr(function, "__globals__", {}).get(getattr(called, "id", None))
-    return inspect.isfunction(found) and found.__module__ == function.__module__
+    """Whether it is the project's own code, which may change what it is given."""
+    found = getattr(function, "__globals__", {}).get(ast.unparse(called).partition(".")[0])
+    module = found.__name__ if inspect.ismodule(found) else getattr(found, "__module__", None)
+    is_code = inspect.isroutine(found) or inspect.ismodule(found)
+    return is_code and str(module).partition(".")[0] in CODE_FOLDERS

@@ -7,11 +7,11 @@ import structlog
 from keylane import metrics
 from keylane.clock import SECOND
 from keylane.engine.execution import Execution
+from keylane.engine.state import trees
 from keylane.errors import StepFailed
 from keylane.journal import entries as e
 from keylane.journal.changes import Write, as_text
 from keylane.journal.record import Record, SalvagedRecord
-from keylane.journal.state import trees
 from keylane.journal.state.patches import Edit, Tree, amended, edits_between, patched, same
 from keylane.journal.state.rows import WRITE, Held, StateChange, StateRow
 from keylane.journal.values import decode
@@ -84,7 +84,7 @@ def outcome(execution: Execution) -> Outcome | None:
     for finished in record.outcomes:  # also of the calls that the code did not wait for
         state.take(finished)
     unasked = state.take_unasked()
-    state.sync()
+    state.sync(thorough=True)
     if state.doubts:
         state.fail(" ".join(state.doubts))
     if state.fault:
