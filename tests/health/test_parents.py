@@ -11,6 +11,7 @@ from support.receipts import NOON, after_noon, receipt, validate
 from support.system import write_files
 
 from keylane import clock
+from keylane.health import evidence
 from keylane.health.aggregator import Aggregator, EvidenceRow
 from keylane.health.report import judge
 from keylane.messages.reading import read_receipt
@@ -178,3 +179,21 @@ def test_a_parent_that_leaves_quarantine_awaits_its_child_again(tmp_path):
     assert judged() == ("stuck", "the run is quarantined")
     assert run.migrate().status == "waiting"
     assert judged() == waiting
+
+
+def test_a_slow_child_is_not_forgotten_among_any_number_of_quick_ones(monkeypatch):
+    monkeypatch.setattr(evidence, "MAX_WAITS", 32)
+
+    def quick(child, at):
+        return awaits("p", child, at)[0], receipt(
+            "wait", at + 1, "p", wait_id=child, state="closed"
+        )
+
+    health = Health()
+    health.at(1, running("p"), *awaits("p", "slow"))
+    for n in range(8):
+        batch = [each for m in range(10) for each in quick(f"c{n}-{m}", 2 + 2 * n)]
+        for each in (batch[::2], batch[1::2]):
+            health.at(3 + 2 * n, *each)
+    health.at(DAY)
+    assert health.of("p") == ("waiting", "it awaits its children")

@@ -133,6 +133,7 @@ def test_every_example_on_the_page_works_and_its_answer_fits_what_is_said_of_it(
     for run in shop.get("/runs")["items"]:
         call("show_run", run_id=run["run_id"])
     assert call("show_run_log", run_id=failed[0])["items"]
+    assert call("show_children", run_id=failed[0])["total"] == 0
     call_with("list_runs", 422, query={"limit": 0})
     call("count_verdicts")
     reaching("completed", "ship", "A-1042")

@@ -298,7 +298,7 @@ def _trim(evidence: Evidence) -> None:
     if evidence.effects:
         evidence.effects.trim(MAX_EFFECTS)
     if evidence.waits:
-        evidence.waits.trim(MAX_WAITS)
+        evidence.waits.trim(MAX_WAITS, valid_last=True)
     if evidence.outliving:
         evidence.outliving.trim(MAX_CHECKS)
     if evidence.checks:

@@ -9,10 +9,10 @@ import struct
 import sys
 from array import array
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from operator import itemgetter
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
@@ -21,6 +21,7 @@ from keylane import clock
 # How many facts keep their names and texts. The others keep what a verdict needs.
 MAX_DETAILED = 8
 _PACKED = struct.Struct(">8sqq")  # digest, time, concern
+_TIME = itemgetter(1)
 MAX_PAIRS = 256
 # A pair's first few reports and its last. The last says when to forget the pair, and the first
 # one since the horizon when it was new.
@@ -76,14 +77,15 @@ class PackedFacts(Struct, array_like=True, gc=False):
         offset = _offset(side, digest := _digest(name))
         side[offset:offset] = _PACKED.pack(digest, clock.from_datetime(fact.at), fact.concern)
 
-    def trim(self, limit: int) -> None:
+    def trim(self, limit: int, valid_last: bool) -> None:
         """Forget the oldest settled facts. If open ones must go too, remember that for good."""
         if len(self.open) + len(self.settled) <= limit * _PACKED.size:
             return
         room = limit * 31 // 32  # Some to spare, so that the sorting is rare.
         if len(self.open) > limit * _PACKED.size:
             self.open, self.overflowed = _latest(self.open, room), True
-        self.settled = _latest(self.settled, max(0, room - len(self.open) // _PACKED.size))
+        room = max(0, room - len(self.open) // _PACKED.size)
+        self.settled = _latest(self.settled, room, _valid_then_time if valid_last else _TIME)
 
 
 class Facts(Struct, Generic[F], array_like=True, gc=False):
@@ -98,8 +100,11 @@ class Facts(Struct, Generic[F], array_like=True, gc=False):
         elif self.older is None or self.older.is_outdated_by(name, fact):
             self.detailed[name] = fact
 
-    def trim(self, limit: int) -> None:
-        """Keep the detail of the latest fact and of those that a reason may name."""
+    def trim(self, limit: int, valid_last: bool = False) -> None:
+        """Keep the detail of the latest fact and of those that a reason may name.
+
+        With `valid_last`, a concern below zero is a wait that holds, and outlasts closed ones.
+        """
         if len(self.detailed) <= MAX_DETAILED:
             return
         older = self.older = self.older or PackedFacts(bytearray(), bytearray())
@@ -111,7 +116,7 @@ class Facts(Struct, Generic[F], array_like=True, gc=False):
         )
         for *_, name in others[: 1 - MAX_DETAILED]:
             older.keep(name, self.detailed.pop(name))
-        older.trim(limit)
+        older.trim(limit, valid_last)
 
     def latest(self) -> tuple[str, F]:
         if len(self.detailed) == 1:
@@ -162,8 +167,12 @@ def _offset(side: bytearray, digest: bytes) -> int:
     return bisect_left(offsets, digest, key=lambda at: bytes(side[at : at + 8])) * _PACKED.size
 
 
-def _latest(side: bytearray, count: int) -> bytearray:
-    kept = sorted(_PACKED.iter_unpack(side), key=itemgetter(1), reverse=True)[:count]
+def _valid_then_time(packed: tuple[bytes, int, int]) -> tuple[bool, int]:
+    return packed[2] < 0, packed[1]
+
+
+def _latest(side: bytearray, count: int, key: Callable[[Any], Any] = _TIME) -> bytearray:
+    kept = sorted(_PACKED.iter_unpack(side), key=key, reverse=True)[:count]
     return bytearray().join(_PACKED.pack(*packed) for packed in sorted(kept))
 
 

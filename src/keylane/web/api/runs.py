@@ -79,7 +79,7 @@ def list_runs(db: Database, asked: Annotated[ListedRuns, Query()]) -> Page[RunSu
 
 
 @router.get("/runs/{run_id}/children")
-def list_children(
+def show_children(
     db: Database, run_id: str, asked: Annotated[ListedChildren, Query()]
 ) -> Page[ChildSummary]:
     """Oldest first, with those that are delayed, on their way or refused."""
