@@ -95,6 +95,10 @@ def test_a_cancel_reaches_the_child_of_a_waiting_thread_and_a_timeout_does_not(w
     run_of(world, *children_of(world, impatient)).reaches("waiting")
 
 
+def test_a_call_cannot_await_its_own_slot(world):
+    assert "cycle of slots" in world.error("lone", asks=[ask("lone", {"asks": []})])
+
+
 def test_a_model_waits_without_its_slot(world):
     def reply(request):
         if request.roles == ["user"]:

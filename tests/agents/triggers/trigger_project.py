@@ -35,6 +35,7 @@ AGENTS = {
     "thread": _tool("in_a_thread"),
     "isolated": _tool("in_a_thread", isolation="process"),
     "reading": _tool("reading"),
+    "lone": _tool("reading", max_concurrent_runs=1),
     "pool": _tool("in_a_pool"),
     "impatient": _tool("impatient"),
     "surrounded": _tool("in_a_task"),

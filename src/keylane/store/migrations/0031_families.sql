@@ -10,7 +10,7 @@ create index children_awaited_by on children (parent, lane)
     where awaited and answer is null and queues is not null;
 create index children_awaited_of on children (agent collate "POSIX", parent collate "POSIX")
     where awaited and answer is null and queues is not null;
-create index children_keeping_slots on children (kept_slot)
+create index children_keeping_slots on children (kept_slot, parent)
     where awaited and answer is null and queues is not null and kept_slot is not null;
 create index children_delayed on children (agent) where due > 0;
 

@@ -177,6 +177,23 @@ begin
     );
 end $$;
 
+-- Their parents, and perhaps a few more. It steps over the children that share one.
+create or replace function possible_keepers() returns setof text language plpgsql stable as $$
+declare
+    slot bigint[] := '{}';
+    run text collate "C" := '';
+begin
+    loop
+        select kept_slot, parent into slot, run from children
+        where awaited and answer is null and queues is not null and kept_slot is not null
+            and (kept_slot, parent) > (slot, run)
+        order by kept_slot, parent limit 1;
+        exit when not found;
+        return query select run_id::text from live
+        where run_id = run and state = 'running' and array[owner, batch] = slot;
+    end loop;
+end $$;
+
 -- The agents, and the tenants `whose`, all of whose slots these runs have.
 create or replace function used_up_by(keepers text[])
 returns table (name text, names text[], whose text, cap integer, runs text[])
@@ -214,8 +231,8 @@ $$;
 -- them for held, and lets go of those that are not, until none is left or the rest hold each other.
 create or replace function cycle_of_slots(asked children) returns text language plpgsql stable as $$
 declare
-    calls constant children[] := awaited_by_calls();
-    held text[] := array(select distinct parent from unnest(calls));
+    calls children[];
+    held text[] := array(select possible_keepers());
     still text[];
     wanted record;
 begin
@@ -224,6 +241,7 @@ begin
             chain_to_slots(asked, pool.names, pool.whose) chain
         where chain is not null limit 1;
         exit when not found;
+        calls := coalesce(calls, awaited_by_calls());
         still := array(
             with pools as materialized (select * from used_up_by(held))
             select distinct parent from unnest(calls) c
