@@ -46,7 +46,12 @@ PROJECT = {
         concurrency: {key: order, on_conflict: coalesce}
     """,
     "agents/support.yaml": _agent(
-        "support", "Answers customers.", "model: scripted/support", "session: {key: input.order}"
+        "support",
+        "Answers customers.",
+        "model: scripted/support",
+        "session: {key: input.order}",
+        "tools: [shop.pay_back]",
+        "approval: {tools: [shop.pay_back], wait: false}",
     ),
     "tools/shop.py": """
         import asyncio, itertools, logging, pathlib

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from jsonschema import Draft202012Validator
+from support.provider import calls, says
 from support.waiting import wait_until
 
 FILES = {
@@ -157,6 +158,9 @@ def test_every_example_on_the_page_works_and_its_answer_fits_what_is_said_of_it(
     assert call("decide_quarantined", agent="archive", choice="abort")["items"]
     for name, approval in zip(("approve", "reject"), approvals, strict=True):
         call(name, token=approval["resume_token"])
+    asks = calls(("pay_back", {"order": "b", "cents": 1}))
+    shop.provider.script("support", lambda it: says("Soon.") if "tool" in it.roles else asks)
+    call("withdraw", token=shop.listed("/approvals", shop.send("support", "b"))["resume_token"])
     for name, effect in zip(("effect_happened", "effect_did_not_happen"), effects, strict=True):
         call(name, token=effect["resume_token"])
     call("send_signal", run_id=tracked["run_id"], name="scanned", token=tracked["resume_token"])

@@ -226,7 +226,7 @@ def test_someone_has_decided_about_every_field():
         spec.Concurrency: "restart",
         spec.Health: "deliverable",
         Declaration: "verify timeout undoes rate_limit",
-        Event: "retry_of restored_at collected",
+        Event: "retry_of restored_at collected decided",
     }
     for kind, listed in SUPPORTED_FIELDS.items():
         decided = f"{listed} {for_the_engine.get(kind, '')}".split()

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from keylane.clock import from_datetime
 from keylane.messages.results import Source
@@ -41,8 +41,9 @@ class OpenApproval(_Wait, frozen=True):
     ] = {}
     key: str | None = None
     blocks: Annotated[
-        bool, Meta(description="If not, its run goes on, and its decision starts a linked run.")
-    ] = True
+        bool | UnsetType,
+        Meta(description="Only as false: its run goes on, and its decision starts a linked run."),
+    ] = UNSET
 
 
 class DecidedApproval(_Wait, frozen=True, omit_defaults=True):

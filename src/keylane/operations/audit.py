@@ -9,6 +9,7 @@ from msgspec import structs
 from keylane.clock import to_datetime
 from keylane.errors import NotFound
 from keylane.journal import entries as e
+from keylane.journal.conversation import deferrals
 from keylane.journal.entries import Artifact
 from keylane.journal.record import Record, WaitState
 from keylane.journal.requests import owner_name
@@ -196,7 +197,9 @@ def _step(step: e.StepState, record: Record, secrets: set[str]) -> StepDetail:
         started_at=to_datetime(asked.at),
         ended_at=moment(outcome.at) if outcome else None,
         input=masked(shown(record.request(step)), secrets) if step.attempts else None,
-        output=masked(shown(outcome.result), secrets) if outcome else None,
+        output=masked(deferrals.as_shown(asked, shown(outcome.result)), secrets)
+        if outcome
+        else None,
         error=outcome.error if outcome else step.error,
         object=owner_name(asked),
     )

@@ -170,10 +170,10 @@ def decide_approval(
 
 @optimistic
 def withdraw_approval(
-    db: Database, token: str, by: str, reason: str | None = None, *, owner: str | None = None
+    db: Database, token: str, by: str, reason: str | None = None
 ) -> DecidedApproval:
     """Close one that blocks no run. No linked run follows."""
-    return _decide_approval(db, token, "withdrawn", by, reason, owner)
+    return _decide_approval(db, token, "withdrawn", by, reason, None)
 
 
 def _decide_approval(

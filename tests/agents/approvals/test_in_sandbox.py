@@ -70,7 +70,7 @@ class Shop:
         folder = self.folder / str(self._versions)
         text = yaml.safe_dump({name: it for name, it in agent.items() if it is not None})
         own = {"agents/chat.yaml": text, "tools/shop.py": TOOLS, "middleware/chat.py": MIDDLEWARE}
-        write_files(folder, own | (files or {}))
+        write_files(folder, {path: it for path, it in (own | (files or {})).items() if it})
         return folder
 
     def open(self, *given, **fields):
@@ -254,7 +254,7 @@ def test_each_hook_runs_once_and_secrets_and_redactions_hold(shop):
 
         def before(tool_name, params, context):
             _log("hook", "before")
-            return {"order": params["order"] + "1", "pin": "s3cret-pin"}
+            return {"order": params["order"] + "1", "pin": 's3cret"pin'}
 
         def after(tool_name, params, result, context):
             _log("hook", "after")
@@ -270,8 +270,33 @@ def test_each_hook_runs_once_and_secrets_and_redactions_hold(shop):
     linked = first.approve()
     assert linked.output == "refunded A1 for [EMAIL_REDACTED], on [PHONE_REDACTED]"
     assert shop.did("hook") == [["before"], ["after"]]
-    assert "s3cret-pin" not in json.dumps([first.show(), linked.show(), shop.requests], default=str)
+    assert "s3cret" not in json.dumps([first.show(), linked.show(), shop.requests], default=str)
     assert "ana@example.com" not in json.dumps(shop.requests)
+
+
+def test_an_approval_follows_its_agents_rename(shop):
+    first = shop.open().say("refund A")
+    shop.sandbox.deploy(
+        shop.project(
+            {"middleware/desk.py": MIDDLEWARE, "middleware/chat.py": None},
+            name="desk",
+            renamed_from="chat",
+        )
+    )
+    assert "asked for before" in shop.say("refund A").output
+    assert (first.approve().output, len(shop.requests[-1])) == ("refunded A", 11)
+
+
+def test_the_linked_run_has_the_state_as_it_is_now(shop):
+    counting = MIDDLEWARE.replace(
+        'context["limit"] = ',
+        'context["state"]["n"] = context["state"].get("n", 0) + 1\n        context["limit"] = ',
+    )
+    tools = TOOLS.replace('context.get("account")', 'context["state"]["n"]')
+    shop.open({"middleware/chat.py": counting, "tools/shop.py": tools}, state=True)
+    first, _ = shop.say("refund A"), shop.say("any news?")
+    first.approve()
+    assert shop.did("refund") == [["A", "EUR", 2]]
 
 
 def test_a_withdrawal_starts_no_run_and_frees_the_call(shop):

@@ -59,6 +59,7 @@ def test_racing_deciders_start_one_run_whose_reply_has_the_key(desk):
     listed = web.get("/api/v1/approvals").json()["items"]
     assert [it["blocks"] for it in listed if it["resume_token"] == token] == [False]
     assert f"{token}/withdraw" in web.get("/inbox").text
+    assert f"{token}/withdraw" in web.get(f"/runs/{first.run_id}").text
 
     def approve(_):
         with open_connection(desk.settings) as db, suppress(Conflict):
@@ -124,7 +125,9 @@ def test_expiry_and_an_older_nodes_decision_each_start_a_run(desk):
 
 def test_a_withdrawal_by_command_starts_no_run(desk):
     first = desk.refund("plain", "withdrawn")
-    [answer] = desk.json("approvals", "withdraw", token := desk.approval(first))
+    token = desk.approval(first)
+    assert token in desk.cli("approvals", "list").stdout
+    [answer] = desk.json("approvals", "withdraw", token)
     assert (answer["outcome"], "linked_run" in answer) == ("withdrawn", False)
     with pytest.raises(Conflict, match="already decided: withdrawn"):
         waits.decide_approval(desk.db, token, True, "ana")

@@ -4,6 +4,7 @@ The structs are stored formats.
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -91,9 +92,17 @@ def covering(approvals: Iterable[Known], since: str, decided: str | None) -> Def
 
 
 def outcome_of(step: e.StepState | None) -> Deferral | None:
-    if not (step and step.finished):
-        return None
-    return msgspec.json.decode(step.finished.result.json, type=Deferral | None)
+    if step and step.finished:
+        with suppress(msgspec.ValidationError):  # it is null, or a migration's
+            return msgspec.json.decode(step.finished.result.json, type=Deferral)
+    return None
+
+
+def as_shown(asked: e.Asked, result: Any) -> Any:
+    """A step's result without a stored call, whose secrets are in forms that masking would miss."""
+    if asked.kind not in (DEFERRAL, DECISION) or not isinstance(result, dict):
+        return result
+    return {name: result[name] for name in ("standing", "token", "tool") if name in result}
 
 
 def awaits_approval(record: Record) -> bool:

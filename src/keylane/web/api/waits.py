@@ -82,11 +82,11 @@ def reject(db: Database, who: Who, token: str, grounds: Grounds | None = None) -
     return waits.decide_approval(db, token, False, who.name, reason, owner=who.owner)
 
 
-@owners_router.post("/approvals/{token}/withdraw")
+@owners_router.post("/approvals/{token}/withdraw", dependencies=OPERATOR_ONLY)
 def withdraw(db: Database, who: Who, token: str, grounds: Grounds | None = None) -> DecidedApproval:
     """Close an approval that blocks no run. Its call is not made, and no linked run starts."""
     reason = grounds.reason if grounds else None
-    return waits.withdraw_approval(db, token, who.name, reason, owner=who.owner)
+    return waits.withdraw_approval(db, token, who.name, reason)
 
 
 @owners_router.get("/signals")
