@@ -1,6 +1,8 @@
 """Approvals that do not block a conversation, on the engine with a store in memory."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 import yaml
@@ -388,3 +390,13 @@ def test_check_says_where_it_does_not_apply(shop, fields, cause):
     warnings = [str(it) for it in load_project(shop.project(**fields)).warnings]
     found = [it for it in warnings if it.startswith("agents/")]
     assert any(cause in it for it in found) if cause else not found
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[3] / "docs" / "approvals.md").read_text()
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
+    tool = "def refund(order: str): return 'refunded'"
+    write_files(tmp_path, {"agents/support.yaml": blocks["yaml"], "tools/orders.py": tool})
+    monkeypatch.chdir(tmp_path)
+    exec(blocks["python"], names := {})
+    names["test_a_refund_follows_its_approval"]()
