@@ -247,6 +247,18 @@ def test_a_retry_repeats_no_child_and_no_write(box, world):
     assert last.retry().children == [] and writes(world) == ["a", "b", "c"]
 
 
+def test_a_retry_of_parallel_chains_asks_nothing(box, world):
+    def chain(name, *last):
+        steps = (child(["write", f"{name}{n}"]) for n in range(2))
+        return ["undoing", ["sleep", 0], *steps, *last]
+
+    both = ["all", chain("a", ["try", *child(["fail_until", "fixed"])]), chain("b", child())]
+    run = box.run("parent", do(["write", "own"], both, ["fail_until", "fixed"]))
+    (world / "fixed").touch()
+    again = run.retry()
+    assert (again.status, statuses(again), len(writes(world))) == ("completed", ["completed"], 5)
+
+
 def test_a_retry_goes_on_with_the_children_that_the_failure_cancelled(box, world):
     slow = child(["write", "a"], ["sleep", 60])
     run = box.run("parent", do(["all", child(["fail_until", "fixed"]), slow]))

@@ -4,7 +4,9 @@ Each is a call in the run's ledger, whose evidence is the child's run id. An awa
 effect when the child completes.
 """
 
+import asyncio
 from collections import Counter, defaultdict, deque
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -28,6 +30,8 @@ from keylane.project.renames import Names
 
 MAX_SHOWN_BYTES = 4096  # of a payload. A larger one is only in the child's own journal
 
+_Perform = Callable[[Execution, str, bytes, Step], Awaitable[e.Stored]]
+
 
 async def agent(execution: Execution, name: str, payload: Any) -> Any:
     return await _ask(execution, e.AGENT, name, payload, _await)
@@ -38,7 +42,7 @@ async def start(execution: Execution, name: str, payload: Any, delay: float = 0)
     return str(await _ask(execution, e.START, name, payload, perform))
 
 
-class _Ids:
+class _Ledger:
     """Gives a new step the id of the inherited child that it repeats, or else a new one.
 
     That does not depend on the seed, so it is the same after a restore that has lost the step.
@@ -53,12 +57,12 @@ class _Ids:
         for call in sorted(calls, key=lambda call: call.effect == "none"):
             asked = call.asked
             self._earlier[self._key(asked.name, asked.digest)].append(asked.operation_id or "")
-        self.may_be_undone = ledger.has_later_effects(record)
+        self._looked = -1, False  # how many steps there were, and whether there were doubts
 
     def _key(self, name: str, request: str | None) -> str:
         return f"{self._names.original(name)}/{request}"
 
-    def earlier(self, request: Request) -> e.StepState | None:
+    def _repeated(self, request: Request) -> e.StepState | None:
         ids = self._earlier.get(self._key(request.name, request.digest))
         while ids:
             call = self._record.inherited.get(ids[0])
@@ -67,8 +71,8 @@ class _Ids:
             ids.popleft()
         return None
 
-    def next(self, request: Request) -> str:
-        if earlier := self.earlier(request):
+    def next_id(self, request: Request) -> str:
+        if earlier := self._repeated(request):
             return earlier.asked.operation_id or ""
         event, key = self._record.event, self._key(request.name, request.digest)
         while True:
@@ -77,31 +81,32 @@ class _Ids:
             if id not in self._used:
                 return id
 
+    def has_doubts(self) -> bool:
+        """Whether a reused effect may have been undone. A whole fan-out shares one look."""
+        record = self._record
+        if self._looked[0] != len(record.steps):
+            self._looked = len(record.steps), bool(ledger.in_question(record))
+        return self._looked[1]
 
-_ids: WeakKeyDictionary[Replay, _Ids] = WeakKeyDictionary()
+
+_ledgers: WeakKeyDictionary[Replay, _Ledger] = WeakKeyDictionary()
 
 
-async def _ask(execution: Execution, kind: str, name: str, payload: Any, perform: Any) -> Any:
+def _ledger_of(execution: Execution) -> _Ledger:
+    if execution.replay not in _ledgers:
+        _ledgers[execution.replay] = _Ledger(execution.record, execution.host.names)
+    return _ledgers[execution.replay]
+
+
+async def _ask(execution: Execution, kind: str, name: str, payload: Any, perform: _Perform) -> Any:
     check_name(name, "an agent's name")
     name, sent = str.__str__(name), _json(payload, name)
-    replay, record, names = execution.replay, execution.record, execution.host.names
+    replay, names = execution.replay, execution.host.names
     arguments = payload_argument(sent) if kind == e.AGENT else b'{"start":%b}' % sent
     request = Request(name, Packed(arguments))
 
-    def ids() -> _Ids:
-        if replay not in _ids:
-            _ids[replay] = _Ids(record, names)
-        return _ids[replay]
-
-    if stored := replay.upcoming():
-        review = stored.asked.kind == standing.KIND
-    elif review := bool(record.inherited_at) and ids().may_be_undone:
-        earlier = ids().earlier(request)
-        review = not ledger.is_settled(earlier) and bool(ledger.in_question(record, earlier))
-    if review:
-        await replay.ask(standing.KIND, "", lambda step: standing.review(step, request, True))
     if not (stored := replay.upcoming()):
-        request.operation_id = ids().next(request)
+        request.operation_id = _ledger_of(execution).next_id(request)
     elif names.original(stored.asked.name) == names.original(name):
         request.name = stored.asked.name  # the agent was renamed
     return await replay.ask(
@@ -122,9 +127,15 @@ def _json(payload: Any, name: str) -> bytes:
 async def _link(
     execution: Execution, name: str, sent: bytes, step: Step, *, awaited: bool, due: int = 0
 ) -> str:
-    """It does not await after the write, so that the step's entries share its commit."""
-    await step.boundary()
+    """It does not await after the write, so that the step's entries share its commit.
+
+    Like any write, it first has an operator say whether the effects that are in question stand.
+    """
     state, record = step.state, execution.record
+    if record.inherited_at and record.inherited and _ledger_of(execution).has_doubts():
+        await asyncio.sleep(standing.RECHECK_SECONDS)  # for the children that it only reuses
+        await standing.review(step, Request(name, Packed(sent)), True, *e.CHILDREN)
+    await step.boundary()
     is_new = not (state.attempts or record.restores)
     id = state.asked.operation_id or ""
     run_id = await execution.children.ask(

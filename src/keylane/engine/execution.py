@@ -265,10 +265,10 @@ class Execution:
             self._halt()
         return True
 
-    def only_busy_with(self, kind: str) -> bool:
-        """Whether the code has gone as far as it can without its steps of this kind."""
+    def only_busy_with(self, *kinds: str) -> bool:
+        """Whether the code has gone as far as it can without its steps of these kinds."""
         busy = (step.state.asked.kind for step in self.steps.busy.values())
-        return not (self._advance_scheduled or self._looking()) and set(busy) <= {kind}
+        return not (self._advance_scheduled or self._looking()) and set(busy) <= {*kinds}
 
     def note_pausable_wait(self) -> None:
         """A step waits where a pause holds it, which must end once the run has made a call."""

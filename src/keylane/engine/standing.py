@@ -70,10 +70,14 @@ def is_in_question(execution: Execution, request: Request | None, approved: bool
     )
 
 
-async def review(step: Step, request: Request | None, approved: bool) -> None:
-    """Ask an operator about each effect in question. If one was undone, the run starts over."""
+async def review(step: Step, request: Request | None, approved: bool, *also: str) -> None:
+    """Ask an operator about each effect in question. If one was undone, the run starts over.
+
+    Steps of the kinds `also` may be here too.
+    """
     recorder, record = step.recorder, step.recorder.record
-    while not step.execution.only_busy_with(KIND):  # another branch may yet ask for the later write
+    # Another branch may yet ask for the later write.
+    while not step.execution.only_busy_with(KIND, *also):
         if step.abandoned:
             raise Abandoned
         await asyncio.sleep(RECHECK_SECONDS)

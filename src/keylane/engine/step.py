@@ -89,7 +89,7 @@ class Owner(Protocol):
 
     def holds_back(self, state: e.StepState) -> bool: ...
 
-    def only_busy_with(self, kind: str) -> bool: ...
+    def only_busy_with(self, *kinds: str) -> bool: ...
 
     def time_left(self) -> float | None: ...
 
@@ -126,9 +126,7 @@ class Step:
     usage: TokenUsage | None = None
     exact = False  # whether its result keeps its type
     or_json = False  # whether one that cannot is stored as JSON
-    exact_return = (
-        False  # likewise for what its tool returns, for the run or for `verify`
-    )
+    exact_return = False  # likewise for what its tool returns, for the run or for `verify`
 
     def __init__(
         self, execution: Owner, state: e.StepState, reports: bool, begun: Begun | None

@@ -98,12 +98,6 @@ def _unasked(record: Record) -> Iterator[e.StepState]:
             yield call
 
 
-def has_later_effects(record: Record) -> bool:
-    """Whether any inherited effect came after another. If not, none can be `in_question`."""
-    calls = [it for it in calls_in(record.writes()) if it.origin and it.effect != "none"]
-    return bool(calls) and min(map(_known, calls)) < max(call.made_at for call in calls)
-
-
 def repeats_an_interrupted_write(record: Record, request: Request) -> bool:
     calls = (call for run in record.interrupted for call in run.steps if call.asked.kind == "tool")
     return any(call.effect == "verified" and request.repeats(call.asked) for call in calls)

@@ -104,7 +104,10 @@ class DatabaseHost(ABC):
     async def child_answers(self, parent: str, after: int) -> list[Answer]:
         bounds = {"after": after, "limit": ANSWERS_AT_ONCE}
         rows = await self.pool.query("read_child_answers", parent=parent, **bounds)
-        return [Answer(*row[:4], e.decode_journal(row[4])) for row in rows]
+        return [
+            Answer(id, number, holder, refusal, e.decode_journal(bodies))
+            for id, number, holder, refusal, bodies in rows
+        ]
 
     async def state(self, lane: str) -> StateRow:
         for version, *fields in await self.pool.query("read_state", lane=lane):
