@@ -21,11 +21,18 @@ from keylane.engine.replay import Replay
 from keylane.engine.step import Abandoned, Step
 from keylane.engine.waits import check_name, microseconds
 from keylane.errors import StepFailed
-from keylane.journal import builders, exact, ledger
+from keylane.journal import builders, ledger
 from keylane.journal import entries as e
 from keylane.journal.record import Record, payload_argument
 from keylane.journal.requests import Request
-from keylane.journal.values import MASK, Packed, decode, digest, encode, masked, pack
+from keylane.journal.values import (
+    Packed,
+    decode,
+    digest,
+    encode,
+    encode_unmasked,
+    masked,
+)
 from keylane.project.renames import Names
 
 MAX_SHOWN_BYTES = 4096  # of a payload. A larger one is only in the child's own journal
@@ -115,13 +122,7 @@ async def _ask(execution: Execution, kind: str, name: str, payload: Any, perform
 
 
 def _json(payload: Any, name: str) -> bytes:
-    what = f"the payload for {name}"
-    sent = encode({} if payload is None else payload, what)
-    if MASK.encode() in sent and exact.secrets_in(pack(payload, what, stored=False).tree):
-        raise StepFailed(
-            f"{what} holds a secret, which would arrive masked. Send its get_secret_value()"
-        )
-    return sent
+    return encode_unmasked({} if payload is None else payload, f"the payload for {name}")
 
 
 async def _link(

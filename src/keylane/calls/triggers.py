@@ -5,7 +5,7 @@ import contextvars
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from keylane.journal.values import encode
+from keylane.journal.values import encode_unmasked
 from keylane.project.builtin.triggers import Answer
 
 # Given the tool's name and its arguments as JSON. It raises only `StepFailed`.
@@ -15,7 +15,7 @@ OnTrigger = Callable[[str, bytes], Coroutine[Any, Any, Answer]]
 async def ask_run(
     loop: asyncio.AbstractEventLoop, on_trigger: OnTrigger, name: str, arguments: dict[str, Any]
 ) -> Answer:
-    work = on_trigger(name, encode(arguments, f"the arguments of {name}"))
+    work = on_trigger(name, encode_unmasked(arguments, f"the call to {name}"))
     # With the call's own context, the engine's log lines would count as the tool's.
     asked = contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, loop)
     return await asyncio.wrap_future(asked)

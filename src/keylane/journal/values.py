@@ -83,6 +83,16 @@ def encode(value: object, what: str) -> bytes:
     return data
 
 
+def encode_unmasked(value: object, what: str) -> bytes:
+    """For another agent, which must not get a mask in place of a secret."""
+    sent = encode(value, what)
+    if MASK.encode() in sent and exact.secrets_in(pack(value, what, stored=False).tree):
+        raise StepFailed(
+            f"{what} holds a secret, which would arrive masked. Send its get_secret_value()"
+        )
+    return sent
+
+
 def _too_deep(what: str) -> StepFailed:
     cause = f"it holds itself, or is nested more than {MAX_DEPTH:,} deep"
     return StepFailed(f"{what} cannot be stored: {cause}")

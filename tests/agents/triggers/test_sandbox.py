@@ -117,6 +117,10 @@ def test_a_refusal_names_its_cause(sandbox, arguments, cause):
     assert not parent.children
 
 
+def test_a_secret_is_not_sent_as_its_mask(sandbox):
+    assert "would arrive masked" in run(sandbox, "reading", ask("echo"), secret=True).error
+
+
 def test_a_thread_that_lacks_the_call_is_told_how_to_get_it(sandbox):
     assert "asyncio.to_thread" in run(sandbox, "pool", ask("echo")).error
 

@@ -7,6 +7,8 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from pydantic import SecretStr
+
 from keylane import TransientError, tool
 from keylane.tools import trigger_agent, trigger_agent_at
 
@@ -26,6 +28,8 @@ async def _all(payload, context):
     again = then and not _is_first("tried", context)
     if payload.get("unsteady"):
         asks = [each | {"payload": {"nonce": str(uuid.uuid4())}} for each in asks]
+    if payload.get("secret"):
+        asks = [each | {"payload": {"key": SecretStr("hush")}} for each in asks]
     order = -1 if again else 1
     answers = (await asyncio.gather(*map(_one, asks[::order])))[::order]
     if then and not again:
