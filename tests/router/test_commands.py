@@ -155,7 +155,7 @@ def test_a_rewind_runs_what_its_preview_counted_and_nothing_else(system, project
     assert "effects happen again" in refused.stdout and "other agents" in refused.stdout
     [preview] = system.json("connectors", "rewind", "orders", "--to", "30m", "--dry-run", "--yes")
     expected = {"records": 6, "runs": 2, "filtered": 1, "duplicates": 1, "dead_letters": 1}
-    others = {"agent_name": "ship", "tombstones": 1, "erased": 0, "left_out": 0}
+    others = {"agent_name": "ship", "tombstones": 1, "erased": 0, "left_out": 0, "signals": 0}
     assert preview["agents"] == [others | expected]
     assert not preview["rewound"] and listed(system)["orders"]["state"] == "current"
 
