@@ -11,7 +11,7 @@ An execution is in one state, which only the events in `TRANSITIONS` change:
 
 A run may be cancelled while it leaves or lingers, so each of those states has a cancelling twin.
 An event that a state's row lacks changes nothing. A large run may *rest* once it has settled, and
-is running again if its worker claims it again: see `large/resting.py`.
+is running again if its worker claims it again: see `worker/resting.py`.
 
 A restart is a cancel that waits until no write is unsettled. Only the run's end records it, so
 after a crash any worker can go on from the record.

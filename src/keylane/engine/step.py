@@ -13,7 +13,6 @@ from keylane.calls.transport import ProcessLost
 from keylane.clock import SECOND
 from keylane.engine import tracebacks
 from keylane.engine.host import Host
-from keylane.engine.large.decisions import Decisions
 from keylane.engine.values import Values
 from keylane.errors import StepFailed
 from keylane.journal import entries as e
@@ -63,6 +62,18 @@ class Triggers(Protocol):
     def close(self) -> None: ...
 
 
+class Watch(Protocol):
+    """Reads the decisions of many waits at once: see `large/decisions.py`."""
+
+    def watch(self, token: str, wake: Callable[[], None]) -> None: ...
+
+    def forget(self, token: str) -> None: ...
+
+    def found(self, token: str) -> e.Decision | None: ...
+
+    async def read(self, token: str) -> e.Decision | None: ...
+
+
 class Owner(Protocol):
     """What a step needs of its `Execution`."""
 
@@ -73,7 +84,7 @@ class Owner(Protocol):
     loop: asyncio.AbstractEventLoop
     notifications: int
 
-    def decisions(self) -> Decisions | None: ...
+    def decisions(self) -> Watch | None: ...
 
     def defers(self, step: "Step") -> bool: ...
 
@@ -412,7 +423,7 @@ class Step:
             return await self._read_decision(token, watch)
 
     @contextmanager
-    def _watching(self, token: str) -> Iterator[Decisions | None]:
+    def _watching(self, token: str) -> Iterator[Watch | None]:
         """An effect's row may pass from one run to another, so its step always reads it itself."""
         is_effect = self.recorder.record.waits[token].opened.kind == "effect"
         if is_effect or not (watch := self.execution.decisions()):
@@ -424,7 +435,7 @@ class Step:
         finally:
             watch.forget(token)
 
-    async def _read_decision(self, token: str, watch: Decisions | None) -> e.Decision | None:
+    async def _read_decision(self, token: str, watch: Watch | None) -> e.Decision | None:
         if watch and (found := watch.found(token)):
             return found
         await self.execution.save()

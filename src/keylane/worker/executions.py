@@ -6,7 +6,6 @@ from functools import partial
 from keylane.agents.code import run_agent
 from keylane.clock import SECOND
 from keylane.engine.execution import Execution
-from keylane.engine.large.resting import RestingRuns
 from keylane.engine.lifecycle import execute_run, quarantine_change
 from keylane.engine.step import Begun, Step
 from keylane.journal.entries import Row
@@ -15,6 +14,7 @@ from keylane.journal.record import Record
 from keylane.journal.recorder import Recorder
 from keylane.tracing import current as tracing
 from keylane.worker.host import DatabaseHost
+from keylane.worker.resting import RestingRuns
 
 MAX_HEARTBEAT_GAP = 30
 REPORT_SECONDS = 0.5  # how often `progress()` is passed on

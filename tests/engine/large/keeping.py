@@ -4,7 +4,6 @@ import asyncio
 
 from keylane.agents.code import run_agent
 from keylane.clock import SECOND
-from keylane.engine.large.resting import RestingRuns
 from keylane.engine.lifecycle import execute_run
 from keylane.journal import entries as e
 from keylane.journal.changes import as_text
@@ -13,6 +12,7 @@ from keylane.journal.recorder import Recorder
 from keylane.journal.values import decode
 from keylane.testing.host import MemoryHost, Trial
 from keylane.testing.loop import run
+from keylane.worker.resting import RestingRuns
 
 
 class Worker(MemoryHost):

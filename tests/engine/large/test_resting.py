@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from support.system import write_files
 
 from keylane.engine import execution as executions
-from keylane.engine.large import resting
 from keylane.journal.changes import End
 from keylane.journal.record import Record
 from keylane.testing import Sandbox
+from keylane.worker import resting
 
 LATE = 20_000 * 10**6  # a worker comes so long after a wait was decided
 CODE = """
@@ -108,7 +108,7 @@ def play(project, seed, file, keeps):
     """All that can be seen of the run after each wake."""
     box, chance = Sandbox(project), random.Random(seed)
     memory, calls = box.memory, box.agents["story"].workflow.__globals__["calls"]
-    clock, seen = Clock(memory), []
+    clock, seen, closed, raced = Clock(memory), [], 0, False
     calls.clear()
     file.write_text("as it was")
     workers = [Worker(box, "story", number, keeps) for number in (1, 2)]
@@ -119,6 +119,10 @@ def play(project, seed, file, keeps):
         record = Record(memory.rows(run_id))
         waits = sorted(memory.undecided(run_id), key=lambda it: (it.name, it.detail))
         sent = Counter((it["kind"], it.get("status"), it.get("state")) for it in memory.receipts)
+        # Waits that end in one wake may do so in any order, which decides when progress is told.
+        before, closed = closed, len(record.waits) - len(record.open_waits())
+        if raced := raced or closed > before + 1:
+            del sent["status", "running", None]
         children = open_children(memory, run_id)
         opened = [(it.name, it.detail) for it in waits], sorted(children)
         seen.append((sorted(calls), opened, len(record.outcomes), record.spent // 10**6, sent))
@@ -134,7 +138,7 @@ def play(project, seed, file, keeps):
         due = move.due or clock.at
         seen.append(due // 10**6 - record.started_at // 10**6)
         clock.pass_by(clock.at)
-        match chance.choices(range(8), (60, 10, 15, 5, 3, 3, 1, 1))[0]:
+        match chance.choices(range(8), (60, 10, 15, 5, 3, 3, 2, 2))[0]:
             case 0 | 1 as many if children and chance.random() < 0.5:
                 for name in chance.sample(sorted(children), min(len(children), 1 + 4 * many)):
                     end_child(memory, children[name], chance.choice(("completed", "failed")), name)
@@ -228,6 +232,21 @@ def test_five_times_the_waits_cost_five_times_as_much(project, monkeypatch, kind
         cost(project, kind, 40, room), cost(project, kind, 200, room), strict=True
     ):
         assert many <= 5.4 * few
+
+
+@pytest.mark.parametrize(
+    "action", ["cancel", "migrate", "replan", "recover", "restored", "rejected"]
+)
+def test_only_the_note_of_a_decision_lets_it_go_on(project, action):
+    box = Sandbox(project)
+    worker = Worker(box, "fan")
+    run_id = admit(box, "fan", {"kind": "signal", "count": 64, "room": 64})
+    worker.execute(run_id)
+    assert worker.execute(run_id).keeper
+    box.memory.note(run_id, action, by="ana")
+    worker.execute(run_id)
+    assert worker.continued == (action == "rejected")
+    worker.forget()
 
 
 def test_a_small_run_does_not_rest(project):
