@@ -67,6 +67,7 @@ class Bench(Executions):
             lease_seconds=1,
             max_journal_bytes=2**20,
             artifacts=None,
+            read_on=None,
             executor=executor,
             now=clock.now,
             commit=self.commit,
