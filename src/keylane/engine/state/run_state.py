@@ -3,8 +3,6 @@
 A workflow's own changes are made again by each replay. A call's are stored with its outcome.
 """
 
-import pickle
-from contextlib import suppress
 from typing import Any
 
 from keylane.engine.state import trees
@@ -25,13 +23,13 @@ class RunState:
     fault: str | None = None  # it can no longer be exact, so the run will fail
     _fault_raised = False
     _live: dict[Any, Any] | None = None  # once a workflow has asked for it
-    _fingerprint: bytes | None = None  # of that, when it was last taken in
 
     def __init__(self, record: Record, secrets: set[str], key_path: str | None) -> None:
         self._record = record
         self._secrets = secrets
         self._key_path = key_path
         self._applied: set[int] = set()
+        self._trees = trees.TreeMaker()
         self.tree: Tree = record.state.seen if record.state else {}
         self.doubts: list[
             str
@@ -56,18 +54,12 @@ class RunState:
 
     def sync(self, *, thorough: bool = False) -> bool:
         """Take in what the workflow has changed. Says whether it could."""
-        if self._live is None:
-            return True
-        before, self._fingerprint = self._fingerprint, None
-        with suppress(Exception):  # a pickle is many times quicker to make than a tree
-            self._fingerprint = pickle.dumps(self._live)
-        if thorough or not before or before != self._fingerprint:
-            try:
-                self._accept(trees.tree_of(self._live))
-            except StepFailed as refusal:
-                self._fingerprint = None
-                self.fail(f"the workflow's change was refused: {refusal}")
-                return False
+        try:
+            if self._live is not None:
+                self._accept(trees.tree_of(self._live) if thorough else self._trees.of(self._live))
+        except StepFailed as refusal:
+            self.fail(f"the workflow's change was refused: {refusal}")
+            return False
         return True
 
     def _accept(self, tree: Tree) -> None:
@@ -139,7 +131,6 @@ class RunState:
                 "and let the workflow store it"
             )
         if synced and self._live is not None and not refusal:
-            self._fingerprint = None
             self._graft(self._live, {edit.path[0] for edit in patch.edits}, set(patch.rebound))
 
     def _graft(self, live: dict[Any, Any], changed: set[str], rebound: set[Path]) -> None:

@@ -4,6 +4,7 @@ A key that is not plain text is its own JSON, behind `$:`. So one kind of edit s
 This is a stored format.
 """
 
+import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -37,6 +38,25 @@ def tree_of(state: object) -> Tree:
     return dict(_from_exact(packed.tree or exact.to_exact(value)))
 
 
+class TreeMaker:
+    """`tree_of` for one state, again and again. A key whose pickle is the same keeps its part."""
+
+    def __init__(self) -> None:
+        self._parts: Tree = {}
+        self._pickles: dict[str, bytes] = {}
+
+    def of(self, state: dict[Any, Any]) -> Tree:
+        try:
+            pickles = {name_of(key): pickle.dumps(value) for key, value in state.items()}
+        except Exception:  # `tree_of` says what is wrong, if anything is
+            return tree_of(state)
+        items = zip(pickles.items(), state.items(), strict=False)
+        changed = dict(item for (name, data), item in items if self._pickles.get(name) != data)
+        parts = self._parts | tree_of(changed)
+        self._parts, self._pickles = {name: parts[name] for name in pickles}, pickles
+        return self._parts
+
+
 def value_of(tree: Tree, misfits: list[str] | None = None) -> dict[Any, Any]:
     """A copy. An object that no longer fits its class comes as a dict, and `misfits` is told."""
     data = encode(tree, "the state")
@@ -68,7 +88,7 @@ def require_room(tree: Tree) -> None:
 
 def name_of(key: object) -> str:
     """Of a dict's key, in a tree."""
-    return _name(exact.to_exact(key))
+    return _name(key if type(key) is str else exact.to_exact(key))
 
 
 def named(paths: Iterable[Path]) -> str:
