@@ -39,6 +39,12 @@ class Agent(NamedTuple):
     workflow: str | None = None
     model: str | None = None  # with no workflow it is an LLM agent
     fallback: str | None = None
+    together: bool = False
+
+    @property
+    def has_own_rules(self):
+        """Its runs and its events are not one to one."""
+        return bool(self.burst or self.together)
 
 
 class Poison(NamedTuple):
@@ -97,6 +103,21 @@ FLOW = {
     "falls-back": _ASKS._replace(fallback="scripted/answer"),
     "holds-on": _ASKS,
 }
-AGENTS |= FLOW
+
+# Runs that work together. Their senders and their rules are in `together/`.
+SIGNALS = "signals"  # the topic whose records are signals for `payee`
+TIP_SECONDS = 2
+TICK_SECONDS = 2
+MISSED_AFTER = 3
+SCHEDULES = {"all": ("ticks", "ticks-too"), "latest": ("latest-tick",)}  # by their `catch_up`
+TICKING = {agent for agents in SCHEDULES.values() for agent in agents}
+CHILDREN = {"line": "family.line"} | dict.fromkeys(("part", "triggered", "delayed"), "family.leaf")
+_WORKFLOWS = {"parent": "family.parent", "payee": "keyed.payee", "tally": "keyed.tally"}
+_WORKFLOWS |= CHILDREN | dict.fromkeys(sorted(TICKING), "keyed.tick")
+_JOINS = Agent("queue", _READS + _WRITES, 10, together=True)
+TOGETHER = {name: _JOINS._replace(workflow=workflow) for name, workflow in _WORKFLOWS.items()}
+TOGETHER["desk"] = _JOINS._replace(model="scripted/desk")
+AGENTS |= FLOW | TOGETHER
+SOURCES = [name for name in AGENTS if name not in CHILDREN.keys() | TICKING] + [SIGNALS]
 NEW_NAMES = {name: f"new-{name}" for name in AGENTS}  # after the `rename` fault
 ORIGINALS = {new: name for name, new in NEW_NAMES.items()}

@@ -8,7 +8,8 @@ for an undeclared effect that happened twice.
 A restore forgets calls. After it a step may have another operation id, and a call that has no
 effect may be made again. No effect may.
 
-The rules for poison events are in `bystanders`, and those of flow control in `flow/`.
+The rules for poison events are in `bystanders`, those of flow control in `flow/`, and those of
+children, signals, schedules and state in `together/`.
 """
 
 from bisect import bisect
@@ -19,6 +20,7 @@ from chaos.agents import AGENTS, NEW_NAMES
 from chaos.bystanders import Harm
 from chaos.flow import bursts, limits, turns
 from chaos.records import NEVER, grouped, name_of
+from chaos.together import rules as together
 
 # A call that was about to begin when its worker froze does so within this time of the thaw.
 STRAY_NANOSECONDS = 1_000_000_000
@@ -30,7 +32,7 @@ def check(records):
     """Each kind of violation, with a description of every case. Empty means that all held."""
     history, found = History(records), defaultdict(list)
     rules = _results, _rules, _senders, _steps, _keys, _slots, _verdicts, _remains, _harm
-    for rule in (*rules, bursts.check, limits.check, turns.check):
+    for rule in (*rules, bursts.check, limits.check, turns.check, together.check):
         for kind, case in rule(history):
             found[kind].append(case)
     return dict(found)
@@ -188,7 +190,7 @@ def _steps(history):
         if result.status == "completed" and done != set(AGENTS[name[0]].steps):
             yield "effect_lost", f"{name} completed with only {sorted(done)}"
     for name, calls in history.calls.items():
-        if AGENTS[name[0]].burst:
+        if AGENTS[name[0]].has_own_rules:
             continue
         for step, attempts in grouped(calls, lambda call: call.step).items():
             eras = grouped(attempts, history.era).values()
@@ -202,6 +204,7 @@ def _steps(history):
             if step != "read_only" and len(effects) > 1:
                 yield "effect_twice", f"{name} had its {step} effect {len(effects)} times"
     own = (c for c in history.records.calls if c.step != "read_only" or not AGENTS[c.agent].burst)
+    own = (call for call in own if not AGENTS[call.agent].together)
     for operation_id, calls in grouped(own, lambda call: call.operation_id).items():
         if len({(name_of(call), call.step) for call in calls}) > 1:
             yield "operation_id", f"{operation_id} stands for several steps"
@@ -210,7 +213,7 @@ def _steps(history):
 def _keys(history):
     """A key's calls are made one at a time, run after run and step after step."""
     for (agent, _), calls in grouped(history.records.calls, lambda c: (c.agent, c.key)).items():
-        if AGENTS[agent].burst:
+        if AGENTS[agent].has_own_rules:
             continue
         spans = [(*history.span(call, history.overtaken), call) for call in calls]
         spans = sorted((span for span in spans if span[0] < span[1]), key=lambda span: span[0])

@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from chaos.agents import AGENTS, FLOW, NEW_NAMES, POISONS
+from chaos.together import project as together
 from confluent_kafka import Producer
 
 CODE = Path(__file__).with_name("project")
@@ -24,8 +25,10 @@ def write_project(system, directory, topics, version, *, renamed=False):
     shutil.copytree(CODE, directory, dirs_exist_ok=True)
     with (directory / "tools/destination.py").open("a") as file:
         file.write(f"\nVERSION = {version}\n")
+    names = {name: NEW_NAMES[name] if renamed else name for name in AGENTS}
+    files = together.connectors(topics, names)
     for original, agent in AGENTS.items():
-        name = NEW_NAMES[original] if renamed else original
+        name = names[original]
         spec = {
             "name": name,
             "description": "Calls the destination.",
@@ -37,6 +40,8 @@ def write_project(system, directory, topics, version, *, renamed=False):
             spec |= _poisonous(original)
         elif original in FLOW:
             spec |= _controlled(agent, spec["concurrency"])
+        elif agent.together:
+            spec |= together.fields_of(original)
         elif len(agent.steps) == 1:
             spec |= {"type": "tool", "tool_name": f"destination.{agent.steps[0]}"}
         else:
@@ -45,10 +50,10 @@ def write_project(system, directory, topics, version, *, renamed=False):
             spec["renamed_from"] = original
         if agent.checked:
             spec["health"] = {"deliverable": "orders.delivered"}
-        config = {"topic": topics[original], "auto_offset_reset": "earliest"}
-        connector = {"type": "kafka", "mode": "inbound", "config": config, "agents": [name]}
-        files = {f"agents/{name}.yaml": spec, f"connectors/{original}.yaml": connector}
-        system.write({path: json.dumps(value) for path, value in files.items()}, directory)
+        files[f"agents/{name}.yaml"] = spec
+        if original in topics:
+            files[f"connectors/{original}.yaml"] = together.inbound(topics[original], name)
+    system.write({path: json.dumps(value) for path, value in files.items()}, directory)
 
 
 def _poisonous(name):

@@ -11,6 +11,7 @@ from support.waiting import wait_until
 LOSABLE = ("lanes", "positions", "commands")
 RECOVERY_SECONDS = 300
 READY_SECONDS = 5
+BACKLOG_SECONDS = 60  # for which a command may wait in its topic while the schedulers are away
 # Events still arrive meanwhile, but most of the load and of the other faults meet working nodes.
 SLOW = 0.03
 
@@ -26,6 +27,7 @@ class Losses:
     def restore(self, seconds):
         """Dump PostgreSQL under load, and that much later kill every node and put the dump back."""
         with self.whole_fleet() as running:
+            dumped = time.time()
             backup = dump(self._system, self._system.folder / "dump")
             with self._pace.at(1):
                 time.sleep(seconds)
@@ -33,12 +35,16 @@ class Losses:
                     member.kill()
             self._records.restores.append(time.monotonic_ns())
             with self._readers:
+                together = self._records.together
+                together.forgotten.append((dumped, time.time()))
                 restore(self._system, backup)
-                self._recover("restore")
+                stale = self._recover("restore").get("stale_states", ())
+                together.missed_runs = {each["key"]: each["missed_runs"] for each in stale}
 
     def delete_topic(self, name):
         """Under running nodes, each of which must then refuse, and name it."""
         with self.whole_fleet() as running:
+            began = time.time()
             with self._pace.at(1):
                 time.sleep(0.5)
             with self._records.outage(None, gentle=True):
@@ -47,6 +53,8 @@ class Losses:
                 for member in running:
                     member.await_refusal(self._system.settings.topic(name))
             self._recover(name)
+            if name == "commands":
+                self._records.together.commands_lost.append((began - BACKLOG_SECONDS, time.time()))
 
     @contextmanager
     def whole_fleet(self):
@@ -76,3 +84,4 @@ class Losses:
         self._records.recoveries.append(time.monotonic_ns())
         report = wait_until(recovered, "a recovery", timeout=RECOVERY_SECONDS)
         self.recoveries[loss] = {k: v for k, v in report.items() if k.startswith("runs_")}
+        return report

@@ -4,9 +4,10 @@ import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 
-from chaos.agents import AGENTS, ORIGINALS, POISONS
+from chaos.agents import AGENTS, ORIGINALS, POISONS, TICKING
 from chaos.checker import STRAY_NANOSECONDS
 from chaos.records import Quarantine, read_calls
+from chaos.together import duties
 
 from keylane.artifacts.store import Artifacts
 from keylane.errors import Conflict, Unreachable
@@ -18,7 +19,11 @@ from keylane.operations.waits import decide_approval, list_approvals, list_effec
 from keylane.store.database import connect
 
 NAME = "chaos"
-OF_ONE_EVENT = ("pay", "refund")  # the tools whose argument `n` names one of a run's events
+OF_ONE_EVENT = (
+    "pay",
+    "refund",
+    "write",
+)  # the tools whose argument `n` names one of a run's events
 
 WATCHED = [name for name, it in AGENTS.items() if it.ranked or (it.burst and it.burst.restart)]
 
@@ -47,12 +52,14 @@ class Operator:
             for name in WATCHED:
                 for run in list_runs(db, agent=name, status="queued"):
                     self._records.listed.setdefault(run.run_id, time.monotonic_ns())
+            duties.attend(db, NAME, self._records.together, self._written)
 
     def waiting(self):
-        """The first of whatever has not ended, or still needs a person."""
+        """The first of whatever has not ended, or still needs a person. Ticks never cease."""
         with connect(self._settings) as db:
             statuses = "queued", "running", "waiting", "quarantined"
             runs = [run for status in statuses for run in list_runs(db, status=status)]
+            runs = [r for r in runs if ORIGINALS.get(r.agent_name, r.agent_name) not in TICKING]
             return [f"{run.agent_name} {run.run_id} is {run.status}" for run in runs] + [
                 f"the effect {effect.operation_id} is unknown" for effect in list_effects(db)
             ]
@@ -62,7 +69,7 @@ class Operator:
         run = show_run(db, listed.run_id)
         agent, event = ORIGINALS.get(run.agent_name, run.agent_name), run.payload
         why = "; ".join(listed.quarantine), "\n".join(each.text for each in run.tracebacks)
-        seen = Quarantine(run.run_id, agent, event["key"], event["n"], event.get("fate"), *why)
+        seen = Quarantine(run.run_id, agent, event["key"], event.get("n"), event.get("fate"), *why)
         if seen not in self._records.quarantines:
             self._records.quarantines.append(seen)
         if seen.fate == "poison":
@@ -117,6 +124,9 @@ class Operator:
         self._read()
         return read_calls(self._payments[ORIGINALS.get(agent, agent), key, str(n)])
 
+    def _written(self, agent, key, n):
+        return any(call.done for call in self._paid(agent, key, n))
+
     def _read(self):
         with self._destination.open() as file:
             file.seek(self._read_to)
@@ -126,5 +136,5 @@ class Operator:
             fields = line.split()
             self._lines[fields[4], fields[8]].append(line)
             agent = ORIGINALS.get(fields[5], fields[5])
-            if AGENTS[agent].burst and fields[8] == "undeclared":
+            if AGENTS[agent].has_own_rules and fields[8] == "undeclared":
                 self._payments[agent, fields[6], fields[7]].append(line)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-from chaos.agents import ORIGINALS
+from chaos.agents import ORIGINALS, SIGNALS, TICKING, TOGETHER
+from chaos.together.records import Letter, Run, Sent, Together, place
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
 from msgspec import Struct
 
@@ -39,7 +40,7 @@ class Result(Struct, gc=False):
     run_id: str
     agent_name: str
     status: str
-    source: Source
+    source: Source | None
     output: Any = None
     context: dict[str, Any] = {}
     written: int = 0  # the record's timestamp
@@ -50,6 +51,8 @@ class Result(Struct, gc=False):
 class Verdict(Struct, gc=False):
     run_id: str
     verdict: str
+    workflow_id: str = ""
+    reason: str = ""
 
 
 class Call(Struct, eq=False, gc=False):
@@ -149,6 +152,7 @@ class Records:
     strikes: list[Strike] = field(default_factory=list)
     handed: list[Handed] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
+    together: Together = field(default_factory=Together)
     # These come from the harness.
     listed: dict[str, int] = field(default_factory=dict)  # when a run was first seen to be queued
     approvals: list[tuple[str, int, bool]] = field(default_factory=list)  # key, n, and the answer
@@ -209,7 +213,7 @@ class Topics:
         self._handlers = dict.fromkeys(self._agents, self._event) | {
             f"keylane.{environment}.results": self._result,
             f"keylane.{environment}.verdicts": self._verdict,
-            f"keylane.{environment}.dead-letters": lambda m: records.dead_letters.append(m.value()),
+            f"keylane.{environment}.dead-letters": self._letter,
         }
         self._consumer = Consumer(
             {
@@ -231,12 +235,12 @@ class Topics:
         self._consumer.close()
 
     def read(self):
-        """Take in what has arrived. Says whether there was any."""
+        """Take in what has arrived. Says whether there was any, but for ticks, which never end."""
         news = False
         for message in self._consumer.consume(50_000, 0.2):
             if not (error := message.error()):
-                self._handlers[message.topic()](message)
-                news = True
+                agent = self._handlers[message.topic()](message)
+                news = news or agent not in TICKING
             elif error.code() == KafkaError._PARTITION_EOF:
                 self._reached[message.topic(), message.partition()] = message.offset()
         return news
@@ -252,6 +256,10 @@ class Topics:
             self.read()
 
     def _event(self, message):
+        if self._agents[message.topic()] in (*TOGETHER, SIGNALS):
+            at = place(message.topic(), message.partition(), message.offset())
+            self._records.together.events[at] = msgspec.json.decode(message.value(), type=Sent)
+            return
         event = msgspec.json.decode(message.value(), type=Event)
         event.agent = self._agents[message.topic()]
         self._records.events[Source(message.topic(), message.partition(), message.offset())] = event
@@ -259,8 +267,27 @@ class Topics:
     def _result(self, message):
         result = msgspec.json.decode(message.value(), type=Result)
         result.written = message.timestamp()[1]
-        self._records.results.append(result)
+        if (agent := ORIGINALS.get(result.agent_name, result.agent_name)) in TOGETHER:
+            self._records.together.runs.append(msgspec.json.decode(message.value(), type=Run))
+        else:
+            self._records.results.append(result)
+        return agent
 
     def _verdict(self, message):
         record = msgspec.json.decode(message.value(), type=Verdict)
-        self._records.verdicts[record.run_id].append(record.verdict)
+        if (agent := ORIGINALS.get(record.workflow_id, record.workflow_id)) in TOGETHER:
+            self._records.together.verdicts[record.run_id] = record.verdict
+        elif agent == "keylane.schedules":
+            self._records.together.alarms[record.run_id] = record
+        else:
+            self._records.verdicts[record.run_id].append(record.verdict)
+        return agent
+
+    def _letter(self, message):
+        reason = dict(message.headers())["keylane-reason"]
+        if reason.startswith(b"no run took the signal") or b"may have taken the signal" in reason:
+            letter = msgspec.json.decode(message.value(), type=Letter)
+            letter.in_doubt = b"may have taken" in reason
+            self._records.together.letters.append(letter)
+        else:
+            self._records.dead_letters.append(message.value())

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import shutil
 import sys
 import tempfile
@@ -16,7 +17,15 @@ from pathlib import Path
 
 import msgspec
 from chaos import checker, load
-from chaos.agents import AGENTS, FLOW, LEASE_SECONDS, MAX_ABANDONED_THREADS, ORIGINALS, POISONS
+from chaos.agents import (
+    FLOW,
+    LEASE_SECONDS,
+    MAX_ABANDONED_THREADS,
+    ORIGINALS,
+    POISONS,
+    SIGNALS,
+    SOURCES,
+)
 from chaos.cluster import Cluster
 from chaos.faults import Injector, schedule
 from chaos.fleet import fleet, supervise
@@ -26,9 +35,10 @@ from chaos.losses import Losses
 from chaos.on_call import Operator
 from chaos.pace import Pace
 from chaos.processes import watching
-from chaos.records import Records, Topics, read_calls
+from chaos.records import Records, Topics, name_of, read_calls
 from chaos.renames import Rename
 from chaos.senders import send_and_wait
+from chaos.together import rules, scripts
 from support.system import System
 
 EVENTS = 50_000
@@ -44,9 +54,13 @@ class Trial:
         self.awaited = 0  # the events of senders that wait for their results, beside the load
         self._cluster, self._system, self._destination = cluster, system, destination
         narrow = POISONS.keys() | FLOW.keys()
-        self._sources = {name: system.topic(name, 1 if name in narrow else 2) for name in AGENTS}
+        self._sources = {name: system.topic(name, 1 if name in narrow else 2) for name in SOURCES}
         kafka = system.services.kafka
         self.scripts = Scripts(kafka, self._sources, records, seed, self._calm.is_set)
+        self.together = Scripts(
+            kafka, self._sources, records, seed, self._calm.is_set, scripts.SCRIPTS
+        )
+        self._spares = 0
         self._operator = Operator(system.settings, destination, self.records)
         self._readers = threading.Lock()  # the harness stays out of a schema that is being restored
         self._next_version = system.folder / "project-2"
@@ -58,7 +72,7 @@ class Trial:
     def run(self, events, seconds, faults):
         """Fills `records`, and gives the counts of what was done.
 
-        If the faults have left a mode of flow control unused, a round without faults follows.
+        If the faults have left a mode or a feature unused, a round without faults follows.
         """
         system, records = self._system, self.records
         with (
@@ -68,17 +82,19 @@ class Trial:
             first = self._members[0]
             first.start()
             assert first.await_start(120), "the first node did not become ready"
+            ready = math.ceil(time.time())
             made, recoveries = self._disturb(events, seconds, faults)
+            records.together.ticking = ready, int(time.time())
             self._log("the load and the faults are over")
             kafka = system.services.kafka
             with closing(Topics(kafka, system.environment, self._sources, records)) as topics:
                 self._drain(topics, len(events))
                 self._read_calls()
-                exercised = checker.exercised(checker.History(records))
+                exercised = _exercised(checker.History(records))
                 if not all(exercised.values()):
                     self._log("one more round")
-                    with ThreadPoolExecutor(1) as pool:
-                        self._attend_to([pool.submit(self.scripts.play)])
+                    with ThreadPoolExecutor(2) as pool:
+                        self._attend_to(self._play(pool))
                     self._drain(topics, len(events))
                 self._log("drained")
                 first.stop()
@@ -99,20 +115,23 @@ class Trial:
         locks = {"postgres": injector.locks[self._cluster.postgres], "readers": self._readers}
         losses = Losses(system, members, self.records, pace, log=self._log, **locks)
         rename = Rename(members, self._renamed, losses, pace, seconds)
-        with ThreadPoolExecutor(len(faults) + 3) as pool:
+        with ThreadPoolExecutor(len(faults) + 4) as pool:
             kafka, rate = self._system.services.kafka, len(events) / seconds
             sending = pool.submit(load.send, kafka, self._sources, events, rate, pace)
             waiting = pool.submit(
                 send_and_wait, system.settings, kafka, self._sources, seconds, pace, self._readers
             )
-            playing = pool.submit(self.scripts.play)
+            playing = self._play(pool)
             try:
                 self._attend_to([sending, waiting, *injector.begin(pool, faults, losses, rename)])
             finally:
                 self._calm.set()
-            self._attend_to([playing])
+            self._attend_to(playing)
         self.awaited = waiting.result()
         return injector.made, losses.recoveries
+
+    def _play(self, pool):
+        return [pool.submit(each.play) for each in (self.scripts, self.together)]
 
     def _attend_to(self, futures):
         while not all(future.done() for future in futures):
@@ -136,11 +155,26 @@ class Trial:
         while time.monotonic() < heard + PATIENCE:
             if time.monotonic() > attended + 0.5:
                 self._attend()
+                self._send_spares()
                 attended = time.monotonic()
             if topics.read():
                 heard = time.monotonic()
-            elif len(self.records.results) >= count and self._judged():
+            elif len(self.records.results) >= count and self._judged() and self._settled():
                 return
+
+    def _send_spares(self):
+        """A run may still wait for a signal that a restore has put in doubt."""
+        doubted = [letter for letter in self.records.together.letters if letter.in_doubt]
+        for letter in doubted[self._spares :]:
+            self.together.senders["payee"].send(SIGNALS, letter.key, name="paid", spare=True)
+        self._spares = len(doubted)
+        self.together.flush()
+
+    def _settled(self):
+        seen = set(map(name_of, self.records.together.events.values()))
+        if len(seen) < self.together.sent or any(rules.missing(self.records)):
+            return False
+        return not self._operator.waiting()
 
     def _judged(self):
         events, verdicts = self.records.events, self.records.verdicts
@@ -154,6 +188,10 @@ class Trial:
     def _log(self, text):
         with (self._system.folder / "faults.log").open("a") as log:
             print(datetime.now(UTC).isoformat(), time.monotonic_ns(), text, file=log)
+
+
+def _exercised(history):
+    return checker.exercised(history) | rules.exercised(history)
 
 
 def run_seed(cluster, folder, seed, count=EVENTS, seconds=SECONDS, *, brief=False):
@@ -175,10 +213,12 @@ def run_seed(cluster, folder, seed, count=EVENTS, seconds=SECONDS, *, brief=Fals
         events = load.plan_events(seed, count, brief=brief)
         done = trial.run(events, seconds, schedule(seed, seconds, brief=brief))
     violations, history = checker.check(trial.records), checker.History(trial.records)
-    if idle := [name for name, count in checker.exercised(history).items() if not count]:
+    if idle := [name for name, count in _exercised(history).items() if not count]:
         violations["not_exercised"] = idle
     sent = len(events) + trial.awaited + trial.scripts.sent
     assert len(history.events) == sent, "the checker has not seen every event that was sent"
+    seen = set(map(name_of, records.together.events.values()))
+    assert len(seen) == trial.together.sent, "the checker has not seen every event and signal"
     if violations:
         (folder / "violations.json").write_text(json.dumps(violations, indent=1))
         seen = vars(records) | {"events": list(records.events.items()), "calls": None}
@@ -190,6 +230,8 @@ def run_seed(cluster, folder, seed, count=EVENTS, seconds=SECONDS, *, brief=Fals
         "poison_events": sum(event["fate"] == "poison" for _, event in events),
         "awaited_events": trial.awaited,
         "flow_events": trial.scripts.sent,
+        "together_events": trial.together.sent,
+        "together_runs": len(records.together.runs),
         "faults": sum(done["by_kind"].values()),
         "seconds": round(time.monotonic() - began, 1),
         "violations": {k: {"count": len(v), "first": v[0]} for k, v in violations.items()},

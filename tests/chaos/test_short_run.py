@@ -15,4 +15,5 @@ def test_the_promises_hold_through_every_kind_of_fault(tmp_path):
     assert report["bystanders"]["strikes"].keys() == POISONS.keys()
     assert 0 < report["under_new_names"] < report["events"]
     assert all(each["runs_open"] for each in report["recoveries"].values())
+    assert report["together_runs"] > report["together_events"] > 0
     assert report["results"].keys() == {"completed", "failed", "cancelled"}

@@ -27,6 +27,17 @@ class Models(Provider):
         }
         self.script("chat", self._chat)
         self.script("answer", self._answer_or_refuse)
+        self.script("desk", self._desk)
+
+    def _desk(self, request):
+        """It asks for its event's write, and then answers whatever it is told."""
+        if any(message["role"] == "tool" for message in request.body["messages"]):
+            return says("noted")
+        event = json.loads(next(text for text in request.texts if '"sent"' in (text or "")))
+        key, n, [tool] = event["key"], event["n"], request.tools
+        at, run_id = time.monotonic_ns(), request.system.split()[0]
+        self._records.handed.append(Handed(at, run_id, "desk", key, (n,), n))
+        return calls((tool, {"key": key, "n": n}))
 
     def _answer_or_refuse(self, request):
         agent, key, n = request.texts[-1].split()

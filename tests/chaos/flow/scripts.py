@@ -32,7 +32,12 @@ class Sender:
         key = key or f"k{next(self._keys)}"
         n = self.sent[agent, key]
         event = {"agent": agent, "key": key, "n": n, "ms": ms, "sent": time.monotonic_ns()}
-        self._producer.produce(self._topics[agent], json.dumps(event | fields), key)
+        record = self._topics[agent], json.dumps(event | fields), key
+        if fields.get("twice"):
+            for _ in range(2):
+                self._producer.produce(*record, headers={"keylane-event-id": f"{key} {n}"})
+        else:
+            self._producer.produce(*record)
         self.sent[agent, key] += 1
         return agent, key, n
 
@@ -162,9 +167,9 @@ assert SCRIPTS.keys() | {"holds-on"} == FLOW.keys()
 
 
 class Scripts:
-    def __init__(self, bootstrap, topics, records, seed, over):
+    def __init__(self, bootstrap, topics, records, seed, over, scripts=SCRIPTS):
         """`over` says whether the faults are."""
-        self._failures, self._over = [], over
+        self._failures, self._over, self._scripts = [], over, scripts
         self._producer = Producer(
             {
                 "bootstrap.servers": bootstrap,
@@ -174,24 +179,27 @@ class Scripts:
                 "log_level": 0,
             }
         )
-        self._senders = {
+        self.senders = {
             agent: Sender(self._producer, topics, records, random.Random(f"{agent} {seed}"), over)
-            for agent in SCRIPTS
+            for agent in scripts
         }
 
     @property
     def sent(self):
-        return sum(sender.sent.total() for sender in self._senders.values())
+        return sum(sender.sent.total() for sender in self.senders.values())
 
     def play(self):
         """Until the faults are over, and one whole round at least. Then Kafka has every event."""
-        with ThreadPoolExecutor(len(SCRIPTS)) as pool:
-            list(pool.map(self._rounds, SCRIPTS))
+        with ThreadPoolExecutor(len(self._scripts)) as pool:
+            list(pool.map(self._rounds, self._scripts))
+        self.flush()
+
+    def flush(self):
         assert self._producer.flush(120) == 0
         assert not self._failures, self._failures[0]
 
     def _rounds(self, agent):
-        script = partial(SCRIPTS[agent], self._senders[agent], agent)
+        script = partial(self._scripts[agent], self.senders[agent], agent)
         for _ in script():
             time.sleep(REST_SECONDS)
         while not self._over():
