@@ -237,7 +237,8 @@ class Execution:
         """Whether a step that is being woken has to wait until the run is."""
         if self.resting:
             self._deferred[step] = None
-        return self.resting
+        # A timer can fire just before the suspension is stored, which must still have its time.
+        return self.resting or (self.settled and step.mode == "parked")
 
     @property
     def may_handle_cancel(self) -> bool:
