@@ -140,7 +140,13 @@ def _restated(
             reporter.delivered(entry)
     waits = {wait.token: wait for wait in record.open_waits()}
     for name, wait in reported.waits.items():
-        if wait.state == "open" and not (name in waits or wait.outlives or record.quarantine):
+        # A run that goes on asks anew for a forgotten approval. That of an ended run is lost.
+        stands = (
+            name in record.waits or record.ended
+            if wait.outlives
+            else name in waits or record.quarantine
+        )
+        if wait.state == "open" and not stands:
             closed = structs.replace(wait, at=to_datetime(now), state="closed")
             reporter.outgoing.append(_outgoing(closed))
     for opened in record.outliving_waits():

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import pytest
 import yaml
@@ -227,6 +228,16 @@ def test_a_deploy_never_changes_the_approved_call(shop, change, why):
     assert why in linked.error
     shop.sandbox.deploy(shop.project())
     assert linked.retry().output == "refunded A"
+
+
+def test_a_linked_run_whose_first_run_is_lost_says_that_the_call_may_have_been_made(
+    shop, monkeypatch
+):
+    first = shop.open().say("refund A")
+    monkeypatch.setattr("keylane.testing.host.MemoryHost.journal", AsyncMock(return_value=[]))
+    linked = first.approve()
+    assert (linked.status, shop.did("refund")) == ("failed", [])
+    assert "may have been made before" in linked.error
 
 
 def test_a_retry_of_either_run_repeats_nothing(shop):

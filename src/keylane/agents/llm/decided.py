@@ -43,7 +43,10 @@ async def take_over(steps: Steps, decided: Decided) -> "DecidedCall":
         await step.boundary()
         stored = deferrals.stored_call(await step.host.journal(decided.run_id), decided.token)
         if not stored:
-            raise _not_made(f"the run that asked for it, {decided.run_id}, is no longer kept")
+            raise _not_made(
+                f"the run that asked for it, {decided.run_id}, no longer has it on record. If "
+                "PostgreSQL was restored, the call may have been made before that"
+            )
         misfits: list[str] = []
         try:
             whole = step.values.load(await step.values.fetch(stored), misfits)
