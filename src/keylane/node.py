@@ -73,7 +73,7 @@ class Node:
         try:
             tracing.start()
             self._check_inputs()
-            web = WebServer(self._settings.http_address, self)
+            web = WebServer(self._settings.http_address, self, Role.API in self._roles)
             self.address = web.address
             watches = ReplicationWatch(self._settings, self.not_ready), Watchdog(self.unwell)
             self._begin([web, *watches], self._new_group())

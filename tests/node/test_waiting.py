@@ -19,6 +19,8 @@ def await_waiting(node, cause):
     wait_until(lambda: cause in node.log or not node.running, f"the node to log {cause!r}")
     assert node.get("/healthz") == (200, "ok\n")
     assert node.get("/readyz") == (503, "not ready: starting\n")
+    status, said = node.get("/api/v1/runs")
+    assert (status, "starting" in said) == (503, True)
 
 
 def test_a_node_waits_for_kafka_and_postgresql_and_obeys_a_signal_meanwhile(system):

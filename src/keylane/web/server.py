@@ -12,7 +12,7 @@ import uvloop
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -36,7 +36,8 @@ class WebServer:
 
     name = "http"
 
-    def __init__(self, address: str, node: Probed) -> None:
+    def __init__(self, address: str, node: Probed, api: bool = False) -> None:
+        """With `api`, other paths get 503 until `mount`. No client would repeat a 404."""
         self._node = node
         self._scraping = threading.Lock()
         self._socket = _listen(address)
@@ -47,6 +48,8 @@ class WebServer:
                 Route("/readyz", self._readyz),
             ]
         )
+        if api:
+            self._app.router.default = JSONResponse({"error": "The node is starting."}, 503)
         host = address.rpartition(":")[0] or "0.0.0.0"
         self.address = f"{host}:{self._socket.getsockname()[1]}"
         self.ready = True
