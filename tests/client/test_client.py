@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import httpx2
 import pytest
 from chaos.proxy import Proxy
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SecretStr
 from support.shop import SENDERS, open_shop
 from support.waiting import wait_until
 
@@ -115,6 +115,69 @@ def test_a_key_of_ones_own_makes_one_run(client):
     first, second = (client.run("ship", {"order": "k"}, idempotency_key="№ 1") for _ in "12")
     assert first.run_id == second.run_id
     assert client.run("ship", {"order": "k"}).run_id != first.run_id
+
+
+@pytest.mark.parametrize("header", ["Idempotency-Key", "idempotency-key"])
+def test_a_key_may_be_given_as_the_apis_header(client, header):
+    sent = client.send("ship", {"order": "h"}, headers={header: header})
+    assert client.send("ship", {"order": "h"}, idempotency_key=header) == sent
+    with pytest.raises(UsageError, match="once"):
+        client.send("ship", {}, idempotency_key="a", headers={header: "b"})
+
+
+def test_a_value_that_would_arrive_as_another_is_refused(client):
+    class Login(BaseModel):
+        password: SecretStr | None = None
+        ratio: float = 0
+
+    changed = [
+        ({"logins": [Login(password="hunter2")]}, "get_secret_value"),
+        ({"password": SecretStr("hunter2")}, "get_secret_value"),
+        ({"limit": (1, float("inf"))}, "inf cannot"),
+        (Login(ratio=float("nan")), "nan cannot"),
+        (b'{"order": "raw"}', "bytes"),
+    ]
+    for payload, words in changed:
+        with pytest.raises(TypeError, match=words):
+            client.send("ship", payload)
+    payload = {"order": "**********", "login": Login()}
+    assert client.run("ship", payload).output["login"] == {"password": None, "ratio": 0}
+
+
+def test_forks_and_event_loops_share_no_connection(shop):
+    program = """
+import asyncio, multiprocessing, sys
+from keylane import AsyncClient, Client
+
+client, awaited = Client(*sys.argv[1:]), AsyncClient(*sys.argv[1:])
+
+def ship(order):
+    assert client.run("ship", {"order": order}).key == order
+    assert asyncio.run(awaited.run("ship", {"order": order})).key == order
+
+ship("before")
+ship("again")
+with multiprocessing.get_context("fork").Pool(4) as pool:
+    pool.map(ship, "abcdefgh", 1)
+ship("after")
+"""
+    arguments = [sys.executable, "-c", program, shop.url, shop.system.token]
+    subprocess.run(arguments, check=True, timeout=120)
+
+
+def test_a_proxys_404_in_an_outage_ends_no_call_that_is_under_way(shop):
+    script = iter(["lost", 404, "passed", 404, 521])
+
+    class Ingress(httpx2.HTTPTransport):
+        def handle_request(self, request):
+            if isinstance(step := next(script, "passed"), int):
+                return httpx2.Response(step, text="no backend")
+            if step == "lost":
+                raise httpx2.ReadError("reset")
+            return super().handle_request(request)
+
+    with Client(shop.url, shop.system.token, transport=Ingress()) as client:
+        assert client.run("ship", {"order": "ingress"}).status == "completed"
 
 
 def test_a_wait_outlasts_many_requests_and_an_outage(shop, client, monkeypatch):

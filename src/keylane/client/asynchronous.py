@@ -8,6 +8,7 @@ import httpx2
 from keylane.client.attempts import Answer, Exchange, Request
 from keylane.client.calls import Calls, Headers, Key
 from keylane.client.connection import http_options, request_options
+from keylane.client.pools import Pools
 from keylane.messages.results import Result
 from keylane.messages.run_change import RunChange
 from keylane.messages.runs import RunRef
@@ -17,7 +18,7 @@ T = TypeVar("T")
 
 
 class AsyncClient:
-    """`Client`, for one event loop."""
+    """`Client`, for async code."""
 
     def __init__(
         self,
@@ -28,7 +29,8 @@ class AsyncClient:
         **options: Any,
     ) -> None:
         """`retry_for` is in seconds. The `options` are httpx's, such as `verify`."""
-        self._http = httpx2.AsyncClient(**http_options(url, token, options))
+        options = http_options(url, token, options)
+        self._pools = Pools(lambda: httpx2.AsyncClient(**options))
         self._calls = Calls(retry_for)
 
     async def send(
@@ -90,6 +92,10 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+    @property
+    def _http(self) -> httpx2.AsyncClient:
+        return self._pools.own(asyncio.get_running_loop())
 
     async def _perform(self, exchange: Exchange[T]) -> T:
         answer: Answer = None

@@ -42,15 +42,16 @@ Exchange = Generator[Request | float, Answer, T]
 class Attempts:
     """The tries of one call, which has `seconds` to be answered."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, reached: bool = False) -> None:
         self.failures = 0
+        self._reached = reached
         self._deadline = time.monotonic() + seconds
         self._pause = _FIRST_PAUSE
 
     def ask(self, request: Request) -> Exchange[httpx2.Response]:
         while True:
             answer = yield request
-            if isinstance(answer, httpx2.Response) and answer.status_code not in _PASSING:
+            if isinstance(answer, httpx2.Response) and not self._may_pass(answer):
                 if not answer.is_success:
                     raise _refusal(answer)
                 return answer
@@ -59,6 +60,13 @@ class Attempts:
             yield from self.pause(Unreachable(cause))
             if self.failures.bit_count() == 1:  # the first, the second, the fourth and so on
                 log.warning("Asking again. %s", cause)
+
+    def _may_pass(self, answer: httpx2.Response) -> bool:
+        """Some proxies answer 404, or with a code of their own, while no node is behind them."""
+        if answer.status_code in _PASSING:
+            return True
+        no_node = (answer.status_code == 404 or answer.is_server_error) and not _said(answer)
+        return no_node and (self._reached or self.failures > 0)
 
     def pause(self, otherwise: KeylaneError) -> Exchange[None]:
         if (left := self._deadline - time.monotonic()) <= 0:

@@ -8,6 +8,7 @@ import httpx2
 from keylane.client.attempts import Answer, Exchange, Request
 from keylane.client.calls import Calls, Headers, Key
 from keylane.client.connection import http_options, request_options
+from keylane.client.pools import Pools
 from keylane.messages.results import Result
 from keylane.messages.run_change import RunChange
 from keylane.messages.runs import RunRef
@@ -17,7 +18,7 @@ T = TypeVar("T")
 
 
 class Client:
-    """Sends events to a node, and waits for their results. Threads may share one."""
+    """Sends events to a node, and waits for their results. Threads and forks may share one."""
 
     def __init__(
         self,
@@ -28,7 +29,8 @@ class Client:
         **options: Any,
     ) -> None:
         """`retry_for` is in seconds. The `options` are httpx's, such as `verify`."""
-        self._http = httpx2.Client(**http_options(url, token, options))
+        options = http_options(url, token, options)
+        self._pools = Pools(lambda: httpx2.Client(**options))
         self._calls = Calls(retry_for)
 
     def send(
@@ -81,7 +83,7 @@ class Client:
         return self._perform(self._calls.cancel(run, force))
 
     def close(self) -> None:
-        self._http.close()
+        self._pools.own().close()
 
     def __enter__(self) -> Self:
         return self
@@ -101,6 +103,6 @@ class Client:
                 time.sleep(step)
                 continue
             try:
-                answer = self._http.request(**request_options(step))
+                answer = self._pools.own().request(**request_options(step))
             except httpx2.RequestError as error:
                 answer = error

@@ -10,6 +10,7 @@ from urllib.parse import quote
 import msgspec
 
 from keylane.client.attempts import ANSWER_SECONDS, Attempts, Exchange, Request, decoded
+from keylane.client.bodies import json_body
 from keylane.errors import Conflict, NotFound, StillRunning, Unreachable, UsageError
 from keylane.messages.results import Result
 from keylane.messages.run_change import RunChange
@@ -22,6 +23,7 @@ Headers = Mapping[str, str] | None
 
 POLL_SECONDS = 25  # proxies end a request that is silent for much longer
 _LATE_SECONDS = 5  # for which a silent node may hold a call up, past its timeout
+_KEY_HEADER = "idempotency-key"
 
 
 class Calls:
@@ -30,7 +32,7 @@ class Calls:
 
     def send(self, agent: str, payload: Any, key: Key | None, headers: Headers) -> Exchange[RunRef]:
         path = f"/agents/{_name(agent, 'an agent')}/events"
-        return self._once(RunRef, path, _json(payload), key, headers)
+        return self._once(RunRef, path, json_body(payload), key, headers)
 
     def run(
         self, agent: str, payload: Any, key: Key | None, headers: Headers, timeout: float | None
@@ -45,7 +47,7 @@ class Calls:
     def signal(
         self, run: str | RunRef, name: str, value: Any, key: Key | None
     ) -> Exchange[SentSignal]:
-        path, body = f"/runs/{_id(run)}/signals/{_quoted(name)}", _json(value)
+        path, body = f"/runs/{_id(run)}/signals/{_quoted(name)}", json_body(value)
         return self._once_stored(_id(run), lambda: self._once(SentSignal, path, body, key))
 
     def signal_key(
@@ -54,7 +56,7 @@ class Calls:
         if not isinstance(key, Key) or isinstance(key, bool):
             raise UsageError("A key is text, a whole number or a UUID.")
         path = f"/agents/{_name(agent, 'an agent')}/signals/{_quoted(name)}"
-        return self._once(KeySignal, path, _json(value), once, query={"key": _text(key)})
+        return self._once(KeySignal, path, json_body(value), once, query={"key": _text(key)})
 
     def cancel(self, run: str | RunRef, force: bool) -> Exchange[RunChange]:
         return self._once_stored(_id(run), lambda: self._cancel(_id(run), force))
@@ -68,8 +70,11 @@ class Calls:
         headers: Headers = None,
         query: Mapping[str, str] | None = None,
     ) -> Exchange[T]:
-        key = _checked(key)
-        sent: dict[str, str | bytes] = {**(headers or {}), "idempotency-key": key.encode()}
+        given = {name.lower(): value for name, value in (headers or {}).items()}
+        if key is not None and _KEY_HEADER in given:
+            raise UsageError("Give the idempotency key once, and not in `headers` as well.")
+        key = _checked(given.get(_KEY_HEADER, key))
+        sent: dict[str, str | bytes] = {**given, _KEY_HEADER: key.encode()}
         request = Request("POST", path, body, query or {}, sent)
         try:
             return decoded((yield from Attempts(self._retry_for).ask(request)), kind)
@@ -84,7 +89,7 @@ class Calls:
         while True:
             left = max(0, deadline - time.monotonic())
             wait = min(left, POLL_SECONDS)
-            attempts = Attempts(left if reached else min(left, self._retry_for))
+            attempts = Attempts(left if reached else min(left, self._retry_for), reached)
             try:
                 answer = yield from attempts.ask(_poll(run_id, wait, left))
             except Unreachable as error:
@@ -101,7 +106,7 @@ class Calls:
 
     def _cancel(self, run_id: str, force: bool) -> Exchange[RunChange]:
         attempts = Attempts(self._retry_for)
-        request = Request("POST", f"/runs/{run_id}/cancel", _json({"force": force}))
+        request = Request("POST", f"/runs/{run_id}/cancel", json_body({"force": force}))
         try:
             return decoded((yield from attempts.ask(request)), RunChange)
         except Conflict:
@@ -168,13 +173,3 @@ def _checked(key: Key | None) -> str:
             "An idempotency key is a number, a UUID or printable text with no space at its ends."
         )
     return text
-
-
-def _json(value: Any) -> bytes:
-    return msgspec.json.encode(value, enc_hook=_dumped)
-
-
-def _dumped(value: Any) -> Any:
-    if not hasattr(value, "model_dump"):
-        raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
-    return value.model_dump(mode="json", by_alias=True)
