@@ -160,13 +160,19 @@ def _edit_dict(parent: Tree, name: str, edit: Edit) -> bool:
         if edit.kind == "drop":
             return found is _MISSING
         # Two calls may set one flag or word. Two that arrive at one number have lost a count.
-        is_word = edit.kind == "set" and isinstance(edit.value, str | bool | None)
-        return is_word and same(found, edit.value)
+        return edit.kind == "set" and _is_word(edit.value) and same(found, edit.value)
     elif edit.kind == "drop":
         del parent[name]
     else:
         parent[name] = found + edit.value if edit.kind == "extend" else edit.value
     return True
+
+
+def _is_word(value: Any) -> bool:
+    """Text with a digit may be a sum, a date or a serial number that was worked out."""
+    if isinstance(value, str):
+        return not any(map(str.isdigit, value))
+    return isinstance(value, bool | None)
 
 
 def amended(before: Any, first: Any, second: Any) -> Any:
