@@ -211,6 +211,44 @@ def test_a_retry_asks_before_it_goes_on_without_a_stale_change(flow, seen):
     assert box.state("flow", "a") == {"own": 3, "n": 2}
 
 
+def test_a_retry_does_not_take_an_equal_sum_in_text_for_its_own(flow, seen):
+    box = flow(FAILING)
+    add = "s = context['state']; s['sum'] = str(decimal.Decimal(s.get('sum', 0)) + 5)"
+    failed = box.run("flow", A | {"do": add, "fails": True})
+    box.run("flow", A | {"do": add})
+    seen().append("up")
+    assert [each["message"].count("state['sum']") for each in failed.retry().approvals] == [1]
+
+
+def test_a_reopened_run_asks_before_it_drops_what_a_new_signal_changed(flow):
+    box = flow("""
+        from keylane import WaitTimeout
+
+        try:
+            run.state["sum"] = run.state.get("sum", 0) + await run.signal("paid", timeout=5)
+        except WaitTimeout:
+            pass
+        run.state["last"] = run.id
+    """)
+    unpaid = box.run("flow", A).wait()
+    for amount in (7, 10):
+        box.signal("flow", "paid", amount, key="a")
+    later = box.run("flow", A)
+    reopened = unpaid.retry()
+    assert reopened.status == "waiting" and "state['sum']" in reopened.approvals[0]["message"]
+    assert reopened.reject().status == "failed"
+    assert (allowed := reopened.retry().approve()).status == "completed"
+    assert allowed.retry().status == "completed"  # its signal is no longer new
+    assert box.state("flow", "a") == {"sum": 7, "last": later.id}
+
+
+@pytest.mark.parametrize("copied", ["context.copy()", "copy.copy(context)"])
+def test_a_shallow_copy_of_a_context_shares_it(flow, copied):
+    box = flow(f"""await run.call(do, "import copy; {copied}['state']['n'] = 1")""")
+    box.run("flow", A)
+    assert box.state("flow", "a") == {"n": 1}
+
+
 def test_no_chain_of_reopens_and_retries_counts_twice(flow, seen):
     box = flow(f"""
         run.state["own"] = number = run.state.get("own", 0) + 1

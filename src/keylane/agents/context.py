@@ -155,6 +155,8 @@ class ContextWithState(ContextWithGaps):
     def copy(self) -> dict[str, Any]:
         return dict(self) | {STATE: self[STATE]}
 
+    __copy__ = copy
+
     def whole(self) -> dict[str, Any]:
         return dict(self) | {STATE: value_of(self._tree)}
 

@@ -225,6 +225,7 @@ class Steps:
             return
         if at_end:
             state.take_unasked()
+            state.doubt_amendment()
         if state.doubts and not state.fault:
             doubts, state.doubts = " ".join(state.doubts), []
             terms = self.execution.agent.spec.approval or Approval()

@@ -8,11 +8,12 @@ from keylane import metrics
 from keylane.clock import SECOND
 from keylane.engine.execution import Execution
 from keylane.engine.state import trees
+from keylane.engine.state.run_state import signals_had
 from keylane.errors import StepFailed
 from keylane.journal import entries as e
 from keylane.journal.changes import Write, as_text
 from keylane.journal.record import Record, SalvagedRecord
-from keylane.journal.state.patches import Edit, Tree, amended, edits_between, patched, same
+from keylane.journal.state.patches import Edit, Tree, edits_between, patched, same
 from keylane.journal.state.rows import WRITE, Held, StateChange, StateRow
 from keylane.journal.values import decode
 from keylane.lanes.keys import DotPath, decimal_key_text, decode_exactly, key_text, lane_id
@@ -25,7 +26,7 @@ async def read(execution: Execution) -> list[str]:
     record, row = execution.record, StateRow()
     if record.event.key is not None:
         row = await execution.host.state(record.event.lane)
-    earlier, applied = await _already_applied(execution)
+    earlier, applied, signals = await _already_applied(execution)
     misfits: list[str] = []
     tree = _as_classes_are(decode(row.value or "{}"), misfits)
     if earlier is not None:
@@ -39,7 +40,7 @@ async def read(execution: Execution) -> list[str]:
         ]
     secrets = trees.secrets_of(tree) | trees.secrets_of(earlier or {})
     execution.values.secrets |= secrets
-    held = Held(tree, row.clears, row.expires, earlier, applied, tuple(sorted(secrets)))
+    held = Held(tree, row.clears, row.expires, earlier, applied, tuple(sorted(secrets)), signals)
     execution.recorder.add(e.StateRead(execution.recorder.stamp(), held))
     if row.missed_runs:
         _warn(execution, f"A restore lost what {row.missed_runs} run(s) changed in this state.")
@@ -58,17 +59,17 @@ def _as_classes_are(tree: Tree, misfits: list[str]) -> Tree:
     return trees.tree_of(trees.value_of(tree, misfits))
 
 
-async def _already_applied(execution: Execution) -> tuple[Tree | None, tuple[Edit, ...]]:
-    """If a run of the same event has completed: the state before that, and what it changed."""
+async def _already_applied(execution: Execution) -> tuple[Tree | None, tuple[Edit, ...], int]:
+    """If a run of the same event has completed: the state before, its change and its signals."""
     linked = execution.record.event.retry_of
     while linked and (rows := await execution.host.journal(linked)):
         record = SalvagedRecord(rows)
         if record.state and record.state_kept is not None:
-            return record.state.seen, record.state_kept
+            return record.state.seen, record.state_kept, signals_had(record)
         if record.state:
-            return record.state.earlier, record.state.applied
+            return record.state.earlier, record.state.applied, record.state.signals
         linked = record.event.retry_of
-    return None, ()
+    return None, (), 0
 
 
 class Outcome(NamedTuple):
@@ -109,9 +110,7 @@ def count_refusal(execution: Execution) -> None:
 
 def _amendment(execution: Execution, held: Held, tree: Tree) -> Outcome:
     """Only what a reopened run has done differently, and only where no later run has been."""
-    first, _ = patched(held.seen, held.applied)
-    own = amended(held.seen, first, tree)
-    stored, conflicts = patched(held.tree, edits_between(first, own))
+    own, stored, conflicts = held.amended_to(tree)
     trees.require_room(stored)
     if conflicts:
         _warn(

@@ -19,6 +19,11 @@ def patch_of(call: e.StepState) -> Patch | None:
     return call.context.state if call.context else None
 
 
+def signals_had(record: Record) -> int:
+    ended = (step.finished for step in record.steps if step.asked.kind == "signal")
+    return sum(1 for outcome in ended if outcome and not outcome.failure)
+
+
 class RunState:
     fault: str | None = None  # it can no longer be exact, so the run will fail
     _fault_raised = False
@@ -102,6 +107,18 @@ class RunState:
                 self._applied.add(-call.made_at)
                 self._apply(patch_of(call), call.asked, inherited=True)
         return sorted({call.asked.name for call in calls if not call.asked.call})
+
+    def doubt_amendment(self) -> None:
+        """At a reopened run's end. No other run gets a signal that it took, so that must count."""
+        held = self._record.state
+        if not held or held.earlier is None or signals_had(self._record) <= held.signals:
+            return
+        if self.sync() and (conflicts := held.amended_to(self.tree)[2]):
+            self.doubts.append(
+                "This run has taken a signal that the run it reopens did not have, and changed "
+                f"{trees.named(conflicts)}, which a later run has changed too. The later value "
+                "stays, and no other run gets the signal."
+            )
 
     def _apply(self, patch: Patch | None, asked: e.Asked, inherited: bool) -> None:
         if not patch:

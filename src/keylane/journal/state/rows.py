@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from keylane.journal.state.patches import Edit, Tree
+from keylane.journal.state.patches import Edit, Path, Tree, amended, edits_between, patched
 
 WRITE = "state"  # the kind of its `Write`
 
@@ -44,8 +44,15 @@ class Held(Struct, frozen=True, omit_defaults=True):
     earlier: Tree | None = None
     applied: tuple[Edit, ...] = ()
     secrets: tuple[str, ...] = ()
+    signals: int = 0  # how many the run had that made that change
 
     @property
     def seen(self) -> Tree:
         """What the run's code begins with."""
         return self.tree if self.earlier is None else self.earlier
+
+    def amended_to(self, tree: Tree) -> tuple[Tree, Tree, list[Path]]:
+        """Of a reopened run: its event's state, the one to store, and where later runs prevail."""
+        first, _ = patched(self.seen, self.applied)
+        own = amended(self.seen, first, tree)
+        return own, *patched(self.tree, edits_between(first, own))
