@@ -14,7 +14,7 @@ round_wanted = threading.Event()
 
 
 def hurry() -> None:
-    """Someone is waiting to be told of an end: this process's next round need not keep the pace."""
+    """Someone is waiting for an end or a child: this process's next round need not keep pace."""
     round_wanted.set()
     outbox_written.set()
 

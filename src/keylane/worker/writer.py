@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import psycopg
 import structlog
 
+from keylane.engine.child_rows import WRITE_KIND as CHILDREN
 from keylane.errors import KeylaneError
 from keylane.journal.changes import Change
 from keylane.settings import Settings
 from keylane.store.arguments import commit_arguments, commit_query
 from keylane.store.database import DatabaseRefused, first_line, schema_name
 from keylane.store.failures import TRANSIENT, misconfigured
+from keylane.store.outbox import hurry
 from keylane.store.pool import Pool
 from keylane.store.sql import SQL
 
@@ -213,6 +215,8 @@ class Writer:
         head, *runs = await self._execute(
             SQL[query], (self._worker, self._number, room, greedy, *stored, *besides)
         )
+        if besides and any(each.kind == CHILDREN for it in changes for each in it.writes):
+            hurry()  # a parent that awaits its children in turn would wait a round for each
         if len(runs) == MAX_CLAIMS:
             self.claim(greedy)
         claimed = [Claimed(*run[:3]) for run in runs]
