@@ -4,6 +4,8 @@ A family is a parent's event with all that descends from it. Its *members* are n
 key, and a member has several runs only if it was retried.
 """
 
+from operator import contains
+
 from chaos.records import grouped
 
 DELAY = 2  # as project/workflows/family.py has it
@@ -33,7 +35,15 @@ class Family:
             lost = any(together.forgot(run.ended) for run in self.attempts)
         else:
             lost = together.forgot(at) or together.was_on_its_way(at)
-        return [["failed", "completed"], *([["failed"]] if lost else [])]
+        endings = [["failed", "completed"], *([["failed"]] if lost else [])]
+        if self.attempts and together.forgot(self.attempts[0].ended):
+            endings.append(["failed", "failed"])  # its new first line fails as the old one did
+        return endings
+
+    def most_starts(self):
+        """The retry of a run that a restore forgot asks anew. It may still repeat no write."""
+        ends = (run.ended for run in self.runs if run.status != "completed")
+        return max(len(self.attempts), 1) if any(map(self._records.together.forgot, ends)) else 1
 
     def owes_delayed_child(self):
         """A cancel may come before it is asked for. A restore loses that of a run that ended."""
@@ -77,7 +87,8 @@ def _starts(family, _):
     for member, runs in family.members.items():
         first = [run.run_id for run in runs if "retry_of" not in run.context]
         completed = [run.run_id for run in runs if run.status == "completed"]
-        if len(first) > 1 or len(completed) > 1 or len(runs) > len(family.attempts or runs):
+        most = max(len(first), len(completed))
+        if most > family.most_starts() or len(runs) > len(family.attempts or runs):
             yield "child_twice", f"has {member} as {[(run.run_id, run.status) for run in runs]}"
 
 
@@ -89,15 +100,19 @@ def _outputs(family, history):
             "line": [("part", run.key)],
         }.get(run.agent, [])
         outputs = [
-            child.output
+            [
+                child.output
+                for child in family.members.get(member, ())
+                if child.status == "completed"
+            ]
             for member in wanted
-            for child in family.members.get(member, ())
-            if child.status == "completed"
         ]
-        if len(outputs) < len(wanted) or run.output["awaited"] != outputs:
+        given = run.output["awaited"]
+        if len(given) != len(wanted) or not all(map(contains, outputs, given)):
             yield "wrong_output", f"{run.run_id} has {run.output}, and its children {outputs}"
         if run.agent == "parent":
-            if {child.run_id for child in family.of("delayed")} - {run.output["delayed"]}:
+            others = {child.run_id for child in family.of("delayed")} - {run.output["delayed"]}
+            if len(others) >= family.most_starts():
                 yield "wrong_output", f"{run.run_id} was told another id than its delayed child's"
         elif not any(c.done and c.step == "undeclared" for c in _calls(family, run, history)):
             yield "effect_lost", f"{run.agent} {run.run_id} completed without its write"

@@ -257,6 +257,15 @@ def test_a_restore_loses_only_the_delayed_child_of_a_run_that_it_forgot(story):
     assert story.kinds() == set()
 
 
+def test_the_retry_of_a_forgotten_run_may_start_new_children_but_repeat_no_write(story):
+    story.run_again("part-3")
+    assert story.kinds() == {"child_twice"}
+    story.forget("line-3")
+    assert story.kinds() == set()
+    story.write_again("part-3")
+    assert story.kinds() == {"effect_twice"}
+
+
 def test_a_signal_is_in_doubt_only_if_a_run_of_its_key_was_forgotten(story):
     story.together.letters.append(Letter("k", 0, in_doubt=True))
     story.forget("payee-0")
