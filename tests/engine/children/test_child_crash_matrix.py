@@ -134,6 +134,33 @@ def test_a_restored_parent_joins_the_children_that_the_dump_lacks(world, tmp_pat
 
 
 @pytest.mark.outage
+def test_the_children_of_a_retry_are_in_doubt_if_the_dump_lacks_the_earlier_ones(world, tmp_path):
+    node = world.start()
+    next_in_chain = ["start", "child", do(["write", "anew"]), 3600]
+    family = child(child(["write", "paid"], agent="slow"), next_in_chain)
+    sent = world.send("parent", ["hold", "ask"], family, ["fail_until", "mended"])
+    world.held("ask")
+    backup = dump(world, tmp_path / "dump")
+    world.open("ask")
+    assert sent.result()["status"] == "failed"
+    node.stop()
+
+    restore(world, backup)
+    world.json("recover")
+    vars(world).pop("sender")
+    world.start()
+    world.open("mended")
+    again = world.retry(sent)
+    wait_until(lambda: world.json("effects", "list") or len(world.writes("")) > 1, what="a doubt")
+    assert world.writes("") == ["paid"]
+    [effect] = world.json("effects", "list")
+    world.json("effects", "resolve", effect["resume_token"], "--happened", '"paid"')
+    assert (again.result()["status"], world.writes("")) == ("completed", ["paid"])
+    [(delayed,)] = world.db.execute("select submit from children where due is not null")
+    assert "restored_at" not in delayed  # or an agent that schedules itself would doubt for good
+
+
+@pytest.mark.outage
 def test_a_child_whose_command_was_lost_is_sent_again(world):
     scheduler, worker = world.start("router", "scheduler", wait=False), world.start("worker")
     sent = world.send("parent", ["hold", "send"], child(["write", "a"]))

@@ -76,7 +76,7 @@ class Children:
 
         Returns its run id. If it `is_new`, no child can have that id yet.
         """
-        host, event = self._execution.host, self._record.event
+        host = self._execution.host
         if not (agent := await host.agent_named(name)):
             hint = suggestion(name, host.project.agents)
             raise StepFailed(f"the project has no agent named {name[:100]!r}{hint}")
@@ -84,7 +84,7 @@ class Children:
         at = max(due, self._recorder.stamp())
         run_id = submits.child_run_id(at, digest(id.encode()))
         terms = agent, host.names, payload, run_id, at, due >= step.state.asked.at + SECOND
-        submit = submits.child_submit(event, id, step.state.asked.at, *terms)
+        submit = submits.child_submit(self._record, id, step.state.asked.at, *terms)
         child = submit.event
         assert child.parent
         self._write(
@@ -215,7 +215,9 @@ class Children:
         ledger = own if child.has_ledger or not child.event.retry_of else child.event.retry_of
         submit = child.linked(submits.child_run_id(at, digest(own.encode())), at, ledger)
         parent = submits.parent_of(self._record.event, answer.id)
-        submit = structs.replace(submit, event=structs.replace(submit.event, parent=parent))
+        doubt = submits.inherited_doubt(self._record) or submit.event.restored_at
+        event = structs.replace(submit.event, parent=parent, restored_at=doubt)
+        submit = structs.replace(submit, event=event)
         successor = {"holder": submit.event.run_id, "submit": as_text(submit), "retries": own}
         self._follow(answer, child, shared=len(child.events) > 1, due=0, **successor)
 

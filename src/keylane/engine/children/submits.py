@@ -6,6 +6,7 @@ from msgspec import structs
 
 from keylane.errors import ArgumentError, StepFailed
 from keylane.ids import first_id_at
+from keylane.journal.record import Record
 from keylane.lanes import keys
 from keylane.lanes.payloads import BadEvent, Payload
 from keylane.lanes.submits import rules_of, submit_for
@@ -31,8 +32,19 @@ def parent_of(event: Event, link: str, delayed: bool = False) -> Parent:
     return Parent(event.run_id, event.agent, root, depth, link)
 
 
+def inherited_doubt(parent: Record, delayed: bool = False) -> int | None:
+    """The restore that may have forgotten the same child, asked for under another id.
+
+    Doubt that a child only inherited does not cross a delay, or a chain would have it for good.
+    """
+    event = parent.event
+    if delayed and event.parent and parent.restores == (event.restored_at,):
+        return None
+    return max(parent.restores, default=None)
+
+
 def child_submit(
-    parent: Event,
+    record: Record,
     link: str,
     asked_at: int,
     agent: Agent,
@@ -43,6 +55,7 @@ def child_submit(
     delayed: bool,
 ) -> Submit:
     """`asked_at` is the time of the parent's step. Raises `StepFailed`."""
+    parent = record.event
     if (above := parent_of(parent, link, delayed)).depth > MAX_DEPTH:
         raise StepFailed(
             f"{agent.name} was not started: children may be nested {MAX_DEPTH} deep, and this run "
@@ -66,6 +79,7 @@ def child_submit(
         MAX_PAYLOAD_BYTES,
         announced=True,
         parent=above,
+        restored_at=inherited_doubt(record, delayed),
         trace=trace and structs.replace(trace, parent=step_span_id(parent.run_id, asked_at)),
     )
     if submit.event.tenant is not None:
