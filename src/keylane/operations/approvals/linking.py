@@ -13,8 +13,9 @@ def linked_submit(first: Record, token: str, decision: Decision, run_id: str, at
     """It has the first run's event, so its key, tenant, session and erasure are the same."""
     outcome = cast("DecidedOutcome", decision.outcome)
     decided = Decided(token, first.event.run_id, outcome, decision.reason)
-    not_taken = dict.fromkeys(("parent", "restored_at", "rewind", "written_at"))
-    return first.linked(run_id, at, None, decided=decided, **not_taken)
+    not_taken = dict.fromkeys(("parent", "rewind", "written_at"))
+    doubt = max(first.restores, default=None)  # it may have asked before, and been forgotten
+    return first.linked(run_id, at, None, decided=decided, restored_at=doubt, **not_taken)
 
 
 def closing_receipt(wait: WaitRow, at: int) -> Outgoing:
