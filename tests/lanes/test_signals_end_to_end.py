@@ -38,6 +38,20 @@ def letter(orders, text):
     return only
 
 
+@pytest.mark.parametrize(
+    ("command", "ending"),
+    [
+        ("signals list --agent=ordr", "did you mean 'order'?"),
+        ("state list --agent=ordr", "did you mean 'order'?"),
+        ("state show ordr 1", "did you mean 'order'?"),
+        ("signal order paid", "give --key."),
+    ],
+)
+def test_a_mistyped_command_names_its_mistake(orders, command, ending):
+    done = orders.cli(*command.split())
+    assert done.returncode and done.stderr.strip().endswith(ending)
+
+
 def test_payments_reach_their_orders_early_or_late_in_order_and_once(orders):
     orders.pay(42, 1, 1, 2)
     orders.place("42", payments=3, event="e1")  # an event is no duplicate of a signal

@@ -101,6 +101,7 @@ def signal(
 ) -> None:
     """Send a signal to a run, or to a key. It is kept until a run waits for it."""
     from keylane.operations import waits
+    from keylane.operations.runs import agent_names
 
     if key is not None:
         if token is not None:
@@ -110,6 +111,8 @@ def signal(
     if keep_for is not None:
         raise UsageError("--keep-for needs --key. A run's own signal is kept until the run ends.")
     with database() as db:
+        if target in agent_names(db):
+            raise UsageError(f"{target} is an agent. To signal one of its keys, give --key.")
         once_arrived(db, target)
         sent = waits.signal(
             db, artifacts(), target, name, _bytes(value), user(), token=token, once=event_id

@@ -102,7 +102,7 @@ def find_person(
     known = {each.agent for each in namings.all() if each.known} | stored
     for agent in sorted(wanted - known):
         if not found[agent]:
-            raise NotFound(f"No agent is named {agent!r}{suggestion(agent, known)}.")
+            raise NotFound(f"No agent is named {agent!r}{suggestion(agent, known) or '.'}")
     unread = framed.doubt([each.letter_id for letters in theirs.values() for each in letters])
     return Search([each for _, each in sorted(found.items()) if each], unread)
 

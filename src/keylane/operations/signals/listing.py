@@ -10,6 +10,7 @@ from keylane.lanes.keys import lane_id
 from keylane.messages.agents import AgentSummary
 from keylane.messages.api import MAX_TOTAL
 from keylane.messages.waits import KeySignal
+from keylane.operations.finding.filters import names_of
 from keylane.operations.queries import rows_of
 from keylane.operations.signals.storing import stored_signal
 from keylane.store.database import Database
@@ -26,6 +27,8 @@ def list_kept(
 ) -> list[KeySignal]:
     """Oldest first. For the next page, give the last one's `signal_id` as `after`."""
     rows = rows_of(db, "list_kept_signals", **_filters(db, agent, key), after=after, limit=limit)
+    if agent and not rows:
+        names_of(db, agent)  # refuses an unknown one
     return [_shown(row) for row in rows]
 
 

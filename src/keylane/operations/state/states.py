@@ -4,9 +4,8 @@ from keylane.errors import NotFound
 from keylane.lanes.keys import lane_id
 from keylane.messages.api import MAX_TOTAL
 from keylane.messages.state.states import ClearedState, StateDetail, StateSummary
+from keylane.operations.finding.filters import names_of
 from keylane.operations.queries import as_struct, from_text, require_text, rows_of, structs_of
-from keylane.operations.runs import agent_names
-from keylane.project.problems import suggestion
 from keylane.store.database import Database
 from keylane.store.renames import read_names
 
@@ -26,7 +25,10 @@ def list_states(
 ) -> list[StateSummary]:
     """In the order of their ids. `only` is one of those."""
     filters = {"agent": agent, "after": after, "limit": limit, "only": only}
-    return structs_of(db, StateSummary, "list_states", **filters)
+    found = structs_of(db, StateSummary, "list_states", **filters)
+    if agent and not found:
+        names_of(db, agent)  # refuses an unknown one
+    return found
 
 
 def count_states(db: Database, agent: str | None = None) -> int:
@@ -43,8 +45,7 @@ def show_state_of(db: Database, agent: str, key: str) -> StateDetail:
     try:
         return show_state(db, state_id_of(db, agent, key))
     except NotFound:
-        if {agent, *read_names(db).others(agent)}.isdisjoint(known := agent_names(db)):
-            raise NotFound(f"No agent is named {agent!r}{suggestion(agent, known)}.") from None
+        names_of(db, agent)  # refuses an unknown one
         raise NotFound(f"{agent} has no state for the key {key!r}.") from None
 
 
