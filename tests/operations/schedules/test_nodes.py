@@ -95,6 +95,10 @@ def test_ticks_run_and_a_skip_is_shown_everywhere_until_it_is_acknowledged(ticki
     assert report["action"] == "send what is still needed, and acknowledge"
     assert "needs a person" in node.get("/", ticking.token)[1]
     assert 'class="badge stuck"' in node.get("/connectors", ticking.token)[1]
+    _, page = node.get(
+        f"/verdict?workflow_id=keylane.schedules&run_id={report['run_id']}", ticking.token
+    )
+    assert "about ticks of a" in page and "Reported as queued" not in page
     [listed] = ticking.json("connectors", "list")
     [agent] = listed["agents"]
     assert agent["last_tick_at"] < agent["next_tick_at"] and agent["skipped"] > 500

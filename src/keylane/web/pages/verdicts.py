@@ -5,6 +5,7 @@ from pydantic import AwareDatetime
 from starlette.responses import RedirectResponse, Response
 
 from keylane.errors import NotFound
+from keylane.messages.receipts import SCHEDULES
 from keylane.messages.verdicts import ACKNOWLEDGEABLE, NEEDS_PERSON, Counted, VerdictName
 from keylane.operations import verdicts
 from keylane.operations.clearing import acknowledging
@@ -58,4 +59,6 @@ def verdict_page(request: Request, db: Database, workflow_id: str, run_id: str) 
         raise NotFound("There is no verdict for that workflow id and run id.")
     if (workflow_id, run_id) in verdicts.run_states(db, found):
         return RedirectResponse(link("/runs", run_id), 303)
-    return operator_page(request, db, "verdict", verdict=found[0])
+    return operator_page(
+        request, db, "verdict", verdict=found[0], of_schedule=workflow_id == SCHEDULES
+    )
