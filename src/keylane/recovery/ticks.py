@@ -37,6 +37,7 @@ def settle_schedules(
     db.execute(SQL["clear_sent_ticks"])
     if not restored:
         return
+    db.execute(SQL["clear_shelved"])  # their ticks may have run since the backup
     at, stored = now(db), read_rows(db)
     wanted = declared_rows(project, read_names(db).after(project, []), at)
     if not (stored or wanted):

@@ -64,6 +64,11 @@ class Clockwork:
         self.turn(project)
         return project
 
+    def restart(self, project):
+        register(self.db, self.settings, project)
+        self.db.execute("update workers set expires_at = 9e18")
+        self.turn(project)
+
     def stop(self, project):
         self.db.execute("delete from workers where deployment = %s", [project.deployment])
 
@@ -114,6 +119,7 @@ def works(database, tmp_path):
     for table in ["schedules", "sent_ticks", "outbox", "workers", "deployments", "renamed_agents"]:
         db.execute(f"delete from {table}")
     db.execute("delete from paused_agents; delete from environment")
+    db.execute("delete from shelved_schedules")
     return Clockwork(settings, db, tmp_path)
 
 
@@ -255,6 +261,44 @@ def test_a_schedule_that_comes_back_owes_nothing(works):
     works.turn(old, at="03:30")
     works.turn(old, at="04:00")
     assert works.sent() == ["aa 04:00"]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "catch_up", "sent", "alarms"),
+    [
+        (None, "latest", ["aa 02:00"], 1),
+        (None, "all", ["aa 01:00", "aa 02:00"], 0),
+        (None, "none", [], 1),
+        ("0 9 * * *", "all", ["aa 01:00", "aa 02:00"], 0),
+        ("30 1 * * *", "all", ["aa 01:30"], 0),  # its own tick has taken their place
+    ],
+)
+def test_a_restart_beside_an_old_worker_is_downtime(works, earlier, catch_up, sent, alarms):
+    old = works.deploy(earlier)
+    works.set("00:40")
+    new = works.deploy(catch_up=catch_up)
+    works.stop(new)
+    works.turn(old, at="01:00:10" if earlier is None else "00:59")
+    works.turn(old, at="01:30")
+    works.set("02:10")
+    works.restart(new)
+    works.turn(new)
+    assert (works.sent(), len(works.alarms())) == (sent, alarms)
+    works.stop(new)
+    works.turn(old, at="02:20")
+    works.restart(new)
+    works.turn(new, at="03:00")
+    assert (works.sent(), len(works.alarms())) == ([*sent, "aa 03:00"], alarms)
+
+
+def test_another_deployment_after_a_rollback_owes_nothing(works):
+    old = works.deploy(None)
+    works.set("00:40")
+    works.stop(works.deploy())
+    works.turn(old, at="00:50")
+    works.set("02:10")
+    works.turn(works.deploy(catch_up="all"), at="03:00")
+    assert (works.sent(), works.alarms()) == (["aa 03:00"], [])
 
 
 def test_housekeeping_removes_the_schedules_of_a_project_that_has_none(works):

@@ -77,6 +77,13 @@ def read_rows(db: Database) -> list[Row]:
     return [Row(**each._asdict()) for each in found]
 
 
+def read_shelved(db: Database, wanted: Row, deployment: str) -> Row | None:
+    """The row as it was when an older deployment took over from this one."""
+    fields = {key: getattr(wanted, key) for key in ("name", "original", "expression", "timezone")}
+    found = rows_of(db, "read_shelved", deployment=deployment, **fields)
+    return msgspec.structs.replace(wanted, **found[0]._asdict()) if found else None
+
+
 def store(
     db: Database,
     old: Row | None,
@@ -86,6 +93,7 @@ def store(
     deployment: str | None = None,
     ticks: Sequence[Sent] = (),
     receipts: Sequence[Outgoing] = (),
+    shelve: Row | None = None,
 ) -> bool:
     """False if another writer came first, or if `deployment` is no longer the one that ticks."""
     commands = [msgspec.json.encode(each.submit) for each in ticks]
@@ -106,6 +114,7 @@ def store(
         times=[each.at for each in ticks],
         commands=commands,
         record=record,
+        shelve=shelve and as_text(shelve),
     )
     if stored and record:
         hurry()

@@ -16,7 +16,7 @@ from keylane.lanes.submits import rules_of, submit_for
 from keylane.lanes.ticks import tick_event_id, tick_payload, tick_run_id
 from keylane.operations.queries import rows_of
 from keylane.operations.schedules import alarms
-from keylane.operations.schedules.rows import Row, Sent, declared, read_rows, store
+from keylane.operations.schedules.rows import Row, Sent, declared, read_rows, read_shelved, store
 from keylane.operations.schedules.rules import BATCH, Due, Gap, due, gap_in, matched
 from keylane.project.model import Project
 from keylane.project.renames import Names
@@ -67,6 +67,11 @@ def take_turn(db: Database, project: Project) -> int:
     return max(min([PAUSE, *(at - state.now for at in turn.take())]), 0)
 
 
+def _settled(row: Row, until: int) -> Row:
+    """Once its ticks up to that time have been sent or reported."""
+    return structs.replace(row, next_at=max(row.next_at, row.cron.next_after(until)))
+
+
 class _Turn:
     def __init__(self, db: Database, project: Project, now: int, restored_at: int | None) -> None:
         self._db, self._project, self._now, self._restored_at = db, project, now, restored_at
@@ -79,13 +84,20 @@ class _Turn:
         for old, new in matched(read_rows(self._db), wanted):
             if old and new:
                 times.append(self._advance(old, new))
-            elif new and self._store(None, new):
-                next_tick = new.cron.local(new.next_at).isoformat()
-                log.info("schedule added", connector=new.name, agent=new.agent, next=next_tick)
-                times.append(new.next_at)
+            elif new:
+                times.append(self._add(self._shelved(new) or new))
             elif old:
                 self._remove(old)
         return times
+
+    def _add(self, row: Row) -> int:
+        if self._store(None, row):
+            next_tick = row.cron.local(row.next_at).isoformat()
+            log.info("schedule added", connector=row.name, agent=row.agent, next=next_tick)
+        return row.next_at
+
+    def _shelved(self, wanted: Row) -> Row | None:
+        return read_shelved(self._db, wanted, self._project.deployment)
 
     def _advance(self, old: Row, wanted: Row) -> int:
         """Ticks that fell due under its earlier times are still owed."""
@@ -112,13 +124,20 @@ class _Turn:
             new = structs.replace(
                 new, last_at=sent[-1].at, last_run_id=sent[-1].submit.event.run_id
             )
+        shelve = None
+        if retimed:
+            shelve = structs.replace(_settled(row, now), last_at=new.last_at)
+            # A tick by the older deployment's times has stood in for those by its own.
+            if (earlier := self._shelved(wanted)) and earlier.last_at == new.last_at:
+                new = structs.replace(new, next_at=earlier.next_at)
         if new != old:
-            self._store(old, new, sent, [*filter(None, gaps)])
+            self._store(old, new, sent, [*filter(None, gaps)], shelve)
         return now + PAUSE if held else new.next_at
 
     def _remove(self, row: Row) -> None:
-        gap = gap_in(row.cron, row.next_at - 1, self._now - row.missed_after - 1)
-        if self._store(row, None, gaps=[gap] if gap else []):
+        missed = self._now - row.missed_after - 1
+        gap = gap_in(row.cron, row.next_at - 1, missed)
+        if self._store(row, None, gaps=[gap] if gap else [], shelve=_settled(row, missed)):
             log.info("schedule removed", connector=row.name, agent=row.agent)
 
     def _tick(self, row: Row, at: int) -> Sent:
@@ -142,7 +161,12 @@ class _Turn:
         return Sent(at, submit)
 
     def _store(
-        self, old: Row | None, new: Row | None, sent: Sequence[Sent] = (), gaps: Sequence[Gap] = ()
+        self,
+        old: Row | None,
+        new: Row | None,
+        sent: Sequence[Sent] = (),
+        gaps: Sequence[Gap] = (),
+        shelve: Row | None = None,
     ) -> bool:
         row, now = new or old, self._now
         assert row
@@ -150,7 +174,9 @@ class _Turn:
         if row.alarm and not new:
             reports.append(alarms.over(row.alarm, None, now))
         receipts, own = [*map(alarms.to_health, reports)], self._project.deployment
-        if not store(self._db, old, new, now, deployment=own, ticks=sent, receipts=receipts):
+        if not store(
+            self._db, old, new, now, deployment=own, ticks=sent, receipts=receipts, shelve=shelve
+        ):
             return False
         metrics.TICKS.labels(row.name, row.agent, "sent").inc(len(sent))
         for gap in gaps:

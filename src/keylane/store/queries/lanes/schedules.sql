@@ -30,6 +30,9 @@ from schedules s, lateral (
 ) away
 order by name, agent;
 
+-- name: last_introduction
+select coalesce(max(introduced_at), 0) from deployments;
+
 -- name: store_schedule
 -- Adds, changes or, with no `row`, removes one. It stores nothing if that has been written since it
 -- was read, or if the writer names a `deployment` that does not tick now.
@@ -58,6 +61,21 @@ with may as (
     returning 1
 ), stored as (
     select from added union all select from changed union all select from removed
+), shelved as (
+    insert into shelved_schedules
+    select name, original, expression, timezone, next_at, last_at, last_run_id, skipped,
+        %(deployment)s, now_us()
+    from stored, json_populate_record(null::schedules, %(shelve)s::json)
+    where %(shelve)s::json is not null
+    on conflict (name, original) do update set (
+        expression, timezone, next_at, last_at, last_run_id, skipped, shelved_by, shelved_at
+    ) = (
+        excluded.expression, excluded.timezone, excluded.next_at, excluded.last_at,
+        excluded.last_run_id, excluded.skipped, excluded.shelved_by, excluded.shelved_at
+    )
+), unshelved as (
+    delete from shelved_schedules s using added, given g
+    where (s.name, s.original) = (g.name, g.original) or s.shelved_at < ({last_introduction})
 ), noted as (
     insert into sent_ticks
     select t.run_id, g.name, g.original, t.at, now_us(), t.command from stored, given g,
@@ -67,6 +85,14 @@ with may as (
     where %(record)b::bytea is not null
 )
 select true from stored;
+
+-- name: read_shelved
+-- What an older deployment has put aside, unless another has been introduced since.
+select next_at, last_at, last_run_id, skipped from shelved_schedules s
+where (name, original, expression, timezone) = (%(name)s, %(original)s, %(expression)s, %(timezone)s)
+    and shelved_at >= ({last_introduction})
+    and (select introduced_at from deployments where id = s.shelved_by)
+        < (select introduced_at from deployments where id = %(deployment)s);
 
 -- name: forget_sent_ticks
 delete from sent_ticks where run_id = any (array(
@@ -89,8 +115,8 @@ where verdict = 'stuck' and not acknowledged and split_part(id, ' ', 2) = split_
 -- name: clear_sent_ticks
 delete from sent_ticks;
 
+-- name: clear_shelved
+delete from shelved_schedules;
+
 -- name: locate_schedules
 select from schedules limit 0;
-
--- name: last_introduction
-select coalesce(max(introduced_at), 0) from deployments;
