@@ -108,7 +108,7 @@ async def _before(steps: Steps, guard: Guard) -> Any:
         content = await steps.hook("before", middleware, steps.content())
     if steps.agent.spec.type == "llm":
         given = content or steps.content()
-        return await guard.rescan(lambda: given, bool(content)) or given
+        return await guard.rescan(lambda: given, bool(content) or steps.shows_origin) or given
     payload = _as_payload(content) if content else steps.input
     left = await guard.rescan(lambda: decode(payload), bool(content))
     return encode(left, "the payload") if left else payload

@@ -1,5 +1,6 @@
 """An LLM agent's content: made from the payload, changed by middleware, and put to the model."""
 
+from base64 import b64decode
 from typing import Any
 
 import msgspec
@@ -20,8 +21,10 @@ _events = msgspec.json.Decoder(list[dict[str, Raw]]).decode
 _encode = msgspec.json.Encoder().encode
 
 
-def content_of(payload: bytes, collected: bool = False, triggered: bool = False) -> dict[str, Any]:
-    """The payload's JSON, without where it was read, and then a part for each of its files.
+def content_of(
+    payload: bytes, collected: bool = False, triggered: bool = False, with_origin: bool = False
+) -> dict[str, Any]:
+    """The payload's JSON, by default without where it was read, and a part for each of its files.
 
     In a run that has `collected` its events, each is there once, under `_events`. One that was
     `triggered` with only a message and files gets the message itself.
@@ -30,8 +33,8 @@ def content_of(payload: bytes, collected: bool = False, triggered: bool = False)
     if collected and (events := _events_in(fields)):
         for name in repeated(fields, events[-1]):
             del fields[name]
-        fields[EVENTS] = Raw(_encode([_shown(each, files) for each in events]))
-    text = _encode(_shown(fields, files)).decode()
+        fields[EVENTS] = Raw(_encode([_shown(each, files, with_origin) for each in events]))
+    text = _encode(_shown(fields, files, with_origin)).decode()
     if triggered and fields.keys() <= {"message", "files"}:
         message, listed = (decode(fields.get(name, b"[]")) for name in ("message", "files"))
         is_text = isinstance(message, str) and message.strip()
@@ -48,9 +51,15 @@ def _events_in(fields: dict[str, Raw]) -> list[dict[str, Raw]]:
         return []
 
 
-def _shown(fields: dict[str, Raw], files: list[Any]) -> dict[str, Raw]:
+def _shown(fields: dict[str, Raw], files: list[Any], with_origin: bool) -> dict[str, Raw]:
     """Its files' data is moved to `files`."""
-    fields.pop(ORIGIN, None)
+    if (
+        (sent := fields.pop(ORIGIN, None))
+        and with_origin
+        and isinstance(origin := decode(sent), dict)
+    ):
+        origin.pop("headers", None)
+        fields[ORIGIN] = Raw(_encode(origin))
     entries, before = decode(fields["files"]) if "files" in fields else None, len(files)
     for entry in entries if isinstance(entries, list) else ():
         if file := attachment(entry):
@@ -59,6 +68,12 @@ def _shown(fields: dict[str, Raw], files: list[Any]) -> dict[str, Raw]:
     if len(files) > before:
         fields["files"] = Raw(_encode(entries))
     return fields
+
+
+def with_bytes(content: dict[str, Any]) -> dict[str, Any]:
+    """As middleware gets it: each file's data is decoded."""
+    text, *files = content["parts"]
+    return content | {"parts": [text, *(it | {"data": b64decode(it["data"])} for it in files)]}
 
 
 def question_of(content: Any, headers: HiddenHeaders) -> Message:

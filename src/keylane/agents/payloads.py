@@ -1,5 +1,6 @@
 """An event's payload, as the type that a workflow's or a tool's annotation names."""
 
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Raw
@@ -17,15 +18,31 @@ from keylane.project.tools import Tool
 
 
 class Wrapped(dict[str, Any]):
-    """A value that is no object, under `message`. Connic's tool agents look under `input`."""
+    """A value that is no object, under `message`.
+
+    Connic's tool agents look under `input`, or for the fields of a model's JSON. Both are found.
+    """
+
+    __slots__ = ("_found",)  # with a `__dict__`, it could not be stored as a plain dict is
+    _found: dict[str, Any]
+
+    @property
+    def _others(self) -> dict[str, Any]:
+        if not hasattr(self, "_found"):
+            self._found = {"input": (message := super().get("message"))}
+            with suppress(ValueError, RecursionError):
+                if isinstance(message, str) and isinstance(fields := decode(message), dict):
+                    self._found |= fields
+        return self._found
 
     def __missing__(self, name: str) -> Any:
-        if name != "input":
-            raise KeyError(name)
-        return self["message"]
+        return self._others[name]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self._others
 
     def get(self, name: str, default: Any = None) -> Any:
-        return super().get("message" if name == "input" and name not in self else name, default)
+        return self[name] if name in self else default  # noqa: SIM401
 
 
 def with_input(keywords: dict[str, Any]) -> dict[str, Any]:

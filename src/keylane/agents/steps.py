@@ -13,7 +13,7 @@ from keylane.agents import approvals
 from keylane.agents.arguments import Arguments
 from keylane.agents.browser.approvals import StandingApprovals
 from keylane.agents.callables import Invocation
-from keylane.agents.content import content_of
+from keylane.agents.content import content_of, with_bytes
 from keylane.agents.context import Context, ContextWithGaps, ContextWithState
 from keylane.agents.defaults import defaults_of
 from keylane.agents.triggers import by_model
@@ -41,6 +41,7 @@ from keylane.journal.values import (
     masked_detail,
     request_digest,
 )
+from keylane.project.annotations import ORIGIN
 from keylane.project.builtin.triggers import TRIGGERS
 from keylane.project.model import BUILTIN_TOOLS, Agent
 from keylane.project.spec import Approval
@@ -58,6 +59,28 @@ Defer = Callable[[Invocation, str | None], Awaitable[str | None]]
 
 class _PutOff(Exception):
     """Its argument is what the model is told."""
+
+
+def _from_text(result: Any, given: str) -> Any:
+    """What `after` middleware has made of a value's JSON. None keeps the value."""
+    if not isinstance(result, str):
+        return result
+    if result == given:
+        return None
+    with suppress(ValueError):
+        if isinstance(value := decode(result), dict | list):
+            return value
+    return result
+
+
+def _text_hint(error: Exception, response: Any) -> str:
+    if isinstance(response, str):
+        return ""
+    if isinstance(error, AttributeError):
+        expects_text = error.obj is response and hasattr(str, error.name or "")
+    else:
+        expects_text = isinstance(error, TypeError) and "must be str" in str(error)
+    return ". To get the response as JSON text, write `response: str`" if expects_text else ""
 
 
 class Steps:
@@ -109,12 +132,17 @@ class Steps:
         """For conditions and keys."""
         return dict(as_json(self.context().whole()))
 
+    @property
+    def shows_origin(self) -> bool:
+        """A model gets `_kafka` only if its prompt speaks of it."""
+        spec = self.agent.spec
+        return spec.type == "llm" and ORIGIN in (spec.system_prompt or "")
+
     def content(self) -> dict[str, Any]:
         if self.agent.spec.type == "llm":
             record = self.execution.record
-            return content_of(
-                self.input, record.collects, not self.outer and is_triggered(record.event)
-            )
+            triggered = not self.outer and is_triggered(record.event)
+            return content_of(self.input, record.collects, triggered, self.shows_origin)
         return {"role": "user", "parts": [{"text": self.input.decode()}]}
 
     def takes(self, kind: str, wanted: object) -> bool:
@@ -142,10 +170,17 @@ class Steps:
         async def perform(step: Step) -> Any:
             step.new_triggers = triggers
             values, context, step.exact = deepcopy(given), self.context(), exact
+            if kind == "before":
+                values = [with_bytes(values[0])]
             if kind == "after":
                 used = msgspec.to_builtins(step.recorder.record.usage)
                 context.offer(token_usage=used, duration_ms=self.execution.spent() // 1000)
             try:
+                if kind == "after" and self.agent.after_takes_text and type(values[0]) is not str:
+                    text = encode(values[0], what).decode()
+                    return _from_text(
+                        await self._invoke(step, kind, function, (text, context)), text
+                    )
                 result = await self._invoke(step, kind, function, (*values, context))
             finally:
                 step.context = await context.stored(step.values)
@@ -169,14 +204,15 @@ class Steps:
         except Exception as error:
             if isinstance(error, AbortTool) and kind == "before_tool":
                 raise
-            raise StepFailed(f"{_HOOK_NAMES[kind]} failed: {describe(error)}") from None
+            hint = _text_hint(error, arguments[0]) if kind == "after" else ""
+            raise StepFailed(f"{_HOOK_NAMES[kind]} failed: {describe(error)}{hint}") from None
 
     async def rerun_middleware(self, step: Step, context: Context | None) -> None:
         """Before a retry. It can renew the context, but the call keeps its arguments."""
         if self.agent.spec.retry_options.rerun_middleware:
             context = self.context() if context is None else context
             context.offer(retry_attempt=step.state.attempts)
-            arguments = self.content(), context
+            arguments = with_bytes(self.content()), context
             own, step.new_triggers = step.new_triggers, self._triggers_before
             try:
                 await self._invoke(step, "before", self.agent.middleware_before, arguments)

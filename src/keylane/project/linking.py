@@ -277,6 +277,8 @@ class Linker:
                     title = f"the {role} `{name}`"
                     function = signatures.with_context(defined[name], title, *functions[name])
                     setattr(self.agent, f"{role}_{name}", function)
+                    if (role, name) == ("middleware", "after"):
+                        self.agent.after_takes_text = signatures.takes_text(defined[name])
             if folder == "middleware" and callable(defined.get("cleanup")):
                 raise LoadError(unsupported("cleanup"), function=defined["cleanup"])
             if not functions.keys() & defined.keys():

@@ -10,7 +10,7 @@ from keylane.project.checks.state import state_warnings
 from keylane.project.code import ProjectCode
 from keylane.project.documents import YamlNode
 from keylane.project.fields.connectors import ConnectorSpec
-from keylane.project.fields.slips import slips_in, unknown_origin_field
+from keylane.project.fields.slips import holds_by_default, slips_in, unknown_origin_field
 from keylane.project.model import Agent
 from keylane.project.problems import Problem
 from keylane.project.spec import ApprovalRule, ToolRule
@@ -74,8 +74,26 @@ def _rule_warnings(
     rules: Sequence[ToolRule | ApprovalRule], node: YamlNode, *field: str
 ) -> Iterator[Problem]:
     for index, rule in enumerate(rules):
-        for cause in slips_in(rule.condition) if rule.condition else ():
+        causes = [*slips_in(rule.condition)] if rule.condition else []
+        if not causes and isinstance(rule, ToolRule) and holds_by_default(rule.condition or "null"):
+            causes.append(
+                f"{rule.reference} is offered when this condition's field is missing; to hide it "
+                "then, begin with `path != null and`, or else say so with `path == null or`"
+            )
+        for cause in causes:
             yield Problem(node.at(*field, index), cause)
+
+
+def left_out_members(agent: Agent, layers: Sequence[YamlNode]) -> Iterator[Problem]:
+    """Of the `agents` in its defaults. Connic would add those to the sequence's own."""
+    lists = [found for each in layers if (found := each.plain().get("agents"))]
+    inherited = [name for found in lists if isinstance(found, list) for name in found]
+    if left := [*dict.fromkeys(str(name) for name in inherited if name not in agent.spec.agents)]:
+        yield Problem(
+            layers[-1].at("agents"),
+            f"these agents replace those of _defaults.yaml, so {', '.join(left)} will not run in "
+            f"{agent.name}; list every member here",
+        )
 
 
 def connector_warnings(spec: ConnectorSpec, node: YamlNode) -> Iterator[Problem]:

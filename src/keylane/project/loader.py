@@ -17,7 +17,7 @@ from keylane.project.documents import YamlNode, overlay, read_document
 from keylane.project.fields.change_events import change_event_warnings
 from keylane.project.lifespan import link_lifespan
 from keylane.project.linking import Linker, check_server_rules
-from keylane.project.lint import connector_warnings, warnings_for
+from keylane.project.lint import connector_warnings, left_out_members, warnings_for
 from keylane.project.model import Agent, Project
 from keylane.project.problems import InvalidProject, LoadError, Place, Problem
 from keylane.project.renames import agent_hint
@@ -59,6 +59,7 @@ class _Loader:
         self.code = ProjectCode(directory, self.sources)
         self.agents: dict[str, Agent] = {}
         self.nodes: dict[str, YamlNode] = {}
+        self.layers: dict[str, list[YamlNode]] = {}  # each agent's defaults, and then its file
         self.names: set[str] = set()  # of broken agents too: naming one is not a second problem
 
     def project(self, objections: Objections) -> Project:
@@ -84,6 +85,8 @@ class _Loader:
             for name, agent in self.agents.items()
             for warning in warnings_for(agent, self.nodes[name], self.code)
         }
+        for name, agent in self.agents.items():
+            warnings.update(left_out_members(agent, self.layers[name]) if agent.members else ())
         warnings.update(child_warnings(self.agents.values()))
         rules = {name: agent.spec.concurrency for name, agent in self.agents.items()}
         keys = {name: rule.key for name, rule in rules.items() if rule}
@@ -131,7 +134,7 @@ class _Loader:
         for path, node in documents.items():
             if path.stem != "_defaults":
                 layers = [defaults[each] for each in reversed(path.parents) if each in defaults]
-                self._load_agent(functools.reduce(overlay, [*layers, node]), path.stem)
+                self._load_agent([*layers, node], path.stem)
 
     def _defaults(self, node: YamlNode) -> YamlNode:
         assert isinstance(node.value, dict)
@@ -142,7 +145,8 @@ class _Loader:
         validate(AgentSpec, shared, self.problems, partial=True)
         return shared
 
-    def _load_agent(self, node: YamlNode, stem: str) -> None:
+    def _load_agent(self, layers: list[YamlNode], stem: str) -> None:
+        node = functools.reduce(overlay, layers)
         spec = validate(AgentSpec, node, self.problems)
         if spec is None:
             self.names.add(str(node.plain().get("name") or stem))
@@ -155,6 +159,7 @@ class _Loader:
         self.names.add(spec.name)
         self.agents.setdefault(spec.name, agent)
         self.nodes.setdefault(spec.name, node)
+        self.layers.setdefault(spec.name, layers)
 
     def _link_members(self) -> None:
         sequences = {n: a for n, a in self.agents.items() if a.spec.type == "sequential"}

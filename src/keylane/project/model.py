@@ -38,6 +38,7 @@ class Agent:
     middleware_after: Function | None = None
     hook_before: Function | None = None
     hook_after: Function | None = None
+    after_takes_text: bool = False  # its `after` middleware has `response: str`
     deliverable: Function | None = None
     custom_guardrails: dict[str, Function] = field(default_factory=dict)  # by name
     output_schema: dict[str, Any] | None = None

@@ -44,6 +44,12 @@ def with_context(function: Function, role: str, *parameters: str) -> Function:
     return adapted
 
 
+def takes_text(function: Function) -> bool:
+    """Whether its first parameter is annotated `str`."""
+    parameters = [*Tool.of(function).signature.parameters.values()]
+    return any(each.annotation in (str, "str") for each in parameters[:1])
+
+
 def check_workflow(function: Function) -> None:
     if not any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function)))):
         raise _signature_error(function, "a workflow must be `async def f(run, payload)`")

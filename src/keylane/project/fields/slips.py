@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from keylane.messages.events import Origin
 from keylane.project.annotations import ORIGIN
-from keylane.project.conditions import Condition, split_path
+from keylane.project.conditions import Condition, ConditionError, split_path
 from keylane.project.problems import suggestion
 
 _ORIGIN_FIELDS = (*Origin.__struct_fields__, "headers")
@@ -43,6 +43,18 @@ def slips_in(text: str) -> Iterator[str]:
                 root, steps = split_path(node)
                 if root == "input" and steps[:-1] == [ORIGIN]:
                     yield from filter(None, [unknown_origin_field(str(steps[1]), "it is null")])
+
+
+def holds_by_default(text: str) -> bool:
+    """Whether it holds with all of its fields missing, and does not ask about null."""
+    condition = Condition(text)
+    words = {ast.unparse(it) for it in ast.walk(condition.expression) if isinstance(it, ast.expr)}
+    if words & {"null", "None"} or not words & {"input", "context"}:
+        return False
+    try:
+        return condition.holds(input={}, context={})
+    except ConditionError:
+        return False
 
 
 def _is_value(node: ast.expr) -> bool:
