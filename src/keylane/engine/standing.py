@@ -116,9 +116,8 @@ async def review(step: Step, request: Request | None, approved: bool, *also: str
 
 def _why(call: e.StepState, suspects: list[e.StepState]) -> str:
     later = ", ".join(sorted({each.asked.name for each in suspects}))
-    advice = (
-        "" if all(each.undoes for each in suspects) else ". @tool(undoes=...) says that for you"
-    )
+    can_declare = call.asked.kind not in e.CHILDREN and not all(each.undoes for each in suspects)
+    advice = ". @tool(undoes=...) says that for you" if can_declare else ""
     return (
         f"{call.asked.name} happened, but {later} came after it and may have undone it. Say "
         f"whether it --stands or was --undone{advice}"

@@ -5,9 +5,10 @@ import threading
 
 import httpx
 import pytest
-from engine.children.family_project import do, files
+from engine.children.family_project import do
+from engine.children.family_world import FamilyWorld
 from support.waiting import wait_until
-from support.world import Sent, World
+from support.world import Sent
 
 from keylane.operations import agents, control, retention, waits
 from keylane.operations.erasure import erasing
@@ -33,8 +34,9 @@ async def ask(payload: dict):
 
 @pytest.fixture(scope="module")
 def world(services, tmp_path_factory):
-    with World(services, tmp_path_factory.mktemp("families"), {"KEYLANE_API_TOKEN": TOKEN}) as it:
-        it.write(files())
+    with FamilyWorld(
+        services, tmp_path_factory.mktemp("families"), {"KEYLANE_API_TOKEN": TOKEN}
+    ) as it:
         it.agent("hanging", "plain", health={"stuck_after": 1})
         it.write({"tools/asking.py": ASKING})
         it.agent("asker", "", tool_name="asking.ask", max_concurrent_runs=2)
@@ -160,11 +162,35 @@ def test_the_commands_the_api_and_the_pages_show_a_family(world):
             return re.findall(r'id="child-(\w+)"', http.get(path, params=asked).text)
 
         assert (rows(), rows(children="delayed")) == (done[:50], [delayed])
+        assert "not known yet" in http.get(path, params={"children": "delayed"}).text
+        assert "<dt>Created</dt>" not in http.get(f"/runs/{delayed}").text
         assert rows(cursor=done[49]) == [*done[50:], delayed]
         assert f'href="{path}"' in http.get(f"/runs/{done[0]}").text
         assert done[-1] in http.get("/runs", params={"parent": sent.run_id}).text
         gauge = 'keylane_open_children{agent="doubler",state="delayed"} 1.0'
         wait_until(lambda: gauge in http.get("/metrics").text, "the gauge")
+
+
+def test_a_childs_retry_answers_for_it_after_its_parent_has_ended(world):
+    sent = world.send("child", ["agent", "hasty", do(["fail_until", "mended"])], key="ended")
+    assert sent.result()["status"] == "failed"
+    first = world.retry(child_of(world, sent))
+    assert first.result()["status"] == "failed"
+    assert first.run_id in {
+        it["run_id"] for it in world.json("runs", "list", "--parent", sent.run_id)
+    }
+    world.open("mended")
+    assert (second := world.retry(first)).result()["status"] == "completed"
+    [child] = children_of(world, sent.run_id)
+    assert (child.status, child.answered_by, child.error) == ("completed", second.run_id, None)
+
+
+def test_a_retry_that_awaits_a_child_says_so(world):
+    steps = ["fail_until", "later"], ["agent", "hasty", do(["signal", "go"])]
+    sent = world.send("child", *steps, key="says")
+    assert sent.result()["status"] == "failed"
+    world.open("later")
+    assert "waits for its child run of hasty" in world.cli("runs", "retry", sent.run_id).stderr
 
 
 def holds(world, text):

@@ -168,6 +168,8 @@ def _awaited(run: StoredRun) -> str:
         name = run.record.steps[wait.step].asked.name
         if wait.limit:
             return wait.limit
+        if wait.kind == "child":
+            return f"its child run of {name}"
         if wait.kind in ("effect", "settle"):
             return f"word on whether its write {name} took effect"
         if wait.kind in ("approval", "signal"):

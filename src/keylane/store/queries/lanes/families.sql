@@ -1,6 +1,17 @@
+-- name: retries_of_holder
+-- Part of other queries: a child's holder and its retries, which a parent follows only while it waits.
+with recursive chain(run_id, depth) as (
+    select c.holder, 0
+    union all
+    select retried_as, depth + 1 from chain, lateral (
+        select retried_as from ended where run_id = chain.run_id and retried_as is not null offset 0
+    ) linked
+)
+select * from chain
+
 -- name: child_states
 -- Part of other queries: a parent's children, each with the run that answers for it.
-select c.run_id, c.holder, c.agent, c.awaited and c.answer is null as awaited, c.asked_at, c.due,
+select c.run_id, latest.run_id as holder, c.agent, c.awaited and c.answer is null as awaited, c.asked_at, c.due,
     coalesce(l.key, e.key) as key, e.ended_at, coalesce(e.error, to_json(c.refusal)::text) as error,
     case
         when l.quarantine is not null then 'quarantined'
@@ -10,12 +21,13 @@ select c.run_id, c.holder, c.agent, c.awaited and c.answer is null as awaited, c
         when e.status is not null then e.status
         when c.refusal is not null then 'refused'
         when c.due is not null then 'delayed'
-        when c.answer is null then 'arriving'
+        when c.answer is null or latest.depth > 0 then 'arriving'
         else 'removed'
     end as status
 from children c
-left join lateral (select * from live where run_id = c.holder offset 0) l on true
-left join lateral (select * from ended where run_id = c.holder offset 0) e on true
+cross join lateral (select * from ({retries_of_holder}) own order by depth desc limit 1) latest
+left join lateral (select * from live where run_id = latest.run_id offset 0) l on true
+left join lateral (select * from ended where run_id = latest.run_id offset 0) e on true
 where c.parent = %(parent)s
 
 -- name: list_children
@@ -30,7 +42,8 @@ select status, count(*) from ({child_states}) c group by status order by status;
 
 -- name: ids_of_children
 select run_id from children where parent = %(parent)s
-union select holder from children where parent = %(parent)s and holder is not null;
+union select own.run_id from children c, lateral ({retries_of_holder}) own
+where parent = %(parent)s and holder is not null;
 
 -- name: read_awaited
 -- How many children a run awaits, the first of them, and the run's verdict if that is `stuck`.
