@@ -3,12 +3,12 @@
 import time
 from contextlib import suppress
 
+from chaos.together.children import KEYS
+
 from keylane.errors import Conflict
 from keylane.operations.control import cancel, retry
 from keylane.operations.runs import list_runs
 from keylane.operations.waits import decide_approval, list_approvals
-
-LINES = 3
 
 
 def attend(db, name, together, written):
@@ -16,7 +16,7 @@ def attend(db, name, together, written):
     for run in list_runs(db, agent="parent", status="waiting"):
         fate, serial = run.key.split(".")
         if fate == "cancel" or (
-            fate == "cancel-late" and written("part", "a", int(serial) * LINES)
+            fate == "cancel-late" and written("part", "a", int(serial) * len(KEYS))
         ):
             with suppress(Conflict):
                 cancel(db, run.run_id, name)
