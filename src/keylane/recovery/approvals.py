@@ -5,7 +5,9 @@ from typing import Any
 
 from keylane.journal.changes import as_text
 from keylane.journal.entries import Decision
+from keylane.messages.receipts import Wait
 from keylane.operations.queries import rows_of
+from keylane.recovery.topic_reader import RunReceipts
 from keylane.store.database import Database
 
 
@@ -22,3 +24,12 @@ def release_lost_runs(db: Database, ended: Collection[str]) -> None:
     absent = [run_id for (run_id,) in rows_of(db, "absent_linked_runs")]
     lost = [run_id for run_id in absent if run_id not in ended]
     rows_of(db, "forget_linked_runs", ids=absent, lost=lost)
+
+
+def lost(
+    db: Database, receipts: Mapping[str, RunReceipts], open_runs: Collection[str]
+) -> list[Wait]:
+    """The open approvals that PostgreSQL has forgotten, and that no run will ask for again."""
+    waits = [it for id, run in receipts.items() if id not in open_runs for it in run.outliving()]
+    known = {token for (token,) in rows_of(db, "known_waits", tokens=[it.wait_id for it in waits])}
+    return [wait for wait in waits if wait.wait_id not in known]

@@ -359,6 +359,7 @@ class Merge:
         republisher = Republisher(self._kafka.settings, self._runs, receipts, self.now)
         republisher.restate(restated, self._owed_results(), self._finishes)
         republisher.fail_lost(self.lost_runs)
+        republisher.disown(approvals.lost(self._db, receipts, still_open))
         republisher.cancel_abandoned(self._abandoned)
         counts = (len(self._kafka.partitions(name)) for name in ("commands", "results"))
         self.records += (results := republisher.results(*counts))

@@ -16,7 +16,7 @@ from keylane.journal.record import Record, SalvagedRecord
 from keylane.journal.recorder import result_of
 from keylane.journal.values import MAX_PUBLISHED_BYTES
 from keylane.messages.commands import Event, Finish
-from keylane.messages.receipts import EffectState, Receipt, Status, receipt_key
+from keylane.messages.receipts import EffectState, Receipt, Status, Wait, receipt_key
 from keylane.messages.results import Result, result_headers
 from keylane.messages.verdicts import RunStatus
 from keylane.recovery.endings import continued_in
@@ -64,6 +64,12 @@ class Republisher:
             self._add_result(run_id, run_id, _encode(result), None)
             ends.append(_status(agent, run_id, "failed", self._now))
         self._runs.apply(Change("", outgoing=[end]) for end in ends)
+
+    def disown(self, approvals: Iterable[Wait]) -> None:
+        """Nobody can decide these. With no deadline, their runs are `uncertain` at once."""
+        at = to_datetime(self._now)
+        lost = (_outgoing(structs.replace(each, at=at, deadline=None)) for each in approvals)
+        self._runs.apply(Change("", outgoing=[each]) for each in lost)
 
     def cancel_abandoned(self, agents: Mapping[str, str]) -> None:
         """By run id. Their events have other runs, so these get no result."""

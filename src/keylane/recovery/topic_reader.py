@@ -75,6 +75,9 @@ class RunReceipts:
     def unsettled(self) -> list[Effect]:
         return [each for each in self.effects.values() if each.state in ("attempted", "unknown")]
 
+    def outliving(self) -> list[Wait]:
+        return [each for each in self.waits.values() if each.outlives and each.state == "open"]
+
 
 def _weight(receipt: Effect) -> tuple[datetime, int]:
     return receipt.at, EFFECT_CONCERN[receipt.state]
@@ -142,7 +145,7 @@ class TopicReader:
     def receipts(
         self, since: int, in_full: Collection[str], if_unsettled: Collection[str]
     ) -> dict[str, RunReceipts]:
-        """By run id. Runs of the second kind are kept only while an effect of theirs is open."""
+        """By run id. Runs of the second kind are kept only while an effect or approval is open."""
         found: dict[str, RunReceipts] = defaultdict(RunReceipts)
         for message in self.read("health", since=since):
             run_id = (message.key() or b"").rpartition(b"/")[2].decode(errors="replace")
@@ -152,7 +155,9 @@ class TopicReader:
                 receipt = read_receipt(message.value() or b"")
                 found[run_id].agent = receipt.workflow_id
                 found[run_id].add(receipt)
-                if run_id not in in_full and not found[run_id].unsettled():
+                if run_id not in in_full and not (
+                    found[run_id].unsettled() or found[run_id].outliving()
+                ):
                     del found[run_id]
         return dict(found)
 

@@ -69,12 +69,18 @@ def test_a_recovery_neither_repeats_a_linked_run_nor_loses_one(desk, tmp_path):
     desk.results(3)
     backup, token = dump(desk, tmp_path / "dump"), desk.approval(made)
     desk.approve(made).result()
+    (newer := desk.refund("chat", "newer")).judged("waiting")
+    newer.result()
     node.stop()
     vars(desk).pop("db").close()
     restore(desk, backup)
     desk.json("recover")
     with pytest.raises(Conflict, match="already decided: approved"):
         waits.decide_approval(desk.db, token, True, "ana")
+    node = desk.start()
+    newer.judged("uncertain")  # nobody can decide its approval any more
+    still_open.judged("waiting")
+    node.stop()
 
     desk.approve(lost)
     desk.db.execute("delete from outbox")  # as once it has been sent

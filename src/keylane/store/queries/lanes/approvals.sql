@@ -2,6 +2,9 @@
 select token, decision, linked_run, exists (select from ended where run_id = w.linked_run)
 from waits w where call = %(call)s order by opened_at desc;
 
+-- name: read_tools_put_off
+select distinct name from waits where call > %(prefix)s and call < %(prefix)s || '~';
+
 -- name: follow_approval
 select follow_approval(
     %(token)s, %(seen)s, %(decision)s, %(action)s, %(detail)s::json, %(linked)s, %(record)b
@@ -36,3 +39,6 @@ where call is not null and linked_run = any (%(ids)s);
 
 -- name: runs_with_open_approvals
 select distinct run_id from waits where outlives and decision is null;
+
+-- name: known_waits
+select token from waits where token = any (%(tokens)s);
