@@ -22,12 +22,16 @@ _encode = msgspec.json.Encoder().encode
 
 
 def content_of(
-    payload: bytes, collected: bool = False, triggered: bool = False, with_origin: bool = False
+    payload: bytes,
+    collected: bool = False,
+    triggered: bool = False,
+    with_origin: bool = False,
+    key: str | None = None,
 ) -> dict[str, Any]:
     """The payload's JSON, by default without where it was read, and a part for each of its files.
 
     In a run that has `collected` its events, each is there once, under `_events`. One that was
-    `triggered` with only a message and files gets the message itself.
+    `triggered` with only a message, files and its shared session's `key` gets the message itself.
     """
     fields, files = _fields(payload), list[Any]()
     if collected and (events := _events_in(fields)):
@@ -35,7 +39,7 @@ def content_of(
             del fields[name]
         fields[EVENTS] = Raw(_encode([_shown(each, files, with_origin) for each in events]))
     text = _encode(_shown(fields, files, with_origin)).decode()
-    if triggered and fields.keys() <= {"message", "files"}:
+    if triggered and fields.keys() <= {"message", "files", key}:
         message, listed = (decode(fields.get(name, b"[]")) for name in ("message", "files"))
         is_text = isinstance(message, str) and message.strip()
         if is_text and isinstance(listed, list) and len(listed) == len(files):

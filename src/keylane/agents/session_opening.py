@@ -32,18 +32,24 @@ def guards_output(steps: Steps) -> bool:
     return bool(steps.agent.spec.guardrails and steps.agent.spec.guardrails.output)
 
 
-async def open_step(step: Step, steps: Steps, question: Message) -> Head | None:
+async def open_step(
+    step: Step, steps: Steps, question: Message, asked_in: tuple[str, str] | None
+) -> Head | None:
     await step.boundary()
     terms, record, host = steps.agent.spec.session, step.recorder.record, step.host
-    key = _find_key(steps, terms) if terms and terms.key else None
+    key = find_key(steps, terms) if terms and terms.key else None
     above = await ancestors_in_scope(steps) if record.event.parent else []
     # A model does not choose which conversation the agent that it asks is shown.
-    joins = above and (key is None or above[0].by_its_model)
-    if not terms or (terms.key and key is None and not joins):
+    joined = (
+        above[0].turn.head.session_id if above and (key is None or above[0].by_its_model) else ""
+    )
+    if asked_in and terms and terms.scope == asked_in[0]:
+        joined = asked_in[1]
+    if not terms or (terms.key and key is None and not joined):
         return None
     author = host.names.original(steps.agent.name)
-    if joins:
-        key, name = None, above[0].turn.head.session_id
+    if joined:
+        key, name = key if is_key_of(terms, key, joined) else None, joined
     else:
         _refuse_placeholder(step, terms, key)
         name = session_id(f"/{terms.scope}" if terms.scope else author, key)
@@ -89,7 +95,12 @@ async def open_step(step: Step, steps: Steps, question: Message) -> Head | None:
     return head
 
 
-def _find_key(steps: Steps, terms: SessionSpec) -> str | None:
+def is_key_of(terms: SessionSpec, key: str | None, shared: str) -> bool:
+    """Whether that is the key of the session, in a scope, that has the id `shared`."""
+    return key is not None and session_id(f"/{terms.scope}", key) == shared
+
+
+def find_key(steps: Steps, terms: SessionSpec) -> str | None:
     """A scope's key is the event's, where it has one: a member's payload may be a model's words."""
     root, _, rest = (terms.key or "").partition(".")
     event = [bytes(steps.execution.record.payload)] if terms.scope and steps.outer else []

@@ -22,11 +22,18 @@ from keylane.messages.conversations import Doubt, Message, Turn
 from keylane.project import spec
 
 
-async def open_session(steps: Steps, question: Message) -> "Session | None":
-    """None if the agent has no session, or its key does not resolve."""
+async def open_session(
+    steps: Steps, question: Message, asked_in: tuple[str, str] | None = None
+) -> "Session | None":
+    """None if the agent has no session, or its key does not resolve.
+
+    A linked run goes on in the scope and the session that its call was `asked_in`.
+    """
     if not steps.takes("session", steps.agent.spec.session):
         return None
-    head = await steps.replay.ask("session", "open", lambda step: open_step(step, steps, question))
+    head = await steps.replay.ask(
+        "session", "open", lambda step: open_step(step, steps, question, asked_in)
+    )
     return Session(steps, msgspec.convert(head, Head)) if head else None
 
 

@@ -87,6 +87,7 @@ class Steps:
     """For one agent: the run's own, or a member of its sequence."""
 
     _triggers_before: Callable[[Step], CallTriggers] | None = None  # of its `before` middleware
+    amend_trigger: by_model.Amend | None = None  # once its session is open
 
     def __init__(
         self, execution: Execution, agent: Agent, payload: bytes, outer: tuple[Agent, ...] = ()
@@ -142,7 +143,9 @@ class Steps:
         if self.agent.spec.type == "llm":
             record = self.execution.record
             triggered = not self.outer and is_triggered(record.event)
-            return content_of(self.input, record.collects, triggered, self.shows_origin)
+            session = self.agent.spec.session
+            key = session.payload_path if session and session.scope else None
+            return content_of(self.input, record.collects, triggered, self.shows_origin, key)
         return {"role": "user", "parts": [{"text": self.input.decode()}]}
 
     def takes(self, kind: str, wanted: object) -> bool:
@@ -409,7 +412,9 @@ class Steps:
 
         def perform(step: Step) -> Awaitable[Any]:
             if is_trigger:
-                return by_model.perform(self.execution, call, inputs, scope, step)
+                return by_model.perform(
+                    self.execution, call, inputs, scope, self.amend_trigger, step
+                )
             step.exact, step.new_triggers = call.typed, partial(CallTriggers, self.execution, scope)
             if tool is self.agent.tool and self.execution.record.has_parent:
                 step.exact = step.or_json = True

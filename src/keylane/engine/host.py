@@ -52,6 +52,9 @@ class Host(Protocol):
     async def approvals_of(self, call: str) -> list[Known]:
         """Those that outlive their runs, by the digest of their call. The newest comes first."""
 
+    async def tools_put_off(self, prefix: str) -> list[str]:
+        """The tools of those whose digest begins so."""
+
     async def journal(self, run_id: str) -> list[Row]:
         """Another run's journal. It is empty if that run is no longer kept."""
 

@@ -44,6 +44,21 @@ class DotPath:
         # Hidden credentials all read alike, which would make one key or one id of them all.
         return None if self._is_header and value == HIDDEN else value
 
+    def put(self, whole: dict[str, Any], value: Any) -> None:
+        """Set it in place. Whatever is in the way becomes an object."""
+        place: Any = whole
+        for (name, index), below in zip(self._segments, [*self._segments[1:], None], strict=True):
+            at = index if isinstance(place, list) else name
+            inner = place[at] if isinstance(place, list) else place.get(at)  # type: ignore[index]
+            if not below:
+                inner = value
+            elif not isinstance(inner, dict) and not (
+                isinstance(inner, list) and below[1] is not None and below[1] < len(inner)
+            ):
+                inner = {}
+            place[at] = inner
+            place = inner
+
 
 def without_zeros(digits: str) -> str:
     """A number that has no exponent, with no needless zero after its point."""

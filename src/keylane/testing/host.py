@@ -225,6 +225,10 @@ class MemoryHost:
         await asyncio.sleep(0.001)
         return self._memory.approvals_of(call)
 
+    async def tools_put_off(self, prefix: str) -> list[str]:
+        waits = self._memory.waits.values()
+        return list({it.name for it in waits if it.call and it.call.startswith(prefix)})
+
     async def journal(self, run_id: str) -> list[e.Row]:
         return self._memory.rows(run_id)
 

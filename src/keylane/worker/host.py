@@ -81,6 +81,9 @@ class DatabaseHost(ABC):
     async def approvals_of(self, call: str) -> list[Known]:
         return [Known(*row) for row in await self.pool.query("read_approvals_of_call", call=call)]
 
+    async def tools_put_off(self, prefix: str) -> list[str]:
+        return [name for (name,) in await self.pool.query("read_tools_put_off", prefix=prefix)]
+
     async def journal(self, run_id: str) -> list[e.Row]:
         return e.decode_journal(
             row[0] for row in await self.pool.query("read_journal", run_id=run_id)

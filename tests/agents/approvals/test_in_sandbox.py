@@ -8,9 +8,11 @@ from unittest.mock import AsyncMock
 import pytest
 import yaml
 from support.apis import APIS
+from support.chats import PLAIN_TEXT
 from support.provider import Provider, calls, says
 from support.system import write_files
 
+from keylane.agents.steps import Steps
 from keylane.errors import Conflict
 from keylane.project.loader import load_project
 from keylane.testing import Sandbox
@@ -86,6 +88,8 @@ class Shop:
         if last["role"] == "user" and last["content"].startswith("refund "):
             order = last["content"].split()[1]
             return {"refund": {"order": order}}
+        if last["role"] == "user" and last["content"].startswith("call "):
+            return json.loads(last["content"].removeprefix("call "))
         if self.fails:
             raise RuntimeError
         if self.repeats and last["content"].startswith(("refunded", "[A notice")):
@@ -172,6 +176,77 @@ def test_a_condition_that_no_longer_holds_does_not_make_the_open_call(shop):
     shop.say("refund A", account="new")
     assert "asked for before" in shop.say("refund A", account="old").output
     assert shop.say("refund B", account="old").output == "refunded B"
+
+
+@pytest.mark.parametrize("deployed", [{"tools": []}, {"tools": [], "wait": True}, {"wait": True}])
+def test_a_deploy_that_drops_the_rule_does_not_make_the_open_call(shop, deployed):
+    first = shop.open().say("refund A")
+    shop.sandbox.deploy(shop.project(approval=deployed))
+    assert "asked for before" in shop.say("refund A", approvals=True).output
+    assert shop.say("refund B", approvals=True).output == "refunded B"
+    first.approve()
+    assert "not made again" in first.retry().output
+    assert [order for order, *_ in shop.did("refund")] == ["B", "A"]
+
+
+def test_a_call_is_identical_if_the_tool_would_get_the_same(shop):
+    tools = """
+        from decimal import Decimal
+        from pydantic import BaseModel
+
+        class Line(BaseModel):
+            count: int
+            unit: str = "piece"
+
+        def refund(amount: Decimal, lines: list[Line], note: str | None = None, fee=0): ...
+    """
+    shop.open({"tools/shop.py": tools, "middleware/chat.py": PLAIN_TEXT}, {"notify": None})
+
+    def opens(**changes):
+        call = {"refund": {"amount": 10, "lines": [{"count": 1}]} | changes}
+        return len(shop.say(f"call {json.dumps(call)}").approvals)
+
+    assert opens() == 1
+    lines = [{"count": "1", "unit": "piece"}]
+    assert [opens(amount="10.00"), opens(note=None, fee=0.0), opens(lines=lines)] == [0, 0, 0]
+    lines = [{"count": 1, "unit": "box"}]
+    assert [opens(amount="10.01"), opens(note=""), opens(fee=False), opens(lines=lines)] == [1] * 4
+
+
+def test_a_call_that_stops_the_run_lets_the_owner_be_told(shop):
+    stop = """
+    import asyncio
+    from keylane import StopProcessing, TransientError
+
+    tries = []
+
+    @tool(idempotent=True, settle=0)
+    async def tell(arguments):
+        tries.append(1)
+        if len(tries) == 1:
+            await asyncio.sleep(0.2)
+            raise TransientError("busy")
+        _log("tell", arguments["order"])
+
+    @tool(read_only=True)
+    async def stop():
+        while not tries:
+            await asyncio.sleep(0.001)
+        raise StopProcessing("bye")
+    """
+    shop.open({"tools/shop.py": TOOLS + stop}, tools=["shop.refund", "shop.stop"])
+    first = shop.say('call {"refund": {"order": "A"}, "stop": {}}')
+    assert (first.output, len(first.approvals), shop.did("tell")) == ("bye", 1, [["A"]])
+
+
+def test_a_retry_sends_the_notification_that_its_run_did_not_reach(shop, monkeypatch):
+    with monkeypatch.context() as broken:
+        broken.setattr(Steps, "notify", None)
+        first = shop.open().say("refund A")
+    assert (first.status, len(first.approvals), shop.did("tell")) == ("failed", 1, [])
+    again = first.retry()
+    assert (again.approvals, shop.did("tell")) == ([], [["A"]])
+    assert (again.retry().status, shop.did("tell")) == ("completed", [["A"]])
 
 
 @pytest.mark.parametrize("deployed", [None, {"tools": []}, {"wait": True}])

@@ -78,7 +78,7 @@ def _not_made(why: str) -> StepFailed:
 
 class DecidedCall:
     def __init__(self, steps: Steps, decided: Decided, deferred: Deferred) -> None:
-        self.tool = deferred.tool
+        self.tool, self.session = deferred.tool, deferred.session
         self.approved = decided.outcome == "approved"
         self._steps, self._decided, self._deferred = steps, decided, deferred
         self._earlier: list[Message] | None = None

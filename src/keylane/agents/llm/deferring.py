@@ -1,5 +1,6 @@
 """Under `approval.wait: false`: a call that needs approval is put off, and the model is told so."""
 
+import asyncio
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from keylane import metrics
 from keylane.agents import approvals
 from keylane.agents.arguments import with_secrets
 from keylane.agents.callables import Invocation
+from keylane.agents.llm.identity import as_received, conversation_of
 from keylane.agents.session_opening import attempts
 from keylane.agents.steps import Steps
 from keylane.engine.step import Step
@@ -17,10 +19,9 @@ from keylane.engine.waits import microseconds
 from keylane.journal import entries as e
 from keylane.journal.conversation import deferrals
 from keylane.journal.conversation.deferrals import DEFERRAL, Deferral, Deferred
-from keylane.journal.conversation.doubts import as_compared
 from keylane.journal.exact import secrets_in
-from keylane.journal.values import arguments_digest, decode
-from keylane.lanes.keys import DotPath
+from keylane.journal.record import SalvagedRecord
+from keylane.journal.values import arguments_digest
 from keylane.messages.conversations import Message, ToolUse
 from keylane.project.spec import Approval
 from keylane.project.tools import Tool
@@ -33,6 +34,8 @@ def schema_digest(tool: Tool) -> str:
 class Deferring:
     """For one conversation."""
 
+    put_off: tuple[str, ...] = ()  # `tools_put_off`, as of the model's latest reply
+
     def __init__(
         self, steps: Steps, session_id: str | None, turn: list[Message], decided_tool: str | None
     ) -> None:
@@ -43,27 +46,48 @@ class Deferring:
         # The rest of a sequence could not go on from a reply that only says "later".
         self._defers = not (self._terms.wait or steps.outer)
         self._asked: dict[str, str] = {}  # tokens by call, whose rows may not be stored yet
+        self._under_way: set[asyncio.Future[str | None]] = set()
+
+    async def tools_put_off(self) -> tuple[str, ...]:
+        """Those with approvals here, which a rule may no longer cover. Call it within a step."""
+        whose = conversation_of(self._steps, self._session_id)
+        return tuple(sorted(await self._steps.execution.host.tools_put_off(whose)))
 
     async def defer(self, said: ToolUse, call: Invocation, reason: str | None) -> str | None:
         """What the model is told in place of a result. None if the call goes its usual way."""
-        steps, tool = self._steps, call.tool
-        if not (self._defers or self._decided_tool or steps.replay.upcoming()) or not steps.takes(
-            DEFERRAL, self._concerns(call)
-        ):
+        steps = self._steps
+        if not steps.takes(DEFERRAL, self._concerns(call)):
             return None
         perform = partial(self._perform, said, call, reason)
-        outcome = await steps.replay.ask(DEFERRAL, tool.name, perform, call.request.digest)
-        if outcome is None:
+        asked = steps.replay.ask(DEFERRAL, call.tool.name, perform, call.request.digest)
+        self._under_way.add(task := asyncio.ensure_future(self._announce(asked, call)))
+        task.add_done_callback(self._under_way.discard)
+        return await asyncio.shield(task)
+
+    async def finish(self) -> None:
+        """Before another call ends the run: an approval outlives that, so its owner is told."""
+        await asyncio.gather(*self._under_way, return_exceptions=True)
+
+    def abandon(self) -> None:
+        for task in self._under_way:
+            task.cancel()
+
+    async def _announce(self, asked: "asyncio.Future[Any]", call: Invocation) -> str | None:
+        if (outcome := await asked) is None:
             return None
+        steps, token, terms = self._steps, outcome["token"], outcome.get("unannounced")
         if outcome["standing"] == "asked":
-            wait = steps.execution.record.waits[outcome["token"]].opened
-            told = wait.token, wait.deadline, wait.owner or "", self._detail(call)
-            await steps.notify(steps.agent.notify, *told)
+            wait = steps.execution.record.waits[token].opened
+            terms = wait.deadline, wait.owner
+        if terms:
+            await steps.notify(
+                steps.agent.notify, token, terms[0], terms[1] or "", self._detail(call)
+            )
         return deferrals.TOLD[outcome["standing"]]
 
     def _concerns(self, call: Invocation) -> bool:
         """Even if no approval is needed now: a condition or a deploy may have changed that."""
-        if call.tool.name == self._decided_tool:
+        if call.tool.name in (self._decided_tool, *self.put_off):
             return True
         agent = self._steps.agent
         return self._defers and approvals.has_rule(agent, call.tool, call.request.arguments())
@@ -74,11 +98,16 @@ class Deferring:
         )
 
     def _digest(self, call: Invocation) -> str:
-        """Several people may share a lane, and a tool may take its customer from the context."""
-        event, path = self._steps.execution.record.event, self._steps.agent.spec.subject
-        subject = DotPath(path).find(decode(self._steps.payload)) if path else None
-        whose = [event.lane, event.tenant, self._session_id, subject]
-        return arguments_digest([*whose, call.tool.name, as_compared(call.request.arguments())])
+        """It begins with the conversation's, by which `tools_put_off` finds it."""
+        whose = conversation_of(self._steps, self._session_id)
+        return whose + arguments_digest([whose, call.tool.name, as_received(call)])
+
+    async def _unannounced(self, step: Step, token: str) -> tuple[int | None, str | None] | None:
+        """Its deadline and owner, if a run that this one retries stopped short of `notify`."""
+        earlier = (await attempts(step))[1:] if self._steps.agent.notify else ()
+        journals = [await step.host.journal(run_id) for run_id in earlier]
+        wait = deferrals.unannounced([SalvagedRecord(rows) for rows in journals if rows], token)
+        return (wait.deadline, wait.owner) if wait else None
 
     async def _perform(
         self, said: ToolUse, call: Invocation, reason: str | None, step: Step
@@ -92,6 +121,8 @@ class Deferring:
         found = deferrals.covering(known, first, event.decided.token if event.decided else None)
         if not (found or (reason and self._defers)):
             return None
+        if found and found.standing == "joined":
+            found = structs.replace(found, unannounced=await self._unannounced(step, found.token))
         deferred = None if found else await self._store(step, said, call)
         if not found or found.standing in ("joined", "approved"):
             awaits = {deferrals.AWAITS_APPROVAL: True}
@@ -109,6 +140,7 @@ class Deferring:
     async def _store(self, step: Step, said: ToolUse, call: Invocation) -> e.Stored:
         steps, context = self._steps, dict(self._steps.replay.results.added)
         context.pop(deferrals.AWAITS_APPROVAL, None)
+        scope = steps.agent.spec.session.scope if steps.agent.spec.session else None
         deferred = Deferred(
             v=1,
             said=said,
@@ -119,6 +151,7 @@ class Deferring:
             context={},
             removed=dict(steps.redactions.removed),
             signed=any(message.native for message in self._turn),
+            session=(scope, self._session_id) if scope and self._session_id else None,
         )
         whole = msgspec.to_builtins(deferred) | {"context": context}
         stored = await step.values.store(whole, "the call and its context", exact=True)

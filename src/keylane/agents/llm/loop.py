@@ -1,6 +1,7 @@
 """The agent loop: ask the model, make the calls that it asks for, and ask again."""
 
 from contextlib import closing
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -10,6 +11,7 @@ from msgspec import structs
 from keylane.agents.browser.tools import BrowserTools
 from keylane.agents.content import question_of
 from keylane.agents.llm.conversation import Conversation
+from keylane.agents.llm.conversation_key import with_conversation_key
 from keylane.agents.llm.decided import DecidedCall
 from keylane.agents.llm.deferring import Deferring
 from keylane.agents.llm.model_call import ModelCall
@@ -33,7 +35,8 @@ async def converse(steps: Steps, content: Any) -> "Chat":
     decided = content if isinstance(content, DecidedCall) else None
     asked = decided.notice if decided else question_of(content, steps.headers)
     question = steps.redactions.message(asked)
-    chat = Chat(steps, await open_session(steps, question), decided)
+    session = await open_session(steps, question, decided.session if decided else None)
+    chat = Chat(steps, session, decided)
     await chat.answer(question)
     return chat
 
@@ -42,6 +45,7 @@ class Chat:
     response: Any = None
     stopped = False  # by `StopProcessing`, whose response it has
     _toolbox: Toolbox
+    _deferring: Deferring
     _calls_cut_off = False
 
     def __init__(self, steps: Steps, session: Session | None, decided: DecidedCall | None) -> None:
@@ -67,7 +71,8 @@ class Chat:
             self._toolbox = toolbox
             whose, decided = session.head.session_id if session else None, self._decided
             turn, tool = self._conversation.turn, decided.tool if decided else None
-            toolbox.deferring = Deferring(steps, whose, turn, tool)
+            toolbox.deferring = self._deferring = Deferring(steps, whose, turn, tool)
+            steps.amend_trigger = partial(with_conversation_key, steps, whose) if whose else None
             try:
                 self.response = await self._loop(question)
             except StopProcessing as stop:
@@ -93,6 +98,7 @@ class Chat:
             # No model would see the results of these calls, so they are not made.
             if iteration >= limit and not self._steps.replay.upcoming():
                 break
+            self._deferring.put_off = answer.put_off
             self._calls_cut_off = len(answer.message.calls) > 1
             with self._steps.replay.raising_stops():
                 await self._toolbox.answer(answer.message, answer.refusals, conversation.turn)
@@ -128,11 +134,12 @@ class Chat:
             self._agent.spec.max_tokens,
         )
 
-    def _accept(self, request: Request, answer: ModelAnswer) -> ModelAnswer:
+    async def _accept(self, request: Request, answer: ModelAnswer) -> ModelAnswer:
         message, refusals = self._toolbox.check(answer.message, request.tools)
         if self._session:
             refusals = doubts.refusals(message.calls, self._session.doubts) | refusals
-        return structs.replace(answer, message=message, refusals=refusals)
+        put_off = await self._deferring.tools_put_off() if message.calls else ()
+        return structs.replace(answer, message=message, refusals=refusals, put_off=put_off)
 
     async def save(self, reply: str | None = None) -> None:
         """`reply` is kept in place of the final one."""

@@ -4,6 +4,7 @@ A step's outcome holds the action that follows it. So a replay takes the same pa
 settings have become, and stores no request: each is made afresh from the replies before it.
 """
 
+import inspect
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -105,7 +106,8 @@ class ModelCall:
         if message := reply.message:
             try:
                 answer = _answer(model, request, message, reply)
-                return self._accept(request, structs.replace(answer, question=self._question))
+                kept = self._accept(request, structs.replace(answer, question=self._question))
+                return await kept if inspect.isawaitable(kept) else kept
             except _InvalidOutput as error:
                 public, told = error.args
                 fault = Fault("invalid", f"its reply does not fit the output schema: {public}")

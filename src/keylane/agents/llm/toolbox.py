@@ -15,7 +15,7 @@ from keylane.agents.llm.tool_search import search
 from keylane.agents.mcp.servers import Servers
 from keylane.agents.mcp.tools import ServerTool
 from keylane.agents.steps import Steps
-from keylane.errors import ArgumentError, Rejected, StepFailed, StopProcessing
+from keylane.errors import ArgumentError, Rejected, StepFailed, StopProcessing, WaitTimeout
 from keylane.journal.conversation.tool_results import ENDED, UNFINISHED, without_files
 from keylane.journal.recorder import answering
 from keylane.journal.values import as_json, decode, encode
@@ -207,12 +207,19 @@ class Toolbox:
         tasks = [asyncio.ensure_future(each) for each in results]
         try:
             await asyncio.gather(*tasks)
-        except StopProcessing:
-            turn += map(_tool_message, message.calls, tasks)
+        except (StopProcessing, StepFailed, Rejected, WaitTimeout) as stop:
+            if isinstance(stop, StopProcessing):
+                turn += map(_tool_message, message.calls, tasks)
+            for task in tasks:
+                task.cancel()
+            if self.deferring:
+                await self.deferring.finish()
             raise
         finally:
             for task in tasks:
                 task.cancel()
+            if self.deferring:
+                self.deferring.abandon()
         turn += map(_tool_message, message.calls, tasks)
 
     async def _result(

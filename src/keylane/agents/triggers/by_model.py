@@ -4,10 +4,12 @@ Its effect is that the child exists, so that is verified in the commit that star
 again all the same, and so joins a child that completed and retries one that did not.
 """
 
+from collections.abc import Awaitable, Callable
+
 from keylane.agents.arguments import Arguments
 from keylane.agents.callables import Invocation
 from keylane.agents.triggers.scopes import name_of
-from keylane.agents.triggers.terms import answer_now, terms_of
+from keylane.agents.triggers.terms import Terms, answer_now, terms_of
 from keylane.engine.child_rows import BY_MODEL
 from keylane.engine.execution import Execution
 from keylane.engine.step import Abandoned, Step
@@ -16,15 +18,23 @@ from keylane.journal import builders
 from keylane.journal import entries as e
 from keylane.project.builtin.triggers import Answer
 
+Amend = Callable[[Terms], Awaitable[Terms]]
+
 
 async def perform(
-    execution: Execution, call: Invocation, inputs: Arguments, scope: tuple[object, ...], step: Step
+    execution: Execution,
+    call: Invocation,
+    inputs: Arguments,
+    scope: tuple[object, ...],
+    amend: Amend | None,
+    step: Step,
 ) -> e.Stored:
     state, recorder, number = step.state, step.recorder, step.state.asked.step
     terms = terms_of(call.tool.name, call.request.packed.json)
     link = BY_MODEL + await name_of(step, scope)
     if not state.wait:
         request = await inputs.request(step)
+        terms = await amend(terms) if amend else terms
         await step.boundary()
         run_id = await terms.ask(execution, step, link)
         started = await step.values.store(terms.started(run_id), "its answer")

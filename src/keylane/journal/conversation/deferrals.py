@@ -54,6 +54,7 @@ class Deferred(Struct, frozen=True, kw_only=True, omit_defaults=True):
     context: dict[str, Any]
     removed: dict[str, str] = {}  # by the input guardrails
     signed: bool = False  # the model signs its reasoning, and wants that with a turn's calls
+    session: tuple[str, str] | None = None  # the scope and the id of a shared one
 
 
 class Deferral(Struct, frozen=True, omit_defaults=True):
@@ -62,6 +63,7 @@ class Deferral(Struct, frozen=True, omit_defaults=True):
     standing: Standing
     token: str
     call: e.Stored | None = None  # a `Deferred`, if this step has asked
+    unannounced: tuple[int | None, str | None] | None = None  # a deadline and an owner to notify
 
 
 class Known(NamedTuple):
@@ -109,6 +111,14 @@ def awaits_approval(record: Record) -> bool:
     """Whether its model was told of a call that is still to be made."""
     outcomes = (outcome_of(step) for step in record.steps if step.asked.kind == DEFERRAL)
     return any(each and each.standing in ("asked", "joined", "approved") for each in outcomes)
+
+
+def unannounced(attempts: Sequence[Record], token: str) -> e.Opened | None:
+    """That approval, if these runs opened it, and called `notify` less often than they asked."""
+    waits = {name: it.opened for record in attempts for name, it in record.waits.items()}
+    notices = (it for record in attempts for it in record.steps if it.asked.kind == "notify")
+    sent = sum(bool(it.attempts or (it.finished and not it.finished.failure)) for it in notices)
+    return waits.get(token) if sum(it.kind == "approval" for it in waits.values()) > sent else None
 
 
 def stored_call(rows: Sequence[e.Row], token: str) -> e.Stored | None:

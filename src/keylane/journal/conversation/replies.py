@@ -17,6 +17,7 @@ class ModelAnswer(Struct, frozen=True, omit_defaults=True, tag="answer"):
     parsed: bool = False
     refusals: dict[str, str] = {}  # why a tool call is not to be made, by its id
     question: Message | None = None  # with a conversation's first request; its files have no data
+    put_off: tuple[str, ...] = ()  # the tools that have had approvals which outlive their runs
 
 
 class FailedAttempt(Struct, frozen=True, omit_defaults=True, tag="setback"):

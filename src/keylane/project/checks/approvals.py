@@ -26,10 +26,11 @@ def approval_warnings(agent: Agent, node: YamlNode) -> Iterator[Problem]:
         )
         return
     if spec.session and not spec.concurrency:
+        repeated = "" if spec.session.scope else "a repeated call opens a second approval, and "
         yield Problem(
             place,
-            "with no `concurrency` key, a repeated call opens a second approval, and a linked run "
-            "may overlap another run of its session; add one with the session's key",
+            f"with no `concurrency` key, {repeated}a linked run may overlap another run of its "
+            "session; add one with the session's key",
         )
     if any(isinstance(it, str) and it.startswith("web_browser_") for it, _ in agent.approval_rules):
         yield Problem(place, "a browser's calls still wait: a linked run would not have the page")

@@ -9,7 +9,7 @@ values
     (%(session_id)s, %(agent)s, %(scope)s, %(key)s, %(run_id)s, %(now)s, %(now)s, %(expires_at)s)
 on conflict (session_id) do update
 set agent = excluded.agent, opened_by = excluded.opened_by, active_at = excluded.active_at,
-    expires_at = excluded.expires_at
+    expires_at = excluded.expires_at, key = coalesce(s.key, excluded.key)
 returning life, runs, summarised, prompt_tokens, (answered -> %(author)s::text ->> 0)::bigint,
     erasures, array(
         select body from session_drafts d
