@@ -9,6 +9,9 @@ tools:
   - claims.open_claim
 max_concurrent_runs: 20
 # With the same scope as support, it sees the conversation, and later messages see what it did.
+# A handover gives it the key of that conversation.
+concurrency:
+  key: conversation
 session:
   scope: shop
   key: input.conversation
