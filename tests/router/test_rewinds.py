@@ -107,7 +107,7 @@ def test_an_event_is_a_duplicate_within_its_rewind_and_afterwards_but_not_across
 def test_a_preview_warns_of_dropped_runs_only_where_that_happens(tmp_path, mode, drops):
     rule = f"concurrency: {{key: id, on_conflict: {mode}}}"
     write_files(tmp_path, {"agents/a.yaml": f"name: a\ndescription: A\nmodel: openai/gpt\n{rule}"})
-    history = SimpleNamespace(counts={"a": None})
+    history = SimpleNamespace(counts={"a": Counter(runs=1)})
     _, warning = rewinding._effects(load_project(tmp_path), history, False)
     assert ("dropped" in warning) == drops
 

@@ -269,7 +269,9 @@ class Worker(Actor):
         if scalar(self.db, "select true from waits where run_id = %s", [run]):
             return self.end(run)
         names = {"run_id": run, "waiter": run, "agent": "", "kind": "signal", "name": "go"}
-        wait = WaitRow(token=token, owner=None, deadline=FOR_EVER, detail="", opened_at=1, **names)
+        wait = WaitRow(
+            token=token, owner=None, deadline=FOR_EVER, detail="{}", opened_at=1, **names
+        )
         return self._change(run, Move(run, "waiting"), opened=[wait])
 
     def commit(self, changes, room, greedy):

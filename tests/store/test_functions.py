@@ -22,6 +22,7 @@ REVISIONS = {
     6: "f2220fc47095eee5",
     7: "2f0e29200474b5c7",
     8: "f4febee22612fa0d",
+    9: "75e9a586575c7cc4",
 }
 MIGRATIONS = {
     1: "94c2777a46130d2e",
@@ -49,6 +50,14 @@ MIGRATIONS = {
     23: "93cb3c6bb4d7d7af",
     24: "01853007df0978cf",
     25: "85002d3763ddd23d",
+    26: "ef7d4feb91d20925",
+    27: "0d0f55b4becdc5c9",
+    28: "a94663f1ba9cf5d9",
+    29: "d5c14bee17013621",
+    30: "3ac92aea17a16e04",
+    31: "c7fa0e4c0480f9de",
+    32: "ac2c4240cbf320d5",
+    33: "327a164648dd0c28",
 }
 LAST_WITH_ROUTINES = 13
 ONLY_FOR_MIGRATIONS = {"pin_plans"}

@@ -55,7 +55,8 @@ def test_racing_deciders_start_one_run_whose_reply_has_the_key(desk):
     assert "is with finance" in first.judged("waiting")["reason"]
     assert desk.answer("plain", key="race", text="any news?") == "any news?"
     token = desk.approval(first)
-    web = httpx.Client(base_url=desk.node.url, headers={"Authorization": f"Bearer {'t' * 32}"})
+    headers = {"Authorization": f"Bearer {'t' * 32}"}
+    web = httpx.Client(base_url=desk.node.url, headers=headers, timeout=60, trust_env=False)
     listed = web.get("/api/v1/approvals").json()["items"]
     assert [it["blocks"] for it in listed if it["resume_token"] == token] == [False]
     assert f"{token}/withdraw" in web.get("/inbox").text

@@ -150,7 +150,9 @@ def test_the_commands_the_api_and_the_pages_show_a_family(world):
     assert (found["run_id"], found["awaited"], bool(found["due_at"])) == (delayed, False, True)
 
     headers = {"Authorization": f"Bearer {TOKEN}"}
-    with httpx.Client(base_url=world.node.url, headers=headers, trust_env=False) as http:
+    with httpx.Client(
+        base_url=world.node.url, headers=headers, trust_env=False, timeout=60
+    ) as http:
         path = f"/runs/{sent.run_id}"
         first = http.get(f"/api/v1{path}/children", params={"limit": 50}).json()
         rest = http.get(f"/api/v1{path}/children", params={"cursor": first["next"]}).json()
