@@ -3,17 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
-from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any
 
-import msgspec
-
-from keylane.agents import approvals
+from keylane.agents import approvals, hooks
 from keylane.agents.arguments import Arguments
 from keylane.agents.browser.approvals import StandingApprovals
 from keylane.agents.callables import Invocation
-from keylane.agents.content import content_of, with_bytes
+from keylane.agents.content import content_of
 from keylane.agents.context import Context, ContextWithGaps, ContextWithState
 from keylane.agents.defaults import defaults_of
 from keylane.agents.triggers import by_model
@@ -23,20 +20,17 @@ from keylane.engine import standing
 from keylane.engine.child_rows import is_triggered
 from keylane.engine.execution import Execution
 from keylane.engine.state.run_state import RunState
-from keylane.engine.step import Abandoned, CutOff, Step
+from keylane.engine.step import Step
 from keylane.engine.tool_call import ToolCall, await_resolution
 from keylane.engine.waits import DecisionStep
-from keylane.errors import AbortTool, Rejected, StepFailed, StopProcessing, WaitTimeout
+from keylane.errors import AbortTool, Rejected, StepFailed, WaitTimeout
 from keylane.journal import ledger
 from keylane.journal.conversation.headers import HiddenHeaders
 from keylane.journal.entries import StepState
-from keylane.journal.failures import describe
 from keylane.journal.redactions import Redactions
 from keylane.journal.requests import Request
 from keylane.journal.values import (
-    arguments_digest,
     as_json,
-    decode,
     encode,
     masked_detail,
     request_digest,
@@ -47,12 +41,6 @@ from keylane.project.model import BUILTIN_TOOLS, Agent
 from keylane.project.spec import Approval
 from keylane.project.tools import Function, Tool
 
-_HOOK_NAMES = {
-    "before": "the `before` middleware",
-    "after": "the `after` middleware",
-    "before_tool": "the `before` hook",
-    "after_tool": "the `after` hook",
-}
 # Given a call and why it needs approval, if it does. Returns what the model is told in its place.
 Defer = Callable[[Invocation, str | None], Awaitable[str | None]]
 
@@ -61,32 +49,10 @@ class _PutOff(Exception):
     """Its argument is what the model is told."""
 
 
-def _from_text(result: Any, given: str) -> Any:
-    """What `after` middleware has made of a value's JSON. None keeps the value."""
-    if not isinstance(result, str):
-        return result
-    if result == given:
-        return None
-    with suppress(ValueError):
-        if isinstance(value := decode(result), dict | list):
-            return value
-    return result
-
-
-def _text_hint(error: Exception, response: Any) -> str:
-    if isinstance(response, str):
-        return ""
-    if isinstance(error, AttributeError):
-        expects_text = error.obj is response and hasattr(str, error.name or "")
-    else:
-        expects_text = isinstance(error, TypeError) and "must be str" in str(error)
-    return ". To get the response as JSON text, write `response: str`" if expects_text else ""
-
-
 class Steps:
     """For one agent: the run's own, or a member of its sequence."""
 
-    _triggers_before: Callable[[Step], CallTriggers] | None = None  # of its `before` middleware
+    triggers_before: Callable[[Step], CallTriggers] | None = None
     amend_trigger: by_model.Amend | None = None  # once its session is open
 
     def __init__(
@@ -156,72 +122,14 @@ class Steps:
         if not (stored := self.replay.upcoming()):
             return bool(wanted)
         # A sequence and its members each have middleware, so the kind alone is not enough.
-        mine = kind not in _HOOK_NAMES or stored.asked.name == self.name
+        mine = kind not in hooks.HOOK_NAMES or stored.asked.name == self.name
         return stored.asked.kind == kind and mine
 
     def hook(self, kind: str, function: Function | None, *arguments: Any) -> asyncio.Future[Any]:
-        """Middleware or a hook, as a step. It is not retried, but runs again if cut off."""
-        exact = bool(self.agent.workflow) and kind.endswith("_tool")
-        what = f"the input of {_HOOK_NAMES[kind]}"
-        given = arguments if exact else decode(encode(arguments, what))
-
-        about = arguments_digest(as_json(given[:2])) if kind.endswith("_tool") else None
-        triggers = partial(CallTriggers, self.execution, self.replay.nth(kind, self.name, about))
-        if kind == "before":
-            self._triggers_before = triggers
-
-        async def perform(step: Step) -> Any:
-            step.new_triggers = triggers
-            values, context, step.exact = deepcopy(given), self.context(), exact
-            if kind == "before":
-                values = [with_bytes(values[0])]
-            if kind == "after":
-                used = msgspec.to_builtins(step.recorder.record.usage)
-                context.offer(token_usage=used, duration_ms=self.execution.spent() // 1000)
-            try:
-                if kind == "after" and self.agent.after_takes_text and type(values[0]) is not str:
-                    text = encode(values[0], what).decode()
-                    return _from_text(
-                        await self._invoke(step, kind, function, (text, context)), text
-                    )
-                result = await self._invoke(step, kind, function, (*values, context))
-            finally:
-                step.context = await context.stored(step.values)
-            # `before` middleware may change the content in place, and return nothing.
-            return values[0] if result is None and kind == "before" else result
-
-        return self.replay.ask(kind, self.name, perform)
-
-    async def _invoke(
-        self, step: Step, kind: str, function: Function | None, arguments: tuple[Any, ...]
-    ) -> Any:
-        if not function:  # a deploy has removed it
-            return None
-        try:
-            return await step.invoke(function, arguments)
-        except (StopProcessing, Abandoned):
-            raise
-        except CutOff:  # unless the run is ending, it is about to be resumed from its record
-            await step.boundary()
-            return await self._invoke(step, kind, function, arguments)
-        except Exception as error:
-            if isinstance(error, AbortTool) and kind == "before_tool":
-                raise
-            hint = _text_hint(error, arguments[0]) if kind == "after" else ""
-            raise StepFailed(f"{_HOOK_NAMES[kind]} failed: {describe(error)}{hint}") from None
+        return hooks.ask(self, kind, function, *arguments)
 
     async def rerun_middleware(self, step: Step, context: Context | None) -> None:
-        """Before a retry. It can renew the context, but the call keeps its arguments."""
-        if self.agent.spec.retry_options.rerun_middleware:
-            context = self.context() if context is None else context
-            context.offer(retry_attempt=step.state.attempts)
-            arguments = with_bytes(self.content()), context
-            own, step.new_triggers = step.new_triggers, self._triggers_before
-            try:
-                await self._invoke(step, "before", self.agent.middleware_before, arguments)
-            finally:
-                step.new_triggers = own
-            context.forget_state_change()  # it has had its turn at that
+        await hooks.rerun_middleware(self, step, context)
 
     def call(
         self, call: Invocation, *, guarded: bool = False, defer: Defer | None = None

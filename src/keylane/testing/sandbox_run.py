@@ -1,4 +1,4 @@
-"""One run in a sandbox: what it has come to, and what a test can do to it."""
+"""One run in a sandbox: how it goes on, and what a test can do to it."""
 
 from __future__ import annotations
 
@@ -7,34 +7,28 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
 
-import msgspec
 from msgspec import Raw, structs
 
 from keylane.agents.context import Context
-from keylane.clock import SECOND, to_datetime
+from keylane.clock import SECOND
 from keylane.engine.lifecycle import quarantine_change
 from keylane.engine.restarts.carrying import rows_for
 from keylane.engine.state.copies import with_state
 from keylane.errors import Conflict
 from keylane.ids import new_run_id
 from keylane.journal import entries as e
-from keylane.journal.changes import Change, Emit, End, Move, WaitRow, as_text
-from keylane.journal.emits import read_record
-from keylane.journal.entries import Artifact
-from keylane.journal.record import Record
+from keylane.journal.changes import Change, End, Move, WaitRow, as_text
 from keylane.journal.recorder import result_of
-from keylane.journal.values import MAX_INLINE_BYTES, decode, encode, pack, stored_forms
+from keylane.journal.values import MAX_INLINE_BYTES, encode, pack, stored_forms
 from keylane.lanes.keys import lane_id
 from keylane.messages.commands import Event, Submit
 from keylane.operations import decisions
 from keylane.operations.approvals.linking import closing_receipt, linked_submit
-from keylane.operations.audit import contents
-from keylane.operations.debugging import logged, tracebacks
 from keylane.operations.following import heir_in
-from keylane.project.plan import secret_schemas
 from keylane.project.tools import Happened, NotHappened
 from keylane.testing.environment import Environment
 from keylane.testing.host import MemoryHost, Trial
+from keylane.testing.run_view import RunView
 from keylane.testing.script import Report, Script
 
 TESTER = "test"
@@ -42,24 +36,7 @@ MAX_EXECUTIONS = 10_000
 _ENDLESS = f"The run was suspended {MAX_EXECUTIONS} times, and has not ended."
 
 
-def _emitted(emit: Emit) -> Report:
-    record = read_record(emit.record)
-    value: Any = record.value
-    if record.form != "bytes":
-        value = decode(value) if record.form == "json" else value.decode()
-    headers = {name: _text_if_possible(each) for name, each in record.headers}
-    key = _text_if_possible(record.key)
-    return {"topic": emit.topic, "value": value, "key": key, "headers": headers}
-
-
-def _text_if_possible(data: bytes | None) -> str | bytes | None:
-    try:
-        return None if data is None else data.decode()
-    except UnicodeDecodeError:
-        return data
-
-
-class SandboxRun:
+class SandboxRun(RunView):
     """Each method acts as an operator would, lets the run go as far as it can, and returns it."""
 
     def __init__(
@@ -76,12 +53,9 @@ class SandboxRun:
         self._queued: deque[SandboxRun] = deque()  # behind it
         self.linked: list[SandboxRun] = []  # that the decisions of its approvals have started
         self._has_key = True
-        self.id = event.run_id
+        super().__init__(environment, event)
         self.trial = trial or Trial()
         self.due: int | None = None  # its next timer or deadline
-        self._agent, self._key = event.agent, event.key
-        self._environment = environment
-        self._memory = environment.memory
         self._script = script
         self._worker = 1
         self._paused: MemoryHost | None = None
@@ -93,10 +67,6 @@ class SandboxRun:
     def __repr__(self) -> str:
         detail = self.error or "; ".join(self.quarantine)
         return f"<run of {self.record.event.agent}: {self.status}{detail and ': '}{detail}>"
-
-    @property
-    def record(self) -> Record:
-        return Record(self._memory.rows(self.id))
 
     @property
     def status(self) -> str:
@@ -126,84 +96,6 @@ class SandboxRun:
     def descendants(self) -> list[SandboxRun]:
         """Each child, followed by its own descendants."""
         return [*self._family.descendants_of(self.id)]
-
-    @property
-    def key(self) -> str | None:
-        """As its result has it."""
-        return self.record.event.result_key()
-
-    @property
-    def output(self) -> Any:
-        output = ended.output if (ended := self.record.ended) else e.NOTHING
-        read = self._environment.artifacts.read_bytes
-        return decode(read(output.artifact) if output.artifact else output.json)
-
-    @property
-    def error(self) -> str | None:
-        return ended.error if (ended := self.record.ended) else None
-
-    @property
-    def traceback(self) -> str | None:
-        """Of each failure in the project's code, oldest first."""
-        return "\n".join(each.text for each in tracebacks(self._memory.rows(self.id))) or None
-
-    @property
-    def logs(self) -> list[Report]:
-        lines = logged(self.record.event, self._memory.rows(self.id))
-        return [structs.asdict(line) for line in lines]
-
-    @property
-    def quarantine(self) -> list[str]:
-        record = self.record
-        return [] if record.ended else record.quarantine or []
-
-    @property
-    def elapsed(self) -> float:
-        """Seconds by the sandbox's clock, from the event to the latest entry in the record."""
-        record = self.record
-        return (record.last_at - record.event.at) / SECOND
-
-    @property
-    def delivered(self) -> bool | None:
-        """What the agent's deliverable check said, if it has run."""
-        checks = [each["passed"] for each in self.receipts if each["kind"] == "deliverable"]
-        return checks[-1] if checks else None
-
-    @property
-    def receipts(self) -> list[Report]:
-        return [receipt for receipt in self._memory.receipts if receipt["run_id"] == self.id]
-
-    @property
-    def emitted(self) -> list[Report]:
-        """Its records in their order, each with its `topic`, `value`, `key` and `headers`."""
-        return [_emitted(each) for each in self._memory.emits if each.run_id == self.id]
-
-    @property
-    def approvals(self) -> list[Report]:
-        """The open ones."""
-        return [self._shown(wait) for wait in self._open("approval")]
-
-    @property
-    def steps(self) -> list[Report]:
-        return list(self.show()["steps"])
-
-    @property
-    def effects(self) -> list[Report]:
-        return list(self.show()["effects"])
-
-    @property
-    def token_usage(self) -> Report:
-        return dict(self.show()["token_usage"])
-
-    def show(self) -> Report:
-        """What `keylane runs show` has from the journal, such as `context` and `history`."""
-        rows, agent = self._memory.rows(self.id), self._environment.agents.get(self._agent)
-        schemas = secret_schemas(agent) if agent else []
-        return contents(Record(rows), rows, self._memory.waits, schemas)
-
-    def read(self, reference: Report) -> bytes:
-        """The content of a file or a large value, from its reference in an output."""
-        return self._environment.artifacts.read_bytes(msgspec.convert(reference, Artifact))
 
     def approve(self, token: str | None = None, *, reason: str | None = None) -> SandboxRun:
         """Under `approval.wait: false` it returns the linked run, as `reject` does."""
@@ -521,9 +413,6 @@ class SandboxRun:
         if self.status not in statuses:
             raise Conflict(f"The run is not {' or '.join(statuses)}: {self!r}")
 
-    def _open(self, kind: str) -> list[WaitRow]:
-        return [wait for wait in self._memory.undecided(self.id) if wait.kind == kind]
-
     def _one(self, kind: str, name: str | None) -> WaitRow:
         waits = [wait for wait in self._open(kind) if name in (None, wait.token, wait.name)]
         if not waits:
@@ -532,11 +421,3 @@ class SandboxRun:
             tokens = ", ".join(wait.token for wait in waits)
             raise Conflict(f"Several of the run's {kind}s are open. Name one of {tokens}.")
         return waits[0]
-
-    def _shown(self, wait: WaitRow) -> Report:
-        shown: Report = {"resume_token": wait.token, "run_id": wait.run_id, "key": self._key}
-        shown |= {"agent_name": wait.agent, "owner": wait.owner}
-        shown |= {"opened_at": to_datetime(wait.opened_at), **decode(wait.detail)}
-        if wait.kind == "effect":
-            return shown | {"operation_id": wait.name}
-        return {"defaults": {}} | shown | {"deadline": to_datetime(wait.deadline or 0)}
