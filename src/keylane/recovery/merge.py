@@ -84,6 +84,7 @@ class Merge:
         self._lanes.rebuild(self._db)
         self._signals.catch_up(self._kept_since)
         self._schedule(router)
+        self._runs.link_retries()
         settle_schedules(self._db, project, self._published, self._restored)
         self._signals.expire_again(self._commands, self._diagnosis.is_lost("commands"))
         approvals.release_lost_runs(self._db, self._published.union(self.lost_runs))
@@ -195,7 +196,7 @@ class Merge:
         self._diverged_at = min(self._since, min(times) - SLACK)
         for outcome in self._kafka.results(self._diverged_at):
             self._published.add(outcome.run_id)
-            approvals.note_linked_run(self._db, outcome.run_id, outcome.context)
+            self._runs.linked.note(outcome.run_id, outcome.context)
             self._note_outcome(outcome)
         for finish in self._finishes.values():
             self._note_outcome(decode_outcome(finish.result))
@@ -360,6 +361,8 @@ class Merge:
         republisher.restate(restated, self._owed_results(), self._finishes)
         republisher.fail_lost(self.lost_runs)
         republisher.disown(approvals.lost(self._db, receipts, still_open))
+        if self._restored:
+            republisher.disown(self._runs.linked.unanswered(self._outcomes.values(), receipts))
         republisher.cancel_abandoned(self._abandoned)
         counts = (len(self._kafka.partitions(name)) for name in ("commands", "results"))
         self.records += (results := republisher.results(*counts))

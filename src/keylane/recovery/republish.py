@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from msgspec import Raw, structs
@@ -67,8 +68,8 @@ class Republisher:
 
     def disown(self, approvals: Iterable[Wait]) -> None:
         """Nobody can decide these. With no deadline, their runs are `uncertain` at once."""
-        at = to_datetime(self._now)
-        lost = (_outgoing(structs.replace(each, at=at, deadline=None)) for each in approvals)
+        anew = partial(structs.replace, at=to_datetime(self._now), state="open", deadline=None)
+        lost = (_outgoing(anew(each)) for each in approvals)
         self._runs.apply(Change("", outgoing=[each]) for each in lost)
 
     def cancel_abandoned(self, agents: Mapping[str, str]) -> None:

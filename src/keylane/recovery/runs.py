@@ -59,6 +59,8 @@ class Runs:
     def __init__(self, db: Database) -> None:
         self._db = db
         self.restarted: dict[str, str] = {}  # the `holders` of the handovers that it has stored
+        self._retries: list[tuple[str, str]] = []
+        self.linked = approvals.Linked(db)
 
     def ids(self, query: str, **arguments: object) -> set[str]:
         return {row[0] for row in rows_of(self._db, query, **arguments)}
@@ -109,13 +111,18 @@ class Runs:
                 self._db.execute(SQL["admit"], ("[]", *admit_arguments(bodies, handover.rows)))
                 self.restarted |= handover.holders
                 strays.pass_on_late(self._db, strays.collected_in(batch[part]))
-            retries = [each.event for each in batch if isinstance(each, Admit)]
-            note_children(self._db, retries)
-            for event in (event for event in retries if event.retry_of):
-                rows_of(self._db, "link_recovered", run_id=event.retry_of, retry=event.run_id)
-            for event in retries:
+            admitted = [each.event for each in batch if isinstance(each, Admit)]
+            note_children(self._db, admitted)
+            for event in admitted:
+                if event.retry_of:
+                    self._retries.append((event.retry_of, event.run_id))
                 if event.decided:
-                    approvals.note_linked_run(self._db, event.run_id, event.context())
+                    self.linked.note(event.run_id, event.context())
+
+    def link_retries(self) -> None:
+        """Of the runs that it has admitted. Those that they retry must have their ends by now."""
+        for run_id, retry in self._retries:
+            rows_of(self._db, "link_recovered", run_id=run_id, retry=retry)
 
     def apply(self, changes: Iterable[Change]) -> None:
         for batch in batches(changes):

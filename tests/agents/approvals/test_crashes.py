@@ -9,6 +9,7 @@ from support.waiting import wait_until
 
 from keylane.errors import Conflict
 from keylane.operations import waits
+from keylane.store.outbox import outgoing_in
 
 pytestmark = pytest.mark.outage
 
@@ -91,3 +92,28 @@ def test_a_recovery_neither_repeats_a_linked_run_nor_loses_one(desk, tmp_path):
     assert (result["output"], desk.times("lost"), desk.times("made")) == ("refunded", 1, 1)
     assert len(desk.linked(made)) == 1
     still_open.judged("waiting")
+
+
+@pytest.mark.parametrize("health_has", ["its decision", "nothing"])
+def test_a_forgotten_approval_with_no_linked_run_is_not_green(desk, tmp_path, health_has):
+    node = desk.start()
+    backup = dump(desk, tmp_path / "dump")
+    answered, forgotten = (desk.refund("chat", order) for order in ("answered", "forgotten"))
+    desk.approve(answered).result()
+    forgotten.result()
+    forgotten.judged("waiting")
+    answered.judged("unverified")
+    node.stop()
+    if health_has == "its decision":  # as if a relay died between its two topics
+        desk.approve(forgotten)
+        for (parcel,) in desk.db.execute("select parcel from outbox").fetchall():
+            for topic, key, value in outgoing_in(parcel):
+                desk.produce(topic, [value] if topic == "health" else [], key=key)
+    else:
+        delete_topics(desk, "health", "evidence", "verdicts")
+    vars(desk).pop("db").close()
+    restore(desk, backup)
+    desk.json("recover")
+    desk.start()
+    forgotten.judged("uncertain")
+    answered.judged("unverified")

@@ -161,6 +161,24 @@ def test_the_children_of_a_retry_are_in_doubt_if_the_dump_lacks_the_earlier_ones
 
 
 @pytest.mark.outage
+def test_a_run_that_failed_and_was_retried_since_the_dump_is_not_retried_again(world, tmp_path):
+    node = world.start()
+    sent = world.send("parent", ["hold", "fail"], ["fail_until", "mended"])
+    world.held("fail")
+    backup = dump(world, tmp_path / "dump")
+    world.open("fail")
+    assert sent.result()["status"] == "failed"
+    world.open("mended")
+    (again := world.retry(sent)).result()
+    node.stop()
+
+    restore(world, backup)
+    world.json("recover")
+    with pytest.raises(Conflict, match=f"already retried, as {again.run_id}"):
+        world.retry(sent)
+
+
+@pytest.mark.outage
 def test_a_child_whose_command_was_lost_is_sent_again(world):
     scheduler, worker = world.start("router", "scheduler", wait=False), world.start("worker")
     sent = world.send("parent", ["hold", "send"], child(["write", "a"]))

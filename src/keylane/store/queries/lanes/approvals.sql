@@ -40,5 +40,8 @@ where call is not null and linked_run = any (%(ids)s);
 -- name: runs_with_open_approvals
 select distinct run_id from waits where outlives and decision is null;
 
+-- name: runs_with_kept_approvals
+select run_id, token from waits where outlives and run_id = any (%(ids)s);
+
 -- name: known_waits
 select token from waits where token = any (%(tokens)s);
