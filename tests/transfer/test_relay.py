@@ -1,5 +1,6 @@
 """The relay on its own."""
 
+import sys
 import threading
 from contextlib import contextmanager
 
@@ -62,3 +63,28 @@ def test_a_topic_that_gives_no_answer_holds_back_only_its_own_records(system):
         system.admin.create_topics([NewTopic(health, 1)])[health].result()
         wait_until(lambda: scalar(db, "select count(*) from outbox") == 0)
     assert [*dict.fromkeys(system.read("health", 3))] == [0, 1, 2]
+
+
+def test_the_worker_tells_its_nodes_relay_of_a_commit(system):
+    no_polls = "from keylane.transfer import outbox; outbox.POLL_SECONDS = 3600"
+    system.command = [
+        sys.executable,
+        "-c",
+        f"{no_polls}; from keylane.cli.main import main; main()",
+    ]
+    system.write(
+        {
+            "agents/parent.yaml": "{name: parent, description: P, type: workflow, workflow: f.up}",
+            "agents/child.yaml": "{name: child, description: C, type: workflow, workflow: f.down}",
+            "workflows/f.py": """
+                async def up(run, payload):
+                    return await run.agent("child", {})
+
+                async def down(run, payload):
+                    return 7
+            """,
+        }
+    )
+    system.start("router", "scheduler", "worker")
+    system.json("send", "parent", "{}")
+    assert [result["output"] for result in system.results(2, timeout=30)] == [7, 7]

@@ -1,6 +1,7 @@
-"""The outbox's rows, and how this process's relay is told of them."""
+"""The outbox's rows, and how this node's relay is told of them."""
 
 import threading
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
@@ -9,7 +10,9 @@ from msgspec import Struct
 from keylane.errors import KeylaneError
 from keylane.journal.changes import Outgoing
 
-outbox_written = threading.Event()  # set by this process's worker after each commit
+TELLING_SECONDS = 0.05  # between two messages to the node, unless it is to hurry
+
+outbox_written = threading.Event()  # set by the worker after each commit
 round_wanted = threading.Event()
 
 
@@ -17,6 +20,16 @@ def hurry() -> None:
     """Someone is waiting for an end or a child: this process's next round need not keep pace."""
     round_wanted.set()
     outbox_written.set()
+
+
+def keep_telling(tell_node: Callable[[bool], object]) -> None:
+    """For a thread of the worker's process, which has no relay. It says whether to `hurry`."""
+    while outbox_written.wait():
+        outbox_written.clear()
+        if wanted := round_wanted.is_set():
+            round_wanted.clear()
+        tell_node(wanted)
+        round_wanted.wait(TELLING_SECONDS)
 
 
 class OutboxRecord(Struct, array_like=True):

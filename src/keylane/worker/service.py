@@ -24,6 +24,7 @@ from keylane.project.renames import Names
 from keylane.project.sources import read_snapshot
 from keylane.settings import Settings
 from keylane.store.database import Database, DatabaseRefused, first_line
+from keylane.store.outbox import keep_telling
 from keylane.store.pool import Pool
 from keylane.store.reconnect import reconnecting
 from keylane.store.renames import record_deployed_renames, record_renames
@@ -91,6 +92,8 @@ class Worker:
         self._retiring: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._executor = executor = CallExecutor()
         self._parent.follow(self._heard)
+        telling = partial(keep_telling, partial(self._parent.send, "outbox"))
+        threading.Thread(target=telling, name="outbox", daemon=True).start()
         pool = Pool(settings)
         late, helpers = LateResults(pool), None
         take_lease = partial(reconnecting, settings, "worker", self._register, stop, pause=1)

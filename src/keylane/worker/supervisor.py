@@ -22,6 +22,7 @@ from keylane.processes.launch import Launch, launch_for
 from keylane.processes.metrics import ChildMetrics
 from keylane.project.sources import Snapshot
 from keylane.settings import Settings
+from keylane.store import outbox
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -81,6 +82,10 @@ class _Process:
                 if not self.working:
                     self.working = True
                     self.child.watch(self._lease, interval_for(self._lease))
+            case ("outbox", True):
+                outbox.hurry()
+            case ("outbox", False):
+                outbox.outbox_written.set()
             case ("leased", worker):
                 self.worker = worker
             case ("metrics", families):
