@@ -74,7 +74,8 @@ LOW_TESTS := tests/project tests/node tests/cli tests/journal tests/testing/test
 	tests/local/test_jars.py tests/messages/test_reading.py tests/health/test_temporal.py \
 	tests/agents/browser/test_runs.py tests/router/test_faust_example.py tests/store/test_read_only.py \
 	tests/agents/llm/wire/test_options.py tests/agents/guardrails/test_detectors.py \
-	tests/agents/mcp/test_calls.py tests/formats tests/tracing tests/security/tokens/test_settings.py
+	tests/agents/mcp/test_calls.py tests/formats tests/tracing tests/security/tokens/test_settings.py \
+	tests/client
 
 test-lower-bounds: $(LOW)/installed
 	$(LOW)/bin/pytest $(LOW_TESTS)

@@ -16,6 +16,12 @@ TESTS = (
     "tests/engine/test_waits.py",
     "tests/agents/llm/test_sessions.py",
     "tests/transfer/test_verdicts.py",
+    "tests/engine/children/test_children.py",
+    "tests/engine/children/test_cycles.py",
+    "tests/engine/children/test_families.py",
+    "tests/engine/state/test_state_on_nodes.py",
+    "tests/operations/schedules/test_ticker.py",
+    "tests/agents/approvals/test_node.py",
 )
 
 

@@ -222,7 +222,7 @@ def test_someone_has_decided_about_every_field():
     for_the_engine = {
         Agent: "workflow members tools builtin_tools approval_rules middleware_before "
         "middleware_after hook_before hook_after deliverable output_schema workflow_code "
-        "discoverable custom_guardrails",
+        "discoverable custom_guardrails after_takes_text",
         spec.AgentSpec: "workflow agents timeout secrets isolation guardrails state",
         spec.Concurrency: "restart",
         spec.Health: "deliverable",
