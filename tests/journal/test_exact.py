@@ -11,7 +11,7 @@ from support.values import VALUES
 
 from keylane.errors import StepFailed
 from keylane.journal.requests import Request
-from keylane.journal.values import decode, pack
+from keylane.journal.values import decode, encode, pack
 
 
 def digest(value):
@@ -47,3 +47,9 @@ def test_a_value_that_holds_itself_is_refused():
 def test_a_long_range_is_not_spelled_out():
     packed = pack([range(10**6)], "it")
     assert (len(packed.json) < 100, packed.unpack()) == (True, [range(10**6)])
+
+
+@pytest.mark.parametrize("key", [None, True, (1, 2), frozenset([1]), range(2)])
+def test_a_key_that_json_lacks_is_named_as_the_cause(key):
+    with pytest.raises(StepFailed, match=r"a dict's key is a \w+, which JSON cannot have"):
+        encode({"counts": {key: 1}}, "it")

@@ -26,6 +26,7 @@ MAX_RANGE = 10_000  # a longer one is not spelled out: it could fill the memory
 MASK = "**********"
 MIN_SECRET_LENGTH = 4  # a shorter one is not looked for within other text
 _CONTAINERS = (dict, list, tuple, deque)
+_ONLY_AS_KEYS = (bool, tuple, list, dict, frozenset)  # as values, msgspec needs no hook for these
 
 make_room()
 
@@ -33,6 +34,8 @@ make_room()
 def _hook(value: object) -> Any:
     if type(value) is WrittenFloat:
         return msgspec.Raw(value.text)
+    if value is None or type(value) in _ONLY_AS_KEYS:  # or it would be handed back for good
+        raise TypeError(f"a dict's key is a {type(value).__name__}, which JSON cannot have")
     if isinstance(value, PurePath):
         return str(value)
     if isinstance(value, exact.SECRETS):
