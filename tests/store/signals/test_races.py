@@ -229,3 +229,14 @@ def test_each_is_taken_once_or_expires_once_whatever_overlaps(connection):
     assert Counter(all_taken + expired(db)) == Counter(id for ids in sent.values() for id in ids)
     for lane, ids in taken.items():
         assert ids == [id for id in sent[lane] if id in ids]
+
+
+def test_a_signal_that_is_copied_again_does_not_wait_for_the_commit_that_takes_it(connection):
+    """That commit goes on to lock the lane, which the intake has by then."""
+    intake, worker, batch = connection(), connection(), [signal("lane", 3600)]
+    keep_signals(intake, batch)
+    intake.execute("set lock_timeout = '1s'")
+    with worker.transaction():
+        assert worker.execute("update key_signals set state = 'taken'").rowcount == 1
+        keep_signals(intake, batch)
+    assert intake.execute("select state from key_signals").fetchall() == [("taken",)]

@@ -36,6 +36,8 @@ begin
             id, agent, lane, name, at, keep_for, expires_at, in_doubt, source, event_id,
             seen_until, sender, body, place
         )
+        -- A conflict would wait for a commit that has changed the row, and now wants the lane.
+        where not exists (select from key_signals known where known.id = a.id offset 0)
         order by place on conflict do nothing returning id, n, in_doubt
     )
     select array_agg(id order by n) into added from stored where not in_doubt;
