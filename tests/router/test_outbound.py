@@ -354,7 +354,7 @@ def test_a_replay_follows_the_connector_of_today(system):
     system.write({"tools/shop.py": TOOLS} | agent("aa") | connector("c", topic, "aa"))
     node = system.start()
     [result] = results("aa", ["small"])
-    system.produce("results", [result | {"context": uuid.uuid4().hex * 9000}], key="k")
+    system.produce("results", [result | {"context": {"a": uuid.uuid4().hex * 9000}}], key="k")
     [letter] = wait_until(lambda: system.json("dead-letters", "list"))
     node.stop()
 
